@@ -1,0 +1,38 @@
+"""Train PyTorch models on ONNX Runtime, with backward graphs built in standard ONNX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ortgrad.export.differentiate import differentiate
+    from ortgrad.gradients import register_gradient
+    from ortgrad.module.wrapper import ORTModule
+
+__all__ = [
+    "FallbackWarning",
+    "ORTModule",
+    "OrtgradError",
+    "UnsupportedError",
+    "differentiate",
+    "register_gradient",
+]
+
+# Loaded on first use, so that `differentiate` never pays for PyTorch or ONNX Runtime.
+_HOMES = {
+    "ORTModule": "ortgrad.module.wrapper",
+    "differentiate": "ortgrad.export.differentiate",
+    "register_gradient": "ortgrad.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ortgrad' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The registry of gradient templates, and the reverse sweep that applies them."""

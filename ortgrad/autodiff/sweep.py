@@ -1,0 +1,93 @@
+"""The reverse sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.contract import checked_gradients
+from ortgrad.autodiff.registry import carriers, find_template
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand, rewrite
+from ortgrad.graph.values import operator_name, opset, source
+from ortgrad.graph.walk import ancestors
+
+
+def backward(
+    op: Builder, seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]
+) -> list[Value | None]:
+    """Extend `op.graph` with the gradient of each value in `wrt`. None is zero.
+
+    `seeds` pairs values of that graph with their cotangents. `wrt` may name outer values.
+    """
+    # Pinned by a node each, the values can still be found after their producers are inlined.
+    pins = [(op.Identity(value), cotangent) for value, cotangent in seeds]
+    wrt = _inline_bodies(op, [pin for pin, _ in pins], wrt)
+    nodes = list(op.graph)
+    outer = op.active, op.source
+    op.active = active = dependents(nodes, wrt)
+    cotangents = dict(pins)
+    for node in reversed(nodes):
+        incoming = [cotangents.get(value) if value in active else None for value in node.outputs]
+        if all(dy is None for dy in incoming) or not any(v in active for v in carriers(node)):
+            continue
+        template = find_template(node)
+        if template is None:
+            raise _missing(node)
+        op.source = source(node)
+        for value, gradient in checked_gradients(op, node, template, incoming):
+            earlier = cotangents.get(value)
+            cotangents[value] = gradient if earlier is None else op.Add(earlier, gradient)
+    op.active, op.source = outer
+    return [cotangents.get(value) for value in wrt]
+
+
+def may_be_float(value: Value) -> bool:
+    return value.dtype is None or value.dtype.is_floating_point()
+
+
+def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
+    """The float values that a change in `wrt` reaches."""
+    active = set(wrt)
+    for node in nodes:
+        if any(value in active for value in carriers(node)):
+            active.update(filter(may_be_float, node.outputs))
+    return active
+
+
+def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[Value]) -> list[int]:
+    """For each output, a bit for each value of `wrt` that gives it a gradient, even one of zero."""
+    reach = {value: 1 << position for position, value in enumerate(wrt)}
+    for node in nodes:
+        bits = 0
+        for value in carriers(node):
+            bits |= reach.get(value, 0)
+        reach.update((value, bits) for value in node.outputs if may_be_float(value))
+    return [reach.get(value, 0) for value in outputs]
+
+
+def _inline_bodies(op: Builder, outputs: list[Value], wrt: Sequence[Value]) -> list[Value]:
+    """Replace the nodes that need a gradient, and have a body but no template."""
+    pins = [op.node("Identity", [value], {}) for value in wrt]
+    unneeded = set(op.graph) - ancestors(outputs)
+    active = set(wrt)
+    pinned = set(pins)
+    for node in op.graph:
+        marked = [use.node for v in node.outputs if v in active for use in v.uses()]
+        if node not in unneeded and any(value in active for value in carriers(node)):
+            if find_template(node) is None and rewrite(op, node, expand):
+                active.update(pin.inputs[0] for pin in marked if pin in pinned)  # type: ignore[misc]
+            else:
+                active.update(filter(may_be_float, node.outputs))
+    return [value for pin in pins for value in pin.inputs if value is not None]
+
+
+def _missing(node: Node) -> UnsupportedError:
+    domain = f", domain={node.domain!r}" if node.domain else ""
+    return UnsupportedError(
+        f"no gradient is registered for {operator_name(node)} at opset {opset(node)}",
+        source(node),
+        f"Add one with @ortgrad.register_gradient({node.op_type!r}{domain}).",
+    )

@@ -1,0 +1,1 @@
+"""From PyTorch to ONNX: partitioning a captured graph, and translating its operators."""

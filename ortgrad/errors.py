@@ -1,0 +1,36 @@
+"""The errors and warnings that ortgrad raises."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    """The operation, as the user wrote it, that a node came from."""
+
+    operator: str
+    line: str = ""
+    key: str = ""  # The node's name in the captured graph.
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.line}" if self.line else self.operator
+
+
+class OrtgradError(RuntimeError):
+    """The base of every error that ortgrad raises."""
+
+
+class UnsupportedError(OrtgradError):
+    """An operation has no translation, no gradient template or no kernel."""
+
+    def __init__(self, reason: str, source: Source | None = None, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.source, self.remedy = reason, source, remedy
+
+    def __str__(self) -> str:
+        text = f"{self.source}: {self.reason}." if self.source else f"{self.reason}."
+        return f"{text} {self.remedy}".rstrip()
+
+
+class FallbackWarning(UserWarning):
+    """Part of a model runs in PyTorch instead of ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Gradient graphs that run without PyTorch."""

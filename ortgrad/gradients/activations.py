@@ -1,0 +1,129 @@
+"""Activations. At a kink, each takes the side that PyTorch takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators import activations as fused
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.values import DOMAIN, attribute, inputs, opset
+
+
+def _leaky_slope(op: Builder, x: Value, negative: Value | float) -> Value:
+    """1 above zero and `negative` elsewhere, without Where, which is slow on mixed signs."""
+    positive = op.cast_like(op.Greater(x, 0), x)
+    return op.Add(positive, op.Mul(op.Sub(1, positive), negative))
+
+
+@register_gradient("Sigmoid")
+def sigmoid(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.sigmoid_grad(op, dy, node.outputs[0])
+
+
+@register_gradient("Tanh")
+def tanh(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.tanh_grad(op, dy, node.outputs[0])
+
+
+@register_gradient("Relu")
+def relu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.relu_grad(op, dy, node.outputs[0])
+
+
+@register_gradient("Gelu")
+def gelu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.gelu_grad(op, dy, node.inputs[0], approximate=attribute(node, "approximate"))
+
+
+@register_gradient("Silu", DOMAIN)
+def silu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.silu_grad(op, dy, node.inputs[0])
+
+
+@register_gradient("Swish")
+def swish(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.silu_grad(op, dy, op.Mul(node.inputs[0], attribute(node, "alpha", 1.0)))
+
+
+@register_gradient("LeakyRelu")
+def leaky_relu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.Mul(dy, _leaky_slope(op, inputs(node)[0], attribute(node, "alpha", 0.01)))
+
+
+@register_gradient("PRelu")
+def prelu(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, slope = inputs(node)
+    return op.Mul(dy, _leaky_slope(op, x, slope)), op.Mul(dy, op.Min(x, 0))
+
+
+@register_gradient("Elu")
+@register_gradient("Selu")
+def elu(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = inputs(node)[0]
+    alpha, gamma = (1.0, 1.0) if node.op_type == "Elu" else (1.67326319217681, 1.05070102214813)
+    slope = op.Mul(_leaky_slope(op, x, attribute(node, "alpha", alpha)), op.Exp(op.Min(x, 0)))
+    return op.Mul(dy, op.Mul(slope, attribute(node, "gamma", gamma)))
+
+
+@register_gradient("Celu")
+def celu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.Mul(dy, op.Exp(op.Div(op.Min(node.inputs[0], 0), attribute(node, "alpha", 1.0))))
+
+
+@register_gradient("Softplus")
+def softplus(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.Mul(dy, op.Sigmoid(node.inputs[0]))
+
+
+@register_gradient("Softsign")
+def softsign(op: Builder, node: Node, dy: Value) -> Gradients:
+    denominator = op.Add(op.Abs(node.inputs[0]), 1)
+    return op.Div(dy, op.Mul(denominator, denominator))
+
+
+@register_gradient("Mish")
+def mish(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = node.inputs[0]
+    gate = op.Tanh(op.Softplus(x))
+    return op.Mul(dy, op.Add(gate, fused.tanh_grad(op, op.Mul(x, op.Sigmoid(x)), gate)))
+
+
+@register_gradient("HardSigmoid")
+def hard_sigmoid(op: Builder, node: Node, dy: Value) -> Gradients:
+    alpha = attribute(node, "alpha", 0.2)
+    line = op.Add(op.Mul(node.inputs[0], alpha), attribute(node, "beta", 0.5))
+    return keep_where(op, op.Mul(dy, alpha), op.And(op.Greater(line, 0), op.Less(line, 1)))
+
+
+@register_gradient("HardSwish")
+def hard_swish(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = node.inputs[0]
+    slope = op.Where(op.Less(x, 3), op.Add(op.Div(x, 3), 0.5), 1)
+    return keep_where(op, op.Mul(dy, slope), op.Not(op.LessOrEqual(x, -3)))
+
+
+@register_gradient("ThresholdedRelu")
+def thresholded_relu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return keep_where(op, dy, op.Greater(node.inputs[0], attribute(node, "alpha", 1.0)))
+
+
+@register_gradient("Shrink")
+def shrink(op: Builder, node: Node, dy: Value) -> Gradients:
+    return keep_where(op, dy, op.Greater(op.Abs(node.inputs[0]), attribute(node, "lambd", 0.5)))
+
+
+@register_gradient("Softmax")
+@register_gradient("LogSoftmax")
+def softmax(op: Builder, node: Node, dy: Value) -> Gradients:
+    gradient: Callable[..., Value]
+    gradient = fused.softmax_grad if node.op_type == "Softmax" else fused.log_softmax_grad
+    y = node.outputs[0]
+    if opset(node) >= 13:
+        return gradient(op, dy, y, axis=attribute(node, "axis", -1))
+    # Before opset 13, the axis and all that follow it count as one.
+    flat = (op.Flatten(value, axis=attribute(node, "axis", 1)) for value in (dy, y))
+    return op.reshape_like(gradient(op, *flat, axis=1), y)

@@ -1,0 +1,105 @@
+"""Element-wise operators of two or more inputs."""
+
+from __future__ import annotations
+
+import functools
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import optional_output
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.values import inputs, scalar
+
+
+@register_gradient("Add")
+@register_gradient("Sum")
+def add(op: Builder, node: Node, dy: Value) -> Gradients:
+    return [dy] * len(node.inputs)
+
+
+@register_gradient("Mean")
+def mean(op: Builder, node: Node, dy: Value) -> Gradients:
+    return [op.Div(dy, len(node.inputs))] * len(node.inputs)
+
+
+@register_gradient("Sub")
+def sub(op: Builder, node: Node, dy: Value) -> Gradients:
+    return dy, op.Neg(dy)
+
+
+@register_gradient("Mul")
+def mul(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b = node.inputs
+    return op.Mul(dy, b) if op.wants(a) else None, op.Mul(dy, a) if op.wants(b) else None
+
+
+@register_gradient("Div")
+def div(op: Builder, node: Node, dy: Value) -> Gradients:
+    _, b = node.inputs
+    return op.Div(dy, b), op.Neg(op.Mul(dy, op.Div(node.outputs[0], b))) if op.wants(b) else None
+
+
+@register_gradient("Mod")
+def mod(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b = node.inputs
+    return dy, op.Mul(dy, op.Round(op.Div(op.Sub(node.outputs[0], a), b)))
+
+
+@register_gradient("Pow")
+def power(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, given = inputs(node)
+    if (fixed := scalar(given)) is not None:
+        if fixed == 0:
+            return None
+        lowered = x if fixed == 2 else op.Pow(x, fixed - 1)
+        return op.Mul(dy, op.Mul(lowered, fixed))
+    exponent, y = op.cast_like(given, x), node.outputs[0]
+    slope = op.Mul(exponent, op.Pow(x, op.Sub(exponent, 1)))
+    dx = keep_where(op, op.Mul(dy, slope), op.Not(op.Equal(exponent, 0)))
+    # 0 ** e is flat in e for e >= 0, though log 0 is not finite.
+    flat = op.And(op.Equal(x, 0), op.GreaterOrEqual(exponent, 0))
+    growth = keep_where(op, op.Mul(y, op.Log(x)), op.Not(flat))
+    return dx, op.cast_like(op.Mul(dy, growth), given) if op.wants(given) else None
+
+
+@register_gradient("Max")
+@register_gradient("Min")
+def extreme(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Ties share evenly. At NaN nothing loses, so every input gets the whole gradient."""
+    loses = op.Less if node.op_type == "Max" else op.Greater
+    if len(node.inputs) == 2:  # Leaves the output unsaved, as PyTorch does.
+        a, b = node.inputs
+        share = op.Div(dy, op.Add(op.cast_like(op.Equal(a, b), dy), 1))
+        return keep_where(op, share, op.Not(loses(a, b))), keep_where(
+            op, share, op.Not(loses(b, a))
+        )
+    y = node.outputs[0]
+    ties = functools.reduce(op.Add, [op.cast_like(op.Equal(x, y), dy) for x in node.inputs])
+    share = op.Div(dy, op.Max(ties, 1))
+    return [keep_where(op, share, op.Not(loses(x, y))) for x in node.inputs]
+
+
+@register_gradient("Clip", since=11)
+def clip(op: Builder, node: Node, dy: Value) -> Gradients:
+    """At a bound the gradient goes to `x`. Where the bounds cross, the upper one wins."""
+    x, low, high = inputs(node, 3)
+    below = None if low is None else op.Less(x, low)
+    dx = dy if low is None else keep_where(op, dy, op.GreaterOrEqual(x, low))
+    d_low = None if low is None else keep_where(op, dy, below)
+    if high is None:
+        return dx, d_low
+    above = op.Greater(x if low is None else op.Max(x, low), high)
+    d_low = None if low is None else keep_where(op, d_low, op.Not(above))
+    return keep_where(op, dx, op.LessOrEqual(x, high)), d_low, keep_where(op, dy, above)
+
+
+@register_gradient("Dropout")
+def dropout(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradients:
+    _, ratio, training = inputs(node, 3)
+    if training is None or scalar(training) is False:
+        return dy
+    ratio = op.cast_like(0.5 if ratio is None else ratio, dy)
+    scale = op.Where(training, op.Reciprocal(op.Sub(1, ratio)), 1)
+    return op.Mul(dy, op.Mul(op.cast_like(optional_output(node, 1), dy), scale))

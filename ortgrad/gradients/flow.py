@@ -1,0 +1,48 @@
+"""Operators that pass a gradient on, select it, or end it."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.values import DOMAIN, inputs
+
+register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
+
+# These read only the shape or the type of a float input, or draw at random.
+for _name in ("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"):
+    register_zero(_name)
+    register_carriers(_name, ())
+register_carriers("CastLike", (0,))
+register_zero("StopGradient", domain=DOMAIN)
+register_carriers("StopGradient", (), DOMAIN)
+register_carriers("Surrogate", (1,), DOMAIN)
+
+
+@register_gradient("Identity")
+def identity(op: Builder, node: Node, dy: Value) -> Gradients:
+    return dy
+
+
+@register_gradient("Cast")
+@register_gradient("CastLike")
+def cast(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.cast_like(dy, inputs(node)[0])
+
+
+@register_gradient("Surrogate", DOMAIN)
+def surrogate(op: Builder, node: Node, dy: Value) -> Gradients:
+    return None, dy
+
+
+@register_gradient("KeepWhere", DOMAIN)
+def keep(op: Builder, node: Node, dy: Value) -> Gradients:
+    return keep_where(op, dy, node.inputs[1])
+
+
+@register_gradient("Where")
+def where(op: Builder, node: Node, dy: Value) -> Gradients:
+    condition = node.inputs[0]
+    return None, keep_where(op, dy, condition), keep_where(op, dy, op.Not(condition))

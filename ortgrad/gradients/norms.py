@@ -1,0 +1,157 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import optional_output
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.norms import (
+    all_but_channels,
+    inverse_deviation,
+    normalize,
+    per_channel,
+    widen,
+)
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import DOMAIN, attribute, inputs, opset, rank
+
+
+def through_normalization(
+    op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
+) -> Value:
+    """The gradient of `normal = (x - mean) * inverse`, whose statistics are those of `x`."""
+    overlap = op.ReduceMean(op.Mul(dy, normal), axes)
+    centred = op.Sub(dy, op.ReduceMean(dy, axes))
+    return op.Mul(op.Sub(centred, op.Mul(normal, overlap)), inverse)
+
+
+def _through_statistics(
+    op: Builder,
+    dx: Value | None,
+    normal: Value,
+    inverse: Value,
+    axes: list[int],
+    d_mean: Value | None,
+    d_variance: Value | None,
+) -> Value | None:
+    """Add what reaches `x` through its mean and its biased variance."""
+    count = product([op.size(normal, axis) for axis in axes])
+    terms = [] if dx is None else [dx]
+    if d_mean is not None:
+        terms.append(op.expand_like(op.Div(d_mean, count), normal))
+    if d_variance is not None:
+        terms.append(op.Mul(normal, op.Div(op.Div(op.Mul(d_variance, 2), count), inverse)))
+    return terms[0] if len(terms) == 1 else op.Sum(*terms)
+
+
+@register_gradient("Normalize", DOMAIN)
+def normalize_(
+    op: Builder, node: Node, dy: Value | None, d_mean: Value | None, d_variance: Value | None
+) -> Gradients:
+    normal, _, variance = node.outputs
+    axes, inverse = attribute(node, "axes"), inverse_deviation(op, variance, _epsilon(node))
+    dx = dy and through_normalization(op, dy, normal, inverse, axes)
+    return _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
+
+
+@register_gradient("LayerNormalization")
+def layer_normalization(
+    op: Builder,
+    node: Node,
+    dy: Value | None,
+    d_mean: Value | None = None,
+    d_inverse: Value | None = None,
+) -> Gradients:
+    given, scale, bias = inputs(node, 3)
+    x = widen(op, given)
+    axes = list(range(attribute(node, "axis", -1) % rank(x), rank(x)))
+    mean, inverse = optional_output(node, 1), optional_output(node, 2)
+    if mean.dtype != x.dtype:  # The stashed statistics are too coarse for this input.
+        normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
+        inverse = inverse_deviation(op, variance, _epsilon(node))
+    else:
+        normal = op.Mul(op.Sub(x, mean), inverse)
+    dx = d_scale = d_variance = None
+    if dy is not None:
+        wide = widen(op, dy)
+        dx = through_normalization(op, op.Mul(wide, widen(op, scale)), normal, inverse, axes)
+        d_scale = op.cast_like(op.Mul(wide, normal), scale)
+    if d_inverse is not None:
+        d_variance = op.Mul(op.cast_like(d_inverse, x), op.Mul(op.Pow(inverse, 3), -0.5))
+    d_mean = d_mean and op.cast_like(d_mean, x)
+    dx = _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
+    return dx and op.cast_like(dx, given), d_scale, bias and dy
+
+
+@register_gradient("InstanceNormalization")
+def instance_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
+    return _affine(op, node, dy, list(range(2, rank(dy))))
+
+
+@register_gradient("BatchNormalization", since=9)
+def batch_normalization(
+    op: Builder, node: Node, dy: Value | None, *rest: Value | None
+) -> Gradients:
+    given, scale, _, mean, variance = inputs(node)
+    if opset(node) < 14 and len(node.outputs) > 1:
+        raise UnsupportedError("training-mode BatchNormalization needs opset 14 or later")
+    dy = dy or op.zeros_like(given)
+    if attribute(node, "training_mode", 0):
+        return _batch_training(op, node, dy, *rest)
+    x, dy, axes = widen(op, given), widen(op, dy), all_but_channels(given)
+    inverse = inverse_deviation(op, op.cast_like(variance, x), _epsilon(node))
+    gain = op.Mul(op.cast_like(scale, x), inverse)
+    centred = op.Sub(x, per_channel(op, op.cast_like(mean, x), x))
+    d_bias = op.ReduceSum(dy, axes, keepdims=0)
+    d_scale = op.Mul(op.ReduceSum(op.Mul(dy, centred), axes, keepdims=0), inverse)
+    d_variance = op.Mul(d_scale, op.Mul(op.Mul(gain, inverse), -0.5))
+    dx = op.Mul(dy, per_channel(op, gain, x))
+    results = dx, d_scale, d_bias, op.Neg(op.Mul(d_bias, gain)), d_variance
+    return [op.cast_like(d, value) for d, value in zip(results, inputs(node), strict=True)]
+
+
+def _batch_training(op: Builder, node: Node, dy: Value, *d_running: Value | None) -> Gradients:
+    x, momentum = inputs(node)[0], attribute(node, "momentum", 0.9)
+    d_batch = [
+        d and op.Mul(per_channel(op, op.cast_like(d, widen(op, x)), x), 1 - momentum)
+        for d in d_running
+    ]
+    kept = [d and op.Mul(d, momentum) for d in d_running]
+    return [*_affine(op, node, dy, all_but_channels(x), *d_batch), *kept]
+
+
+def _affine(
+    op: Builder,
+    node: Node,
+    dy: Value,
+    axes: list[int],
+    d_mean: Value | None = None,
+    d_variance: Value | None = None,
+) -> list[Value]:
+    """Gradients of a normalisation over `axes` that has a scale and a bias for each channel."""
+    given, scale, bias = inputs(node, 3)
+    x, dy = widen(op, given), widen(op, dy)
+    normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
+    inverse = inverse_deviation(op, variance, _epsilon(node))
+    gain = op.Mul(inverse, per_channel(op, op.cast_like(scale, x), x))
+    direct = through_normalization(op, dy, normal, gain, axes)
+    dx = _through_statistics(op, direct, normal, inverse, axes, d_mean, d_variance)
+    sums = [op.ReduceSum(d, all_but_channels(x), keepdims=0) for d in (op.Mul(dy, normal), dy)]
+    return [op.cast_like(dx, given), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]
+
+
+@register_gradient("LpNormalization")
+def lp_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]
+    l1 = attribute(node, "p", 2) == 1
+    norm = op.ReduceL1(x, axes) if l1 else op.ReduceL2(x, axes)
+    radial = op.Mul(op.Sign(x) if l1 else y, op.ReduceSum(op.Mul(dy, y), axes))
+    return keep_where(op, op.Div(op.Sub(dy, radial), norm), op.Greater(norm, 0))
+
+
+def _epsilon(node: Node) -> float:
+    return attribute(node, "epsilon", 1e-5)

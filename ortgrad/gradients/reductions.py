@@ -1,0 +1,130 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.indexing import spread
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import DOMAIN, attribute, inputs, integers, rank
+
+
+class Reduction:
+    """The axes of a Reduce node, in whichever form its opset gives them."""
+
+    def __init__(self, op: Builder, node: Node) -> None:
+        self.op, self.x, self.y = op, inputs(node)[0], node.outputs[0]
+        self.axes = integers(node, "axes", 1) or None
+        self.noop = attribute(node, "noop_with_empty_axes", 0)
+        self.keepdims = attribute(node, "keepdims", 1)
+
+    def restore(self, reduced: Value) -> Value:
+        """Put the reduced axes back, with length 1, so that the value broadcasts to the input."""
+        if self.keepdims or self.axes is None:
+            return reduced
+        return self.op.Unsqueeze(reduced, self.axes)  # No axes at run time leave a scalar.
+
+    def again(self, op_type: str, value: Value) -> Value:
+        """Reduce over the same axes, and keep them."""
+        if self.axes is None and self.noop:
+            return value
+        return self.op.emit(op_type, value, self.axes, noop_with_empty_axes=self.noop)
+
+    def count(self, like: Value) -> Value:
+        op = self.op
+        if isinstance(self.axes, list) and self.x.shape is not None:
+            return op.cast_like(product([op.size(self.x, axis) for axis in self.axes]), like)
+        if self.axes is None and self.x.shape is not None:
+            return op.cast_like(1 if self.noop else op.numel(self.x), like)
+        return op.cast_like(op.Div(op.Size(self.x), op.Max(op.Size(self.y), 1)), like)
+
+
+@register_gradient("ReduceSum")
+def reduce_sum(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.expand_like(r.restore(dy), r.x)
+
+
+@register_gradient("ReduceMean")
+def reduce_mean(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.expand_like(r.restore(op.Div(dy, r.count(dy))), r.x)
+
+
+@register_gradient("ReduceMax")
+@register_gradient("ReduceMin")
+@register_gradient("Extremum", DOMAIN)
+def reduce_extreme(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Ties share the gradient evenly."""
+    r = Reduction(op, node)
+    if r.axes is None and r.noop:
+        return dy
+    wins = op.Equal(r.x, r.restore(r.y))
+    if nan_is_tie := attribute(node, "nan_is_tie", 0):
+        wins = op.Or(wins, op.IsNaN(r.x))
+    mask = op.cast_like(wins, dy)
+    share = op.Div(r.restore(dy), r.again("ReduceSum", mask))
+    return keep_where(op, share, wins) if nan_is_tie else op.Mul(share, mask)
+
+
+@register_gradient("ReduceProd")
+def reduce_prod(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The product of the other elements, with no division by a zero."""
+    r = Reduction(op, node)
+    zero = op.Equal(r.x, 0)
+    flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, r.x)
+    others = op.Div(r.again("ReduceProd", nonzero), nonzero)
+    # A single zero among the others is worth 0 but has a slope, which a second derivative needs.
+    zeros = keep_where(op, r.x, zero)
+    other_zero = op.Sub(r.again("ReduceSum", zeros), zeros)
+    count = op.Sub(r.again("ReduceSum", flags), flags)
+    factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
+    return op.Mul(r.restore(dy), op.Mul(others, factor))
+
+
+@register_gradient("ReduceSumSquare")
+def reduce_sum_square(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.Mul(r.restore(op.Mul(dy, 2)), r.x)
+
+
+@register_gradient("ReduceL1")
+def reduce_l1(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.Mul(r.restore(dy), op.Sign(r.x))
+
+
+@register_gradient("ReduceL2")
+def reduce_l2(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Zero where the norm is zero."""
+    r = Reduction(op, node)
+    zero = op.Equal(r.y, 0)
+    return op.Mul(r.restore(keep_where(op, op.Div(dy, op.Where(zero, 1, r.y)), op.Not(zero))), r.x)
+
+
+@register_gradient("ReduceLogSum")
+def reduce_log_sum(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.expand_like(op.Div(r.restore(dy), r.again("ReduceSum", r.x)), r.x)
+
+
+@register_gradient("ReduceLogSumExp")
+def reduce_log_sum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
+    r = Reduction(op, node)
+    return op.Mul(r.restore(dy), op.Exp(op.Sub(r.x, r.restore(r.y))))
+
+
+@register_gradient("CumSum")
+def cumsum(op: Builder, node: Node, dy: Value) -> Gradients:
+    reverse, exclusive = attribute(node, "reverse", 0), attribute(node, "exclusive", 0)
+    return op.CumSum(dy, node.inputs[1], reverse=not reverse, exclusive=exclusive)
+
+
+@register_gradient("TopK")
+def top_k(op: Builder, node: Node, dy: Value, d_indices: None) -> Gradients:
+    x = inputs(node)[0]
+    axis = attribute(node, "axis", -1) % rank(x)
+    return spread(op, dy, node.outputs[1], op.shape(x), axis=axis)

@@ -1,0 +1,1 @@
+"""Building and reading ONNX graphs: nodes, symbolic shapes and the `ortgrad` operators."""

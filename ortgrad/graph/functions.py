@@ -1,0 +1,144 @@
+"""Operators that are defined by a body of other operators: ours, and ONNX's functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir import Node, Value
+
+from ortgrad.graph import inference
+from ortgrad.graph.builder import Builder, schema
+from ortgrad.graph.values import DOMAIN, attributes, opset, source
+from ortgrad.graph.walk import fresh_name, remove, twin
+
+Results = Value | Sequence[Value]
+_BODIES: dict[str, Callable[..., Results]] = {}
+
+
+def operator(body: Callable[..., Results]) -> Callable[..., Any]:
+    """Define an operator of the `ortgrad` domain by its body in standard operators.
+
+    `def stop_gradient(op, x)` defines StopGradient, and calling it emits one such node. Inputs are
+    positional and attributes are keyword-only. The node stays whole until lowering, so it can have
+    a gradient template or a faster kernel. With no template, its body is differentiated.
+    """
+    op_type = body.__name__.title().replace("_", "")
+    _BODIES[op_type] = body
+
+    @functools.wraps(body)
+    def emit(op: Builder, *inputs: Any, **attrs: Any) -> Any:
+        node = op.node(op_type, inputs, attrs, DOMAIN)
+        # The body, tried on stand-ins, tells the results' number, types and shapes.
+        stand_ins = [None if value is None else twin(value) for value in node.inputs]
+        scratch = op.subgraph()
+        scratch.symbols = {}  # It must not become a user of the real graph's values.
+        results = as_tuple(body(scratch, *stand_ins, **attributes(node)))
+        node.resize_outputs(len(results))
+        for i, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
+            output.name = f"{node.name}:{i}"
+            output.type, output.shape = result.type, result.shape
+        return node.outputs[0] if len(results) == 1 else tuple(node.outputs)
+
+    return emit
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, list | tuple) else (results,)
+
+
+def expand(op: Builder, node: Node) -> Results | None:
+    """Emit the node's body, if it has one."""
+    if node.domain == DOMAIN:
+        return _BODIES[node.op_type](op, *node.inputs, **attributes(node))
+    function = _standard_function(node)
+    if function is None:
+        return None
+    formal = schema(node.op_type, opset(node), node.domain)
+    assert formal is not None
+    defaults = {
+        name: ir.serde.deserialize_attribute(entry.default_value)
+        for name, entry in formal.attributes.items()
+        if entry.default_value.name
+    }
+    given = {**defaults, **node.attributes}
+    mapping: dict[Any, Any] = dict.fromkeys(function.inputs)
+    mapping.update(zip(function.inputs, node.inputs, strict=False))
+    for inner in op.copy(function, mapping):
+        inner.version, inner.meta["source"] = function.opset_imports.get(inner.domain), op.source
+        for name, entry in list(inner.attributes.items()):
+            if entry.is_ref():
+                del inner.attributes[name]
+                if found := given.get(str(entry.ref_attr_name)):
+                    inner.attributes[name] = ir.Attr(name, found.type, found.value)
+        inference.infer(inner)
+    return [mapping[value] for value in function.outputs]
+
+
+def _standard_function(node: Node) -> ir.Function | None:
+    formal: Any = schema(node.op_type, opset(node), node.domain)
+    if formal is None:
+        return None
+    proto = onnx.FunctionProto()
+    if formal.has_context_dependent_function:
+        types = [
+            onnx.TypeProto() if value is None else ir.serde.serialize_value(value).type
+            for value in node.inputs
+        ]
+        proto.ParseFromString(
+            formal.get_context_dependent_function_with_opset_version(
+                min(formal.context_dependent_function_opset_versions),
+                ir.serde.serialize_node(node).SerializeToString(),
+                [entry.SerializeToString() for entry in types],
+            )
+        )
+    elif formal.has_function:
+        version = min(formal.function_opset_versions)
+        proto.ParseFromString(formal.get_function_with_opset_version(version))
+    del proto.output[len(node.outputs) :]  # The body makes no output that the node omits.
+    return ir.serde.deserialize_function(proto) if proto.node else None
+
+
+def rewrite(op: Builder, node: Node, rule: Callable[[Builder, Node], Any]) -> bool:
+    """Put what `rule` emits in the node's place, unless it returns None.
+
+    New nodes follow the old one, so a loop over the graph meets them next.
+    """
+    saved = op.cursor, op.source
+    op.cursor, op.source = node, source(node)
+    results = rule(op, node)
+    if results is not None:
+        for old, new in zip(node.outputs, as_tuple(results), strict=False):
+            if new is not None:
+                _substitute(op, old, new)
+        remove(node)
+    op.cursor, op.source = saved
+    return results is not None
+
+
+def _substitute(op: Builder, old: Value, new: Value) -> None:
+    if old.is_graph_output():
+        # A graph's output keeps its name, and is made by a node of its own.
+        if new.producer() is None or new.graph is not op.graph or new.is_graph_output():
+            new = op.Identity(new)
+        new.name, old.name = old.name, fresh_name("replaced")
+    if new.producer() is not None:
+        op.like(new, old)
+        new.type = new.type or old.type
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def optional_output(node: Node, position: int) -> Value:
+    """One of the node's optional outputs, which is added if the node omits it."""
+    if position >= len(node.outputs) or not node.outputs[position].name:
+        known = [(value, value.shape) for value in node.outputs if value.shape is not None]
+        node.resize_outputs(max(position + 1, len(node.outputs)))
+        for value in node.outputs:
+            value.name = value.name or fresh_name(node.op_type)
+        inference.infer(node)
+        for value, shape in known:
+            value.shape = shape
+    return node.outputs[position]

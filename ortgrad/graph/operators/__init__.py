@@ -1,0 +1,1 @@
+"""The operators of the `ortgrad` domain, a file per family."""

@@ -1,0 +1,62 @@
+"""Activations and their derivatives, kept whole so that lowering can choose a kernel."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+from ortgrad.graph.operators.flow import keep_where
+
+
+@operator
+def relu_grad(op: Builder, dy: Value, y: Value) -> Value:
+    return keep_where(op, dy, op.Not(op.Equal(y, 0)))
+
+
+@operator
+def sigmoid_grad(op: Builder, dy: Value, y: Value) -> Value:
+    return op.Mul(dy, op.Mul(y, op.Sub(1, y)))
+
+
+@operator
+def tanh_grad(op: Builder, dy: Value, y: Value) -> Value:
+    return op.Mul(dy, op.Sub(1, op.Mul(y, y)))
+
+
+@operator
+def silu(op: Builder, x: Value) -> Value:
+    return op.Mul(x, op.Sigmoid(x))
+
+
+@operator
+def silu_grad(op: Builder, dy: Value, x: Value) -> Value:
+    gate = op.Sigmoid(x)
+    return op.Mul(op.Mul(dy, gate), op.Add(op.Mul(x, op.Sub(1, gate)), 1))
+
+
+@operator
+def gelu_grad(op: Builder, dy: Value, x: Value, *, approximate: str = "none") -> Value:
+    square = op.Mul(x, x)
+    if approximate == "tanh":
+        # The gate (1 + tanh(u)) / 2 is sigmoid(2u).
+        a = 2 * math.sqrt(2 / math.pi)
+        b = a * 0.044715
+        gate = op.Sigmoid(op.Mul(x, op.Add(op.Mul(square, b), a)))
+        inner = op.Mul(x, op.Add(op.Mul(square, 3 * b), a))
+        return op.Mul(op.Mul(dy, gate), op.Add(op.Mul(inner, op.Sub(1, gate)), 1))
+    cdf = op.Add(op.Mul(op.Erf(op.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
+    density = op.Exp(op.Sub(op.Mul(square, -0.5), math.log(2 * math.pi) / 2))
+    return op.Mul(dy, op.Add(cdf, op.Mul(x, density)))
+
+
+@operator
+def softmax_grad(op: Builder, dy: Value, y: Value, *, axis: int) -> Value:
+    return op.Mul(y, op.Sub(dy, op.ReduceSum(op.Mul(dy, y), [axis])))
+
+
+@operator
+def log_softmax_grad(op: Builder, dy: Value, y: Value, *, axis: int) -> Value:
+    return op.Sub(dy, op.Mul(op.Exp(y), op.ReduceSum(dy, [axis])))

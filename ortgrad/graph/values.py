@@ -1,0 +1,137 @@
+"""What is known of a value or a node before the graph runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.errors import Source, UnsupportedError
+
+Dim = int | ir.SymbolicDim
+
+DOMAIN = "ortgrad"
+# The opset with the best kernel coverage that every supported ONNX Runtime loads.
+OPSET = 20
+IR_VERSION = 10
+HALF = (DataType.FLOAT16, DataType.BFLOAT16)
+INT64_MAX = 2**63 - 1
+
+
+def tensor(name: str, dtype: DataType | None, shape: Sequence[Dim] | ir.Shape | None) -> Value:
+    """A value with no producer: a graph's input."""
+    return Value(
+        name=name,
+        type=None if dtype is None else ir.TensorType(dtype),
+        shape=None if shape is None else ir.Shape(shape),
+    )
+
+
+def dims(value: Value) -> tuple[Dim, ...]:
+    if value.shape is None:
+        raise UnsupportedError(
+            f"the rank of {value.name!r} is unknown", remedy="Declare its shape in the model."
+        )
+    return value.shape.dims
+
+
+def rank(value: Value) -> int:
+    return len(dims(value))
+
+
+def dtype(value: Value) -> DataType:
+    if value.dtype is None:
+        raise UnsupportedError(
+            f"the type of {value.name!r} is unknown", remedy="Declare its type in the model."
+        )
+    return value.dtype
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def same_shape(a: Value, b: Value) -> bool:
+    """Whether the shapes are provably equal. Inference keeps dimensions named and canonical."""
+    return a.shape is not None and b.shape is not None and a.shape.dims == b.shape.dims
+
+
+def constant(value: Value | None) -> np.ndarray | None:
+    """The value's data, if it is fixed. A float initializer is a weight, which may change."""
+    if value is None or value.const_value is None:
+        return None
+    if value.is_initializer() and is_float(value):
+        return None
+    return value.const_value.numpy()
+
+
+def scalar(value: Value | None) -> Any:
+    """The Python number that a one-element constant holds, or None."""
+    data = constant(value)
+    return data.item() if data is not None and data.size == 1 else None
+
+
+def content(value: Value) -> list[Dim] | None:
+    """The symbolic elements of a shape-like value."""
+    return value.meta.get("content")
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    return list(found.value) if isinstance(found.value, tuple) else found.value
+
+
+def attributes(node: Node) -> dict[str, Any]:
+    return {name: attribute(node, name) for name in node.attributes}
+
+
+def inputs(node: Node, count: int | None = None) -> list[Any]:
+    """The node's inputs, with None for those of the first `count` that it omits."""
+    return [*node.inputs, *[None] * ((count or 0) - len(node.inputs))][:count]
+
+
+def integers(node: Node, name: str, position: int) -> list[int] | Value | None:
+    """A list that older opsets give as an attribute and newer ones as an input.
+
+    The result is a value only if the list is not known until run time.
+    """
+    if name in node.attributes:
+        return attribute(node, name)
+    value = inputs(node, position + 1)[position]
+    if value is not None and value.shape == [0]:
+        return []
+    data = constant(value)
+    return value if data is None else data.reshape(-1).tolist()
+
+
+def made_by(value: Value | None, *op_types: str) -> Node | None:
+    """The value's producer, if it is one of these standard or `ortgrad` operators."""
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type in op_types and node.domain in ("", DOMAIN):
+        return node
+    return None
+
+
+def opset(node: Node) -> int:
+    """The version of its domain that the node is written in."""
+    return node.version or (1 if node.domain else OPSET)
+
+
+def operator_name(node: Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def source(node: Node) -> Source:
+    return node.meta.get("source") or Source(
+        operator_name(node), f"node {node.name!r}" if node.name else ""
+    )
+
+
+def describe(value: Value) -> str:
+    name = value.dtype.name.lower() if value.dtype else "?"
+    return f"{name}{'[?]' if value.shape is None else value.shape}"

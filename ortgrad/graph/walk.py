@@ -1,0 +1,147 @@
+"""Walking, copying and pruning graphs, without recursion along their length."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable, Iterator
+
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+PREFIX = "ortgrad/"
+_counter = itertools.count()
+
+
+def fresh_name(stem: str) -> str:
+    return f"{PREFIX}{stem}_{next(_counter)}"
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph:
+        for body in subgraphs(node):
+            yield from all_graphs(body)
+
+
+def captures(node: Node) -> list[Value]:
+    """The outer values that the node's subgraphs read."""
+    found: dict[Value, None] = {}
+    for body in subgraphs(node):
+        read = [*(value for inner in body for value in operands(inner)), *body.outputs]
+        found.update((value, None) for value in read if value.graph is not body)
+    return list(found)
+
+
+def operands(node: Node) -> list[Value]:
+    """Everything that the node reads."""
+    return [*(value for value in node.inputs if value is not None), *captures(node)]
+
+
+def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> set[Node]:
+    """The nodes that compute `values` from graph inputs and from those in `stop`."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is not None and node not in found and value not in stop:
+            found.add(node)
+            pending += operands(node)
+    return found
+
+
+def prune(graph: Graph) -> None:
+    """Remove dead nodes. Unused optional outputs stay: a gradient may want them."""
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for body in subgraphs(node):
+                prune(body)
+        else:
+            remove(node)
+
+
+def remove(node: Node) -> None:
+    """Take a node out of its graph, and let go of all that it reads."""
+    for body in subgraphs(node):
+        for inner in body:
+            remove(inner)
+    for position in range(len(node.inputs)):
+        node.replace_input_with(position, None)
+    assert node.graph is not None
+    node.graph.remove(node)
+
+
+def twin(value: Value, name: str | None = None) -> Value:
+    """A new value of which the same is known. It has a fresh name unless given one."""
+    result = Value(
+        name=fresh_name("copy") if name is None else name,
+        type=ir.TensorType(value.type.dtype) if type(value.type) is ir.TensorType else value.type,
+        shape=value.shape,
+        const_value=None if value.is_initializer() else value.const_value,
+    )
+    result.meta.update(value.meta)
+    return result
+
+
+def copy_node(node: Node, mapping: dict[Value, Value], *, keep_names: bool = False) -> Node:
+    """A copy that reads what `mapping` puts for the node's operands.
+
+    Outputs are added to `mapping`, unless it has them already.
+    """
+    outputs = [twin(v, v.name if keep_names or not v.name else None) for v in node.outputs]
+    result = Node(
+        node.domain,
+        node.op_type,
+        [None if value is None else mapping.get(value, value) for value in node.inputs],
+        [
+            ir.AttrGraph(a.name, copy_graph(a.value, mapping))
+            if a.type == ir.AttributeType.GRAPH
+            else a
+            for a in node.attributes.values()
+        ],
+        outputs=outputs,
+        version=node.version,
+        name=node.name if keep_names else fresh_name(node.op_type),
+    )
+    result.meta.update(node.meta)
+    for old, new in zip(node.outputs, outputs, strict=True):
+        mapping.setdefault(old, new)
+    return result
+
+
+def copy_graph(graph: Graph, outer: dict[Value, Value]) -> Graph:
+    """A copy of a subgraph, under fresh names."""
+    mapping = {**outer, **{v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}}
+    for value in graph.initializers.values():
+        mapping[value].const_value = value.const_value
+    nodes = [copy_node(node, mapping) for node in graph]
+    return Graph(
+        [mapping[value] for value in graph.inputs],
+        [mapping.get(value, value) for value in graph.outputs],
+        nodes=nodes,
+        initializers=[mapping[value] for value in graph.initializers.values()],
+        name=fresh_name("body"),
+    )
+
+
+def extract(graph: Graph, given: Iterable[Value], outputs: Iterable[Value]) -> Graph:
+    """A new graph that computes `outputs` from the values `given`. Names are kept."""
+    mapping = {value: twin(value, value.name) for value in given}
+    new_inputs, outputs = list(mapping.values()), list(outputs)
+    needed = ancestors(outputs, stop=mapping)
+    nodes = [copy_node(node, mapping, keep_names=True) for node in graph if node in needed]
+    # A node may be needed for one output while another of its outputs is given.
+    taken = {value.name for value in new_inputs}
+    for value in (value for node in nodes for value in node.outputs if value.name in taken):
+        value.name = fresh_name("unused")
+    return Graph(
+        new_inputs,
+        [mapping[value] for value in outputs],
+        nodes=nodes,
+        opset_imports=dict(graph.opset_imports),
+        name=graph.name,
+    )

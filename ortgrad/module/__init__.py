@@ -1,0 +1,1 @@
+"""The wrapper, its Dynamo backend and its autograd Function."""

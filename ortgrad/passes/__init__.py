@@ -1,0 +1,1 @@
+"""Graph passes: simplify, split into forward and backward, and lower for a target."""

@@ -1,0 +1,81 @@
+"""Lowering to standard operators that ONNX Runtime computes correctly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx_ir import Graph, Node
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand, rewrite
+from ortgrad.graph.operators.indexing import flatten_scatter
+from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
+from ortgrad.graph.values import DOMAIN, attribute, inputs
+from ortgrad.passes.simplify import Rule
+from ortgrad.passes.upgrade import upgrade
+
+
+def lower(graph: Graph, kernels: Mapping[str, Rule] | None = None) -> None:
+    """Leave no `ortgrad` operator and no node of an older opset.
+
+    `kernels` has rules, by operator, that are tried first. They may emit any operator that the
+    runtime has, and are applied again to what they emit.
+    """
+    walk.prune(graph)
+    op = Builder(graph)
+    _lower(op, kernels or {})
+    graph.opset_imports.pop(DOMAIN, None)
+    graph.opset_imports[""] = op.opset
+    for node in graph.all_nodes():
+        graph.opset_imports.setdefault(node.domain, 1)
+    walk.prune(graph)
+
+
+def _lower(op: Builder, kernels: Mapping[str, Rule]) -> None:
+    for node in op.graph:
+        rules: list[Rule | None] = []
+        if node.domain in ("", DOMAIN) and not node.meta.get("final"):
+            rules = [upgrade, kernels.get(node.op_type), _SAFER.get(node.op_type)]
+        if node.domain == DOMAIN:
+            rules.append(expand)
+        if not any(rule and rewrite(op, node, rule) for rule in rules):
+            node.version = node.version if node.domain else op.opset
+            for body in walk.subgraphs(node):
+                _lower(Builder(body, op), kernels)
+
+
+def final(value: Any) -> Any:
+    """Mark the value's node as lowered, for a rule that emits the operator that it replaces."""
+    value.producer().meta["final"] = True
+    return value
+
+
+def _scatter_nd(op: Builder, node: Node) -> Any:
+    """With a reduction, the kernel loses updates to repeated indices when it runs on threads."""
+    data, indices, updates = inputs(node)
+    reduction = attribute(node, "reduction", "none")
+    if reduction == "none" or data.shape is None or indices.shape is None:
+        return None
+    flat = op.ScatterElements(*flatten_scatter(op, data, indices, updates), reduction=reduction)
+    return op.reshape_like(flat, data)
+
+
+def _batch_normalization(op: Builder, node: Node) -> Any:
+    """In training mode, the kernel overwrites its input on CPU and does not load on CUDA."""
+    if not attribute(node, "training_mode", 0):
+        return None
+    given, scale, bias, *running = inputs(node)
+    x, momentum = widen(op, given), attribute(node, "momentum", 0.9)
+    epsilon = attribute(node, "epsilon", 1e-5)
+    normal, *batch = normalize(op, x, axes=all_but_channels(x), epsilon=epsilon)
+    scale, bias = (per_channel(op, op.cast_like(vector, x), x) for vector in (scale, bias))
+    results = [op.cast_like(op.Add(op.Mul(normal, scale), bias), given)]
+    for old, new in zip(running, batch, strict=True):
+        new = op.cast_like(op.reshape_like(new, old), old)
+        results.append(op.Add(op.Mul(old, momentum), op.Mul(new, 1 - momentum)))
+    return results
+
+
+_SAFER: dict[str, Rule] = {"ScatterND": _scatter_nd, "BatchNormalization": _batch_normalization}

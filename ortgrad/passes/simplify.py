@@ -1,0 +1,270 @@
+"""Rewrites that keep every result, non-finite ones included."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Hashable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Graph, Node, Value
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder, schema
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.inference import BROADCASTING, broadcast
+from ortgrad.graph.values import (
+    DOMAIN,
+    attribute,
+    attributes,
+    constant,
+    content,
+    dims,
+    inputs,
+    made_by,
+    opset,
+    same_shape,
+    scalar,
+)
+
+Rule = Callable[[Builder, Node], Any]
+RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+RANDOM = frozenset((
+    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+))  # fmt: skip
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Neg": np.negative, "Not": np.invert,
+    "Equal": np.equal, "Less": np.less, "Greater": np.greater, "Where": np.where,
+}  # fmt: skip
+_rules: dict[str, list[Rule]] = {}
+
+
+def rule(*op_types: str) -> Callable[[Rule], Rule]:
+    """Register a rewrite. It returns the node's replacement, or None where it does not apply."""
+
+    def register(function: Rule) -> Rule:
+        for op_type in op_types:
+            _rules.setdefault(op_type, []).append(function)
+        return function
+
+    return register
+
+
+def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
+    """Simplify in one pass. Nodes in `frozen` are not rewritten, though others may reuse them."""
+    walk.prune(graph)
+    op = Builder(graph)
+    seen: dict[Hashable, Node] = {}
+    for node in graph:
+        if node not in frozen and node.domain in ("", DOMAIN):
+            rules = (_fold, *_rules.get(node.op_type, ()))
+            if any(rewrite(op, node, candidate) for candidate in rules):
+                continue
+        if (key := _identity_of(node)) is not None:
+            first = seen.setdefault(key, node)
+            if first is not node and node not in frozen:
+                rewrite(op, node, functools.partial(_reuse, first))
+    walk.prune(graph)
+
+
+def _reuse(first: Node, op: Builder, node: Node) -> Any:
+    return tuple(first.outputs)
+
+
+def _identity_of(node: Node) -> Hashable | None:
+    """What makes two nodes compute the same, or None if this one is never merged."""
+    if node.op_type in RANDOM or node.domain not in ("", DOMAIN) or walk.subgraphs(node):
+        return None
+    if any(value.is_graph_output() for value in node.outputs) and node.op_type == "Identity":
+        return None
+    settings = []
+    for name, value in sorted(attributes(node).items()):
+        if isinstance(value, ir.TensorProtocol):
+            if value.size > 1024:
+                return None
+            value = value.dtype, value.shape.dims, value.tobytes()
+        settings.append((name, repr(value)))
+    operands = sorted(node.inputs, key=id) if node.op_type in ("Add", "Mul") else node.inputs
+    present = tuple(bool(value.name) for value in node.outputs)
+    version = (
+        None if node.domain else getattr(schema(node.op_type, opset(node)), "since_version", 0)
+    )
+    return node.domain, node.op_type, version, *operands, *settings, present
+
+
+def _fold(op: Builder, node: Node) -> Any:
+    """Compute what is small and constant."""
+    if node.op_type == "Constant" or len(node.outputs) != 1:
+        return None
+    output = node.outputs[0]
+    if node.op_type == "Identity" and output.is_graph_output():
+        return None
+    if (known := constant(output)) is not None:
+        return op.const(known)
+    data: list[Any] = [constant(value) for value in node.inputs]
+    if not data or any(array is None or array.size > 64 for array in data) or not output.dtype:
+        return None
+    with np.errstate(all="ignore"):
+        if node.op_type in _NUMPY:
+            return op.const(_NUMPY[node.op_type](*data), output.dtype)
+        if node.op_type == "Cast" and output.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+            return op.const(data[0], output.dtype) if data[0].dtype.kind in "biuf" else None
+    if node.op_type in RESHAPES and output.shape is not None and output.shape.is_static():
+        return op.const(data[0].reshape(output.shape.numpy()))
+    return None
+
+
+@rule("Identity")
+def _identity(op: Builder, node: Node) -> Any:
+    x = inputs(node)[0]
+    needed = x.producer() is None or x.is_graph_output() or x.graph is not node.graph
+    return None if node.outputs[0].is_graph_output() and needed else x
+
+
+@rule("Shape")
+def _shape(op: Builder, node: Node) -> Any:
+    """Take sizes from the graph's size inputs, so that backward need not keep the tensor."""
+    held = content(node.outputs[0])
+    sizes = [op.resolve(dim) for dim in held or ()]
+    return None if held is None or any(size is None for size in sizes) else op.value(sizes)
+
+
+@rule("Cast", "CastLike")
+def _cast(op: Builder, node: Node) -> Any:
+    x, to = inputs(node)[0], node.outputs[0].dtype
+    if to is not None and (x.dtype == to or node.op_type == "CastLike"):
+        return op.cast(x, to)
+    return None
+
+
+@rule(*RESHAPES, "Expand", "Tile")
+def _unchanged_shape(op: Builder, node: Node) -> Any:
+    x = inputs(node)[0]
+    return x if same_shape(x, node.outputs[0]) else None
+
+
+@rule(*RESHAPES)
+def _reshape_twice(op: Builder, node: Node) -> Any:
+    first, y = made_by(node.inputs[0], *RESHAPES), node.outputs[0]
+    if first is None or y.shape is None:
+        return None
+    x = inputs(first)[0]
+    if same_shape(x, y):
+        return x
+    if node.op_type == "Reshape" and attribute(node, "allowzero"):
+        return op.Reshape(x, node.inputs[1], allowzero=1)
+    sizes: list[Any] = [op.resolve(dim) for dim in dims(y)]
+    return None if any(size is None for size in sizes) else op.reshape(x, sizes)
+
+
+@rule("Concat", "Sum")
+def _single_input(op: Builder, node: Node) -> Any:
+    return node.inputs[0] if len(node.inputs) == 1 else None
+
+
+def permutation(node: Node) -> list[int] | None:
+    shape = inputs(node)[0].shape
+    return attribute(node, "perm") or (None if shape is None else list(range(len(shape)))[::-1])
+
+
+@rule("Transpose")
+def _transpose(op: Builder, node: Node) -> Any:
+    x, perm = inputs(node)[0], permutation(node)
+    if perm is None:
+        return None
+    if perm == sorted(perm):
+        return x
+    if (first := made_by(x, "Transpose")) and (inner := permutation(first)):
+        return op.Transpose(first.inputs[0], perm=[inner[axis] for axis in perm])
+    if x.shape is not None:
+        moved = [axis for axis in perm if x.shape[axis] != 1]
+        if moved == sorted(moved):
+            return op.reshape(x, [op.size(x, axis) for axis in perm])
+    product = made_by(x, "MatMul", "Gemm")
+    if product and len(x.uses()) == 1 and (flipped := _flipped_product(op, product, perm)):
+        return flipped
+    return None
+
+
+def _flipped_product(op: Builder, node: Node, perm: list[int]) -> Value | None:
+    """The transpose of a product, as the product of the transposes."""
+    a, b, bias = inputs(node, 3)
+    if node.op_type == "Gemm" and bias is None:
+        flip_a, flip_b = attribute(node, "transA", 0), attribute(node, "transB", 0)
+        return op.Gemm(b, a, transA=not flip_b, transB=not flip_a, alpha=attribute(node, "alpha"))
+    last = len(perm) - 1
+    same_rank = all(x.shape is not None and len(x.shape) == len(perm) for x in (a, b))
+    if node.op_type == "MatMul" and same_rank and perm == [*range(last - 1), last, last - 1]:
+        return op.MatMul(op.Transpose(b, perm=perm), op.Transpose(a, perm=perm))
+    return None
+
+
+@rule("MatMul", "Gemm")
+def _transposed_operand(op: Builder, node: Node) -> Any:
+    a, b, bias = inputs(node, 3)
+    if not all(x.shape is not None and len(x.shape) == 2 for x in (a, b)):
+        return None
+    flips = [made_by(x, "Transpose") for x in (a, b)]
+    flips = [flip if flip and permutation(flip) == [1, 0] else None for flip in flips]
+    if not any(flips) or not (a.dtype and a.dtype.is_floating_point()):
+        return None
+    settings = attributes(node)
+    for name, flip in zip(("transA", "transB"), flips, strict=True):
+        settings[name] = bool(settings.get(name)) != (flip is not None)
+    a, b = (flip.inputs[0] if flip else x for flip, x in zip(flips, (a, b), strict=True))
+    return op.Gemm(a, b, bias, **settings)
+
+
+@rule("Mul", "Div", "Pow")
+def _by_one(op: Builder, node: Node) -> Any:
+    a, b = inputs(node)
+    for x, other in ((a, b), (b, a)) if node.op_type == "Mul" else ((a, b),):
+        if scalar(other) == 1 and same_shape(x, node.outputs[0]):
+            return x
+    return None
+
+
+@rule("Neg", "Not")
+def _twice(op: Builder, node: Node) -> Any:
+    first = made_by(node.inputs[0], node.op_type)
+    return first and first.inputs[0]
+
+
+@rule("Add")
+def _add_negative(op: Builder, node: Node) -> Any:
+    for x, other in (node.inputs, node.inputs[::-1]):
+        if negation := made_by(other, "Neg"):
+            return op.Sub(x, negation.inputs[0])
+    return None
+
+
+@rule(*BROADCASTING)
+def _expanded_operand(op: Builder, node: Node) -> Any:
+    """Drop an Expand where the operator's own broadcasting does the same."""
+    operands, y = inputs(node), node.outputs[0]
+    for position, value in enumerate(operands):
+        if expansion := made_by(value, "Expand"):
+            trial: list[Any] = [
+                *operands[:position],
+                expansion.inputs[0],
+                *operands[position + 1 :],
+            ]
+            if all(x.shape is not None for x in trial) and y.shape == broadcast(map(dims, trial)):
+                return op.emit(node.op_type, *trial, **attributes(node))
+    return None
+
+
+@rule("LogSoftmaxGrad")
+def _picked_classes(op: Builder, node: Node) -> Any:
+    """Cross-entropy's gradient, without the one-hot tensor."""
+    picked, y, axis = made_by(node.inputs[0], "Spread"), inputs(node)[1], attribute(node, "axis")
+    if picked is None or y.shape is None or attribute(picked, "axis") != axis % len(y.shape):
+        return None
+    updates, indices, _ = inputs(picked)
+    total = op.ReduceSum(updates, [axis])
+    if total.shape != [1 if i == axis % len(y.shape) else dim for i, dim in enumerate(y.shape)]:
+        return None
+    dense = op.Mul(op.Exp(y), op.Neg(total))
+    return op.ScatterElements(dense, indices, updates, axis=axis, reduction="add")

@@ -1,0 +1,49 @@
+"""Rewriting nodes of opset 11 and later in the opset that the builder writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import Node
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import attributes, inputs, opset
+
+# Attributes that became the second input, and the opset in which they did.
+_MOVED = {
+    "Squeeze": ("axes", 13),
+    "Unsqueeze": ("axes", 13),
+    "Split": ("split", 13),
+    "ReduceSum": ("axes", 13),
+}
+
+
+def upgrade(op: Builder, node: Node) -> Any:
+    """The node's replacement, or None if it reads the same in the newer opset."""
+    version, op_type = opset(node), node.op_type
+    if node.domain or version >= op.opset:
+        return None
+    operands, settings = inputs(node), attributes(node)
+    name, since = _MOVED.get(op_type, ("axes", 18) if op_type.startswith("Reduce") else ("", 0))
+    if version < since and name in settings:
+        operands.append(settings.pop(name) or None)
+    elif op_type == "Split" and version < 18 and inputs(node, 2)[1] is None:
+        settings["num_outputs"] = len(node.outputs)
+    elif op_type in ("Softmax", "LogSoftmax", "Hardmax") and version < 13:
+        rows = op.emit(op_type, op.Flatten(operands[0], axis=settings.get("axis", 1)), axis=1)
+        return op.reshape_like(rows, operands[0])
+    elif op_type == "Dropout" and "ratio" in settings:
+        del settings["ratio"]  # Before opset 12 there is no training mode.
+    elif op_type == "Scatter":
+        op_type = "ScatterElements"
+    elif op_type == "Resize" and version < 13:
+        operands = [None if x is not None and x.shape == [0] else x for x in operands]
+    elif op_type == "RoiAlign" and version < 16:
+        settings["coordinate_transformation_mode"] = "output_half_pixel"
+    elif op_type == "GridSample" and version < 20:
+        settings["mode"] = settings.get("mode", "linear").removeprefix("bi")
+    elif op_type == "DFT" and version < 20:
+        operands = [*inputs(node, 2), settings.pop("axis", 1)]
+    else:
+        return None
+    return op.emit(op_type, *operands, _outputs=len(node.outputs), **settings)
