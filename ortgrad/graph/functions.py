@@ -1,10 +1,10 @@
-"""Operators that are defined by a body of other operators: ours, and ONNX's functions."""
+"""Operators that are defined by a body of other operators: ours, foreign ones and ONNX's."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +16,9 @@ from ortgrad.graph.values import DOMAIN, attributes, opset, source
 from ortgrad.graph.walk import fresh_name, remove, twin
 
 Results = Value | Sequence[Value]
-_BODIES: dict[str, Callable[..., Results]] = {}
+Body = TypeVar("Body", bound=Callable[..., Results])
+_BODIES: dict[tuple[str, str], Callable[..., Results]] = {}
+_STOCK: set[tuple[str, str]] = set()
 
 
 def operator(body: Callable[..., Results]) -> Callable[..., Any]:
@@ -27,16 +29,12 @@ def operator(body: Callable[..., Results]) -> Callable[..., Any]:
     a gradient template or a faster kernel. With no template, its body is differentiated.
     """
     op_type = body.__name__.title().replace("_", "")
-    _BODIES[op_type] = body
+    _BODIES[DOMAIN, op_type] = body
 
     @functools.wraps(body)
     def emit(op: Builder, *inputs: Any, **attrs: Any) -> Any:
         node = op.node(op_type, inputs, attrs, DOMAIN)
-        # The body, tried on stand-ins, tells the results' number, types and shapes.
-        stand_ins = [None if value is None else twin(value) for value in node.inputs]
-        scratch = op.subgraph()
-        scratch.symbols = {}  # It must not become a user of the real graph's values.
-        results = as_tuple(body(scratch, *stand_ins, **attributes(node)))
+        results = _try_body(op.subgraph(), node)
         node.resize_outputs(len(results))
         for i, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
             output.name = f"{node.name}:{i}"
@@ -46,14 +44,53 @@ def operator(body: Callable[..., Results]) -> Callable[..., Any]:
     return emit
 
 
+def register_body(op_type: str, domain: str, *, stock: bool = False) -> Callable[[Body], Body]:
+    """Give a foreign operator a body, `body(op, *inputs, **attributes)`, in standard operators.
+
+    It returns every output that the operator can have. With no template, the body is
+    differentiated. Lowering puts the body in the node's place, unless `stock` says that stock ONNX
+    Runtime has the operator.
+    """
+
+    def register(body: Body) -> Body:
+        _BODIES[domain, op_type] = body
+        if stock:
+            _STOCK.add((domain, op_type))
+        if not inference.library.registry.has(domain, op_type):
+            inference.library.registry.register(domain, op_type)(_infer_from_body)
+        return body
+
+    return register
+
+
+def needs_lowering(node: Node) -> bool:
+    """Whether stock ONNX Runtime can run this node only through its body."""
+    key = node.domain, node.op_type
+    return key in _BODIES and key not in _STOCK
+
+
+def _try_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
+    """The body, tried on stand-ins, tells the results' number, types and shapes."""
+    stand_ins = [None if value is None else twin(value) for value in node.inputs]
+    scratch.symbols = {}  # It must not become a user of the real graph's values.
+    return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
+
+
+def _infer_from_body(context: object, node: Node) -> None:
+    results = _try_body(Builder(ir.Graph((), (), nodes=())), node)
+    for output, result in zip(node.outputs, results, strict=False):
+        if result is not None:
+            output.type, output.shape = result.type, result.shape
+
+
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, list | tuple) else (results,)
 
 
 def expand(op: Builder, node: Node) -> Results | None:
     """Emit the node's body, if it has one."""
-    if node.domain == DOMAIN:
-        return _BODIES[node.op_type](op, *node.inputs, **attributes(node))
+    if body := _BODIES.get((node.domain, node.op_type)):
+        return body(op, *node.inputs, **attributes(node))
     function = _standard_function(node)
     if function is None:
         return None

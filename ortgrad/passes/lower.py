@@ -9,7 +9,7 @@ from onnx_ir import Graph, Node
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import expand, rewrite
+from ortgrad.graph.functions import expand, needs_lowering, rewrite
 from ortgrad.graph.operators.indexing import flatten_scatter
 from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
 from ortgrad.graph.values import DOMAIN, attribute, inputs
@@ -18,10 +18,11 @@ from ortgrad.passes.upgrade import upgrade
 
 
 def lower(graph: Graph, kernels: Mapping[str, Rule] | None = None) -> None:
-    """Leave no `ortgrad` operator and no node of an older opset.
+    """Leave no `ortgrad` operator, none of the training build and no node of an older opset.
 
     `kernels` has rules, by operator, that are tried first. They may emit any operator that the
-    runtime has, and are applied again to what they emit.
+    runtime has (a foreign one that has a body stays only if marked `final`), and are applied again
+    to what they emit.
     """
     walk.prune(graph)
     op = Builder(graph)
@@ -38,7 +39,7 @@ def _lower(op: Builder, kernels: Mapping[str, Rule]) -> None:
         rules: list[Rule | None] = []
         if node.domain in ("", DOMAIN) and not node.meta.get("final"):
             rules = [upgrade, kernels.get(node.op_type), _SAFER.get(node.op_type)]
-        if node.domain == DOMAIN:
+        if needs_lowering(node) and not (node.meta.get("final") and node.domain != DOMAIN):
             rules.append(expand)
         if not any(rule and rewrite(op, node, rule) for rule in rules):
             node.version = node.version if node.domain else op.opset
