@@ -1,0 +1,87 @@
+"""Pools."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.gradients.conv import input_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import optional_output
+from ortgrad.graph.operators.extrema import arg_extremum
+from ortgrad.graph.operators.indexing import spread
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import attribute, attributes, dtype, inputs, rank
+from ortgrad.graph.windows import Window, window_of
+
+
+@register_gradient("MaxPool", since=8)
+def max_pool(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
+    x, count = inputs(node)[0], op.numel(dy)
+    indices = op.reshape(optional_output(node, 1), [count])
+    total = op.value([op.numel(x)], DataType.INT64)
+    flat = spread(op, op.reshape(dy, [count]), indices, total, axis=0)
+    if not attribute(node, "storage_order", 0):
+        return op.reshape_like(flat, x)
+    sizes, perm = op.sizes(x), [0, 1, *range(rank(x) - 1, 1, -1)]
+    return op.Transpose(op.reshape(flat, [sizes[axis] for axis in perm]), perm=perm)
+
+
+@register_gradient("GlobalMaxPool")
+def global_max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    """At ties the first takes all, as in MaxPool."""
+    x = inputs(node)[0]
+    batch, channels, *image = op.sizes(x)
+    rows = op.reshape(x, [batch, channels, product(image)])
+    winners = arg_extremum(op, rows, kind="Max", axis=2)
+    flat = spread(op, op.reshape(dy, [batch, channels, 1]), winners, op.shape(rows), axis=2)
+    return op.reshape_like(flat, x)
+
+
+@register_gradient("GlobalAveragePool")
+def global_average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = inputs(node)[0]
+    return op.expand_like(op.Div(dy, product(op.sizes(x)[2:])), x)
+
+
+@register_gradient("AveragePool")
+def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, kernel = inputs(node)[0], attribute(node, "kernel_shape")
+    window, image = window_of(op, node, kernel), op.sizes(x)[2:]
+    counts_pads = attribute(node, "count_include_pad", 0)
+    if not attribute(node, "ceil_mode", 0) and (counts_pads or all(p == 0 for p in window.pads)):
+        return _unpool(op, op.Div(dy, math.prod(kernel)), x, window)
+    divisor = op.cast_like(_taps_inside(op, window, image, op.sizes(dy)[2:]), dy)
+    if counts_pads:
+        # Kernels differ on whether what overhangs the padding counts, so ask the kernel.
+        inside = op.AveragePool(op.full([1, 1, *image], 1, dtype(dy)), **attributes(node))
+        return _unpool(op, op.Mul(dy, op.Div(inside, divisor)), x, window)
+    return _unpool(op, op.Div(dy, divisor), x, window)
+
+
+def _taps_inside(op: Builder, window: Window, image: list[Size], counts: list[Size]) -> Value:
+    """How many elements of the image each window reads, and 1 where that is none."""
+    factors = []
+    for axis, (size, count) in enumerate(zip(image, counts, strict=True)):
+        starts = op.Sub(op.Mul(op.arange(count), window.strides[axis]), window.before[axis])
+        offsets = op.Mul(op.arange(window.kernel[axis]), window.dilations[axis])
+        taps = op.Add(op.Unsqueeze(starts, [1]), offsets)
+        inside = op.cast(op.And(op.GreaterOrEqual(taps, 0), op.Less(taps, size)), DataType.FLOAT)
+        ones = [1] * (len(image) - axis - 1)
+        factors.append(op.reshape(op.ReduceSum(inside, [1]), [count, *ones]))
+    return op.Max(functools.reduce(op.Mul, factors), 1)
+
+
+def _unpool(op: Builder, dy: Value, x: Value, window: Window) -> Value:
+    """Add each element of `dy` to all that its window reads of `x`: the transpose of a sum pool."""
+    batch, channels, *image = op.sizes(x)
+    if not isinstance(channels, int):  # The number of groups is an attribute.
+        batch, channels = batch * channels, 1
+        dy = op.reshape(dy, [batch, 1, *op.sizes(dy)[2:]])
+    ones = op.full([channels, 1, *window.kernel], 1, dtype(dy))
+    return op.reshape_like(
+        input_gradient(op, dy, ones, [batch, channels, *image], window, channels), x
+    )
