@@ -1,4 +1,4 @@
-"""Checking `differentiate` against finite differences, with ONNX Runtime alone."""
+"""Checking `differentiate` against finite differences, with ONNX Runtime alone, or PyTorch."""
 
 import numpy as np
 import onnx
@@ -77,10 +77,20 @@ def node_model(op_type, *inputs, outputs=1, opset=20, domain="", form="static", 
     return make_model([node], feeds, results, **settings), feeds
 
 
+def is_valid(model):
+    """ONNX Runtime also runs models that ONNX's checker rejects."""
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
 def gradients(model, feeds, cotangents, wrt=None):
-    """The differentiated model's outputs, once it has passed ONNX's checker."""
+    """The differentiated model's outputs. It must pass ONNX's checker if the model does."""
     result = ortgrad.differentiate(model, of=list(cotangents), wrt=wrt)
-    onnx.checker.check_model(result, full_check=True)
+    if is_valid(model):
+        onnx.checker.check_model(result, full_check=True)
     return run(result, feeds | {f"{name}.grad": dy for name, dy in cotangents.items()})
 
 
@@ -142,3 +152,32 @@ def check_node(op_type, *inputs, wrt=None, order=2, step=None, forms=None, **set
         model, feeds = node_model(op_type, *inputs, form=form, **settings)
         names = wrt and [f"x{position}" for position in wrt]
         check_model(model, feeds, wrt=names, order=order, step=step)
+
+
+def check_against(reference, model, feeds, wrt=None, tolerance=1e-5):
+    """Compare outputs and gradients with those of `reference`, a function of PyTorch tensors."""
+    import torch
+
+    wrt = wrt or [name for name, x in feeds.items() if x.dtype.kind == "f"]
+    tensors = {name: torch.tensor(x, requires_grad=name in wrt) for name, x in feeds.items()}
+    results = reference(*tensors.values())
+    results = results if isinstance(results, tuple) else (results,)
+    expected = dict(zip((output.name for output in model.graph.output), results, strict=True))
+    rng = np.random.default_rng(0)
+    cotangents = {
+        name: np.asarray(rng.standard_normal(y.shape), y.detach().numpy().dtype)
+        for name, y in expected.items()
+        if y.requires_grad
+    }
+    derivatives = torch.autograd.grad(
+        [expected[name] for name in cotangents],
+        [tensors[name] for name in wrt],
+        [torch.tensor(dy) for dy in cotangents.values()],
+        materialize_grads=True,
+    )
+    expected |= {f"{name}.grad": d for name, d in zip(wrt, derivatives, strict=True)}
+    actual = gradients(model, feeds, cotangents, wrt)
+    for name, value in expected.items():
+        np.testing.assert_allclose(
+            actual[name], value.detach(), rtol=tolerance, atol=tolerance, err_msg=name, strict=True
+        )

@@ -15,16 +15,16 @@ from onnx_ir.passes.common import InlinePass
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import has_template
 from ortgrad.autodiff.sweep import backward, may_be_float
-from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.errors import OrtgradError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, describe, is_float, tensor
+from ortgrad.passes.convert import converted
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
 Names = str | Sequence[str] | None
-OLDEST_OPSET = 11
 
 
 def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> Model:
@@ -50,9 +50,10 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
 
 
 def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
-    graph = model.graph
-    declared = {value.name: value.shape for value in (*graph.inputs, *graph.outputs)}
+    declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    model = _readable(model)
     _prepare(model)
+    graph = model.graph
     values = {str(value.name): value for value in _own_values(graph)}
     fed = [value for value in graph.inputs if not value.is_initializer()]
     outputs = _choose("of", of, values, list(graph.outputs))
@@ -78,20 +79,20 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     return model
 
 
-def _prepare(model: ir.Model) -> None:
-    """Sort the graph, inline the local functions that have no template, and infer shapes."""
+def _readable(model: ir.Model) -> ir.Model:
+    """The model with its nodes in order, in an opset that the templates know."""
     imports = model.opset_imports
     if "ai.onnx" in imports:
         imports[""] = imports.pop("ai.onnx")
-    if imports.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        raise UnsupportedError(
-            f"the model is written in opset {imports['']}, and {OLDEST_OPSET} is the oldest read",
-            remedy="Convert it with onnx.version_converter.convert_version.",
-        )
     try:
         model.graph.sort()
     except ValueError as error:
         raise OrtgradError("The model's graph has a cycle, so it is not valid ONNX.") from error
+    return converted(model)
+
+
+def _prepare(model: ir.Model) -> None:
+    """Inline the local functions that have no template, and infer shapes."""
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             node.version = body.opset_imports.get(node.domain)

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.operators import activations as fused
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.values import DOMAIN, attribute, inputs, opset
@@ -39,6 +40,17 @@ def gelu(op: Builder, node: Node, dy: Value) -> Gradients:
     return fused.gelu_grad(op, dy, node.inputs[0], approximate=attribute(node, "approximate"))
 
 
+@register_gradient("Gelu", MICROSOFT)
+@register_gradient("BiasGelu", MICROSOFT)
+@register_gradient("FastGelu", MICROSOFT)
+def biased_gelu(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, bias = inputs(node, 2)
+    shifted = x if bias is None else op.Add(x, bias)
+    approximate = "tanh" if node.op_type == "FastGelu" else None
+    dx = fused.gelu_grad(op, dy, shifted, approximate=approximate)
+    return dx, bias and dx
+
+
 @register_gradient("Silu", DOMAIN)
 def silu(op: Builder, node: Node, dy: Value) -> Gradients:
     return fused.silu_grad(op, dy, node.inputs[0])
@@ -47,6 +59,11 @@ def silu(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Swish")
 def swish(op: Builder, node: Node, dy: Value) -> Gradients:
     return fused.silu_grad(op, dy, op.Mul(node.inputs[0], attribute(node, "alpha", 1.0)))
+
+
+@register_gradient("QuickGelu", MICROSOFT)
+def quick_gelu(op: Builder, node: Node, dy: Value) -> Gradients:
+    return fused.silu_grad(op, dy, op.Mul(node.inputs[0], attribute(node, "alpha", 1.702)))
 
 
 @register_gradient("LeakyRelu")

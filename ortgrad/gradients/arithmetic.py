@@ -97,9 +97,14 @@ def clip(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Dropout")
 def dropout(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradients:
-    _, ratio, training = inputs(node, 3)
+    """The ratio's gradient is that of the scaling, for the mask that was drawn."""
+    x, given, training = inputs(node, 3)
     if training is None or scalar(training) is False:
         return dy
-    ratio = op.cast_like(0.5 if ratio is None else ratio, dy)
+    ratio = op.cast_like(0.5 if given is None else given, dy)
     scale = op.Where(training, op.Reciprocal(op.Sub(1, ratio)), 1)
-    return op.Mul(dy, op.Mul(op.cast_like(optional_output(node, 1), dy), scale))
+    dx = op.Mul(dy, op.Mul(op.cast_like(optional_output(node, 1), dy), scale))
+    if not op.wants(given):
+        return dx
+    d_ratio = keep_where(op, op.Mul(op.ReduceSum(op.Mul(dx, x), keepdims=0), scale), training)
+    return dx, op.cast_like(op.reshape_like(d_ratio, given), given)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.values import DOMAIN, inputs
+from ortgrad.graph.values import DOMAIN, dtype, inputs
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
 
@@ -30,6 +31,13 @@ def identity(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("CastLike")
 def cast(op: Builder, node: Node, dy: Value) -> Gradients:
     return op.cast_like(dy, inputs(node)[0])
+
+
+@register_gradient("BitCast")
+def bit_cast(op: Builder, node: Node, dy: Value) -> Gradients:
+    if dtype(dy) != dtype(inputs(node)[0]):
+        raise UnsupportedError("reading bits as another type has no derivative", remedy="Use Cast.")
+    return dy
 
 
 @register_gradient("Surrogate", DOMAIN)

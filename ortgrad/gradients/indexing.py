@@ -9,9 +9,10 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import optional_output
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.indexing import flatten_indices, flatten_scatter, index_add, spread
-from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
 
 
 @register_gradient("Gather")
@@ -80,13 +81,41 @@ def _scatter(
         zero = op.Equal(updates, 0)
         flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, updates)
         others = op.Div(take(op.Mul(dy, put(data, nonzero, "mul"))), nonzero)
-        alone = op.Equal(take(put(op.zeros_like(data), flags, "add")), flags)
-        return put(dy, updates, "mul"), keep_where(op, others, alone)
+        count, other_zero = (
+            op.Sub(take(put(op.zeros_like(data), own, "add")), own)
+            for own in (flags, keep_where(op, updates, zero))
+        )
+        # A single zero among the others has a slope, which a second derivative needs.
+        factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
+        return put(dy, updates, "mul"), op.Mul(others, factor)
     # At ties of "max" and "min", the winners share evenly.
     data_wins = op.cast_like(op.Equal(data, y), dy)
     update_wins = op.cast_like(op.Equal(updates, take(y)), dy)
     share = op.Div(dy, put(data_wins, update_wins, "add"))
     return op.Mul(share, data_wins), op.Mul(take(share), update_wins)
+
+
+@register_gradient("TensorScatter")
+def tensor_scatter(op: Builder, node: Node, dy: Value) -> Gradients:
+    cache, update, starts = inputs(node, 3)
+    axis, count = attribute(node, "axis", -2) % rank(cache), rank(cache)
+    length = op.size(update, axis)
+    positions = op.reshape(op.arange(length), [length, *[1] * (count - axis - 1)])
+    if starts is not None:
+        positions = op.Add(positions, op.Unsqueeze(starts, list(range(1, count))))
+    if attribute(node, "mode") == "circular":
+        positions = op.Mod(positions, op.size(cache, axis))
+    d_cache = op.TensorScatter(dy, op.zeros_like(update), starts, **attributes(node))
+    return d_cache, op.GatherElements(dy, op.expand_like(positions, update), axis=axis)
+
+
+@register_gradient("Unique")
+def unique(op: Builder, node: Node, dy: Value, *_: None) -> Gradients:
+    """Of equal elements, the first gets the gradient."""
+    x, axis, first = inputs(node)[0], attribute(node, "axis"), optional_output(node, 1)
+    if axis is None:
+        return op.reshape_like(index_add(op, dy, first, [op.numel(x)], 0), x)
+    return index_add(op, dy, first, op.sizes(x), axis % rank(x))
 
 
 @register_gradient("OneHot")

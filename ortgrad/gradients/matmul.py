@@ -1,10 +1,11 @@
-"""Matrix products. The Transposes written here are folded into the products by later passes."""
+"""Matrix products and determinants. Later passes fold these Transposes into the products."""
 
 from __future__ import annotations
 
 from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, inputs, rank
@@ -16,7 +17,8 @@ def transposed(op: Builder, x: Value) -> Value:
     return op.Transpose(x, perm=[*range(last - 1), last, last - 1])
 
 
-def _rows(op: Builder, x: Value) -> Value:
+def as_rows(op: Builder, x: Value) -> Value:
+    """`x` as a matrix, with all but its last axis as one."""
     *batch, width = op.sizes(x)
     return op.reshape(x, [product(batch), width])
 
@@ -30,7 +32,7 @@ def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
         a, dy = op.Unsqueeze(a, [0]), op.Unsqueeze(dy, [-2])
     da = op.MatMul(dy, transposed(op, b))
     if rank(b) == 2:  # One product over all rows, in place of one for each batch and a sum.
-        db = op.MatMul(transposed(op, _rows(op, a)), _rows(op, dy))
+        db = op.MatMul(transposed(op, as_rows(op, a)), as_rows(op, dy))
     else:
         db = op.MatMul(transposed(op, a), dy)
     return da, op.Squeeze(db, [-1]) if rank(right) == 1 else db
@@ -39,6 +41,8 @@ def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Gemm")
 def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
     a, b, c = inputs(node, 3)
+    if a.shape is not None and rank(a) != 2:
+        raise UnsupportedError("its first input is not a matrix", remedy="Use MatMul.")
     flip_a, flip_b = attribute(node, "transA", 0), attribute(node, "transB", 0)
     alpha, beta = attribute(node, "alpha"), attribute(node, "beta", 1.0)
     da = db = None
@@ -51,3 +55,17 @@ def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
     elif op.wants(b):
         db = op.Gemm(a, dy, transA=not flip_a, alpha=alpha)
     return da, db, None if c is None else dy if beta == 1 else op.Mul(dy, beta)
+
+
+@register_gradient("Det")
+def det(op: Builder, node: Node, dy: Value) -> Gradients:
+    """By cofactors, which singular matrices have too. It takes n**4 elements for each matrix.
+
+    Cofactor (i, j) is the determinant with row i replaced by the j-th unit vector.
+    """
+    x = inputs(node)[0]
+    positions = op.arange(op.size(x, -1))
+    eye = op.Equal(op.Unsqueeze(positions, [1]), positions)
+    units = op.cast_like(op.Unsqueeze(eye, [1]), x)
+    replaced = op.Where(op.Unsqueeze(eye, [1, 3]), units, op.Unsqueeze(x, [-4, -3]))
+    return op.Mul(op.Unsqueeze(dy, [-2, -1]), op.Det(replaced))

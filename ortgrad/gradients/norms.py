@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import optional_output
+from ortgrad.graph.functions import optional_output, register_body
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.norms import (
     all_but_channels,
@@ -85,6 +85,47 @@ def layer_normalization(
     d_mean = d_mean and op.cast_like(d_mean, x)
     dx = _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
     return dx and op.cast_like(dx, given), d_scale, bias and dy
+
+
+@register_body("SimplifiedLayerNormalization", "", stock=True)
+def _root_mean_square_norm(
+    op: Builder,
+    given: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = DataType.FLOAT,
+) -> tuple[Value, Value]:
+    x = widen(op, given)
+    _, inverse = _inverse_root_mean_square(op, x, axis, epsilon)
+    y = op.Mul(op.cast_like(op.Mul(x, inverse), scale), scale)
+    return y, op.cast(inverse, DataType(stash_type))
+
+
+@register_gradient("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    op: Builder, node: Node, dy: Value | None, d_inverse: Value | None = None
+) -> Gradients:
+    given, scale = inputs(node)
+    x = widen(op, given)
+    axes, inverse = _inverse_root_mean_square(op, x, attribute(node, "axis", -1), _epsilon(node))
+    normal = op.Mul(x, inverse)
+    dy = op.zeros_like(x) if dy is None else op.cast_like(dy, x)
+    d_normal = op.Mul(dy, op.cast_like(scale, x))
+    overlap = op.ReduceMean(op.Mul(d_normal, normal), axes)
+    if d_inverse is not None:
+        count = product([op.size(x, axis) for axis in axes])
+        overlap = op.Add(overlap, op.Div(op.Mul(op.cast_like(d_inverse, x), inverse), count))
+    dx = op.Mul(op.Sub(d_normal, op.Mul(normal, overlap)), inverse)
+    return op.cast_like(dx, given), op.cast_like(op.Mul(dy, normal), scale)
+
+
+def _inverse_root_mean_square(
+    op: Builder, x: Value, axis: int, epsilon: float
+) -> tuple[list[int], Value]:
+    axes = list(range(axis % rank(x), rank(x)))
+    return axes, inverse_deviation(op, op.ReduceMean(op.Mul(x, x), axes), epsilon)
 
 
 @register_gradient("InstanceNormalization")

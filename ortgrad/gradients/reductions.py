@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import DOMAIN, attribute, inputs, integers, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, integers, rank
 
 
 class Reduction:
@@ -121,6 +121,22 @@ def reduce_log_sum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
 def cumsum(op: Builder, node: Node, dy: Value) -> Gradients:
     reverse, exclusive = attribute(node, "reverse", 0), attribute(node, "exclusive", 0)
     return op.CumSum(dy, node.inputs[1], reverse=not reverse, exclusive=exclusive)
+
+
+@register_gradient("CumProd")
+def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Each factor gets the products that it is in, without itself, and no division by a zero."""
+    x, axis = inputs(node)
+    zero, settings = op.Equal(x, 0), attributes(node)
+    nonzero, zeros = op.Where(zero, 1, x), keep_where(op, x, zero)
+    quotient = op.Div(cumsum(op, node, op.Mul(dy, node.outputs[0])), nonzero)
+    rest = op.Mul(dy, op.CumProd(nonzero, axis, **settings))
+    count = op.CumSum(op.cast(zero, DataType.INT64), axis, **settings)
+    alone, paired = (keep_where(op, rest, op.Equal(count, n)) for n in (1, 2))
+    # The other zero of a pair is worth 0 but has a slope, which a second derivative needs.
+    both = op.Mul(paired, op.CumSum(zeros, axis, **settings))
+    at_zero = op.Sub(cumsum(op, node, op.Add(alone, both)), op.Mul(zeros, cumsum(op, node, paired)))
+    return op.Where(zero, at_zero, quotient)
 
 
 @register_gradient("TopK")

@@ -121,6 +121,15 @@ def moved(
     return op.reshape_like(flat, x)
 
 
+@register_gradient("Range")
+def range_(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The limit only decides how many elements there are."""
+    start, _, delta = inputs(node)
+    steps = op.cast_like(op.arange(op.size(dy, 0)), dy)
+    d_start, d_delta = op.ReduceSum(dy), op.ReduceSum(op.Mul(dy, steps))
+    return op.reshape_like(d_start, start), None, op.reshape_like(d_delta, delta)
+
+
 @register_gradient("Trilu")
 def trilu(op: Builder, node: Node, dy: Value) -> Gradients:
     return op.Trilu(dy, *node.inputs[1:], **attributes(node))

@@ -12,8 +12,11 @@ from onnx_ir import Node, Value
 
 from ortgrad.graph import inference
 from ortgrad.graph.builder import Builder, schema
+from ortgrad.graph.shape_rules import has_shape_rule, shape_rule
 from ortgrad.graph.values import DOMAIN, attributes, opset, source
 from ortgrad.graph.walk import fresh_name, remove, twin
+
+MICROSOFT = "com.microsoft"
 
 Results = Value | Sequence[Value]
 Body = TypeVar("Body", bound=Callable[..., Results])
@@ -56,11 +59,16 @@ def register_body(op_type: str, domain: str, *, stock: bool = False) -> Callable
         _BODIES[domain, op_type] = body
         if stock:
             _STOCK.add((domain, op_type))
-        if not inference.library.registry.has(domain, op_type):
-            inference.library.registry.register(domain, op_type)(_infer_from_body)
+        if not has_shape_rule(op_type, domain):
+            shape_rule(op_type, domain)(_infer_from_body)
         return body
 
     return register
+
+
+def bodies() -> list[tuple[str, str]]:
+    """The domain and name of each operator that has a body written in Python."""
+    return sorted(_BODIES)
 
 
 def needs_lowering(node: Node) -> bool:
@@ -76,7 +84,7 @@ def _try_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
     return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
 
 
-def _infer_from_body(context: object, node: Node) -> None:
+def _infer_from_body(node: Node) -> None:
     results = _try_body(Builder(ir.Graph((), (), nodes=())), node)
     for output, result in zip(node.outputs, results, strict=False):
         if result is not None:

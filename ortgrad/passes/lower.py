@@ -12,7 +12,9 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, needs_lowering, rewrite
 from ortgrad.graph.operators.indexing import flatten_scatter
 from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
-from ortgrad.graph.values import DOMAIN, attribute, inputs
+from ortgrad.graph.operators.signals import as_size, fit, transform_axis
+from ortgrad.graph.shape_rules import subscripts
+from ortgrad.graph.values import DOMAIN, attribute, dims, inputs
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -79,4 +81,37 @@ def _batch_normalization(op: Builder, node: Node) -> Any:
     return results
 
 
-_SAFER: dict[str, Rule] = {"ScatterND": _scatter_nd, "BatchNormalization": _batch_normalization}
+def _dft(op: Builder, node: Node) -> Any:
+    """The inverse real transform is right only when given just the bins that its length needs."""
+    x, length, given_axis = inputs(node, 3)
+    if length is None or not (attribute(node, "inverse") and attribute(node, "onesided")):
+        return None
+    axis = transform_axis(op, node)
+    bins = fit(op, x, axis, as_size(op, length) // 2 + 1)
+    return None if bins is x else final(op.DFT(bins, length, given_axis, inverse=1, onesided=1))
+
+
+def _einsum(op: Builder, node: Node) -> Any:
+    """The runtime's inference takes a letter's first length, even a 1 that is broadcast."""
+    operands = inputs(node)
+    if any(x.shape is None for x in operands):
+        return None
+    terms, result = subscripts(node)
+    axes = [list(zip(term, dims(x), strict=True)) for term, x in zip(terms, operands, strict=True)]
+    long = {letter for pairs in axes for letter, dim in pairs if dim != 1}
+    ones = [[i for i, (c, dim) in enumerate(pairs) if dim == 1 and c in long] for pairs in axes]
+    if not any(ones):
+        return None
+    for i, dropped in enumerate(ones):
+        if dropped:
+            operands[i] = op.Squeeze(operands[i], dropped)
+            terms[i] = "".join(c for axis, c in enumerate(terms[i]) if axis not in dropped)
+    return op.Einsum(*operands, equation=f"{','.join(terms)}->{result}")
+
+
+_SAFER: dict[str, Rule] = {
+    "BatchNormalization": _batch_normalization,
+    "DFT": _dft,
+    "Einsum": _einsum,
+    "ScatterND": _scatter_nd,
+}

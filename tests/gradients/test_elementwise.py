@@ -89,3 +89,21 @@ def test_dropout_uses_the_forward_mask(training, form):
     result = gradients(model, feeds, {"y0": dy}, ["x0"])
     np.testing.assert_allclose(result["x0.grad"], dy * result["y0"] / x, rtol=1e-5)
     assert (result["y0"] == 0).any() == training
+
+
+@pytest.mark.parametrize(
+    ("op_type", "biased", "settings"),
+    [
+        ("Gelu", False, {}),
+        ("BiasGelu", True, {}),
+        ("FastGelu", False, {}),
+        ("FastGelu", True, {}),
+        ("QuickGelu", False, {}),
+        ("QuickGelu", False, {"alpha": 0.6}),
+    ],
+)
+def test_contrib_gelus(op_type, biased, settings):
+    inputs = [normal(2, 3), normal(3)][: 1 + biased]
+    check_node(op_type, *inputs, domain="com.microsoft", forms=["symbolic"], **settings)
+    model, _ = node_model(op_type, *inputs, domain="com.microsoft", **settings)
+    assert op_type in {node.op_type for node in ortgrad.differentiate(model).graph.node}

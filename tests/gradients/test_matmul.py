@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.onnx_check import check_node, normal
@@ -26,3 +27,19 @@ def test_gemm(flip_a, flip_b, bias):
     a, b = normal(*(2, 3)[:: -1 if flip_a else 1]), normal(*(3, 4)[:: -1 if flip_b else 1])
     rest = () if bias is None else (normal(*bias),)
     check_node("Gemm", a, b, *rest, transA=flip_a, transB=flip_b, alpha=0.5, beta=2.0)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        normal(1, 1),
+        normal(2, 3, 3),
+        np.float32([[1, 2, 3], [2, 4, 6], [0, 1, 5]]),
+        np.float32([[1, 2, 3], [2, 4, 6], [3, 6, 9]]),
+        np.zeros((2, 2), np.float32),
+    ],
+    ids=["one", "batch", "rank 2", "rank 1", "rank 0"],
+)
+def test_det(x):
+    # A determinant of these sizes is at most cubic, so a long step costs little and drowns noise.
+    check_node("Det", x, forms=["static", "symbolic"], step=2**-7)

@@ -56,3 +56,9 @@ def test_losses(op_type, reduction, weighted, ignored):
     weights = [np.abs(SCALE)] if weighted else []
     labels = ints(*range(15)).reshape(3, 5) % 4
     check_node(op_type, X, labels, *weights, reduction=reduction, forms=["symbolic"], **ignored)
+
+
+@pytest.mark.parametrize(("axis", "outputs"), [(-1, 1), (1, 2)])
+def test_simplified_layer_normalization(axis, outputs):
+    inputs = X, normal(*X.shape[axis:])
+    check_node("SimplifiedLayerNormalization", *inputs, axis=axis, epsilon=0.1, outputs=outputs)

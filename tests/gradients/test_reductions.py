@@ -67,3 +67,12 @@ def test_cumsum(exclusive, reverse):
 @pytest.mark.parametrize("largest", [0, 1])
 def test_top_k(largest):
     check_node("TopK", X, ints(2), outputs=2, axis=1, largest=largest)
+
+
+@pytest.mark.parametrize("exclusive", [0, 1])
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_cumprod(exclusive, reverse):
+    x = normal(4, 5, dtype=np.float64)
+    x[1, 2] = x[2, [0, 3]] = x[3, [1, 2, 4]] = 0
+    settings = {"exclusive": exclusive, "reverse": reverse, "forms": ["static", "runtime"]}
+    check_node("CumProd", x, np.int64(-1), opset=26, **settings)

@@ -8,7 +8,7 @@ from tests.onnx_check import check_node, ints, normal
 X = normal(2, 3, 4)
 
 
-@pytest.mark.parametrize("perm", itertools.permutations(range(3)))
+@pytest.mark.parametrize("perm", list(itertools.permutations(range(3))))
 def test_transpose(perm):
     check_node("Transpose", X, perm=perm)
 
@@ -80,3 +80,8 @@ def test_rearrangements():
     check_node("SpaceToDepth", normal(1, 2, 4, 2), blocksize=2)
     for mode in ("DCR", "CRD"):
         check_node("DepthToSpace", normal(1, 8, 2, 3), blocksize=2, mode=mode)
+
+
+@pytest.mark.parametrize("bounds", [(0.5, 3.1, 0.7), (2, -1.2, -0.5)])
+def test_range(bounds):
+    check_node("Range", *np.float32(bounds), forms=["static"])

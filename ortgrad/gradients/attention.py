@@ -1,0 +1,116 @@
+"""Attention, as a body of other operators.
+
+ONNX's own body takes the softmax of a fully masked row, whose NaN then spoils every gradient.
+"""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ir import DataType, Value
+
+from ortgrad.gradients.matmul import transposed
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import register_body
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.values import dtype, rank
+
+
+@register_body("Attention", "", stock=True)
+def attention(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    qk_matmul_output_mode: int = 0,
+    is_causal: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Value, ...]:
+    q = _heads(op, query, q_num_heads)
+    k, v = (
+        op.Concat(past, _heads(op, x, kv_num_heads), axis=2)
+        if past is not None
+        else _heads(op, x, kv_num_heads)
+        for past, x in ((past_key, key), (past_value, value))
+    )
+    batch, heads, rows, width = op.sizes(q)
+    q = op.Div(q, op.Sqrt(op.cast_like(width, q))) if scale is None else op.Mul(q, scale)
+    scores = _grouped_product(op, q, transposed(op, k))
+    capped = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap) if softcap > 0 else scores
+
+    columns = op.size(k, 2)
+    bias = None if mask is None else _additive(op, mask, columns, q)
+    past = 0 if past_key is None else op.size(past_key, 2)
+    window = left_window_size, 0 if is_causal else right_window_size
+    for allowed in _limits(op, rows, columns, past, lengths, *window):
+        bias = op.Where(allowed, op.cast_like(0, q) if bias is None else bias, -math.inf)
+    weights = _softmax(op, capped, bias, DataType(softmax_precision or dtype(q)))
+
+    y = _grouped_product(op, weights, op.cast_like(v, q))
+    if rank(query) == 3:
+        y = op.reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [batch, rows, heads * op.size(v, 3)])
+    stages = scores, capped, capped if bias is None else op.Add(capped, bias), weights
+    return y, k, v, stages[qk_matmul_output_mode]
+
+
+def _heads(op: Builder, x: Value, count: int) -> Value:
+    if rank(x) == 4:
+        return x
+    batch, rows, width = op.sizes(x)
+    return op.Transpose(op.reshape(x, [batch, rows, count, width // count]), perm=[0, 2, 1, 3])
+
+
+def _grouped_product(op: Builder, a: Value, b: Value) -> Value:
+    """Heads of `a` that share a head of `b` are stacked as rows, so that `b` is not repeated."""
+    batch, heads, rows, width = op.sizes(a)
+    groups = op.size(b, 1)
+    stacked = op.reshape(a, [batch, groups, heads // groups * rows, width])
+    return op.reshape(op.MatMul(stacked, b), [batch, heads, rows, op.size(b, 3)])
+
+
+def _additive(op: Builder, mask: Value, columns: Size, like: Value) -> Value:
+    """The mask as a term of the scores. Keys past its end are masked."""
+    if dtype(mask) == DataType.BOOL:
+        mask = op.Where(mask, op.cast_like(0, like), -math.inf)
+    mask, missing = op.cast_like(mask, like), columns - op.size(mask, -1)
+    return mask if missing == 0 else op.Pad(mask, [0, missing], -math.inf, [-1])
+
+
+def _limits(
+    op: Builder, rows: Size, columns: Size, past: Size, lengths: Value | None, left: int, right: int
+) -> list[Value]:
+    """The conditions on which a query may see a key. A negative window has no end."""
+    keys, queries = op.arange(columns), op.Unsqueeze(op.arange(rows), [1])
+    limits = []
+    if lengths is None:
+        queries = op.Add(queries, past)
+    else:
+        lengths = op.Unsqueeze(lengths, [1, 2, 3])
+        queries = op.Add(queries, op.Sub(lengths, rows))
+        limits.append(op.Less(keys, lengths))
+    if left >= 0:
+        limits.append(op.GreaterOrEqual(keys, op.Sub(queries, left)))
+    if right >= 0:
+        limits.append(op.LessOrEqual(keys, op.Add(queries, right)))
+    return limits
+
+
+def _softmax(op: Builder, scores: Value, bias: Value | None, precision: DataType) -> Value:
+    """Zero in a row that is fully masked."""
+    if bias is None:
+        return op.cast_like(op.Softmax(op.cast(scores, precision), axis=-1), scores)
+    seeing = op.Not(op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
+    finite = op.Add(scores, keep_where(op, bias, seeing))
+    return op.Mul(_softmax(op, finite, None, precision), op.cast_like(seeing, scores))

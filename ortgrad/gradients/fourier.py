@@ -1,0 +1,57 @@
+"""Fourier transforms. They are linear, so a gradient is the conjugate transform."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient, register_zero
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.indexing import index_add
+from ortgrad.graph.operators.signals import as_size, fit, length_of, transform_axis
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.values import attribute, inputs, rank
+
+register_zero("MelWeightMatrix")  # Its edges are rounded down to whole bins.
+
+
+@register_gradient("DFT")
+def dft(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, given_length = inputs(node, 2)
+    axis = transform_axis(op, node)
+    if not attribute(node, "inverse", 0):
+        length = length_of(op, x, axis) if given_length is None else as_size(op, given_length)
+        dx = _conjugate_transform(op, dy, axis, length)
+    elif not attribute(node, "onesided", 0):
+        dx = op.Div(op.DFT(dy, None, axis), length_of(op, dy, axis))
+    else:  # Each bin stands for its mirror image too, unless it is its own.
+        length = length_of(op, dy, axis)
+        bins = op.Div(op.DFT(dy, None, axis, onesided=1), length)
+        mirrored = op.Slice(bins, [1], [(length + 1) // 2], [axis])
+        dx = op.Add(bins, op.Pad(mirrored, [1, 1 - length % 2], None, [axis]))
+    return fit(op, fit(op, dx, axis, length_of(op, x, axis)), -1, op.size(x, -1))
+
+
+@register_gradient("STFT")
+def stft(op: Builder, node: Node, dy: Value) -> Gradients:
+    signal, step, window, given_length = inputs(node, 4)
+    if rank(signal) != 3:
+        raise UnsupportedError("its signal must have the axes batch, time, and real or complex")
+    if given_length is not None:
+        length = as_size(op, given_length)
+    else:
+        length = op.size(signal, 1) if window is None else op.size(window, 0)
+    starts = op.Mul(op.arange(op.size(dy, 1)), as_size(op, step))
+    positions = op.Add(op.Unsqueeze(starts, [1]), op.arange(length))
+    d_frames = fit(op, _conjugate_transform(op, dy, 2, length), -1, op.size(signal, 2))
+    d_window = None
+    if window is not None:
+        overlap = op.Mul(d_frames, op.Gather(signal, positions, axis=1))
+        d_window = op.ReduceSum(overlap, [0, 1, 3], keepdims=0)
+        d_frames = op.Mul(d_frames, op.Unsqueeze(window, [1]))
+    return index_add(op, d_frames, positions, op.sizes(signal), 1), None, d_window
+
+
+def _conjugate_transform(op: Builder, dy: Value, axis: Size, length: Size) -> Value:
+    """The bins that a one-sided transform leaves out have a cotangent of zero."""
+    return op.Mul(op.DFT(fit(op, dy, axis, length), None, axis, inverse=1), length)

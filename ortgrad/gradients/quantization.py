@@ -1,0 +1,68 @@
+"""Rounding to few bits, and the way back."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.autodiff.contract import sum_to
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT, optional_output, register_body
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.indexing import index_add
+from ortgrad.graph.operators.norms import widen
+from ortgrad.graph.values import attribute, inputs, rank
+
+# Rounding is flat, to 8-bit floats as to integers. FakeQuant is the straight-through form.
+for _name in ("QuantizeLinear", "QLinearMatMul"):
+    register_zero(_name)
+    register_carriers(_name, ())
+register_carriers("FakeQuant", (0,), MICROSOFT)
+
+
+@register_gradient("DequantizeLinear")
+def dequantize_linear(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, scale, zero_point = inputs(node, 3)
+    if op.wants(x) or op.wants(zero_point):
+        raise UnsupportedError(
+            "only its scale has a gradient", remedy="Leave quantised values out of `wrt`."
+        )
+    axis, block, dy = attribute(node, "axis", 1), attribute(node, "block_size"), widen(op, dy)
+    ones = op.expand_like(op.cast_like(1, dy), scale)
+    terms = op.Mul(
+        dy, op.DequantizeLinear(x, ones, zero_point, axis=axis, block_size=block or None)
+    )
+    if rank(scale) == 0 or not -rank(x) <= axis < rank(x):
+        d_scale = op.reshape_like(op.ReduceSum(terms, keepdims=0), scale)
+    elif block:
+        blocks = op.Div(op.arange(op.size(x, axis)), block)
+        d_scale = index_add(op, terms, blocks, op.sizes(scale), axis % rank(x))
+    else:  # A vector of one element serves the whole axis.
+        others = [other for other in range(rank(x)) if other != axis % rank(x)]
+        sums = op.ReduceSum(terms, others, keepdims=0, noop_with_empty_axes=1)
+        d_scale = sum_to(op, sums, scale)
+    return None, op.cast_like(d_scale, scale)
+
+
+@register_body("FakeQuant", MICROSOFT)
+def _round_to_levels(
+    op: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value,
+    *,
+    quant_min: int = 0,
+    quant_max: int = 255,
+) -> tuple[Value, Value]:
+    scale = op.reshape(scale, [])
+    zero = op.cast_like(op.cast(op.reshape(zero_point, []), DataType.INT64), x)
+    level = op.Add(op.Round(op.Div(x, scale)), zero)
+    clipped = op.Clip(level, quant_min, quant_max)
+    return op.Mul(op.Sub(clipped, zero), scale), op.Equal(level, clipped)
+
+
+@register_gradient("FakeQuant", MICROSOFT)
+def fake_quant(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradients:
+    """Straight through, inside the range. As in PyTorch, the scale is not learnt."""
+    return keep_where(op, dy, optional_output(node, 1))
