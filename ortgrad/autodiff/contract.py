@@ -11,6 +11,7 @@ from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.inference import BROADCASTING
+from ortgrad.graph.outlines import is_sequence, is_tensor
 from ortgrad.graph.values import describe, operator_name, source
 from ortgrad.graph.walk import captures
 
@@ -54,11 +55,13 @@ def checked_gradients(
                 f"{describe(gradient) if isinstance(gradient, Value) else repr(gradient)}."
             )
         may_broadcast = len(operands) > 1 and (bool(node.domain) or node.op_type in _MAY_BROADCAST)
-        result.append((x, sum_to(op, gradient, x, trusted=not may_broadcast)))
+        result.append((x, sum_to(op, gradient, x, trusted=not (may_broadcast and is_tensor(x)))))
     return result
 
 
 def _fits(gradient: Value, x: Value) -> bool:
+    if x.type is not None and gradient.type is not None and is_sequence(gradient) != is_sequence(x):
+        return False
     if gradient.dtype is not None and x.dtype is not None and gradient.dtype != x.dtype:
         return False
     if gradient.shape is None or x.shape is None:

@@ -11,6 +11,8 @@ from ortgrad.autodiff.registry import carriers, find_template
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
+from ortgrad.graph.operators.sequences import add, zeros_like
+from ortgrad.graph.outlines import is_sequence, is_tensor
 from ortgrad.graph.values import operator_name, opset, source
 from ortgrad.graph.walk import ancestors
 
@@ -21,7 +23,16 @@ def backward(
     """Extend `op.graph` with the gradient of each value in `wrt`. None is zero.
 
     `seeds` pairs values of that graph with their cotangents. `wrt` may name outer values.
+    The cotangent of a sequence is a sequence, and that of an optional value is its element's.
     """
+    seeds = list(seeds)
+    for value, cotangent in seeds:
+        if is_sequence(value) and not is_sequence(cotangent):
+            raise UnsupportedError(
+                f"{value.name!r} is a sequence, which cannot be given a tensor as its cotangent",
+                source(node) if (node := value.producer()) else None,
+                "Differentiate the tensors that it is made of, or join it with ConcatFromSequence.",
+            )
     # Pinned by a node each, the values can still be found after their producers are inlined.
     pins = [(op.Identity(value), cotangent) for value, cotangent in seeds]
     wrt = _inline_bodies(op, [pin for pin, _ in pins], wrt)
@@ -39,9 +50,10 @@ def backward(
         op.source = source(node)
         for value, gradient in checked_gradients(op, node, template, incoming):
             earlier = cotangents.get(value)
-            cotangents[value] = gradient if earlier is None else op.Add(earlier, gradient)
+            cotangents[value] = gradient if earlier is None else add(op, earlier, gradient)
     op.active, op.source = outer
-    return [cotangents.get(value) for value in wrt]
+    # A caller would take None for a tensor of zeros.
+    return [cotangents.get(x) or (None if is_tensor(x) else zeros_like(op, x)) for x in wrt]
 
 
 def may_be_float(value: Value) -> bool:
@@ -64,7 +76,8 @@ def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[V
         bits = 0
         for value in carriers(node):
             bits |= reach.get(value, 0)
-        reach.update((value, bits) for value in node.outputs if may_be_float(value))
+        for value in filter(may_be_float, node.outputs):
+            reach[value] = reach.get(value, 0) | bits
     return [reach.get(value, 0) for value in outputs]
 
 
@@ -77,11 +90,19 @@ def _inline_bodies(op: Builder, outputs: list[Value], wrt: Sequence[Value]) -> l
     for node in op.graph:
         marked = [use.node for v in node.outputs if v in active for use in v.uses()]
         if node not in unneeded and any(value in active for value in carriers(node)):
-            if find_template(node) is None and rewrite(op, node, expand):
+            if find_template(node) is None and _inline(op, node):
                 active.update(pin.inputs[0] for pin in marked if pin in pinned)  # type: ignore[misc]
             else:
                 active.update(filter(may_be_float, node.outputs))
     return [value for pin in pins for value in pin.inputs if value is not None]
+
+
+def _inline(op: Builder, node: Node) -> bool:
+    try:
+        return rewrite(op, node, expand)
+    except UnsupportedError as error:
+        error.source = error.source or source(node)
+        raise
 
 
 def _missing(node: Node) -> UnsupportedError:

@@ -19,13 +19,29 @@ import onnx_shape_inference as library
 import sympy
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.graph.values import INT64_MAX, Dim, attribute, constant, content, inputs, opset
+from ortgrad.graph import outlines
+from ortgrad.graph.outlines import Outline, is_sequence, join, outline, stacked, static_part
+from ortgrad.graph.values import (
+    INT64_MAX,
+    Dim,
+    attribute,
+    constant,
+    content,
+    inputs,
+    made_by,
+    opset,
+    scalar,
+)
 from ortgrad.graph.walk import subgraphs
 
 BROADCASTING = frozenset((
     "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater",
     "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub",
     "Sum", "Where", "Xor",
+))  # fmt: skip
+_SEQUENCE_OPERATORS = frozenset((
+    "ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase",
+    "SequenceInsert", "SplitToSequence",
 ))  # fmt: skip
 
 _unknowns = itertools.count()
@@ -89,9 +105,12 @@ class _Context(library.ShapeInferenceContext):
 
 def infer(node: Node) -> None:
     """Set what can be known of the node's outputs, and of its subgraphs."""
+    if not node.domain and node.op_type in _CONTROL_FLOW:
+        _CONTROL_FLOW[node.op_type](node)
+        return
     context = _Context({node.domain: opset(node)}, policy="override")
     for body in subgraphs(node):
-        _infer_body(node, body)
+        _infer_body(body, [static_part(outline(value)) for value in body.inputs])
     rule = library.registry.get(node.domain, node.op_type, version=opset(node))
     # A rule that fails leaves unknowns. ONNX Runtime reports the node if it is really invalid.
     with contextlib.suppress(Exception):
@@ -106,8 +125,24 @@ def infer(node: Node) -> None:
 def infer_graph(graph: Graph) -> None:
     """Infer a model's graph afresh. Declared inner shapes count only where inference is silent."""
     for value in graph.inputs:
-        if value.shape is not None:
+        if value.shape is not None and is_sequence(value):
+            set_outline(value, static_part(value.shape.dims))
+        elif value.shape is not None:
             value.shape = ir.Shape([_plain(dim) for dim in value.shape])
+    _infer_nodes(graph)
+
+
+def set_outline(value: Value, shape: Outline) -> None:
+    """A sequence has no shape of its own: its tensors may differ."""
+    if is_sequence(value):
+        value.meta["outline"], value.shape = shape, None
+    elif isinstance(shape, tuple):
+        value.shape = ir.Shape([unknown() if dim is None else dim for dim in shape])
+    else:
+        value.shape = None
+
+
+def _infer_nodes(graph: Graph) -> None:
     for value in graph.initializers.values():
         if value.const_value is not None and value.shape is None:
             value.dtype, value.shape = (
@@ -120,16 +155,18 @@ def infer_graph(graph: Graph) -> None:
             value.shape = None
         infer(node)
         for value, shape in zip(node.outputs, declared, strict=True):
-            if value.shape is None and shape is not None:
-                value.shape = ir.Shape(
-                    [dim if isinstance(dim, int) else unknown() for dim in shape]
-                )
+            if outline(value) is None and shape is not None:
+                set_outline(value, static_part(shape.dims))
 
 
 def declare_function_results(model: ir.Model) -> None:
-    """Find the types and shapes of calls to local functions, which one node cannot tell."""
+    """Tell each call to a local function its definition, and its results' types and shapes."""
     with contextlib.suppress(Exception):
         library.infer_symbolic_shapes(model, warn_on_missing=False)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
+            if function := model.functions.get(node.op_identifier()):
+                node.meta["function"] = function
 
 
 def _plain(dim: Dim) -> Dim:
@@ -139,15 +176,103 @@ def _plain(dim: Dim) -> Dim:
     return dim if dim.value and dim.value.isidentifier() else unknown()
 
 
-def _infer_body(node: Node, body: Graph) -> None:
-    if body.meta.get("inferred"):
-        return
-    for inner, outer in zip(body.inputs, node.inputs[-len(body.inputs) :], strict=False):
-        if inner.type is None and outer is not None:
-            inner.type = outer.type
-        if inner.shape is not None:  # A body's names say nothing of the outer graph's.
-            inner.shape = ir.Shape([d if isinstance(d, int) else unknown() for d in inner.shape])
-    infer_graph(body)
+def _infer_body(body: Graph, shapes: Sequence[Outline]) -> None:
+    """Infer a subgraph whose inputs have these outlines, unless a builder has done so."""
+    if not body.meta.get("inferred"):
+        for value, shape in zip(body.inputs, shapes, strict=True):
+            set_outline(value, shape)
+        _infer_nodes(body)
+
+
+def _bind(inner: Value, outer: Value, shape: Outline) -> Outline:
+    """Give a body's input its type. Its declared shape counts only where `shape` is unknown."""
+    inner.type = inner.type or outer.type
+    return static_part(inner.shape.dims) if shape is None and inner.shape is not None else shape
+
+
+def _describe(value: Value, like: Value, shape: Outline) -> None:
+    value.type = like.type or value.type
+    set_outline(value, shape)
+
+
+def _infer_if(node: Node) -> None:
+    for body in subgraphs(node):
+        _infer_body(body, [])
+    for value, a, b in zip(node.outputs, *(g.outputs for g in subgraphs(node)), strict=False):
+        _describe(value, a if a.type else b, join([outline(a), outline(b)]))
+
+
+def _infer_scan(node: Node) -> None:
+    body, count = attribute(node, "body"), len(node.inputs) - attribute(node, "num_scan_inputs")
+    shapes = [outline(value) for value in inputs(node)]
+    length = None
+    for i, axis in enumerate(attribute(node, "scan_input_axes", [0] * len(shapes[count:])), count):
+        if isinstance(shape := shapes[i], tuple) and length is None:
+            length = shape[axis]
+        shapes[i] = outlines.unstacked(shape, axis)
+    _infer_body(body, list(map(_bind, body.inputs, inputs(node), shapes)))
+    for value, state in zip(node.outputs[:count], body.inputs, strict=False):
+        _describe(value, state, outline(state))
+    axes = attribute(node, "scan_output_axes", itertools.repeat(0))
+    for value, item, axis in zip(node.outputs[count:], body.outputs[count:], axes, strict=False):
+        _describe(value, item, stacked(outline(item), length, axis))
+
+
+def _infer_loop(node: Node) -> None:
+    """A state may change shape, so the body is inferred until what it assumes holds."""
+    body, initial = attribute(node, "body"), inputs(node)[2:]
+    states, results = body.inputs[2:], body.outputs[1 : len(initial) + 1]
+    for value, kind in zip(body.inputs, (DataType.INT64, DataType.BOOL), strict=False):
+        value.type = value.type or ir.TensorType(kind)
+    counters = [(1,) * len(value.shape or ()) for value in body.inputs[:2]]
+    shapes = list(map(_bind, states, initial, map(outline, initial)))
+    declared = {value: value.shape for inner in body.all_nodes() for value in inner.outputs}
+    while not body.meta.get("inferred"):
+        _infer_body(body, [*counters, *shapes])
+        assumed, shapes = shapes, list(map(join, zip(shapes, map(outline, results), strict=True)))
+        if shapes == assumed:
+            break
+        for value, shape in declared.items():
+            value.shape, value.const_value = shape, None
+            value.meta.pop("content", None)
+    for value, *chain in zip(node.outputs, initial, states, results, strict=False):
+        _describe(value, chain[1], join(map(outline, chain)))
+    trips, count = _trips(node), len(initial)
+    for value, item in zip(node.outputs[count:], body.outputs[count + 1 :], strict=False):
+        # After no trip at all, ONNX Runtime puts 0 for each size that is not static.
+        shape = outline(item) if trips else static_part(outline(item))
+        _describe(value, item, stacked(shape, trips))
+
+
+def _trips(node: Node) -> int | None:
+    """The number of trips, if it is fixed and the condition cannot end the loop sooner."""
+    (limit, first), body = inputs(node, 2), attribute(node, "body")
+    condition = body.outputs[0]
+    while copy := made_by(condition, "Identity"):
+        condition = copy.inputs[0]
+    endless = (first is None or scalar(first)) and (
+        condition is body.inputs[1] or scalar(condition)
+    )
+    return max(scalar(limit), 0) if endless and scalar(limit) is not None else None
+
+
+def _infer_sequence_map(node: Node) -> None:
+    body = attribute(node, "body")
+    for inner, outer in zip(body.inputs, inputs(node), strict=True):
+        if inner.type is None and outer.dtype is not None:
+            inner.type = ir.TensorType(outer.dtype)
+    _infer_body(body, [outline(value) for value in inputs(node)])
+    for value, item in zip(node.outputs, body.outputs, strict=False):
+        value.type = ir.SequenceType(item.type) if item.type else value.type
+        set_outline(value, static_part(outline(item)))
+
+
+_CONTROL_FLOW = {
+    "If": _infer_if,
+    "Loop": _infer_loop,
+    "Scan": _infer_scan,
+    "SequenceMap": _infer_sequence_map,
+}
 
 
 def _infer_with_onnx(context: _Context, node: Node) -> None:
@@ -166,6 +291,12 @@ def _correct(context: _Context, node: Node) -> None:
     output = node.outputs[0]
     if node.op_type == "Constant":
         output.const_value = ir.convenience.get_const_tensor(output)
+    if node.op_type in _SEQUENCE_OPERATORS:
+        set_outline(output, outlines.of_sequence_operator(node))
+        return
+    if node.op_type == "Identity" and not outlines.is_tensor(x := inputs(node)[0]):
+        _describe(output, x, outline(x))
+        return
     shapes: list[Any] = [None if value is None else value.shape for value in node.inputs]
     if node.op_type == "ConstantOfShape" and output.shape is None:
         output.shape = _unknown_shape(_length(inputs(node)[0]))
@@ -188,13 +319,6 @@ def _correct(context: _Context, node: Node) -> None:
         output.shape = None if target is None else ir.Shape(broadcast([shapes[0].dims, target]))
     elif node.op_type == "Slice" and len(node.inputs) > 2:
         output.shape = ir.Shape(_sliced(node, list(shapes[0].dims)))
-    elif node.op_type == "If":
-        for value, a, b in zip(node.outputs, *(g.outputs for g in subgraphs(node)), strict=True):
-            known = a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape)
-            pairs = zip(a.shape or (), b.shape or (), strict=False)
-            value.shape = (
-                ir.Shape([x if x == y else unknown() for x, y in pairs]) if known else None
-            )
 
 
 def _length(vector: Value) -> int | None:

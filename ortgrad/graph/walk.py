@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Container, Iterable, Iterator, MutableMapping
 
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
+
+from ortgrad.graph.values import source
 
 PREFIX = "ortgrad/"
 _counter = itertools.count()
@@ -81,13 +84,22 @@ def twin(value: Value, name: str | None = None) -> Value:
         name=fresh_name("copy") if name is None else name,
         type=ir.TensorType(value.type.dtype) if type(value.type) is ir.TensorType else value.type,
         shape=value.shape,
-        const_value=None if value.is_initializer() else value.const_value,
+        const_value=None if value.is_initializer() else _unnamed(value.const_value),
     )
     result.meta.update(value.meta)
     return result
 
 
-def copy_node(node: Node, mapping: dict[Value, Value], *, keep_names: bool = False) -> Node:
+def _unnamed(data: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
+    """The same data. Naming a value renames its tensor, which may be part of the user's model."""
+    if data is None:
+        return None
+    return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()))
+
+
+def copy_node(
+    node: Node, mapping: MutableMapping[Value, Value], *, keep_names: bool = False
+) -> Node:
     """A copy that reads what `mapping` puts for the node's operands.
 
     Outputs are added to `mapping`, unless it has them already.
@@ -108,16 +120,18 @@ def copy_node(node: Node, mapping: dict[Value, Value], *, keep_names: bool = Fal
         name=node.name if keep_names else fresh_name(node.op_type),
     )
     result.meta.update(node.meta)
+    if not keep_names:  # Errors still name the user's node.
+        result.meta["source"] = source(node)
     for old, new in zip(node.outputs, outputs, strict=True):
         mapping.setdefault(old, new)
     return result
 
 
-def copy_graph(graph: Graph, outer: dict[Value, Value]) -> Graph:
+def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
     """A copy of a subgraph, under fresh names."""
-    mapping = {**outer, **{v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}}
+    mapping = ChainMap({v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}, outer)
     for value in graph.initializers.values():
-        mapping[value].const_value = value.const_value
+        mapping[value].const_value = _unnamed(value.const_value)
     nodes = [copy_node(node, mapping) for node in graph]
     return Graph(
         [mapping[value] for value in graph.inputs],

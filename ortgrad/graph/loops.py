@@ -1,0 +1,78 @@
+"""Writing Loop and Scan nodes from Python functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType, Graph, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple
+from ortgrad.graph.inference import set_outline
+from ortgrad.graph.outlines import Outline, is_sequence, outline, unstacked
+from ortgrad.graph.values import tensor
+from ortgrad.graph.walk import fresh_name
+
+
+def parameter(like: Value, shape: Outline) -> Value:
+    """A subgraph's input, of the type of `like`."""
+    kind = ir.TensorType(like.type.dtype) if type(like.type) is ir.TensorType else like.type
+    value = Value(name=fresh_name("input"), type=kind)
+    set_outline(value, shape)
+    return value
+
+
+def counters() -> list[Value]:
+    """The first two inputs of a Loop's body: the trip's number and the condition."""
+    return [tensor(fresh_name("input"), kind, []) for kind in (DataType.INT64, DataType.BOOL)]
+
+
+def initializers(op: Builder, body: Graph) -> dict[Value, Value]:
+    """A constant for each of the body's initializers, for a copy of its nodes to read."""
+    held = ((value, value.const_value) for value in body.initializers.values())
+    return {value: op.const(data.numpy()) for value, data in held if data is not None}
+
+
+def repeat(
+    op: Builder, trips: Value, states: Sequence[Value], step: Callable[..., Any]
+) -> tuple[Value, ...]:
+    """A Loop of `step(op, trip, *states)`, which returns the next states, then what to stack.
+
+    A state that is a tensor must keep its shape.
+    """
+    trip, condition = counters()
+    carried = [parameter(x, None if is_sequence(x) else outline(x)) for x in states]
+    inner = op.subgraph([trip, condition, *carried])
+    results = as_tuple(step(inner, trip, *carried))
+    body = inner.finish(condition, *results)
+    return as_tuple(op.Loop(trips, True, *states, body=body, _outputs=len(results)))
+
+
+def scan(
+    op: Builder,
+    states: Sequence[Value],
+    series: Sequence[Value],
+    step: Callable[..., Any],
+    *,
+    reverse: bool = False,
+) -> tuple[Value, ...]:
+    """A Scan of `step(op, *states, *items)`, which returns the next states, then what to stack.
+
+    With `reverse`, the series are read, and the stacks written, from the end.
+    """
+    carried = [parameter(x, outline(x)) for x in states]
+    items = [parameter(x, unstacked(outline(x), 0)) for x in series]
+    inner = op.subgraph([*carried, *items])
+    results = step(inner, *carried, *items)
+    outputs = op.Scan(
+        *states,
+        *series,
+        body=inner.finish(*results),
+        num_scan_inputs=len(series),
+        scan_input_directions=[1] * len(series) if reverse else None,
+        scan_output_directions=[1] * (len(results) - len(states)) if reverse else None,
+        _outputs=len(results),
+    )
+    return as_tuple(outputs)

@@ -1,0 +1,101 @@
+"""What is known of the shape of a tensor that varies, or of every tensor in a sequence."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Literal
+
+import onnx_ir as ir
+from onnx_ir import Node, Value
+
+from ortgrad.graph.values import Dim, attribute, constant, inputs
+
+# None stands for a dimension, or a rank, that varies. A sequence with no tensor is "empty".
+Outline = tuple[Dim | None, ...] | Literal["empty"] | None
+
+
+def is_sequence(value: Value) -> bool:
+    return isinstance(value.type, ir.SequenceType)
+
+
+def is_tensor(value: Value) -> bool:
+    return not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+
+
+def outline(value: Value) -> Outline:
+    if is_sequence(value):
+        return value.meta.get("outline")
+    return None if value.shape is None else value.shape.dims
+
+
+def static_part(shape: Outline) -> Outline:
+    if not isinstance(shape, tuple):
+        return shape
+    return tuple(dim if isinstance(dim, int) else None for dim in shape)
+
+
+def join(outlines: Iterable[Outline]) -> Outline:
+    """What all of these have in common."""
+    return functools.reduce(_common, outlines)
+
+
+def _common(a: Outline, b: Outline) -> Outline:
+    if a == "empty" or b == "empty":
+        return b if a == "empty" else a
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x is not None and x == y else None for x, y in zip(a, b, strict=True))
+
+
+def stacked(shape: Outline, length: Dim | None, axis: int = 0) -> Outline:
+    if not isinstance(shape, tuple):
+        return None
+    axis %= len(shape) + 1
+    return (*shape[:axis], length, *shape[axis:])
+
+
+def unstacked(shape: Outline, axis: int) -> Outline:
+    if not isinstance(shape, tuple) or not shape:
+        return None
+    axis %= len(shape)
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def of_sequence_operator(node: Node) -> Outline:
+    """The outline of the result of an operator that makes or reads a sequence."""
+    if node.op_type == "SequenceEmpty":
+        return "empty"
+    if node.op_type in ("SequenceConstruct", "SequenceInsert"):
+        count = 2 if node.op_type == "SequenceInsert" else None
+        return join(map(outline, inputs(node, count)))
+    shape, axis = outline(inputs(node)[0]), attribute(node, "axis", 0)
+    if node.op_type == "ConcatFromSequence":
+        return stacked(shape if attribute(node, "new_axis") else unstacked(shape, axis), None, axis)
+    if node.op_type == "SplitToSequence" and isinstance(shape, tuple):
+        split, rest = inputs(node, 2)[1], unstacked(shape, axis)
+        if (squeezed := drops_axis(node)) is None:
+            return None
+        size = 1 if split is None else _piece(shape[axis], split)
+        return rest if squeezed else stacked(rest, size, axis)
+    return shape
+
+
+def drops_axis(node: Node) -> bool | None:
+    """Whether a SplitToSequence's pieces lose the axis, or None if that is not known.
+
+    Beyond the specification, they also do for a scalar `split`: this is how `unbind` is exported.
+    """
+    split = inputs(node, 2)[1]
+    if attribute(node, "keepdims", 1):
+        return False
+    return split is None or (None if split.shape is None else len(split.shape) == 0)
+
+
+def _piece(length: Dim | None, split: Value) -> int | None:
+    """The length of every piece, if they have the same."""
+    sizes = constant(split)
+    if sizes is None or len(set(sizes.flat)) != 1:
+        return None
+    size = int(sizes.flat[0])
+    return size if sizes.ndim or (isinstance(length, int) and size and not length % size) else None
