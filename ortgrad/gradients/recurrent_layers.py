@@ -1,0 +1,271 @@
+"""LSTM, GRU and RNN, as bodies that take a node's place when it needs a gradient.
+
+A body is one large product with the input, then a recurrence for each direction. The usual cells
+are operators with templates of their own. Any other is a plain Scan, differentiated as one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.errors import UnsupportedError
+from ortgrad.gradients.recurrent import rows
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import register_body
+from ortgrad.graph.loops import scan
+from ortgrad.graph.operators import recurrent as usual
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.recurrent import split_gates
+from ortgrad.graph.values import dtype
+
+Activation = Callable[[Builder, Value], Value]
+
+# Each activation's operator, and its parameters. None: ONNX and ONNX Runtime share no default.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, float | None]]] = {
+    "affine": ("Affine", {"alpha": None, "beta": None}),
+    "elu": ("Elu", {"alpha": 1.0}),
+    "hardsigmoid": ("HardSigmoid", {"alpha": 0.2, "beta": 0.5}),
+    "leakyrelu": ("LeakyRelu", {"alpha": 0.01}),
+    "relu": ("Relu", {}),
+    "scaledtanh": ("ScaledTanh", {"alpha": None, "beta": None}),
+    "sigmoid": ("Sigmoid", {}),
+    "softplus": ("Softplus", {}),
+    "softsign": ("Softsign", {}),
+    "tanh": ("Tanh", {}),
+    "thresholdedrelu": ("ThresholdedRelu", {"alpha": None}),
+}
+
+
+class _Direction:
+    """One direction of a layer, with its inputs in the order in which it reads them."""
+
+    def __init__(
+        self,
+        op: Builder,
+        operands: Sequence[Value | None],
+        settings: dict[str, Any],
+        index: int,
+        defaults: list[str],
+    ) -> None:
+        given: list[Any] = [*operands, *[None] * (8 - len(operands))]
+        x, w, r, bias, lengths, h, c, peepholes = given
+        if settings.get("layout"):
+            x, h, c = (v and op.Transpose(v, perm=[1, 0, 2]) for v in (x, h, c))
+        self.op, self.clip = op, settings.get("clip")
+        self._index, self._count = index, _directions(settings)
+        self._reverse = index == 1 or settings.get("direction") == "reverse"
+        self.steps, self.batch, features = op.sizes(x)
+        self.width = width = settings.get("hidden_size") or op.size(r, 2)
+        self._gates = gates = {1: 1, 2: 3, 3: 4}[len(defaults)] * width
+        self.w, self.r = self._own(w, gates, features), self._own(r, gates, width)
+        self.biases = bias and split_gates(op, self._own(bias, 2 * gates), 2)
+        self.peepholes = peepholes and split_gates(op, self._own(peepholes, 3 * width), 3)
+        zeros = op.full([self.batch, width], 0, dtype(x))
+        self.h, self.c = (self._own(s, self.batch, width) if s else zeros for s in (h, c))
+        self._lengths = lengths and op.reshape(op.cast(lengths, DataType.INT64), [self.batch])
+        self._running = None
+        if lengths is not None:
+            times = op.reshape(op.arange(self.steps), [self.steps, 1, 1])
+            self._running = op.Less(times, op.reshape(self._lengths, [1, self.batch, 1]))
+        self._x = self.in_order(x)
+        names = [name.lower() for name in settings.get("activations") or defaults * self._count]
+        own = slice(index * len(defaults), (index + 1) * len(defaults))
+        self.names = names[own]
+        self.activations = list(_activations(names, settings))[own]
+        self.usual = self.clip is None and self.names == defaults
+
+    def _own(self, x: Value, *sizes: Any) -> Value:
+        part = x if self._count == 1 else self.op.Split(x, [1, 1], _outputs=2)[self._index]
+        return self.op.reshape(part, sizes)
+
+    def projected(self, *, both_biases: bool = True) -> Value:
+        """The input's share of every gate at every step."""
+        op = self.op
+        bias = self.biases and (op.Add(*self.biases) if both_biases else self.biases[0])
+        product = op.Gemm(rows(op, self._x), self.w, bias, transB=1)
+        return op.reshape(product, [self.steps, self.batch, self._gates])
+
+    def in_order(self, x: Value) -> Value:
+        """From the order of time to that of the steps, or back, with zeros past each end."""
+        op = self.op
+        if self._running is not None:
+            x = keep_where(op, x, self._running)
+        if not self._reverse:
+            return x
+        if self._lengths is not None:
+            return op.like(op.ReverseSequence(x, self._lengths, batch_axis=1, time_axis=0), x)
+        return op.like(op.Slice(x, [-1], [-(2**63)], [0], [-1]), x)
+
+    def last(self, states: Value) -> Value:
+        """Each sequence's final state, [1, batch, hidden]. An empty sequence has zeros."""
+        op, sizes = self.op, [1, self.batch, self.width]
+        if self._lengths is None:
+            return op.reshape(op.Slice(states, [-1], [2**63 - 1], [0]), sizes)
+        lengths = op.reshape(self._lengths, [1, self.batch, 1])
+        final = op.GatherElements(states, op.Expand(op.Sub(lengths, 1), sizes), axis=0)
+        return keep_where(op, op.reshape(final, sizes), op.Greater(lengths, 0))
+
+    def gate(self, op: Builder, position: int, x: Value) -> Value:
+        clipped = x if self.clip is None else op.Clip(x, -self.clip, self.clip)
+        return self.activations[position](op, clipped)
+
+    def run(self, states: list[Value], x: Value, cell: Callable[..., list[Value]]) -> Any:
+        """At every step, what `cell(op, *states, x)` returns: the next states come first."""
+
+        def step(op: Builder, *values: Value) -> list[Value]:
+            after = cell(op, *values[: len(states) + 1])
+            if self._running is not None:  # Left to run on, a state could overflow.
+                after = [keep_where(op, state, values[-1]) for state in after]
+            after = [op.like(state, states[0]) for state in after]
+            return [*after[: len(states)], *after]
+
+        series = [x] if self._running is None else [x, self._running]
+        return scan(self.op, states, series, step)[len(states) :]
+
+    @property
+    def padded(self) -> bool:
+        return self._lengths is not None
+
+
+def _directions(settings: dict[str, Any]) -> int:
+    return 2 if settings.get("direction") == "bidirectional" else 1
+
+
+def _activations(names: list[str], settings: dict[str, Any]) -> Iterator[Activation]:
+    """Parameters are handed out in order, to the activations that take them."""
+    queues = {key: iter(settings.get(f"activation_{key}") or ()) for key in ("alpha", "beta")}
+    for name in names:
+        if name not in _ACTIVATIONS:
+            raise UnsupportedError(f"{name!r} is not one of ONNX's recurrent activations")
+        op_type, defaults = _ACTIVATIONS[name]
+        parameters = {key: next(queues[key], default) for key, default in defaults.items()}
+        if None in parameters.values():
+            raise UnsupportedError(
+                f"runtimes differ on the default parameters of {op_type}",
+                remedy="Give activation_alpha and activation_beta.",
+            )
+        yield functools.partial(_activate, op_type, parameters)
+
+
+def _activate(op_type: str, parameters: dict[str, Any], op: Builder, x: Value) -> Value:
+    if op_type == "Affine":
+        return op.Add(op.Mul(x, parameters["alpha"]), parameters["beta"])
+    if op_type == "ScaledTanh":
+        return op.Mul(op.Tanh(op.Mul(x, parameters["beta"])), parameters["alpha"])
+    return op.emit(op_type, x, **parameters)
+
+
+def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -> Sequence[Value]:
+    coupled = settings.get("input_forget")
+
+    def cell(op: Builder, h: Value, c: Value, x: Value) -> list[Value]:
+        def peep(gate: Value, position: int, c: Value) -> Value:
+            return op.Add(gate, op.Mul(layer.peepholes[position], c)) if layer.peepholes else gate
+
+        i, o, f, g = split_gates(op, op.Gemm(h, layer.r, x, transB=1), 4)
+        i = layer.gate(op, 0, peep(i, 0, c))
+        f = op.Sub(1, i) if coupled else layer.gate(op, 0, peep(f, 2, c))
+        g = layer.gate(op, 1, g)
+        c = op.Add(op.Mul(f, c), op.Mul(i, g))
+        o = layer.gate(op, 0, peep(o, 1, c))
+        return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
+
+    if layer.usual and not coupled and not layer.peepholes:
+        return usual.lstm_steps(layer.op, layer.projected(), layer.r, layer.h, layer.c)
+    return layer.run([layer.h, layer.c], layer.projected(), cell)
+
+
+def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
+    op, linear_first = layer.op, settings.get("linear_before_reset")
+    x, bias = layer.projected(both_biases=not linear_first), None
+    if linear_first:
+        bias = layer.biases[1] if layer.biases else op.full([3 * layer.width], 0, dtype(x))
+    r_new = split_gates(op, op.Transpose(layer.r), 3)[2]
+
+    def cell(op: Builder, h: Value, x: Value) -> list[Value]:
+        x_update, x_reset, x_new = split_gates(op, x, 3)
+        update, reset, linear = split_gates(op, op.Gemm(h, layer.r, bias, transB=1), 3)
+        update = layer.gate(op, 0, op.Add(x_update, update))
+        reset = layer.gate(op, 0, op.Add(x_reset, reset))
+        kept = op.Mul(reset, linear) if linear_first else op.Gemm(op.Mul(reset, h), r_new)
+        new = layer.gate(op, 1, op.Add(x_new, kept))
+        return [op.Add(new, op.Mul(update, op.Sub(h, new)))]
+
+    if not layer.usual:
+        return layer.run([layer.h], x, cell)
+    if linear_first:
+        return usual.gru_steps(op, x, layer.r, layer.h, bias)
+    return usual.reset_first_gru_steps(op, x, layer.r, layer.h)
+
+
+def _rnn(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
+    def cell(op: Builder, h: Value, x: Value) -> list[Value]:
+        return [layer.gate(op, 0, op.Gemm(h, layer.r, x, transB=1))]
+
+    x, activation = layer.projected(), layer.names[0].title()
+    if layer.usual or (activation == "Relu" and layer.clip is None and not layer.padded):
+        return [usual.rnn_steps(layer.op, x, layer.r, layer.h, activation=activation)]
+    return layer.run([layer.h], x, cell)
+
+
+_KINDS: dict[str, tuple[Callable[..., Sequence[Value]], list[str]]] = {
+    "LSTM": (_lstm, ["sigmoid", "tanh", "tanh"]),
+    "GRU": (_gru, ["sigmoid", "tanh"]),
+    "RNN": (_rnn, ["tanh"]),
+}
+
+
+def _layer(kind: str, op: Builder, *operands: Value | None, **settings: Any) -> list[Value]:
+    recur, defaults = _KINDS[kind]
+    results = []
+    for index in range(_directions(settings)):
+        layer = _Direction(op, operands, settings, index, defaults)
+        states = recur(layer, settings)[: 2 if kind == "LSTM" else 1]
+        results.append([op.Unsqueeze(layer.in_order(states[0]), [1]), *map(layer.last, states)])
+    y, *finals = (
+        op.Concat(*parts, axis=int(position == 0)) if len(parts) > 1 else parts[0]
+        for position, parts in enumerate(zip(*results, strict=True))
+    )
+    if settings.get("layout"):
+        y = op.Transpose(y, perm=[2, 0, 1, 3])
+        finals = [op.Transpose(state, perm=[1, 0, 2]) for state in finals]
+    return [y, *finals]
+
+
+for _kind in _KINDS:
+    register_body(_kind, "", stock=True)(functools.partial(_layer, _kind))
+
+
+def _training_layer(
+    kind: str, op: Builder, operands: Sequence[Value | None], settings: dict[str, Any]
+) -> _Direction:
+    layer = _Direction(op, operands, settings, 0, _KINDS[kind][1])
+    forward = settings.get("direction", "forward") == "forward"
+    if layer.padded or not layer.usual or not forward or settings.get("input_forget"):
+        raise UnsupportedError(
+            f"{kind}Training is defined only forwards, without lengths, clipping or coupled gates, "
+            "and with the default activations",
+            remedy=f"Use ONNX's {kind}.",
+        )
+    return layer
+
+
+@register_body("LSTMTraining", "com.microsoft")
+def lstm_training(op: Builder, *operands: Value | None, **settings: Any) -> list[Value]:
+    """LSTM's results, then every cell state and the activated gates."""
+    layer = _training_layer("LSTM", op, operands, settings)
+    h, c, *gates = _lstm(layer, settings, gates=True)
+    y, cells, iofc = (op.Unsqueeze(x, [1]) for x in (h, c, op.Concat(*gates, axis=2)))
+    return [y, layer.last(h), layer.last(c), cells, iofc]
+
+
+@register_body("GRUTraining", "com.microsoft")
+def gru_training(op: Builder, *operands: Value | None, **settings: Any) -> list[Value]:
+    """GRU's results, then the activated gates."""
+    layer = _training_layer("GRU", op, operands, settings)
+    h, *gates = _gru(layer, settings)
+    return [op.Unsqueeze(h, [1]), layer.last(h), op.Unsqueeze(op.Concat(*gates[:3], axis=2), [1])]
