@@ -7,7 +7,7 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.operators.conv import conv_input_grad, conv_weight_grad
-from ortgrad.graph.sizes import Size, maximum
+from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
 from ortgrad.graph.windows import Window, declared_window, frame, shaped, split_padding, window_of
 
@@ -44,7 +44,7 @@ def _with_plain_pads(op: Builder, x: Value, y: Value, window: Window) -> tuple[V
     return frame(op, x, starts, window.covered(op.sizes(y)[2:])), window.unpadded()
 
 
-def _bias_gradient(op: Builder, dy: Value, bias: Value | None) -> Value | None:
+def bias_gradient(op: Builder, dy: Value, bias: Value | None) -> Value | None:
     if not op.wants(bias):
         return None
     # Two reductions over adjacent axes are quicker than one around the channels.
@@ -63,7 +63,7 @@ def conv(op: Builder, node: Node, dy: Value) -> Gradients:
     return (
         input_gradient(op, dy, w, op.sizes(x), window, group) if op.wants(x) else None,
         _weight_gradient(op, x, dy, w, window, group) if op.wants(w) else None,
-        _bias_gradient(op, dy, bias),
+        bias_gradient(op, dy, bias),
     )
 
 
@@ -74,7 +74,7 @@ def conv_transpose(op: Builder, node: Node, dy: Value) -> Gradients:
     return (
         _convolve(op, dy, w, x, window, group) if op.wants(x) else None,
         _weight_gradient(op, dy, x, w, window, group) if op.wants(w) else None,
-        _bias_gradient(op, dy, bias),
+        bias_gradient(op, dy, bias),
     )
 
 
@@ -88,7 +88,7 @@ def _transposed_window(op: Builder, node: Node, dy: Value) -> Window:
         return window.unpadded() if mode == "VALID" else window
     covered, sizes = window.covered(op.sizes(x)[2:]), op.sizes(dy)[2:]
     if derived:
-        totals = [maximum(c + e - n, 0) for c, e, n in zip(covered, extra, sizes, strict=True)]
+        totals = [c + e - n for c, e, n in zip(covered, extra, sizes, strict=True)]
         window = window._replace(pads=split_padding(totals, mode))
     after = [c - n - p for c, n, p in zip(covered, sizes, window.before, strict=True)]
     return window._replace(pads=[*window.before, *after])

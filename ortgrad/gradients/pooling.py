@@ -12,6 +12,7 @@ from ortgrad.gradients.conv import input_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output
 from ortgrad.graph.operators.extrema import arg_extremum
+from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import attribute, attributes, dtype, inputs, rank
@@ -62,13 +63,30 @@ def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     return _unpool(op, op.Div(dy, divisor), x, window)
 
 
+@register_gradient("LpPool", since=2)
+@register_gradient("GlobalLpPool", since=2)
+def lp_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Zero where the norm is zero."""
+    x, y, p = inputs(node)[0], node.outputs[0], attribute(node, "p", 2)
+    zero = op.Equal(y, 0)
+    share = keep_where(op, op.Div(dy, op.Pow(op.Where(zero, 1, y), p - 1)), op.Not(zero))
+    if node.op_type == "LpPool":
+        share = _unpool(op, share, x, window_of(op, node, attribute(node, "kernel_shape")))
+    return op.Mul(share, x if p == 2 else op.Mul(op.Sign(x), op.Pow(op.Abs(x), p - 1)))
+
+
+@register_gradient("MaxUnpool")
+def max_unpool(op: Builder, node: Node, dy: Value) -> Gradients:
+    """As in PyTorch, each of the elements that share an index gets its gradient."""
+    x, indices, _ = inputs(node, 3)
+    return op.like(op.Gather(op.Reshape(dy, [-1]), indices), x)
+
+
 def _taps_inside(op: Builder, window: Window, image: list[Size], counts: list[Size]) -> Value:
     """How many elements of the image each window reads, and 1 where that is none."""
     factors = []
     for axis, (size, count) in enumerate(zip(image, counts, strict=True)):
-        starts = op.Sub(op.Mul(op.arange(count), window.strides[axis]), window.before[axis])
-        offsets = op.Mul(op.arange(window.kernel[axis]), window.dilations[axis])
-        taps = op.Add(op.Unsqueeze(starts, [1]), offsets)
+        taps = window.positions(op, axis, count)
         inside = op.cast(op.And(op.GreaterOrEqual(taps, 0), op.Less(taps, size)), DataType.FLOAT)
         ones = [1] * (len(image) - axis - 1)
         factors.append(op.reshape(op.ReduceSum(inside, [1]), [count, *ones]))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from onnx_ir import Node, Shape, Value
 
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, maximum
 from ortgrad.graph.values import attribute, constant, content, dims, inputs, rank
@@ -38,6 +39,12 @@ class Window(NamedTuple):
         axes = zip(counts, self.kernel, self.strides, self.dilations, strict=True)
         return [(count - 1) * stride + (k - 1) * gap + 1 for count, k, stride, gap in axes]
 
+    def positions(self, op: Builder, axis: int, count: Size) -> Value:
+        """Where each of `count` windows (rows) has each of its taps (columns), along one axis."""
+        starts = op.Sub(op.Mul(op.arange(count), self.strides[axis]), self.before[axis])
+        offsets = op.Mul(op.arange(self.kernel[axis]), self.dilations[axis])
+        return op.Add(op.Unsqueeze(starts, [1]), offsets)
+
     def unpadded(self) -> Window:
         return self._replace(pads=[0] * len(self.pads))
 
@@ -66,18 +73,24 @@ def window_of(op: Builder, node: Node, kernel: Sequence[Size]) -> Window:
     if all(step == 1 for step in window.strides):  # Then the pads do not depend on the sizes.
         sizes = counts = [1] * len(sizes)
     totals = [whole - size for whole, size in zip(window.covered(counts), sizes, strict=True)]
+    # Runtimes pad these differently from each other, so no one gradient is right.
+    remedy = "Give the node explicit pads."
+    if any(gap != 1 for gap in window.dilations) and node.op_type != "Conv":
+        raise UnsupportedError(f"auto_pad={mode} is ambiguous in a dilated pool", remedy=remedy)
+    for total, k, step in zip(totals, window.kernel, window.strides, strict=True):
+        least = total if isinstance(total, int) else (k if isinstance(k, int) else 1) - step
+        if least < -1:
+            reason = f"auto_pad={mode} is ambiguous where the stride may be well above the kernel"
+            raise UnsupportedError(reason, remedy=remedy)
     return window._replace(pads=split_padding(totals, mode))
 
 
 def split_padding(totals: Sequence[Size], mode: str) -> list[Size]:
-    """Share each axis's padding between its ends. Only SAME_UPPER puts an odd one last.
-
-    A stride longer than the kernel can make a total negative. ONNX Runtime then crops, and
-    rounds towards zero.
-    """
-    shifted = [total if mode == "SAME_UPPER" else total + 1 for total in totals]
-    before = [maximum(total, 0) // 2 - maximum(-total, 0) // 2 for total in shifted]
-    return [*before, *(total - pad for total, pad in zip(totals, before, strict=True))]
+    """Share each axis's padding, if any, between its ends. Only SAME_UPPER puts an odd one last."""
+    totals = [maximum(total, 0) for total in totals]
+    less = [total // 2 for total in totals]
+    more = [total - half for total, half in zip(totals, less, strict=True)]
+    return [*less, *more] if mode == "SAME_UPPER" else [*more, *less]
 
 
 def frame(op: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ortgrad.errors import UnsupportedError
 from tests.onnx_check import check_node, gradients, node_model, normal
 
 FORMS = ("static", "symbolic")
@@ -20,8 +21,8 @@ EXACT = {"forms": FORMS, "step": 0.1}
         ((1, 2, 4, 5, 3), (2, 1, 2, 3, 2), {"group": 2, "pads": [1, 0, 1, 0, 2, 1]}),
         ((2, 2, 5, 6), (3, 2, 2, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
         ((2, 2, 5, 6), (3, 2, 2, 4), {"auto_pad": "SAME_LOWER", "kernel_shape": [2, 4]}),
-        ((2, 2, 8, 8), (3, 2, 1, 1), {"auto_pad": "SAME_UPPER", "strides": [4, 2]}),
-        ((2, 2, 8, 8), (3, 2, 1, 1), {"auto_pad": "SAME_LOWER", "strides": [4, 2]}),
+        ((2, 2, 8, 8), (3, 2, 1, 1), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
+        ((2, 2, 8, 8), (3, 2, 1, 1), {"auto_pad": "SAME_LOWER", "strides": [2, 2]}),
         ((2, 2, 5, 6), (3, 2, 2, 3), {"auto_pad": "VALID", "strides": [2, 2]}),
     ],
 )
@@ -61,3 +62,10 @@ def test_empty_batch(form):
     result = gradients(model, feeds, {"y0": normal(0, 3, 2, 2)})
     for name, x in feeds.items():
         np.testing.assert_array_equal(result[f"{name}.grad"], np.zeros_like(x), strict=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_negative_automatic_padding_is_refused(form):
+    x, w = normal(1, 1, 8), normal(1, 1, 1)
+    with pytest.raises(UnsupportedError, match="explicit pads"):
+        check_node("Conv", x, w, strides=[4], auto_pad="SAME_UPPER", forms=[form])

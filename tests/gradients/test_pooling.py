@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 import ortgrad
-from tests.onnx_check import check_node, gradients, node_model, normal, run
+from ortgrad.errors import UnsupportedError
+from tests.onnx_check import check_node, gradients, ints, node_model, normal, run
 
 FORMS = ("static", "symbolic")
 WINDOWS = [
@@ -56,7 +57,7 @@ def test_average_pool_in_other_opsets(opset):
     check_node("AveragePool", normal(*shape), count_include_pad=1, opset=opset, order=1, **settings)
 
 
-@pytest.mark.parametrize("op_type", ["GlobalAveragePool", "GlobalMaxPool"])
+@pytest.mark.parametrize("op_type", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
 @pytest.mark.parametrize("shape", [(2, 3, 4), (2, 2, 3, 2), (1, 2, 2, 3, 2)])
 def test_global_pools(op_type, shape):
     check_node(op_type, normal(*shape), forms=FORMS)
@@ -76,3 +77,27 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding(op_type, opset):
     model, feeds = node_model(op_type, x.detach().numpy(), opset=opset, **settings)
     actual = run(ortgrad.differentiate(model), feeds | {"y0.grad": dy})
     np.testing.assert_allclose(actual["x0.grad"], x.grad)
+
+
+@pytest.mark.parametrize(("case", "p"), [(0, 1), (1, 2), (3, 3), (4, 2), (6, 2)])
+def test_lp_pool(case, p):
+    shape, settings = WINDOWS[case]
+    check_node("LpPool", normal(*shape), p=p, forms=FORMS, **settings)
+
+
+def test_lp_pool_of_zeros():
+    model, feeds = node_model("LpPool", np.zeros((1, 1, 4), np.float32), kernel_shape=[2])
+    assert not gradients(model, feeds, {"y0": normal(1, 1, 3)})["x0.grad"].any()
+
+
+@pytest.mark.parametrize("output_shape", [[], [ints(1, 2, 5, 5)]])
+def test_max_unpool(output_shape):
+    indices = ints(1, 6, 8, 15, 16, 19, 29, 26).reshape(1, 2, 2, 2)
+    settings = {"kernel_shape": [2, 2], "strides": [2, 2]}
+    check_node("MaxUnpool", normal(1, 2, 2, 2), indices, *output_shape, **settings)
+
+
+def test_automatic_padding_of_a_dilated_pool_is_refused():
+    settings = {"kernel_shape": [2], "dilations": [3], "auto_pad": "SAME_UPPER"}
+    with pytest.raises(UnsupportedError, match="explicit pads"):
+        check_node("AveragePool", normal(1, 1, 8), **settings)

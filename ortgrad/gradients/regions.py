@@ -1,0 +1,129 @@
+"""Pools over regions of interest. As in torchvision, the regions' corners get no gradient."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.norms import widen
+from ortgrad.graph.sizes import Size, Symbolic, product
+from ortgrad.graph.taps import Sampling, Taps, linear_taps
+from ortgrad.graph.values import attribute, inputs, opset
+
+register_carriers("RoiAlign", (0,))
+register_carriers("MaxRoiPool", (0,))
+
+
+@register_gradient("RoiAlign")
+def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, rois, images = inputs(node)
+    bins = [attribute(node, "output_height", 1), attribute(node, "output_width", 1)]
+    corners = op.Mul(widen(op, rois), attribute(node, "spatial_scale", 1.0))
+    axes, used, counts = zip(
+        *(_samples(op, node, corners, axis, bins[axis]) for axis in range(2)), strict=True
+    )
+    sampling = _sampling(op, x, images, bins, *axes)
+    weights = sampling.weights()
+    if attribute(node, "mode", "avg") == "avg":
+        count = op.reshape(op.Max(op.Mul(*counts), 1), [op.size(rois, 0), 1, 1, 1])
+        return _write(op, sampling, op.Div(dy, op.cast_like(count, dy)), weights)
+    # ONNX takes the largest weighted tap, not the largest sample.
+    rows, columns = (_on_axis(op, mask, axis) for axis, mask in enumerate(used))
+    allowed = sampling.combine(op.And, [op.const([True]), rows, columns])
+    winner = _first_largest(op, sampling, op.Mul(sampling.read(), weights), allowed)
+    return _write(op, sampling, dy, weights, winner)
+
+
+def _samples(
+    op: Builder, node: Node, corners: Value, axis: int, bins: int
+) -> tuple[Taps, Value, Value]:
+    """One axis's taps [regions, bins, taps], which of them are in use, and samples to a bin."""
+    default = "half_pixel" if opset(node) >= 16 else "output_half_pixel"
+    start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (1, 3))
+    if attribute(node, "coordinate_transformation_mode", default) == "half_pixel":
+        start, end = op.Sub(start, 0.5), op.Sub(end, 0.5)
+        step = op.Div(op.Sub(end, start), bins)
+    else:
+        step = op.Div(op.Max(op.Sub(end, start), 1), bins)
+    most: Size = attribute(node, "sampling_ratio", 0)
+    count = op.Add(op.zeros_like(step), most) if most != 0 else op.Max(op.Ceil(step), 0)
+    most = most if most != 0 else _largest(op, count)
+    numbers = op.cast_like(op.arange(most), step)
+    first = op.Add(start, op.Mul(_column(op, bins, step), step))
+    points = op.Add(first, op.Div(op.Mul(op.Add(numbers, 0.5), step), op.Max(count, 1)))
+    size, used = op.size(inputs(node)[0], axis + 2), op.Less(numbers, count)
+    near = op.And(op.And(op.GreaterOrEqual(points, -1), op.LessOrEqual(points, size)), used)
+    positions, weights, _ = linear_taps(op, op.Min(op.Max(points, 0), size - 1))
+    positions = op.Where(op.Unsqueeze(near, [3]), positions, -1)
+    sizes = [op.size(corners, 0), bins, 2 * most]
+    used = op.Expand(op.Unsqueeze(used, [3]), op.shape(positions))
+    taps = Taps(op.reshape(positions, sizes), op.reshape(weights, sizes))
+    return taps, op.reshape(used, sizes), count
+
+
+@register_gradient("MaxRoiPool")
+def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, rois = inputs(node)
+    bins, rois = attribute(node, "pooled_shape"), widen(op, rois)
+    scaled = op.Mul(rois, attribute(node, "spatial_scale", 1.0))
+    corners = op.Mul(op.Sign(scaled), op.Floor(op.Add(op.Abs(scaled), 0.5)))  # Not to even.
+    axes = []
+    for axis, size in enumerate(op.sizes(x)[2:]):
+        start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (2, 4))
+        step = op.Div(op.Max(op.Add(op.Sub(end, start), 1), 1), bins[axis])
+        numbers = _column(op, bins[axis], step)
+        low = op.Max(op.Add(op.Floor(op.Mul(numbers, step)), start), 0)
+        high = op.Min(op.Add(op.Ceil(op.Mul(op.Add(numbers, 1), step)), start), size)
+        positions = op.Add(low, op.cast_like(op.arange(_largest(op, op.Sub(high, low))), low))
+        positions = op.Where(op.Less(positions, high), positions, -1)
+        axes.append(Taps(positions, op.Expand(op.cast_like(1, low), op.shape(positions))))
+    sampling = _sampling(op, x, op.Gather(rois, 0, axis=1), bins, *axes)
+    winner = _first_largest(op, sampling, sampling.read(), sampling.inside)
+    return _write(op, sampling, dy, sampling.weights(), winner)
+
+
+def _column(op: Builder, count: int, like: Value) -> Value:
+    return op.cast_like([[i] for i in range(count)], like)
+
+
+def _largest(op: Builder, counts: Value) -> Size:
+    """The largest count, and at least 1."""
+    flat = op.Concat(op.Reshape(counts, [-1]), [1], axis=0)
+    return Symbolic(op, op.cast(op.ReduceMax(flat), DataType.INT64))
+
+
+def _on_axis(op: Builder, value: Value, axis: int) -> Value:
+    """[regions, bins, taps] as [regions, rows, columns, taps]."""
+    return op.Unsqueeze(value, [2 - axis])
+
+
+def _sampling(op: Builder, x: Value, images: Value, bins: list[int], *axes: Taps) -> Sampling:
+    """The batch is a third axis of one image, along which each region has one tap."""
+    regions, like = op.size(images, 0), axes[0].positions
+    batch = Taps(
+        op.reshape(op.cast_like(images, like), [regions, 1, 1, 1]), op.cast_like([1], like)
+    )
+    placed = [
+        Taps(_on_axis(op, taps.positions, axis), _on_axis(op, taps.weights, axis))
+        for axis, taps in enumerate(axes)
+    ]
+    stack = op.Unsqueeze(op.Transpose(x, perm=[1, 0, 2, 3]), [0])
+    return Sampling(op, stack, [regions, *bins], [batch, *placed])
+
+
+def _first_largest(op: Builder, sampling: Sampling, values: Value, allowed: Value) -> Value:
+    best = op.ArgMax(op.Where(allowed, values, -math.inf), axis=3)
+    return op.Equal(best, op.arange(sampling.width))
+
+
+def _write(
+    op: Builder, sampling: Sampling, dy: Value, weights: Value, winner: Value | None = None
+) -> Value:
+    sizes = [1, sampling.channels, product(sampling.points), 1]
+    terms = op.Mul(op.reshape(op.Transpose(dy, perm=[1, 0, 2, 3]), sizes), weights)
+    stack = sampling.write(terms if winner is None else keep_where(op, terms, winner))
+    return op.Transpose(op.Squeeze(stack, [0]), perm=[1, 0, 2, 3])

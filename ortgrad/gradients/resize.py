@@ -1,0 +1,173 @@
+"""Resize, which is linear and acts on each axis alone.
+
+The coordinate modes are not spelt out here. Resizing a small probe with the node's own attributes
+tells what each output reads, down to the kernel's rounding.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.indexing import index_add
+from ortgrad.graph.resized import setting
+from ortgrad.graph.sizes import Size, maximum, product
+from ortgrad.graph.values import attribute, attributes, dims, inputs, rank
+from ortgrad.graph.windows import entries, frame, shaped
+
+FLOAT, INT64 = DataType.FLOAT, DataType.INT64
+# Up to this length of an axis, a product with the whole matrix beats a scatter of its band.
+DENSE_LIMIT = 1024
+
+register_carriers("Resize", (0,))  # ONNX declares `roi` and `scales` not differentiable.
+
+
+class Probe:
+    """Resizes rows of numbers as the node resizes one of its axes."""
+
+    def __init__(self, op: Builder, node: Node, dy: Value) -> None:
+        self.op, self.settings = op, attributes(node)
+        self.x, roi, self.scales, self.sizes = inputs(node, 4)
+        if self.sizes is not None and self.sizes.shape == [0]:
+            self.sizes = None
+        listed = self.settings.pop("axes", None) or range(rank(self.x))
+        self.axes = [axis % rank(self.x) for axis in listed]
+        self.policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
+        crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        self.roi = roi if crops else None
+        self.before, self.after = op.sizes(self.x), op.sizes(dy)
+
+    def changes(self, axis: int, y: Value) -> bool:
+        i = self.axes.index(axis)
+        if self.roi is not None:
+            box = setting(self.roi)
+            if box is None or (box[i], box[i + len(self.axes)]) != (0, 1):
+                return True
+        if self.sizes is not None:
+            return dims(self.x)[axis] != dims(y)[axis] or self.policy != "stretch"
+        scales = setting(self.scales)
+        return scales is None or scales[i] != 1
+
+    def __call__(self, rows: Value, axis: int, **overrides: Any) -> Value:
+        op, i, count = self.op, self.axes.index(axis), self.op.size(rows, 0)
+        height, new_height = self._companion()
+        image = op.Expand(op.Unsqueeze(op.cast(rows, FLOAT), [1, 2]), [1, 1, height, 1])
+        roi = scales = sizes = None
+        if self.roi is not None:
+            start, end = (op.Gather(self.roi, [j]) for j in (i, i + len(self.axes)))
+            roi = op.cast(op.Concat([0] * 3, start, [1] * 3, end, axis=0), FLOAT)
+        settings = self.settings | {"extrapolation_value": 0.0} | overrides
+        if self.sizes is None:
+            scales = op.Concat([1, 1], [new_height], op.Gather(self.scales, [i]), axis=0)
+        elif self.policy == "stretch":
+            sizes = op.Concat([count, 1, new_height], op.Gather(self.sizes, [i]), axis=0)
+        else:
+            settings["axes"], roi = [2, 3], roi and op.Gather(roi, [2, 3, 6, 7])
+            sizes = op.Concat([new_height], op.Gather(self.sizes, [i]), axis=0)
+        first = op.Slice(op.Resize(image, roi, scales, sizes, **settings), [0], [1], [2])
+        return op.reshape(first, [count, self.after[axis]])
+
+    def _companion(self) -> list[Size]:
+        """The old and new length of a second axis, which stands for all the node's other axes."""
+        op = self.op
+        if self.sizes is not None and self.policy != "stretch":  # The one that sets the scale.
+            old = op.value([self.before[axis] for axis in self.axes], INT64)
+            ratios = op.Div(op.cast(self.sizes, FLOAT), op.cast(old, FLOAT))
+            chosen = op.ArgMin(ratios) if self.policy == "not_larger" else op.ArgMax(ratios)
+            return [entries(op, op.Gather(v, chosen), 1)[0] for v in (old, self.sizes)]
+        # The kernel merely copies when no length changes, whatever the scales.
+        if all(isinstance(size, int) for size in (*self.before, *self.after)):
+            return [1, 1 + (self.before != self.after)]
+        change = op.Abs(op.Sub(op.value(self.before, INT64), op.value(self.after, INT64)))
+        return [1, 1 + entries(op, op.Min(op.ReduceSum(change), 1), 1)[0]]
+
+
+@register_gradient("Resize", since=11)
+def resize(op: Builder, node: Node, dy: Value) -> Gradients:
+    probe, y = Probe(op, node, dy), node.outputs[0]
+    nearest = attribute(node, "mode", "nearest") == "nearest"
+    changed = [axis for axis in sorted(probe.axes) if probe.changes(axis, y)]
+    # Inference may not know that the other axes keep their lengths.
+    kept = [(probe.after if a in changed else probe.before)[a] for a in range(rank(dy))]
+    dy = op.reshape(dy, kept)
+    for axis in changed:
+        length = probe.before[axis]
+        if nearest and (factor := _whole_factor(node, probe, axis)):
+            dy = _sum_runs(op, dy, axis, length, factor)
+        elif nearest:
+            dy = _nearest(op, probe, dy, axis)
+        elif isinstance(length, int) and length <= DENSE_LIMIT:
+            dy = _dense(op, probe, dy, axis)
+        else:
+            dy = _banded(op, node, probe, dy, axis)
+    return dy
+
+
+def _with(op: Builder, x: Value, axis: int, length: Size) -> list[Size]:
+    return [length if i == axis else size for i, size in enumerate(op.sizes(x))]
+
+
+def _whole_factor(node: Node, probe: Probe, axis: int) -> int | None:
+    """How often a nearest Resize repeats each element, if that is all that it does."""
+    mode = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
+    if mode != ("asymmetric", "floor") or probe.policy != "stretch":
+        return None
+    old, new = probe.before[axis], probe.after[axis]
+    if probe.sizes is None and (scales := setting(probe.scales)) is not None:
+        factor = float(scales[probe.axes.index(axis)])
+    elif probe.sizes is not None and isinstance(old, int) and isinstance(new, int) and old:
+        factor = new / old
+    else:
+        return None
+    return int(factor) if factor.is_integer() else None
+
+
+def _sum_runs(op: Builder, dy: Value, axis: int, length: Size, factor: int) -> Value:
+    sizes = op.sizes(dy)
+    runs = op.reshape(dy, [product(sizes[:axis]) * length, factor, product(sizes[axis + 1 :])])
+    return op.reshape(op.ReduceSum(runs, [1]), _with(op, dy, axis, length))
+
+
+def _sources(op: Builder, probe: Probe, axis: int, **overrides: Any) -> Value:
+    """The position that each output is nearest to, counted from 1. It is 0 outside a crop."""
+    numbers = op.Unsqueeze(op.Add(op.arange(probe.before[axis]), 1), [0])
+    return op.cast(op.Squeeze(probe(numbers, axis, **overrides), [0]), INT64)
+
+
+def _nearest(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
+    sizes = _with(op, dy, axis, probe.before[axis])
+    slots = _with(op, dy, axis, sizes[axis] + 1)
+    summed = shaped(index_add(op, dy, _sources(op, probe, axis), slots, axis), slots)
+    return frame(op, summed, [1, *[0] * (len(sizes) - axis - 1)], sizes[axis:])
+
+
+def _dense(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
+    sizes, length = op.sizes(dy), probe.before[axis]
+    identity = op.EyeLike(op.full([length, length], 0, FLOAT))
+    matrix = op.cast_like(probe(identity, axis), dy)
+    if axis == rank(dy) - 1:
+        return op.MatMul(dy, op.Transpose(matrix, perm=[1, 0]))
+    columns = op.reshape(dy, [product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])])
+    return op.reshape(op.MatMul(matrix, columns), _with(op, dy, axis, length))
+
+
+def _banded(op: Builder, node: Node, probe: Probe, dy: Value, axis: int) -> Value:
+    """An output reads `width` adjacent inputs at most, so combs of that period tell its weights."""
+    old, new = probe.before[axis], probe.after[axis]
+    reach: Size = 2 if attribute(node, "mode") == "cubic" else 1
+    if attribute(node, "antialias", 0):
+        reach = reach * (2 * old // maximum(2 * new - 1, 1) + 1) + 1
+    width = 2 * reach + 1
+    teeth = op.Unsqueeze(op.arange(width), [1])
+    responses = probe(op.Equal(op.Mod(op.arange(old), width), teeth), axis)
+    nearest = {"mode": "nearest", "nearest_mode": "round_prefer_floor", "antialias": 0}
+    taps = op.Add(op.Sub(teeth, reach + 1), _sources(op, probe, axis, **nearest, exclude_outside=0))
+    weights = op.cast_like(op.GatherElements(responses, op.Mod(taps, width), axis=0), dy)
+    weights = op.reshape(weights, [width, new, *[1] * (rank(dy) - axis - 1)])
+    terms = op.Mul(op.Unsqueeze(dy, [axis]), weights)
+    inside = op.Max(op.Min(taps, old - 1), 0)  # Those that this moves have no weight.
+    sizes = _with(op, dy, axis, old)
+    return shaped(index_add(op, terms, inside, sizes, axis), sizes)

@@ -1,0 +1,116 @@
+"""Reading an image between its pixels, and the transpose of that."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from onnx_ir import DataType, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.flow import keep_where
+from ortgrad.graph.operators.indexing import spread
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import rank
+from ortgrad.graph.windows import frame, shaped
+
+
+class Taps(NamedTuple):
+    """What points read along one axis. The last axis of each value runs over a point's taps."""
+
+    positions: Value  # Whole numbers, as floats. One outside the image reads zero.
+    weights: Value
+    slopes: Value | None = None  # The weights' derivatives in the point's coordinate.
+
+
+def nearest_taps(op: Builder, points: Value) -> Taps:
+    return Taps(op.Unsqueeze(op.Round(points), [-1]), op.cast_like([1], points))
+
+
+def linear_taps(op: Builder, points: Value) -> Taps:
+    points = op.Unsqueeze(points, [-1])
+    low, slopes = op.Floor(points), op.cast_like([-1, 1], points)
+    return Taps(op.Add(low, [0, 1]), op.Add(op.Mul(op.Sub(points, low), slopes), [1, 0]), slopes)
+
+
+def cubic_taps(op: Builder, points: Value, a: float = -0.75) -> Taps:
+    """Keys's kernel. Each of the four weights is a cubic in the point's fractional part."""
+    points = op.Unsqueeze(points, [-1])
+    low = op.Floor(points)
+    t = op.Sub(points, low)
+    c3, c2, c1 = [a, a + 2, -a - 2, -a], [-2 * a, -a - 3, 2 * a + 3, a], [a, 0, -a, 0]
+    weights = op.Add(op.Mul(op.Add(op.Mul(op.Add(op.Mul(t, c3), c2), t), c1), t), [0, 1, 0, 0])
+    slopes = op.Add(op.Mul(op.Add(op.Mul(op.Mul(t, 3), c3), [2 * c for c in c2]), t), c1)
+    return Taps(op.Add(low, [-1, 0, 1, 2]), weights, slopes)
+
+
+class Sampling:
+    """Every combination of the axes' taps, for images [batch, channels, *image].
+
+    The taps of each axis broadcast to [batch, *points, taps]. Here the points are flattened.
+    """
+
+    def __init__(self, op: Builder, x: Value, points: Sequence[Size], axes: Sequence[Taps]) -> None:
+        self.op, self.x, self.axes, self.points = op, x, axes, list(points)
+        self.batch, self.channels, *image = op.sizes(x)
+        self.pixels, self.count = product(image), product(self.points)
+        self.widths = [op.size(taps.positions, -1) for taps in axes]
+        self.width = product(self.widths)
+        masks, offsets = [], []
+        for axis, (taps, size) in enumerate(zip(axes, image, strict=True)):
+            mask = op.And(op.GreaterOrEqual(taps.positions, 0), op.Less(taps.positions, size))
+            position = op.cast(op.Where(mask, taps.positions, 0), DataType.INT64)
+            masks.append(mask)
+            offsets.append(op.Mul(position, product(image[axis + 1 :])))
+        self.inside = self.combine(op.And, masks)
+        # Taps outside the image share one more pixel, which is zero.
+        flat = op.Where(self.inside, self.combine(op.Add, offsets), self.pixels)
+        sizes = [self.batch, self.channels, self.count * self.width]
+        flat = op.reshape(flat, [self.batch, 1, sizes[2]])
+        self.indices = shaped(op.Expand(flat, sizes), sizes)
+
+    def combine(self, operator: Callable[..., Value], factors: Sequence[Value]) -> Value:
+        """The outer combination of a factor from each axis: [batch, 1, points, taps]."""
+        op, count = self.op, len(factors)
+        apart = [
+            op.Unsqueeze(factor, others) if others else factor
+            for axis, factor in enumerate(factors)
+            for others in [[rank(factor) - 1 + i for i in range(count) if i != axis]]
+        ]
+        whole = op.Expand(
+            functools.reduce(operator, apart), [self.batch, *self.points, *self.widths]
+        )
+        return op.reshape(whole, [self.batch, 1, self.count, self.width])
+
+    def weights(self, slope_of: int | None = None) -> Value:
+        """The taps' weights, or their derivatives in one coordinate."""
+        factors = [
+            (taps.slopes if axis == slope_of else None) or taps.weights
+            for axis, taps in enumerate(self.axes)
+        ]
+        weights = keep_where(self.op, self.combine(self.op.Mul, factors), self.inside)
+        return self.op.cast_like(weights, self.x)
+
+    def read(self) -> Value:
+        """What each tap reads: [batch, channels, points, taps]."""
+        op, sizes = self.op, [self.batch, self.channels]
+        flat = frame(op, op.reshape(self.x, [*sizes, self.pixels]), [0], [self.pixels + 1])
+        taken = op.GatherElements(flat, self.indices, axis=2)
+        return op.reshape(taken, [*sizes, self.count, self.width])
+
+    def write(self, terms: Value) -> Value:
+        """The transpose of `read`."""
+        op, sizes = self.op, [self.batch, self.channels, self.pixels + 1]
+        terms = op.reshape(terms, [*sizes[:2], self.count * self.width])
+        flat = spread(op, terms, self.indices, op.value(sizes, DataType.INT64), axis=2)
+        return op.reshape_like(frame(op, shaped(flat, sizes), [0], [self.pixels]), self.x)
+
+    def coordinate_gradients(self, dy: Value) -> list[Value]:
+        """For each axis [batch, 1, points, 1], given `dy` as [batch, channels, points, 1]."""
+        op = self.op
+        d_weights = op.ReduceSum(op.Mul(self.read(), dy), [1])
+        return [
+            op.ReduceSum(op.Mul(d_weights, self.weights(slope_of=axis)), [3])
+            for axis in range(len(self.axes))
+        ]
