@@ -55,11 +55,12 @@ class Window(NamedTuple):
 def declared_window(node: Node, kernel: Sequence[Size]) -> Window:
     """The window that the node's attributes spell out, whatever its `auto_pad`."""
     ones = [1] * len(kernel)
+    zeros: list[Size] = [0] * (2 * len(kernel))
     return Window(
         list(kernel),
         attribute(node, "strides") or ones,
         attribute(node, "dilations") or ones,
-        attribute(node, "pads") or [0] * 2 * len(kernel),
+        attribute(node, "pads") or zeros,
     )
 
 

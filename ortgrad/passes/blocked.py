@@ -1,0 +1,92 @@
+"""ONNX Runtime's NCHWc kernels, and the layouts that they read.
+
+A blocked image claims the shape [N, C, H, W], but holds [N, C / block, H, W, block]. A blocked
+filter claims [M, C, kH, kW], and holds [M / block, C / block, kH, kW, block of C, block of M].
+One with fewer than a block of channels holds [M / block, C, kH, kW, block of M].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import dtype
+from ortgrad.graph.windows import frame, shaped
+
+NCHWC = "com.microsoft.nchwc"
+
+
+class Blocked:
+    """Emits nodes over blocked tensors. Channel counts are static, other sizes need not be."""
+
+    def __init__(self, op: Builder, block: int) -> None:
+        self.op, self.block = op, block
+
+    def whole(self, channels: Any) -> Any:
+        """The channel count, rounded up to whole blocks."""
+        return (channels + self.block - 1) // self.block * self.block
+
+    def _emit(self, op_type: str, inputs: Sequence[Any], sizes: list[Size], **given: Any) -> Value:
+        result = self.op.node(op_type, inputs, given, NCHWC).outputs[0]
+        result.dtype = dtype(inputs[0])
+        return shaped(result, sizes)
+
+    def pack(self, x: Value) -> Value:
+        """An image in blocks. Zeros fill the last one."""
+        batch, channels, *image = self.op.sizes(x)
+        if channels % 4 != 0:  # The kernel moves four channels at a time.
+            x = frame(self.op, x, [0, 0, 0], [self.whole(channels), *image])
+        return self._emit("ReorderInput", [x], [batch, self.whole(channels), *image])
+
+    def unpack(self, x: Value, channels: Size) -> Value:
+        batch, _, *image = self.op.sizes(x)
+        return self._emit("ReorderOutput", [x], [batch, channels, *image], channels=channels)
+
+    def conv(
+        self, x: Value, w: Value, image: Sequence[Size], bias: Value | None = None, **given: Any
+    ) -> Value:
+        """A blocked result of sizes `image`. `x` is blocked unless it has less than a block."""
+        sizes = [self.op.size(x, 0), self.op.size(w, 0), *image]
+        return self._emit("Conv", [x, w, bias], sizes, **given)
+
+    def permute(self, x: Value, view: Sequence[Size], *perm: int) -> Value:
+        """Transpose the data of `x`, seen with the sizes `view`."""
+        moved = [axis for axis in perm if view[axis] != 1]
+        result = [view[axis] for axis in perm]
+        if moved == sorted(moved):
+            return self.op.reshape(x, result)
+        return shaped(self.op.Transpose(self.op.reshape(x, view), perm=list(perm)), result)
+
+    def filters(self, w: Value, *, blocked_input: bool) -> Value:
+        """A Conv's weight as a blocked filter."""
+        op, block = self.op, self.block
+        count, depth, *kernel = op.sizes(w)
+        if blocked_input:
+            depth = self.whole(depth)
+            w = frame(op, w, [0, 0, 0], [depth, *kernel])
+        count, taps = self.whole(count), product(kernel)
+        w = self.pack(op.reshape(w, [1, op.size(w, 0), depth, taps]))
+        if blocked_input:
+            w = self.permute(w, [count * depth // block**2, block, taps, block], 0, 2, 1, 3)
+        return op.reshape(w, [count, depth, *kernel])
+
+    def transposed_filters(self, w: Value, group: int) -> Value:
+        """The blocked filter that maps a Conv's outputs to its inputs, with the taps unflipped."""
+        op, block = self.op, self.block
+        count, depth, *kernel = op.sizes(w)
+        w = self.pack(frame(op, w, [0] * 4, [self.whole(count), depth, *kernel]))
+        count, depth = self.whole(count) // group, self.whole(depth)
+        view = [group, count // block, block, depth // block, product(kernel), block]
+        return op.reshape(self.permute(w, view, 0, 3, 1, 4, 2, 5), [group * depth, count, *kernel])
+
+    def batch_in_lanes(self, x: Value, lanes: Size) -> Value:
+        """[A, N, B, C] with N in blocks of `lanes`, which is 1 or a block."""
+        op, sizes = self.op, self.op.sizes(x)
+        if isinstance(lanes, int):
+            return x if lanes == 1 else self.pack(x)
+        view = [sizes[0] * (sizes[1] // lanes), lanes, sizes[2] * sizes[3]]
+        return op.reshape(self.permute(x, view, 0, 2, 1), sizes)
