@@ -27,14 +27,20 @@ def tanh_grad(op: Builder, dy: Value, y: Value) -> Value:
 
 
 @operator
+def gate(op: Builder, x: Value) -> Value:
+    """A sigmoid whose error may be absolute rather than relative, as it only scales a term."""
+    return op.Sigmoid(x)
+
+
+@operator
 def silu(op: Builder, x: Value) -> Value:
-    return op.Mul(x, op.Sigmoid(x))
+    return op.Mul(x, gate(op, x))
 
 
 @operator
 def silu_grad(op: Builder, dy: Value, x: Value) -> Value:
-    gate = op.Sigmoid(x)
-    return op.Mul(op.Mul(dy, gate), op.Add(op.Mul(x, op.Sub(1, gate)), 1))
+    share = gate(op, x)
+    return op.Mul(op.Mul(dy, share), op.Add(op.Mul(x, op.Sub(1, share)), 1))
 
 
 @operator
@@ -44,9 +50,9 @@ def gelu_grad(op: Builder, dy: Value, x: Value, *, approximate: str = "none") ->
         # The gate (1 + tanh(u)) / 2 is sigmoid(2u).
         a = 2 * math.sqrt(2 / math.pi)
         b = a * 0.044715
-        gate = op.Sigmoid(op.Mul(x, op.Add(op.Mul(square, b), a)))
+        share = gate(op, op.Mul(x, op.Add(op.Mul(square, b), a)))
         inner = op.Mul(x, op.Add(op.Mul(square, 3 * b), a))
-        return op.Mul(op.Mul(dy, gate), op.Add(op.Mul(inner, op.Sub(1, gate)), 1))
+        return op.Mul(op.Mul(dy, share), op.Add(op.Mul(inner, op.Sub(1, share)), 1))
     cdf = op.Add(op.Mul(op.Erf(op.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
     density = op.Exp(op.Sub(op.Mul(square, -0.5), math.log(2 * math.pi) / 2))
     return op.Mul(dy, op.Add(cdf, op.Mul(x, density)))

@@ -23,3 +23,15 @@ def surrogate(op: Builder, value: Value, proxy: Value) -> Value:
 def keep_where(op: Builder, x: Value, mask: Value) -> Value:
     """`x` where the mask holds and zero elsewhere, even where `x` is not finite."""
     return op.Where(mask, x, 0)
+
+
+@operator
+def with_slopes(op: Builder, value: Value, *pairs: Value) -> Value:
+    """`value`, whose element-wise derivatives are given as `x1, slope1, x2, slope2, ...`."""
+    return value
+
+
+@operator
+def scale_where(op: Builder, x: Value, mask: Value, *, scale: float) -> Value:
+    """`x` times `scale` where the mask holds and times zero elsewhere: dropout."""
+    return op.Mul(x, op.Mul(op.cast_like(mask, x), scale))

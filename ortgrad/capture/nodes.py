@@ -1,0 +1,106 @@
+"""What kind of thing each node of Dynamo's graph is, and where the user wrote it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from ortgrad.capture.modes import SWITCHES
+from ortgrad.errors import Source
+from ortgrad.torch_internals import FakeTensor, HigherOrderOperator, pytree
+
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_PURE_PYTHON = ("_operator", "operator", "math", "builtins")
+_TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
+# These tell autograd or Python something, and compute nothing.
+_NOTICES = {
+    "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
+    "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
+}  # fmt: skip
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(example(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def name_of(node: fx.Node) -> str:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.split(".")[0] or str(node.target)
+
+
+def _package(node: fx.Node) -> str:
+    return (getattr(node.target, "__module__", None) or "torch").split(".")[0]
+
+
+def user_line(frames: Iterable[tuple[str, Any]]) -> str:
+    """The innermost frame that is neither PyTorch's nor ours."""
+    own = [(path, line) for path, line in frames if not path.startswith(_LIBRARIES)]
+    return f"{own[-1][0]}:{own[-1][1]}" if own else ""
+
+
+def source_of(node: fx.Node) -> Source:
+    name = name_of(node)
+    if name == "autograd_function_apply":
+        name = "a custom autograd.Function"
+    return Source(name, user_line(_FRAME.findall(node.stack_trace or "")), node.name)
+
+
+def touches_tensors(node: fx.Node) -> bool:
+    return any(tensors_of(other) for other in (node, *node.all_input_nodes))
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether the node only computes with Python numbers."""
+    pure = _package(node) in _PURE_PYTHON or name_of(node).startswith(("sym_", "_sym_"))
+    return pure and not touches_tensors(node)
+
+
+def is_bookkeeping(node: fx.Node) -> bool:
+    """Whether the node can wait until the piece around it has run."""
+    asserts = name_of(node) in ("_assert_scalar", "_check", "sym_constrain_range_for_size")
+    return asserts or node.target in SWITCHES or is_arithmetic(node)
+
+
+def is_notice(node: fx.Node) -> bool:
+    """Whether the node stays in PyTorch without any tensor arithmetic staying with it."""
+    return name_of(node) in _NOTICES or not touches_tensors(node)
+
+
+def is_transform(node: fx.Node) -> bool:
+    """Whether the node starts `torch.func` or forward-mode AD, which change all that follows."""
+    return name_of(node).endswith(("_increment_nesting", "enter_dual_level"))
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Why the node cannot even be tried, if so."""
+    if name_of(node) == "autograd_function_apply":
+        return "its backward is Python code"
+    if isinstance(node.target, HigherOrderOperator) or node.op == "call_module":
+        return "it runs a graph of its own"
+    if node.op == "call_function" and _package(node) not in _TRACEABLE:
+        return "Dynamo did not look inside it"
+    if name_of(node) in ("grad", "backward"):
+        return "it runs autograd"
+    if node.meta.get("unbacked_bindings"):
+        return "the shape of its result depends on the data"
+    for tensor in (t for other in (node, *node.all_input_nodes) for t in tensors_of(other)):
+        if not isinstance(tensor, FakeTensor):
+            return f"it takes a {type(tensor).__name__}"
+    return None
+
+
+def execute(node: fx.Node, env: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)

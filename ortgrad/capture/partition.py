@@ -1,0 +1,163 @@
+"""Cutting Dynamo's graph into pieces for ONNX Runtime, with PyTorch running what lies between.
+
+Nodes keep their order, so edits, hooks and random draws happen as they do in eager.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+from ortgrad.capture.modes import modes_by_node
+from ortgrad.capture.piece import Piece, trace_piece
+from ortgrad.capture.symbolic import SYMBOLIC
+from ortgrad.errors import UnsupportedError
+
+# Makes the function that runs a piece, from its symbols' values and its operands.
+Compiler = Callable[[Piece], Callable[..., Sequence[Any]]]
+
+
+@dataclass
+class Partition:
+    module: fx.GraphModule
+    pieces: list[Callable[..., Sequence[Any]]] = field(default_factory=list)
+    fallbacks: list[UnsupportedError] = field(default_factory=list)
+
+
+def partition(module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> Partition:
+    """Replace each longest run of nodes that `compiler` accepts by one call."""
+    nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    if transform := next(filter(kinds.is_transform, nodes), None):
+        reason = "ortgrad cannot follow a torch.func transform, so the graph around it stays too"
+        return Partition(module, [], [UnsupportedError(reason, kinds.source_of(transform))])
+    return _Cutter(module, fake_mode, compiler).run(nodes)
+
+
+class _Cutter:
+    def __init__(self, module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> None:
+        self.module, self.fake_mode, self.compiler = module, fake_mode, compiler
+        self.modes = modes_by_node(module.graph.nodes)
+        self.graph = fx.Graph()
+        self.env: dict[fx.Node, fx.Node] = {}
+        self.origins: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
+        self.refused: dict[fx.Node, UnsupportedError] = {}
+        self.result = Partition(module)
+
+    def run(self, nodes: list[fx.Node]) -> Partition:
+        for node in self.module.graph.nodes:
+            if node.op in ("placeholder", "get_attr"):
+                self._keep(node)
+        for node in filter(_reads_float_argument, nodes):
+            self._keep(node)
+        rest = [node for node in nodes if node not in self.env]
+        while rest:
+            run = self._longest_run(rest)
+            if not any(map(kinds.touches_tensors, run)):
+                run = run or rest[:1]
+                for node in run:
+                    self._keep(node)
+            elif not self._replace(run):
+                continue
+            rest = rest[len(run) :]
+        self._keep(self.module.graph.output_node())
+        self.result.module = fx.GraphModule(self.module, self.graph)
+        return self.result
+
+    def _longest_run(self, nodes: list[fx.Node]) -> list[fx.Node]:
+        run: dict[fx.Node, None] = {}
+        for node in nodes:
+            if not kinds.is_bookkeeping(node):
+                # A piece takes tensors one by one, so PyTorch picks them out of its own tuples.
+                if kinds.is_notice(node) or (_picks(node) and node.args[0] not in run):
+                    break
+                if reason := kinds.obstacle(node):
+                    self.refused[node] = UnsupportedError(reason, kinds.source_of(node))
+                if node in self.refused:
+                    break
+            run[node] = None
+        return list(run)
+
+    def _replace(self, run: list[fx.Node]) -> bool:
+        """Make the run a piece, or else mark the node that prevents it."""
+        inside, later = set(run), self._bookkeeping(run)
+        results = [
+            node
+            for node in run
+            if node not in later and any(u in later or u not in inside for u in node.users)
+        ]
+        try:
+            piece = trace_piece(run, results, self.modes, self.fake_mode)
+            if missing := [symbol for symbol in piece.symbols if symbol not in self.origins]:
+                raise UnsupportedError(f"no input gives the size {missing[0]}")
+            function = self.compiler(piece)
+        except UnsupportedError as error:
+            self._refuse(run, error)
+            return False
+        self.result.pieces.append(function)
+        sizes = tuple(self._read(*self.origins[symbol]) for symbol in piece.symbols)
+        call = self.graph.call_function(function, (sizes, *map(self.env.get, piece.operands)))
+        for index, node in enumerate(results):
+            self.env[node] = self.graph.call_function(operator.getitem, (call, index))
+        for node in filter(later.__contains__, run):
+            self._keep(node)
+        return True
+
+    def _bookkeeping(self, run: list[fx.Node]) -> set[fx.Node]:
+        """The nodes that run after the piece: mode switches, and numbers that others still need."""
+        inside, later = set(run), set()
+        for node in filter(kinds.is_bookkeeping, reversed(run)):
+            wanted = any(user in later or user not in inside for user in node.users)
+            if wanted or not kinds.is_arithmetic(node):
+                later.add(node)
+        return later
+
+    def _refuse(self, run: list[fx.Node], error: UnsupportedError) -> None:
+        real = [node for node in run if not kinds.is_bookkeeping(node)]
+        culprit = [node for node in real if error.source and node.name == error.source.key]
+        # Its like would fail the same way, each at the price of another compilation.
+        alike = [n for n in real if culprit and _signature(n) == _signature(culprit[0])]
+        for node in alike or real:
+            self.refused[node] = UnsupportedError(error.reason, kinds.source_of(node))
+
+    def _keep(self, node: fx.Node) -> None:
+        self.env[node] = self.graph.node_copy(node, self.env.__getitem__)
+        if node in self.refused:
+            self.result.fallbacks.append(self.refused[node])
+        value = kinds.example(node)
+        dense = isinstance(value, torch.Tensor) and not value.is_nested
+        for axis, size in enumerate(value.shape) if dense else [(None, value)]:
+            if isinstance(size, SYMBOLIC) and internals.expression(size).is_Symbol:
+                self.origins.setdefault(internals.expression(size), (node, axis))
+
+    def _read(self, node: fx.Node, axis: int | None) -> fx.Node:
+        kept = self.env[node]
+        return kept if axis is None else self.graph.call_method("size", (kept, axis))
+
+
+def _reads_float_argument(node: fx.Node) -> bool:
+    """Dynamo passes a Python float that varies as a tensor, and reads it where it is first used."""
+    if kinds.name_of(node) != "item" or node.meta.get("unbacked_bindings"):
+        return False
+    return all(other.op == "placeholder" for other in node.all_input_nodes)
+
+
+def _picks(node: fx.Node) -> bool:
+    unpacks = node.target is operator.getitem or node.target is getattr
+    return unpacks and not any(
+        isinstance(kinds.example(other), torch.Tensor) for other in node.all_input_nodes
+    )
+
+
+def _signature(node: fx.Node) -> Any:
+    def outline(other: fx.Node) -> Any:
+        return [(t.dtype, t.dim(), t.requires_grad) for t in kinds.tensors_of(other)]
+
+    return node.target, repr(fx.map_arg((node.args, node.kwargs), outline))

@@ -1,0 +1,205 @@
+"""A run of captured nodes as one ONNX graph, with what PyTorch must do before and after it."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir import Value
+from torch import fx
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+from ortgrad.capture.memory import Memory
+from ortgrad.capture.modes import SWITCHES, Modes, restored
+from ortgrad.capture.symbolic import DTYPES, SYMBOLIC, Call, Layout, free_symbols
+from ortgrad.capture.tracer import Tracer
+from ortgrad.errors import UnsupportedError
+from ortgrad.torch_internals import pytree
+
+
+class Alias(NamedTuple):
+    """A tensor that the piece returns: views of one of its inputs or of the graph's outputs."""
+
+    position: int  # Among the input tensors, then the outputs.
+    views: tuple[Call, ...]
+
+
+class Edit(NamedTuple):
+    """An input tensor that is overwritten with one of the graph's outputs."""
+
+    input: int
+    output: int
+    tracked: bool
+
+
+@dataclass
+class Piece:
+    nodes: Sequence[fx.Node]
+    modes: Mapping[fx.Node, Modes]
+    operands: list[fx.Node]  # The earlier nodes that it reads, in the order that it takes them.
+    results: list[fx.Node]  # Its nodes that later ones read, in the order that it returns them.
+    # The graph takes the tensors among the operands, then the draws, then the scalars.
+    graph: ir.Graph
+    tensors: list[int]
+    requires_grad: list[bool]
+    draws: list[Call]
+    scalars: list[Call]
+    input_devices: list[torch.device]
+    output_devices: list[torch.device]
+    edits: list[Edit]
+    returns: list[Any]  # For each result, a tree of aliases, expressions and constants.
+    symbols: list[sympy.Symbol]
+
+    def run_in_pytorch(self, operands: Sequence[Any]) -> list[Any]:
+        env = dict(zip(self.operands, operands, strict=True))
+        with restored():
+            for node in self.nodes:
+                if node.target not in SWITCHES:
+                    self.modes[node].apply()
+                    env[node] = kinds.execute(node, env)
+        return [env[node] for node in self.results]
+
+
+def trace_piece(
+    nodes: Sequence[fx.Node], results: list[fx.Node], modes: Mapping[fx.Node, Modes], fake_mode: Any
+) -> Piece:
+    """Translate consecutive nodes. An UnsupportedError's source names the first that fails."""
+    inside = set(nodes)
+    read = (other for n in nodes if n.target not in SWITCHES for other in n.all_input_nodes)
+    operands = [node for node in dict.fromkeys(read) if node not in inside]
+    tensors = [node for node in operands if isinstance(kinds.example(node), torch.Tensor)]
+    storages = Counter(internals.storage_id(t) for node in tensors for t in _strided(node))
+    tracer = Tracer()
+    env = {node: kinds.example(node) for node in operands}
+    pending = set(tensors)
+    order: list[fx.Node] = []
+    with restored(), fake_mode, internals.below_autograd():
+        for node in nodes:
+            if node.target in SWITCHES or (kinds.is_bookkeeping(node) and not node.users):
+                continue
+            tracer.op.source = kinds.source_of(node)
+            try:
+                for other in filter(pending.__contains__, node.all_input_nodes):
+                    pending.remove(other)
+                    order.append(other)
+                    env[other] = _add_input(tracer, env[other], storages)
+                env[node] = _trace_node(tracer, node, env, modes[node])
+            except Exception as error:
+                raise _blame(error, tracer) from error
+    return _finish(tracer, nodes, modes, operands, order, results, [env[node] for node in results])
+
+
+def _strided(node: fx.Node) -> list[torch.Tensor]:
+    return [tensor for tensor in kinds.tensors_of(node) if tensor.layout == torch.strided]
+
+
+def _add_input(tracer: Tracer, given: torch.Tensor, storages: Counter[int]) -> torch.Tensor:
+    layout = Layout.of(given)
+    fake = torch.empty_strided(layout.shape, layout.stride, dtype=given.dtype, device=given.device)
+    shared = storages[internals.storage_id(given)] > 1
+    tracer.add_input(fake, requires_grad=given.requires_grad, shared=shared)
+    return fake
+
+
+def _trace_node(tracer: Tracer, node: fx.Node, env: dict[fx.Node, Any], modes: Modes) -> Any:
+    modes.apply()
+    tracer.autocast = tuple(kind for kind, enabled, _ in modes.autocast if enabled)
+    with tracer:
+        result = kinds.execute(node, env)
+    made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    for tensor, expected in zip(made, kinds.tensors_of(node), strict=False):
+        tracer.view(tensor)
+        if tensor.dtype != expected.dtype:
+            raise UnsupportedError(f"it translates to {tensor.dtype}, not to {expected.dtype}")
+    return result
+
+
+def _blame(error: Exception, tracer: Tracer) -> UnsupportedError:
+    if isinstance(error, UnsupportedError):
+        return UnsupportedError(error.reason, tracer.op.source)
+    detail = str(error).strip().partition("\n")[0]
+    reason = f"its translation to ONNX failed ({type(error).__name__}: {detail})"
+    return UnsupportedError(reason, tracer.op.source)
+
+
+def _finish(
+    tracer: Tracer,
+    nodes: Sequence[fx.Node],
+    modes: Mapping[fx.Node, Modes],
+    operands: list[fx.Node],
+    tensors: list[fx.Node],
+    results: list[fx.Node],
+    values: list[Any],
+) -> Piece:
+    op = tracer.op
+    outputs: dict[Memory, tuple[int, tuple[Call, ...]]] = {}
+
+    def export(block: Memory) -> tuple[int, tuple[Call, ...]]:
+        """Output a memory's elements in the order that PyTorch would have stored them."""
+        if block not in outputs:
+            order = block.layout.order()
+            value, views = block.value, ()
+            if block.input is None and order != sorted(order):
+                inverse = sorted(range(len(order)), key=order.__getitem__)
+                value, views = op.Transpose(value, perm=order), (Call.of(torch.permute, inverse),)  # type: ignore[assignment]
+            op.graph.outputs.append(op.Identity(value))
+            outputs[block] = len(outputs), views
+        return outputs[block]
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return internals.expression(leaf) if isinstance(leaf, SYMBOLIC) else leaf
+        # Views are taken in PyTorch, where they cost nothing and keep sharing their memory.
+        view = tracer.view(leaf)
+        calls: list[Call] = []
+        for step in view.steps:
+            calls += [Call.of(torch.detach)] * step.detaches
+            calls += [Call.of(step.func, *step.args, **step.kwargs)]
+            calls += [Call.of(operator.getitem, step.index)] * (step.index is not None)
+        if view.memory.input is not None:
+            return Alias(view.memory.input, tuple(calls))
+        position, views = export(view.memory)
+        return Alias(len(tensors) + position, (*views, *calls))
+
+    returns = pytree.tree_map(describe, [_plain(value) for value in values])
+    edited = [(i, block) for i, block in enumerate(tracer.memories) if block.edits]
+    edits = [Edit(i, export(block)[0], block.autograd_saw_edit) for i, block in edited]
+    scalars = [_scalar_tensor(expr, value) for expr, value in op.scalars.items()]
+    given = [value for value in op.graph.inputs if value not in {*op.draws, *op.scalars.values()}]
+    op.graph.inputs.clear()
+    op.graph.inputs.extend([*given, *op.draws, *op.scalars.values()])
+    draws = list(op.draws.values())
+    devices = [block.layout.device for block in tracer.memories] + op.draw_devices
+    return Piece(
+        nodes=nodes,
+        modes=modes,
+        operands=operands,
+        results=results,
+        graph=op.graph,
+        tensors=[operands.index(node) for node in tensors],
+        requires_grad=[kinds.example(node).requires_grad for node in tensors],
+        draws=draws,
+        scalars=scalars,
+        input_devices=devices + [torch.device("cpu")] * len(scalars),
+        output_devices=[block.layout.device for block in outputs],
+        edits=edits,
+        returns=returns,
+        symbols=sorted(free_symbols([draws, scalars, returns]), key=str),
+    )
+
+
+def _plain(value: Any) -> Any:
+    """`torch.Size` is a leaf to pytree, which would hide the symbols in it."""
+    return tuple(value) if isinstance(value, torch.Size) else value
+
+
+def _scalar_tensor(expr: sympy.Basic, value: Value) -> Call:
+    dtype = next(key for key, onnx_type in DTYPES.items() if onnx_type == value.dtype)
+    return Call.of(torch.full, [1] * len(value.shape or ()), expr, dtype=dtype, device="cpu")

@@ -1,0 +1,230 @@
+"""Turning PyTorch calls into ONNX nodes as they run on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir import Value
+
+import ortgrad.capture.translations  # noqa: F401
+from ortgrad import torch_internals as internals
+from ortgrad.capture import memory
+from ortgrad.capture.memory import Memory, Step, View
+from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
+from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.functions import as_tuple
+from ortgrad.graph.operators.flow import stop_gradient
+from ortgrad.graph.values import describe, is_float
+from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
+
+_DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_FUNCTIONAL = {
+    aten.normal_.default: aten.normal_functional.default,
+    aten.bernoulli_.float: aten.bernoulli.p,
+}
+
+
+class Tracer(internals.TorchDispatchMode):
+    """Sees each ATen operator, and decomposes or translates it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.op = Translator()
+        self.autocast: tuple[str, ...] = ()  # The device types on which autocast is on.
+        self.memories: list[Memory] = []  # Those of the inputs.
+        self._views: dict[int, tuple[torch.Tensor, View]] = {}
+        self._needs_grad: set[Memory] = set()  # May hold some that do not.
+        self._shared: set[Memory] = set()
+
+    def add_input(self, fake: torch.Tensor, *, requires_grad: bool, shared: bool) -> None:
+        layout = Layout.of(fake)
+        block = Memory(self.op.input("input", layout), layout, input=len(self.memories))
+        self.memories.append(block)
+        self._bind(fake, View(block, (), block.value, 0))
+        self._needs_grad.update([block] * requires_grad)
+        self._shared.update([block] * shared)
+
+    def view(self, tensor: torch.Tensor) -> View:
+        if id(tensor) not in self._views:
+            raise UnsupportedError("it uses a tensor that was made outside PyTorch's dispatcher")
+        return self._views[id(tensor)][1]
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.name().startswith(("aten::sym_", "aten::is_contig")):
+            return func(*args, **kwargs)
+        if internals.inside_custom_function():
+            raise UnsupportedError("it calls a custom autograd.Function")
+        if func is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if func in DECOMPOSITIONS:
+            with self:
+                result = DECOMPOSITIONS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func in TRANSLATIONS:
+            return self._view(func, args, kwargs) if func.is_view else self._run(func, args, kwargs)
+        if func.namespace == "aten" and internals.is_composite(func):
+            return self._decompose(func, args, kwargs)
+        if functional := _functional(func):
+            return self._in_place(func, functional, args, kwargs)
+        raise UnsupportedError(f"{func} has no translation to ONNX")
+
+    def _decompose(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if not self.autocast:
+            with self:
+                return func.decompose(*args, **kwargs)
+        with self, internals.autocast_inside(func, self.autocast[-1]):
+            return func.decompose(*args, **kwargs)
+
+    def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        given = {id(t): self.view(t) for t in _tensors((args, kwargs))}
+        values = {self._read(view): view for view in given.values()}
+        result = func(*args, **kwargs)
+        fakes = _tensors(result)
+        layouts = [Layout.of(fake) for fake in fakes]
+        outputs = self._translate(func, args, kwargs, layouts)
+        recording = torch.is_grad_enabled()
+        reads_data = not func.name().startswith("aten::new_") and "_like" not in func.name()
+        needs_grad = recording and reads_data and any(map(self._is_tracked, given.values()))
+        for fake, layout, value in zip(fakes, layouts, outputs, strict=True):
+            if is_float(value) and not recording:
+                value = stop_gradient(self.op, value)
+            block = Memory(value, layout)
+            self._bind(fake, View(block, (), value, 0))
+            self._needs_grad.update([block] * (needs_grad and is_float(value)))
+        while self.op.updates:
+            target, new = self.op.updates.pop(0)
+            self._write(values[target], self.op.cast_like(new, target), tracked=False)
+        return result
+
+    def _view(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        base = self.view(args[0])
+        result = func(*args, **kwargs)
+        fakes = _tensors(result)
+        layouts = [Layout.of(fake) for fake in fakes]
+        detaches = func is aten.detach.default or not torch.is_grad_enabled()
+        outputs = self._translate(func, args, kwargs, layouts)
+        for index, (fake, value) in enumerate(zip(fakes, outputs, strict=True)):
+            position = index if isinstance(result, list | tuple) else None
+            step = Step(func, tuple(args[1:]), kwargs, layouts, position, detaches)
+            value = stop_gradient(self.op, value) if detaches and is_float(value) else value
+            self._bind(fake, View(base.memory, (*base.steps, step), value, base.memory.edits))
+        return result
+
+    def _in_place(self, func: OpOverload, functional: OpOverload, args: Any, kwargs: Any) -> Any:
+        target, view = args[0], self.view(args[0])
+        with self:
+            result = functional(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            if view.memory.input is not None and not view.steps:
+                raise UnsupportedError(f"{func} changes the shape of an input in place")
+            func(*args, **kwargs)
+            self._bind(target, self.view(result))
+            return target
+        tracked = torch.is_grad_enabled() and self._is_tracked(self.view(result))
+        if tracked and any(step.detaches for step in view.steps):
+            raise UnsupportedError(f"{func} gives a detached tensor a gradient of its own")
+        self._write(view, self.op.cast_like(self._read(self.view(result)), view.value), tracked)
+        return target
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The result of `torch.tensor(data)`."""
+        fake = aten.lift_fresh.default(tensor)
+        layout, real = Layout.of(fake), getattr(tensor, "constant", tensor)
+        if real is None:
+            raise UnsupportedError("it makes a tensor from numbers that are not known yet")
+        with internals.real_tensors():
+            value = self.op.const(real.tolist(), onnx_dtype(layout.dtype))
+        value = self.op.reshape(value, list(layout.shape))
+        self._bind(fake, View(Memory(value, layout), (), value, 0))
+        return fake
+
+    def _translate(
+        self, func: OpOverload, args: Sequence[Any], kwargs: Any, results: list[Layout]
+    ) -> list[Value]:
+        op, formal = self.op, schema(func).arguments
+        named = {a.name: a.default_value for a in formal[len(args) :]} | kwargs
+        given = [*args, *(named[a.name] for a in formal[len(args) :] if not a.kwarg_only)]
+        keywords = {a.name: named[a.name] for a in formal if a.kwarg_only}
+        keywords = {name: x for name, x in keywords.items() if name not in _DESCRIBE_RESULT}
+        varying = torch.Tag.pointwise in func.tags or func.overloadpacket is aten.scalar_tensor
+        converted = pytree.tree_map(lambda x: self._convert(x, varying), (given, keywords))
+        op.results, op.arguments = results, given
+        outputs = as_tuple(TRANSLATIONS[func](op, *converted[0], **converted[1]))
+        return [self._checked(func, *pair) for pair in zip(outputs, results, strict=True)]
+
+    def _convert(self, argument: Any, varying: bool) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self._read(self.view(argument))
+        if isinstance(argument, torch.SymInt):
+            return self.op.size_of(argument)
+        if isinstance(argument, torch.SymFloat):  # `float` has Dynamo recompile when it changes.
+            return self.op.number(argument) if varying else float(argument)
+        if isinstance(argument, torch.SymBool):
+            return bool(argument)
+        if isinstance(argument, complex):
+            raise UnsupportedError("ONNX Runtime has no complex numbers")
+        return argument
+
+    def _checked(self, func: OpOverload, value: Value, layout: Layout) -> Value:
+        """Hold a translation's result to what PyTorch returns, whose shape is the better known."""
+        expected = ir.Shape(self.op.dims_of(layout))
+        if value.shape is not None and (
+            len(value.shape) != len(expected)
+            or any(
+                isinstance(a, int) and isinstance(b, int) and a != b
+                for a, b in zip(value.shape, expected, strict=True)
+            )
+        ):
+            raise UnsupportedError(f"{func} translates to {describe(value)}, not to {expected}")
+        value.shape = expected
+        return self.op.cast(value, onnx_dtype(layout.dtype))
+
+    def _apply(self, step: Step, value: Value) -> Value:
+        outer = self.op.results, self.op.arguments
+        dtype = next(t for t in DTYPES if onnx_dtype(t) == value.dtype)
+        layouts = [Layout(r.shape, r.stride, dtype, r.device) for r in step.results]
+        outputs = self._translate(step.func, (value, *step.args), step.kwargs, layouts)
+        self.op.results, self.op.arguments = outer
+        return outputs[step.index or 0]
+
+    def _read(self, view: View) -> Value:
+        return memory.read(self.op, view, self._apply)
+
+    def _write(self, view: View, new: Value, tracked: bool) -> None:
+        if view.memory in self._shared:
+            raise UnsupportedError("it edits a tensor that shares memory with another input")
+        memory.write(self.op, view, new, self._apply, tracked=tracked)
+        self._needs_grad.update([view.memory] * tracked)
+
+    def _is_tracked(self, view: View) -> bool:
+        return view.memory in self._needs_grad and not any(step.detaches for step in view.steps)
+
+    def _bind(self, fake: torch.Tensor, view: View) -> None:
+        self._views[id(fake)] = fake, view  # Holding the tensor keeps its id unique.
+
+
+def _tensors(tree: Any) -> list[FakeTensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, FakeTensor)]
+
+
+def _functional(func: OpOverload) -> OpOverload | None:
+    """The operator that returns what an in-place one writes to its first argument."""
+    name = func.overloadpacket.__name__
+    if func in _FUNCTIONAL or func.namespace != "aten" or not name.endswith("_"):
+        return _FUNCTIONAL.get(func)
+
+    def signature(candidate: OpOverload) -> list[Any]:
+        return [(a.name, str(a.type)) for a in schema(candidate).arguments[1:]]
+
+    packet = getattr(aten, name[:-1], None)
+    candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    takes_tensor = (c for c in candidates if str(schema(c).arguments[0].type) == "Tensor")
+    return next((c for c in takes_tensor if signature(c) == signature(func)), None)

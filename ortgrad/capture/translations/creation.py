@@ -1,0 +1,49 @@
+"""New tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translator import Translator, aten, translation
+
+
+def _filled(op: Translator, fill: Any) -> Value:
+    if isinstance(fill, bool | int | float) and op.result.shape:
+        return op.full(op.result_sizes, fill, op.result_dtype)
+    element = op.cast(op.value(fill, op.result_dtype), op.result_dtype)
+    return op.Expand(element, op.result_sizes) if op.result.shape else element
+
+
+@translation(
+    aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.empty_like, aten.new_empty,
+    aten.empty_strided, aten.new_empty_strided, aten.empty_permuted,
+)  # fmt: skip
+def zeros(op: Translator, *_: Any) -> Value:
+    return _filled(op, 0)
+
+
+@translation(aten.ones, aten.ones_like, aten.new_ones)
+def ones(op: Translator, *_: Any) -> Value:
+    return _filled(op, 1)
+
+
+@translation(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
+def full(op: Translator, *args: Any) -> Value:
+    return _filled(op, args[-1])
+
+
+@translation(aten.arange)
+def arange(op: Translator, *bounds: Any) -> Value:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    # PyTorch computes each element in the widest type, where Range would add up rounding errors.
+    wide = DataType.DOUBLE if op.result.dtype.is_floating_point else DataType.INT64
+    counts = op.cast(op.arange(op.result_sizes[0]), wide)
+    return op.Add(op.Mul(counts, step), start)
+
+
+@translation(aten.eye)
+def eye(op: Translator, *_: Any) -> Value:
+    rows, columns = map(op.arange, op.result_sizes)
+    return op.Equal(op.Unsqueeze(rows, [1]), columns)

@@ -1,0 +1,158 @@
+"""Reading and writing elements by index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.flow import keep_where, surrogate
+from ortgrad.graph.operators.indexing import along
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import rank
+
+_OUT_OF_RANGE = 2**62
+
+
+def unsigned(op: Translator, indices: Value) -> Value:
+    """ONNX counts a negative index from the end. Where PyTorch refuses one, so must the run."""
+    indices = op.cast(indices, DataType.INT64)
+    return op.Where(op.Less(indices, 0), _OUT_OF_RANGE, indices)
+
+
+def _vector(op: Translator, x: Value) -> Value:
+    return x if rank(x) else op.reshape(x, [1])
+
+
+@translation(aten.embedding.default)
+def embedding(
+    op: Translator, weight: Value, indices: Value, padding: int, by_frequency: bool, sparse: bool
+) -> Value:
+    if sparse or by_frequency:
+        raise UnsupportedError("ortgrad has neither sparse gradients nor scale_grad_by_freq")
+    rows = op.Gather(weight, unsigned(op, indices))
+    if isinstance(padding, int) and padding < 0:
+        return rows
+    counts = op.Unsqueeze(op.Not(op.Equal(indices, padding)), [-1])
+    return surrogate(op, rows, keep_where(op, rows, counts))
+
+
+@translation(aten.index_select.default)
+def index_select(op: Translator, x: Value, dim: int, index: Value) -> Value:
+    y = op.Gather(_vector(op, x), _vector(op, unsigned(op, index)), axis=dim % max(rank(x), 1))
+    return op.reshape(y, op.result_sizes)
+
+
+@translation(aten.gather.default)
+def gather(op: Translator, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
+    if sparse_grad:
+        raise UnsupportedError("ortgrad has no sparse gradients")
+    y = op.GatherElements(_vector(op, x), _vector(op, unsigned(op, index)), axis=dim)
+    return op.reshape(y, op.result_sizes)
+
+
+def scatter(op: Translator, x: Value, dim: int, index: Value, source: Any, reduction: str) -> Value:
+    index = _vector(op, unsigned(op, index))
+    if isinstance(source, Value) and rank(source):  # PyTorch takes a source larger than the index.
+        updates = op.like(op.Slice(source, [0] * rank(index), op.sizes(index)), index)
+        updates = source if source.shape == index.shape else updates
+    else:
+        updates = op.expand_like(op.cast_like(source, x), index)
+    y = op.ScatterElements(_vector(op, x), index, updates, axis=dim, reduction=reduction)
+    return op.reshape(y, op.result_sizes)
+
+
+@translation(aten.scatter.src, aten.scatter.value)
+def scatter_over(op: Translator, x: Value, dim: int, index: Value, source: Any) -> Value:
+    return scatter(op, x, dim, index, source, "none")
+
+
+@translation(aten.scatter_add.default)
+def scatter_add(op: Translator, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return scatter(op, x, dim, index, source, "add")
+
+
+@translation(aten.index_add.default)
+def index_add(op: Translator, x: Value, dim: int, index: Value, source: Value, alpha: Any) -> Value:
+    source = op.Mul(_vector(op, source), alpha)
+    return scatter(
+        op, x, dim, along(op, _vector(op, index), source, dim % rank(source)), source, "add"
+    )
+
+
+class _Rows:
+    """Advanced indexing, as a choice of rows: the indexed axes go first, and are merged."""
+
+    def __init__(self, op: Translator, x: Value, indices: list[Value | None]) -> None:
+        chosen = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype in (DataType.BOOL, DataType.UINT8) for index in chosen.values()):
+            raise UnsupportedError("the number of elements that a mask selects depends on the data")
+        sizes = op.sizes(x)
+        self.perm = [*chosen, *(axis for axis in range(rank(x)) if axis not in chosen)]
+        self.rest: list[Size] = [sizes[axis] for axis in self.perm[len(chosen) :]]
+        self.sizes = [sizes[axis] for axis in self.perm]
+        height = product([sizes[axis] for axis in chosen])
+        self.table = op.reshape(op.Transpose(x, perm=self.perm), [height, *self.rest])
+        self.numbers = op.const(0, DataType.INT64)
+        for axis, given in chosen.items():
+            index = op.cast(given, DataType.INT64)
+            index = op.Where(op.Less(index, 0), op.Add(index, sizes[axis]), index)
+            valid = op.And(op.GreaterOrEqual(index, 0), op.Less(index, sizes[axis]))
+            index = op.Where(valid, index, height)  # Past the last row, so that the run fails.
+            self.numbers = op.Add(op.Mul(self.numbers, sizes[axis]), index)
+        # Adjacent indexed axes keep their place in the result.
+        first, count = min(chosen), rank(self.numbers)
+        before = first if max(chosen) - first + 1 == len(chosen) else 0
+        tail = range(count + before, count + len(self.rest))
+        self.result_perm = [*range(count, count + before), *range(count), *tail]
+
+
+def _inverse(perm: list[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+@translation(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(op: Translator, x: Value, indices: list[Value | None]) -> Value:
+    rows = _Rows(op, x, indices)
+    taken = op.Gather(rows.table, rows.numbers)
+    return op.Transpose(taken, perm=rows.result_perm) if rows.result_perm else taken
+
+
+@decomposition(aten.index_put.default)
+def put_by_mask(
+    x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False
+) -> Any:
+    """`x[mask] = number` needs no count of the mask's elements."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype != torch.bool or any(entry is not None for entry in skipped):
+        return NotImplemented
+    trailing = x.dim() - len(skipped) - mask.dim()
+    if values.dim() > trailing and any(
+        size != 1 for size in values.shape[: values.dim() - trailing]
+    ):
+        return NotImplemented
+    values = values.reshape(values.shape[max(values.dim() - trailing, 0) :]).to(x.device)
+    mask = mask.reshape(*mask.shape, *[1] * trailing)
+    return torch.where(mask, x + values if accumulate else values, x)
+
+
+@translation(aten.index_put.default)
+def index_put(
+    op: Translator, x: Value, indices: list[Value | None], values: Value, accumulate: bool
+) -> Value:
+    rows = _Rows(op, x, indices)
+    sizes = [*op.sizes(rows.numbers), *rows.rest]
+    values = op.reshape(values, op.sizes(values)[max(rank(values) - len(sizes), 0) :])
+    if sizes:
+        values = op.Expand(values, [sizes[axis] for axis in rows.result_perm])
+        values = op.Transpose(values, perm=_inverse(rows.result_perm))
+    count = op.numel(rows.numbers)
+    updates = op.reshape(op.cast_like(values, x), [count, *rows.rest])
+    places = along(op, op.reshape(rows.numbers, [count]), updates, 0)
+    table = op.ScatterElements(
+        rows.table, places, updates, reduction="add" if accumulate else "none"
+    )
+    return op.Transpose(op.reshape(table, rows.sizes), perm=_inverse(rows.perm))

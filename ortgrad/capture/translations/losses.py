@@ -1,0 +1,93 @@
+"""Losses. `cross_entropy` is PyTorch's own composition of these, label smoothing included."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from onnx_ir import DataType, Value
+from torch import Tensor
+
+from ortgrad.capture.translations.indexing import unsigned
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.graph.operators.flow import keep_where, stop_gradient, with_slopes
+from ortgrad.graph.values import rank
+
+NONE, MEAN, SUM = range(3)
+
+
+def reduced(loss: Tensor, reduction: int) -> Tensor:
+    return loss if reduction == NONE else loss.mean() if reduction == MEAN else loss.sum()
+
+
+@translation(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(
+    op: Translator, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> list[Value]:
+    x, weight = op.promote(x, weight)
+    axis = min(1, rank(x) - 1)
+    target = op.cast(target, DataType.INT64)
+    target = op.Unsqueeze(target, [axis]) if rank(target) < rank(x) else target
+    counts = op.Not(op.Equal(target, ignored))
+    classes = unsigned(op, op.Where(counts, target, 0))
+    losses, weights = op.Neg(op.GatherElements(x, classes, axis=axis)), op.cast_like(counts, x)
+    if weight is not None:
+        weights = op.Mul(weights, op.Gather(stop_gradient(op, weight), classes))
+        losses = op.Mul(losses, weights)
+    losses, total = keep_where(op, losses, counts), op.ReduceSum(weights, keepdims=0)
+    if reduction == NONE:
+        return [op.reshape(losses, op.result_sizes), total]
+    loss = op.ReduceSum(losses, keepdims=0)
+    return [op.Div(loss, total) if reduction == MEAN else loss, total]
+
+
+@decomposition(aten.mse_loss.default)
+def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    return reduced((x - target) ** 2, reduction)
+
+
+@decomposition(aten.huber_loss.default)
+def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
+    distance = (x - target).abs()
+    near = torch.where(distance < delta, x - target, 0)
+    return reduced(
+        torch.where(distance < delta, 0.5 * near**2, delta * (distance - delta / 2)), reduction
+    )
+
+
+@decomposition(aten.smooth_l1_loss.default)
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Tensor:
+    if beta == 0:
+        return reduced((x - target).abs(), reduction)
+    return huber_loss(x, target, reduction, beta) / beta
+
+
+@decomposition(aten.binary_cross_entropy_with_logits.default)
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Any = None, positive: Any = None, reduction: int = MEAN
+) -> Tensor:
+    log_sigmoid = aten.log_sigmoid(x)
+    if positive is not None:
+        log_sigmoid = log_sigmoid * ((positive - 1) * target + 1)
+    loss = (1 - target) * x - log_sigmoid
+    return reduced(loss if weight is None else loss * weight, reduction).to(target.dtype)
+
+
+@translation(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    op: Translator, x: Value, target: Value, weight: Value | None, reduction: int
+) -> Value:
+    """PyTorch bounds the logarithms at -100, and the slope's denominator at 1e-12."""
+    x, target, weight = op.promote(x, target, weight)
+    target, rest = op.reshape_like(target, x), op.Sub(1, x)
+    log, log_rest = op.Log(x), op.Log(rest)
+    loss = op.Sub(
+        op.Mul(op.Sub(target, 1), op.Max(log_rest, -100)), op.Mul(target, op.Max(log, -100))
+    )
+    slope = op.Div(op.Sub(x, target), op.Max(op.Mul(x, rest), 1e-12))
+    loss = with_slopes(op, loss, x, slope, target, op.Sub(log_rest, log))
+    loss = loss if weight is None else op.Mul(loss, weight)
+    if reduction == NONE:
+        return loss
+    total = op.ReduceSum(loss, keepdims=0)
+    return op.Div(total, op.numel(loss)) if reduction == MEAN else total

@@ -1,0 +1,79 @@
+"""Random operators. PyTorch's generator makes the numbers, and the graph takes them as inputs.
+
+ONNX Runtime's own random operators fix their seed when a session starts, so they could follow
+neither `torch.manual_seed` nor a checkpoint's replay.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from onnx_ir import Value
+
+from ortgrad.capture.symbolic import Call, Layout
+from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.flow import scale_where
+from ortgrad.torch_internals import OpOverload
+
+# A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.
+_RARE = 2**-7
+
+
+def _drawn(
+    func: OpOverload, op: Translator, *args: Any, generator: Any = None, **kwargs: Any
+) -> Value:
+    """Make PyTorch's own call before the run. A tensor argument only lends its layout."""
+    if generator is not None:
+        raise UnsupportedError("it draws from a generator of its own")
+    given = [Layout.of(x).empty() if isinstance(x, torch.Tensor) else x for x in op.arguments]
+    if not isinstance(op.arguments[0], torch.Tensor) or "_like" in func.name():
+        settings = {"dtype": op.result.dtype, "device": op.result.device}
+        return op.draw(Call.of(func, *given, **settings, **kwargs), op.result)
+    return replacing(op, op.draw(Call.of(func, *given, **kwargs), op.result), args[0])
+
+
+for _func in overloads([
+    aten.rand, aten.randn, aten.randint, aten.randperm, aten.rand_like, aten.randn_like,
+    aten.randint_like.default, aten.randint_like.low_dtype, aten.uniform, aten.normal_functional,
+    aten.exponential, aten.cauchy, aten.log_normal, aten.geometric, aten.random, aten.bernoulli.p,
+]):  # fmt: skip
+    translation(_func)(functools.partial(_drawn, _func))
+
+
+@decomposition(aten.bernoulli.default)
+def bernoulli(p: torch.Tensor, generator: Any = None) -> Any:
+    return NotImplemented if generator else (torch.rand_like(p) < p).to(p.dtype)
+
+
+@decomposition(aten.dropout.default)
+def idle_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+    return NotImplemented if train and p else x
+
+
+@translation(aten.dropout.default)
+def dropout(op: Translator, x: Value, p: float, train: bool) -> Value:
+    return drop(op, *op.promote(x), p, op.result.shape)
+
+
+def drop(op: Translator, x: Value, p: float, shape: tuple[Any, ...]) -> Value:
+    """Dropout on `x`, whose sizes in PyTorch's terms are `shape`."""
+    if p == 1:
+        return op.Mul(x, 0)
+    dtype = torch.int16 if _RARE <= p <= 1 - _RARE else torch.int32
+    layout = Layout(shape, (), dtype, op.result.device)
+    bits = op.draw(Call.of(random_bits, list(shape), dtype, layout.device), layout)
+    span = 2 ** (8 * dtype.itemsize)
+    keep = op.Greater(bits, max(round(p * span), 1) - span // 2 - 1)
+    return scale_where(op, x, keep, scale=1 / (1 - p))
+
+
+def random_bits(shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Uniform integers, cut from 64-bit draws: the generator's cost is for each draw."""
+    count = math.prod(shape)
+    words = torch.empty(-(-count * dtype.itemsize // 8), dtype=torch.int64, device=device)
+    return words.random_(-(2**63), None).view(dtype)[:count].view(shape)

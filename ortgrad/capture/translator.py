@@ -1,0 +1,153 @@
+"""The builder that translations write with, and the tables that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.symbolic import Call, Layout, onnx_dtype
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.inference import symbol, to_dim
+from ortgrad.graph.sizes import Size, Symbolic
+from ortgrad.graph.values import HALF, OPSET, Dim, tensor
+from ortgrad.graph.walk import fresh_name
+from ortgrad.torch_internals import OpOverload, OpOverloadPacket, common_dtype, expression, schema
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+TRANSLATIONS: dict[OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def translation(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Register `translate(op, *args, **kwargs)`, which emits an ATen operator as ONNX nodes.
+
+    It gets every argument of the schema, with tensors as values and symbolic ints as sizes, except
+    keywords that only describe the result: those are in `op.result`. Both the values and the
+    gradient of what it emits must be PyTorch's. A packet stands for its functional overloads.
+    """
+    return _registrar(TRANSLATIONS, operators)
+
+
+def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Register a function that computes an ATen operator with other PyTorch operators.
+
+    It is tried before a translation, and may return NotImplemented to leave a case to that.
+    """
+    return _registrar(DECOMPOSITIONS, operators)
+
+
+def _registrar(table: dict[OpOverload, Any], operators: Sequence[Any]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(overloads(operators), function))
+        return function
+
+    return register
+
+
+def overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[OpOverload]:
+    for entry in operators:
+        if isinstance(entry, OpOverloadPacket):
+            found = (getattr(entry, name) for name in entry.overloads())
+            yield from (func for func in found if not schema(func).is_mutable)
+        else:
+            yield entry
+
+
+class Translator(Builder):
+    """A builder that knows which PyTorch call it is translating, and PyTorch's symbols."""
+
+    def __init__(self) -> None:
+        super().__init__(ir.Graph((), (), nodes=(), opset_imports={"": OPSET}, name="forward"))
+        self.symbols = {}
+        self.results: list[Layout] = []  # What the call being translated returns in PyTorch.
+        self.arguments: Sequence[Any] = ()  # Its positional arguments, as PyTorch gave them.
+        self.updates: list[tuple[Value, Value]] = []
+        # The graph's inputs other than the captured tensors, and how each is made.
+        self.draws: dict[Value, Call] = {}
+        self.draw_devices: list[torch.device] = []
+        self.scalars: dict[sympy.Basic, Value] = {}
+
+    @property
+    def result(self) -> Layout:
+        return self.results[0]
+
+    @property
+    def result_dtype(self) -> DataType:
+        return onnx_dtype(self.result.dtype)
+
+    @property
+    def result_sizes(self) -> list[Size]:
+        return [self.size_of(size) for size in self.result.shape]
+
+    def promote(self, *operands: Any) -> list[Any]:
+        """Tensors and numbers as values of the result's type, or float32 for half precision."""
+        return self._convert(operands, self.result_dtype)
+
+    def unify(self, *operands: Any) -> list[Any]:
+        """The call's leading arguments as values of one type, for a result of another type."""
+        common = common_dtype(*self.arguments[: len(operands)])
+        return [self.cast(self.value(x, onnx_dtype(common)), onnx_dtype(common)) for x in operands]
+
+    def _convert(self, operands: Sequence[Any], dtype: DataType) -> list[Any]:
+        dtype = DataType.FLOAT if dtype in HALF else dtype
+        return [None if x is None else self.cast(self.value(x, dtype), dtype) for x in operands]
+
+    def update(self, argument: Value, new: Value) -> None:
+        """Overwrite one of the call's tensors, outside autograd."""
+        self.updates.append((argument, new))
+
+    def draw(self, call: Call, layout: Layout) -> Value:
+        """Random numbers that PyTorch's generator makes before each run."""
+        value = self.input("random", layout)
+        self.draws[value] = call
+        self.draw_devices.append(layout.device)
+        return value
+
+    def input(self, stem: str, layout: Layout) -> Value:
+        value = tensor(fresh_name(stem), onnx_dtype(layout.dtype), self.dims_of(layout))
+        self.graph.inputs.append(value)
+        return value
+
+    def dims_of(self, layout: Layout) -> list[Dim]:
+        return [size if isinstance(size, int) else self._dim(size) for size in layout.shape]
+
+    def size_of(self, size: int | torch.SymInt) -> Size:
+        found = size if isinstance(size, int) else self.resolve(self._dim(size))
+        assert found is not None
+        return found
+
+    def number(self, scalar: torch.SymFloat | torch.SymBool) -> Value:
+        """A Python number that changes from call to call."""
+        dtype = DataType.DOUBLE if isinstance(scalar, torch.SymFloat) else DataType.BOOL
+        return self._scalar(expression(scalar), dtype, [])
+
+    def _dim(self, size: torch.SymInt) -> Dim:
+        return to_dim(self._polynomial(expression(size)))
+
+    def _polynomial(self, expr: sympy.Expr) -> sympy.Expr:
+        """Sums and products stay in the graph. Python computes anything else, as a new symbol."""
+        if expr.is_Integer:
+            return expr
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return self._polynomial(expr.base) ** expr.exp
+        if (expr.is_Add or expr.is_Mul) and all(term.is_integer for term in expr.args):
+            return expr.func(*map(self._polynomial, expr.args))
+        if expr not in self.scalars:
+            name = f"size{len(self.symbols)}"
+            value = self._scalar(expr, DataType.INT64, [1])
+            value.meta["content"] = [to_dim(symbol(name))]
+            self.symbols[name] = Symbolic(self, value)
+        return symbol(str(self.scalars[expr].meta["content"][0]))
+
+    def _scalar(self, expr: sympy.Basic, dtype: DataType, shape: list[Dim]) -> Value:
+        if expr not in self.scalars:
+            self.scalars[expr] = tensor(fresh_name("scalar"), dtype, shape)
+            self.graph.inputs.append(self.scalars[expr])
+        return self.scalars[expr]

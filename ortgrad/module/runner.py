@@ -1,0 +1,114 @@
+"""Running one piece of a captured graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+from ortgrad.capture.piece import Alias, Piece
+from ortgrad.capture.symbolic import substitute
+from ortgrad.errors import UnsupportedError
+from ortgrad.module.fallback import Policy
+from ortgrad.module.function import plan_for, run
+from ortgrad.module.program import Program
+from ortgrad.runtime.session import RunError
+
+
+class Runner:
+    """Feeds a piece's graph, applies its in-place edits, and rebuilds what it returns."""
+
+    __name__ = "run_in_onnx_runtime"  # FX names the call after it.
+
+    def __init__(self, piece: Piece, policy: Policy) -> None:
+        self.piece, self.policy = piece, policy
+        self._bind = functools.lru_cache(256)(functools.partial(_bind, piece))
+        records = any(piece.modes[node].grad for node in piece.nodes)
+        self._enables_grad = records and not piece.modes[piece.nodes[0]].grad
+        self.program: Program | None = None
+        if piece.graph.outputs:  # Or else it only takes views.
+            self.program = Program(piece.graph, piece.input_devices, piece.output_devices)
+            # Compiled now, what is missing can still be left to PyTorch an operator at a time.
+            others = [False] * (len(piece.draws) + len(piece.scalars))
+            plan = self.program.plans[(*piece.requires_grad, *others) if records else ()]
+            if plan.records:
+                plan.backwards[plan.differentiable]
+
+    def __call__(self, sizes: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
+        if self._enables_grad and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self(sizes, *operands)
+        piece = self.piece
+        draws, scalars, returns = self._bind(sizes)
+        tensors = [operands[i] for i in piece.tensors]
+        outputs: Sequence[Tensor] = ()
+        if self.program is not None:
+            if piece.edits and _overlap(tensors, piece):
+                reason = "it edits a tensor that shares memory with another input"
+                return self._fall_back(reason, operands)
+            inputs = [*tensors, *[draw() for draw in draws], *scalars]
+            plan = plan_for(self.program, inputs)
+            for edit in piece.edits:  # Backward needs the value from before the edit.
+                if plan.records and (edit.tracked or edit.input not in plan.unsaved):
+                    inputs[edit.input] = inputs[edit.input].clone()
+            try:
+                outputs = run(plan, inputs)
+            except RunError as error:
+                failure = str(error)
+            else:
+                failure = ""
+            if failure:  # If the input is at fault, PyTorch raises its own, clearer error.
+                return self._fall_back(failure, operands)
+            if piece.edits:
+                _apply_edits(piece, tensors, outputs)
+        pool = (*tensors, *outputs)
+        return [_rebuild(entry, pool) for entry in returns]
+
+    def _fall_back(self, reason: str, operands: Sequence[Any]) -> Sequence[Any]:
+        results = self.piece.run_in_pytorch(operands)
+        first = kinds.source_of(self.piece.nodes[0])
+        where = first._replace(operator=f"the graph that starts with {first.operator}")
+        self.policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
+        return results
+
+
+def _bind(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    values = dict(zip(piece.symbols, map(sympy.sympify, sizes), strict=True))
+    draws, scalars, returns = substitute((piece.draws, piece.scalars, piece.returns), values)
+    with torch.inference_mode(False):  # They outlive this call, and later ones may save them.
+        return draws, [make() for make in scalars], returns
+
+
+def _overlap(tensors: list[Tensor], piece: Piece) -> bool:
+    storages = [internals.storage_id(tensor) for tensor in tensors]
+    if len(set(storages)) == len(storages):
+        return False
+    return any(storages.count(storages[edit.input]) > 1 for edit in piece.edits)
+
+
+def _apply_edits(piece: Piece, tensors: list[Tensor], outputs: Sequence[Tensor]) -> None:
+    for edit in piece.edits:
+        if edit.tracked:
+            tensors[edit.input].copy_(outputs[edit.output])
+    if quiet := [edit for edit in piece.edits if not edit.tracked]:
+        with torch.no_grad():
+            internals.copy_all(
+                [tensors[e.input] for e in quiet], [outputs[e.output] for e in quiet]
+            )
+
+
+def _rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:
+    if type(entry) is Alias:
+        tensor = pool[entry.position]
+        for view in entry.views:
+            tensor = view(tensor)
+        return tensor
+    if isinstance(entry, list | tuple):
+        return type(entry)([_rebuild(item, pool) for item in entry])
+    return entry

@@ -1,0 +1,95 @@
+"""The kernels to use on ONNX Runtime's CPU provider, where the standard form is slow or coarse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand
+from ortgrad.graph.values import attribute, dims, inputs, made_by, rank
+from ortgrad.passes.lower import final
+from ortgrad.passes.simplify import Rule, permutation
+
+MICROSOFT = "com.microsoft"
+# Below this many elements, an If costs more than the slow kernel that it avoids.
+_SMALL = 1024
+
+
+def _is_small(x: Value) -> bool:
+    return x.shape is not None and x.shape.is_static() and math.prod(x.shape.numpy()) <= _SMALL
+
+
+def _if_finite(op: Builder, x: Value, fast: Callable[[Builder], Value], node: Node) -> Any:
+    """`fast` where every element of `x` is finite, and the node's exact body otherwise."""
+    if x.dtype != DataType.FLOAT or x.shape is None or _is_small(x):
+        return None
+    total = op.ReduceSum(x, keepdims=0)
+    quick, exact = op.subgraph(), op.subgraph()
+    body: Any = expand(exact, node)
+    return op.If(
+        op.IsNaN(op.Sub(total, total)),
+        then_branch=exact.finish(body),
+        else_branch=quick.finish(fast(quick)),
+    )
+
+
+def _keep_where(op: Builder, node: Node) -> Any:
+    """Where is 30 times slower than Mul on a mask with no pattern, but Mul keeps infinities."""
+    x, mask = inputs(node)
+    return _if_finite(op, x, lambda op: op.Mul(x, op.cast_like(mask, x)), node)
+
+
+def _extremum(op: Builder, node: Node) -> Any:
+    x, kind, axes = inputs(node)[0], attribute(node, "kind"), attribute(node, "axes")
+    return _if_finite(op, x, lambda op: op.emit(f"Reduce{kind}", x, axes), node)
+
+
+def _arg_extremum(op: Builder, node: Node) -> Any:
+    x, kind, axis = inputs(node)[0], attribute(node, "kind"), attribute(node, "axis")
+    return _if_finite(op, x, lambda op: op.emit(f"Arg{kind}", x, axis=axis), node)
+
+
+def _sigmoid(op: Builder, node: Node) -> Any:
+    """The kernel is right to 1e-7 but not in proportion: it gives 0 from -18 down."""
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(node.inputs[0])), 1))
+
+
+def _silu(op: Builder, node: Node) -> Any:
+    x = inputs(node)[0]
+    if x.dtype != DataType.FLOAT:
+        return None
+    return final(op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT))
+
+
+def _unflipped(x: Value) -> tuple[Value, bool]:
+    """The operand without a Transpose of its last two axes, and whether it had one."""
+    flip, last = made_by(x, "Transpose"), rank(x) - 1
+    if flip and permutation(flip) == [*range(last - 1), last, last - 1]:
+        return inputs(flip)[0], True
+    return x, False
+
+
+def _matmul(op: Builder, node: Node) -> Any:
+    """Take Transposes of the operands into the product."""
+    operands = inputs(node)
+    if any(x.dtype != DataType.FLOAT or x.shape is None or len(dims(x)) < 2 for x in operands):
+        return None
+    (a, flip_a), (b, flip_b) = map(_unflipped, operands)
+    if not (flip_a or flip_b):
+        return None
+    return final(op.FusedMatMul(a, b, transA=flip_a, transB=flip_b, _domain=MICROSOFT))
+
+
+RULES: dict[str, Rule] = {
+    "KeepWhere": _keep_where,
+    "Extremum": _extremum,
+    "ArgExtremum": _arg_extremum,
+    "Sigmoid": _sigmoid,
+    "Silu": _silu,
+    "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
+    "MatMul": _matmul,
+}

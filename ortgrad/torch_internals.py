@@ -1,0 +1,127 @@
+"""The private PyTorch APIs that ortgrad depends on. No other file touches one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo.exc
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "detect_fake_mode",
+    "pytree",
+]
+
+_Key = torch._C.DispatchKey
+
+to_dlpack = torch._C._to_dlpack
+from_dlpack = torch._C._from_dlpack
+copy_all = torch._foreach_copy_
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+real_tensors = unset_fake_temporarily
+untracked_view = torch.ops.aten._unsafe_view.default
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+GRAPH_BREAKS = (
+    torch._dynamo.exc.Unsupported,
+    torch._dynamo.exc.UserError,
+    torch._dynamo.exc.UncapturedHigherOrderOpError,
+)
+TOO_MANY_COMPILATIONS = torch._dynamo.exc.FailOnRecompileLimitHit
+TRACING_FAILED = torch._dynamo.exc.TorchRuntimeError
+
+
+def schema(func: OpOverload) -> torch.FunctionSchema:
+    return func._schema
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been edited in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def expression(scalar: Any) -> sympy.Basic:
+    """A number, SymInt, SymFloat or SymBool in terms of the captured graph's symbols."""
+    return scalar.node.expr if hasattr(scalar, "node") else sympy.sympify(scalar)
+
+
+def size_hint(size: Any) -> int:
+    """A size's value in the call that was captured. Unlike `int`, it adds no guard."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return 2 if hint is None else int(hint)
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def is_composite(func: OpOverload) -> bool:
+    """Whether PyTorch defines the operator, and so its derivative, by other operators."""
+    return func._can_decompose()
+
+
+def inside_custom_function() -> bool:
+    """Whether the caller is the forward of a `torch.autograd.Function`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Let a dispatch mode see composite operators whole, with symbolic sizes."""
+    with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
+        yield
+
+
+def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast back on for the parts of a composite that has no autocast rule of its own."""
+    key = _Key.AutocastCUDA if device_type == "cuda" else _Key.AutocastCPU
+    ruled = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+    return torch._C._SetExcludeDispatchKeyGuard(key, ruled)
+
+
+@functools.cache
+def dynamo_settings() -> Callable[[], Callable[[], None]]:
+    """A function that applies the wrapper's Dynamo settings, and returns one that undoes them."""
+    config: Any = torch._dynamo.config
+    wanted = {
+        "allow_rnn": True,
+        "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
+        "allow_unspec_int_on_nn_module": True,  # Or a step counter recompiles at every call.
+        "recompile_limit": 64,
+        "fail_on_recompile_limit_hit": True,  # Or Dynamo turns to eager without a word.
+        "suppress_errors": False,
+    }
+    return config._make_closure_patcher(**wanted)
+
+
+def isolation() -> dict[str, Any]:
+    """Arguments for `torch.compile` that keep one wrapper's recompilations from another's."""
+    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if known else {}

@@ -1,0 +1,81 @@
+"""Checking a wrapped module against eager PyTorch."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves
+
+import ortgrad
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def rand(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype).requires_grad_()
+
+
+def fresh(x):
+    """A copy with the same strides and no history."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    return torch.empty_like(x).copy_(x.detach()).requires_grad_(x.requires_grad)
+
+
+def step(model, args, kwargs):
+    """Everything that a forward and a backward pass with seeded cotangents make or change."""
+    args = [fresh(x) for x in args]
+    model.zero_grad()
+    torch.manual_seed(0)
+    outputs = tree_leaves(model(*args, **kwargs))
+    tensors = [y for y in outputs if isinstance(y, torch.Tensor)]
+    if live := [y for y in tensors if y.requires_grad]:
+        seeded = torch.Generator().manual_seed(1)
+        cotangents = [torch.randn(y.shape, generator=seeded).to(y) for y in live]
+        torch.autograd.backward(live, cotangents)
+    given = [x for x in args if isinstance(x, torch.Tensor)]
+    return {
+        "outputs": tensors,
+        "requires_grad": [y.requires_grad for y in tensors],
+        "inputs": given,
+        "input gradients": [x.grad for x in given],
+        "gradients": {name: p.grad for name, p in model.named_parameters()},
+        "state": dict(model.state_dict()),
+    }
+
+
+def assert_same(actual, expected):
+    """Equal but for rounding, which in a sum goes by the largest term rather than the result."""
+    (left, structure), (right, wanted) = tree_flatten(actual), tree_flatten_with_path(expected)
+    assert structure == wanted
+    for a, (path, b) in zip(left, right, strict=True):
+        sizes = b.detach().double().abs().nan_to_num(0, 0).flatten() if torch.is_tensor(b) else []
+        scale = max([1.0, *([sizes.max().item()] if len(sizes) else [])])
+        unit = 1e-11 if getattr(b, "dtype", None) == torch.float64 else 1e-5
+        torch.testing.assert_close(
+            a, b, rtol=10 * unit, atol=unit * scale, equal_nan=True, msg=keystr(path).__add__
+        )
+
+
+def pair(model, fallback="never"):
+    """The model wrapped, and a copy of it to run eagerly."""
+    model = model if isinstance(model, nn.Module) else Lambda(model)
+    return ortgrad.ORTModule(model, fallback=fallback), copy.deepcopy(model)
+
+
+def compare(wrapped, eager, *args, **kwargs):
+    assert_same(step(wrapped, args, kwargs), step(eager, args, kwargs))
+
+
+def check(model, *args, fallback="never", **kwargs):
+    """Compare a module or a function with eager, and return it wrapped."""
+    wrapped, eager = pair(model, fallback)
+    compare(wrapped, eager, *args, **kwargs)
+    return wrapped
