@@ -13,14 +13,16 @@ from onnx_ir import Value
 from onnx_ir.passes.common import InlinePass
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.registry import has_template
+from ortgrad.autodiff.registry import carriers, find_template, has_template, zero
 from ortgrad.autodiff.sweep import backward, may_be_float
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import IR_VERSION, describe, is_float, tensor
+from ortgrad.graph.values import IR_VERSION, describe, is_float, source, tensor
 from ortgrad.passes.convert import converted
+from ortgrad.passes.guard import guard_softmax
 from ortgrad.passes.lower import lower
+from ortgrad.passes.narrow_floats import narrow_operators, widen_others
 from ortgrad.passes.simplify import simplify
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
@@ -32,7 +34,8 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
 
     The result keeps the model's inputs and outputs. It takes one more input `<name>.grad`, the
     cotangent, for each name in `of`, and gives one more output `<name>.grad` for each name in
-    `wrt`. It is written in opset 20, or in the model's own if that is newer.
+    `wrt`. It is written in opset 20, or in the model's own if that is newer. A model older than
+    opset 11 goes through ONNX's version converter first.
 
     Args:
         onnx_model: an `onnx.ModelProto` or an `onnx_ir.Model`. The result has the same type.
@@ -54,12 +57,15 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     model = _readable(model)
     _prepare(model)
     graph = model.graph
+    native = narrow_operators(graph)
+    guard_softmax(Builder(graph))
     values = {str(value.name): value for value in _own_values(graph)}
     fed = [value for value in graph.inputs if not value.is_initializer()]
     outputs = _choose("of", of, values, list(graph.outputs))
     variables = _choose("wrt", wrt, values, fed)
     names = [f"{value.name}.grad" for value in (*outputs, *variables)]
-    _refuse_clashes(names, values)
+    _refuse_clashes(names, graph)
+    _refuse_settings(variables)
     for value, name in zip((*outputs, *variables), names, strict=True):
         declared[name] = declared.get(value.name, _public(value.shape))
 
@@ -69,12 +75,14 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     graph.inputs.extend(cotangent for _, cotangent in seeds)
     zeros = [op.zeros_like(x) for x in variables]
     gradients = backward(op, seeds, variables)
-    for name, gradient, zero in zip(names[len(outputs) :], gradients, zeros, strict=True):
-        graph.outputs.append(op.Identity(gradient or zero))
+    for name, gradient, default in zip(names[len(outputs) :], gradients, zeros, strict=True):
+        graph.outputs.append(op.Identity(gradient or default))
         graph.outputs[-1].name = name
     simplify(graph, frozen=forward)
     InlinePass()(model)
     lower(graph)
+    if native:
+        widen_others(Builder(graph), native)
     _tidy(model, declared)
     return model
 
@@ -126,8 +134,8 @@ def _choose(role: str, names: Names, values: dict[str, Value], default: list[Val
     return list(dict.fromkeys(chosen))
 
 
-def _refuse_clashes(names: list[str], values: dict[str, Value]) -> None:
-    taken = set(values)
+def _refuse_clashes(names: list[str], graph: ir.Graph) -> None:
+    taken = {value.name for body in walk.all_graphs(graph) for value in _own_values(body)}
     for name in names:
         if name in taken:
             raise OrtgradError(
@@ -135,6 +143,19 @@ def _refuse_clashes(names: list[str], values: dict[str, Value]) -> None:
                 f"or leave {name.removesuffix('.grad')!r} out of `of` or `wrt`."
             )
         taken.add(name)
+
+
+def _refuse_settings(variables: list[Value]) -> None:
+    """A box or a scale moves its node's output, so the zeros that it would get are untrue."""
+    for x in variables:
+        for node, position in x.uses():
+            flat = find_template(node) is zero or node.op_type == "CastLike" or x.shape == [0]
+            if x not in carriers(node) and not flat:
+                raise UnsupportedError(
+                    f"its input {position} has no gradient",
+                    source(node),
+                    f"Leave {x.name!r} out of `wrt`.",
+                )
 
 
 def _public(shape: ir.Shape | None) -> ir.Shape | None:
@@ -150,6 +171,8 @@ def _tidy(model: ir.Model, declared: dict[str | None, ir.Shape | None]) -> None:
     for value in values:
         shape = declared.get(value.name) if value in interface else None
         value.shape = _public(value.shape) if shape is None else shape
+        if value.type is None:  # ONNX has no way to write a shape without a type.
+            value.shape = None
         if str(value.name).startswith(walk.PREFIX) and not value.is_initializer():
             value.name = f"{walk.PREFIX}{next(numbers)}"
     for node in (node for graph in graphs for node in graph):

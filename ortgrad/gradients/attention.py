@@ -9,6 +9,7 @@ import math
 
 from onnx_ir import DataType, Value
 
+from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import register_body
@@ -82,6 +83,11 @@ def _grouped_product(op: Builder, a: Value, b: Value) -> Value:
 
 def _additive(op: Builder, mask: Value, columns: Size, like: Value) -> Value:
     """The mask as a term of the scores. Keys past its end are masked."""
+    if op.size(mask, -1) == 1 and isinstance(columns, int) and columns > 1:
+        raise UnsupportedError(
+            "a mask of one key is broadcast in opset 23 but padded in later ones",
+            remedy="Expand the mask to the number of keys.",
+        )
     if dtype(mask) == DataType.BOOL:
         mask = op.Where(mask, op.cast_like(0, like), -math.inf)
     mask, missing = op.cast_like(mask, like), columns - op.size(mask, -1)

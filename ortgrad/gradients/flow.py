@@ -11,6 +11,7 @@ from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.values import DOMAIN, dtype, inputs
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
+register_zero("Binarizer", domain="ai.onnx.ml")
 
 # These read only the shape or the type of a float input, or draw at random.
 for _name in ("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"):

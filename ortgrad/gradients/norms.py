@@ -185,6 +185,19 @@ def _affine(
     return [op.cast_like(dx, given), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]
 
 
+@register_gradient("MeanVarianceNormalization")
+def mean_variance_normalization(op: Builder, node: Node, given: Value) -> Gradients:
+    """ONNX's body takes the variance as a difference of squares, which loses a small one."""
+    x, y, dy = (widen(op, value) for value in (inputs(node)[0], node.outputs[0], given))
+    axes = attribute(node, "axes", [0, 2, 3])
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    deviation = op.Sqrt(op.ReduceMean(op.Mul(centred, centred), axes))
+    unit = op.Div(centred, op.Where(op.Equal(deviation, 0), 1, deviation))
+    radial = op.Mul(unit, op.ReduceMean(op.Mul(dy, y), axes))
+    dx = op.Sub(op.Sub(dy, op.ReduceMean(dy, axes)), radial)
+    return op.cast_like(op.Div(dx, op.Add(deviation, attribute(node, "epsilon", 1e-9))), given)
+
+
 @register_gradient("LpNormalization")
 def lp_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
     x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]

@@ -25,6 +25,8 @@ def converted(model: ir.Model) -> ir.Model:
             raise UnsupportedError(
                 "in opset 10, it rounds in a way that later ones cannot", source(node), _REMEDY
             )
+        if (node.domain, node.op_type) == ("", "Scan") and version < 9:
+            raise UnsupportedError("in opset 8, it has a batch axis", source(node), _REMEDY)
     try:
         proto = onnx.version_converter.convert_version(ir.to_proto(model), OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:

@@ -14,7 +14,7 @@ from ortgrad.graph.operators.indexing import flatten_scatter
 from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
 from ortgrad.graph.operators.signals import as_size, fit, transform_axis
 from ortgrad.graph.shape_rules import subscripts
-from ortgrad.graph.values import DOMAIN, attribute, dims, inputs
+from ortgrad.graph.values import DOMAIN, HALF, attribute, attributes, dims, inputs
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -65,6 +65,15 @@ def _scatter_nd(op: Builder, node: Node) -> Any:
     return op.reshape_like(flat, data)
 
 
+def _scatter_elements(op: Builder, node: Node) -> Any:
+    """In half precision, the CPU kernel loads but has no reductions."""
+    data, indices, updates = inputs(node)
+    if data.dtype not in HALF or attribute(node, "reduction", "none") == "none":
+        return None
+    wide = op.ScatterElements(widen(op, data), indices, widen(op, updates), **attributes(node))
+    return op.cast_like(wide, data)
+
+
 def _batch_normalization(op: Builder, node: Node) -> Any:
     """In training mode, the kernel overwrites its input on CPU and does not load on CUDA."""
     if not attribute(node, "training_mode", 0):
@@ -113,5 +122,6 @@ _SAFER: dict[str, Rule] = {
     "BatchNormalization": _batch_normalization,
     "DFT": _dft,
     "Einsum": _einsum,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
 }

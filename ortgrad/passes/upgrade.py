@@ -6,8 +6,9 @@ from typing import Any
 
 from onnx_ir import Node
 
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import attributes, inputs, opset
+from ortgrad.graph.values import attributes, inputs, opset, source
 
 # Attributes that became the second input, and the opset in which they did.
 _MOVED = {
@@ -34,6 +35,10 @@ def upgrade(op: Builder, node: Node) -> Any:
         return op.reshape_like(rows, operands[0])
     elif op_type == "Dropout" and "ratio" in settings:
         del settings["ratio"]  # Before opset 12 there is no training mode.
+    elif op_type == "BatchNormalization" and version < 14 and len(node.outputs) > 1:
+        raise UnsupportedError("its training mode needs opset 14 or later", source(node))
+    elif op_type == "MeanVarianceNormalization" and "axes" not in settings:
+        settings["axes"] = [0, 2, 3]  # From opset 18, ONNX's checker needs the default spelt out.
     elif op_type == "Scatter":
         op_type = "ScatterElements"
     elif op_type == "Resize" and version < 13:

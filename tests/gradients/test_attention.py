@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ortgrad
 from tests.onnx_check import check_against, check_node, ints, node_model, normal
 
 Q, K, V = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 3)
@@ -46,6 +47,13 @@ def test_windows(is_causal):
 
 def test_short_mask():
     check(Q, K, V, normal(3, 4), None, None, ints(3, 4), opset=25)
+
+
+def test_a_mask_of_one_key_is_refused():
+    model, _ = node_model("Attention", Q, K, V, normal(3, 5), opset=23)
+    model.graph.input[3].type.tensor_type.shape.dim[1].dim_value = 1
+    with pytest.raises(ortgrad.UnsupportedError, match=r"Attention.*Expand the mask"):
+        ortgrad.differentiate(model)
 
 
 @pytest.mark.parametrize("mask", [MASK, np.where(MASK, normal(3, 5), -np.inf).astype(np.float32)])

@@ -91,6 +91,13 @@ def test_dropout_uses_the_forward_mask(training, form):
     assert (result["y0"] == 0).any() == training
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_dropout_ratio_scales_the_mask_that_was_drawn(training):
+    model, feeds = node_model("Dropout", X, np.float32(0.25), np.array(training), form="runtime")
+    result = gradients(model, feeds, {"y0": X})
+    assert result["x1.grad"] == pytest.approx(training * (X * result["y0"]).sum() / 0.75, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("op_type", "biased", "settings"),
     [

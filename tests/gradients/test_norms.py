@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.onnx_check import check_node, ints, normal
+from tests.onnx_check import check_against, check_node, ints, node_model, normal
 
 X = normal(3, 4, 5)
 SCALE, BIAS = normal(4), normal(4, seed=1)
@@ -62,3 +62,12 @@ def test_losses(op_type, reduction, weighted, ignored):
 def test_simplified_layer_normalization(axis, outputs):
     inputs = X, normal(*X.shape[axis:])
     check_node("SimplifiedLayerNormalization", *inputs, axis=axis, epsilon=0.1, outputs=outputs)
+
+
+def test_mean_variance_normalization_far_from_zero():
+    model, feeds = node_model("MeanVarianceNormalization", X + 100, axes=[0, 2])
+
+    def reference(x):
+        return (x - x.mean((0, 2), True)) / x.std((0, 2), correction=0, keepdim=True)
+
+    check_against(reference, model, feeds, tolerance=1e-4)

@@ -73,7 +73,7 @@ def test_matches_pytorch(case, symbolic):
         inputs = [None if x is None else next(given) for x in case.inputs]
         return REFERENCES[case.op_type](*inputs, **case.attributes)
 
-    check_against(reference, *case.model(symbolic))
+    check_against(reference, *case.model(symbolic), wrt=["x0"] if case is FAKE_QUANT else None)
 
 
 def test_a_node_that_needs_no_gradient_is_lowered_too():

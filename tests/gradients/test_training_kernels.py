@@ -27,7 +27,7 @@ def test_fake_quant_passes_the_gradient_through_the_kernels_mask(zero_point):
     model, feeds = FAKE_QUANT.model()
     feeds["x2"] = np.float32([zero_point])
     expected, dy = run(model, feeds), normal(*feeds["x0"].shape, seed=1)
-    found = gradients(model, feeds, {"y0": dy})
+    found = gradients(model, feeds, {"y0": dy}, ["x0"])
     assert 0 < expected["y1"].sum() < dy.size
     for name, value in (expected | {"x0.grad": dy * expected["y1"]}).items():
         np.testing.assert_array_equal(found[name], value, err_msg=name)

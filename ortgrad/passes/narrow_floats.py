@@ -1,0 +1,55 @@
+"""Keeping a model with bfloat16 or 8-bit floats able to run wherever it ran."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple, rewrite
+from ortgrad.graph.values import attributes, inputs, is_float
+
+_COMMON = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
+_ALWAYS_RUN = {"Cast", "CastLike", "Constant", "Identity", "Reshape", "Shape", "Size"}
+_PRODUCTS = {"Gemm", "MatMul"}
+
+
+def narrow_operators(graph: Graph) -> set[str]:
+    """The operators for which a runtime of this graph must have kernels in these types."""
+    found = {node.op_type for node in graph.all_nodes() if _has_narrow(node)}
+    return found | _PRODUCTS if found & _PRODUCTS else found
+
+
+def widen_others(op: Builder, kept: set[str]) -> None:
+    """Compute in float32 between casts. ONNX Runtime does so by itself only for float16."""
+    for node in op.graph:
+        if bodies := walk.subgraphs(node):
+            for body in bodies:
+                widen_others(Builder(body, op), kept)
+        elif node.op_type not in kept | _ALWAYS_RUN and not node.domain and _has_narrow(node):
+            rewrite(op, node, _between_casts)
+
+
+def _is_narrow(value: Value) -> bool:
+    return is_float(value) and value.dtype not in _COMMON
+
+
+def _has_narrow(node: Node) -> bool:
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.type]
+    tensors = all(type(value.type) is ir.TensorType for value in values)
+    return tensors and any(map(_is_narrow, values))
+
+
+def _between_casts(op: Builder, node: Node) -> Any:
+    operands = [op.cast(x, DataType.FLOAT) if x and _is_narrow(x) else x for x in inputs(node)]
+    settings = attributes(node)
+    if node.op_type == "ConstantOfShape":
+        settings["value"] = settings["value"].numpy().astype("float32")
+    elif operands == inputs(node):
+        return None  # An attribute names the type.
+    results = as_tuple(op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings))
+    pairs = zip(results, node.outputs, strict=True)
+    return [op.cast_like(new, old) if old.dtype else new for new, old in pairs]
