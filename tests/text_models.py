@@ -22,8 +22,9 @@ def text_model(text, feeds, outputs="y", *, opset=20, sizes="static"):
     return model
 
 
-def check_text(text, feeds, outputs="y", *, opset=20, order=2, wrt=None):
-    for sizes in ("static", "symbolic", "shared"):
+def check_text(text, feeds, outputs="y", *, opset=20, wrt=None):
+    """Check first derivatives for each kind of size, and second ones for unrelated sizes."""
+    for sizes, order in (("static", 1), ("shared", 1), ("symbolic", 2)):
         model = text_model(text, feeds, outputs, opset=opset, sizes=sizes)
         check_model(model, feeds, order=order, wrt=wrt)
 

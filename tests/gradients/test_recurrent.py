@@ -43,7 +43,8 @@ def check(kind, arrays, forms=("static",), order=1, **settings):
 @pytest.mark.parametrize(("kind", "settings"), CELLS)
 def test_usual_cells(kind, settings):
     check(kind, operands(kind), ["static", "symbolic"], order=2, **settings)
-    check(kind, operands(kind, steps=1, batch=16)[:3], opset=11, outputs=1, **settings)
+    check(kind, operands(kind, steps=1, batch=1)[:3], opset=11, outputs=1, **settings)
+    check(kind, operands(kind, batch=16), **settings)
     check(kind, operands(kind), direction="reverse", opset=22, **settings)
 
 
