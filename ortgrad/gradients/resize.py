@@ -127,8 +127,12 @@ def _whole_factor(node: Node, probe: Probe, axis: int) -> int | None:
 
 def _sum_runs(op: Builder, dy: Value, axis: int, length: Size, factor: int) -> Value:
     sizes = op.sizes(dy)
-    runs = op.reshape(dy, [product(sizes[:axis]) * length, factor, product(sizes[axis + 1 :])])
-    return op.reshape(op.ReduceSum(runs, [1]), _with(op, dy, axis, length))
+    count, inner = product(sizes[:axis]) * length, product(sizes[axis + 1 :])
+    if inner == 1:  # ReduceSum is very slow over short rows.
+        sums = op.MatMul(op.reshape(dy, [count, factor]), [[1]] * factor)
+    else:
+        sums = op.ReduceSum(op.reshape(dy, [count, factor, inner]), [1])
+    return op.reshape(sums, _with(op, dy, axis, length))
 
 
 def _sources(op: Builder, probe: Probe, axis: int, **overrides: Any) -> Value:
@@ -145,6 +149,7 @@ def _nearest(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
 
 
 def _dense(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
+    """The matrix's zeros take part, so a non-finite cotangent spoils its whole line."""
     sizes, length = op.sizes(dy), probe.before[axis]
     identity = op.EyeLike(op.full([length, length], 0, FLOAT))
     matrix = op.cast_like(probe(identity, axis), dy)

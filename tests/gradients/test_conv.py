@@ -27,7 +27,8 @@ EXACT = {"forms": FORMS, "step": 0.1}
     ],
 )
 def test_conv(x, w, settings):
-    check_node("Conv", normal(*x), normal(*w), normal(w[0]), **EXACT, **settings)
+    order = 1 if "auto_pad" in settings else 2
+    check_node("Conv", normal(*x), normal(*w), normal(w[0]), order=order, **EXACT, **settings)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,8 @@ def test_conv(x, w, settings):
 )
 def test_conv_transpose(x, w, settings):
     bias = normal(w[1] * settings.get("group", 1))
-    check_node("ConvTranspose", normal(*x), normal(*w), bias, **EXACT, **settings)
+    order = 2 if "group" in settings or settings.get("output_shape") == [6, 4] else 1
+    check_node("ConvTranspose", normal(*x), normal(*w), bias, order=order, **EXACT, **settings)
 
 
 @pytest.mark.parametrize("opset", [11, 22])

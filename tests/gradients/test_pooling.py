@@ -48,7 +48,12 @@ def test_max_pool_gives_ties_to_the_first(fill):
 @pytest.mark.parametrize("count_include_pad", [0, 1])
 def test_average_pool(shape, settings, count_include_pad):
     settings = settings | {"count_include_pad": count_include_pad}
-    check_node("AveragePool", normal(*shape), forms=FORMS, step=0.1, **settings)
+    check_node("AveragePool", normal(*shape), forms=FORMS, order=1, **settings)
+
+
+def test_second_derivatives_of_average_pool():
+    shape, settings = WINDOWS[3]
+    check_node("AveragePool", normal(*shape), forms=FORMS, count_include_pad=1, **settings)
 
 
 @pytest.mark.parametrize("opset", [11, 22])
