@@ -39,6 +39,8 @@ from_dlpack = torch._C._from_dlpack
 copy_all = torch._foreach_copy_
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 real_tensors = unset_fake_temporarily
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 untracked_view = torch.ops.aten._unsafe_view.default
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast
@@ -53,13 +55,21 @@ TOO_MANY_COMPILATIONS = torch._dynamo.exc.FailOnRecompileLimitHit
 TRACING_FAILED = torch._dynamo.exc.TorchRuntimeError
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the pass over its arguments that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often the tensor has been edited in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """How often each tensor has been edited in place."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # Inference tensors keep no count.
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -106,10 +116,8 @@ def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractCo
     return torch._C._SetExcludeDispatchKeyGuard(key, ruled)
 
 
-@functools.cache
-def dynamo_settings() -> Callable[[], Callable[[], None]]:
-    """A function that applies the wrapper's Dynamo settings, and returns one that undoes them."""
-    config: Any = torch._dynamo.config
+def dynamo_settings() -> contextlib.AbstractContextManager[Any]:
+    """The settings that the wrapper captures with."""
     wanted = {
         "allow_rnn": True,
         "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
@@ -117,8 +125,9 @@ def dynamo_settings() -> Callable[[], Callable[[], None]]:
         "recompile_limit": 64,
         "fail_on_recompile_limit_hit": True,  # Or Dynamo turns to eager without a word.
         "suppress_errors": False,
+        "record_runtime_overhead": False,
     }
-    return config._make_closure_patcher(**wanted)
+    return torch._dynamo.config.patch(wanted)
 
 
 def isolation() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ortgrad.graph.operators.flow import scale_where
 from ortgrad.graph.values import DOMAIN, attribute
 
 register_carriers("WithSlopes", (1, 3, 5), DOMAIN)
+register_carriers("ArgExtremum", (), DOMAIN)
 
 
 @register_gradient("WithSlopes", DOMAIN)

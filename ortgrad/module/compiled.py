@@ -2,76 +2,111 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.nodes import user_line
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module.backend import Backend
 from ortgrad.module.fallback import Policy
+from ortgrad.torch_internals import set_eval_frame
+
+_NOT_COMPILED = object()
+_serial = itertools.count()
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
-def _call(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_if_compiled(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    return module(*args, **kwargs) if is_dynamo_compiling() else _NOT_COMPILED
+
+
+def _call(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return module(*args, **kwargs)
 
 
+def _own_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo caches by code object. With its own, a wrapper has its own limit and lifetime."""
+    code = function.__code__.replace(co_name=f"call_{next(_serial)}")
+    return types.FunctionType(code, dict(function.__globals__))
+
+
 class CompiledCall:
-    """Captures whole graphs until it meets a break, which it reports before it allows any."""
+    """Captures whole graphs until it meets a break, which it reports before it allows any.
+
+    Capturing a whole graph fails before any of it has run, so the call can always start again.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.backend = policy, Backend(policy)
-        self._apply_settings = internals.dynamo_settings()
-        self._whole = True
-        self._function = self._compile()
+        self._whole = _own_copy(_call_if_compiled)
+        self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
+        self._in_parts: Callable[..., Any] | None = None
 
-    def _compile(self) -> Callable[..., Any]:
-        # Dynamo caches by code object. With its own, a wrapper has its own limit and lifetime.
-        code = _call.__code__.replace(co_name=f"call_{id(self)}_{self._whole}")
-        function = types.FunctionType(code, _call.__globals__)
-        settings = internals.isolation()
-        return torch.compile(function, backend=self.backend, fullgraph=self._whole, **settings)
-
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        undo_settings = self._apply_settings()
+    def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        # Only look in the cache: entering torch.compile costs as much as a small model does.
+        prior = set_eval_frame(False)
         try:
-            return self._function(module, args, kwargs)
-        except internals.TOO_MANY_COMPILATIONS:
-            reason = "something that it reads changes so often that Dynamo gave up compiling it"
-            problem = UnsupportedError(reason, Source(type(module).__name__))
-            if not self._whole:  # Part of this call has run, so it cannot start again.
-                problem.remedy = "Run with TORCH_LOGS=recompiles to see what changes."
-                raise problem from None
-        except (*internals.GRAPH_BREAKS, internals.TRACING_FAILED) as error:
-            if not self._whole:
-                raise
-            problem = _graph_break(error)
+            result = self._whole(module, args, kwargs)
         finally:
-            undo_settings()
-        return self._recover(problem, module, args, kwargs)
-
-    def _recover(
-        self, problem: UnsupportedError, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Nothing has run yet: capturing a whole graph fails before any of it is executed."""
-        if problem.source and problem.source.operator == type(module).__name__:
-            self.policy.fall_back(problem)
-            return module(*args, **kwargs)
-        if problem.reason.startswith(_MODEL_RAISES):
-            result = module(*args, **kwargs)  # Eager raises the user's own error.
-            self.policy.fall_back(problem)
+            set_eval_frame(prior)
+        if result is not _NOT_COMPILED:
             return result
+        return (self._call_in_parts if self._in_parts else self._call_whole)(module, args, kwargs)
+
+    def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        breaks = False
+        try:
+            with internals.dynamo_settings():
+                result = self._capture(module, args, kwargs)
+            if result is not _NOT_COMPILED:
+                return result
+            problem = _skipped(module)
+        except internals.TOO_MANY_COMPILATIONS:
+            problem = _restless(module)
+        except (*internals.GRAPH_BREAKS, internals.TRACING_FAILED) as error:
+            problem = _graph_break(error)
+            raised = str(error).startswith("Observed exception")
+            breaks = not raised and not isinstance(error, internals.TRACING_FAILED)
+        except RuntimeError as error:
+            if "found no compiled frames" not in str(error):
+                raise
+            problem = _skipped(module)
+        if breaks:
+            self.policy.fall_back(problem)
+            settings = internals.isolation()
+            self._in_parts = torch.compile(_own_copy(_call), backend=self.backend, **settings)
+            return self._call_in_parts(module, args, kwargs)
+        result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
         self.policy.fall_back(problem)
-        self._whole = False
-        self._function = self._compile()
-        return self(module, args, kwargs)
+        return result
+
+    def _call_in_parts(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        assert self._in_parts is not None
+        try:
+            with internals.dynamo_settings():
+                return self._in_parts(module, args, kwargs)
+        except internals.TOO_MANY_COMPILATIONS:
+            raise _restless(module) from None  # Part of the call has run: it cannot start again.
 
 
-_MODEL_RAISES = "capturing it raised an error"
+def _skipped(module: Any) -> UnsupportedError:
+    reason = "Dynamo is disabled, or a dispatch mode is active"
+    return UnsupportedError(reason, Source(type(module).__name__))
+
+
+def _restless(module: Any) -> UnsupportedError:
+    return UnsupportedError(
+        "something that it reads changes so often that Dynamo gave up compiling it",
+        Source(type(module).__name__),
+        "Run with TORCH_LOGS=recompiles to see what.",
+    )
 
 
 def _graph_break(error: Exception) -> UnsupportedError:
@@ -80,6 +115,5 @@ def _graph_break(error: Exception) -> UnsupportedError:
     title = text.partition("\n")[0].rstrip(".")
     context = re.search(r"Developer debug context: (.+)", text)
     detail = f"{title}; {context[1][:120].strip()}" if context else title
-    raises = isinstance(error, internals.TRACING_FAILED) or title.startswith("Observed exception")
-    reason = _MODEL_RAISES if raises else "it breaks the captured graph"
-    return UnsupportedError(f"{reason} ({detail})", Source("the Python code", user_line(frames)))
+    where = Source("the Python code", user_line(frames))
+    return UnsupportedError(f"it breaks the captured graph ({detail})", where)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import OrtgradError
@@ -22,72 +23,87 @@ def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
 def run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not plan.records:
         return plan.forward([inputs[i] for i in plan.feeds])
-    spares = {i: _spare(inputs[i]) for i in plan.unsaved}
-    return ORTFunction.apply(plan, spares, *inputs)
+    spares = [x if type(x) is Parameter else _spare(x) for x in map(inputs.__getitem__, plan.unsaved)]
+    return _apply(plan, (spares, internals.versions(spares)), *inputs)
 
 
-def _spare(x: Tensor) -> tuple[Tensor, Tensor, int]:
-    """Hold an input that only a second derivative would need, and a witness of edits to it.
+def _spare(x: Tensor) -> Tensor:
+    """Hold an input that the usual backward pass does not read, but a second derivative may.
 
-    Saving it would make an edit in place an error, where eager allows it. Holding the tensor itself
-    would make a cycle of references out of `x += module(x)`.
+    Saving it would make an edit in place an error, where eager allows one. Holding the tensor
+    itself would make a cycle of references out of `x += module(x)`.
     """
-    if x.requires_grad and x.is_leaf:
-        return x, x, internals.version(x)
-    witness = x.detach()
-    held = internals.untracked_view(x, x.shape) if x.requires_grad else witness
-    return held, witness, internals.version(x)
+    spare = x.detach()  # It counts edits to `x`, but has no history.
+    if x.requires_grad:
+        spare.connected = internals.untracked_view(x, x.shape)  # type: ignore[attr-defined]
+    return spare
 
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, spares: dict[int, Any], *inputs: Tensor) -> Any:
-        values = plan.forward([inputs[i] for i in plan.feeds])
-        pool = (*inputs, *values)
-        ctx.plan, ctx.spares = plan, spares
-        ctx.save_for_backward(*[pool[i] for i in plan.saved])
+    def forward(ctx: Any, plan: Plan, spares: Any, *inputs: Tensor) -> Any:
+        feeds, count = [inputs[i] for i in plan.feeds], len(plan.differentiable)
+        # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
+        if internals.saved_tensor_hooks():
+            outputs = plan.forward(feeds)
+            outputs, inner, held = outputs[:count], outputs[count:], []
+        else:
+            (outputs, held), inner = plan.forward.run_and_hold(feeds, count), []
+        pool = (*inputs, *outputs)
+        ctx.save_for_backward(*[pool[i] for i in plan.saved], *inner)
+        ctx.state = plan, held, spares
         ctx.set_materialize_grads(False)
         if plan.constant_outputs:
-            ctx.mark_non_differentiable(*[values[i] for i in plan.constant_outputs])
-        return tuple(values[: len(plan.differentiable)])
+            ctx.mark_non_differentiable(*[outputs[i] for i in plan.constant_outputs])
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        plan: Plan = ctx.plan
-        pool = _Pool(zip(plan.saved, ctx.saved_tensors, strict=True))
-        pool.spares = ctx.spares
+        saved = ctx.saved_tensors
+        if ctx.state is None:
+            raise OrtgradError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True "
+                "in the earlier backward pass."
+            )
+        plan, held, spares = ctx.state
         present = tuple([dy is not None for dy in cotangents])
         seeds = [dy for dy in cotangents if dy is not None]
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        gradients: list[Tensor | None] = [None] * (2 + plan.input_count)
         if seeds and torch.is_grad_enabled():  # create_graph=True
             second = plan.second_order[present]
-            inputs = [pool[i] for i in second.feeds] + seeds
+            inputs = _fetch(plan, saved, spares, second.feeds) + seeds
             results = run(plan_for(second.program, inputs), inputs) if second.positions else ()
             for position, gradient in zip(second.positions, results, strict=True):
                 gradients[2 + position] = gradient
         elif seeds:
             backward = plan.backwards[present]
-            values = seeds + backward.session([pool[i] for i in backward.feeds] + seeds)
+            feeds, inner = saved[: len(plan.saved)], held or saved[len(plan.saved) :]
+            if backward.feeds != plan.saved:
+                feeds = _fetch(plan, saved, spares, backward.feeds)
+            if len(backward.inner) < len(inner):
+                inner = [inner[i] for i in backward.inner]
+            if held:
+                values = seeds + backward.session([*feeds, *seeds], inner)
+            else:
+                values = seeds + backward.session([*inner, *feeds, *seeds])
             for position, index in backward.gradients:
                 gradients[2 + position] = values[index]
         if not internals.keeps_graph():
-            ctx.spares = {}
+            ctx.state = None
         return tuple(gradients)
 
 
-class _Pool(dict[int, Tensor]):
-    spares: dict[int, tuple[Tensor, Tensor, int]]
+_apply = internals.direct_apply(ORTFunction)
 
-    def __missing__(self, position: int) -> Tensor:
-        if position not in self.spares:
-            raise OrtgradError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True "
-                "in the earlier backward pass."
-            )
-        held, witness, version = self.spares[position]
-        if internals.version(witness) != version:
+
+def _fetch(plan: Plan, saved: Sequence[Tensor], spares: Any, positions: list[int]) -> list[Tensor]:
+    """The inputs and outputs at these positions, as they were in the forward pass."""
+    found = dict(zip(plan.saved, saved, strict=False))
+    for position, spare, version in zip(plan.unsaved, *spares, strict=True):
+        if position in positions and internals.versions([spare]) != [version]:
             raise OrtgradError(
                 "One of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: an input of shape {list(held.shape)}. Edit a clone instead."
+                f"inplace operation: an input of shape {list(spare.shape)}. Edit a clone instead."
             )
-        return held
+        found[position] = getattr(spare, "connected", spare)
+    return [found[position] for position in positions]

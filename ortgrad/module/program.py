@@ -53,7 +53,8 @@ class Program:
 class Plan:
     """The forward graph for one set of wanted gradients, and the backward graphs that go with it.
 
-    Positions count along the pool: the program's inputs, its outputs, then the other saved values.
+    Positions count along the pool: the program's inputs, then its outputs. The forward graph also
+    returns the inner values that backward reads.
     `backwards` is keyed by which outputs have a cotangent: an unused output costs nothing, and a
     parameter that only it depends on keeps `grad is None`.
     """
@@ -74,8 +75,10 @@ class Plan:
         inputs, outputs = graph.inputs[: len(self._inputs)], graph.outputs[: len(self._outputs)]
         saved = choose_saved(graph, outputs, list(gradients.values()))
         extra = [value for value in saved if value not in outputs]
-        pool = [*inputs, *outputs, *extra]
+        pool = [*inputs, *outputs]
+        self.input_count = len(inputs)
         self._positions = {value.name: i for i, value in enumerate(pool)}
+        self._inner = {value.name: i for i, value in enumerate(extra)}
         self._saved_names = {value.name for value in saved}
         self._full = graph, gradients
         needed = _reads(list(gradients.values()), set(saved))
@@ -134,7 +137,7 @@ class Plan:
 
 
 class Backward:
-    """One backward graph. It takes the pool's values at `feeds`, then the cotangents at `seeds`."""
+    """One backward graph. It takes the inner values at `inner`, the pool at `feeds`, then cotangents."""
 
     def __init__(
         self, plan: Plan, graph: ir.Graph, gradients: dict[int, Value], present: Mask
@@ -148,13 +151,14 @@ class Backward:
         op = Builder(graph)
         outputs = [op.Identity(d) for d in computed]
         used = _reads(outputs, saved)
-        given = sorted(used - set(cotangents), key=lambda value: plan._positions[value.name])
-        self.feeds = [plan._positions[value.name] for value in given]
-        self.seeds = [i for i, has_cotangent in enumerate(present) if has_cotangent]
+        inner = {plan._inner[value.name]: value for value in used if value.name in plan._inner}
+        outer = {plan._positions[v.name]: v for v in used if v.name in plan._positions}
+        self.inner, self.feeds = sorted(inner), sorted(outer)
+        given = [*map(inner.get, self.inner), *map(outer.get, self.feeds)]
         where = {value: i for i, value in enumerate([*cotangents, *computed])}
         self.gradients = [(position, where[d]) for position, d in gradients.items()]
         devices = {d: program.input_devices[position] for position, d in gradients.items()}
-        self.session: Callable[[Any], list[torch.Tensor]] = lambda _: []
+        self.session: Callable[..., list[torch.Tensor]] = lambda *_: []
         if computed:
             backward_graph = walk.extract(graph, [*given, *cotangents], outputs)
             backward_graph.name = "backward"

@@ -9,9 +9,11 @@ import onnx_ir as ir
 import torch
 
 from ortgrad.passes import cpu
+from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
+from ortgrad.runtime.nchwc import block_size
 from ortgrad.runtime.ort import has_kernel
 from ortgrad.runtime.session import Session
 
@@ -20,7 +22,7 @@ def open_session(
     graph: ir.Graph, device: torch.device, output_devices: Sequence[torch.device]
 ) -> Session:
     simplify(graph)
-    lower(graph, cpu.RULES if device.type == "cpu" else {})
+    lower(graph, {**cpu.RULES, **conv_rules(block_size())} if device.type == "cpu" else {})
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
     return Session(graph, device, output_devices)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
@@ -53,6 +54,8 @@ class ORTModule(nn.Module):
         self.__dict__.update(module=module, _compiled=CompiledCall(Policy(fallback)))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # An outer wrapper is capturing this one.
+            return self.module(*args, **kwargs)
         return self._compiled(self.module, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -32,20 +32,39 @@ class Session:
         self._sources = {str(node.name): source(node) for node in graph.all_nodes()}
         self._threads = torch.get_num_threads()
         self._vector, self._options = native().OrtValueVector, ort().RunOptions()
+        self._flagged, self._on_cpu = _takes_bool_flag(), device.type == "cpu"
         self._by_stream: dict[int, Any] = {}
         self._open(self._stream())
 
-    def __call__(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
+        """Run on `held`, values that an earlier run kept in ONNX Runtime, and then `tensors`."""
+        fetches = self.run(tensors, held)
+        results = fetches.to_dlpacks(from_dlpack)
+        for position in self._flags:
+            results[position] = results[position].view(torch.bool)
+        return results
+
+    def run_and_hold(self, tensors: Iterable[torch.Tensor], count: int) -> tuple[list[Any], Any]:
+        """The first `count` outputs as tensors. The rest are spared the trip to PyTorch."""
+        fetches = self.run(tensors)
+        results = [from_dlpack(fetches.dlpack_at(position)) for position in range(count)]
+        for position in self._flags:
+            if position < count:
+                results[position] = results[position].view(torch.bool)
+        return results, [fetches[position] for position in range(count, len(self._outputs))]
+
+    def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
         feeds, fetches = self._vector(), self._vector()
-        if _takes_bool_flag():
+        push = feeds.push_back
+        for value in held:
+            push(value)
+        if self._flagged:
             for tensor in tensors:
                 flag = tensor.dtype == torch.bool
-                plain = tensor.view(torch.uint8) if flag else tensor
-                feeds.push_back(to_dlpack(plain.contiguous()), flag)
+                push(to_dlpack((tensor.view(torch.uint8) if flag else tensor).contiguous()), flag)
         else:
-            push = feeds.push_back
             for tensor in tensors:
-                push(to_dlpack(tensor.contiguous()))
+                push(to_dlpack(tensor if tensor.is_contiguous() else tensor.contiguous()))
         stream = self._stream()
         session = self._by_stream.get(stream) or self._open(stream)
         try:
@@ -53,24 +72,19 @@ class Session:
                 self._options, self._inputs, feeds, self._outputs, fetches, self._devices
             )
         except Exception as error:
-            where = self._blame(error)
-            raise RunError(
-                f"ONNX Runtime failed{f' in {where}' if where else ''}: {error}"
-            ) from None
-        results = fetches.to_dlpacks(from_dlpack)
-        for position in self._flags:
-            results[position] = results[position].view(torch.bool)
-        return results
+            where = f" in {culprit}" if (culprit := self._blame(error)) else ""
+            raise RunError(f"ONNX Runtime failed{where}: {error}") from None
+        return fetches
 
     def _stream(self) -> int:
-        if self.device.type == "cpu":
+        if self._on_cpu:
             return 0
         # ONNX Runtime ignores 0, PyTorch's default stream. CUDA knows that stream as 1 too.
         return torch.cuda.current_stream(self.device).cuda_stream or 1
 
     def _open(self, stream: int) -> Any:
         name = provider(self.device)
-        settings = {} if self.device.type == "cpu" else _cuda_settings(self.device, stream)
+        settings = {} if self._on_cpu else _cuda_settings(self.device, stream)
         options = _session_options(self._threads)
         try:
             session = ort().InferenceSession(

@@ -19,8 +19,7 @@ _OUT_OF_RANGE = 2**62
 
 def unsigned(op: Translator, indices: Value) -> Value:
     """ONNX counts a negative index from the end. Where PyTorch refuses one, so must the run."""
-    indices = op.cast(indices, DataType.INT64)
-    return op.Where(op.Less(indices, 0), _OUT_OF_RANGE, indices)
+    return op.Mod(op.cast(indices, DataType.INT64), _OUT_OF_RANGE)
 
 
 def _vector(op: Translator, x: Value) -> Value:
