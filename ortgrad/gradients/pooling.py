@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import AttrInt64, DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.gradients.conv import input_gradient
@@ -15,20 +15,32 @@ from ortgrad.graph.operators.extrema import arg_extremum
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import attribute, attributes, dtype, inputs, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, rank
 from ortgrad.graph.windows import Window, window_of
 
 
 @register_gradient("MaxPool", since=8)
 def max_pool(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
-    x, count = inputs(node)[0], op.numel(dy)
-    indices = op.reshape(optional_output(node, 1), [count])
-    total = op.value([op.numel(x)], DataType.INT64)
-    flat = spread(op, op.reshape(dy, [count]), indices, total, axis=0)
+    x = inputs(node)[0]
+    flat = _to_winners(op, dy, optional_output(node, 1), x)
     if not attribute(node, "storage_order", 0):
         return op.reshape_like(flat, x)
     sizes, perm = op.sizes(x), [0, 1, *range(rank(x) - 1, 1, -1)]
     return op.Transpose(op.reshape(flat, [sizes[axis] for axis in perm]), perm=perm)
+
+
+@register_gradient("WindowMax", DOMAIN)
+def window_max(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
+    """Pooling is much quicker without indices, so only a gradient asks for them."""
+    x, indices = inputs(node)[0], optional_output(node, 1)
+    node.attributes["indices"] = AttrInt64("indices", 1)
+    indices.dtype, indices.shape = DataType.INT64, node.outputs[0].shape
+    return op.reshape_like(_to_winners(op, dy, indices, x), x)
+
+
+def _to_winners(op: Builder, dy: Value, indices: Value, x: Value) -> Value:
+    count, total = op.numel(dy), op.value([op.numel(x)], DataType.INT64)
+    return spread(op, op.reshape(dy, [count]), op.reshape(indices, [count]), total, axis=0)
 
 
 @register_gradient("GlobalMaxPool")

@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from onnx_ir import DataType, Value
+from torch import Tensor
+from torch.nn import functional
 
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.random import drop
-from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
 
 adopt(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.matmul)
+
+_KEY_PADDING = 1
 
 
 @translation(aten.linear.default)
@@ -38,6 +43,14 @@ def baddbmm(op: Translator, bias: Value, a: Value, b: Value, beta: Any, alpha: A
     # With beta 0, PyTorch ignores even a NaN in the bias, which is often uninitialised.
     offset = keep_where(op, bias, op.const(False)) if beta == 0 else op.Mul(bias, beta)
     return op.Add(op.Mul(op.MatMul(a, b), alpha), offset)
+
+
+@decomposition(aten.bilinear.default)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs, left, right = weight.shape
+    partial = functional.linear(b, weight.reshape(outputs * left, right))
+    y = (partial.reshape(*b.shape[:-1], outputs, left) * a.unsqueeze(-2)).sum(-1)
+    return y if bias is None else y + bias
 
 
 @translation(aten.scaled_dot_product_attention.default)
@@ -94,3 +107,54 @@ def _repeat_heads(op: Translator, x: Value, query: Value) -> Value:
     wanted = op.size(query, -3)
     grouped = op.Expand(op.Unsqueeze(x, [-3]), [*batch, heads, wanted // heads, length, width])
     return op.reshape(grouped, [*batch, wanted, length, width])
+
+
+@decomposition(aten._native_multi_head_attention.default)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`nn.MultiheadAttention` without gradients. Any mask entry but zero hides its position."""
+    q, k, v = (
+        functional.linear(*operands).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    scores = (q / math.sqrt(width // heads)) @ k.transpose(2, 3)
+    if mask is not None:
+        by_key = mask_type == _KEY_PADDING and mask.dim() == 2
+        scores = scores.masked_fill((mask[:, None, None] if by_key else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    y = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, (weights.mean(1) if average else weights) if need_weights else None
+
+
+@decomposition(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **settings: Any) -> Tensor:
+    """`nn.TransformerEncoderLayer` without gradients."""
+    projections, (gelu, norm_first, eps), weights = rest[:4], rest[4:7], rest[7:15]
+    settings.update(zip(("mask", "mask_type"), rest[15:], strict=False), need_weights=False)
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, width, heads, *projections, **settings)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = functional.linear(x, *weights[4:6])
+        return functional.linear(functional.gelu(hidden) if gelu else hidden.relu(), *weights[6:])
+
+    for block, (scale, shift) in ((attend, weights[:2]), (feed_forward, weights[2:4])):
+        if norm_first:
+            x = x + block(torch.layer_norm(x, [width], scale, shift, eps))
+        else:
+            x = torch.layer_norm(x + block(x), [width], scale, shift, eps)
+    return x

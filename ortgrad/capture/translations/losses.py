@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, with_slopes
+from ortgrad.graph.operators.extrema import extremum
+from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
 from ortgrad.graph.values import rank
+from ortgrad.graph.windows import shaped
 
 NONE, MEAN, SUM = range(3)
 
@@ -91,3 +94,65 @@ def binary_cross_entropy(
         return loss
     total = op.ReduceSum(loss, keepdims=0)
     return op.Div(total, op.numel(loss)) if reduction == MEAN else total
+
+
+@decomposition(aten.soft_margin_loss.default)
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    return reduced(-aten.log_sigmoid(x * target), reduction).to(x.dtype)
+
+
+def _hinge(x: Tensor) -> Tensor:
+    return torch.where(x > 0, x, 0)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(1, -1)
+
+
+@decomposition(aten.multi_margin_loss.default)
+def multi_margin_loss(
+    x: Tensor,
+    target: Tensor,
+    p: float = 1,
+    margin: float = 1,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+) -> Tensor:
+    scores, classes = _rows(x), target.reshape(-1, 1)
+    others = torch.arange(scores.shape[1], device=x.device) != classes
+    terms = _hinge(torch.where(others, margin - scores.gather(1, classes) + scores, 0))
+    loss = (terms if p == 1 else terms * terms).mean(1)
+    loss = loss if weight is None else loss * weight.detach()[classes[:, 0]]
+    return reduced(loss if target.dim() else loss[0], reduction)
+
+
+@decomposition(aten.multilabel_margin_loss_forward.default)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """A row of `target` lists classes, up to its first -1."""
+    scores, classes = _rows(x), _rows(target)
+    listed = (classes == -1).cumsum(1) == 0
+    classes = classes.masked_fill(~listed, 0)
+    is_target = torch.zeros_like(classes).scatter_add(1, classes, listed.long()) > 0
+    margins = 1 - scores.gather(1, classes)[:, :, None] + scores[:, None]
+    terms = _hinge(torch.where(listed[:, :, None] & ~is_target[:, None], margins, 0))
+    loss = terms.sum((1, 2)) / scores.shape[1]
+    flags = is_target.reshape(target.shape).to(x.dtype)
+    return reduced(loss if x.dim() == 2 else loss[0], reduction), flags
+
+
+@translation(aten._pdist_forward.default)
+def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
+    """Unlike a norm, it gives each of several largest differences the whole gradient."""
+    (x,), numbers = op.promote(x), op.arange(op.size(x, 0))
+    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(numbers, [1]), numbers)), [2, *op.result_sizes])
+    sizes = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
+    if p == 2:
+        return op.ReduceL2(sizes, [1], keepdims=0)
+    if p in (0, 1):
+        return op.ReduceSum(sizes if p else op.Sign(sizes), [1], keepdims=0)
+    if math.isinf(p):
+        y = extremum(op, sizes, kind="Max", axes=[1])
+        ties = op.ReduceSum(keep_where(op, sizes, op.Equal(sizes, y)), [1])
+        return op.Squeeze(surrogate(op, y, ties), [1])
+    total = op.ReduceSum(op.Pow(op.Where(op.Equal(sizes, 0), 0, sizes), p), [1], keepdims=0)
+    return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / p)

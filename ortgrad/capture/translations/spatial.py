@@ -1,25 +1,33 @@
-"""Convolutions and pools."""
+"""Convolutions, and the operators that only move an image's elements."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from onnx_ir import Value
+from torch import Tensor
 
-from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.indexing import index_add
+from ortgrad.graph.sizes import Size, maximum
 from ortgrad.graph.values import rank
+from ortgrad.graph.windows import Window, frame, shaped
+from ortgrad.torch_internals import decomposition_table
+
+for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):
+    decomposition(_func.default)(decomposition_table[_func.default])
 
 
-def per_axis(values: list[int], count: int) -> list[int]:
+def per_axis(values: list[Any], count: int) -> list[Any]:
     if not all(isinstance(value, int) for value in values):
         raise UnsupportedError("its window changes with the size of its input")
     return values * count if len(values) == 1 else values
 
 
-@translation(aten.convolution.default)
+@translation(aten.convolution.default, aten._convolution.default)
 def convolution(
     op: Translator,
     x: Value,
@@ -31,65 +39,79 @@ def convolution(
     transposed: bool,
     output_padding: list[int],
     groups: int,
+    *_: bool,
 ) -> Value:
     count = rank(x) - 2
-    settings = {
-        "strides": per_axis(stride, count),
-        "pads": per_axis(padding, count) * 2,
-        "dilations": per_axis(dilation, count),
-        "group": groups,
-    }
-    if transposed:
-        extra = per_axis(output_padding, count)
-        return op.ConvTranspose(x, weight, bias, output_padding=extra, **settings)
-    return op.Conv(x, weight, bias, **settings)
+    stride, padding = per_axis(stride, count), per_axis(padding, count)
+    settings = {"strides": stride, "dilations": per_axis(dilation, count), "group": groups}
+    if not transposed:
+        return op.Conv(x, weight, bias, pads=padding * 2, **settings)
+    extra = per_axis(output_padding, count)
+    if all(more < step for more, step in zip(extra, stride, strict=True)):
+        return op.ConvTranspose(x, weight, bias, pads=padding * 2, output_padding=extra, **settings)
+    # PyTorch allows as much output padding as dilation. ONNX does not.
+    y = frame(op, op.ConvTranspose(x, weight, **settings), padding, op.result_sizes[2:])
+    return y if bias is None else op.Add(y, op.Unsqueeze(bias, list(range(1, count + 1))))
 
 
-def _pool(
-    count: int, function: Callable[..., Value], op: Translator, x: Value, *args: Any
-) -> Value:
-    """Apply a pool over `count` axes, to an input that may have no batch axis."""
-    batched = x if rank(x) == count + 2 else op.Unsqueeze(x, [0])
-    kernel, stride, padding, *rest = args
-    settings = {
-        "kernel_shape": per_axis(kernel, count),
-        "strides": per_axis(stride or kernel, count),
-        "pads": per_axis(padding, count) * 2,
-    }
-    y = function(op, batched, settings, *rest)
-    return y if batched is x else op.Squeeze(y, [0])
+@decomposition(aten.conv_tbc.default)
+def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    y = torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return y.permute(2, 0, 1).contiguous()
 
 
-def _max_pool(op: Translator, x: Value, window: Any, dilation: list[int], ceil: bool) -> Value:
-    return op.MaxPool(x, dilations=per_axis(dilation, rank(x) - 2), ceil_mode=ceil, **window)
-
-
-def _average_pool(
-    op: Translator, x: Value, window: Any, ceil: bool, with_pads: bool, divisor: Any = None
-) -> Value:
-    if divisor is not None:
-        raise UnsupportedError("divisor_override has no translation")
-    return op.AveragePool(x, ceil_mode=ceil, count_include_pad=with_pads, **window)
+def _pad(mode: str, op: Translator, x: Value, pads: list[Size]) -> Value:
+    """A negative pad crops last in PyTorch, and first in ONNX."""
+    before, after = pads[-2::-2], pads[::-2]
+    axes = list(range(rank(x) - len(before), rank(x)))
+    y = op.Pad(x, [maximum(pad, 0) for pad in (*before, *after)], None, axes, mode=mode)
+    if all(isinstance(pad, int) and pad >= 0 for pad in pads):
+        return y
+    return frame(op, y, [maximum(-pad, 0) for pad in before], op.result_sizes[axes[0] :])
 
 
 for _count in (1, 2, 3):
-    translation(getattr(aten, f"max_pool{_count}d"))(functools.partial(_pool, _count, _max_pool))
-    translation(getattr(aten, f"avg_pool{_count}d"))(
-        functools.partial(_pool, _count, _average_pool)
-    )
+    for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
+        translation(getattr(aten, f"{_name}_pad{_count}d"))(functools.partial(_pad, _mode))
 
 
-@translation(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def adaptive_average_pool(op: Translator, x: Value, sizes: list[Any]) -> Value:
-    """Each axis in turn is a product with the matrix that averages its windows."""
-    for axis, size in enumerate(sizes, rank(x) - len(sizes)):
-        length = op.size(x, axis)
-        places = op.Unsqueeze(op.arange(length), [1])
-        starts = op.Div(op.Mul(op.arange(size), length), size)
-        ends = op.Div(op.Add(op.Mul(op.arange(size), length), length + size - 1), size)
-        inside = op.And(op.GreaterOrEqual(places, starts), op.Less(places, ends))
-        matrix = op.Div(op.cast_like(inside, x), op.cast_like(op.Sub(ends, starts), x))
-        perm = list(range(rank(x)))
-        perm[axis], perm[-1] = perm[-1], perm[axis]
-        x = op.Transpose(op.MatMul(op.Transpose(x, perm=perm), matrix), perm=perm)
+@decomposition(aten._pad_circular.default)
+def circular_pad(x: Tensor, pads: list[int]) -> Any:
+    """PyTorch's own composition, which serves for cropping, edits slices in place: far slower."""
+    if any(pad < 0 for pad in pads) or x.dim() - len(pads) // 2 not in (1, 2):
+        return NotImplemented
+    for i, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
+        axis, size = -1 - i, x.shape[-1 - i]
+        x = torch.cat([x.narrow(axis, size - before, before), x, x.narrow(axis, 0, after)], axis)
     return x
+
+
+def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Value, list[Size]]:
+    """Where each block has each tap, [*taps, *blocks], in the flat padded image; and its sizes."""
+    kernel, dilation, padding, stride = (per_axis(values, 2) for values in settings)
+    window = Window(kernel, stride, dilation, [0] * 4)
+    padded = [size + 2 * pad for size, pad in zip(image, padding, strict=True)]
+    rows, columns = (
+        op.Transpose(window.positions(op, axis, (padded[axis] - extent) // stride[axis] + 1))
+        for axis, extent in enumerate(window.covered([1, 1]))
+    )
+    rows, columns = op.Unsqueeze(rows, [1, 3]), op.Unsqueeze(columns, [0, 2])
+    return op.Add(op.Mul(rows, padded[1]), columns), padded
+
+
+@translation(aten.im2col.default)
+def unfold(op: Translator, x: Value, *settings: list[int]) -> Value:
+    *planes, height, width = op.sizes(x)
+    places, padded = _blocks(op, [height, width], *settings)
+    x = frame(op, x, [-pad for pad in per_axis(settings[2], 2)], padded)
+    taken = op.Gather(op.reshape(x, [*planes, padded[0] * padded[1]]), places, axis=len(planes))
+    return op.reshape(taken, op.result_sizes)
+
+
+@translation(aten.col2im.default)
+def fold(op: Translator, x: Value, image: list[Size], *settings: list[int]) -> Value:
+    *planes, height, width = op.result_sizes
+    places, padded = _blocks(op, [height, width], *settings)
+    sizes = [*planes, padded[0] * padded[1]]
+    sums = shaped(index_add(op, *op.promote(x), places, sizes, len(planes)), sizes)
+    return frame(op, op.reshape(sums, planes + padded), per_axis(settings[2], 2), [height, width])

@@ -1,0 +1,170 @@
+"""Pools."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translations.indexing import unsigned
+from ortgrad.capture.translations.resampling import blend
+from ortgrad.capture.translations.spatial import per_axis
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.functions import as_tuple
+from ortgrad.graph.operators.pools import largest, window_max, winners
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import rank
+from ortgrad.graph.windows import Window, frame, shaped
+
+
+def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
+    """`ceil_mode` is more padding at the end, short of a window that starts past the input."""
+    settings = (per_axis(values, count) for values in (kernel, stride or kernel, dilation))
+    kernel, stride, dilation = settings
+    before = per_axis(padding, count)
+    axes = zip(before, stride, kernel, dilation, strict=True)
+    after = [min(pad + step - 1, (k - 1) * gap) if ceil else pad for pad, step, k, gap in axes]
+    return Window(kernel, stride, dilation, before + after)
+
+
+def _batched(op: Translator, x: Value, count: int) -> Value:
+    return op.promote(x if rank(x) == count + 2 else op.Unsqueeze(x, [0]))[0]
+
+
+def _result(op: Translator, y: Value) -> Value:
+    sizes = op.result_sizes
+    return op.reshape(shaped(y, [1] * (rank(y) - len(sizes)) + sizes), sizes)
+
+
+def _maxima(op: Translator, x: Value, y: Value, *places: Value) -> list[Value]:
+    """PyTorch counts indices within each image."""
+    pixels = product(op.sizes(x)[2:])
+    return [_result(op, y), *(op.Mod(_result(op, flat), pixels) for flat in places)]
+
+
+def _slide(op: Translator, x: Value, window: Window) -> list[Value]:
+    indices = len(op.results) - 1
+    results = window_max(op, x, kernel=window.kernel, indices=indices, **window.settings())
+    return _maxima(op, x, *as_tuple(results))
+
+
+def max_pool(count: int, op: Translator, x: Value, *settings: Any) -> list[Value]:
+    window = _window(count, *settings)
+    axes = zip(op.arguments[0].shape[-count:], window.dilations, window.before, strict=True)
+    if any(pad != 0 and gap > 1 and size < gap for size, gap, pad in axes):
+        raise UnsupportedError("its dilation lets a window miss the input altogether")
+    return _slide(op, _batched(op, x, count), window)
+
+
+def average_pool(
+    count: int,
+    op: Translator,
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil: bool,
+    with_pads: bool,
+    divisor: Size | None = None,
+) -> Value:
+    x, window = _batched(op, x, count), _window(count, kernel, stride, padding, [1], ceil)
+    pads, before = window.pads, window.before
+    if divisor is None and with_pads and window.after != before:
+        # The padding counts, but not what overhangs it.
+        padded = [size + 2 * pad for size, pad in zip(op.sizes(x)[2:], before, strict=True)]
+        x, with_pads = frame(op, x, [-pad for pad in before], padded), False
+        pads = [pad - own for pad, own in zip(pads, before * 2, strict=True)]
+    y = op.AveragePool(
+        x,
+        kernel_shape=window.kernel,
+        strides=window.strides,
+        pads=pads,
+        count_include_pad=with_pads or divisor is not None,
+    )
+    y = _result(op, y)
+    return y if divisor is None else op.Div(op.Mul(y, math.prod(window.kernel)), divisor)
+
+
+def _tiles(op: Translator, x: Value, count: int) -> Window | None:
+    """The window of an adaptive pool that cuts its input evenly."""
+    pairs: list[Any] = list(zip(op.sizes(x)[2:], op.result_sizes[-count:], strict=True))
+    if not all(isinstance(a, int) and isinstance(b, int) and b and a % b == 0 for a, b in pairs):
+        return None
+    kernel = [a // b for a, b in pairs]
+    return Window(kernel, kernel, [1] * count, [0] * 2 * count)
+
+
+def _adaptive(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
+    """The positions from each window's start on, [count, taps], and its end, [count, 1]."""
+    scaled = op.Unsqueeze(op.Mul(op.arange(count), length), [1])
+    ends = op.Div(op.Add(scaled, length + count - 1), count)
+    return op.Add(op.Div(scaled, count), op.arange((length + 2 * count - 2) // count)), ends
+
+
+@translation(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
+    x = _batched(op, x, len(sizes))
+    if x.dtype == DataType.FLOAT and (window := _tiles(op, x, len(sizes))):
+        if set(window.kernel) != {1}:
+            x = op.AveragePool(x, kernel_shape=window.kernel, strides=window.strides)
+        return _result(op, x)
+    for axis, count in enumerate(sizes, 2):
+        taps, ends = _adaptive(op, op.size(x, axis), count)
+        inside = op.Less(taps, ends)
+        shares = op.cast_like(inside, x)
+        x = blend(op, x, axis, taps, op.Div(shares, op.ReduceSum(shares, [1])), inside)
+    return _result(op, x)
+
+
+@translation(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(op: Translator, x: Value, sizes: list[Size]) -> list[Value]:
+    x = _batched(op, x, len(sizes))
+    if window := _tiles(op, x, len(sizes)):
+        return _slide(op, x, window)
+    windows = [_adaptive(op, *pair) for pair in zip(op.sizes(x)[2:], sizes, strict=True)]
+    return _maxima(op, x, *largest(op, x, [op.Min(taps, op.Sub(end, 1)) for taps, end in windows]))
+
+
+@translation(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(
+    op: Translator, x: Value, kernel: list[Size], counts: list[Size], samples: Value
+) -> list[Value]:
+    """Each image has windows of its own, at intervals that its samples decide."""
+    x, axes = _batched(op, x, len(kernel)), range(len(kernel))
+    batch, channels, *image = op.sizes(x)
+    samples = op.Slice(op.cast_like(samples, x), [0], [batch])
+    samples = op.reshape(samples, [batch * channels, len(kernel)])
+    corners = op.Mul(op.arange(batch * channels), product(image))
+    offsets = op.const(0, DataType.INT64)
+    for axis, size, k, count in zip(axes, image, kernel, counts, strict=True):
+        sample = op.Gather(samples, [1 - axis if len(kernel) == 2 else axis], axis=1)
+        rate = op.Div(op.cast_like(size - k, x), op.Max(op.cast_like(count - 1, x), 1))
+        steps, stride = op.arange(count), product(image[axis + 1 :])
+        starts = op.Floor(op.Mul(op.Add(op.cast_like(steps, x), sample), rate))
+        starts = op.cast(op.Sub(starts, op.Floor(op.Mul(sample, rate))), DataType.INT64)
+        starts = op.Where(op.Less(steps, count - 1), starts, size - k)
+        starts = op.reshape(starts, [batch * channels, *[1] * axis, count])
+        corners = op.Add(op.Unsqueeze(corners, [-1]), op.Mul(starts, stride))
+        offsets = op.Add(op.Unsqueeze(offsets, [-1]), op.Mul(op.arange(k), stride))
+    flat = op.reshape(x, [op.numel(x)])
+    corners = op.reshape(corners, [batch, channels, *counts, 1])
+    places = winners(op, flat, op.Add(corners, op.reshape(offsets, [product(kernel)])), rank(x))
+    return _maxima(op, x, op.Gather(flat, places), places)
+
+
+@translation(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(op: Translator, x: Value, indices: Value, image: list[Size], *_: Any) -> Value:
+    sizes = op.sizes(x)
+    planes, count = product(sizes[: -len(image)]), product(sizes[-len(image) :])
+    rows = (op.reshape(value, [planes, count]) for value in (unsigned(op, indices), x))
+    zeros = op.full([planes, product(image)], 0, op.result_dtype)
+    return op.reshape(op.ScatterElements(zeros, *rows, axis=1), op.result_sizes)
+
+
+for _count in (1, 2, 3):
+    for _name in (f"max_pool{_count}d", f"max_pool{_count}d_with_indices"):
+        translation(getattr(aten, _name))(functools.partial(max_pool, _count))
+    translation(getattr(aten, f"avg_pool{_count}d"))(functools.partial(average_pool, _count))

@@ -1,0 +1,126 @@
+"""LSTM, GRU and RNN, as a node for each layer. The cells are PyTorch's own compositions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translations.random import drop
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand
+from ortgrad.graph.loops import scan
+from ortgrad.graph.operators.recurrent import split_gates
+from ortgrad.graph.values import INT64_MAX
+from ortgrad.graph.windows import shaped
+
+# Where PyTorch keeps each of ONNX's gates.
+_GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
+
+
+def recurrent(
+    kind: str,
+    op: Translator,
+    x: Value,
+    initial: Value | list[Value],
+    parameters: list[Value],
+    biased: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Value]:
+    x, *parameters = op.promote(x, *parameters)
+    states = op.promote(*(initial if isinstance(initial, list) else [initial]))
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    groups = [parameters[i : i + each] for i in range(0, len(parameters), each)]
+    run = _projected_layer if each > 2 + 2 * biased else functools.partial(_layer, kind)
+    order = [1, 0, 2] if batch_first else [0, 1, 2]
+    x, finals = op.Transpose(x, perm=order), []
+    for start in range(0, len(groups), directions):
+        if start and train and dropout:
+            x = drop(op, x, dropout, tuple(op.result.shape[axis] for axis in order))
+        own = [op.Slice(state, [start], [start + directions], [0]) for state in states]
+        own = [shaped(state, [directions, *op.sizes(x)[1:2], op.size(state, 2)]) for state in own]
+        x, *last = run(op, x, own, groups[start : start + directions])
+        finals.append(last)
+    ends = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
+    return [op.Transpose(x, perm=order), *ends]
+
+
+def _layer(
+    kind: str, op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
+) -> list[Value]:
+    op_type, _, activation = kind.partition(" ")
+    (steps, batch, _), width, count = op.sizes(x), op.size(groups[0][1], 1), len(groups)
+
+    def stacked(*positions: int) -> Value:
+        gates = _GATES[op_type]
+        tensors = [group[position] for group in groups for position in positions]
+        parts = [op.Split(t, [width] * len(gates), _outputs=len(gates)) for t in tensors]
+        pieces = tensors if len(gates) == 1 else [part[i] for part in parts for i in gates]
+        sizes = [count, len(positions) * len(gates) * width, *op.sizes(tensors[0])[1:]]
+        return op.reshape(op.Concat(*pieces, axis=0), sizes)
+
+    settings: dict[str, Any] = {"activations": [activation] * count} if activation else {}
+    results = op.emit(
+        op_type,
+        *(x, stacked(0), stacked(1), stacked(2, 3) if len(groups[0]) > 2 else None, None, *states),
+        hidden_size=width,
+        direction="bidirectional" if count == 2 else "forward",
+        linear_before_reset=1 if op_type == "GRU" else None,
+        _outputs=1 + len(states),
+        **settings,
+    )
+    if x.dtype == DataType.DOUBLE:  # The kernels load in float64, and then refuse to run.
+        results = expand(op, results[0].producer()) or results
+    y, *finals = results
+    y = op.Transpose(shaped(y, [steps, count, batch, width]), perm=[0, 2, 1, 3])
+    finals = [shaped(state, [count, batch, width]) for state in finals]
+    return [op.reshape(y, [steps, batch, count * width]), *finals]
+
+
+def _projected_layer(
+    op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
+) -> list[Value]:
+    """ONNX's LSTM has no projection."""
+    results = []
+    for direction, (w, r, *biases, projection) in enumerate(groups):
+        shares = functools.reduce(op.Add, biases, op.MatMul(x, op.Transpose(w)))
+        first = [op.Gather(state, direction) for state in states]
+        step = functools.partial(_projected_step, r, projection)
+        *last, y = scan(op, first, [_reversed(op, shares) if direction else shares], step)
+        results.append(
+            [_reversed(op, y) if direction else y, *(op.Unsqueeze(s, [0]) for s in last)]
+        )
+    parts = zip((2, 0, 0), zip(*results, strict=True), strict=True)
+    return [op.Concat(*values, axis=axis) for axis, values in parts]
+
+
+def _projected_step(
+    r: Value, projection: Value, op: Builder, h: Value, c: Value, x: Value
+) -> Sequence[Value]:
+    i, f, g, o = split_gates(op, op.Gemm(h, r, x, transB=1), 4)
+    c = op.like(op.Add(op.Mul(op.Sigmoid(f), c), op.Mul(op.Sigmoid(i), op.Tanh(g))), c)
+    h = op.like(op.Gemm(op.Mul(op.Sigmoid(o), op.Tanh(c)), projection, transB=1), h)
+    return h, c, h
+
+
+def _reversed(op: Translator, x: Value) -> Value:
+    return op.like(op.Slice(x, [-1], [-INT64_MAX], [0], [-1]), x)
+
+
+_KINDS = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN Tanh", aten.rnn_relu: "RNN Relu"}
+for _packet, _kind in _KINDS.items():
+    translation(_packet.input)(functools.partial(recurrent, _kind))
+
+
+@decomposition(*(packet.data for packet in _KINDS))
+def packed(*_: Any) -> Any:
+    raise UnsupportedError("the steps of a packed sequence depend on the data")

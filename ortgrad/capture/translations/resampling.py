@@ -1,0 +1,197 @@
+"""`interpolate` and `grid_sample`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.sizes import Size, dim_of, maximum
+from ortgrad.graph.taps import cubic_taps, linear_taps
+from ortgrad.graph.values import is_float, rank
+from ortgrad.graph.windows import frame, shaped
+
+Scale = float | None
+
+
+def blend(
+    op: Translator, x: Value, axis: int, taps: Value, weights: Value, inside: Value | None = None
+) -> Value:
+    """Weighted sums along an axis, all given as [count, taps]. Taps not `inside` read nothing."""
+    sizes = op.sizes(x)
+    if inside is not None:  # A weight of zero would still spread a NaN.
+        x = frame(op, x, [0] * len(sizes[axis:]), [sizes[axis] + 1, *sizes[axis + 1 :]])
+        taps = op.Where(inside, taps, sizes[axis])
+    count, width = op.sizes(taps)
+    weights = op.reshape(op.Transpose(weights), [width, count, *[1] * (rank(x) - axis - 1)])
+    terms = op.Mul(op.Gather(x, op.Transpose(taps), axis=axis), weights)
+    return shaped(
+        op.ReduceSum(terms, [axis], keepdims=0), [*sizes[:axis], count, *sizes[axis + 1 :]]
+    )
+
+
+def _scales(op: Translator, given: tuple[Any, ...]) -> list[Scale]:
+    """The `vec` overloads take a list or nothing, and the others an argument for each axis."""
+    scales = given[0] if isinstance(given[0], list) else list(given)
+    return scales if any(scales) else [None] * (len(op.result.shape) - 2)
+
+
+def _step(op: Translator, old: Size, new: Size, scale: Scale, corners: bool, dtype: Any) -> Value:
+    """The distance between outputs, in inputs, rounded as PyTorch rounds it."""
+    if corners:
+        step = op.Div(op.value(old - 1, dtype), op.value(maximum(new - 1, 1), dtype))
+        return op.Mul(step, op.Min(op.value(new - 1, dtype), 1))
+    if scale:
+        return op.const(1 / scale, dtype)
+    return op.Div(op.value(old, dtype), op.value(new, dtype))
+
+
+def _whole_factor(old: Size, new: Size, scale: Scale) -> float | None:
+    if scale is None and isinstance(old, int) and isinstance(new, int):
+        scale = new / old
+    return scale if scale and float(scale).is_integer() else None
+
+
+def nearest(offset: float, op: Translator, x: Value, size: Any, *given: Any) -> Value:
+    """Resize divides where PyTorch multiplies, so they may round to different neighbours."""
+    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+    factors: list[Any] = [_whole_factor(*axis) for axis in axes]
+    if x.dtype == DataType.FLOAT and all(f and float(np.float32(1 / f)) >= 1 / f for f in factors):
+        scales = op.const([1, 1, *factors], DataType.FLOAT)
+        mode = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op.Resize(x, None, scales, **mode)
+    for axis, (old, new, scale) in enumerate(axes, 2):
+        step = _step(op, old, new, scale, False, DataType.FLOAT)
+        points = op.Mul(op.Add(op.cast(op.arange(new), DataType.FLOAT), offset), step)
+        x = op.Gather(x, op.Min(op.cast(points, DataType.INT64), old - 1), axis=axis)
+    return x
+
+
+def _floats(op: Translator, x: Value) -> Value:
+    if not is_float(x):
+        raise UnsupportedError("PyTorch interpolates integers in fixed point")
+    return op.promote(x)[0]
+
+
+def _fills(old: Size, new: Size, scale: Scale) -> bool:
+    """Whether the outputs span the input exactly, so that the sizes tell the scale."""
+    return not scale or float(scale).is_integer() or (isinstance(old, int) and old * scale == new)
+
+
+def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given: Any) -> Value:
+    x = _floats(op, x)
+    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+    if x.dtype == DataType.FLOAT and (corners or all(_fills(*axis) for axis in axes)):
+        sizes = op.result_sizes
+        if rank(x) == 3:  # The kernel would take it for a volume.
+            x, sizes = op.Unsqueeze(x, [2]), [*sizes[:2], 1, sizes[2]]
+        transform = "align_corners" if corners else "half_pixel"
+        y = op.Resize(x, None, None, sizes, mode=mode, coordinate_transformation_mode=transform)
+        return op.reshape(shaped(y, sizes), op.result_sizes)
+    for axis, (old, new, scale) in enumerate(axes, 2):
+        step = _step(op, old, new, scale, corners, x.dtype)
+        if mode == "linear":  # PyTorch copies an axis that keeps its length, whatever the scale.
+            step = op.Where(op.Equal(op.value(old), op.value(new)), 1, step)
+        offset = 0 if corners else 0.5
+        points = op.Sub(op.Mul(op.Add(op.cast_like(op.arange(new), x), offset), step), offset)
+        taps = linear_taps(op, op.Max(points, 0)) if mode == "linear" else cubic_taps(op, points)
+        places = op.Max(op.Min(op.cast(taps.positions, DataType.INT64), old - 1), 0)
+        x = blend(op, x, axis, places, taps.weights)
+    return x
+
+
+def _triangle(op: Translator, t: Value) -> Value:
+    return op.Sub(1, t)
+
+
+def _cubic(op: Translator, t: Value) -> Value:
+    near = op.Add(op.Mul(op.Sub(op.Mul(t, 1.5), 2.5), op.Mul(t, t)), 1)
+    far = op.Mul(op.Sub(op.Mul(op.Add(op.Mul(op.Sub(t, 5), t), 8), t), 4), -0.5)
+    return op.Where(op.Less(t, 1), near, far)
+
+
+def _lanczos(op: Translator, t: Value) -> Value:
+    angle = op.Mul(t, math.pi)
+    waves = op.Mul(op.Mul(op.Sin(angle), op.Sin(op.Div(angle, 3))), 3)
+    return op.Where(op.Equal(t, 0), 1, op.Div(waves, op.Mul(angle, angle)))
+
+
+def antialiased(
+    shape: Callable[..., Value],
+    radius: int,
+    op: Translator,
+    x: Value,
+    size: Any,
+    corners: bool,
+    *given: Any,
+) -> Value:
+    """The filter is stretched to cover all that an output stands for, and cut at the border."""
+    x = _floats(op, x)
+    axes = zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True)
+    for axis, (old, new, scale) in enumerate(axes, 2):
+        if dim_of(old) == dim_of(new):
+            continue
+        step = _step(op, old, new, scale, corners, x.dtype)
+        step = op.Where(op.Equal(op.value(old), op.value(new)), 1, step)
+        stretch = op.Max(step, 1)
+        reach, most = op.Mul(stretch, radius), radius * old // maximum(new - corners, 1) + 1
+        most = math.ceil(radius / scale) if scale and not corners else most
+        centres = op.Unsqueeze(op.Mul(op.Add(op.cast_like(op.arange(new), x), 0.5), step), [1])
+        starts = op.Max(op.Floor(op.Add(op.Sub(centres, reach), 0.5)), 0)
+        ends = op.Min(op.Floor(op.Add(op.Add(centres, reach), 0.5)), old)
+        taps = op.Add(starts, op.cast_like(op.arange(2 * maximum(most, radius) + 1), x))
+        inside = op.Less(taps, ends)
+        distances = op.Abs(op.Div(op.Add(op.Sub(taps, centres), 0.5), stretch))
+        weights = op.Where(op.And(inside, op.Less(distances, radius)), shape(op, distances), 0)
+        total = op.ReduceSum(weights, [1])
+        weights = op.Div(weights, op.Where(op.Equal(total, 0), 1, total))
+        x = blend(op, x, axis, op.cast(taps, DataType.INT64), weights, inside)
+    return x
+
+
+for _name, _translate in {
+    **{f"upsample_nearest{n}d": functools.partial(nearest, 0) for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": functools.partial(nearest, 0.5) for n in (1, 2, 3)},
+    "upsample_linear1d": functools.partial(smooth, "linear"),
+    "upsample_bilinear2d": functools.partial(smooth, "linear"),
+    "upsample_trilinear3d": functools.partial(smooth, "linear"),
+    "upsample_bicubic2d": functools.partial(smooth, "cubic"),
+    "_upsample_bilinear2d_aa": functools.partial(antialiased, _triangle, 1),
+    "_upsample_bicubic2d_aa": functools.partial(antialiased, _cubic, 2),
+    "_upsample_lanczos2d_aa": functools.partial(antialiased, _lanczos, 3),
+}.items():
+    if hasattr(aten, _name):  # Lanczos is recent.
+        translation(getattr(aten, _name))(_translate)
+
+
+@translation(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def grid_sample(
+    op: Translator, x: Value, grid: Value, mode: int, padding: int, corners: bool
+) -> Value:
+    return op.GridSample(
+        *op.promote(x, grid),
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=corners,
+    )
+
+
+@translation(aten.affine_grid_generator.default)
+def affine_grid(op: Translator, theta: Value, size: list[Size], corners: bool) -> Value:
+    """Unlike AffineGrid, it puts an axis of one pixel at 0 even with `align_corners`."""
+    (theta,), (batch, _, *image) = op.promote(theta), size
+    *columns, grid = (
+        op.reshape(op.Gather(theta, i, axis=2), [batch, *[1] * len(image), len(image)])
+        for i in range(len(image) + 1)
+    )
+    for later, (column, length) in enumerate(zip(columns, reversed(image), strict=True)):
+        twice = op.cast_like(op.Sub(op.Mul(op.arange(length), 2), length - 1), theta)
+        line = op.Div(twice, maximum(length - corners, 1))
+        grid = op.Add(grid, op.Mul(op.reshape(line, [length, *[1] * (later + 1)]), column))
+    return grid

@@ -1,0 +1,75 @@
+"""Max pooling as PyTorch has it: a window's last NaN wins, or else its first largest element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple, operator
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.values import is_float, rank
+from ortgrad.graph.windows import Window, shaped
+
+
+def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
+    """Of the positions in `flat` that lie along one axis of `candidates`, the one that wins."""
+    values = op.Gather(flat, candidates)
+    ties = op.Equal(values, op.ReduceMax(values, [axis]))
+    first = op.ReduceMin(op.Where(ties, candidates, op.size(flat, 0)), [axis], keepdims=0)
+    nan = op.ReduceMax(op.Where(op.Equal(values, values), -1, candidates), [axis], keepdims=0)
+    return op.Where(op.Less(nan, 0), first, nan)
+
+
+def largest(op: Builder, x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
+    """Maxima and their flat positions, given what each of the last axes reads as [count, taps]."""
+    flat = op.reshape(x, [op.numel(x)])
+    places = op.reshape(op.arange(op.numel(x)), op.sizes(x))
+    for axis, positions in enumerate(windows, rank(x) - len(windows)):
+        places = winners(op, flat, op.Gather(places, positions, axis=axis), axis + 1)
+    return op.Gather(flat, places), places
+
+
+@operator
+def window_max(
+    op: Builder,
+    x: Value,
+    *,
+    kernel: list[Any],
+    strides: list[int],
+    dilations: list[int],
+    pads: list[Any],
+    indices: int = 0,
+) -> tuple[Value, ...]:
+    """MaxPool, with its indices if asked. The kernel mistakes NaN and the lowest values."""
+    window, outputs = Window(kernel, strides, dilations, pads), 1 + indices
+    extents = window.covered([1] * len(kernel))
+    axes = zip(op.sizes(x)[2:], window.before, window.after, extents, strides, strict=True)
+    counts = [(n + before + after - extent) // step + 1 for n, before, after, extent, step in axes]
+    if not is_float(x) or any(pad >= k for pad, k in zip(pads, kernel * 2, strict=True)):
+        results = _exact(op, x, window, counts)[:outputs]
+    else:
+        quick, exact = op.subgraph(), op.subgraph()
+        pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
+        total = op.ReduceSumSquare(x, keepdims=0)
+        results = op.If(
+            op.IsNaN(op.Sub(total, total)),
+            then_branch=exact.finish(*_exact(exact, x, window, counts)[:outputs]),
+            else_branch=quick.finish(*as_tuple(pooled)),
+            _outputs=outputs,
+        )
+    return tuple(shaped(y, [*op.sizes(x)[:2], *counts]) for y in as_tuple(results))
+
+
+def _exact(op: Builder, x: Value, window: Window, counts: list[Size]) -> tuple[Value, ...]:
+    """A tap in the padding repeats one that is not."""
+    windows = []
+    for axis, (size, count) in enumerate(zip(op.sizes(x)[2:], counts, strict=True)):
+        taps = window.positions(op, axis, count)
+        if window.before[axis] != 0 or window.after[axis] != 0:
+            taps = op.Where(op.Less(taps, size), taps, -1)
+            taps = op.Where(op.Less(taps, 0), op.ReduceMax(taps, [1]), taps)
+        windows.append(taps)
+    return largest(op, x, windows)

@@ -1,0 +1,189 @@
+"""`ORTModule` against eager on PyTorch's own samples of its modules.
+
+`python -m tests.sweeps.module_db [pattern]` lists the modules, of those whose names match, that do
+not run wholly in ONNX Runtime. See `--help` for other types and other samples.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import random
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import nn
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ortgrad
+from tests.eager_check import assert_same, step
+from tests.sweeps.op_db import (
+    CRASHES,
+    FALLS_BACK,
+    IN_ORT,
+    STATUSES,
+    WRONG,
+    Outcome,
+    SameMasks,
+    Settings,
+    _brief,
+)
+
+SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "module_db.json"
+MODULES = {info.name: info for info in module_db}
+TRAIN, EVAL, NO_GRAD = "train", "eval", "eval under no_grad"
+BATCH = 16  # Samples in one compiled call.
+
+
+def samples(info, mode, settings):
+    """Modules in `mode`, each with its arguments."""
+    torch.manual_seed(settings.seed)
+    random.seed(settings.seed)
+    dtype, training = getattr(torch, settings.dtype), mode == TRAIN
+    made = info.module_inputs_func(
+        info, device="cpu", dtype=dtype, requires_grad=True, training=training
+    )
+    made = [sample for sample in made if sample.forward_input is not None]
+    count = min(settings.cap or len(made), len(made))
+    for i in sorted(random.Random(f"{settings.seed} {mode}").sample(range(len(made)), count)):
+        setup, call = made[i].constructor_input, made[i].forward_input
+        module = info.module_cls(*setup.args, **setup.kwargs).to(dtype).train(training)
+        yield module, (call.args, call.kwargs)
+
+
+def batches(info, settings):
+    """Without gradients, a module is only worth running again if it may take another path."""
+    modes = [TRAIN, EVAL, NO_GRAD] if info.train_and_eval_differ else [TRAIN, EVAL]
+    found = {mode: list(samples(info, mode, settings)) for mode in modes}
+    for grad, group in ((True, found[TRAIN] + found[EVAL]), (False, found.get(NO_GRAD, []))):
+        for start in range(0, len(group), BATCH):
+            yield grad, group[start : start + BATCH]
+
+
+class Calls(nn.Module):
+    def __init__(self, modules):
+        super().__init__()
+        self.parts = nn.ModuleList(copy.deepcopy(modules))
+
+    def forward(self, calls):
+        pairs = zip(self.parts, calls, strict=True)
+        return [part(*args, **kwargs) for part, (args, kwargs) in pairs]
+
+
+class Flat(nn.Module):
+    """Takes the calls' tensors as plain arguments, which `step` copies and differentiates."""
+
+    def __init__(self, model, calls):
+        super().__init__()
+        self.model, self.calls = model, calls
+        self.given = {id(x): x for x in tree_leaves(calls) if torch.is_tensor(x)}
+
+    def forward(self, *tensors):
+        copies = dict(zip(self.given, tensors, strict=True))
+        return self.model(tree_map_only(torch.Tensor, lambda x: copies[id(x)], self.calls))
+
+
+def _step(model, calls, grad):
+    flat = Flat(model, calls)
+    with torch.set_grad_enabled(grad):
+        return step(flat, flat.given.values(), {})
+
+
+def compare(batch, grad=True):
+    """The status of one compiled call, and the reasons for it."""
+    modules, calls = map(list, zip(*batch, strict=True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ortgrad.FallbackWarning)
+        try:
+            actual = _step(ortgrad.ORTModule(Calls(modules)), calls, grad)
+        except Exception as error:
+            return CRASHES, [_brief(f"{type(error).__name__}: {error}")]
+    told = [_brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
+    # What falls back may draw PyTorch's own masks.
+    for masks in (SameMasks(), *[contextlib.nullcontext()] * bool(told)):
+        with masks:
+            expected = _step(Calls(modules), calls, grad)
+        try:
+            assert_same(actual, expected)
+        except AssertionError as error:
+            problem = _brief(error)
+        else:
+            return FALLS_BACK if told else IN_ORT, told
+    return WRONG, [problem]
+
+
+def outcome(name, settings=Settings()):  # noqa: B008
+    worst, count, reasons = IN_ORT, 0, {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for grad, batch in batches(MODULES[name], settings):
+            status, why = compare(batch, grad)
+            worst, count = max(worst, status, key=STATUSES.index), count + len(batch)
+            reasons.update(dict.fromkeys(why))
+    return Outcome(worst, count, list(reasons))
+
+
+def sweep(names=MODULES, settings=Settings()):  # noqa: B008
+    return {name: outcome(name, settings) for name in names}
+
+
+def summary(outcomes, settings):
+    counts = Counter(found.status for found in outcomes.values())
+    return {
+        "torch": torch.__version__,
+        "onnxruntime": onnxruntime.__version__,
+        "dtype": settings.dtype,
+        "most samples for a module in each mode": settings.cap,
+        "samples": sum(found.samples for found in outcomes.values()),
+        "total": {status: counts[status] for status in STATUSES},
+        "modules": {
+            name: {"outcome": found.status, "samples": found.samples}
+            | ({"reasons": found.reasons} if found.reasons else {})
+            for name, found in sorted(outcomes.items())
+        },
+    }
+
+
+def write_summary(outcomes, settings):
+    SUMMARY.write_text(json.dumps(summary(outcomes, settings), indent=1) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--cap", type=int, help="the most samples for a module in each mode")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")
+    parser.add_argument("--seconds", type=float, default=1e9, help="then exit with status 3")
+    parser.add_argument("--write", action="store_true", help=f"write {SUMMARY.name}")
+    given = parser.parse_args()
+    settings = Settings(given.cap, given.seed, given.dtype)
+    lines = given.journal.read_text() if given.journal and given.journal.exists() else ""
+    outcomes = {name: Outcome(*rest) for name, _, *rest in map(json.loads, lines.splitlines())}
+    deadline = time.monotonic() + given.seconds
+    for name in MODULES:
+        if name in outcomes or not re.search(given.pattern, name):
+            continue
+        if (start := time.monotonic()) > deadline:
+            sys.exit(3)
+        found = outcomes[name] = outcome(name, settings)
+        if given.journal:
+            with given.journal.open("a") as journal:
+                print(json.dumps([name, round(time.monotonic() - start, 1), *found]), file=journal)
+        if found.status != IN_ORT:
+            print(name, found.status.upper(), *found.reasons, flush=True)
+    print(summary(outcomes, settings)["total"])
+    if given.write:
+        write_summary(outcomes, settings)
+
+
+if __name__ == "__main__":
+    main()
