@@ -24,7 +24,7 @@ ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "torch.compile": lambda model: torch.compile(model),  # type: ignore[dict-item]
 }
 TOLERANCE = 1e-4
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.05
 
 
 def gradient_error(workload: Callable[[], Workload]) -> float:
@@ -87,7 +87,7 @@ def race(steps: dict[str, Callable[[], None]], rounds: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
-    parser.add_argument("--rounds", type=int, default=9, help="turns that each engine takes")
+    parser.add_argument("--rounds", type=int, default=25, help="turns that each engine takes")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):

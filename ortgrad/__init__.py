@@ -8,10 +8,13 @@ from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 if TYPE_CHECKING:
     from ortgrad.export.differentiate import differentiate
     from ortgrad.gradients import register_gradient
+    from ortgrad.module.options import DebugOptions, LogLevel
     from ortgrad.module.wrapper import ORTModule
 
 __all__ = [
+    "DebugOptions",
     "FallbackWarning",
+    "LogLevel",
     "ORTModule",
     "OrtgradError",
     "UnsupportedError",
@@ -21,6 +24,8 @@ __all__ = [
 
 # Loaded on first use, so that `differentiate` never pays for PyTorch or ONNX Runtime.
 _HOMES = {
+    "DebugOptions": "ortgrad.module.options",
+    "LogLevel": "ortgrad.module.options",
     "ORTModule": "ortgrad.module.wrapper",
     "differentiate": "ortgrad.export.differentiate",
     "register_gradient": "ortgrad.gradients",

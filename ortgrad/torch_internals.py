@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -105,7 +106,8 @@ def inside_custom_function() -> bool:
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
     """Let a dispatch mode see composite operators whole, with symbolic sizes."""
-    with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
+    outside_function = torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+    with outside_function, enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
         yield
 
 
@@ -118,6 +120,8 @@ def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractCo
 
 def dynamo_settings() -> contextlib.AbstractContextManager[Any]:
     """The settings that the wrapper captures with."""
+    # transformers adds these to Logger. A one-off notice must not break the graph for good.
+    once = [method for name, method in vars(logging.Logger).items() if name.endswith("_once")]
     wanted = {
         "allow_rnn": True,
         "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
@@ -126,8 +130,16 @@ def dynamo_settings() -> contextlib.AbstractContextManager[Any]:
         "fail_on_recompile_limit_hit": True,  # Or Dynamo turns to eager without a word.
         "suppress_errors": False,
         "record_runtime_overhead": False,
+        "optimize_ddp": False,  # The partition cuts for DDP itself, whatever the bucket's size.
+        "ignore_logger_methods": {*torch._dynamo.config.ignore_logger_methods, *once},
     }
     return torch._dynamo.config.patch(wanted)
+
+
+def ddp_bucket_bytes() -> float:
+    """The size of the gradient buckets of the DistributedDataParallel that is calling, if any."""
+    active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return active.bucket_bytes_cap if active is not None else float("inf")
 
 
 def isolation() -> dict[str, Any]:

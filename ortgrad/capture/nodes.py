@@ -18,6 +18,7 @@ _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(_
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PURE_PYTHON = ("_operator", "operator", "math", "builtins")
 _TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
+_CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
 # These tell autograd or Python something, and compute nothing.
 _NOTICES = {
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
@@ -59,6 +60,12 @@ def touches_tensors(node: fx.Node) -> bool:
     return any(tensors_of(other) for other in (node, *node.all_input_nodes))
 
 
+def is_weight(node: fx.Node) -> bool:
+    value = example(node)
+    trained = isinstance(value, torch.nn.Parameter) and value.requires_grad
+    return trained and all(isinstance(size, int) for size in value.shape)
+
+
 def is_arithmetic(node: fx.Node) -> bool:
     """Whether the node only computes with Python numbers."""
     pure = _package(node) in _PURE_PYTHON or name_of(node).startswith(("sym_", "_sym_"))
@@ -67,8 +74,7 @@ def is_arithmetic(node: fx.Node) -> bool:
 
 def is_bookkeeping(node: fx.Node) -> bool:
     """Whether the node can wait until the piece around it has run."""
-    asserts = name_of(node) in ("_assert_scalar", "_check", "sym_constrain_range_for_size")
-    return asserts or node.target in SWITCHES or is_arithmetic(node)
+    return name_of(node) in _CAN_WAIT or node.target in SWITCHES or is_arithmetic(node)
 
 
 def is_notice(node: fx.Node) -> bool:

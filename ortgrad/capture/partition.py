@@ -13,10 +13,11 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
-from ortgrad.capture.modes import modes_by_node
+from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
 from ortgrad.capture.symbolic import SYMBOLIC
 from ortgrad.errors import UnsupportedError
@@ -28,7 +29,7 @@ Compiler = Callable[[Piece], Callable[..., Sequence[Any]]]
 @dataclass
 class Partition:
     module: fx.GraphModule
-    pieces: list[Callable[..., Sequence[Any]]] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     fallbacks: list[UnsupportedError] = field(default_factory=list)
 
 
@@ -73,7 +74,15 @@ class _Cutter:
 
     def _longest_run(self, nodes: list[fx.Node]) -> list[fx.Node]:
         run: dict[fx.Node, None] = {}
+        # A piece yields its gradients all at once. Under DDP it ends with each bucket, so that
+        # one bucket's all-reduce overlaps the next piece's backward pass.
+        room, weights = internals.ddp_bucket_bytes(), set()
         for node in nodes:
+            if new := set(filter(kinds.is_weight, node.all_input_nodes)) - weights:
+                if room <= 0:
+                    break
+                weights |= new
+                room -= sum(kinds.example(weight).nbytes for weight in new)
             if not kinds.is_bookkeeping(node):
                 # A piece takes tensors one by one, so PyTorch picks them out of its own tuples.
                 if kinds.is_notice(node) or (_picks(node) and node.args[0] not in run):
@@ -101,7 +110,7 @@ class _Cutter:
         except UnsupportedError as error:
             self._refuse(run, error)
             return False
-        self.result.pieces.append(function)
+        self.result.pieces.append(piece)
         sizes = tuple(self._read(*self.origins[symbol]) for symbol in piece.symbols)
         call = self.graph.call_function(function, (sizes, *map(self.env.get, piece.operands)))
         for index, node in enumerate(results):
@@ -129,13 +138,37 @@ class _Cutter:
 
     def _keep(self, node: fx.Node) -> None:
         self.env[node] = self.graph.node_copy(node, self.env.__getitem__)
-        if node in self.refused:
+        if kinds.name_of(node) == "tag_activation_checkpoint":
+            self._checkpoint(node)
+        elif node in self.refused:
             self.result.fallbacks.append(self.refused[node])
         value = kinds.example(node)
         dense = isinstance(value, torch.Tensor) and not value.is_nested
         for axis, size in enumerate(value.shape) if dense else [(None, value)]:
             if isinstance(size, SYMBOLIC) and internals.expression(size).is_Symbol:
                 self.origins.setdefault(internals.expression(size), (node, axis))
+
+    def _checkpoint(self, node: fx.Node) -> None:
+        """Compile a checkpoint's body, and have PyTorch's own checkpoint run it twice.
+
+        Dynamo's operator would not restore the random state for the second run.
+        """
+        body = getattr(self.module, str(node.all_input_nodes[0].target))
+        with restored():
+            self.modes[node].apply()
+            inner = partition(body, self.fake_mode, self.compiler)
+        self.result.pieces += inner.pieces
+        self.result.fallbacks += inner.fallbacks
+        replays_random = node.kwargs.get("preserve_rng_state", True)
+
+        def checkpointed(*args: Any) -> Any:
+            function = inner.module.forward
+            return checkpoint(
+                function, *args, use_reentrant=False, preserve_rng_state=replays_random
+            )
+
+        call = self.env[node]
+        call.target, call.args, call.kwargs = checkpointed, call.args[1:], {}
 
     def _read(self, node: fx.Node, axis: int | None) -> fx.Node:
         kept = self.env[node]

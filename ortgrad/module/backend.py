@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.partition import Partition, partition
+from ortgrad.capture.partition import partition
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy
+from ortgrad.module.options import DebugOptions, LogLevel, Observer
+from ortgrad.module.report import GraphReport
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort
 
@@ -19,19 +22,22 @@ from ortgrad.runtime.ort import ort
 class Backend:
     """Compiles the graphs that Dynamo captures from one model."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, options: DebugOptions) -> None:
         ort()
-        self.policy = policy
-        self.partitions: list[Partition] = []
+        self.policy, self.observer = policy, Observer(options)
+        self.graphs: list[GraphReport] = []
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         # Errors and warnings wait for the call: raised here, Dynamo would wrap or swallow them.
+        start = time.perf_counter()
         try:
-            compiler = functools.partial(Runner, policy=self.policy)
+            compiler = functools.partial(Runner, policy=self.policy, observer=self.observer)
             result = partition(module, internals.detect_fake_mode(examples), compiler)
         except OrtgradError as error:
             return functools.partial(_raise, error)
-        self.partitions.append(result)
+        nodes = sum(len(piece.graph) for piece in result.pieces)
+        self.graphs.append(GraphReport(len(result.pieces), nodes, time.perf_counter() - start))
+        self.observer.log(LogLevel.INFO, f"compiled a graph: {self.graphs[-1]}")
         forward, untold = result.module.forward, list(result.fallbacks)
 
         def call(*args: Any) -> Any:
@@ -55,4 +61,4 @@ def torch_compile_backend(
     policy = Policy(options.pop("fallback", "warn"))
     if options:
         raise ValueError(f"the ortgrad backend has no option {next(iter(options))!r}")
-    return Backend(policy)(module, examples)
+    return Backend(policy, DebugOptions())(module, examples)

@@ -16,6 +16,7 @@ from ortgrad.capture.nodes import user_line
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module.backend import Backend
 from ortgrad.module.fallback import Policy
+from ortgrad.module.options import DebugOptions
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
@@ -43,8 +44,8 @@ class CompiledCall:
     Capturing a whole graph fails before any of it has run, so the call can always start again.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.backend = policy, Backend(policy)
+    def __init__(self, policy: Policy, options: DebugOptions) -> None:
+        self.policy, self.backend = policy, Backend(policy, options)
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None

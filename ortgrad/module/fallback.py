@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 
 from ortgrad.errors import FallbackWarning, UnsupportedError
@@ -13,13 +14,14 @@ class Policy:
     def __init__(self, fallback: str) -> None:
         if fallback not in ("warn", "never"):
             raise ValueError(f'fallback must be "warn" or "never", not {fallback!r}')
-        self.fallback = fallback
+        disabled = "FALLBACK_DISABLE" in os.environ.get("ORTMODULE_FALLBACK_POLICY", "")
+        self.fallback = "never" if disabled else fallback
         self.left: dict[tuple[str, str], UnsupportedError] = {}
 
     def fall_back(self, error: UnsupportedError) -> None:
         """Raise, or warn once for each operator and line."""
         if self.fallback == "never":
-            remedy = 'Pass fallback="warn" to leave it to PyTorch.'
+            remedy = f'{error.remedy} With fallback="warn" it is left to PyTorch.'.lstrip()
             raise UnsupportedError(error.reason, error.source, remedy) from None
         key = error.source[:2] if error.source else (error.reason, "")
         if key not in self.left:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +15,23 @@ from ortgrad import torch_internals as internals
 from ortgrad.errors import OrtgradError
 from ortgrad.module.program import Plan, Program
 
+# A small model spends a third of its step in this file, hence `map` in place of comprehensions.
+_NONES = itertools.repeat(None)
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
     if not torch.is_grad_enabled():
         return program.plans[()]
-    return program.plans[tuple([x.requires_grad for x in inputs])]
+    return program.plans[tuple(map(_requires_grad, inputs))]
 
 
 def run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not plan.records:
         return plan.forward([inputs[i] for i in plan.feeds])
-    spares = [x if type(x) is Parameter else _spare(x) for x in map(inputs.__getitem__, plan.unsaved)]
+    spares = [
+        x if type(x) is Parameter else _spare(x) for x in map(inputs.__getitem__, plan.unsaved)
+    ]
     return _apply(plan, (spares, internals.versions(spares)), *inputs)
 
 
@@ -33,6 +41,8 @@ def _spare(x: Tensor) -> Tensor:
     Saving it would make an edit in place an error, where eager allows one. Holding the tensor
     itself would make a cycle of references out of `x += module(x)`.
     """
+    if not x.is_floating_point():
+        return x
     spare = x.detach()  # It counts edits to `x`, but has no history.
     if x.requires_grad:
         spare.connected = internals.untracked_view(x, x.shape)  # type: ignore[attr-defined]
@@ -42,7 +52,7 @@ def _spare(x: Tensor) -> Tensor:
 class ORTFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, spares: Any, *inputs: Tensor) -> Any:
-        feeds, count = [inputs[i] for i in plan.feeds], len(plan.differentiable)
+        feeds, count = map(inputs.__getitem__, plan.feeds), len(plan.differentiable)
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
         if internals.saved_tensor_hooks():
             outputs = plan.forward(feeds)
@@ -50,7 +60,7 @@ class ORTFunction(torch.autograd.Function):
         else:
             (outputs, held), inner = plan.forward.run_and_hold(feeds, count), []
         pool = (*inputs, *outputs)
-        ctx.save_for_backward(*[pool[i] for i in plan.saved], *inner)
+        ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
         ctx.state = plan, held, spares
         ctx.set_materialize_grads(False)
         if plan.constant_outputs:
@@ -66,8 +76,8 @@ class ORTFunction(torch.autograd.Function):
                 "in the earlier backward pass."
             )
         plan, held, spares = ctx.state
-        present = tuple([dy is not None for dy in cotangents])
-        seeds = [dy for dy in cotangents if dy is not None]
+        present = tuple(map(operator.is_not, cotangents, _NONES))
+        seeds = list(itertools.compress(cotangents, present))
         gradients: list[Tensor | None] = [None] * (2 + plan.input_count)
         if seeds and torch.is_grad_enabled():  # create_graph=True
             second = plan.second_order[present]

@@ -17,7 +17,8 @@ from ortgrad.capture.symbolic import substitute
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
 from ortgrad.module.function import plan_for, run
-from ortgrad.module.program import Program
+from ortgrad.module.options import Observer
+from ortgrad.module.program import Plan, Program
 from ortgrad.runtime.session import RunError
 
 
@@ -26,14 +27,19 @@ class Runner:
 
     __name__ = "run_in_onnx_runtime"  # FX names the call after it.
 
-    def __init__(self, piece: Piece, policy: Policy) -> None:
+    def __init__(self, piece: Piece, policy: Policy, observer: Observer) -> None:
         self.piece, self.policy = piece, policy
         self._bind = functools.lru_cache(256)(functools.partial(_bind, piece))
         records = any(piece.modes[node].grad for node in piece.nodes)
         self._enables_grad = records and not piece.modes[piece.nodes[0]].grad
+        # The usual case, in which arguments and results need no rearranging.
+        count = len(piece.operands)
+        self._only_tensors = piece.tensors == list(range(count))
+        plain = [Alias(len(piece.tensors) + i, ()) for i in range(len(piece.graph.outputs))]
+        self._returns_outputs = piece.returns == plain and not piece.edits
         self.program: Program | None = None
         if piece.graph.outputs:  # Or else it only takes views.
-            self.program = Program(piece.graph, piece.input_devices, piece.output_devices)
+            self.program = Program(piece.graph, piece.input_devices, piece.output_devices, observer)
             # Compiled now, what is missing can still be left to PyTorch an operator at a time.
             others = [False] * (len(piece.draws) + len(piece.scalars))
             plan = self.program.plans[(*piece.requires_grad, *others) if records else ()]
@@ -46,29 +52,30 @@ class Runner:
                 return self(sizes, *operands)
         piece = self.piece
         draws, scalars, returns = self._bind(sizes)
-        tensors = [operands[i] for i in piece.tensors]
-        outputs: Sequence[Tensor] = ()
-        if self.program is not None:
-            if piece.edits and _overlap(tensors, piece):
+        tensors = operands if self._only_tensors else tuple([operands[i] for i in piece.tensors])
+        if self.program is None:
+            return [_rebuild(entry, tensors) for entry in returns]
+        inputs: Sequence[Tensor] = tensors
+        if draws or scalars:
+            inputs = [*tensors, *[draw() for draw in draws], *scalars]
+        plan = plan_for(self.program, inputs)
+        if piece.edits:
+            if _overlap(tensors, piece):
                 reason = "it edits a tensor that shares memory with another input"
                 return self._fall_back(reason, operands)
-            inputs = [*tensors, *[draw() for draw in draws], *scalars]
-            plan = plan_for(self.program, inputs)
-            for edit in piece.edits:  # Backward needs the value from before the edit.
-                if plan.records and (edit.tracked or edit.input not in plan.unsaved):
-                    inputs[edit.input] = inputs[edit.input].clone()
-            try:
-                outputs = run(plan, inputs)
-            except RunError as error:
-                failure = str(error)
-            else:
-                failure = ""
-            if failure:  # If the input is at fault, PyTorch raises its own, clearer error.
-                return self._fall_back(failure, operands)
-            if piece.edits:
-                _apply_edits(piece, tensors, outputs)
-        pool = (*tensors, *outputs)
-        return [_rebuild(entry, pool) for entry in returns]
+            inputs = _protected(inputs, piece, plan)
+        try:
+            outputs = run(plan, inputs)
+        except RunError as error:
+            failure = str(error)
+        else:
+            if self._returns_outputs:
+                return outputs
+            _apply_edits(piece, tensors, outputs)
+            pool = (*tensors, *outputs)
+            return [_rebuild(entry, pool) for entry in returns]
+        # If the input is at fault, PyTorch raises its own, clearer error.
+        return self._fall_back(failure, operands)
 
     def _fall_back(self, reason: str, operands: Sequence[Any]) -> Sequence[Any]:
         results = self.piece.run_in_pytorch(operands)
@@ -85,14 +92,20 @@ def _bind(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
         return draws, [make() for make in scalars], returns
 
 
-def _overlap(tensors: list[Tensor], piece: Piece) -> bool:
+def _overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
     storages = [internals.storage_id(tensor) for tensor in tensors]
     if len(set(storages)) == len(storages):
         return False
     return any(storages.count(storages[edit.input]) > 1 for edit in piece.edits)
 
 
-def _apply_edits(piece: Piece, tensors: list[Tensor], outputs: Sequence[Tensor]) -> None:
+def _protected(inputs: Sequence[Tensor], piece: Piece, plan: Plan) -> list[Tensor]:
+    """The inputs, with a clone for each that backward needs as it was before the edit."""
+    edited = {e.input for e in piece.edits if e.tracked or e.input not in plan.unsaved}
+    return [x.clone() if plan.records and i in edited else x for i, x in enumerate(inputs)]
+
+
+def _apply_edits(piece: Piece, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     for edit in piece.edits:
         if edit.tracked:
             tensors[edit.input].copy_(outputs[edit.output])

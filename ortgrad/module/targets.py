@@ -1,13 +1,14 @@
-"""Lowering a graph for a device, and opening it in ONNX Runtime."""
+"""Lowering a graph for a device."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import onnx_ir as ir
 import torch
 
+from ortgrad.graph import walk
+from ortgrad.graph.values import IR_VERSION
 from ortgrad.passes import cpu
 from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
@@ -15,14 +16,20 @@ from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
 from ortgrad.runtime.nchwc import block_size
 from ortgrad.runtime.ort import has_kernel
-from ortgrad.runtime.session import Session
+from ortgrad.runtime.session import Lowered
 
 
-def open_session(
-    graph: ir.Graph, device: torch.device, output_devices: Sequence[torch.device]
-) -> Session:
+def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
+    """Rewrite the graph with the best kernels that this build has for the device."""
     simplify(graph)
     lower(graph, {**cpu.RULES, **conv_rules(block_size())} if device.type == "cpu" else {})
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
-    return Session(graph, device, output_devices)
+    return Lowered.of(graph)
+
+
+def readable(graph: ir.Graph) -> bytes:
+    """A copy in standard operators, with its shapes, for people to look at."""
+    graph = walk.extract(graph, graph.inputs, graph.outputs)
+    lower(graph)
+    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, Self
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
+from ortgrad.module.options import DebugOptions
+from ortgrad.module.report import Report
 
 # The wrapper holds these very objects, so names, keys and later changes are the module's own.
 _SHARED = (
@@ -21,47 +27,106 @@ _SHARED = (
 )
 
 
-class ORTModule(nn.Module):
+def _delegate(name: str) -> Callable[..., Any]:
+    def method(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    method.__name__, method.__doc__ = name, f"The module's own `{name}`."
+    return method
+
+
+class _StandsIn(type):
+    """Lets a module's method find its class's attributes through `type(self)`."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__") or "_stands_for" not in vars(cls):
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        return getattr(cls._stands_for, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _variant(base: type, stands_for: type) -> type:
+    names = {"_stands_for": stands_for, "__module__": base.__module__, "__doc__": base.__doc__}
+    return _StandsIn(base.__name__, (base,), names)
+
+
+def _blank(base: type, stands_for: type) -> Any:
+    return object.__new__(_variant(base, stands_for))
+
+
+class ORTModule(nn.Module, metaclass=_StandsIn):
     """Runs a module's forward and backward passes in ONNX Runtime.
 
-    It stands in for the module: parameters, buffers, attributes and `state_dict` keys are the
-    module's own, and `wrapper.module` is the module itself.
+    It stands in for the module: parameters, buffers, attributes, methods and `state_dict` keys are
+    the module's own, `isinstance` sees the module's class too, and `wrapper.module` is the module.
 
     Args:
         module: the module to train.
-        debug_options: reserved; must be None.
+        debug_options: logging, and saving the ONNX graphs.
         fallback: what to do with an operator that ONNX Runtime cannot run, or a break in the
             captured graph. "warn" leaves it to PyTorch and warns once; "never" raises.
     """
 
     module: nn.Module
+    _compiled: CompiledCall
 
     def __init__(
         self,
         module: nn.Module,
-        debug_options: None = None,
+        debug_options: DebugOptions | None = None,
         *,
         fallback: Literal["warn", "never"] = "warn",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
-        if debug_options is not None:
-            raise TypeError(f"debug_options must be None, not {debug_options!r}")
-        module = module.module if isinstance(module, ORTModule) else module
+        if not isinstance(debug_options, DebugOptions | None):
+            raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
         super().__init__()
         del self.__dict__["training"]
+        module = module.module if isinstance(module, ORTModule) else module
+        object.__dict__["__class__"].__set__(self, _variant(type(self), type(module)))
+        self._attach(module, debug_options or DebugOptions(), fallback)
+
+    def _attach(self, module: nn.Module, options: DebugOptions, fallback: str) -> None:
+        compiled = CompiledCall(Policy(fallback), options)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():  # An outer wrapper is capturing this one.
+                return module(*args, **kwargs)
+            return compiled(module, args, kwargs)
+
+        with contextlib.suppress(ValueError):  # Trainers read it to see which columns to pass.
+            forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
         self.__dict__.update({name: module.__dict__[name] for name in _SHARED})
-        self.__dict__.update(module=module, _compiled=CompiledCall(Policy(fallback)))
+        self.__dict__.update(module=module, _compiled=compiled, _forward=forward)
+        if type(self).forward is ORTModule.forward:
+            self.__dict__["forward"] = forward
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():  # An outer wrapper is capturing this one.
-            return self.module(*args, **kwargs)
-        return self._compiled(self.module, args, kwargs)
+        return self._forward(*args, **kwargs)  # type: ignore[operator]
+
+    def report(self) -> Report:
+        """What has been compiled so far, and what was left to PyTorch and why."""
+        left = self._compiled.policy.left.values()
+        return Report(tuple(self._compiled.backend.graphs), tuple(map(str, left)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks test a model's class, and `super()` in the module's methods needs it."""
+        return type(self.__dict__.get("module", self))
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in self.__dict__:
             raise AttributeError(name)
-        return getattr(self.module, name)
+        module = self.module
+        found = getattr(module, name)
+        own = isinstance(found, types.MethodType) and found.__self__ is module
+        # Bound to the wrapper, a method such as `generate` reaches the wrapped forward. That is
+        # unsafe only if it could mean something else by `self.module` or `self.report`.
+        if own and not (hasattr(module, "module") or hasattr(module, "report")):
+            return types.MethodType(found.__func__, self)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__ or name == "forward" or "module" not in self.__dict__:
@@ -76,36 +141,38 @@ class ORTModule(nn.Module):
             delattr(self.module, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self.module)})
+        return sorted({*dir(type(self)), *dir(self.module)})
 
     def __repr__(self) -> str:
         return f"ORTModule({self.module!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_compiled": self._compiled.policy.fallback}
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        compiled = self._compiled
+        state = {k: v for k, v in self.__dict__.items() if k not in ("forward", "_forward")}
+        state["_compiled"] = compiled.backend.observer.options, compiled.policy.fallback
+        return _blank, (type(self).__base__, type(self.module)), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _compiled=CompiledCall(Policy(state["_compiled"])))
+        self.__dict__.update(state)
+        self._attach(state["module"], *state["_compiled"])
 
-    # A module may override any of these, so they must be its own.
+    def __bool__(self) -> bool:
+        return bool(self.module)
 
-    def train(self, mode: bool = True) -> Self:
-        self.module.train(mode)
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.module)  # type: ignore[call-overload]
 
-    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        self.module.apply(fn)
-        return self
+    def __len__(self) -> int:
+        return len(self.module)  # type: ignore[arg-type]
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.module._apply(*args, **kwargs)
-        return self
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
+# A module may override any of these, so they must be its own.
+for _name in (
+    "train", "apply", "_apply", "to", "cpu", "cuda", "half", "float", "double", "bfloat16",
+    "state_dict", "load_state_dict", "_load_from_state_dict", "register_state_dict_pre_hook",
+    "register_state_dict_post_hook", "register_load_state_dict_pre_hook",
+):  # fmt: skip
+    setattr(ORTModule, _name, _delegate(_name))

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
-from ortgrad.graph.values import attribute, dims, inputs, made_by, rank
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
 
@@ -27,20 +29,25 @@ def _if_finite(op: Builder, x: Value, fast: Callable[[Builder], Value], node: No
     """`fast` where every element of `x` is finite, and the node's exact body otherwise."""
     if x.dtype != DataType.FLOAT or x.shape is None or _is_small(x):
         return None
-    total = op.ReduceSum(x, keepdims=0)
+    finite = op.Less(op.ReduceSumSquare(x, keepdims=0), math.inf)
     quick, exact = op.subgraph(), op.subgraph()
     body: Any = expand(exact, node)
-    return op.If(
-        op.IsNaN(op.Sub(total, total)),
-        then_branch=exact.finish(body),
-        else_branch=quick.finish(fast(quick)),
-    )
+    if made_by(body, "KeepWhere"):  # Or it would get a guard of its own.
+        final(body)
+    return op.If(finite, then_branch=quick.finish(fast(quick)), else_branch=exact.finish(body))
 
 
 def _keep_where(op: Builder, node: Node) -> Any:
     """Where is 30 times slower than Mul on a mask with no pattern, but Mul keeps infinities."""
     x, mask = inputs(node)
     return _if_finite(op, x, lambda op: op.Mul(x, op.cast_like(mask, x)), node)
+
+
+def _relu_grad(op: Builder, node: Node) -> Any:
+    dy, y = inputs(node)
+    return _if_finite(
+        op, dy, lambda op: op.Mul(dy, op.cast_like(op.cast(y, DataType.BOOL), dy)), node
+    )
 
 
 def _extremum(op: Builder, node: Node) -> Any:
@@ -60,7 +67,10 @@ def _sigmoid(op: Builder, node: Node) -> Any:
 
 def _silu(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
-    if x.dtype != DataType.FLOAT:
+    # Beside its gradient, the standard form is all work that the two share.
+    if x.dtype != DataType.FLOAT or any(
+        n.op_type in ("SiluGrad", "Gate", "Sigmoid") for n in x.consumers()
+    ):
         return None
     return final(op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT))
 
@@ -84,6 +94,30 @@ def _matmul(op: Builder, node: Node) -> Any:
     return final(op.FusedMatMul(a, b, transA=flip_a, transB=flip_b, _domain=MICROSOFT))
 
 
+def _relu(op: Builder, node: Node) -> Any:
+    x = inputs(node)[0]
+    gemm = made_by(x, "Gemm")
+    if gemm is None or x.dtype != DataType.FLOAT or len(x.uses()) > 1 or x.is_graph_output():
+        return None
+    settings = {**attributes(gemm), "activation": "Relu", "_domain": MICROSOFT}
+    return final(op.FusedGemm(*gemm.inputs, **settings))
+
+
+def _reduce_sum(op: Builder, node: Node) -> Any:
+    """A sum over leading axes, such as a bias's gradient, is four times faster as a product."""
+    x, y, axes = inputs(node)[0], node.outputs[0], integers(node, "axes", 1)
+    if x.dtype != DataType.FLOAT or x.shape is None or not axes or not isinstance(axes, list):
+        return None
+    sizes = op.sizes(x)
+    rows, columns = product(sizes[: len(axes)]), product(sizes[len(axes) :])
+    if sorted(axes) != list(range(len(axes))) or not isinstance(columns, int) or columns < 8:
+        return None
+    few = isinstance(rows, int) and rows <= _SMALL
+    ones = op.const(np.ones(rows, np.float32)) if few else op.full([rows], 1, DataType.FLOAT)
+    total = op.MatMul(ones, op.reshape(x, [rows, columns]))
+    return op.reshape(total, [1] * (rank(y) + len(axes) - len(sizes)) + sizes[len(axes) :])
+
+
 RULES: dict[str, Rule] = {
     "KeepWhere": _keep_where,
     "Extremum": _extremum,
@@ -92,4 +126,7 @@ RULES: dict[str, Rule] = {
     "Silu": _silu,
     "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
     "MatMul": _matmul,
+    "Relu": _relu,
+    "ReluGrad": _relu_grad,
+    "ReduceSum": _reduce_sum,
 }

@@ -139,7 +139,7 @@ def _cast(op: Builder, node: Node) -> Any:
     return None
 
 
-@rule(*RESHAPES, "Expand", "Tile")
+@rule(*RESHAPES, "Expand", "Tile", "ReduceSum", "ReduceMean")
 def _unchanged_shape(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
     return x if same_shape(x, node.outputs[0]) else None
@@ -240,12 +240,29 @@ def _add_negative(op: Builder, node: Node) -> Any:
     return None
 
 
+@rule("Add")
+def _add_to_product(op: Builder, node: Node) -> Any:
+    for x, other in (inputs(node), inputs(node)[::-1]):
+        gemm = made_by(x, "Gemm")
+        alone = len(x.uses()) == 1 and not x.is_graph_output()
+        if gemm and alone and len(gemm.inputs) == 2 and same_shape(x, node.outputs[0]):
+            return op.Gemm(*gemm.inputs, other, **{**attributes(gemm), "beta": None})
+    return None
+
+
+@rule("Where")
+def _negated_condition(op: Builder, node: Node) -> Any:
+    condition, a, b = inputs(node)
+    negation = made_by(condition, "Not")
+    return negation and op.Where(negation.inputs[0], b, a)
+
+
 @rule(*BROADCASTING)
 def _expanded_operand(op: Builder, node: Node) -> Any:
     """Drop an Expand where the operator's own broadcasting does the same."""
     operands, y = inputs(node), node.outputs[0]
     for position, value in enumerate(operands):
-        if expansion := made_by(value, "Expand"):
+        if (expansion := made_by(value, "Expand")) and not _repeats_short_rows(expansion):
             trial: list[Any] = [
                 *operands[:position],
                 expansion.inputs[0],
@@ -254,6 +271,14 @@ def _expanded_operand(op: Builder, node: Node) -> Any:
             if all(x.shape is not None for x in trial) and y.shape == broadcast(map(dims, trial)):
                 return op.emit(node.op_type, *trial, **attributes(node))
     return None
+
+
+def _repeats_short_rows(expansion: Node) -> bool:
+    """Broadcasting pays for each row, so one Expand that several nodes share can be cheaper."""
+    x, y = inputs(expansion)[0], expansion.outputs[0]
+    if not x.shape or not y.shape or x.shape[-1] != 1 or len(y.uses()) < 2:
+        return False
+    return isinstance(y.shape[-1], int) and y.shape[-1] < 32
 
 
 @rule("LogSoftmaxGrad")

@@ -64,5 +64,7 @@ def _free_values(graph: Graph) -> set[Value]:
 def _is_cheap(node: Node, free: set[Value]) -> bool:
     if node.op_type in RESHAPES:  # It shares its input's memory, unless it is a graph's output.
         return True
+    if node.op_type == "Silu" and node.domain == DOMAIN:  # Its gradient computes it on the way.
+        return any(user.op_type == "SiluGrad" for user in walk.operands(node)[0].consumers())
     inputs_only = all(x in free or x.producer() is None for x in walk.operands(node))
     return inputs_only and node.op_type in _COMPARISONS

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper
+
+from ortgrad.runtime.ort import ort
 
 DOMAIN = "com.microsoft.nchwc"
 
@@ -23,10 +24,10 @@ def block_size() -> int:
     )
     imports = [helper.make_opsetid("", 20), helper.make_opsetid(DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
-    options = onnxruntime.SessionOptions()
+    options = ort().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = ort().InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception:  # ONNX Runtime's errors have no base class of their own.
         return 0
     return session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1]

@@ -3,38 +3,67 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 
-from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.graph.values import IR_VERSION, source
 from ortgrad.runtime.ort import native, ort, provider, share_cpu_arena
+from ortgrad.runtime.threads import torch_thread_pauser
 from ortgrad.torch_internals import from_dlpack, to_dlpack
+
+_SMALL_TENSOR = 2**14
 
 
 class RunError(OrtgradError):
     """ONNX Runtime failed while it ran a graph."""
 
 
+class Lowered(NamedTuple):
+    """A graph that is ready for ONNX Runtime, as plain data."""
+
+    model: bytes
+    inputs: list[str]
+    outputs: list[str]
+    flags: list[int]  # The outputs that are bool.
+    small: bool
+    sources: dict[str, Source]  # By node name.
+
+    @classmethod
+    def of(cls, graph: ir.Graph) -> Lowered:
+        small = _is_small(graph)
+        # Short names need no allocation, and each call copies and hashes them all.
+        for number, value in enumerate((*graph.inputs, *graph.outputs)):
+            value.name = f"v{number}"
+        # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
+        for value in (value for node in graph for value in node.outputs):
+            value.shape = None
+        return cls(
+            ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString(),
+            [str(value.name) for value in graph.inputs],
+            [str(value.name) for value in graph.outputs],
+            [i for i, value in enumerate(graph.outputs) if value.dtype == ir.DataType.BOOL],
+            small,
+            {str(node.name): source(node) for node in graph.all_nodes()},
+        )
+
+
 class Session:
     def __init__(
-        self, graph: ir.Graph, device: torch.device, output_devices: Sequence[torch.device]
+        self, graph: Lowered, device: torch.device, output_devices: Sequence[torch.device]
     ) -> None:
         self.device = device
-        self.model = _serialize(graph)
-        self._inputs = [value.name for value in graph.inputs]
-        self._outputs = [value.name for value in graph.outputs]
+        self.model, self._inputs, self._outputs, self._flags, self._small, self._sources = graph
         self._devices = [_ort_device(where) for where in output_devices]
-        self._flags = [i for i, v in enumerate(graph.outputs) if v.dtype == ir.DataType.BOOL]
-        self._sources = {str(node.name): source(node) for node in graph.all_nodes()}
-        self._threads = torch.get_num_threads()
+        self._threads = 1 if self._small else torch.get_num_threads()
         self._vector, self._options = native().OrtValueVector, ort().RunOptions()
         self._flagged, self._on_cpu = _takes_bool_flag(), device.type == "cpu"
         self._by_stream: dict[int, Any] = {}
-        self._open(self._stream())
+        self._open(0 if self._on_cpu else self._stream())
 
     def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
         """Run on `held`, values that an earlier run kept in ONNX Runtime, and then `tensors`."""
@@ -47,11 +76,11 @@ class Session:
     def run_and_hold(self, tensors: Iterable[torch.Tensor], count: int) -> tuple[list[Any], Any]:
         """The first `count` outputs as tensors. The rest are spared the trip to PyTorch."""
         fetches = self.run(tensors)
-        results = [from_dlpack(fetches.dlpack_at(position)) for position in range(count)]
+        results = list(map(from_dlpack, map(fetches.dlpack_at, range(count))))
         for position in self._flags:
             if position < count:
                 results[position] = results[position].view(torch.bool)
-        return results, [fetches[position] for position in range(count, len(self._outputs))]
+        return results, list(map(fetches.__getitem__, range(count, len(self._outputs))))
 
     def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
         feeds, fetches = self._vector(), self._vector()
@@ -64,9 +93,11 @@ class Session:
                 push(to_dlpack((tensor.view(torch.uint8) if flag else tensor).contiguous()), flag)
         else:
             for tensor in tensors:
-                push(to_dlpack(tensor if tensor.is_contiguous() else tensor.contiguous()))
-        stream = self._stream()
+                push(dlpack_tensor=to_dlpack(tensor.contiguous()))  # By name, it is twice as fast.
+        stream = 0 if self._on_cpu else self._stream()
         session = self._by_stream.get(stream) or self._open(stream)
+        if self._threads > 1 and self._on_cpu:
+            torch_thread_pauser()()
         try:
             session.run_with_ortvaluevector(
                 self._options, self._inputs, feeds, self._outputs, fetches, self._devices
@@ -77,8 +108,6 @@ class Session:
         return fetches
 
     def _stream(self) -> int:
-        if self._on_cpu:
-            return 0
         # ONNX Runtime ignores 0, PyTorch's default stream. CUDA knows that stream as 1 too.
         return torch.cuda.current_stream(self.device).cuda_stream or 1
 
@@ -86,6 +115,7 @@ class Session:
         name = provider(self.device)
         settings = {} if self._on_cpu else _cuda_settings(self.device, stream)
         options = _session_options(self._threads)
+        options.enable_mem_pattern = self._small  # It saves calls to the allocator, but not memory.
         try:
             session = ort().InferenceSession(
                 self.model, options, [name], [settings], enable_fallback=False
@@ -108,12 +138,16 @@ class Session:
         return self._sources[max(named, key=len)] if named else None
 
 
-def _serialize(graph: ir.Graph) -> bytes:
-    # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
-    for node in graph:
-        for value in node.outputs:
-            value.shape = None
-    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()
+def _is_small(graph: ir.Graph) -> bool:
+    """Whether every node is done before a second thread could be woken to share it."""
+    for node in graph.all_nodes():
+        shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
+        if not all(shape is not None and shape.is_static() for shape in shapes):
+            return False
+        sizes = [math.prod(shape.numpy()) for shape in shapes if shape is not None]
+        if max(sizes) > _SMALL_TENSOR or node.op_type in ("Conv", "Scan", "Loop"):
+            return False
+    return True
 
 
 def _session_options(threads: int) -> Any:
@@ -122,7 +156,6 @@ def _session_options(threads: int) -> Any:
     # Its rewrites are made for inference: some change results, and they need constant weights.
     options.graph_optimization_level = ort().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
-    options.enable_mem_pattern = False
     options.log_severity_level = 4  # Errors reach the user as exceptions.
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")

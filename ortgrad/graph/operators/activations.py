@@ -40,7 +40,7 @@ def silu(op: Builder, x: Value) -> Value:
 @operator
 def silu_grad(op: Builder, dy: Value, x: Value) -> Value:
     share = gate(op, x)
-    return op.Mul(op.Mul(dy, share), op.Add(op.Mul(x, op.Sub(1, share)), 1))
+    return op.Mul(dy, op.Add(share, op.Mul(op.Mul(x, share), op.Sub(1, share))))
 
 
 @operator

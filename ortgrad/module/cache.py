@@ -1,0 +1,116 @@
+"""Lowered graphs on disk, in the folder that `ORTMODULE_CACHE_DIR` names.
+
+Nothing here is the user's data: an entry that is stale, damaged or unwritable costs a rebuild.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ortgrad.autodiff.registry import templates
+from ortgrad.errors import Source
+from ortgrad.files import write_whole
+from ortgrad.graph.values import content
+from ortgrad.runtime.nchwc import block_size
+from ortgrad.runtime.ort import ort
+from ortgrad.runtime.session import Lowered
+
+LIMIT_BYTES = 2**28
+_SUFFIX = ".ortgrad"
+_LIBRARIES = ("onnx", "onnx-ir", "onnx-shape-inference", "numpy")
+
+
+class Shelf:
+    """The entries of one captured graph. Each is a checksum, a line of JSON, and an ONNX model."""
+
+    def __init__(self, folder: Path, identity: str) -> None:
+        self._folder, self._identity = folder, identity
+
+    def load(self, key: Any) -> tuple[Lowered | None, Any] | None:
+        path = self._path(key)
+        try:
+            checksum, _, rest = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _digest(path.name, rest).encode():
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()  # Eviction goes by last use.
+        header, _, model = rest.partition(b"\n")
+        wiring, fields = json.loads(header)
+        if fields is None:
+            return None, wiring
+        fields["sources"] = {name: Source(*entry) for name, entry in fields["sources"].items()}
+        return Lowered(model, **fields), wiring
+
+    def store(self, key: Any, graph: Lowered | None, wiring: Any) -> None:
+        fields = graph and {name: x for name, x in graph._asdict().items() if name != "model"}
+        rest = json.dumps([wiring, fields]).encode() + b"\n" + (graph.model if graph else b"")
+        path = self._path(key)
+        with contextlib.suppress(OSError):  # The folder is read-only, or another rank was quicker.
+            write_whole(path, _digest(path.name, rest).encode() + b"\n" + rest)
+            entries = [(entry.stat(), entry) for entry in self._folder.glob(f"*{_SUFFIX}")]
+            total = 0
+            for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+                total += status.st_size
+                if total > LIMIT_BYTES:
+                    entry.unlink()
+
+    def _path(self, key: Any) -> Path:
+        return self._folder / f"{_digest(self._identity, key)}{_SUFFIX}"
+
+
+def shelf(graph: ir.Graph, device: torch.device) -> Shelf | None:
+    folder = os.environ.get("ORTMODULE_CACHE_DIR")
+    rules = [(*key, rule.__module__, getattr(rule, "__name__", "")) for *key, rule in templates()]
+    # A template from outside may depend on anything, so no key can stand for it.
+    if not folder or not all(str(rule[3]).startswith("ortgrad.") for rule in rules):
+        return None
+    return Shelf(Path(folder), _digest(_environment(), device.type, rules, _outline(graph, {})))
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _environment() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+    runtime = ort().__version__, ort().get_available_providers(), block_size()
+    return _digest(versions, runtime, *(path.read_bytes() for path in files))
+
+
+def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
+    """All that a graph computes, with numbers for the names that differ from run to run."""
+
+    def number(thing: Any) -> int:
+        return numbers.setdefault(thing, len(numbers))
+
+    def describe(value: ir.Value) -> Any:
+        shape = value.shape and [d if isinstance(d, int) else [number(d)] for d in value.shape]
+        held = [d if isinstance(d, int) else [number(d)] for d in content(value) or ()]
+        return number(value), value.dtype, shape, held
+
+    def setting(attribute: ir.Attr) -> Any:
+        data = attribute.value
+        if isinstance(data, ir.TensorProtocol):
+            return data.dtype, data.shape, data.tobytes()
+        return _outline(data, numbers) if isinstance(data, ir.Graph) else data
+
+    outline: list[Any] = [list(map(describe, graph.inputs))]
+    for node in graph:
+        settings = [(name, setting(attribute)) for name, attribute in node.attributes.items()]
+        wires = list(map(number, node.inputs)), list(map(describe, node.outputs))
+        outline.append((node.domain, node.op_type, node.version, settings, wires))
+    return [*outline, list(map(number, graph.outputs))]

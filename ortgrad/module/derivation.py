@@ -1,0 +1,137 @@
+"""Deriving a program's forward and backward graphs, and what passes between them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+import ortgrad.gradients  # noqa: F401
+from ortgrad.autodiff.sweep import backward, connections
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import content, made_by, tensor
+from ortgrad.passes.simplify import simplify
+from ortgrad.passes.split import choose_saved, remove_markers
+
+Mask = tuple[bool, ...]
+# A graph, or None if there is nothing to compute, and how to connect it, as plain data.
+Wired = tuple[ir.Graph | None, dict[str, Any]]
+
+
+class Derivation:
+    """The graphs for one set of wanted gradients.
+
+    Positions count along the pool: the program's inputs, then its outputs. The forward graph also
+    returns the inner values that backward reads.
+    """
+
+    def __init__(self, graph: ir.Graph, requires_grad: Mask) -> None:
+        self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
+        simplify(joint)
+        self._count = len(joint.inputs)
+        self._wrt = [i for i, wanted in enumerate(requires_grad) if wanted]
+        self._reach = connections(joint, joint.outputs, [joint.inputs[i] for i in self._wrt])
+        self._differentiable = tuple(map(bool, self._reach))
+        self._full = graph, gradients = self._sweep(self._differentiable)
+        self._pool = [*graph.inputs[: self._count], *graph.outputs[: len(self._reach)]]
+        self._saved = choose_saved(graph, self._pool[self._count :], list(gradients.values()))
+        outputs = set(self._pool)
+        self._inner = [value for value in self._saved if value not in outputs]
+
+    def forward(self) -> Wired:
+        graph, gradients = self._full
+        inputs, outputs = self._pool[: self._count], self._pool[self._count :]
+        used = _reads([*outputs, *self._inner], set())
+        needed = _reads(list(gradients.values()), set(self._saved))
+        wiring = {
+            "differentiable": self._differentiable,
+            "feeds": [i for i, value in enumerate(inputs) if value in used],
+            "saved": [i for i, value in enumerate(self._pool) if value in needed],
+            "sizes": list(map(_is_size, self._inner)),
+        }
+        fed = [value for value in inputs if value in used]
+        return walk.extract(graph, fed, [*outputs, *self._inner]), wiring
+
+    def backward(self, present: Mask) -> Wired:
+        """The graph for these cotangents. It takes inner values, then the pool's, then those."""
+        graph, gradients = self._full if present == self._differentiable else self._sweep(present)
+        names = {value.name for value in self._saved}
+        saved = {value for node in graph for value in node.outputs if value.name in names}
+        cotangents = graph.inputs[self._count :]
+        # A gradient that is a cotangent, or another gradient, is passed on without a copy.
+        computed = [d for d in dict.fromkeys(gradients.values()) if d not in cotangents]
+        where = {value: i for i, value in enumerate([*cotangents, *computed])}
+        op = Builder(graph)
+        outputs = [op.Identity(d) for d in computed]
+        used = {value.name: value for value in _reads(outputs, saved)}
+        inner, feeds = (
+            {i: used[value.name] for i, value in enumerate(values) if value.name in used}
+            for values in (self._inner, self._pool)
+        )
+        owners = {d: position for position, d in gradients.items()}
+        wiring = {
+            "inner": list(inner),
+            "feeds": list(feeds),
+            "gradients": [(position, where[d]) for position, d in gradients.items()],
+            "owners": [owners[d] for d in computed],
+        }
+        result = walk.extract(graph, [*inner.values(), *feeds.values(), *cotangents], outputs)
+        result.name = "backward"
+        return result if computed else None, wiring
+
+    def whole_backward(self, present: Mask) -> tuple[ir.Graph, list[int], list[int]]:
+        """Gradients from the inputs and cotangents alone, as a graph that can be differentiated.
+
+        Also returns the positions of the inputs that it takes, and of those it has gradients for.
+        """
+        graph, positions = self._extend(present)
+        gradients = graph.outputs[len(self._reach) :]
+        used = _reads(gradients, set())
+        feeds = [i for i, x in enumerate(graph.inputs[: self._count]) if x in used]
+        given = [*(graph.inputs[i] for i in feeds), *graph.inputs[self._count :]]
+        return walk.extract(graph, given, gradients), feeds, positions
+
+    def _sweep(self, present: Mask) -> tuple[ir.Graph, dict[int, Value]]:
+        """A simplified copy with gradients, in which forward values keep their names."""
+        graph, positions = self._extend(present)
+        forward = walk.ancestors(graph.outputs[: len(self._reach)])
+        remove_markers(graph)
+        simplify(graph, frozen=forward)
+        gradients = map(_behind_identity, graph.outputs[len(self._reach) :])
+        return graph, dict(zip(positions, gradients, strict=True))
+
+    def _extend(self, present: Mask) -> tuple[ir.Graph, list[int]]:
+        joint, op = self._joint, Builder(self._joint)
+        chosen = [i for i, given in enumerate(present) if given]
+        outputs = [joint.outputs[i] for i in chosen]
+        seeds = [(y, tensor(walk.fresh_name("cotangent"), y.dtype, y.shape)) for y in outputs]
+        reach = functools.reduce(operator.or_, (self._reach[i] for i in chosen), 0)
+        positions = [position for bit, position in enumerate(self._wrt) if reach >> bit & 1]
+        wrt = [joint.inputs[position] for position in positions]
+        found = backward(op, seeds, wrt) if seeds else []
+        results = [op.Identity(d or op.zeros_like(x)) for x, d in zip(wrt, found, strict=True)]
+        given = [*joint.inputs, *(cotangent for _, cotangent in seeds)]
+        graph = walk.extract(joint, given, [*joint.outputs, *results])
+        walk.prune(joint)
+        return graph, positions
+
+
+def _behind_identity(value: Value) -> Value:
+    while node := made_by(value, "Identity"):
+        value = walk.operands(node)[0]
+    return value
+
+
+def _reads(values: Sequence[Value], stop: set[Value]) -> set[Value]:
+    """The graph inputs, and those of `stop`, that computing `values` reads."""
+    read = {*values, *(x for node in walk.ancestors(values, stop) for x in walk.operands(node))}
+    return {value for value in read if value in stop or value.producer() is None}
+
+
+def _is_size(value: Value) -> bool:
+    return content(value) is not None or made_by(value, "Shape", "Size") is not None

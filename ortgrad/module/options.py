@@ -1,0 +1,73 @@
+"""Debugging options and environment variables, as onnxruntime-training's ORTModule has them."""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+from pathlib import Path
+
+from ortgrad.errors import OrtgradError
+from ortgrad.files import write_whole
+
+
+class LogLevel(enum.IntEnum):
+    VERBOSE = 0
+    DEVINFO = 1
+    INFO = 2
+    WARNING = 3
+    ERROR = 4
+    FATAL = 5
+
+
+class DebugOptions:
+    """What a wrapper tells of its work.
+
+    Args:
+        log_level: INFO and below print a line for each compilation, and DEVINFO and below one for
+            each ONNX graph. `ORTMODULE_LOG_LEVEL` overrides it. No level hides a FallbackWarning.
+        save_onnx: whether to save each ONNX graph as a file.
+        onnx_prefix: the start of those files' names. Required with `save_onnx`.
+        save_path: their folder; by default the current one. `ORTMODULE_SAVE_ONNX_PATH` overrides it.
+    """
+
+    def __init__(
+        self,
+        log_level: LogLevel = LogLevel.WARNING,
+        save_onnx: bool = False,
+        onnx_prefix: str = "",
+        save_path: str | os.PathLike[str] = "",
+    ) -> None:
+        if not isinstance(log_level, LogLevel):
+            raise TypeError(f"log_level must be a LogLevel, not {type(log_level).__name__}")
+        if save_onnx and not onnx_prefix.strip():
+            raise ValueError("save_onnx=True needs an onnx_prefix to name the files with")
+        named = os.environ.get("ORTMODULE_LOG_LEVEL", "").upper() or log_level.name
+        if named not in LogLevel.__members__:
+            known = ", ".join(LogLevel.__members__)
+            raise ValueError(f"ORTMODULE_LOG_LEVEL is {named!r}, but must be one of {known}")
+        self.log_level = LogLevel[named]
+        self.save_onnx, self.onnx_prefix = save_onnx, onnx_prefix
+        self.save_path = os.environ.get("ORTMODULE_SAVE_ONNX_PATH") or os.fspath(save_path) or "."
+
+
+class Observer:
+    """Acts on one wrapper's `DebugOptions`."""
+
+    def __init__(self, options: DebugOptions) -> None:
+        self.options = options
+        self._counts: dict[str, int] = {}
+
+    def log(self, level: LogLevel, message: str) -> None:
+        if level >= self.options.log_level:
+            print(f"ortgrad: {message}", file=sys.stderr)
+
+    def save(self, kind: str, model: bytes) -> None:
+        """Write `<prefix>_<kind>.onnx`. Later graphs of the same kind are numbered."""
+        count = self._counts[kind] = self._counts.get(kind, 0) + 1
+        number = f"_{count}" if count > 1 else ""
+        path = Path(self.options.save_path, f"{self.options.onnx_prefix}_{kind}{number}.onnx")
+        try:
+            write_whole(path, model)
+        except OSError as error:
+            raise OrtgradError(f"Cannot save {path}: {error.strerror}. Check save_path.") from error

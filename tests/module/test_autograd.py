@@ -1,0 +1,212 @@
+"""The wrapper under everything that autograd offers."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+import ortgrad
+from tests.eager_check import Lambda, assert_same, check, compare, pair, rand
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 2), nn.Tanh())
+
+
+def same_in_both(model, scenario, fallback="never"):
+    """Run a scenario on the wrapped and the eager model, and compare all that comes of it."""
+    results = []
+    for candidate in pair(model, fallback):
+        torch.manual_seed(0)
+        results.append((scenario(candidate), [p.grad for p in candidate.parameters()]))
+    assert_same(*results)
+
+
+def test_several_forwards_then_accumulation_and_retain_graph():
+    def scenario(model):
+        losses = [model(rand(3, 4)).square().sum() for _ in range(3)]
+        losses[1].backward(retain_graph=True)
+        sum(losses).backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            losses[0].backward()
+
+    same_in_both(mlp(), scenario)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.left, self.right = mlp(), nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.left(hidden), (0 * self.right(hidden)).log(), hidden
+
+
+def test_an_unused_output_gives_no_gradient_and_no_nan():
+    same_in_both(TwoHeads(), lambda model: model(rand(3, 4))[0].sum().backward())
+
+
+def test_gradient_penalty_and_third_derivative():
+    def scenario(model):
+        x = rand(3, 4)
+        (first,) = grad(model(x * 2).square().sum(), x, create_graph=True)
+        (second,) = grad(first.square().sum(), x, create_graph=True)
+        (second.square().sum() + first.sum()).backward()
+        return first, second, x.grad
+
+    # Without LayerNorm, whose third derivative PyTorch takes with its statistics held fixed.
+    same_in_both(nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 2), nn.Tanh()), scenario)
+
+
+def test_gradient_penalty_of_a_cnn():
+    def scenario(model):
+        x = rand(2, 2, 6, 6)
+        (slope,) = grad(model(x).square().sum(), x, create_graph=True)
+        (slope.flatten(1).norm(dim=1) - 1).square().mean().backward()
+
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.SiLU(), nn.MaxPool2d(2), nn.LayerNorm(2)
+    same_in_both(nn.Sequential(*layers), scenario)
+
+
+def test_second_derivatives_use_the_first_pass_s_dropout_mask():
+    model = ortgrad.ORTModule(
+        Lambda(lambda x: nn.functional.dropout(x, 0.5) ** 3), fallback="never"
+    )
+    x = torch.ones(50, requires_grad=True)
+    y = model(x)
+    (first,) = grad(y.sum(), x, create_graph=True)
+    assert_same((first, grad(first.sum(), x)[0]), (3 * y, 6 * y))
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = mlp()
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return -grad(self.energy(x).sum(), x, create_graph=True)[0] * 2
+
+
+def test_autograd_inside_forward():
+    with pytest.warns(ortgrad.FallbackWarning):
+        check(Forces(), rand(3, 4), fallback="warn")
+
+
+def test_an_edit_of_a_saved_output_is_an_error():
+    y = ortgrad.ORTModule(mlp(), fallback="never")(rand(3, 4))
+    y.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_edits_that_eager_allows_are_allowed():
+    def scenario(model):
+        start = rand(3, 4)
+        x = start * 2
+        x += model(x).relu_()
+        x.sum().backward()
+        return start.grad
+
+    same_in_both(nn.Sequential(nn.ReLU(), nn.Linear(4, 4)), scenario)
+
+
+def saved_bytes(function):
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = function()
+    return sum(sizes.values()), result
+
+
+def test_nothing_is_saved_without_gradients():
+    model, x = ortgrad.ORTModule(mlp(), fallback="never"), rand(3, 4)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            size, y = saved_bytes(lambda: model(x))
+        assert (size, y.requires_grad) == (0, False)
+        assert_same(y, model.module(x))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(4, 256), nn.GELU(), nn.Linear(256, 4)) for _ in range(3)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            plain = self.reentrant is None
+            x = x + (block(x) if plain else checkpoint(block, x, use_reentrant=self.reentrant))
+        return x
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_inside_run_in_onnx_runtime_and_save_memory(reentrant):
+    x = rand(500, 4)
+    model, plain = check(Checkpointed(reentrant), x), check(Checkpointed(None), x)
+    assert saved_bytes(lambda: model(x))[0] < saved_bytes(lambda: plain(x))[0] / 10
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_checkpoint_replays_dropout(reentrant, inside):
+    def block(x):
+        return nn.functional.dropout(x, 0.5).square()
+
+    def run(function, x):
+        return checkpoint(function, x, use_reentrant=reentrant)
+
+    model = ortgrad.ORTModule(
+        Lambda((lambda x: run(block, x)) if inside else block), fallback="never"
+    )
+    x = torch.ones(100, requires_grad=True)
+    y = model(x) if inside else run(model, x)
+    y.sum().backward()
+    assert_same(x.grad, 2 * y)
+
+
+@pytest.mark.filterwarnings("ignore::ortgrad.FallbackWarning")
+def test_backward_hooks():
+    def scenario(model):
+        seen = []
+        model.get_parameter("0.weight").register_hook(lambda dy: dy * 2)
+        model.get_submodule("3").register_full_backward_hook(lambda _, dx, dy: seen.append(dx[0]))
+        model(rand(3, 4)).sum().backward()
+        return seen
+
+    same_in_both(mlp(), scenario, fallback="warn")
+
+
+def test_a_dropped_graph_is_freed_without_the_collector():
+    model = ortgrad.ORTModule(nn.Sequential(nn.ReLU(), nn.Linear(4, 4)), fallback="never")
+    model(rand(3, 4) * 2)
+    gc.disable()
+    try:
+        x = rand(3, 4) * 2
+        x += model(x)
+        alive = weakref.ref(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_deleted_wrapper_frees_its_module():
+    wrapped, eager = pair(mlp())
+    compare(wrapped, eager, rand(3, 4))
+    weight = weakref.ref(wrapped.module[0].weight)
+    del wrapped
+    gc.collect()
+    assert weight() is None

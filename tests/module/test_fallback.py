@@ -1,0 +1,122 @@
+"""What cannot run in ONNX Runtime runs in PyTorch, and the user is told."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import ortgrad
+import ortgrad.gradients
+from ortgrad.autodiff import registry
+from tests.eager_check import Lambda, assert_same, check, compare, pair, rand
+from tests.profiling import heavy_operators
+
+
+@torch.library.custom_op("ortgrad_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+twice.register_autograd(lambda ctx, dy: dy * 2)
+
+
+class Sandwich(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.last(twice(self.first(x)))
+
+
+LINE = f"test_fallback.py:{inspect.getsourcelines(Sandwich.forward)[1] + 1}"
+
+
+def test_one_warning_names_the_operator_and_the_line():
+    wrapped, eager = pair(Sandwich(), "warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (3, 3, 5):
+            compare(wrapped, eager, rand(rows, 4))
+    (message,) = [str(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
+    assert "twice" in message
+    assert LINE in message
+    assert "twice" in str(wrapped.report())
+    assert not heavy_operators(lambda: wrapped(rand(5, 4)).sum().backward())
+
+
+def test_never_raises_at_every_call():
+    model = ortgrad.ORTModule(Sandwich(), fallback="never")
+    for _ in range(2):
+        with pytest.raises(ortgrad.UnsupportedError, match=f"twice.*{LINE}.*fallback="):
+            model(rand(3, 4))
+
+
+def test_a_missing_template_falls_back(monkeypatch):
+    monkeypatch.delitem(registry._templates, ("", "Cos"))
+    with pytest.warns(ortgrad.FallbackWarning, match="cos.*no gradient is registered for Cos"):
+        check(lambda x: x.exp().cos().exp(), rand(3), fallback="warn")
+    check(lambda x: x * x.detach().cos(), rand(3))
+
+
+def test_a_user_s_template_is_used(monkeypatch):
+    monkeypatch.setitem(registry._templates, ("", "Floor"), {})
+    ortgrad.register_gradient("Floor")(lambda op, node, dy: dy)
+    x = rand(3)
+    ortgrad.ORTModule(Lambda(torch.floor), fallback="never")(x).sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
+def branching(x):
+    hidden = x.exp()
+    return hidden.sin() if hidden.sum() > 4 else hidden.cos()
+
+
+def test_a_branch_on_data():
+    wrapped, eager = pair(branching, "warn")
+    with pytest.warns(ortgrad.FallbackWarning, match=r"test_fallback\.py.*breaks the captured"):
+        compare(wrapped, eager, torch.ones(3, requires_grad=True))
+    compare(wrapped, eager, torch.zeros(3, requires_grad=True))
+    with pytest.raises(ortgrad.UnsupportedError, match="breaks the captured graph"):
+        check(branching, rand(3))
+
+
+def test_shapes_that_depend_on_data():
+    wrapped, eager = pair(lambda x: x.exp()[x > 0].sin().mean() * x.max().item(), "warn")
+    with pytest.warns(ortgrad.FallbackWarning, match="depends on the data"):
+        compare(wrapped, eager, torch.tensor([1.0, -1, 2], requires_grad=True))
+    compare(wrapped, eager, torch.tensor([-1.0, -1, 2], requires_grad=True))
+
+
+def test_a_function_transform_stays_in_pytorch():
+    with pytest.warns(ortgrad.FallbackWarning, match=r"torch\.func"):
+        check(lambda x: torch.vmap(torch.dot)(x, x.sin()), rand(3, 4), fallback="warn")
+
+
+def test_dynamo_stepping_aside_is_not_silent():
+    model = ortgrad.ORTModule(nn.Linear(4, 4))
+    with FlopCounterMode(display=False), pytest.warns(ortgrad.FallbackWarning, match="mode"):
+        model(rand(3, 4))
+
+
+def test_the_torch_compile_backend():
+    model, x = Sandwich(), rand(3, 4)
+    with pytest.warns(ortgrad.FallbackWarning, match="twice"):
+        y = torch.compile(model, backend="ortgrad")(x)
+    assert_same(
+        (y, torch.autograd.grad(y.sum(), x)), (model(x), torch.autograd.grad(model(x).sum(), x))
+    )
+    with pytest.raises(ortgrad.UnsupportedError, match="twice"):
+        torch.compile(model, backend="ortgrad", options={"fallback": "never"})(x)
+
+
+def test_the_torch_compile_backend_with_dynamic_sizes():
+    model = nn.Sequential(nn.Conv1d(2, 4, 3, 2), nn.GroupNorm(2, 4), nn.Dropout(0), nn.Flatten())
+    compiled = torch.compile(model, backend="ortgrad", dynamic=True, fullgraph=True)
+    for shape in ((3, 2, 9), (5, 2, 14)):
+        x = rand(*shape)
+        assert_same(*(torch.autograd.grad(m(x).sin().sum(), x) for m in (compiled, model)))
