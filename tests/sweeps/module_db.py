@@ -33,7 +33,7 @@ from tests.sweeps.op_db import (
     Outcome,
     SameMasks,
     Settings,
-    _brief,
+    brief,
 )
 
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "module_db.json"
@@ -104,8 +104,8 @@ def compare(batch, grad=True):
         try:
             actual = _step(ortgrad.ORTModule(Calls(modules)), calls, grad)
         except Exception as error:
-            return CRASHES, [_brief(f"{type(error).__name__}: {error}")]
-    told = [_brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
+            return CRASHES, [brief(f"{type(error).__name__}: {error}")]
+    told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
     # What falls back may draw PyTorch's own masks.
     for masks in (SameMasks(), *[contextlib.nullcontext()] * bool(told)):
         with masks:
@@ -113,7 +113,7 @@ def compare(batch, grad=True):
         try:
             assert_same(actual, expected)
         except AssertionError as error:
-            problem = _brief(error)
+            problem = brief(error)
         else:
             return FALLS_BACK if told else IN_ORT, told
     return WRONG, [problem]

@@ -1,32 +1,24 @@
-"""Activations. ONNX's attributes and function bodies hold float32 numbers, which float64 avoids."""
+"""Activations. ONNX's attributes are float32, so float64 does without them."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.capture.translations.arithmetic import log1p
+from ortgrad.capture.translations.arithmetic import expm1
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.operators import activations as fused
 from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float, rank
 
-adopt(aten.relu, promote=1)
-
-
-@decomposition(aten.gelu.default)
-def gelu_in_float64(x: Tensor, approximate: str = "none") -> Any:
-    if x.dtype != torch.float64:
-        return NotImplemented
-    if approximate == "tanh":
-        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))
+adopt(aten.relu, aten.hardswish, promote=1)
 
 
 @translation(aten.gelu.default)
@@ -37,11 +29,6 @@ def gelu(op: Translator, x: Value, approximate: str) -> Value:
 @translation(aten.silu.default)
 def silu(op: Translator, x: Value) -> Value:
     return fused.silu(op, *op.promote(x))
-
-
-@decomposition(aten.mish.default)
-def mish_in_float64(x: Tensor) -> Any:
-    return x * torch.tanh(-aten.log_sigmoid(-x)) if x.dtype == torch.float64 else NotImplemented
 
 
 @translation(aten.mish.default)
@@ -69,25 +56,23 @@ def rrelu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x.copy_(aten.rrelu(x, *args, **kwargs))
 
 
-@decomposition(aten.elu.default)
-def unusual_elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    if x.dtype != torch.float64 and input_scale > 0:
-        return NotImplemented
-    positive = x > 0
-    curve = torch.expm1(x.masked_fill(positive, 0) * input_scale) * (alpha * scale)
-    return torch.where(positive, x * scale, curve)
-
-
 @translation(aten.elu.default)
-def elu(op: Translator, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    (x,) = op.promote(x)
-    y = op.Elu(op.Mul(x, input_scale), alpha=alpha * input_scale)
-    return op.Mul(y, scale / input_scale)
+def elu(
+    op: Translator, x: Value, alpha: float, scale: float, inner: float, rate: float | None = None
+) -> Value:
+    """`rate` stands for the input's scale in the derivative."""
+    (x,), rate = op.promote(x), rate or inner
+    if x.dtype != DataType.DOUBLE and inner > 0:
+        return op.Mul(op.Elu(op.Mul(x, inner), alpha=alpha * inner), scale / inner)
+    positive, low = op.Greater(x, 0), op.Min(x, 0)
+    y = op.Where(positive, x, op.Mul(expm1(op, op.Mul(low, inner)), alpha))
+    slope = op.Where(positive, 1, op.Mul(op.Exp(op.Mul(low, rate)), alpha * rate))
+    return op.Mul(with_slopes(op, y, x, slope), scale)
 
 
-@decomposition(aten.celu.default)
-def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return aten.elu(x, alpha, 1, 1 / alpha)
+@translation(aten.celu.default)
+def celu(op: Translator, x: Value, alpha: float) -> Value:
+    return elu(op, x, alpha, 1, 1 / alpha, rate=1 / float(np.float32(alpha)))
 
 
 @translation(aten._prelu_kernel.default)
@@ -98,15 +83,12 @@ def prelu(op: Translator, x: Value, slope: Value) -> Value:
     return op.PRelu(x, slope)
 
 
-@translation(aten.hardswish.default)
-def hardswish(op: Translator, x: Value) -> Value:
-    (x,) = op.promote(x)
-    return op.Mul(x, hardsigmoid(op, x)) if x.dtype == DataType.DOUBLE else op.HardSwish(x)
-
-
 @translation(aten.hardsigmoid.default)
 def hardsigmoid(op: Translator, x: Value) -> Value:
-    return op.Div(hardtanh(op, op.Add(*op.promote(x, 3)), 0, 6), 6)
+    """Its slope is a float32 sixth, even in float64."""
+    (x,) = op.promote(x)
+    slope = op.Mul(op.cast_like(op.Less(op.Abs(x), 3), x), float(np.float32(1 / 6)))
+    return with_slopes(op, op.Div(op.Clip(op.Add(x, 3), 0, 6), 6), x, slope)
 
 
 @translation(aten.hardtanh.default)
@@ -135,23 +117,16 @@ def softshrink(op: Translator, x: Value, limit: float) -> Value:
     return surrogate(op, op.Sub(x, op.Clip(x, -limit, limit)), hardshrink(op, x, limit))
 
 
-def _softplus(op: Translator, x: Value) -> Value:
-    if x.dtype != DataType.DOUBLE:
-        return op.Softplus(x)
-    y = op.Add(op.Max(x, 0), log1p(op, op.Exp(op.Neg(op.Abs(x)))))
-    return with_slopes(op, y, x, op.Sigmoid(x))
-
-
 @translation(aten.softplus.default)
 def softplus(op: Translator, x: Value, beta: float, limit: float) -> Value:
     (x,) = op.promote(x)
     scaled = op.Mul(x, beta)
-    return op.Where(op.Greater(scaled, limit), x, op.Div(_softplus(op, scaled), beta))
+    return op.Where(op.Greater(scaled, limit), x, op.Div(op.Softplus(scaled), beta))
 
 
 @translation(aten.log_sigmoid.default)
 def log_sigmoid(op: Translator, x: Value) -> Value:
-    return op.Neg(_softplus(op, op.Neg(*op.promote(x))))
+    return op.Neg(op.Softplus(op.Neg(*op.promote(x))))
 
 
 @translation(aten.glu.default)

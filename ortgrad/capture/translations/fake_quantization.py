@@ -63,9 +63,12 @@ def _learnable(
     op: Translator, x: Value, scale: Value, zero: Value, low: int, high: int, factor: float
 ) -> Value:
     x, scale, zero = op.promote(x, scale, zero)
-    y, steps, inside = _quantized(op, x, scale, op.Clip(op.Round(zero), low, high), low, high)
-    y, steps = (stop_gradient(op, op.cast_like(value, x)) for value in (y, steps))
-    by_scale = op.Mul(op.Where(inside, op.Div(op.Sub(y, x), scale), steps), factor)
+    grid = scale, op.Clip(op.Round(zero), low, high), low, high
+    y = op.cast_like(_quantized(op, x, *grid)[0], x)
+    # PyTorch's backward pass may round a half the other way.
+    seen, steps, inside = _quantized(op, x, *grid, whole=False)
+    error = op.Sub(stop_gradient(op, op.cast_like(seen, x)), x)
+    by_scale = op.Mul(op.Where(inside, op.Div(error, scale), steps), factor)
     by_zero = op.Where(inside, 0, op.Mul(scale, -factor))
     return with_slopes(op, y, x, op.cast_like(inside, x), scale, by_scale, zero, by_zero)
 

@@ -54,9 +54,9 @@ def native_layer_norm(op: Translator, x: Value, shape: list[Size], *rest: Any) -
     return [layer_norm(op, x, shape, *rest), *_saved(op, statistics, eps)]
 
 
-def _saved(op: Translator, statistics: list[Value], eps: float) -> list[Value]:
+def _saved(op: Translator, statistics: list[Value], eps: float, live: bool = False) -> list[Value]:
     """The mean and the inverse deviation, as the `native` operators return them."""
-    mean, variance = (stop_gradient(op, value) for value in statistics)
+    mean, variance = (value if live else stop_gradient(op, value) for value in statistics)
     sizes = [op.size_of(size) for size in op.results[1].shape]
     if 0 in sizes:
         return [op.full(sizes, 0, op.result_dtype)] * 2
@@ -65,9 +65,16 @@ def _saved(op: Translator, statistics: list[Value], eps: float) -> list[Value]:
 
 @translation(aten.group_norm.default)
 def group_norm(
-    op: Translator, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, _: bool
+    op: Translator, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, *_: bool
 ) -> Value:
-    return _group_norm(op, x, groups, weight, bias, eps)[0]
+    grouped = _grouped(op, x, groups)
+    normal = layer_norm(op, grouped, op.sizes(grouped)[2:], None, None, eps)
+    return _affine(op, op.reshape_like(normal, x), weight, bias)
+
+
+def _grouped(op: Translator, x: Value, groups: int) -> Value:
+    batch, channels, *space = op.sizes(x)
+    return op.reshape(*op.promote(x), [batch, groups, channels // groups * product(space)])
 
 
 @translation(aten.native_group_norm.default)
@@ -75,17 +82,8 @@ def native_group_norm(
     op: Translator, x: Value, weight: Optional, bias: Optional, *rest: Any
 ) -> list[Value]:
     *_, groups, eps = rest
-    y, *statistics = _group_norm(op, x, groups, weight, bias, eps)
-    return [y, *_saved(op, statistics, eps)]
-
-
-def _group_norm(
-    op: Translator, x: Value, groups: int, weight: Optional, bias: Optional, eps: float
-) -> list[Value]:
-    batch, channels, *space = op.sizes(x)
-    grouped = op.reshape(*op.promote(x), [batch, groups, channels // groups * product(space)])
-    normal, *statistics = normalize(op, grouped, axes=[2], epsilon=eps)
-    return [_affine(op, op.reshape_like(normal, x), weight, bias), *statistics]
+    _, *statistics = normalize(op, _grouped(op, x, groups), axes=[2], epsilon=eps)
+    return [group_norm(op, x, groups, weight, bias, eps), *_saved(op, statistics, eps, live=True)]
 
 
 @translation(aten.batch_norm.default)

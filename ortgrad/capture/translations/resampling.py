@@ -12,12 +12,16 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.flow import stop_gradient, surrogate
 from ortgrad.graph.sizes import Size, dim_of, maximum
 from ortgrad.graph.taps import cubic_taps, linear_taps
 from ortgrad.graph.values import is_float, rank
 from ortgrad.graph.windows import frame, shaped
 
 Scale = float | None
+LINEAR, NEAREST, CUBIC = range(3)
+ZEROS, BORDER, REFLECTION = range(3)
+_OUTSIDE = 8  # A grid coordinate from which no filter reaches even an image of one pixel.
 
 
 def blend(
@@ -42,6 +46,13 @@ def _scales(op: Translator, given: tuple[Any, ...]) -> list[Scale]:
     return scales if any(scales) else [None] * (len(op.result.shape) - 2)
 
 
+def _refuse_shortcuts(op: Translator, scales: list[Scale], *factors: int) -> None:
+    """Some of PyTorch's kernels ignore the scale of an axis that grows by one of these factors."""
+    for old, new, scale in zip(op.arguments[0].shape[2:], op.result.shape[2:], scales, strict=True):
+        if scale and old != 1 and any(f < scale < f + 1 and new == f * old for f in factors):
+            raise UnsupportedError(f"PyTorch's kernels disagree on a scale of {scale} at this size")
+
+
 def _step(op: Translator, old: Size, new: Size, scale: Scale, corners: bool, dtype: Any) -> Value:
     """The distance between outputs, in inputs, rounded as PyTorch rounds it."""
     if corners:
@@ -61,6 +72,8 @@ def _whole_factor(old: Size, new: Size, scale: Scale) -> float | None:
 def nearest(offset: float, op: Translator, x: Value, size: Any, *given: Any) -> Value:
     """Resize divides where PyTorch multiplies, so they may round to different neighbours."""
     axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+    if not offset:
+        _refuse_shortcuts(op, _scales(op, given), 1, 2)
     factors: list[Any] = [_whole_factor(*axis) for axis in axes]
     if x.dtype == DataType.FLOAT and all(f and float(np.float32(1 / f)) >= 1 / f for f in factors):
         scales = op.const([1, 1, *factors], DataType.FLOAT)
@@ -87,6 +100,8 @@ def _fills(old: Size, new: Size, scale: Scale) -> bool:
 def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given: Any) -> Value:
     x = _floats(op, x)
     axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+    if mode == "cubic" and not corners:
+        _refuse_shortcuts(op, _scales(op, given), 1)
     if x.dtype == DataType.FLOAT and (corners or all(_fills(*axis) for axis in axes)):
         sizes = op.result_sizes
         if rank(x) == 3:  # The kernel would take it for a volume.
@@ -134,11 +149,12 @@ def antialiased(
     """The filter is stretched to cover all that an output stands for, and cut at the border."""
     x = _floats(op, x)
     axes = zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True)
+    if not corners:
+        _refuse_shortcuts(op, _scales(op, given), 1)
     for axis, (old, new, scale) in enumerate(axes, 2):
         if dim_of(old) == dim_of(new):
             continue
         step = _step(op, old, new, scale, corners, x.dtype)
-        step = op.Where(op.Equal(op.value(old), op.value(new)), 1, step)
         stretch = op.Max(step, 1)
         reach, most = op.Mul(stretch, radius), radius * old // maximum(new - corners, 1) + 1
         most = math.ceil(radius / scale) if scale and not corners else most
@@ -174,12 +190,27 @@ for _name, _translate in {
 def grid_sample(
     op: Translator, x: Value, grid: Value, mode: int, padding: int, corners: bool
 ) -> Value:
-    return op.GridSample(
-        *op.promote(x, grid),
+    x, grid = op.promote(x, grid)
+    points = grid
+    if padding == ZEROS:  # The kernel puts a NaN on the border.
+        points = op.Where(op.IsNaN(points), _OUTSIDE, points)
+    if padding != REFLECTION:  # It gives up on a point that is very far away.
+        points = surrogate(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
+    elif mode == NEAREST:  # It rounds before it reflects, which changes halves.
+        turns = op.Round(op.Div(op.Sub(grid, 1), 4))
+        points = op.Sub(1, op.Abs(op.Sub(op.Sub(grid, 1), op.Mul(turns, 4))))
+    y = op.GridSample(
+        x,
+        points,
         mode=("linear", "nearest", "cubic")[mode],
         padding_mode=("zeros", "border", "reflection")[padding],
         align_corners=corners,
     )
+    if rank(x) == 4 and (mode == CUBIC or (mode, padding) == (LINEAR, ZEROS)):
+        # Here PyTorch gives NaN for a point that is not finite.
+        flaws = op.MatMul(op.Sub(grid, grid), [1, 1])
+        y = op.Add(y, stop_gradient(op, op.Unsqueeze(flaws, [1])))
+    return y
 
 
 @translation(aten.affine_grid_generator.default)
