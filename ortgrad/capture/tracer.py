@@ -14,7 +14,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import memory
 from ortgrad.capture.memory import Memory, Step, View
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
-from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten
+from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.operators.flow import stop_gradient
@@ -63,18 +63,40 @@ class Tracer(internals.TorchDispatchMode):
             raise UnsupportedError("it calls a custom autograd.Function")
         if func is aten.lift_fresh.default:
             return self._constant(args[0])
+        if func is aten.as_strided.default:
+            self._check_offset(*args, **kwargs)
         if func in DECOMPOSITIONS:
             with self:
                 result = DECOMPOSITIONS[func](*args, **kwargs)
             if result is not NotImplemented:
-                return result
+                return self._laid_out(func, args, kwargs, result)
         if func in TRANSLATIONS:
             return self._view(func, args, kwargs) if func.is_view else self._run(func, args, kwargs)
+        if any(a.is_out for a in schema(func).arguments) and (functional := _without_out(func)):
+            return self._into(func, functional, args, kwargs)
         if func.namespace == "aten" and internals.is_composite(func):
             return self._decompose(func, args, kwargs)
         if functional := _functional(func):
             return self._in_place(func, functional, args, kwargs)
         raise UnsupportedError(f"{func} has no translation to ONNX")
+
+    def _check_offset(
+        self, x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
+    ) -> None:
+        if storage_offset is not None and self.view(x).memory.input is not None:
+            raise UnsupportedError("where an input starts in its storage may change between calls")
+
+    def _laid_out(self, func: OpOverload, args: Any, kwargs: Any, parts: Any) -> Any:
+        """A decomposition's results, with the operator's own types and strides, in new memory."""
+        if func.is_view or schema(func).is_mutable or internals.is_composite(func):
+            return parts
+        result = func(*args, **kwargs)
+        for fake, part in zip(_tensors(result), _tensors(parts), strict=True):
+            view, layout = self.view(part), Layout.of(fake)
+            value = self._checked(func, self.op.Identity(self._read(view)), layout)
+            recording = torch.is_grad_enabled()
+            self._create(fake, value, needs_grad=recording and self._is_tracked(view))
+        return result
 
     def _decompose(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if not self.autocast:
@@ -89,16 +111,12 @@ class Tracer(internals.TorchDispatchMode):
         result = func(*args, **kwargs)
         fakes = _tensors(result)
         layouts = [Layout.of(fake) for fake in fakes]
-        outputs = self._translate(func, args, kwargs, layouts)
-        recording = torch.is_grad_enabled()
         reads_data = not func.name().startswith("aten::new_") and "_like" not in func.name()
-        needs_grad = recording and reads_data and any(map(self._is_tracked, given.values()))
-        for fake, layout, value in zip(fakes, layouts, outputs, strict=True):
-            if is_float(value) and not recording:
-                value = stop_gradient(self.op, value)
-            block = Memory(value, layout)
-            self._bind(fake, View(block, (), value, 0))
-            self._needs_grad.update([block] * (needs_grad and is_float(value)))
+        tracked = any(map(self._is_tracked, given.values()))
+        self.op.needs_grad = needs_grad = torch.is_grad_enabled() and reads_data and tracked
+        outputs = self._translate(func, args, kwargs, layouts)
+        for fake, value in zip(fakes, outputs, strict=True):
+            self._create(fake, value, needs_grad=needs_grad)
         while self.op.updates:
             target, new = self.op.updates.pop(0)
             self._write(values[target], self.op.cast_like(new, target), tracked=False)
@@ -128,6 +146,24 @@ class Tracer(internals.TorchDispatchMode):
             func(*args, **kwargs)
             self._bind(target, self.view(result))
             return target
+        return self._overwrite(func, target, result)
+
+    def _into(self, func: OpOverload, functional: OpOverload, args: Any, kwargs: Any) -> Any:
+        """A call with `out=`."""
+        rest = dict(kwargs)
+        targets = [rest.pop(a.name) for a in schema(func).arguments if a.is_out]
+        if any(a.name == "dtype" and a.kwarg_only for a in schema(functional).arguments):
+            rest["dtype"] = rest.get("dtype") or targets[0].dtype
+        with self:
+            results = as_tuple(functional(*args, **rest))
+        for target, result in zip(targets, results, strict=True):
+            if target.shape != result.shape:
+                raise UnsupportedError(f"{func} resizes the tensor given as out=")
+            self._overwrite(func, target, result)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _overwrite(self, func: OpOverload, target: torch.Tensor, result: torch.Tensor) -> Any:
+        view = self.view(target)
         tracked = torch.is_grad_enabled() and self._is_tracked(self.view(result))
         if tracked and any(step.detaches for step in view.steps):
             raise UnsupportedError(f"{func} gives a detached tensor a gradient of its own")
@@ -207,6 +243,13 @@ class Tracer(internals.TorchDispatchMode):
     def _is_tracked(self, view: View) -> bool:
         return view.memory in self._needs_grad and not any(step.detaches for step in view.steps)
 
+    def _create(self, fake: torch.Tensor, value: Value, *, needs_grad: bool) -> None:
+        if is_float(value) and not torch.is_grad_enabled():
+            value = stop_gradient(self.op, value)
+        block = Memory(value, Layout.of(fake))
+        self._bind(fake, View(block, (), value, 0))
+        self._needs_grad.update([block] * (needs_grad and is_float(value)))
+
     def _bind(self, fake: torch.Tensor, view: View) -> None:
         self._views[id(fake)] = fake, view  # Holding the tensor keeps its id unique.
 
@@ -220,11 +263,17 @@ def _functional(func: OpOverload) -> OpOverload | None:
     name = func.overloadpacket.__name__
     if func in _FUNCTIONAL or func.namespace != "aten" or not name.endswith("_"):
         return _FUNCTIONAL.get(func)
-
-    def signature(candidate: OpOverload) -> list[Any]:
-        return [(a.name, str(a.type)) for a in schema(candidate).arguments[1:]]
-
     packet = getattr(aten, name[:-1], None)
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     takes_tensor = (c for c in candidates if str(schema(c).arguments[0].type) == "Tensor")
-    return next((c for c in takes_tensor if signature(c) == signature(func)), None)
+    return next((c for c in takes_tensor if _signature(c)[1:] == _signature(func)[1:]), None)
+
+
+def _without_out(func: OpOverload) -> OpOverload | None:
+    """The overload that returns what this one writes to `out=`."""
+    candidates = overloads([func.overloadpacket])
+    return next((c for c in candidates if _signature(c) == _signature(func)), None)
+
+
+def _signature(func: OpOverload) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in schema(func).arguments if not a.is_out]

@@ -8,8 +8,9 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.indexing import spread
+from ortgrad.graph.operators.scans import log_cum_sum_exp
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, integers, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, integers, rank
 
 
 class Reduction:
@@ -137,6 +138,20 @@ def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
     both = op.Mul(paired, op.CumSum(zeros, axis, **settings))
     at_zero = op.Sub(cumsum(op, node, op.Add(alone, both)), op.Mul(zeros, cumsum(op, node, paired)))
     return op.Where(zero, at_zero, quotient)
+
+
+@register_gradient("LogCumSumExp", DOMAIN)
+def log_cumsum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The sums stay in logarithms, so positive and negative cotangents go separately."""
+    x, y = inputs(node)[0], node.outputs[0]
+    axis, reverse = attribute(node, "axis"), not attribute(node, "reverse")
+
+    def share(signed: Value) -> Value:
+        counts = op.Not(op.LessOrEqual(signed, 0))
+        log = op.Where(counts, op.Log(op.Where(counts, signed, 1)), float(dtype(x).min))
+        return op.Exp(op.Add(log_cum_sum_exp(op, op.Sub(log, y), axis=axis, reverse=reverse), x))
+
+    return op.Sub(share(dy), share(op.Neg(dy)))
 
 
 @register_gradient("TopK")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from onnx_ir import DataType, Graph, Node, TensorType
+from onnx_ir import DataType, Graph, Node, TensorType, Value
 
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import as_tuple, expand, rewrite
-from ortgrad.graph.values import attributes, inputs, opset, source
+from ortgrad.graph.operators import elementary, special
+from ortgrad.graph.values import attribute, attributes, inputs, opset, source
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -30,10 +32,29 @@ _WIDER: dict[DataType, tuple[DataType, ...]] = {
     DataType.INT16: _INTEGERS,
     DataType.INT32: _INTEGERS[1:],
 }
+
+
+def _unary(function: Callable[[Builder, Value], Value]) -> Rule:
+    return lambda op, node: function(op, inputs(node)[0])
+
+
+# These go before an operator's own function body, whose constants are float32.
 COMPOSED: dict[str, Rule] = {
-    "Tan": lambda op, n: op.Div(op.Sin(n.inputs[0]), op.Cos(n.inputs[0])),
-    "Relu": lambda op, n: op.Max(n.inputs[0], 0),
+    "Acos": _unary(elementary.acos),
+    "Acosh": _unary(elementary.acosh),
+    "Asin": _unary(elementary.asin),
+    "Asinh": _unary(elementary.asinh),
+    "Atan": _unary(elementary.atan),
+    "Atanh": _unary(elementary.atanh),
+    "Cosh": _unary(elementary.cosh),
+    "Erf": _unary(special.erf),
+    "Gelu": lambda op, n: _gelu(op, n),
     "Gemm": lambda op, n: _gemm(op, n),
+    "HardSwish": _unary(lambda op, x: op.Div(op.Mul(x, op.Clip(op.Add(x, 3), 0, 6)), 6)),
+    "Relu": _unary(lambda op, x: op.Max(x, 0)),
+    "Sinh": _unary(elementary.sinh),
+    "Softplus": _unary(elementary.softplus),
+    "Tan": _unary(elementary.tan),
 }
 
 
@@ -96,6 +117,16 @@ def _between_casts(op: Builder, node: Node, types: dict[str, DataType]) -> Any:
     results = op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings)
     pairs = zip(as_tuple(results), node.outputs, strict=True)
     return [op.cast_like(op.like(new, old), old) if old.dtype else new for new, old in pairs]
+
+
+def _gelu(op: Builder, node: Node) -> Any:
+    x = inputs(node)[0]
+    if attribute(node, "approximate") == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, 3), 0.044715))
+        step = op.Tanh(op.Mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        step = op.Erf(op.Mul(x, math.sqrt(0.5)))
+    return op.Mul(op.Mul(x, 0.5), op.Add(step, 1))
 
 
 def _gemm(op: Builder, node: Node) -> Any:

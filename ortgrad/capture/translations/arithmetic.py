@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.operators import elementary
 from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float
 
@@ -71,36 +71,36 @@ def rsqrt(op: Translator, x: Value) -> Value:
 @translation(aten.log1p.default)
 def log1p(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    rounded = op.Add(x, 1)
-    rough = op.Log(rounded)
-    lost = op.Div(op.Sub(x, op.Sub(rounded, 1)), rounded)
-    return surrogate(op, op.Add(rough, keep_where(op, lost, op.Less(op.Abs(x), 0.5))), rough)
+    return surrogate(op, elementary.log1p(op, x), op.Log(op.Add(x, 1)))
 
 
 @translation(aten.expm1.default)
 def expm1(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
     exp = op.Exp(x)
-    return with_slopes(op, op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(exp, 1)), x, exp)
+    near = op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(exp, 1))
+    return with_slopes(op, op.Where(op.Less(op.Abs(x), 1), near, op.Sub(exp, 1)), x, exp)
 
 
-@translation(aten.log2.default)
-def log2(op: Translator, x: Value) -> Value:
-    return op.Div(op.Log(*op.promote(x)), math.log(2))
+@translation(aten.addcmul.default)
+def addcmul(op: Translator, x: Value, a: Value, b: Value, value: Any) -> Value:
+    x, a, b = op.promote(x, a, b)
+    return op.Add(x, op.Mul(_scaled(op, a, value), b))
 
 
-@translation(aten.log10.default)
-def log10(op: Translator, x: Value) -> Value:
-    return op.Div(op.Log(*op.promote(x)), math.log(10))
+@translation(aten.addcdiv.default)
+def addcdiv(op: Translator, x: Value, a: Value, b: Value, value: Any) -> Value:
+    x, a, b = op.promote(x, a, b)
+    return op.Add(x, op.Div(_scaled(op, a, value), b))
 
 
-def _rounding(op_type: str) -> Any:
-    return lambda op, x: op.emit(op_type, x) if is_float(x) else x
-
-
-translation(aten.floor.default)(_rounding("Floor"))
-translation(aten.ceil.default)(_rounding("Ceil"))
-translation(aten.round.default)(_rounding("Round"))
+@translation(aten.lerp.Scalar, aten.lerp.Tensor)
+def lerp(op: Translator, start: Value, end: Value, weight: Any) -> Value:
+    """Measured from the nearer end, so that both are reached exactly."""
+    start, end, weight = op.promote(start, end, weight)
+    span, rest, early = op.Sub(end, start), op.Sub(1, weight), op.Less(op.Abs(weight), 0.5)
+    y = op.Where(early, op.Add(start, op.Mul(weight, span)), op.Sub(end, op.Mul(rest, span)))
+    return with_slopes(op, y, start, rest, end, weight, weight, span)
 
 
 @translation(aten.sign.default, aten.sgn.default)
@@ -116,6 +116,20 @@ def isnan(op: Translator, x: Value) -> Value:
 @translation(aten.isinf.default)
 def isinf(op: Translator, x: Value) -> Value:
     return op.IsInf(x) if is_float(x) else op.Not(op.Equal(x, x))
+
+
+translation(aten.isposinf.default)(lambda op, x: op.And(isinf(op, x), op.Greater(x, 0)))
+translation(aten.isneginf.default)(lambda op, x: op.And(isinf(op, x), op.Less(x, 0)))
+
+
+@translation(aten.fmax.default)
+def fmax(op: Translator, a: Value, b: Value, at_least: str = "GreaterOrEqual") -> Value:
+    """Unlike `maximum`, it skips a NaN, and gives `a` the whole gradient at a tie."""
+    a, b = op.promote(a, b)
+    return op.Where(op.Or(op.emit(at_least, a, b), isnan(op, b)), a, b)
+
+
+translation(aten.fmin.default)(lambda op, a, b: fmax(op, a, b, "LessOrEqual"))
 
 
 @translation(aten.maximum.default)

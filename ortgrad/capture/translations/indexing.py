@@ -9,7 +9,6 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.flow import keep_where, surrogate
 from ortgrad.graph.operators.indexing import along
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
@@ -22,21 +21,21 @@ def unsigned(op: Translator, indices: Value) -> Value:
     return op.Mod(op.cast(indices, DataType.INT64), _OUT_OF_RANGE)
 
 
+def require(op: Translator, x: Value, holds: Value) -> Value:
+    """`x`, but the run fails unless the condition holds. PyTorch then raises its own error."""
+    faults = op.ReduceSum(op.cast(op.Not(holds), DataType.INT64), keepdims=0)
+    return op.Add(x, op.Gather(op.cast_like([0], x), faults))
+
+
 def _vector(op: Translator, x: Value) -> Value:
     return x if rank(x) else op.reshape(x, [1])
 
 
-@translation(aten.embedding.default)
-def embedding(
-    op: Translator, weight: Value, indices: Value, padding: int, by_frequency: bool, sparse: bool
-) -> Value:
-    if sparse or by_frequency:
-        raise UnsupportedError("ortgrad has neither sparse gradients nor scale_grad_by_freq")
-    rows = op.Gather(weight, unsigned(op, indices))
-    if isinstance(padding, int) and padding < 0:
-        return rows
-    counts = op.Unsqueeze(op.Not(op.Equal(indices, padding)), [-1])
-    return surrogate(op, rows, keep_where(op, rows, counts))
+def _positions(op: Translator, index: Value, x: Value) -> Value:
+    """An index of elements of `x`. If it is empty, PyTorch lets it have any shape."""
+    if op.numel(index) == 0:
+        return op.reshape(index, [0] * max(rank(x), 1))
+    return _vector(op, unsigned(op, index))
 
 
 @translation(aten.index_select.default)
@@ -49,18 +48,36 @@ def index_select(op: Translator, x: Value, dim: int, index: Value) -> Value:
 def gather(op: Translator, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
     if sparse_grad:
         raise UnsupportedError("ortgrad has no sparse gradients")
-    y = op.GatherElements(_vector(op, x), _vector(op, unsigned(op, index)), axis=dim)
+    y = op.GatherElements(_vector(op, x), _positions(op, index, x), axis=dim)
     return op.reshape(y, op.result_sizes)
 
 
+@decomposition(aten.take.default)
+def take(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return aten.index.Tensor(x.flatten(), [index])
+
+
+@decomposition(aten.repeat_interleave.Tensor)
+def repeated_positions(counts: torch.Tensor, output_size: Any = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    ends = counts.cumsum(0)
+    marks = ends.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(ends))
+    return marks[:-1].cumsum(0)
+
+
+def scatter_operands(op: Translator, x: Value, index: Value, source: Any) -> list[Value]:
+    """The three inputs of a ScatterElements."""
+    x, index = _vector(op, x), _positions(op, index, x)
+    if not (isinstance(source, Value) and rank(source)):
+        return [x, index, op.expand_like(op.cast_like(source, x), index)]
+    if source.shape != index.shape:  # PyTorch takes a source larger than the index.
+        source = op.like(op.Slice(source, [0] * rank(index), op.sizes(index)), index)
+    return [x, index, source]
+
+
 def scatter(op: Translator, x: Value, dim: int, index: Value, source: Any, reduction: str) -> Value:
-    index = _vector(op, unsigned(op, index))
-    if isinstance(source, Value) and rank(source):  # PyTorch takes a source larger than the index.
-        updates = op.like(op.Slice(source, [0] * rank(index), op.sizes(index)), index)
-        updates = source if source.shape == index.shape else updates
-    else:
-        updates = op.expand_like(op.cast_like(source, x), index)
-    y = op.ScatterElements(_vector(op, x), index, updates, axis=dim, reduction=reduction)
+    y = op.ScatterElements(*scatter_operands(op, x, index, source), axis=dim, reduction=reduction)
     return op.reshape(y, op.result_sizes)
 
 

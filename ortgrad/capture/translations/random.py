@@ -14,10 +14,11 @@ import torch
 from onnx_ir import Value
 
 from ortgrad.capture.symbolic import Call, Layout
+from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.flow import scale_where
+from ortgrad.graph.operators.flow import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
 # A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.
@@ -45,9 +46,43 @@ for _func in overloads([
     translation(_func)(functools.partial(_drawn, _func))
 
 
-@decomposition(aten.bernoulli.default)
-def bernoulli(p: torch.Tensor, generator: Any = None) -> Any:
-    return NotImplemented if generator else (torch.rand_like(p) < p).to(p.dtype)
+def _standard(op: Translator, func: OpOverload, generator: Any) -> Value:
+    """The result's shape in draws of `rand` or `randn`."""
+    if generator is not None:
+        raise UnsupportedError("it draws from a generator of its own")
+    settings = {"dtype": op.result.dtype, "device": op.result.device}
+    return op.draw(Call.of(func, list(op.result.shape), **settings), op.result)
+
+
+@translation(aten.bernoulli.default)
+def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
+    p = require(op, p, op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1)))
+    hits = op.Less(_standard(op, aten.rand.default, generator), p)
+    return replacing(op, op.cast_like(hits, p), p)
+
+
+@translation(
+    aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor,
+    aten.normal.float_float,
+)  # fmt: skip
+def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Value:
+    """Its gradient is zero: PyTorch does not reparameterise here."""
+    mean, std, noise = op.promote(mean, std, _standard(op, aten.randn.default, generator))
+    y = op.Add(op.Mul(noise, require(op, std, op.GreaterOrEqual(std, 0))), mean)
+    return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
+
+
+@decomposition(aten.native_dropout.default)
+def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x, torch.ones_like(x, dtype=torch.bool)
+    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return x * keep * (0 if p == 1 else 1 / (1 - p)), keep
+
+
+@decomposition(aten.native_dropout_backward.default)
+def dropout_backward(dy: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    return dy * mask * scale
 
 
 @decomposition(aten.dropout.default)
@@ -57,7 +92,7 @@ def idle_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
 
 @translation(aten.dropout.default)
 def dropout(op: Translator, x: Value, p: float, train: bool) -> Value:
-    return drop(op, *op.promote(x), p, op.result.shape)
+    return drop(op, op.promote(x)[0], p, op.result.shape)
 
 
 def drop(op: Translator, x: Value, p: float, shape: tuple[Any, ...]) -> Value:

@@ -1,8 +1,8 @@
-"""Reductions, scans and sorting."""
+"""Sums, products and extremes."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.operators.extrema import arg_extremum, extremum
+from ortgrad.graph.operators.flow import keep_where, with_slopes
+from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import is_float, rank
 
@@ -26,8 +28,17 @@ def reduce(op: Translator, op_type: str, x: Value, dims: int | list[int] | None)
     return op.emit(op_type, x, axes, keepdims=keepdims) if axes else x
 
 
+def _by_scans(op: Translator, x: Value, dims: Any, start: int, scan: Callable[..., Value]) -> Value:
+    """Reduce integers exactly. The Reduce kernels add and multiply them as float64."""
+    for axis in axes_of(x, dims):
+        x = op.Gather(scan(op.Pad(x, [1, 0], start, [axis]), axis), [-1], axis=axis)
+    return op.reshape(x, op.result_sizes)
+
+
 @translation(aten.sum.default, aten.sum.dim_IntList)
 def sum_(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool = False) -> Value:
+    if x.dtype == op.result_dtype == DataType.INT64:
+        return _by_scans(op, x, dims, 0, op.CumSum)
     return reduce(op, "ReduceSum", *op.promote(x), dims)
 
 
@@ -38,7 +49,13 @@ def mean(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool 
 
 @translation(aten.prod.default, aten.prod.dim_int)
 def prod(op: Translator, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return reduce(op, "ReduceProd", *op.promote(x), dim)
+    (x,) = op.promote(x)
+    if is_float(x):
+        return reduce(op, "ReduceProd", x, dim)
+    wide = op.cast(x, DataType.INT64)
+    return _by_scans(
+        op, wide, dim, 1, lambda x, i: running(op, x, i, lambda op, a, b: op.Mul(a, b))
+    )
 
 
 @translation(aten.any.default, aten.any.dim, aten.any.dims)
@@ -52,7 +69,7 @@ def all_(op: Translator, x: Value, dims: Any = None, keepdim: bool = False) -> V
     return op.Not(any_(op, op.Not(op.cast(x, DataType.BOOL)), dims))
 
 
-def _extreme(op: Translator, kind: str, x: Value, dims: Any, *, nan_is_tie: bool) -> Value:
+def extreme(op: Translator, kind: str, x: Value, dims: Any, *, nan_is_tie: bool) -> Value:
     if not is_float(x) or rank(x) == 0:
         return reduce(op, f"Reduce{kind}", x, dims)
     y = extremum(op, x, kind=kind, axes=axes_of(x, dims), nan_is_tie=nan_is_tie)
@@ -74,11 +91,11 @@ def _register_extremes(kind: str, plain: Any, over_axes: Any, position: Any) -> 
 
     @translation(plain.default)
     def of_all(op: Translator, x: Value) -> Value:
-        return _extreme(op, kind, x, None, nan_is_tie=True)
+        return extreme(op, kind, x, None, nan_is_tie=True)
 
     @translation(over_axes.default)
     def of_axes(op: Translator, x: Value, dims: list[int], keepdim: bool) -> Value:
-        return _extreme(op, kind, x, dims, nan_is_tie=False)
+        return extreme(op, kind, x, dims, nan_is_tie=False)
 
     @translation(plain.dim)
     def with_index(op: Translator, x: Value, dim: int, keepdim: bool) -> list[Value]:
@@ -95,40 +112,25 @@ _register_extremes("Max", aten.max, aten.amax, aten.argmax)
 _register_extremes("Min", aten.min, aten.amin, aten.argmin)
 
 
-@translation(aten.cumsum.default)
-def cumsum(op: Translator, x: Value, dim: int) -> Value:
-    return op.CumSum(*op.promote(x), dim) if rank(x) else x
+@decomposition(aten.aminmax.default)
+def aminmax(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = [] if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+@translation(aten.nansum.default)
+def nansum(op: Translator, x: Value, dims: list[int] | None, keepdim: bool) -> Value:
+    if is_float(x):
+        counts = op.Equal(x, x)
+        x = with_slopes(op, keep_where(op, x, counts), x, op.cast_like(counts, x))
+    return sum_(op, x, dims)
+
+
+@decomposition(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def count_nonzero(x: torch.Tensor, dim: Any = None) -> torch.Tensor:
+    return (x != 0).sum(dim)
 
 
 @translation(aten.logsumexp.default)
 def logsumexp(op: Translator, x: Value, dims: list[int], keepdim: bool) -> Value:
     return reduce(op, "ReduceLogSumExp", *op.promote(x), dims)
-
-
-@decomposition(aten.var.correction)
-def var(x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    centred = wide - wide.mean(dim, keepdim=True)
-    count = math.prod(x.shape[axis] for axis in dim) if dim and x.dim() else x.numel()
-    freedom = torch.sym_max(count - (1 if correction is None else correction), 0)
-    return ((centred * centred).sum(dim, keepdim) / freedom).to(x.dtype)
-
-
-@decomposition(aten.std.correction)
-def std(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    variance = var(x, *args, **kwargs)
-    return variance.masked_fill(variance == 0, 0).sqrt()  # A constant input has no gradient.
-
-
-@translation(aten.linalg_vector_norm.default)
-def vector_norm(op: Translator, x: Value, order: float, dims: Any, keepdim: bool) -> Value:
-    (x,) = op.promote(x)
-    if order == 2 and rank(x):
-        return reduce(op, "ReduceL2", x, dims)
-    size = op.Abs(x)
-    if math.isinf(order):
-        return _extreme(op, "Max" if order > 0 else "Min", size, dims, nan_is_tie=True)
-    if order in (0, 1) or rank(x) == 0:
-        return reduce(op, "ReduceSum", size if order else op.Sign(size), dims)
-    total = reduce(op, "ReduceSum", op.Pow(op.Where(op.Equal(x, 0), 0, size), order), dims)
-    return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / order)

@@ -1,0 +1,95 @@
+"""Rounding, and division that rounds or leaves a remainder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.capture.translations.indexing import require
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.operators.flow import with_slopes
+from ortgrad.graph.values import is_float, scalar
+
+
+def _rounding(op_type: str) -> Any:
+    return lambda op, x: op.emit(op_type, x) if is_float(x) else x
+
+
+translation(aten.floor.default)(_rounding("Floor"))
+translation(aten.ceil.default)(_rounding("Ceil"))
+translation(aten.round.default)(_rounding("Round"))
+
+
+@translation(aten.round.decimals)
+def round_decimals(op: Translator, x: Value, decimals: int) -> Value:
+    (x,), scale = op.promote(x), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return op.Mul(op.Round(op.Div(x, scale)), scale)
+    return op.Div(op.Round(op.Mul(x, scale)), scale)
+
+
+@translation(aten.trunc.default)
+def trunc(op: Translator, x: Value) -> Value:
+    return op.Mul(op.Floor(op.Abs(x)), op.Sign(x)) if is_float(x) else x
+
+
+@translation(aten.frac.default)
+def frac(op: Translator, x: Value) -> Value:
+    return op.Sub(x, trunc(op, x))
+
+
+def _nonzero(op: Translator, divisor: Value) -> Value:
+    """An integer division by zero is an error in PyTorch, and may end the process in the kernel."""
+    return divisor if scalar(divisor) else require(op, divisor, op.Not(op.Equal(divisor, 0)))
+
+
+def _overshoots(op: Translator, rest: Value, b: Value) -> Value:
+    """Whether a quotient that was rounded towards zero, leaving `rest`, is above its floor."""
+    return op.And(op.Not(op.Equal(rest, 0)), op.Xor(op.Less(rest, 0), op.Less(b, 0)))
+
+
+def _quotient(op: Translator, a: Value, b: Value, mode: str) -> Value:
+    if not is_float(a):
+        b = _nonzero(op, b)
+        whole = op.Div(a, b)
+        excess = _overshoots(op, op.Sub(a, op.Mul(whole, b)), b)
+        return op.Sub(whole, op.cast_like(excess, a)) if mode == "floor" else whole
+    if mode == "trunc":
+        return trunc(op, op.Div(a, b))
+    rest = op.Mod(a, b, fmod=1)  # The floor of a / b is one too high where that rounds up.
+    whole = op.Sub(op.Div(op.Sub(a, rest), b), op.cast_like(_overshoots(op, rest, b), a))
+    return op.Round(op.Where(op.Equal(b, 0), op.Div(a, b), whole))
+
+
+@translation(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(op: Translator, a: Any, b: Any, rounding_mode: str | None) -> Value:
+    a, b = op.promote(a, b)
+    return _quotient(op, a, b, rounding_mode) if rounding_mode else op.Div(a, b)
+
+
+@translation(aten.floor_divide.default, aten.floor_divide.Scalar)
+def floor_divide(op: Translator, a: Any, b: Any) -> Value:
+    return div(op, a, b, "floor")
+
+
+def _remainder(op: Translator, a: Any, b: Any, mode: str) -> Value:
+    a, b = op.promote(a, b)
+    if not is_float(a) and mode == "floor":
+        return op.Mod(a, _nonzero(op, b))
+    if not is_float(a):  # With fmod=1, the kernel goes through float64.
+        return op.Sub(a, op.Mul(_quotient(op, a, b, mode), b))
+    rest = op.Mod(a, b, fmod=1)
+    if mode == "floor":
+        rest = op.Where(_overshoots(op, rest, b), op.Add(rest, b), rest)
+    return with_slopes(op, rest, a, op.cast_like(1, a), b, op.Neg(_quotient(op, a, b, mode)))
+
+
+@translation(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(op: Translator, a: Any, b: Any) -> Value:
+    return _remainder(op, a, b, "floor")
+
+
+@translation(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(op: Translator, a: Any, b: Any) -> Value:
+    return _remainder(op, a, b, "trunc")

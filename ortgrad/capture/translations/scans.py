@@ -1,0 +1,52 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.elementary import is_nan
+from ortgrad.graph.operators.flow import stop_gradient
+from ortgrad.graph.operators.indexing import along
+from ortgrad.graph.operators.scans import log_cum_sum_exp, running
+from ortgrad.graph.values import is_float, rank
+
+
+@translation(aten.cumsum.default)
+def cumsum(op: Translator, x: Value, dim: int) -> Value:
+    return op.CumSum(*op.promote(x), dim) if rank(x) else x
+
+
+@translation(aten.cumprod.default)
+def cumprod(op: Translator, x: Value, dim: int) -> Value:
+    (x,) = op.promote(x)
+    if rank(x) == 0:
+        return x
+    # A stretch of the factors may overflow where no product from the start does.
+    wide = op.cast(x, DataType.DOUBLE) if is_float(x) else x
+    return running(op, wide, dim % rank(x), lambda op, a, b: op.Mul(a, b))
+
+
+@translation(aten.logcumsumexp.default)
+def logcumsumexp(op: Translator, x: Value, dim: int) -> Value:
+    (x,) = op.promote(x)
+    return log_cum_sum_exp(op, x, axis=dim % rank(x), reverse=0) if rank(x) else x
+
+
+def _running_extreme(op: Translator, x: Value, dim: int, at_least: str) -> list[Value]:
+    """Of equal elements the latest wins, and a NaN beats any number."""
+    if rank(x) == 0:
+        return [x, op.const(0, DataType.INT64)]
+    axis, keys = dim % rank(x), stop_gradient(op, x)
+
+    def combine(op: Builder, earlier: Value, later: Value) -> Value:
+        old, new = (op.GatherElements(keys, index, axis=axis) for index in (earlier, later))
+        return op.Where(op.Or(op.emit(at_least, new, old), is_nan(op, new)), later, earlier)
+
+    index = running(op, along(op, op.arange(op.size(x, axis)), x, axis), axis, combine)
+    return [op.GatherElements(x, index, axis=axis), index]
+
+
+translation(aten.cummax.default)(lambda op, x, dim: _running_extreme(op, x, dim, "GreaterOrEqual"))
+translation(aten.cummin.default)(lambda op, x, dim: _running_extreme(op, x, dim, "LessOrEqual"))

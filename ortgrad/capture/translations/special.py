@@ -1,0 +1,41 @@
+"""Error, gamma and Bessel functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.operators import special
+
+
+def _unary(function: Any, **settings: int) -> Any:
+    return lambda op, x: function(op, *op.promote(x), **settings)
+
+
+translation(aten.erfc.default)(_unary(special.erfc))
+translation(aten.special_erfcx.default)(_unary(special.erfcx))
+translation(aten.erfinv.default)(_unary(special.erfinv))
+translation(aten.special_ndtri.default)(_unary(special.ndtri))
+translation(aten.special_log_ndtr.default)(_unary(special.log_ndtr))
+translation(aten.lgamma.default)(_unary(special.lgamma))
+translation(aten.digamma.default)(_unary(special.polygamma, n=0))
+translation(aten.i0.default)(_unary(special.bessel, order=0, scaled=0))
+translation(aten.special_i0e.default)(_unary(special.bessel, order=0, scaled=1))
+translation(aten.special_i1.default)(_unary(special.bessel, order=1, scaled=0))
+translation(aten.special_i1e.default)(_unary(special.bessel, order=1, scaled=1))
+
+
+@translation(aten.polygamma.default)
+def polygamma(op: Translator, n: int, x: Value) -> Value:
+    return special.polygamma(op, *op.promote(x), n=n)
+
+
+@translation(aten.mvlgamma.default)
+def mvlgamma(op: Translator, x: Value, p: int) -> Value:
+    (x,) = op.promote(x)
+    terms = [special.lgamma(op, op.Sub(x, k / 2)) for k in range(p)]
+    return op.Add(functools.reduce(op.Add, terms), p * (p - 1) * math.log(math.pi) / 4)

@@ -1,0 +1,114 @@
+"""Variances, norms and distances."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from onnx_ir import Value
+from torch import Tensor
+
+from ortgrad.capture.translations.reductions import axes_of, extreme, reduce
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import rank
+
+
+def _root(op: Translator, square: Value) -> Value:
+    """A square root whose gradient at zero is zero."""
+    return op.Sqrt(keep_where(op, square, op.Not(op.Equal(square, 0))))
+
+
+@translation(aten.var_mean.correction)
+def var_mean(op: Translator, x: Value, dims: Any, correction: Any, keepdim: bool) -> list[Value]:
+    x, correction = op.promote(x, 1 if correction is None else correction)
+    axes = axes_of(x, dims)
+    count = op.cast_like(product([op.size(x, axis) for axis in axes]), x)
+
+    def average(value: Value) -> Value:
+        return op.Div(op.ReduceSum(value, axes) if axes else value, count)
+
+    # A second pass takes out the rounding of the first, so that equal elements have no variance.
+    rough = average(x)
+    shifted = op.Sub(x, rough)
+    error = stop_gradient(op, average(shifted))
+    centred = op.Sub(shifted, error)
+    squares = with_slopes(op, op.Mul(centred, centred), x, op.Mul(shifted, 2))
+    freedom = op.Max(op.Sub(count, correction), 0)
+    variance = op.Div(reduce(op, "ReduceSum", squares, dims), freedom)
+    return [variance, op.reshape(op.Add(rough, error), op.result_sizes)]
+
+
+@translation(aten.std_mean.correction)
+def std_mean(op: Translator, *args: Any, **kwargs: Any) -> list[Value]:
+    variance, mean = var_mean(op, *args, **kwargs)
+    return [_root(op, variance), mean]
+
+
+translation(aten.var.correction)(lambda op, *args, **kwargs: var_mean(op, *args, **kwargs)[0])
+translation(aten.std.correction)(lambda op, *args, **kwargs: std_mean(op, *args, **kwargs)[0])
+
+
+@translation(aten.linalg_vector_norm.default)
+def vector_norm(op: Translator, x: Value, order: float, dims: Any, keepdim: bool) -> Value:
+    if order == 0 and op.needs_grad:
+        raise UnsupportedError("a norm of order 0 requires a gradient, yet gives its input none")
+    return _norm(op, x, order, dims)
+
+
+def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:
+    (x,) = op.promote(x)
+    if order == 2 and rank(x):
+        return reduce(op, "ReduceL2", x, dims)
+    size, nonzero = op.Abs(x), op.Not(op.Equal(x, 0))
+    if math.isinf(order):
+        return extreme(op, "Max" if order > 0 else "Min", size, dims, nan_is_tie=True)
+    if order == 0:
+        return reduce(op, "ReduceSum", surrogate(op, op.cast_like(nonzero, x), op.Sign(x)), dims)
+    if order == 1 or rank(x) == 0:
+        return reduce(op, "ReduceSum", size, dims)
+    total = reduce(op, "ReduceSum", op.Pow(keep_where(op, size, nonzero), order), dims)
+    return op.Pow(keep_where(op, total, op.Not(op.Equal(total, 0))), 1 / order)
+
+
+@decomposition(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim)
+
+
+@translation(aten.dist.default)
+def dist(op: Translator, a: Value, b: Value, p: float) -> Value:
+    return vector_norm(op, op.Sub(*op.promote(a, b)), p, None, False)
+
+
+@decomposition(aten.renorm.default)
+def renorm(x: Tensor, p: float, dim: int, limit: float) -> Tensor:
+    others = [axis for axis in range(x.dim()) if axis != dim % x.dim()]
+    size = torch.linalg.vector_norm(x, p, others, keepdim=True)
+    over = size > limit
+    return x * torch.where(over, limit / (torch.where(over, size, 1) + 1e-7), 1)
+
+
+@translation(aten._cdist_forward.default)
+def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Value:
+    gaps = op.Sub(op.Unsqueeze(a, [-2]), op.Unsqueeze(b, [-3]))
+    if not math.isinf(p):
+        return _norm(op, gaps, p, [-1])
+    # Unlike in a norm, each of the largest differences gets the whole gradient.
+    size = op.Abs(gaps)
+    y = op.Max(extreme(op, "Max", size, [-1], nan_is_tie=False), 0)
+    largest = keep_where(op, size, op.Equal(size, op.Unsqueeze(y, [-1])))
+    return surrogate(op, y, reduce(op, "ReduceSum", largest, [-1]))
+
+
+@translation(aten._euclidean_dist.default)
+def euclidean_dist(op: Translator, a: Value, b: Value) -> Value:
+    a, b = op.promote(a, b)
+    perm = [*range(rank(b) - 2), rank(b) - 1, rank(b) - 2]
+    b = op.Transpose(b, perm=perm)
+    lengths = op.Add(op.ReduceSumSquare(a, [-1]), op.ReduceSumSquare(b, [-2]))
+    square = op.Sub(lengths, op.MatMul(op.Mul(a, 2), b))
+    return op.Sqrt(keep_where(op, square, op.Not(op.LessOrEqual(square, 0))))

@@ -1,0 +1,106 @@
+"""Inverses, determinants and linear systems of small matrices, computed in float64.
+
+A matrix that is singular, or nearly so, fails the run: only PyTorch can tell what it makes of one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from onnx_ir import DataType, Value
+from torch import Tensor
+
+from ortgrad.capture.translations.indexing import require
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.elimination import eliminate, identity_like, transposed
+from ortgrad.graph.operators.flow import stop_gradient, surrogate
+from ortgrad.graph.values import dtype, rank
+
+_LARGEST = 32  # Each row is a pass over the matrix, so LAPACK soon wins by far.
+
+
+def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
+    if op.arguments[0].shape[-1] > _LARGEST:
+        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {_LARGEST} rows")
+    noise = _LARGEST * float(dtype(a).eps)
+    a, b = (op.cast(x, DataType.DOUBLE) for x in (a, b))
+    solution, log_size, pivots = eliminate(op, a, b)
+    pivots = stop_gradient(op, pivots)
+    floor = op.Mul(op.ReduceMax(op.Abs(a), [rank(a) - 2]), noise)
+    regular = op.Greater(op.Abs(transposed(op, pivots)), floor)
+    return [require(op, result, regular) for result in (solution, log_size, pivots)]
+
+
+def _solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
+    """`a @ x = b`, or else `x @ a = b`. `b` may be a batch of vectors."""
+    b = op.Expand(b, op.result_sizes)
+    b = op.Unsqueeze(b, [-1 if left else -2]) if rank(b) < rank(a) else b
+    a = op.Expand(a, [*op.sizes(b)[:-2], *op.sizes(a)[-2:]])
+    if left:
+        return op.reshape(_eliminate(op, a, b)[0], op.result_sizes)
+    x = _eliminate(op, transposed(op, a), transposed(op, b))[0]
+    return op.reshape(transposed(op, x), op.result_sizes)
+
+
+def _no_error(op: Translator) -> Value:
+    return op.full([op.size_of(size) for size in op.results[1].shape], 0, DataType.INT32)
+
+
+@translation(aten.linalg_inv_ex.default)
+def inverse(op: Translator, a: Value, check_errors: bool) -> list[Value]:
+    return [_eliminate(op, a, identity_like(op, a))[0], _no_error(op)]
+
+
+@decomposition(aten._linalg_check_errors.default)
+def check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
+    """The operators here have no error to report, and any other has fallen back by now."""
+
+
+@translation(aten.linalg_solve.default)
+def solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
+    return _solve(op, a, b, left)
+
+
+@translation(aten.linalg_solve_ex.default)
+def solve_with_info(op: Translator, a: Value, b: Value, left: bool, check_errors: bool) -> Any:
+    return [_solve(op, a, b, left), _no_error(op)]
+
+
+@translation(aten.linalg_solve_triangular.default)
+def solve_triangular(
+    op: Translator, a: Value, b: Value, upper: bool, left: bool, unitriangular: bool
+) -> Value:
+    a = op.Trilu(a, (1 if upper else -1) * unitriangular, upper=upper)
+    return _solve(op, op.Add(a, identity_like(op, a)) if unitriangular else a, b, left)
+
+
+def _determinant(op: Translator, a: Value) -> tuple[Value, Value]:
+    """The pivots, and the logarithm of their product's size."""
+    _, log_size, pivots = _eliminate(op, a, op.full([*op.sizes(a)[:-1], 0], 0, dtype(a)))
+    return op.reshape(pivots, op.sizes(a)[:-1]), op.reshape(log_size, op.result_sizes)
+
+
+def _product(op: Translator, x: Value) -> Value:
+    return op.ReduceProd(x, [rank(x) - 1], keepdims=0)
+
+
+@translation(aten.linalg_det.default)
+def det(op: Translator, a: Value) -> Value:
+    pivots, log_size = _determinant(op, a)
+    proxy = op.Mul(_product(op, op.Sign(pivots)), op.Exp(log_size))
+    return surrogate(op, _product(op, pivots), proxy)
+
+
+@translation(aten.linalg_slogdet.default)
+def slogdet(op: Translator, a: Value) -> list[Value]:
+    pivots, log_size = _determinant(op, a)
+    return [surrogate(op, _product(op, op.Sign(pivots)), op.Sign(log_size)), log_size]
+
+
+@decomposition(aten.logdet.default)
+def logdet(a: Tensor) -> Tensor:
+    sign, log_size = torch.linalg.slogdet(a)
+    return torch.where(sign == -1, math.nan, log_size)

@@ -1,0 +1,25 @@
+"""Linear systems and determinants."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.elimination import eliminate, identity_like, transposed
+from ortgrad.graph.values import DOMAIN, inputs
+
+
+@register_gradient("Eliminate", DOMAIN)
+def eliminate_(
+    op: Builder, node: Node, dx: Value | None, d_log: Value | None, d_pivots: None
+) -> Gradients:
+    a = transposed(op, inputs(node)[0])
+    da = db = None
+    if dx is not None:
+        db = eliminate(op, a, dx)[0]
+        da = op.Neg(op.MatMul(db, transposed(op, node.outputs[0])))
+    if d_log is not None:
+        share = op.Mul(d_log, eliminate(op, a, identity_like(op, a))[0])
+        da = share if da is None else op.Add(da, share)
+    return da, db

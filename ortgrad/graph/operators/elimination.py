@@ -1,0 +1,48 @@
+"""Solving linear systems, which ONNX has no operator for."""
+
+from __future__ import annotations
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+from ortgrad.graph.loops import repeat
+from ortgrad.graph.values import INT64_MAX, rank
+
+
+def transposed(op: Builder, x: Value) -> Value:
+    return op.Transpose(x, perm=[*range(rank(x) - 2), rank(x) - 1, rank(x) - 2])
+
+
+def identity_like(op: Builder, a: Value) -> Value:
+    positions = op.arange(op.size(a, -1))
+    return op.expand_like(op.cast_like(op.Equal(op.Unsqueeze(positions, [1]), positions), a), a)
+
+
+@operator
+def eliminate(op: Builder, a: Value, b: Value) -> list[Value]:
+    """Gauss-Jordan elimination with row pivoting, for `a` and `b` with the same batch axes.
+
+    It gives the solution of `a @ x = b`, `log|det a|`, and a column of pivots whose product is
+    `det a`. The pivots have no gradient.
+    """
+    *batch, size, _ = op.sizes(a)
+    rows = op.Unsqueeze(op.arange(size), [1])
+
+    def step(op: Builder, k: Value, table: Value, pivots: Value) -> list[Value]:
+        here, at = op.Equal(rows, k), op.Unsqueeze(k, [0])
+        candidates = op.Where(op.Less(rows, k), -1, op.Abs(op.Gather(table, at, axis=-1)))
+        best = op.ArgMax(candidates, axis=-2)
+        order = op.Where(here, best, op.Where(op.Equal(rows, best), k, rows))
+        swapped = op.GatherElements(table, op.expand_like(order, table), axis=-2)
+        row, column = (op.Gather(swapped, at, axis=axis) for axis in (-2, -1))
+        pivot = op.Gather(row, at, axis=-1)
+        row = op.Div(row, pivot)
+        cleared = op.Where(here, row, op.Sub(swapped, op.Mul(column, row)))
+        signed = op.Where(op.Equal(best, k), pivot, op.Neg(pivot))
+        return [op.like(cleared, table), op.like(op.Where(here, signed, pivots), pivots)]
+
+    start = [op.Concat(a, b, axis=-1), op.Expand(op.cast_like(1, a), [*batch, size, 1])]
+    table, pivots = repeat(op, op.value(size), start, step)
+    solution = op.like(op.Slice(table, [size], [INT64_MAX], [-1]), b)
+    return [solution, op.ReduceSum(op.Log(op.Abs(pivots)), [rank(a) - 2]), pivots]

@@ -1,0 +1,270 @@
+"""`ORTModule` against eager on PyTorch's own samples of its differentiable operators.
+
+`python -m tests.sweeps.op_db [pattern]` lists the operators, of those whose names match, that do
+not run wholly in ONNX Runtime. See `--help` for other types, symbolic sizes and other samples.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import random
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import nn
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._utils import wrapper_set_seed
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ortgrad
+from ortgrad.capture.translations.random import random_bits
+from tests.eager_check import assert_same
+
+SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
+# From best to worst. An operator's outcome is that of its worst sample.
+STATUSES = IN_ORT, FALLS_BACK, WRONG, CRASHES = "wholly in ORT", "falls back", "wrong", "crashes"
+BATCH = 32  # Samples in one compiled call.
+OWN_MASKS = re.compile(r"\.(dropout|scaled_dot_product_attention|multi_head_attention_forward)$")
+
+
+class Settings(NamedTuple):
+    cap: int | None = None  # Of an operator with more samples, this many are chosen at random.
+    seed: int = 0
+    dtype: str = "float32"
+    symbolic: bool = False
+
+
+class Outcome(NamedTuple):
+    status: str
+    samples: int
+    reasons: list[str]
+
+
+@functools.cache
+def operators(dtype="float32"):
+    found = (info for info in op_db if getattr(torch, dtype) in info.supported_dtypes("cpu"))
+    return {info.full_name: info for info in found if info.supports_autograd}
+
+
+def samples(info, settings):
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(settings.seed)
+    dtype = getattr(torch, settings.dtype)
+    made = info.sample_inputs("cpu", dtype, requires_grad=True, set_seed=False)
+    found = [((sample.input, *sample.args), sample.kwargs) for sample in made]
+    count = min(settings.cap or len(found), len(found))
+    return [found[i] for i in sorted(random.Random(settings.seed).sample(range(len(found)), count))]
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, batch):
+        return [_doubled(self.function(*args, **kwargs)) for args, kwargs in batch]
+
+
+def _doubled(result):
+    """A view of an input would be taken in PyTorch, which proves nothing of its translation."""
+    if isinstance(result, list | tuple):
+        return [_doubled(item) for item in result]
+    return result * 2 if torch.is_tensor(result) and result.is_floating_point() else result
+
+
+class SameMasks(TorchDispatchMode):
+    """Makes eager's dropout draw its mask as ortgrad does, so that the two can be compared."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.bernoulli_.float:
+            return func(*args, **(kwargs or {}))
+        mask, keep = args[0], args[1] if len(args) > 1 else 0.5
+        bits = random_bits(list(mask.shape), torch.int16, mask.device)
+        return mask.copy_(bits.long() + 2**15 >= round((1 - keep) * 2**16))
+
+
+@contextlib.contextmanager
+def _seeded_outside():
+    """op_db seeds a random operator inside the call, which would break the captured graph."""
+    users = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith("torch.testing._internal")
+        and vars(module).get("wrapper_set_seed") is wrapper_set_seed
+    ]
+    with contextlib.ExitStack() as stack:
+        for module in users:
+            stack.enter_context(mock.patch.object(module, "wrapper_set_seed", _call))
+        yield
+
+
+def _call(function, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def _copy(x, symbolic):
+    """A leaf with the same strides and offset, in memory of its own."""
+    copy = x.detach().clone()
+    if x.layout == torch.strided:
+        copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        if symbolic:
+            torch._dynamo.maybe_mark_dynamic(copy, list(range(x.dim())))
+    return copy.requires_grad_(x.requires_grad)
+
+
+def _dense(x):
+    x = x.detach().to_dense()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def _step(model, batch, symbolic=False):
+    """All that a forward pass and a backward pass with seeded cotangents make or change."""
+    batch = [_copied(sample, symbolic) for sample in batch]
+    torch.manual_seed(0)
+    outputs = model(batch)
+    live = [y.to_dense() for y in _tensors(outputs) if y.requires_grad]
+    seeded = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(y.shape, generator=seeded, dtype=y.dtype) for y in live]
+    wrt = [x for x in _tensors(batch) if x.requires_grad]
+    found = {
+        "outputs": outputs,
+        "requires_grad": [y.requires_grad for y in _tensors(outputs)],
+        "inputs": _tensors(batch),
+        "gradients": torch.autograd.grad(live, wrt, seeds, allow_unused=True) if live else (),
+    }
+    return tree_map_only(torch.Tensor, _dense, found)
+
+
+def _copied(tree, symbolic):
+    if type(tree) in (list, tuple):
+        return type(tree)(_copied(item, symbolic) for item in tree)
+    if type(tree) is dict:
+        return {name: _copied(item, symbolic) for name, item in tree.items()}
+    return _copy(tree, symbolic) if torch.is_tensor(tree) else tree
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
+
+
+def _compare(info, batch, symbolic):
+    """The status of one compiled call, and the reasons for it."""
+    with SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext():
+        expected = _step(Calls(info.op), batch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ortgrad.FallbackWarning)
+        try:
+            actual = _step(ortgrad.ORTModule(Calls(info.op)), batch, symbolic)
+        except Exception as error:
+            return CRASHES, [brief(f"{type(error).__name__}: {error}")]
+    told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
+    try:
+        assert_same(actual, expected)
+    except (AssertionError, TypeError) as error:
+        return WRONG, [brief(error)]
+    return FALLS_BACK if told else IN_ORT, told
+
+
+def brief(message):
+    text = re.sub(r" at \S+:\d+| It runs in PyTorch instead\.", "", str(message))
+    return " ".join(re.sub(r"(/[\w.-]+){3,}/", "", text).split())[:300]
+
+
+def _narrowed(info, batch, symbolic):
+    """Halve a call that fails, down to a sample that fails alone if there is one."""
+    status, reasons = _compare(info, batch, symbolic)
+    if status in (IN_ORT, FALLS_BACK):
+        return status, reasons
+    if len(batch) == 1:
+        shown = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", batch[0])
+        return status, [f"{reasons[0]} Sample: {shown}"]
+    for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+        if (found := _narrowed(info, half, symbolic))[0] in (WRONG, CRASHES):
+            return found
+    return status, reasons
+
+
+def outcome(name, settings=Settings()):  # noqa: B008
+    info, worst, reasons = operators(settings.dtype)[name], IN_ORT, {}
+    with warnings.catch_warnings(), _seeded_outside():
+        warnings.simplefilter("ignore")
+        found = samples(info, settings)
+        for start in range(0, len(found), BATCH):
+            batch = found[start : start + BATCH]
+            status, why = _narrowed(info, batch, settings.symbolic)
+            worst = max(worst, status, key=STATUSES.index)
+            reasons.update(dict.fromkeys(why))
+            if status in (WRONG, CRASHES):
+                return Outcome(status, len(found), why)
+    return Outcome(worst, len(found), list(reasons))
+
+
+def sweep(names=None, settings=Settings()):  # noqa: B008
+    return {name: outcome(name, settings) for name in names or operators(settings.dtype)}
+
+
+def summary(outcomes, settings):
+    counts = Counter(found.status for found in outcomes.values())
+    return {
+        "torch": torch.__version__,
+        "onnxruntime": onnxruntime.__version__,
+        "dtype": settings.dtype,
+        "most samples for an operator": settings.cap,
+        "samples": sum(found.samples for found in outcomes.values()),
+        "total": {status: counts[status] for status in STATUSES},
+        "operators": {
+            name: {"outcome": found.status, "samples": found.samples}
+            | ({"reasons": found.reasons} if found.reasons else {})
+            for name, found in sorted(outcomes.items())
+        },
+    }
+
+
+def write_summary(outcomes, settings):
+    SUMMARY.write_text(json.dumps(summary(outcomes, settings), indent=1) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--cap", type=int, help="the most samples for an operator")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--symbolic", action="store_true", help="make every size symbolic")
+    parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")
+    parser.add_argument("--seconds", type=float, default=1e9, help="then exit with status 3")
+    parser.add_argument("--write", action="store_true", help=f"write {SUMMARY.name}")
+    given = parser.parse_args()
+    settings = Settings(given.cap, given.seed, given.dtype, given.symbolic)
+    lines = given.journal.read_text() if given.journal and given.journal.exists() else ""
+    outcomes = {name: Outcome(*rest) for name, _, *rest in map(json.loads, lines.splitlines())}
+    deadline = time.monotonic() + given.seconds
+    for name in operators(settings.dtype):
+        if name in outcomes or not re.search(given.pattern, name):
+            continue
+        if (start := time.monotonic()) > deadline:
+            sys.exit(3)
+        found = outcomes[name] = outcome(name, settings)
+        if given.journal:
+            with given.journal.open("a") as journal:
+                print(json.dumps([name, round(time.monotonic() - start, 1), *found]), file=journal)
+        if found.status != IN_ORT:
+            print(name, found.status.upper(), *found.reasons, flush=True)
+    print(summary(outcomes, settings)["total"])
+    if given.write:
+        write_summary(outcomes, settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+import random
+
+import pytest
+
+from ortgrad import gradients  # noqa: F401
+from ortgrad.autodiff import registry
+from tests.sweeps.op_db import (
+    FALLS_BACK,
+    IN_ORT,
+    WRONG,
+    Settings,
+    operators,
+    outcome,
+    sweep,
+    write_summary,
+)
+
+
+def assert_thresholds(outcomes):
+    assert not {
+        n: found for n, found in outcomes.items() if found.status not in (IN_ORT, FALLS_BACK)
+    }
+    assert sum(found.status == IN_ORT for found in outcomes.values()) >= 0.75 * len(outcomes)
+
+
+@pytest.mark.slow
+def test_every_sample():
+    outcomes = sweep()
+    write_summary(outcomes, Settings())
+    assert_thresholds(outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [Settings(cap=8, seed=1, dtype="float64"), Settings(cap=4, seed=2, symbolic=True)],
+    ids=["float64", "symbolic"],
+)
+def test_other_settings(settings):
+    assert_thresholds(sweep(settings=settings))
+
+
+def test_a_sample():
+    assert_thresholds(sweep(random.Random(0).sample(sorted(operators()), 50), Settings(cap=4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "op_type", "template"),
+    [
+        ("exp", "Exp", lambda op, node, dy: op.Mul(op.Mul(dy, node.outputs[0]), 1.001)),
+        ("mT", "Transpose", lambda op, node, dy: op.reshape_like(dy, node.inputs[0])),
+    ],
+)
+def test_a_wrong_template_is_caught(name, op_type, template, monkeypatch):
+    assert outcome(name).status == IN_ORT
+    monkeypatch.setitem(registry._templates, ("", op_type), {1: template})
+    assert outcome(name).status == WRONG
+
+
+def test_a_missing_template_counts_as_a_fallback(monkeypatch):
+    monkeypatch.delitem(registry._templates, ("", "Exp"))
+    assert outcome("exp").status == FALLS_BACK
