@@ -105,6 +105,20 @@ def test_integers(dtype):
     check_cases({name: BINARY[name] for name in names}, [a, b], same=assert_each_close)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8])
+def test_bits_and_powers(dtype):
+    cases = {
+        "and": lambda x: x & 6,
+        "xor": lambda x: (x ^ x.flip(0), (x > 0) ^ True),
+        "left": lambda x: x << 3,
+        "right": lambda x: x >> (x % 11),
+        "cube": lambda x: x**3,
+        "powers": lambda x: (x % 5 - 2) ** (x % 13),
+        "linspace": lambda x: (x[:1] * torch.linspace(-1, 2.5, 6), torch.linspace(3, 4, 1)),
+    }
+    check_cases(cases, [torch.tensor([1, -7, 0, 100, 2**40 + 9]).to(dtype)], same=assert_each_close)
+
+
 def test_integer_division_by_zero_raises():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         ortgrad.ORTModule(Lambda(torch.remainder))(torch.tensor([1, 2]), torch.tensor([1, 0]))

@@ -34,6 +34,7 @@ from tests.eager_check import assert_same
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
 # From best to worst. An operator's outcome is that of its worst sample.
 STATUSES = IN_ORT, FALLS_BACK, WRONG, CRASHES = "wholly in ORT", "falls back", "wrong", "crashes"
+EAGER_IS_OFF = "Eager's rounding exceeds the tolerance on a sample, which matches it in float64."
 BATCH = 32  # Samples in one compiled call.
 OWN_MASKS = re.compile(r"\.(dropout|scaled_dot_product_attention|multi_head_attention_forward)$")
 
@@ -134,8 +135,9 @@ def _step(model, batch, symbolic=False):
     torch.manual_seed(0)
     outputs = model(batch)
     live = [y.to_dense() for y in _tensors(outputs) if y.requires_grad]
+    live = [y.abs() if y.is_complex() else y for y in live]  # An eigenvector's phase is arbitrary.
     seeded = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(y.shape, generator=seeded, dtype=y.dtype) for y in live]
+    seeds = [torch.randn(y.shape, generator=seeded).to(y.dtype) for y in live]
     wrt = [x for x in _tensors(batch) if x.requires_grad]
     found = {
         "outputs": outputs,
@@ -169,11 +171,36 @@ def _compare(info, batch, symbolic):
         except Exception as error:
             return CRASHES, [brief(f"{type(error).__name__}: {error}")]
     told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
+    if problem := _mismatch(actual, expected):
+        if not _right_where_eager_is_not(info, batch, actual, expected):
+            return WRONG, [problem]
+        return FALLS_BACK if told else IN_ORT, [*told, EAGER_IS_OFF]
+    return FALLS_BACK if told else IN_ORT, told
+
+
+def _mismatch(actual, expected):
     try:
         assert_same(actual, expected)
     except (AssertionError, TypeError) as error:
-        return WRONG, [brief(error)]
-    return FALLS_BACK if told else IN_ORT, told
+        return brief(error) or "The results differ in structure."
+    return None
+
+
+def _right_where_eager_is_not(info, batch, actual, expected):
+    """Whether each tensor that differs matches eager's float64 result, at the same tolerance."""
+
+    def widened(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    try:
+        exact = _step(Calls(info.op), tree_map_only(torch.Tensor, widened, batch))
+        triples = list(zip(*map(tree_leaves, (actual, expected, exact)), strict=True))
+    except (RuntimeError, ValueError):
+        return False
+    differing = [(a, b, c) for a, b, c in triples if _mismatch(a, b)]
+    return bool(differing) and all(
+        torch.is_tensor(b) and not _mismatch(a, c.to(b.dtype)) for a, b, c in differing
+    )
 
 
 def brief(message):

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
+from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.operators import elementary
 from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
-from ortgrad.graph.values import is_float
+from ortgrad.graph.values import is_float, scalar
 
 adopt(
     aten.abs, aten.neg, aten.exp, aten.log, aten.sqrt, aten.reciprocal, aten.erf, aten.sin,
     aten.cos, aten.tan, aten.asin, aten.acos, aten.atan, aten.sinh, aten.cosh, aten.tanh,
-    aten.asinh, aten.acosh, aten.atanh, aten.sigmoid, aten.bitwise_not,
+    aten.asinh, aten.acosh, aten.atanh, aten.sigmoid,
     promote=1,
 )  # fmt: skip
-adopt(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, promote=2)
-adopt(aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
 adopt(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, unify=2)
 
 
@@ -58,9 +58,19 @@ def div(op: Translator, a: Any, b: Any) -> Value:
 @translation(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(op: Translator, base: Any, exponent: Any) -> Value:
     x, e = op.promote(base, exponent)
+    if not is_float(x):
+        return _integer_power(op, x, e)
     if exponent == 0.5:  # As in PyTorch, where the two differ at minus infinity.
         return op.Sqrt(x)
     return rsqrt(op, x) if exponent == -0.5 else op.Pow(x, e)
+
+
+def _integer_power(op: Translator, x: Value, exponent: Value) -> Value:
+    """The kernel goes through float64, so a result that it cannot hold is left to PyTorch."""
+    if (count := scalar(exponent)) in (1, 2, 3):
+        return functools.reduce(op.Mul, [x] * count)
+    y = op.Pow(op.cast(x, DataType.DOUBLE), op.cast(exponent, DataType.DOUBLE))
+    return require(op, op.cast(y, DataType.INT64), op.Less(op.Abs(y), 2.0**53))
 
 
 @translation(aten.rsqrt.default)

@@ -7,6 +7,8 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.sizes import Size
 
 
 def _filled(op: Translator, fill: Any) -> Value:
@@ -41,6 +43,18 @@ def arange(op: Translator, *bounds: Any) -> Value:
     wide = DataType.DOUBLE if op.result.dtype.is_floating_point else DataType.INT64
     counts = op.cast(op.arange(op.result_sizes[0]), wide)
     return op.Add(op.Mul(counts, step), start)
+
+
+@translation(aten.linspace.default)
+def linspace(op: Translator, start: Any, end: Any, steps: Size) -> Value:
+    """Each half is counted from its own end, so that both ends are exact."""
+    if not op.result.dtype.is_floating_point:
+        raise UnsupportedError("which integers PyTorch rounds its steps to depends on the device")
+    start, end = (op.cast(x, DataType.DOUBLE) for x in op.promote(start, end))
+    counts, last = op.cast(op.arange(steps), DataType.DOUBLE), op.cast_like(steps - 1, start)
+    step = op.Div(op.Sub(end, start), op.Max(last, 1))
+    rising, falling = op.Add(start, op.Mul(counts, step)), op.Mul(op.Sub(last, counts), step)
+    return op.Where(op.LessOrEqual(counts, op.Div(last, 2)), rising, op.Sub(end, falling))
 
 
 @translation(aten.eye)

@@ -8,6 +8,7 @@ from onnx_ir import Value
 
 from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.operators.elementary import with_sign_of
 from ortgrad.graph.operators.flow import with_slopes
 from ortgrad.graph.values import is_float, scalar
 
@@ -31,7 +32,7 @@ def round_decimals(op: Translator, x: Value, decimals: int) -> Value:
 
 @translation(aten.trunc.default)
 def trunc(op: Translator, x: Value) -> Value:
-    return op.Mul(op.Floor(op.Abs(x)), op.Sign(x)) if is_float(x) else x
+    return with_sign_of(op, op.Floor(op.Abs(x)), x) if is_float(x) else x
 
 
 @translation(aten.frac.default)

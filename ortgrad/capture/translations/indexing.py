@@ -11,7 +11,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.operators.indexing import along
 from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import rank
+from ortgrad.graph.values import dims, rank
 
 _OUT_OF_RANGE = 2**62
 
@@ -33,7 +33,7 @@ def _vector(op: Translator, x: Value) -> Value:
 
 def _positions(op: Translator, index: Value, x: Value) -> Value:
     """An index of elements of `x`. If it is empty, PyTorch lets it have any shape."""
-    if op.numel(index) == 0:
+    if 0 in dims(index):
         return op.reshape(index, [0] * max(rank(x), 1))
     return _vector(op, unsigned(op, index))
 

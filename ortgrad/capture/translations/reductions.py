@@ -39,7 +39,7 @@ def _by_scans(op: Translator, x: Value, dims: Any, start: int, scan: Callable[..
 def sum_(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool = False) -> Value:
     if x.dtype == op.result_dtype == DataType.INT64:
         return _by_scans(op, x, dims, 0, op.CumSum)
-    return reduce(op, "ReduceSum", *op.promote(x), dims)
+    return reduce(op, "ReduceSum", op.promote(x)[0], dims)
 
 
 @translation(aten.mean.default, aten.mean.dim)
@@ -133,4 +133,4 @@ def count_nonzero(x: torch.Tensor, dim: Any = None) -> torch.Tensor:
 
 @translation(aten.logsumexp.default)
 def logsumexp(op: Translator, x: Value, dims: list[int], keepdim: bool) -> Value:
-    return reduce(op, "ReduceLogSumExp", *op.promote(x), dims)
+    return reduce(op, "ReduceLogSumExp", op.promote(x)[0], dims)

@@ -19,7 +19,7 @@ from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate
 from ortgrad.graph.operators.indexing import along
 from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import is_float, rank
+from ortgrad.graph.values import dims, is_float, rank
 
 
 def _line(op: Translator, x: Value, dim: int) -> tuple[Value, int]:
@@ -88,9 +88,9 @@ def _register_median(packet: Any, skips_nan: bool) -> None:
     @translation(packet.default)
     def of_all(op: Translator, x: Value) -> Value:
         """Ties share the gradient."""
-        if (count := op.numel(x)) == 0:
+        if 0 in dims(x):
             return replacing(op, op.const(math.nan, op.result_dtype), x)
-        x = op.reshape(op.promote(x)[0], [count])
+        x = op.reshape(op.promote(x)[0], [op.numel(x)])
         y = _picked(op, x, _middle(op, x, 0, skips_nan), 0)[0]
         if not is_float(x):
             return y

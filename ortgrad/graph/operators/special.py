@@ -28,7 +28,7 @@ def _wide(op: Builder, x: Value) -> Value:
 def _interpolant(function: Callable[..., Any], *settings: Any) -> list[float]:
     """The Chebyshev series of a sympy function that is smooth on [-1, 1]."""
 
-    def exact(points: Any) -> list[float]:
+    def exact(points: Any) -> Any:
         return [float(function(sympy.Float(t, 30), *settings).evalf(30)) for t in points]
 
     return chebyshev.chebinterpolate(exact, 29).tolist()
@@ -161,7 +161,7 @@ def polygamma(op: Builder, x: Value, *, n: int) -> Value:
     steps = functools.reduce(op.Add, powers, op.Mul(op.Pow(z, -1 - n), 0.5))
     leading = op.Mul(op.Pow(z, -n), float(math.factorial(n - 1))) if n else op.Neg(op.Log(z))
     y = op.Add(op.Add(leading, _stirling(op, z, n, terms)), op.Mul(steps, float(math.factorial(n))))
-    in_cotangent = Polynomial([0, math.pi])
+    in_cotangent: Any = Polynomial([0, math.pi])
     for _ in range(n):
         in_cotangent = in_cotangent.deriv() * Polynomial([-math.pi, 0, -math.pi])
     reflection = polynomial(op, op.Reciprocal(tan(op, angle)), in_cotangent.coef.tolist())

@@ -1,0 +1,44 @@
+"""Logical and bitwise operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.torchlib import adopt
+from ortgrad.capture.translations.indexing import require
+from ortgrad.capture.translator import Translator, aten, translation
+
+adopt(aten.bitwise_not, aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
+
+
+def _bitwise(name: str) -> Any:
+    def translate(op: Translator, a: Any, b: Any) -> Value:
+        kind = "" if op.result_dtype == DataType.BOOL else "Bitwise"
+        return op.emit(kind + name, *op.promote(a, b))
+
+    return translate
+
+
+translation(aten.bitwise_and)(_bitwise("And"))
+translation(aten.bitwise_or)(_bitwise("Or"))
+translation(aten.bitwise_xor)(_bitwise("Xor"))
+
+
+def _as_factor(op: Translator, x: Any, count: Any) -> tuple[Value, Value]:
+    """BitShift takes no signed integers, so a shift is a product or a quotient."""
+    x, count = (op.cast(v, DataType.INT64) for v in op.promote(x, count))
+    powers = op.const([2**k for k in range(63)], DataType.INT64)
+    return x, op.Gather(powers, require(op, count, op.GreaterOrEqual(count, 0)))
+
+
+@translation(aten.bitwise_left_shift, aten.__lshift__)
+def shift_left(op: Translator, x: Any, count: Any) -> Value:
+    return op.Mul(*_as_factor(op, x, count))
+
+
+@translation(aten.bitwise_right_shift, aten.__rshift__)
+def shift_right(op: Translator, x: Any, count: Any) -> Value:
+    x, factor = _as_factor(op, x, count)
+    return op.Div(op.Sub(x, op.Mod(x, factor)), factor)
