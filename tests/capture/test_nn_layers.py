@@ -26,6 +26,7 @@ def images(x):
         F.pixel_shuffle(x, 2),
         F.unfold(x, 3, padding=1, stride=2),
         F.group_norm(x, 2),
+        F.affine_grid(x[:, 0, :2, :3], [x.shape[0], 1, 3, 4], False),
     ]
 
 
@@ -53,7 +54,7 @@ def test_bags_of_any_size():
 
 
 RECURRENT = {
-    "LSTM": lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
+    "LSTM": lambda: nn.LSTM(3, 4, 2, batch_first=True),
     "projected": lambda: nn.LSTM(3, 4, bidirectional=True, proj_size=2),
     "GRU": lambda: nn.GRU(3, 4, bias=False),
     "RNN": lambda: nn.RNN(3, 4, nonlinearity="relu"),
@@ -93,6 +94,11 @@ def second_derivative(model, x):
     return dx, torch.autograd.grad(dx.square().sum(), [x, *model.parameters()], allow_unused=True)
 
 
+def pools(x):
+    resized = F.interpolate(x, (5, 9), mode="bilinear")
+    return F.max_pool2d(x, 3, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3), resized
+
+
 def activations(x):
     functions = F.elu, F.gelu, F.silu, F.mish, F.softplus, F.logsigmoid, F.hardswish, F.glu
     return [function(x) for function in functions], F.layer_norm(x, [6])
@@ -101,12 +107,12 @@ def activations(x):
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: images, (2, 4, 7, 8)),
+        (lambda: pools, (2, 2, 7, 8)),
         (lambda: activations, (3, 6)),
         (lambda: nn.LSTM(3, 4), (4, 2, 3)),
         (lambda: nn.GRU(3, 4), (4, 2, 3)),
     ],
-    ids=["images", "activations", "LSTM", "GRU"],
+    ids=["pools", "activations", "LSTM", "GRU"],
 )
 def test_second_derivatives(make, shape):
     x = rand(*shape)

@@ -58,7 +58,7 @@ def _saved(op: Translator, statistics: list[Value], eps: float, live: bool = Fal
     """The mean and the inverse deviation, as the `native` operators return them."""
     mean, variance = (value if live else stop_gradient(op, value) for value in statistics)
     sizes = [op.size_of(size) for size in op.results[1].shape]
-    if 0 in sizes:
+    if sizes == [0]:  # Batch norm saves nothing unless it trains.
         return [op.full(sizes, 0, op.result_dtype)] * 2
     return [op.reshape(value, sizes) for value in (mean, inverse_deviation(op, variance, eps))]
 
@@ -74,7 +74,7 @@ def group_norm(
 
 def _grouped(op: Translator, x: Value, groups: int) -> Value:
     batch, channels, *space = op.sizes(x)
-    return op.reshape(*op.promote(x), [batch, groups, channels // groups * product(space)])
+    return op.reshape(op.promote(x)[0], [batch, groups, channels // groups * product(space)])
 
 
 @translation(aten.native_group_norm.default)

@@ -14,6 +14,7 @@ from ortgrad.capture.translations.spatial import per_axis
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
+from ortgrad.graph.operators.flow import surrogate
 from ortgrad.graph.operators.pools import largest, window_max, winners
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
@@ -94,7 +95,7 @@ def _tiles(op: Translator, x: Value, count: int) -> Window | None:
     if not all(isinstance(a, int) and isinstance(b, int) and b and a % b == 0 for a, b in pairs):
         return None
     kernel = [a // b for a, b in pairs]
-    return Window(kernel, kernel, [1] * count, [0] * 2 * count)
+    return Window(kernel, kernel, [1] * count, [0 for _ in range(2 * count)])
 
 
 def _adaptive(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
@@ -111,12 +112,23 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
         if set(window.kernel) != {1}:
             x = op.AveragePool(x, kernel_shape=window.kernel, strides=window.strides)
         return _result(op, x)
+    exact, quick = op.subgraph(), op.subgraph()
+    dense = sparse = x
     for axis, count in enumerate(sizes, 2):
         taps, ends = _adaptive(op, op.size(x, axis), count)
-        inside = op.Less(taps, ends)
-        shares = op.cast_like(inside, x)
-        x = blend(op, x, axis, taps, op.Div(shares, op.ReduceSum(shares, [1])), inside)
-    return _result(op, x)
+        starts, places = op.Gather(taps, [0], axis=1), op.arange(op.size(x, axis))
+        share = op.Reciprocal(op.cast_like(op.Sub(ends, starts), x))
+        inside = op.And(op.GreaterOrEqual(places, starts), op.Less(places, ends))
+        perm = list(range(rank(x)))
+        perm[axis], perm[-1] = perm[-1], perm[axis]
+        matrix = op.Transpose(op.Mul(op.cast_like(inside, x), share))
+        dense = op.Transpose(op.MatMul(op.Transpose(dense, perm=perm), matrix), perm=perm)
+        weights = exact.expand_like(share, taps)
+        sparse = blend(exact, sparse, axis, taps, weights, exact.Less(taps, ends))
+    # Products with matrices are far quicker, but their zeros spread a NaN.
+    finite = op.Less(op.ReduceSumSquare(dense, keepdims=0), math.inf)
+    y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
+    return surrogate(op, _result(op, y), _result(op, dense))
 
 
 @translation(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)

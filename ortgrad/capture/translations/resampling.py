@@ -12,6 +12,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.builder import Builder
 from ortgrad.graph.operators.flow import stop_gradient, surrogate
 from ortgrad.graph.sizes import Size, dim_of, maximum
 from ortgrad.graph.taps import cubic_taps, linear_taps
@@ -25,7 +26,7 @@ _OUTSIDE = 8  # A grid coordinate from which no filter reaches even an image of 
 
 
 def blend(
-    op: Translator, x: Value, axis: int, taps: Value, weights: Value, inside: Value | None = None
+    op: Builder, x: Value, axis: int, taps: Value, weights: Value, inside: Value | None = None
 ) -> Value:
     """Weighted sums along an axis, all given as [count, taps]. Taps not `inside` read nothing."""
     sizes = op.sizes(x)
@@ -156,7 +157,7 @@ def antialiased(
             continue
         step = _step(op, old, new, scale, corners, x.dtype)
         stretch = op.Max(step, 1)
-        reach, most = op.Mul(stretch, radius), radius * old // maximum(new - corners, 1) + 1
+        reach, most = op.Mul(stretch, radius), radius * old // maximum(new - int(corners), 1) + 1
         most = math.ceil(radius / scale) if scale and not corners else most
         centres = op.Unsqueeze(op.Mul(op.Add(op.cast_like(op.arange(new), x), 0.5), step), [1])
         starts = op.Max(op.Floor(op.Add(op.Sub(centres, reach), 0.5)), 0)
@@ -223,6 +224,6 @@ def affine_grid(op: Translator, theta: Value, size: list[Size], corners: bool) -
     )
     for later, (column, length) in enumerate(zip(columns, reversed(image), strict=True)):
         twice = op.cast_like(op.Sub(op.Mul(op.arange(length), 2), length - 1), theta)
-        line = op.Div(twice, maximum(length - corners, 1))
+        line = op.Div(twice, maximum(length - int(corners), 1))
         grid = op.Add(grid, op.Mul(op.reshape(line, [length, *[1] * (later + 1)]), column))
     return grid

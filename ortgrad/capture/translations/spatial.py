@@ -42,6 +42,9 @@ def convolution(
     *_: bool,
 ) -> Value:
     count = rank(x) - 2
+    if not transposed and not all(isinstance(pad, int) for pad in padding):
+        ends = [0, 0, *padding * (count // len(padding))]
+        x, padding = op.Pad(x, ends * 2), [0]
     stride, padding = per_axis(stride, count), per_axis(padding, count)
     settings = {"strides": stride, "dilations": per_axis(dilation, count), "group": groups}
     if not transposed:
@@ -113,5 +116,5 @@ def fold(op: Translator, x: Value, image: list[Size], *settings: list[int]) -> V
     *planes, height, width = op.result_sizes
     places, padded = _blocks(op, [height, width], *settings)
     sizes = [*planes, padded[0] * padded[1]]
-    sums = shaped(index_add(op, *op.promote(x), places, sizes, len(planes)), sizes)
+    sums = shaped(index_add(op, op.promote(x)[0], places, sizes, len(planes)), sizes)
     return frame(op, op.reshape(sums, planes + padded), per_axis(settings[2], 2), [height, width])
