@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils import _pytree as pytree
@@ -44,12 +43,17 @@ set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 untracked_view = torch.ops.aten._unsafe_view.default
 
+dynamo_config: Any = torch._dynamo.config
+fake_kernels = op_implementations_dict
+files_that_dynamo_enters = torch._dynamo.trace_rules.get_legacy_mod_inlinelist
+
 ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 GRAPH_BREAKS = (
     torch._dynamo.exc.Unsupported,
     torch._dynamo.exc.UserError,
+    torch._dynamo.exc.InternalTorchDynamoError,
     torch._dynamo.exc.UncapturedHigherOrderOpError,
 )
 TOO_MANY_COMPILATIONS = torch._dynamo.exc.FailOnRecompileLimitHit
@@ -98,6 +102,19 @@ def is_composite(func: OpOverload) -> bool:
     return func._can_decompose()
 
 
+def forget_dispatch(func: OpOverload) -> None:
+    func._dispatch_cache.clear()
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is one of vmap's wrappers, which have no data of their own."""
+    return not torch._C._has_storage(tensor)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def inside_custom_function() -> bool:
     """Whether the caller is the forward of a `torch.autograd.Function`."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -118,31 +135,7 @@ def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractCo
     return torch._C._SetExcludeDispatchKeyGuard(key, ruled)
 
 
-def dynamo_settings() -> contextlib.AbstractContextManager[Any]:
-    """The settings that the wrapper captures with."""
-    # transformers adds these to Logger. A one-off notice must not break the graph for good.
-    once = [method for name, method in vars(logging.Logger).items() if name.endswith("_once")]
-    wanted = {
-        "allow_rnn": True,
-        "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
-        "allow_unspec_int_on_nn_module": True,  # Or a step counter recompiles at every call.
-        "recompile_limit": 64,
-        "fail_on_recompile_limit_hit": True,  # Or Dynamo turns to eager without a word.
-        "suppress_errors": False,
-        "record_runtime_overhead": False,
-        "optimize_ddp": False,  # The partition cuts for DDP itself, whatever the bucket's size.
-        "ignore_logger_methods": {*torch._dynamo.config.ignore_logger_methods, *once},
-    }
-    return torch._dynamo.config.patch(wanted)
-
-
 def ddp_bucket_bytes() -> float:
     """The size of the gradient buckets of the DistributedDataParallel that is calling, if any."""
     active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return active.bucket_bytes_cap if active is not None else float("inf")
-
-
-def isolation() -> dict[str, Any]:
-    """Arguments for `torch.compile` that keep one wrapper's recompilations from another's."""
-    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    return {"isolate_recompiles": True} if known else {}

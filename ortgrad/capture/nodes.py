@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from ortgrad.capture.modes import SWITCHES
-from ortgrad.errors import Source
-from ortgrad.torch_internals import FakeTensor, HigherOrderOperator, pytree
+from ortgrad.errors import Source, UnsupportedError
+from ortgrad.torch_internals import FakeTensor, HigherOrderOperator, pytree, versions
 
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -22,6 +22,7 @@ _CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_a
 # These tell autograd or Python something, and compute nothing.
 _NOTICES = {
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
+    "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
 }  # fmt: skip
 
@@ -43,8 +44,9 @@ def _package(node: fx.Node) -> str:
     return (getattr(node.target, "__module__", None) or "torch").split(".")[0]
 
 
-def user_line(frames: Iterable[tuple[str, Any]]) -> str:
+def user_line(traceback: str) -> str:
     """The innermost frame that is neither PyTorch's nor ours."""
+    frames = _FRAME.findall(traceback)
     own = [(path, line) for path, line in frames if not path.startswith(_LIBRARIES)]
     return f"{own[-1][0]}:{own[-1][1]}" if own else ""
 
@@ -53,7 +55,7 @@ def source_of(node: fx.Node) -> Source:
     name = name_of(node)
     if name == "autograd_function_apply":
         name = "a custom autograd.Function"
-    return Source(name, user_line(_FRAME.findall(node.stack_trace or "")), node.name)
+    return Source(name, user_line(node.stack_trace or ""), node.name)
 
 
 def touches_tensors(node: fx.Node) -> bool:
@@ -77,14 +79,42 @@ def is_bookkeeping(node: fx.Node) -> bool:
     return name_of(node) in _CAN_WAIT or node.target in SWITCHES or is_arithmetic(node)
 
 
+def requires_grad(node: fx.Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_of(node))
+
+
+def is_observed(node: fx.Node) -> bool:
+    """Whether the user could ask for the gradient at this result, or hook it."""
+    users = (user.op == "output" or name_of(user) in _NOTICES for user in node.users)
+    return requires_grad(node) and any(users)
+
+
 def is_notice(node: fx.Node) -> bool:
     """Whether the node stays in PyTorch without any tensor arithmetic staying with it."""
     return name_of(node) in _NOTICES or not touches_tensors(node)
 
 
-def is_transform(node: fx.Node) -> bool:
-    """Whether the node starts `torch.func` or forward-mode AD, which change all that follows."""
-    return name_of(node).endswith(("_increment_nesting", "enter_dual_level"))
+def obstacle_to_all(nodes: Sequence[fx.Node]) -> UnsupportedError | None:
+    """Why the whole graph must stay in PyTorch, if so."""
+    differentiated = {node for node in nodes if any(user.op == "output" for user in node.users)}
+    for node in reversed(nodes):
+        if not requires_grad(node):
+            differentiated.discard(node)
+        elif not differentiated.isdisjoint(node.users):
+            differentiated.add(node)
+    for node in nodes:
+        if name_of(node).endswith(("_increment_nesting", "enter_dual_level")):
+            reason = "ortgrad cannot follow torch.func, so the graph around it stays too"
+            return UnsupportedError(reason, source_of(node))
+        if name_of(node) == "_get_data_attr" and versions(tensors_of(node)) != [0]:
+            (owner,) = node.all_input_nodes
+            if any(other in differentiated and other < node for other in (owner, *owner.users)):
+                # Eager then differentiates with the edited values, wherever it had saved them.
+                reason = (
+                    "it edits a tensor that autograd has used, so the graph around it stays too"
+                )
+                return UnsupportedError(reason, source_of(node)._replace(operator=".data"))
+    return None
 
 
 def obstacle(node: fx.Node) -> str | None:
@@ -95,8 +125,6 @@ def obstacle(node: fx.Node) -> str | None:
         return "it runs a graph of its own"
     if node.op == "call_function" and _package(node) not in _TRACEABLE:
         return "Dynamo did not look inside it"
-    if name_of(node) in ("grad", "backward"):
-        return "it runs autograd"
     if node.meta.get("unbacked_bindings"):
         return "the shape of its result depends on the data"
     for tensor in (t for other in (node, *node.all_input_nodes) for t in tensors_of(other)):

@@ -36,9 +36,8 @@ class Partition:
 def partition(module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> Partition:
     """Replace each longest run of nodes that `compiler` accepts by one call."""
     nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    if transform := next(filter(kinds.is_transform, nodes), None):
-        reason = "ortgrad cannot follow a torch.func transform, so the graph around it stays too"
-        return Partition(module, [], [UnsupportedError(reason, kinds.source_of(transform))])
+    if problem := kinds.obstacle_to_all(nodes):
+        return Partition(module, [], [problem])
     return _Cutter(module, fake_mode, compiler).run(nodes)
 
 
@@ -76,13 +75,17 @@ class _Cutter:
         run: dict[fx.Node, None] = {}
         # A piece yields its gradients all at once. Under DDP it ends with each bucket, so that
         # one bucket's all-reduce overlaps the next piece's backward pass.
-        room, weights = internals.ddp_bucket_bytes(), set()
+        room, weights = internals.ddp_bucket_bytes(), set[fx.Node]()
         for node in nodes:
             if new := set(filter(kinds.is_weight, node.all_input_nodes)) - weights:
                 if room <= 0:
                     break
                 weights |= new
                 room -= sum(kinds.example(weight).nbytes for weight in new)
+            # Autograd sees only what passes between pieces.
+            inner = filter(run.__contains__, node.all_input_nodes)
+            if kinds.requires_grad(node) and any(map(kinds.is_observed, inner)):
+                break
             if not kinds.is_bookkeeping(node):
                 # A piece takes tensors one by one, so PyTorch picks them out of its own tuples.
                 if kinds.is_notice(node) or (_picks(node) and node.args[0] not in run):

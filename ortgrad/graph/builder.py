@@ -264,7 +264,7 @@ class Builder:
             if name not in formal.attributes:
                 known = ", ".join(sorted(formal.attributes)) or "none"
                 raise OrtgradError(f"{op_type} has no attribute {name!r}. It has: {known}.")
-            kind = ir.AttributeType(int(formal.attributes[name].type))
+            kind = ir.AttributeType(formal.attributes[name].type.value)  # type: ignore[attr-defined]
         if kind == ir.AttributeType.FLOAT:
             value = float(value)
         elif isinstance(value, bool | np.integer | DataType):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from ortgrad import torch_internals as internals
 from ortgrad.capture.nodes import user_line
 from ortgrad.errors import Source, UnsupportedError
+from ortgrad.module import dynamo
 from ortgrad.module.backend import Backend
 from ortgrad.module.fallback import Policy
 from ortgrad.module.options import DebugOptions
@@ -21,7 +23,8 @@ from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
 _serial = itertools.count()
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 def _call_if_compiled(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -64,7 +67,7 @@ class CompiledCall:
     def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         breaks = False
         try:
-            with internals.dynamo_settings():
+            with dynamo.settings(whole=True):
                 result = self._capture(module, args, kwargs)
             if result is not _NOT_COMPILED:
                 return result
@@ -81,7 +84,7 @@ class CompiledCall:
             problem = _skipped(module)
         if breaks:
             self.policy.fall_back(problem)
-            settings = internals.isolation()
+            settings = dynamo.isolation()
             self._in_parts = torch.compile(_own_copy(_call), backend=self.backend, **settings)
             return self._call_in_parts(module, args, kwargs)
         result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
@@ -90,11 +93,8 @@ class CompiledCall:
 
     def _call_in_parts(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         assert self._in_parts is not None
-        try:
-            with internals.dynamo_settings():
-                return self._in_parts(module, args, kwargs)
-        except internals.TOO_MANY_COMPILATIONS:
-            raise _restless(module) from None  # Part of the call has run: it cannot start again.
+        with dynamo.settings(whole=False):
+            return self._in_parts(module, args, kwargs)
 
 
 def _skipped(module: Any) -> UnsupportedError:
@@ -111,10 +111,10 @@ def _restless(module: Any) -> UnsupportedError:
 
 
 def _graph_break(error: Exception) -> UnsupportedError:
-    frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
     text = str(error).strip()
-    title = text.partition("\n")[0].rstrip(".")
+    stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
+    title = text.partition("\n")[0].partition(" (unhinted")[0].rstrip(".")
     context = re.search(r"Developer debug context: (.+)", text)
     detail = f"{title}; {context[1][:120].strip()}" if context else title
-    where = Source("the Python code", user_line(frames))
+    where = Source("the Python code", user_line(stack or text))
     return UnsupportedError(f"it breaks the captured graph ({detail})", where)

@@ -84,6 +84,12 @@ class Derivation:
         result.name = "backward"
         return result if computed else None, wiring
 
+    def fused(self, present: Mask) -> Wired:
+        """Outputs and gradients at once, from all the inputs and these cotangents."""
+        graph, gradients = self._sweep(present)
+        graph.name = "fused"
+        return graph, {"positions": list(gradients)}
+
     def whole_backward(self, present: Mask) -> tuple[ir.Graph, list[int], list[int]]:
         """Gradients from the inputs and cotangents alone, as a graph that can be differentiated.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ortgrad import torch_internals as internals
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.module.derivation import Mask
 from ortgrad.module.program import Plan, Program
 
 # A small model spends a third of its step in this file, hence `map` in place of comprehensions.
@@ -53,15 +54,21 @@ class ORTFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, spares: Any, *inputs: Tensor) -> Any:
         feeds, count = map(inputs.__getitem__, plan.feeds), len(plan.differentiable)
+        held: Any = None
+        lookahead, inner, ready = plan.lookahead, [], None
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
         if internals.saved_tensor_hooks():
-            outputs = plan.forward(feeds)
-            outputs, inner, held = outputs[:count], outputs[count:], []
+            results = plan.forward(feeds)
+            outputs, inner, held = results[:count], results[count:], []
+        elif lookahead and (guess := lookahead.guess):
+            lookahead.guess = None
+            results = guess.session((*inputs, guess.cotangent))
+            outputs, ready = results[:count], (guess, results[count:])
         else:
-            (outputs, held), inner = plan.forward.run_and_hold(feeds, count), []
+            outputs, held = plan.forward.run_and_hold(feeds, count)
         pool = (*inputs, *outputs)
         ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
-        ctx.state = plan, held, spares
+        ctx.state, ctx.ready = (plan, held, spares), ready
         ctx.set_materialize_grads(False)
         if plan.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[i] for i in plan.constant_outputs])
@@ -69,41 +76,69 @@ class ORTFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved = ctx.saved_tensors
-        if ctx.state is None:
+        saved, state, ready = ctx.saved_tensors, ctx.state, ctx.ready
+        if state is None:
             raise OrtgradError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True "
                 "in the earlier backward pass."
             )
-        plan, held, spares = ctx.state
+        plan, held, spares = state
         present = tuple(map(operator.is_not, cotangents, _NONES))
-        seeds = list(itertools.compress(cotangents, present))
+        seeds: list[Any] = list(itertools.compress(cotangents, present))
+        found: Iterable[tuple[int, Tensor]]
+        if not seeds:
+            found = ()
+        elif internals.is_batched(seeds[0]):
+            raise UnsupportedError(
+                "ONNX Runtime cannot take a batch of cotangents",
+                remedy="Pass vectorize=False or is_grads_batched=False, and use no vmap.",
+            )
+        elif torch.is_grad_enabled():  # create_graph=True
+            found = _differentiable_gradients(plan, saved, spares, present, seeds)
+        elif ready and present == ready[0].key[0] and seeds[0].item() == ready[0].key[1]:
+            plan.lookahead.guess, ctx.ready = ready[0], None
+            found = zip(ready[0].positions, ready[1], strict=True)
+        else:
+            found = _gradients(plan, saved, held, spares, present, seeds)
         gradients: list[Tensor | None] = [None] * (2 + plan.input_count)
-        if seeds and torch.is_grad_enabled():  # create_graph=True
-            second = plan.second_order[present]
-            inputs = _fetch(plan, saved, spares, second.feeds) + seeds
-            results = run(plan_for(second.program, inputs), inputs) if second.positions else ()
-            for position, gradient in zip(second.positions, results, strict=True):
-                gradients[2 + position] = gradient
-        elif seeds:
-            backward = plan.backwards[present]
-            feeds, inner = saved[: len(plan.saved)], held or saved[len(plan.saved) :]
-            if backward.feeds != plan.saved:
-                feeds = _fetch(plan, saved, spares, backward.feeds)
-            if len(backward.inner) < len(inner):
-                inner = [inner[i] for i in backward.inner]
-            if held:
-                values = seeds + backward.session([*feeds, *seeds], inner)
-            else:
-                values = seeds + backward.session([*inner, *feeds, *seeds])
-            for position, index in backward.gradients:
-                gradients[2 + position] = values[index]
+        for position, gradient in found:
+            gradients[2 + position] = gradient
         if not internals.keeps_graph():
-            ctx.state = None
+            ctx.state = ctx.ready = None
         return tuple(gradients)
 
 
 _apply = internals.direct_apply(ORTFunction)
+
+
+def _gradients(
+    plan: Plan, saved: Sequence[Tensor], held: Any, spares: Any, present: Mask, seeds: list[Tensor]
+) -> list[tuple[int, Tensor]]:
+    if held is None:  # The forward pass looked ahead, and guessed wrong.
+        inputs = _fetch(plan, saved, spares, plan.feeds)
+        _, held = plan.forward.run_and_hold(inputs, len(plan.differentiable))
+    if plan.lookahead and len(seeds) == 1 and seeds[0].dim() == 0:
+        plan.lookahead.observe(present, seeds[0])
+    backward = plan.backwards[present]
+    feeds, inner = saved[: len(plan.saved)], held or saved[len(plan.saved) :]
+    if backward.feeds != plan.saved:
+        feeds = _fetch(plan, saved, spares, backward.feeds)
+    if len(backward.inner) < len(inner):
+        inner = [inner[i] for i in backward.inner]
+    if held:
+        values = seeds + backward.session([*feeds, *seeds], inner)
+    else:
+        values = seeds + backward.session([*inner, *feeds, *seeds])
+    return [(position, values[index]) for position, index in backward.gradients]
+
+
+def _differentiable_gradients(
+    plan: Plan, saved: Sequence[Tensor], spares: Any, present: Mask, seeds: list[Tensor]
+) -> Iterable[tuple[int, Tensor]]:
+    second = plan.second_order[present]
+    inputs = _fetch(plan, saved, spares, second.feeds) + seeds
+    results = run(plan_for(second.program, inputs), inputs) if second.positions else ()
+    return zip(second.positions, results, strict=True)
 
 
 def _fetch(plan: Plan, saved: Sequence[Tensor], spares: Any, positions: list[int]) -> list[Tensor]:

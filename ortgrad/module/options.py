@@ -28,7 +28,7 @@ class DebugOptions:
             each ONNX graph. `ORTMODULE_LOG_LEVEL` overrides it. No level hides a FallbackWarning.
         save_onnx: whether to save each ONNX graph as a file.
         onnx_prefix: the start of those files' names. Required with `save_onnx`.
-        save_path: their folder; by default the current one. `ORTMODULE_SAVE_ONNX_PATH` overrides it.
+        save_path: their folder, or the current one. `ORTMODULE_SAVE_ONNX_PATH` overrides it.
     """
 
     def __init__(

@@ -12,6 +12,7 @@ import torch
 
 from ortgrad.module import cache
 from ortgrad.module.derivation import Derivation, Mask, Wired
+from ortgrad.module.lookahead import Lookahead
 from ortgrad.module.options import LogLevel, Observer
 from ortgrad.module.targets import lowered, readable
 from ortgrad.runtime.session import Lowered, Session
@@ -41,8 +42,11 @@ class Program:
         inputs: Sequence[torch.device],
         outputs: Sequence[torch.device],
         observer: Observer,
+        *,
+        repeatable: bool = True,
     ) -> None:
-        self.graph, self.observer = graph, observer
+        """`repeatable` says that the inputs outlive a call unchanged, so it can be run again."""
+        self.graph, self.observer, self.repeatable = graph, observer, repeatable
         self.input_devices, self.output_devices = list(inputs), list(outputs)
         self.device = next((d for d in (*inputs, *outputs) if d.type != "cpu"), CPU)
         self.plans: Lazy[Plan] = Lazy(functools.partial(Plan, self))
@@ -104,6 +108,8 @@ class Plan:
         self.forward = Session(graph, program.device, program.output_devices + inner)
         self.backwards: Lazy[Backward] = Lazy(self._backward)
         self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)
+        worthwhile = graph.small and program.device == CPU and program.repeatable
+        self.lookahead = Lookahead(Lazy(self._fused).__getitem__) if worthwhile else None
 
     @functools.cached_property
     def _derivation(self) -> Derivation:
@@ -113,8 +119,14 @@ class Plan:
         program, key = self.program, [self._requires_grad, present]
         graph, wiring = program.compile(key, lambda: self._derivation.backward(present))
         devices = [program.input_devices[position] for position in wiring["owners"]]
-        session = Session(graph, program.device, devices) if graph else lambda *_: []
+        session: Any = Session(graph, program.device, devices) if graph else lambda *_: []
         return Backward(session, wiring["inner"], wiring["feeds"], wiring["gradients"])
+
+    def _fused(self, present: Mask) -> tuple[Session, list[int]]:
+        program, key = self.program, [self._requires_grad, present, "fused"]
+        graph, wiring = program.compile(key, lambda: self._derivation.fused(present))
+        assert graph is not None
+        return Session(graph, CPU, [CPU] * len(graph.outputs)), wiring["positions"]
 
     def _second_order(self, present: Mask) -> SecondOrder:
         graph, feeds, positions = self._derivation.whole_backward(present)

@@ -39,7 +39,8 @@ class Runner:
         self._returns_outputs = piece.returns == plain and not piece.edits
         self.program: Program | None = None
         if piece.graph.outputs:  # Or else it only takes views.
-            self.program = Program(piece.graph, piece.input_devices, piece.output_devices, observer)
+            devices = piece.input_devices, piece.output_devices
+            self.program = Program(piece.graph, *devices, observer, repeatable=not piece.edits)
             # Compiled now, what is missing can still be left to PyTorch an operator at a time.
             others = [False] * (len(piece.draws) + len(piece.scalars))
             plan = self.program.plans[(*piece.requires_grad, *others) if records else ()]
@@ -50,6 +51,8 @@ class Runner:
         if self._enables_grad and not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self(sizes, *operands)
+        if internals.in_forward_mode():
+            return self._fall_back("ortgrad has no forward-mode derivatives", operands)
         piece = self.piece
         draws, scalars, returns = self._bind(sizes)
         tensors = operands if self._only_tensors else tuple([operands[i] for i in piece.tensors])

@@ -85,7 +85,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         super().__init__()
         del self.__dict__["training"]
         module = module.module if isinstance(module, ORTModule) else module
-        object.__dict__["__class__"].__set__(self, _variant(type(self), type(module)))
+        stands_for: type = type(module)
+        object.__dict__["__class__"].__set__(self, _variant(type(self), stands_for))
         self._attach(module, debug_options or DebugOptions(), fallback)
 
     def _attach(self, module: nn.Module, options: DebugOptions, fallback: str) -> None:
@@ -104,7 +105,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
             self.__dict__["forward"] = forward
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(*args, **kwargs)  # type: ignore[operator]
+        return self._forward(*args, **kwargs)
 
     def report(self) -> Report:
         """What has been compiled so far, and what was left to PyTorch and why."""

@@ -13,6 +13,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
+from ortgrad.passes.cpu_recurrent import guarded_layer
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
 
@@ -126,6 +127,8 @@ RULES: dict[str, Rule] = {
     "Silu": _silu,
     "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
     "MatMul": _matmul,
+    "LSTM": guarded_layer,
+    "GRU": guarded_layer,
     "Relu": _relu,
     "ReluGrad": _relu_grad,
     "ReduceSum": _reduce_sum,

@@ -10,6 +10,7 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import ortgrad
+from ortgrad.runtime.session import Session
 from tests.eager_check import Lambda, assert_same, check, compare, pair, rand
 
 
@@ -35,6 +36,31 @@ def test_several_forwards_then_accumulation_and_retain_graph():
             losses[0].backward()
 
     same_in_both(mlp(), scenario)
+
+
+def test_a_steady_loop_takes_one_run_a_step_and_any_change_is_still_right(monkeypatch):
+    runs, run = [], Session.run
+    monkeypatch.setattr(Session, "run", lambda *args: runs.append(1) or run(*args))
+
+    def scenario(model):
+        def step(scale=1.0, **settings):
+            x = rand(3, 4)
+            loss = model(x)
+            return [grad(loss * scale, x, **settings), loss, x]
+
+        results = [step() for _ in range(4)]
+        runs.clear()
+        results += [step()]
+        assert len(runs) == isinstance(model, ortgrad.ORTModule)
+        results += [step(scale) for scale in (0.25, 0.25, 0.25, 0.0, 1, 1)]
+        *_, loss, x = step(retain_graph=True)
+        results += [grad(loss, x), step(), step()]
+        first, _, x = step(create_graph=True)
+        results += [grad(first[0].sum(), x), step(), step()]
+        sum(model(rand(3, 4)) for _ in range(3)).backward()
+        return results
+
+    same_in_both(nn.Sequential(mlp(), Lambda(torch.sum)), scenario)
 
 
 class TwoHeads(nn.Module):
@@ -96,6 +122,28 @@ class Forces(nn.Module):
 def test_autograd_inside_forward():
     with pytest.warns(ortgrad.FallbackWarning):
         check(Forces(), rand(3, 4), fallback="warn")
+
+
+def test_autograd_inside_forward_for_an_argument_and_an_inner_value():
+    def residual(x):
+        hidden = x.sin()
+        slopes = grad((hidden * x).exp().sum(), (x, hidden), create_graph=True)
+        return slopes[0] ** 2 + slopes[1]
+
+    check(residual, rand(5))
+
+
+def test_the_gradient_at_a_returned_or_recorded_activation():
+    def scenario(model):
+        seen = []
+        model.get_submodule("body.0").register_forward_hook(lambda _, args, y: seen.append(y))
+        left, _, hidden = model(rand(3, 4))
+        hidden.retain_grad()
+        (at_activation,) = grad(left.sum(), seen, retain_graph=True)
+        (left.square().sum() + hidden.sum()).backward()
+        return at_activation, hidden.grad
+
+    same_in_both(TwoHeads(), scenario)
 
 
 def test_an_edit_of_a_saved_output_is_an_error():

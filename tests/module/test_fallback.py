@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import ortgrad
@@ -85,6 +86,16 @@ def test_a_branch_on_data():
         check(branching, rand(3))
 
 
+def test_a_break_inside_a_loop_leaves_the_other_layers_in_onnx_runtime():
+    wrapped, eager = pair(
+        nn.Sequential(nn.Linear(3, 3), Lambda(branching), nn.Linear(3, 2)), "warn"
+    )
+    x = rand(4, 3)
+    with pytest.warns(ortgrad.FallbackWarning, match="breaks the captured graph"):
+        compare(wrapped, eager, x)
+    assert not heavy_operators(lambda: wrapped(x).sum().backward())
+
+
 def test_shapes_that_depend_on_data():
     wrapped, eager = pair(lambda x: x.exp()[x > 0].sin().mean() * x.max().item(), "warn")
     with pytest.warns(ortgrad.FallbackWarning, match="depends on the data"):
@@ -95,6 +106,30 @@ def test_shapes_that_depend_on_data():
 def test_a_function_transform_stays_in_pytorch():
     with pytest.warns(ortgrad.FallbackWarning, match=r"torch\.func"):
         check(lambda x: torch.vmap(torch.dot)(x, x.sin()), rand(3, 4), fallback="warn")
+
+
+def test_an_edit_behind_autograd_s_back_keeps_eager_s_gradient():
+    def function(x):
+        y = x.sigmoid()
+        y.data.round_()
+        return y * 2
+
+    with pytest.warns(ortgrad.FallbackWarning, match=r"\.data"):
+        check(function, rand(5), fallback="warn")
+
+
+def test_forward_mode_stays_in_pytorch():
+    wrapped, eager = pair(torch.sin, "warn")
+    x = torch.ones(3)
+    wrapped(x)
+    with forward_ad.dual_level(), pytest.warns(ortgrad.FallbackWarning, match="forward-mode"):
+        dual = forward_ad.make_dual(x, x)
+        assert_same(*(forward_ad.unpack_dual(model(dual)).tangent for model in (wrapped, eager)))
+
+
+def test_batched_cotangents_are_refused():
+    with pytest.raises(ortgrad.UnsupportedError, match="vectorize=False"):
+        torch.autograd.functional.jacobian(pair(torch.sin)[0], torch.ones(3), vectorize=True)
 
 
 def test_dynamo_stepping_aside_is_not_silent():
