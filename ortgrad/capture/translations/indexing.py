@@ -24,7 +24,9 @@ def unsigned(op: Translator, indices: Value) -> Value:
 def require(op: Translator, x: Value, holds: Value) -> Value:
     """`x`, but the run fails unless the condition holds. PyTorch then raises its own error."""
     faults = op.ReduceSum(op.cast(op.Not(holds), DataType.INT64), keepdims=0)
-    return op.Add(x, op.Gather(op.cast_like([0], x), faults))
+    # Reshape checks its sizes on every provider. Gather checks its indices only on the CPU.
+    zero = op.ReduceSum(op.Reshape(op.const([0]), op.Add(faults, [1])), keepdims=0)
+    return op.Add(x, op.cast_like(zero, x))
 
 
 def _vector(op: Translator, x: Value) -> Value:

@@ -53,10 +53,8 @@ def from_vector(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -
     start = 0 if storage_offset is None else storage_offset - x.storage_offset()
     if not ordered.is_contiguous() or start < 0:
         raise UnsupportedError("it may read memory that is not its argument's")
-    vector = ordered.view(-1)[start:]
-    return (vector if vector.stride() == (1,) else vector[:, None].view(-1)).as_strided(
-        size, stride
-    )
+    # The new axis gives even a single element a stride of 1.
+    return ordered.unsqueeze(-1).view(-1)[start:].as_strided(size, stride)
 
 
 @translation(aten.as_strided.default)
