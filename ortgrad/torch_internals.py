@@ -12,6 +12,7 @@ import torch
 import torch._dynamo.exc
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
@@ -44,6 +45,7 @@ saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_def
 untracked_view = torch.ops.aten._unsafe_view.default
 
 dynamo_config: Any = torch._dynamo.config
+forget_compiled = torch._dynamo.eval_frame.remove_from_cache
 fake_kernels = op_implementations_dict
 files_that_dynamo_enters = torch._dynamo.trace_rules.get_legacy_mod_inlinelist
 
@@ -63,6 +65,12 @@ TRACING_FAILED = torch._dynamo.exc.TorchRuntimeError
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the pass over its arguments that only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def never_capture(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a function and all that it calls, at no cost to the call."""
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
 def schema(func: OpOverload) -> torch.FunctionSchema:

@@ -12,7 +12,7 @@ from torch import fx
 from ortgrad import torch_internals as internals
 from ortgrad.capture.partition import partition
 from ortgrad.errors import OrtgradError
-from ortgrad.module.fallback import Policy
+from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.options import DebugOptions, LogLevel, Observer
 from ortgrad.module.report import GraphReport
 from ortgrad.module.runner import Runner
@@ -25,6 +25,7 @@ class Backend:
     def __init__(self, policy: Policy, options: DebugOptions) -> None:
         ort()
         self.policy, self.observer = policy, Observer(options)
+        self._functions: list[Callable[..., Any]] = []
         self.graphs: list[GraphReport] = []
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -35,18 +36,26 @@ class Backend:
             result = partition(module, internals.detect_fake_mode(examples), compiler)
         except OrtgradError as error:
             return functools.partial(_raise, error)
+        ending = getattr(module, "compile_subgraph_reason", None)
+        if ending is not None and ending.graph_break:
+            self.policy.note(graph_break(ending.reason, ending.user_stack))
         nodes = sum(len(piece.graph) for piece in result.pieces)
         self.graphs.append(GraphReport(len(result.pieces), nodes, time.perf_counter() - start))
         self.observer.log(LogLevel.INFO, f"compiled a graph: {self.graphs[-1]}")
-        forward, untold = result.module.forward, list(result.fallbacks)
+        number, untold = len(self._functions), list(result.fallbacks)
+        self._functions.append(result.module.forward)
 
         def call(*args: Any) -> Any:
             while untold:
                 self.policy.fall_back(untold[0])
                 del untold[:1]
-            return forward(*args)
+            return self._functions[number](*args)
 
         return call
+
+    def close(self) -> None:
+        """Free the sessions and their threads. Dynamo's caches outlive the model."""
+        self._functions.clear()
 
 
 def _raise(error: OrtgradError, *args: Any) -> None:

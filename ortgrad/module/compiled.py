@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import re
-import traceback
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.nodes import user_line
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo
 from ortgrad.module.backend import Backend
-from ortgrad.module.fallback import Policy
+from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.options import DebugOptions
 from ortgrad.torch_internals import set_eval_frame
 
@@ -52,6 +50,7 @@ class CompiledCall:
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None
+        weakref.finalize(self, _release, self.backend, self._whole).atexit = False
 
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         # Only look in the cache: entering torch.compile costs as much as a small model does.
@@ -75,7 +74,7 @@ class CompiledCall:
         except internals.TOO_MANY_COMPILATIONS:
             problem = _restless(module)
         except (*internals.GRAPH_BREAKS, internals.TRACING_FAILED) as error:
-            problem = _graph_break(error)
+            problem = graph_break(str(error), getattr(error, "real_stack", None))
             raised = str(error).startswith("Observed exception")
             breaks = not raised and not isinstance(error, internals.TRACING_FAILED)
         except RuntimeError as error:
@@ -97,6 +96,11 @@ class CompiledCall:
             return self._in_parts(module, args, kwargs)
 
 
+def _release(backend: Backend, function: Callable[..., Any]) -> None:
+    backend.close()
+    internals.forget_compiled(function)
+
+
 def _skipped(module: Any) -> UnsupportedError:
     reason = "Dynamo is disabled, or a dispatch mode is active"
     return UnsupportedError(reason, Source(type(module).__name__))
@@ -108,13 +112,3 @@ def _restless(module: Any) -> UnsupportedError:
         Source(type(module).__name__),
         "Run with TORCH_LOGS=recompiles to see what.",
     )
-
-
-def _graph_break(error: Exception) -> UnsupportedError:
-    text = str(error).strip()
-    stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-    title = text.partition("\n")[0].partition(" (unhinted")[0].rstrip(".")
-    context = re.search(r"Developer debug context: (.+)", text)
-    detail = f"{title}; {context[1][:120].strip()}" if context else title
-    where = Source("the Python code", user_line(stack or text))
-    return UnsupportedError(f"it breaks the captured graph ({detail})", where)

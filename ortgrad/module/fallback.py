@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
+import traceback
 import warnings
 
-from ortgrad.errors import FallbackWarning, UnsupportedError
+from ortgrad.capture.nodes import user_line
+from ortgrad.errors import FallbackWarning, Source, UnsupportedError
 
 
 class Policy:
@@ -23,7 +26,24 @@ class Policy:
         if self.fallback == "never":
             remedy = f'{error.remedy} With fallback="warn" it is left to PyTorch.'.lstrip()
             raise UnsupportedError(error.reason, error.source, remedy) from None
-        key = error.source[:2] if error.source else (error.reason, "")
-        if key not in self.left:
+        if _key(error) not in self.left:
             warnings.warn(f"{error} It runs in PyTorch instead.", FallbackWarning, stacklevel=2)
-            self.left[key] = error
+            self.note(error)
+
+    def note(self, error: UnsupportedError) -> None:
+        """Record it for the report, without a warning."""
+        self.left.setdefault(_key(error), error)
+
+
+def _key(error: UnsupportedError) -> tuple[str, str]:
+    return error.source[:2] if error.source else (error.reason, "")
+
+
+def graph_break(message: str, stack: list[traceback.FrameSummary] | None) -> UnsupportedError:
+    """Dynamo's account of a break, cut down to one line."""
+    title = message.strip().partition("\n")[0].partition(" (unhinted")[0].rstrip(".")
+    context = re.search(r"Developer debug context: (.+)", message)
+    detail = f"{title}; {context[1][:120].strip()}" if context else title
+    line = user_line("".join(traceback.format_list(stack)) if stack else message)
+    reason = f"it breaks the captured graph ({detail})"
+    return UnsupportedError(reason, Source("the Python code", line))

@@ -109,6 +109,7 @@ class ORTFunction(torch.autograd.Function):
 
 
 _apply = internals.direct_apply(ORTFunction)
+internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
 
 
 def _gradients(

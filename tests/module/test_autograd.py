@@ -251,10 +251,17 @@ def test_a_dropped_graph_is_freed_without_the_collector():
         gc.enable()
 
 
-def test_a_deleted_wrapper_frees_its_module():
+def sessions():
+    while gc.collect():
+        pass
+    return sum(type(thing) is Session for thing in gc.get_objects())
+
+
+def test_a_deleted_wrapper_frees_its_module_and_its_sessions():
     wrapped, eager = pair(mlp())
     compare(wrapped, eager, rand(3, 4))
     weight = weakref.ref(wrapped.module[0].weight)
+    before = sessions()
     del wrapped
-    gc.collect()
+    assert sessions() == before - 2
     assert weight() is None

@@ -8,7 +8,6 @@ import torch
 
 from tests.eager_check import compare, pair, rand
 
-
 # Each takes a tensor and two of its axes.
 UNARY = [
     lambda t, a, b: t.tanh(),
