@@ -39,6 +39,7 @@ from tests.sweeps.op_db import (
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "module_db.json"
 MODULES = {info.name: info for info in module_db}
 TRAIN, EVAL, NO_GRAD = "train", "eval", "eval under no_grad"
+FULL = Settings(cap=128)  # Only LinearCrossEntropyLoss has more: a grid of 857.
 BATCH = 16  # Samples in one compiled call.
 
 
@@ -119,7 +120,7 @@ def compare(batch, grad=True):
     return WRONG, [problem]
 
 
-def outcome(name, settings=Settings()):  # noqa: B008
+def outcome(name, settings=FULL):
     worst, count, reasons = IN_ORT, 0, {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -130,7 +131,7 @@ def outcome(name, settings=Settings()):  # noqa: B008
     return Outcome(worst, count, list(reasons))
 
 
-def sweep(names=MODULES, settings=Settings()):  # noqa: B008
+def sweep(names=MODULES, settings=FULL):
     return {name: outcome(name, settings) for name in names}
 
 
@@ -158,7 +159,9 @@ def write_summary(outcomes, settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--cap", type=int, help="the most samples for a module in each mode")
+    parser.add_argument(
+        "--cap", type=int, default=FULL.cap, help="the most samples for a module in each mode"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")

@@ -8,7 +8,7 @@ from ortgrad.capture.translations.norms import batch_norm
 from ortgrad.capture.translator import TRANSLATIONS, aten
 from ortgrad.graph.operators.flow import surrogate
 from tests.eager_check import rand
-from tests.sweeps.module_db import MODULES, compare, sweep, write_summary
+from tests.sweeps.module_db import FULL, MODULES, compare, sweep, write_summary
 from tests.sweeps.op_db import CRASHES, FALLS_BACK, IN_ORT, WRONG, Settings
 
 
@@ -20,7 +20,7 @@ def assert_share_in_ort(outcomes, share):
 @pytest.mark.slow
 def test_every_module():
     outcomes = sweep()
-    write_summary(outcomes, Settings())
+    write_summary(outcomes, FULL)
     assert_share_in_ort(outcomes, 0.9)
 
 
