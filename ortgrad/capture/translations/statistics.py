@@ -68,7 +68,7 @@ def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:
         return extreme(op, "Max" if order > 0 else "Min", size, dims, nan_is_tie=True)
     if order == 0:
         return reduce(op, "ReduceSum", surrogate(op, op.cast_like(nonzero, x), op.Sign(x)), dims)
-    if order == 1 or rank(x) == 0:
+    if order == 1 or all(op.size(x, axis) == 1 for axis in axes_of(x, dims)):
         return reduce(op, "ReduceSum", size, dims)
     total = reduce(op, "ReduceSum", op.Pow(keep_where(op, size, nonzero), order), dims)
     return op.Pow(keep_where(op, total, op.Not(op.Equal(total, 0))), 1 / order)
