@@ -138,8 +138,10 @@ class Tracer(internals.TorchDispatchMode):
 
     def _in_place(self, func: OpOverload, functional: OpOverload, args: Any, kwargs: Any) -> Any:
         target, view = args[0], self.view(args[0])
+        # The dispatcher leaves out defaults, which the functional operator may not share.
+        omitted = (a for a in schema(func).arguments[len(args) :] if not a.kwarg_only)
         with self:
-            result = functional(*args, **kwargs)
+            result = functional(*args, *(a.default_value for a in omitted), **kwargs)
         if torch.Tag.inplace_view in func.tags:
             if view.memory.input is not None and not view.steps:
                 raise UnsupportedError(f"{func} changes the shape of an input in place")

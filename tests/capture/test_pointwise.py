@@ -124,6 +124,10 @@ def test_integer_division_by_zero_raises():
         ortgrad.ORTModule(Lambda(torch.remainder))(torch.tensor([1, 2]), torch.tensor([1, 0]))
 
 
+def test_an_edit_with_default_arguments():
+    check(lambda x: x * torch.empty_like(x).bernoulli_() + x.clone().clamp_(0), torch.randn(9))
+
+
 def test_out_arguments():
     def into(x):
         total, largest, where = torch.zeros(2, 3), torch.empty(3), torch.empty(3, dtype=torch.long)

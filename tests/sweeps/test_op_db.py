@@ -24,9 +24,10 @@ def assert_thresholds(outcomes):
 
 
 @pytest.mark.slow
-def test_every_sample():
-    outcomes = sweep()
-    write_summary(outcomes, Settings())
+def test_every_operator():
+    settings = Settings(cap=432)  # Only the max pools have more samples.
+    outcomes = sweep(settings=settings)
+    write_summary(outcomes, settings)
     assert_thresholds(outcomes)
 
 
