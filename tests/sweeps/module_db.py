@@ -39,7 +39,7 @@ from tests.sweeps.op_db import (
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "module_db.json"
 MODULES = {info.name: info for info in module_db}
 TRAIN, EVAL, NO_GRAD = "train", "eval", "eval under no_grad"
-FULL = Settings(cap=128)  # Only LinearCrossEntropyLoss has more: a grid of 857.
+FULL = Settings(cap=8)  # `--cap 0` takes every sample, but a Transformer's costs a second.
 BATCH = 16  # Samples in one compiled call.
 
 

@@ -20,6 +20,8 @@ from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
 
 Optional = Value | None
+# Normalising so few elements leaves a gradient that is mostly cancellation, too much for float32.
+_SHORT = 4
 
 
 def _affine(op: Translator, x: Value, weight: Optional, bias: Optional) -> Value:
@@ -38,7 +40,9 @@ def layer_norm(
     *_: bool,
 ) -> Value:
     x, weight, bias = op.promote(x, weight, bias)
-    first = rank(x) - len(shape)
+    first, length = rank(x) - len(shape), product(shape)
+    if isinstance(length, int) and length <= _SHORT:
+        x, weight, bias = (v and op.cast(v, DataType.DOUBLE) for v in (x, weight, bias))
     if x.dtype == DataType.FLOAT and 0 not in shape:  # Its epsilon and statistics are float32.
         weight = weight or op.full(shape, 1, x.dtype)
         return op.LayerNormalization(x, weight, bias, axis=first, epsilon=eps)
