@@ -21,9 +21,10 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-def run(model, feeds):
+def run(model, feeds, optimize=False):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(
@@ -87,11 +88,16 @@ def is_valid(model):
 
 
 def gradients(model, feeds, cotangents, wrt=None):
-    """The differentiated model's outputs. It must pass ONNX's checker if the model does."""
+    """The differentiated model's outputs. It must pass ONNX's checker if the model does.
+
+    It runs with ONNX Runtime's graph optimizer on, as it would for a user.
+    """
     result = ortgrad.differentiate(model, of=list(cotangents), wrt=wrt)
     if is_valid(model):
         onnx.checker.check_model(result, full_check=True)
-    return run(result, feeds | {f"{name}.grad": dy for name, dy in cotangents.items()})
+    return run(
+        result, feeds | {f"{name}.grad": dy for name, dy in cotangents.items()}, optimize=True
+    )
 
 
 def check_model(model, feeds, *, wrt=None, order=1, step=None, directions=3):

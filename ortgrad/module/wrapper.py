@@ -130,6 +130,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module":
+            raise AttributeError("An ORTModule's module cannot be replaced: wrap the new one.")
         if name in self.__dict__ or name == "forward" or "module" not in self.__dict__:
             object.__setattr__(self, name, value)
         else:

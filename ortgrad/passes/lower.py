@@ -14,7 +14,16 @@ from ortgrad.graph.operators.indexing import flatten_scatter
 from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
 from ortgrad.graph.operators.signals import as_size, fit, transform_axis
 from ortgrad.graph.shape_rules import subscripts
-from ortgrad.graph.values import DOMAIN, HALF, attribute, attributes, dims, inputs
+from ortgrad.graph.values import (
+    DOMAIN,
+    HALF,
+    attribute,
+    attributes,
+    constant,
+    dims,
+    inputs,
+    integers,
+)
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -118,7 +127,25 @@ def _einsum(op: Builder, node: Node) -> Any:
     return op.Einsum(*operands, equation=f"{','.join(terms)}->{result}")
 
 
+def _pad(op: Builder, node: Node) -> Any:
+    """ONNX Runtime's optimizer moves Transposes across a Pad as if it had no `axes`."""
+    (x, pads, fill), axes = inputs(node, 3), integers(node, "axes", 3)
+    if not isinstance(axes, list) or x.shape is None:
+        return None
+    given = {axis % len(x.shape): i for i, axis in enumerate(axes)}
+    places = [
+        given[axis] + side * len(axes) if axis in given else -1
+        for side in range(2)
+        for axis in range(len(x.shape))
+    ]
+    known = constant(pads)
+    if known is None:
+        return op.Pad(x, op.Gather(op.Concat(pads, [0], axis=0), places), fill, **attributes(node))
+    return op.Pad(x, [0 if i < 0 else int(known[i]) for i in places], fill, **attributes(node))
+
+
 _SAFER: dict[str, Rule] = {
+    "Pad": _pad,
     "BatchNormalization": _batch_normalization,
     "DFT": _dft,
     "Einsum": _einsum,

@@ -43,6 +43,8 @@ def upgrade(op: Builder, node: Node) -> Any:
         op_type = "ScatterElements"
     elif op_type == "Resize" and version < 13:
         operands = [None if x is not None and x.shape == [0] else x for x in operands]
+        if any(operands[3:]):
+            operands[2] = None  # With sizes, it had to be there and empty.
     elif op_type == "RoiAlign" and version < 16:
         settings["coordinate_transformation_mode"] = "output_half_pixel"
     elif op_type == "GridSample" and version < 20:
