@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 
 if TYPE_CHECKING:
+    from ortgrad.checking.modules import check
     from ortgrad.export.differentiate import differentiate
     from ortgrad.gradients import register_gradient
     from ortgrad.module.options import DebugOptions, LogLevel
@@ -18,6 +19,7 @@ __all__ = [
     "ORTModule",
     "OrtgradError",
     "UnsupportedError",
+    "check",
     "differentiate",
     "register_gradient",
 ]
@@ -27,6 +29,7 @@ _HOMES = {
     "DebugOptions": "ortgrad.module.options",
     "LogLevel": "ortgrad.module.options",
     "ORTModule": "ortgrad.module.wrapper",
+    "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
     "register_gradient": "ortgrad.gradients",
 }
