@@ -1,0 +1,3 @@
+from ortgrad.cli import app
+
+app(prog_name="ortgrad")

@@ -1,0 +1,39 @@
+"""The `ortgrad` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from ortgrad.errors import OrtgradError
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OrtgradError as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+@app.callback()
+def main() -> None:
+    """Gradients and training on ONNX Runtime, with backward graphs built in standard ONNX."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+if importlib.util.find_spec("ortgrad.cli.diagnose"):
+    diagnose = importlib.import_module("ortgrad.cli.diagnose")
+    for _name in ("doctor", "ops", "check"):
+        if hasattr(diagnose, _name):
+            app.command()(getattr(diagnose, _name))
