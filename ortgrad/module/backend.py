@@ -13,7 +13,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.partition import partition
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy, graph_break
-from ortgrad.module.options import DebugOptions, LogLevel, Observer
+from ortgrad.module.options import LogLevel, Observer, Options
 from ortgrad.module.report import GraphReport
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort
@@ -22,9 +22,10 @@ from ortgrad.runtime.ort import ort
 class Backend:
     """Compiles the graphs that Dynamo captures from one model."""
 
-    def __init__(self, policy: Policy, options: DebugOptions) -> None:
+    def __init__(self, options: Options) -> None:
         ort()
-        self.policy, self.observer = policy, Observer(options)
+        self.options = options
+        self.policy, self.observer = Policy(options.fallback), Observer(options)
         self._functions: list[Callable[..., Any]] = []
         self.graphs: list[GraphReport] = []
 
@@ -66,8 +67,7 @@ def torch_compile_backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`torch.compile(module, backend="ortgrad", options={"fallback": "never"})`."""
-    options = dict(options or {})
-    policy = Policy(options.pop("fallback", "warn"))
-    if options:
-        raise ValueError(f"the ortgrad backend has no option {next(iter(options))!r}")
-    return Backend(policy, DebugOptions())(module, examples)
+    options = options or {}
+    if unknown := options.keys() - {"fallback", "recompute"}:
+        raise ValueError(f"the ortgrad backend has no option {unknown.pop()!r}")
+    return Backend(Options(**options))(module, examples)

@@ -15,8 +15,8 @@ from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo
 from ortgrad.module.backend import Backend
-from ortgrad.module.fallback import Policy, graph_break
-from ortgrad.module.options import DebugOptions
+from ortgrad.module.fallback import graph_break
+from ortgrad.module.options import Options
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
@@ -45,8 +45,9 @@ class CompiledCall:
     Capturing a whole graph fails before any of it has run, so the call can always start again.
     """
 
-    def __init__(self, policy: Policy, options: DebugOptions) -> None:
-        self.policy, self.backend = policy, Backend(policy, options)
+    def __init__(self, options: Options) -> None:
+        self.backend = Backend(options)
+        self.policy = self.backend.policy
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None

@@ -15,8 +15,6 @@ class Policy:
     """The `fallback=` option, and the record of what has been left to PyTorch."""
 
     def __init__(self, fallback: str) -> None:
-        if fallback not in ("warn", "never"):
-            raise ValueError(f'fallback must be "warn" or "never", not {fallback!r}')
         disabled = "FALLBACK_DISABLE" in os.environ.get("ORTMODULE_FALLBACK_POLICY", "")
         self.fallback = "never" if disabled else fallback
         self.left: dict[tuple[str, str], UnsupportedError] = {}

@@ -1,10 +1,11 @@
-"""Debugging options and environment variables, as onnxruntime-training's ORTModule has them."""
+"""The wrapper's options. Those for debugging are as onnxruntime-training's ORTModule has them."""
 
 from __future__ import annotations
 
 import enum
 import os
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ortgrad.errors import OrtgradError
@@ -51,11 +52,28 @@ class DebugOptions:
         self.save_path = os.environ.get("ORTMODULE_SAVE_ONNX_PATH") or os.fspath(save_path) or "."
 
 
+@dataclass(frozen=True)
+class Options:
+    """All that a wrapper was told, which is all that a copy of it needs."""
+
+    debug: DebugOptions = field(default_factory=DebugOptions)
+    fallback: str = "warn"
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.debug, DebugOptions):
+            raise TypeError(f"debug_options must be a DebugOptions, not {self.debug!r}")
+        if self.fallback not in ("warn", "never"):
+            raise ValueError(f'fallback must be "warn" or "never", not {self.fallback!r}')
+        if not isinstance(self.recompute, bool):
+            raise TypeError(f"recompute must be True or False, not {self.recompute!r}")
+
+
 class Observer:
     """Acts on one wrapper's `DebugOptions`."""
 
-    def __init__(self, options: DebugOptions) -> None:
-        self.options = options
+    def __init__(self, options: Options) -> None:
+        self.options, self.recompute = options.debug, options.recompute
         self._counts: dict[str, int] = {}
 
     def log(self, level: LogLevel, message: str) -> None:

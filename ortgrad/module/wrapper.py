@@ -13,8 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ortgrad.module.compiled import CompiledCall
-from ortgrad.module.fallback import Policy
-from ortgrad.module.options import DebugOptions
+from ortgrad.module.options import DebugOptions, Options
 from ortgrad.module.report import Report
 
 # The wrapper holds these very objects, so names, keys and later changes are the module's own.
@@ -66,6 +65,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         debug_options: logging, and saving the ONNX graphs.
         fallback: what to do with an operator that ONNX Runtime cannot run, or a break in the
             captured graph. "warn" leaves it to PyTorch and warns once; "never" raises.
+        recompute: whether to save less for the backward pass, which then computes more again.
     """
 
     module: nn.Module
@@ -77,20 +77,21 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         debug_options: DebugOptions | None = None,
         *,
         fallback: Literal["warn", "never"] = "warn",
+        recompute: bool = False,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
-        if not isinstance(debug_options, DebugOptions | None):
-            raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
+        debug = DebugOptions() if debug_options is None else debug_options
+        options = Options(debug, fallback, recompute)
         super().__init__()
         del self.__dict__["training"]
         module = module.module if isinstance(module, ORTModule) else module
         stands_for: type = type(module)
         object.__dict__["__class__"].__set__(self, _variant(type(self), stands_for))
-        self._attach(module, debug_options or DebugOptions(), fallback)
+        self._attach(module, options)
 
-    def _attach(self, module: nn.Module, options: DebugOptions, fallback: str) -> None:
-        compiled = CompiledCall(Policy(fallback), options)
+    def _attach(self, module: nn.Module, options: Options) -> None:
+        compiled = CompiledCall(options)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():  # An outer wrapper is capturing this one.
@@ -150,14 +151,13 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         return f"ORTModule({self.module!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        compiled = self._compiled
         state = {k: v for k, v in self.__dict__.items() if k not in ("forward", "_forward")}
-        state["_compiled"] = compiled.backend.observer.options, compiled.policy.fallback
+        state["_compiled"] = self._compiled.backend.options
         return _blank, (type(self).__base__, type(self.module)), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._attach(state["module"], *state["_compiled"])
+        self._attach(state["module"], state["_compiled"])
 
     def __bool__(self) -> bool:
         return bool(self.module)
