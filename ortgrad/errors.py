@@ -11,6 +11,7 @@ class Source(NamedTuple):
     operator: str
     line: str = ""
     key: str = ""  # The node's name in the captured graph.
+    module: str = ""  # The submodule that called it, such as "encoder.layers.0".
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.line}" if self.line else self.operator

@@ -55,7 +55,13 @@ def source_of(node: fx.Node) -> Source:
     name = name_of(node)
     if name == "autograd_function_apply":
         name = "a custom autograd.Function"
-    return Source(name, user_line(node.stack_trace or ""), node.name)
+    return Source(name, user_line(node.stack_trace or ""), node.name, _submodule(node))
+
+
+def _submodule(node: fx.Node) -> str:
+    """Dynamo writes "L['self'].blocks.0" for what `named_modules` calls "blocks.0"."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].partition("]")[2].lstrip(".") if paths else ""
 
 
 def touches_tensors(node: fx.Node) -> bool:

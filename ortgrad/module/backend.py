@@ -13,7 +13,8 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.partition import partition
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy, graph_break
-from ortgrad.module.options import LogLevel, Observer, Options
+from ortgrad.module.observer import Observer
+from ortgrad.module.options import LogLevel, Options
 from ortgrad.module.report import GraphReport
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort

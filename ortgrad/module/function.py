@@ -66,6 +66,9 @@ class ORTFunction(torch.autograd.Function):
             outputs, ready = results[:count], (guess, results[count:])
         else:
             outputs, held = plan.forward.run_and_hold(feeds, count)
+            if not plan.measured:
+                plan.measured = True
+                plan.program.observer.kept([(*inputs, *outputs)[i] for i in plan.saved], held)
         pool = (*inputs, *outputs)
         ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
         ctx.state, ctx.ready = (plan, held, spares), ready

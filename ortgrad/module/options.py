@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from ortgrad.errors import OrtgradError
-from ortgrad.files import write_whole
 
 
 class LogLevel(enum.IntEnum):
@@ -67,25 +62,3 @@ class Options:
             raise ValueError(f'fallback must be "warn" or "never", not {self.fallback!r}')
         if not isinstance(self.recompute, bool):
             raise TypeError(f"recompute must be True or False, not {self.recompute!r}")
-
-
-class Observer:
-    """Acts on one wrapper's `DebugOptions`."""
-
-    def __init__(self, options: Options) -> None:
-        self.options, self.recompute = options.debug, options.recompute
-        self._counts: dict[str, int] = {}
-
-    def log(self, level: LogLevel, message: str) -> None:
-        if level >= self.options.log_level:
-            print(f"ortgrad: {message}", file=sys.stderr)
-
-    def save(self, kind: str, model: bytes) -> None:
-        """Write `<prefix>_<kind>.onnx`. Later graphs of the same kind are numbered."""
-        count = self._counts[kind] = self._counts.get(kind, 0) + 1
-        number = f"_{count}" if count > 1 else ""
-        path = Path(self.options.save_path, f"{self.options.onnx_prefix}_{kind}{number}.onnx")
-        try:
-            write_whole(path, model)
-        except OSError as error:
-            raise OrtgradError(f"Cannot save {path}: {error.strerror}. Check save_path.") from error

@@ -13,7 +13,8 @@ import torch
 from ortgrad.module import cache
 from ortgrad.module.derivation import Derivation, Mask, Wired
 from ortgrad.module.lookahead import Lookahead
-from ortgrad.module.options import LogLevel, Observer
+from ortgrad.module.observer import Observer
+from ortgrad.module.options import LogLevel
 from ortgrad.module.targets import lowered, readable
 from ortgrad.runtime.session import Lowered, Session
 
@@ -57,18 +58,27 @@ class Program:
         if self._shelf and (found := self._shelf.load(key)):
             self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
             return found
-        graph, wiring = derive()
+        with self.observer.compiling("differentiating"):
+            graph, wiring = derive()
         result, saving = None, self.observer.options.save_onnx
         if graph is not None:
             if saving:
                 self.observer.save(str(graph.name), readable(graph))
-            result = lowered(graph, self.device)
+            with self.observer.compiling(f"optimising the {graph.name} graph"):
+                result = lowered(graph, self.device)
             if saving:
                 self.observer.save(f"{graph.name}_optimized", result.model)
             self.observer.log(LogLevel.DEVINFO, f"built a {graph.name} graph of {len(graph)} nodes")
         if self._shelf:
             self._shelf.store(key, result, wiring)
         return result, wiring
+
+    def open(self, kind: str, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
+        """A session that the report knows of."""
+        with self.observer.compiling(f"loading the {kind} graph"):
+            session = Session(graph, self.device, outputs)
+        self.observer.opened(kind, session)
+        return session
 
 
 class Backward(NamedTuple):
@@ -105,7 +115,8 @@ class Plan:
         self.saved: list[int] = wiring["saved"]
         self.unsaved = sorted(set(range(self.input_count)) - set(self.saved))
         inner = [CPU if is_size else program.device for is_size in wiring["sizes"]]
-        self.forward = Session(graph, program.device, program.output_devices + inner)
+        self.forward = program.open("forward", graph, program.output_devices + inner)
+        self.measured = False  # Whether the report knows how much a call saves.
         self.backwards: Lazy[Backward] = Lazy(self._backward)
         self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)
         worthwhile = graph.small and program.device == CPU and program.repeatable
@@ -119,14 +130,14 @@ class Plan:
         program, key = self.program, [self._requires_grad, present]
         graph, wiring = program.compile(key, lambda: self._derivation.backward(present))
         devices = [program.input_devices[position] for position in wiring["owners"]]
-        session: Any = Session(graph, program.device, devices) if graph else lambda *_: []
+        session: Any = program.open("backward", graph, devices) if graph else lambda *_: []
         return Backward(session, wiring["inner"], wiring["feeds"], wiring["gradients"])
 
     def _fused(self, present: Mask) -> tuple[Session, list[int]]:
         program, key = self.program, [self._requires_grad, present, "fused"]
         graph, wiring = program.compile(key, lambda: self._derivation.fused(present))
         assert graph is not None
-        return Session(graph, CPU, [CPU] * len(graph.outputs)), wiring["positions"]
+        return program.open("fused", graph, [CPU] * len(graph.outputs)), wiring["positions"]
 
     def _second_order(self, present: Mask) -> SecondOrder:
         graph, feeds, positions = self._derivation.whole_backward(present)

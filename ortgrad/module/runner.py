@@ -17,7 +17,7 @@ from ortgrad.capture.symbolic import substitute
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
 from ortgrad.module.function import plan_for, run
-from ortgrad.module.options import Observer
+from ortgrad.module.observer import Observer
 from ortgrad.module.program import Plan, Program
 from ortgrad.runtime.session import RunError
 
