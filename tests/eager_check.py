@@ -8,6 +8,8 @@ from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tr
 
 import ortgrad
 
+HALF = [torch.float16, torch.bfloat16]
+
 
 class Lambda(nn.Module):
     def __init__(self, function):
@@ -51,16 +53,26 @@ def step(model, args, kwargs):
     }
 
 
-def assert_same(actual, expected):
-    """Equal but for rounding, which in a sum goes by the largest term rather than the result."""
+def _tolerances(dtype):
+    """Relative to each element, and to the largest."""
+    if dtype in HALF:
+        return (2 * torch.finfo(dtype).eps,) * 2
+    return (1e-10, 1e-11) if dtype == torch.float64 else (1e-4, 1e-5)
+
+
+def assert_same(actual, expected, precision=None):
+    """Equal but for rounding, which in a sum goes by the largest term rather than the result.
+
+    `precision` is the narrowest type on the way, where results have a wider one.
+    """
     (left, structure), (right, wanted) = tree_flatten(actual), tree_flatten_with_path(expected)
     assert structure == wanted
     for a, (path, b) in zip(left, right, strict=True):
         sizes = b.detach().double().abs().nan_to_num(0, 0).flatten() if torch.is_tensor(b) else []
         scale = max([1.0, *([sizes.max().item()] if len(sizes) else [])])
-        unit = 1e-11 if getattr(b, "dtype", None) == torch.float64 else 1e-5
+        rtol, atol = _tolerances(precision or getattr(b, "dtype", None))
         torch.testing.assert_close(
-            a, b, rtol=10 * unit, atol=unit * scale, equal_nan=True, msg=keystr(path).__add__
+            a, b, rtol=rtol, atol=atol * scale, equal_nan=True, msg=keystr(path).__add__
         )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import cpu
+from ortgrad.passes import cpu, half
 from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
@@ -22,7 +22,9 @@ from ortgrad.runtime.session import Lowered
 def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
     """Rewrite the graph with the best kernels that this build has for the device."""
     simplify(graph)
+    half.widen(graph)
     lower(graph, {**cpu.RULES, **conv_rules(block_size())} if device.type == "cpu" else {})
+    half.narrow(graph, lambda *_: False)
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
     return Lowered.of(graph)

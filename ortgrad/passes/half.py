@@ -1,0 +1,84 @@
+"""Half precision as PyTorch has it: stored narrow, computed in float32, and rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any
+
+from onnx_ir import DataType, Graph, Node, TensorType, Value
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.values import HALF, attribute, attributes, constant, inputs, made_by
+from ortgrad.passes.simplify import RESHAPES
+
+# These round nothing, or take their type from an attribute.
+EXACT = frozenset((
+    *RESHAPES, "Cast", "CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "EyeLike",
+    "Gather", "GatherElements", "GatherND", "Identity", "Shape", "Size", "Slice", "Split", "Tile",
+    "Transpose",
+))  # fmt: skip
+# In half precision, each gives what float32 gives once rounded.
+ROUNDED_ONCE = frozenset(("Abs", "Add", "Div", "Mul", "Neg", "Relu", "Sub", "Where"))
+
+
+def is_half(value: Value | None) -> bool:
+    return value is not None and type(value.type) is TensorType and value.dtype in HALF
+
+
+def widen(graph: Graph, kept: Container[str] = EXACT) -> None:
+    """Put each node that has half-precision operands between casts, unless its type is `kept`."""
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for node in list(body):
+            values = [x for x in (*node.inputs, *node.outputs) if x is not None and x.type]
+            plain = all(type(x.type) is TensorType for x in values) and not walk.subgraphs(node)
+            if plain and node.op_type not in kept and any(map(is_half, node.inputs)):
+                rewrite(op, node, in_float32)
+
+
+def in_float32(op: Builder, node: Node) -> list[Value]:
+    """A copy of the node, whatever its domain, between casts."""
+    mapping = {x: op.cast(x, DataType.FLOAT) for x in inputs(node) if is_half(x)}
+    (wide,) = op.copy([node], mapping)
+    results = []
+    for new, old in zip(wide.outputs, node.outputs, strict=True):
+        if is_half(old):
+            new.type = TensorType(DataType.FLOAT)
+        results.append(op.cast_like(new, old) if is_half(old) else new)
+    return results
+
+
+def narrow(graph: Graph, runs: Callable[[str, DataType], bool]) -> None:
+    """Drop the casts around a node that gives the same bits without them, if it `runs` so."""
+
+    def rule(op: Builder, cast: Node) -> Any:
+        x, to = inputs(cast)[0], DataType(attribute(cast, "to"))
+        if to not in HALF or x.dtype != DataType.FLOAT:
+            return None
+        if given := _as_half(op, x, to):
+            return given
+        node = made_by(x, *ROUNDED_ONCE)
+        if node is None or len(x.uses()) > 1 or x.is_graph_output() or not runs(node.op_type, to):
+            return None
+        operands = [_as_half(op, v, to) if v.dtype == x.dtype else v for v in inputs(node)]
+        return op.emit(node.op_type, *operands, **attributes(node)) if all(operands) else None
+
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for node in body:
+            if node.op_type == "Cast" and not node.domain:
+                rewrite(op, node, rule)
+    walk.prune(graph)
+
+
+def _as_half(op: Builder, x: Value, to: DataType) -> Value | None:
+    """The same numbers in the type `to`, if they are at hand."""
+    if cast := made_by(x, "Cast"):
+        return inputs(cast)[0] if inputs(cast)[0].dtype == to else None
+    data = constant(x)
+    if data is None or data.size != 1:
+        return None
+    fitted = op.const(data, to)
+    return fitted if constant(fitted).astype(data.dtype) == data else None  # type: ignore[union-attr]
