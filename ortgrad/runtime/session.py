@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import math
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -57,12 +61,13 @@ class Session:
         self, graph: Lowered, device: torch.device, output_devices: Sequence[torch.device]
     ) -> None:
         self.device = device
-        self.model, self._inputs, self._outputs, self._flags, self._small, self._sources = graph
+        self.model, self._inputs, self._outputs, self._flags, self._small, self.sources = graph
         self._devices = [_ort_device(where) for where in output_devices]
         self._threads = 1 if self._small else torch.get_num_threads()
         self._vector, self._options = native().OrtValueVector, ort().RunOptions()
         self._flagged, self._on_cpu = _takes_bool_flag(), device.type == "cpu"
         self._by_stream: dict[int, Any] = {}
+        self._profile_prefix = ""
         self._open(0 if self._on_cpu else self._stream())
 
     def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
@@ -107,6 +112,30 @@ class Session:
             raise RunError(f"ONNX Runtime failed{where}: {error}") from None
         return fetches
 
+    @contextlib.contextmanager
+    def profiled(self, label: str) -> Iterator[list[dict[str, Any]]]:
+        """Run under ONNX Runtime's profiler, whose events fill the list when the block ends.
+
+        PyTorch's profiler sees each run as `label`.
+        """
+        run, usual = self.run, self._by_stream
+        events: list[dict[str, Any]] = []
+
+        def labelled(*args: Any) -> Any:
+            with torch.profiler.record_function(label):
+                return run(*args)
+
+        with tempfile.TemporaryDirectory() as folder:
+            self._by_stream, self._profile_prefix = {}, str(Path(folder, "profile"))
+            vars(self)["run"] = labelled
+            try:
+                yield events
+            finally:
+                files = [session.end_profiling() for session in self._by_stream.values()]
+                self._by_stream, self._profile_prefix = usual, ""
+                del vars(self)["run"]
+            events += [event for file in files for event in json.loads(Path(file).read_bytes())]
+
     def _stream(self) -> int:
         # ONNX Runtime ignores 0, PyTorch's default stream. CUDA knows that stream as 1 too.
         return torch.cuda.current_stream(self.device).cuda_stream or 1
@@ -116,6 +145,8 @@ class Session:
         settings = {} if self._on_cpu else _cuda_settings(self.device, stream)
         options = _session_options(self._threads)
         options.enable_mem_pattern = self._small  # It saves calls to the allocator, but not memory.
+        if self._profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, self._profile_prefix
         try:
             session = ort().InferenceSession(
                 self.model, options, [name], [settings], enable_fallback=False
@@ -134,8 +165,8 @@ class Session:
 
     def _blame(self, error: Exception) -> Any:
         """The source of the node that ONNX Runtime's message names."""
-        named = [name for name in self._sources if name in str(error)]
-        return self._sources[max(named, key=len)] if named else None
+        named = [name for name in self.sources if name in str(error)]
+        return self.sources[max(named, key=len)] if named else None
 
 
 def _is_small(graph: ir.Graph) -> bool:
