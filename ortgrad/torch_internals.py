@@ -38,6 +38,7 @@ _Key = torch._C.DispatchKey
 to_dlpack = torch._C._to_dlpack
 from_dlpack = torch._C._from_dlpack
 copy_all = torch._foreach_copy_
+set_versions = torch._C._autograd._unsafe_set_version_counter
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 real_tensors = unset_fake_temporarily
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -83,6 +84,11 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:  # Inference tensors keep no count.
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
+    """The hooks that run when the tensor's `grad` has been written."""
+    return tensor._post_accumulate_grad_hooks or {}
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import itertools
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -14,15 +16,44 @@ from torch.compiler import is_dynamo_compiling
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo
-from ortgrad.module.backend import Backend
-from ortgrad.module.fallback import graph_break
-from ortgrad.module.options import Options
+from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
 _serial = itertools.count()
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_bypassed = contextvars.ContextVar("bypassed", default=False)
+
+
+class Compiler(Protocol):
+    """A Dynamo backend that can free what it has compiled."""
+
+    def __call__(self, module: torch.fx.GraphModule, examples: Any, /) -> Callable[..., Any]: ...
+
+    def close(self) -> None: ...
+
+
+@contextlib.contextmanager
+def without_wrappers() -> Iterator[None]:
+    """Run every module in eager PyTorch, wrapped or compiled though it may be."""
+    token = _bypassed.set(True)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _bypassed.reset(token)
+
+
+def in_parts(backend: Callable[..., Any], **settings: Any) -> Callable[[Any, Args, Kwargs], Any]:
+    """A function that calls a module, and has `backend` compile what lies between graph breaks."""
+    compiled = torch.compile(_own_copy(_call), backend=backend, **settings, **dynamo.isolation())
+
+    def call(module: Any, args: Args, kwargs: Kwargs) -> Any:
+        with dynamo.settings(whole=False):
+            return compiled(module, args, kwargs)
+
+    return call
 
 
 def _call_if_compiled(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -45,15 +76,16 @@ class CompiledCall:
     Capturing a whole graph fails before any of it has run, so the call can always start again.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.backend = Backend(options)
-        self.policy = self.backend.policy
+    def __init__(self, policy: Policy, backend: Compiler) -> None:
+        self.policy, self.backend = policy, backend
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None
         weakref.finalize(self, _release, self.backend, self._whole).atexit = False
 
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        if _bypassed.get():
+            return module(*args, **kwargs)
         # Only look in the cache: entering torch.compile costs as much as a small model does.
         prior = set_eval_frame(False)
         try:
@@ -62,7 +94,7 @@ class CompiledCall:
             set_eval_frame(prior)
         if result is not _NOT_COMPILED:
             return result
-        return (self._call_in_parts if self._in_parts else self._call_whole)(module, args, kwargs)
+        return (self._in_parts or self._call_whole)(module, args, kwargs)
 
     def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         breaks = False
@@ -84,20 +116,14 @@ class CompiledCall:
             problem = _skipped(module)
         if breaks:
             self.policy.fall_back(problem)
-            settings = dynamo.isolation()
-            self._in_parts = torch.compile(_own_copy(_call), backend=self.backend, **settings)
-            return self._call_in_parts(module, args, kwargs)
+            self._in_parts = in_parts(self.backend)
+            return self._in_parts(module, args, kwargs)
         result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
         self.policy.fall_back(problem)
         return result
 
-    def _call_in_parts(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        assert self._in_parts is not None
-        with dynamo.settings(whole=False):
-            return self._in_parts(module, args, kwargs)
 
-
-def _release(backend: Backend, function: Callable[..., Any]) -> None:
+def _release(backend: Compiler, function: Callable[..., Any]) -> None:
     backend.close()
     internals.forget_compiled(function)
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.options import DebugOptions, Options
 from ortgrad.module.report import Report
@@ -69,7 +70,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
     """
 
     module: nn.Module
-    _compiled: CompiledCall
+    _backend: Backend
 
     def __init__(
         self,
@@ -91,7 +92,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         self._attach(module, options)
 
     def _attach(self, module: nn.Module, options: Options) -> None:
-        compiled = CompiledCall(options)
+        backend = Backend(options)
+        compiled = CompiledCall(backend.policy, backend)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():  # An outer wrapper is capturing this one.
@@ -101,7 +103,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         with contextlib.suppress(ValueError):  # Trainers read it to see which columns to pass.
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
         self.__dict__.update({name: module.__dict__[name] for name in _SHARED})
-        self.__dict__.update(module=module, _compiled=compiled, _forward=forward)
+        self.__dict__.update(module=module, _backend=backend, _forward=forward)
         if type(self).forward is ORTModule.forward:
             self.__dict__["forward"] = forward
 
@@ -110,8 +112,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def report(self) -> Report:
         """What has been compiled so far, and what was left to PyTorch and why."""
-        left = self._compiled.policy.left.values()
-        return Report(tuple(self._compiled.backend.graphs), tuple(map(str, left)))
+        left = self._backend.policy.left.values()
+        return Report(tuple(self._backend.graphs), tuple(map(str, left)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -152,12 +154,12 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {k: v for k, v in self.__dict__.items() if k not in ("forward", "_forward")}
-        state["_compiled"] = self._compiled.backend.options
+        state["_backend"] = self._backend.options
         return _blank, (type(self).__base__, type(self.module)), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._attach(state["module"], state["_compiled"])
+        self._attach(state["module"], state["_backend"])
 
     def __bool__(self) -> bool:
         return bool(self.module)

@@ -6,8 +6,11 @@ neither `torch.manual_seed` nor a checkpoint's replay.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +26,7 @@ from ortgrad.torch_internals import OpOverload
 
 # A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.
 _RARE = 2**-7
+_as_eager = contextvars.ContextVar("as_eager", default=False)
 
 
 def _drawn(
@@ -92,19 +96,49 @@ def idle_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
 
 @translation(aten.dropout.default)
 def dropout(op: Translator, x: Value, p: float, train: bool) -> Value:
-    return drop(op, op.promote(x)[0], p, op.result.shape)
+    return drop(op, op.promote(x)[0], p, op.result.shape, op.result.order())
 
 
-def drop(op: Translator, x: Value, p: float, shape: tuple[Any, ...]) -> Value:
-    """Dropout on `x`, whose sizes in PyTorch's terms are `shape`."""
+def drop(
+    op: Translator, x: Value, p: float, shape: tuple[Any, ...], order: list[int] | None = None
+) -> Value:
+    """Dropout on `x`, whose sizes in PyTorch's terms are `shape`, stored in this order of axes."""
     if p == 1:
         return op.Mul(x, 0)
     dtype = torch.int16 if _RARE <= p <= 1 - _RARE else torch.int32
     layout = Layout(shape, (), dtype, op.result.device)
-    bits = op.draw(Call.of(random_bits, list(shape), dtype, layout.device), layout)
+    eager = p, order or list(range(len(shape))), op.result.dtype
+    bits = op.draw(Call.of(_mask_bits, list(shape), dtype, layout.device, *eager), layout)
     span = 2 ** (8 * dtype.itemsize)
     keep = op.Greater(bits, max(round(p * span), 1) - span // 2 - 1)
     return scale_where(op, x, keep, scale=1 / (1 - p))
+
+
+@contextlib.contextmanager
+def eager_masks() -> Iterator[None]:
+    """Feed the same graphs the masks that eager's dropout would draw, at eager's speed."""
+    token = _as_eager.set(True)
+    try:
+        # A checkpoint draws again in backward, which must therefore stay on this thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _as_eager.reset(token)
+
+
+def _mask_bits(
+    shape: list[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    p: float,
+    order: list[int],
+    floats: torch.dtype,
+) -> torch.Tensor:
+    if not _as_eager.get():
+        return random_bits(shape, dtype, device)
+    ones = torch.empty_permuted(shape, order, dtype=floats, device=device).fill_(1)
+    limits = torch.iinfo(dtype)
+    return torch.where(torch.dropout(ones, p, True) != 0, limits.max, limits.min).to(dtype)
 
 
 def random_bits(shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
