@@ -36,19 +36,24 @@ def lstm_steps(
     if any(d_gates):
         di, do, df, dg = _filled(op, d_gates, h)
         parts = [sigmoid_grad(op, *pair) for pair in ((di, i), (do, o), (df, f))]
-        direct = op.Concat(*parts, tanh_grad(op, dg, g), axis=2)
-    times_r = _product(op, r, h0)
+        direct = op.Concat(*parts, tanh_grad(op, dg, g), axis=1)
+    flipped = op.Transpose(r)
 
     def step(op: Builder, dh: Value, dc: Value, *items: Value) -> list[Value]:
         dy, d_cell, direct, f, by_c, by_i, by_o, by_f, by_g = items
         dh = _plus(op, dh, dy)
         dc = op.Add(_plus(op, dc, d_cell), op.Mul(dh, by_c))
         parts = [op.Mul(dc, by_i), op.Mul(dh, by_o), op.Mul(dc, by_f), op.Mul(dc, by_g)]
-        dx = _plus(op, op.Concat(*parts, axis=1), direct)
-        return [times_r(op, dx), op.Mul(dc, f), dx]
+        dx = _plus(op, op.Concat(*parts, axis=0), direct)
+        return [op.Gemm(flipped, dx), op.Mul(dc, f), dx]
 
     dh0, dc0, dx = _backwards(op, [h0, c0], [dy, d_cells, direct, f, *slopes], step)
-    return dx, _weights(op, dx, _previous(op, h0, h)), dh0, dc0
+    steps, _, batch = op.sizes(h)
+    factors = (
+        op.reshape(op.Transpose(x, perm=[1, 0, 2]), [op.size(x, 1), steps * batch])
+        for x in (dx, _previous(op, h0, h))
+    )
+    return dx, op.Gemm(*factors, transB=1), dh0, dc0
 
 
 @register_gradient("GruSteps", DOMAIN)

@@ -89,6 +89,15 @@ class _Direction:
         product = op.Gemm(rows(op, self._x), self.w, bias, transB=1)
         return op.reshape(product, [self.steps, self.batch, self._gates])
 
+    def projected_columns(self) -> Value:
+        """The same as [steps, gates, batch]. The bias rides along as the weight of a constant 1."""
+        op, x, w = self.op, rows(self.op, self._x), self.w
+        if self.biases:
+            x = op.Concat(x, op.full([op.size(x, 0), 1], 1, dtype(x)), axis=1)
+            w = op.Concat(w, op.Unsqueeze(op.Add(*self.biases), [1]), axis=1)
+        product = op.reshape(op.Gemm(w, x, transB=1), [self._gates, self.steps, self.batch])
+        return op.Transpose(product, perm=[1, 0, 2])
+
     def in_order(self, x: Value) -> Value:
         """From the order of time to that of the steps, or back, with zeros past each end."""
         op = self.op
@@ -175,7 +184,9 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
         return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
 
     if layer.usual and not coupled and not layer.peepholes:
-        return usual.lstm_steps(layer.op, layer.projected(), layer.r, layer.h, layer.c)
+        op, x = layer.op, layer.projected_columns()
+        results = usual.lstm_steps(op, x, layer.r, op.Transpose(layer.h), op.Transpose(layer.c))
+        return [op.Transpose(result, perm=[0, 2, 1]) for result in results]
     return layer.run([layer.h, layer.c], layer.projected(), cell)
 
 

@@ -7,19 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
+from ortgrad.graph.windows import shaped
 from ortgrad.passes.cpu_recurrent import guarded_layer
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
+from ortgrad.passes.sparse_rows import carry_rows
 
 MICROSOFT = "com.microsoft"
 # Below this many elements, an If costs more than the slow kernel that it avoids.
 _SMALL = 1024
+_LARGE = 2**21
+_GROUP = 16
 
 
 def _is_small(x: Value) -> bool:
@@ -58,7 +62,28 @@ def _extremum(op: Builder, node: Node) -> Any:
 
 def _arg_extremum(op: Builder, node: Node) -> Any:
     x, kind, axis = inputs(node)[0], attribute(node, "kind"), attribute(node, "axis")
-    return _if_finite(op, x, lambda op: op.emit(f"Arg{kind}", x, axis=axis), node)
+    return _if_finite(op, x, lambda op: _search(op, x, kind, axis), node)
+
+
+def _search(op: Builder, x: Value, kind: str, axis: int) -> Value:
+    """ArgMax is several times slower than ReduceMax, so find the winning group first."""
+    sizes = op.sizes(x)
+    length, outer, inner = sizes[axis], product(sizes[:axis]), product(sizes[axis + 1 :])
+    if inner == 1 or (isinstance(length, int) and length < 8 * _GROUP):
+        return op.emit(f"Arg{kind}", x, axis=axis)
+    exact = [n for n in range(_GROUP // 2, _GROUP + 1) if length % n == 0]
+    members = exact[-1] if exact else _GROUP
+    groups = (length + members - 1) // members
+    x = op.reshape(x, [outer, length, inner])
+    if not exact:
+        worst = -math.inf if kind == "Max" else math.inf
+        x = op.Pad(x, [0, 0, 0, 0, groups * members - length, 0], worst)
+        x = shaped(x, [outer, groups * members, inner])
+    best = op.emit(f"Reduce{kind}", op.reshape(x, [outer * groups, members, inner]), [1])
+    first = op.Mul(op.emit(f"Arg{kind}", op.reshape(best, [outer, groups, inner]), axis=1), members)
+    rivals = op.GatherElements(x, op.Add(first, [[i] for i in range(members)]), axis=1)
+    found = op.Add(first, op.emit(f"Arg{kind}", rivals, axis=1))
+    return op.reshape(found, [*sizes[:axis], 1, *sizes[axis + 1 :]])
 
 
 def _sigmoid(op: Builder, node: Node) -> Any:
@@ -95,6 +120,16 @@ def _matmul(op: Builder, node: Node) -> Any:
     return final(op.FusedMatMul(a, b, transA=flip_a, transB=flip_b, _domain=MICROSOFT))
 
 
+def _gemm(op: Builder, node: Node) -> Any:
+    """The kernel spreads a bias over the result on one thread, where Add uses them all."""
+    (a, b, bias), y = inputs(node, 3), node.outputs[0]
+    if bias is None or bias.shape == y.shape or attribute(node, "beta", 1) != 1:
+        return None
+    if not (y.shape and y.shape.is_static() and math.prod(y.shape.numpy()) >= _LARGE):
+        return None
+    return op.Add(final(op.Gemm(a, b, **attributes(node))), bias)
+
+
 def _relu(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
     gemm = made_by(x, "Gemm")
@@ -119,6 +154,11 @@ def _reduce_sum(op: Builder, node: Node) -> Any:
     return op.reshape(total, [1] * (rank(y) + len(axes) - len(sizes)) + sizes[len(axes) :])
 
 
+def prepare(graph: Graph) -> None:
+    """The rewrites that span many nodes, and must see them before they are lowered."""
+    carry_rows(graph)
+
+
 RULES: dict[str, Rule] = {
     "KeepWhere": _keep_where,
     "Extremum": _extremum,
@@ -126,6 +166,7 @@ RULES: dict[str, Rule] = {
     "Sigmoid": _sigmoid,
     "Silu": _silu,
     "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
+    "Gemm": _gemm,
     "MatMul": _matmul,
     "LSTM": guarded_layer,
     "GRU": guarded_layer,

@@ -14,6 +14,7 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.inference import BROADCASTING, broadcast
+from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
@@ -182,6 +183,11 @@ def _transpose(op: Builder, node: Node) -> Any:
         moved = [axis for axis in perm if x.shape[axis] != 1]
         if moved == sorted(moved):
             return op.reshape(x, [op.size(x, axis) for axis in perm])
+    if (source := made_by(x, "Spread")) and len(x.uses()) == 1 and not x.is_graph_output():
+        *parts, shape = inputs(source)
+        updates, indices = (op.Transpose(part, perm=perm) for part in parts)
+        axis = perm.index(attribute(source, "axis"))
+        return spread(op, updates, indices, op.Gather(shape, perm), axis=axis)
     product = made_by(x, "MatMul", "Gemm")
     if product and len(x.uses()) == 1 and (flipped := _flipped_product(op, product, perm)):
         return flipped
@@ -245,7 +251,7 @@ def _add_to_product(op: Builder, node: Node) -> Any:
     for x, other in (inputs(node), inputs(node)[::-1]):
         gemm = made_by(x, "Gemm")
         alone = len(x.uses()) == 1 and not x.is_graph_output()
-        if gemm and alone and len(gemm.inputs) == 2 and same_shape(x, node.outputs[0]):
+        if gemm and not gemm.meta.get("final") and alone and len(gemm.inputs) == 2 and same_shape(x, node.outputs[0]):
             return op.Gemm(*gemm.inputs, other, **{**attributes(gemm), "beta": None})
     return None
 

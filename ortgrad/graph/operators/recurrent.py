@@ -12,6 +12,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
+from ortgrad.graph.operators.activations import gate
 
 
 def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
@@ -21,14 +22,18 @@ def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
 
 @operator
 def lstm_steps(op: Builder, x: Value, r: Value, h: Value, c: Value) -> tuple[Value, ...]:
-    """The hidden and cell states, then the input, output, forget and cell gates."""
+    """The hidden and cell states, then the input, output, forget and cell gates.
+
+    Here the batch is the last axis throughout. Gemm repacks its right operand at each step, so that
+    should be the state rather than the weights.
+    """
 
     def step(op: Builder, h: Value, c: Value, x: Value) -> tuple[Value, ...]:
-        i, o, f, g = split_gates(op, op.Gemm(h, r, x, transB=1), 4)
-        i, o, f, g = op.Sigmoid(i), op.Sigmoid(o), op.Sigmoid(f), op.Tanh(g)
+        i, o, f, g = op.Split(op.Gemm(r, h, x), [op.size(r, 1)] * 4, _outputs=4)
+        i, o, f, g = gate(op, i), gate(op, o), gate(op, f), op.Tanh(g)
         c = op.like(op.Add(op.Mul(f, c), op.Mul(i, g)), h)
         h = op.like(op.Mul(o, op.Tanh(c)), h)
-        return h, c, h, c, *(op.like(gate, h) for gate in (i, o, f, g))
+        return h, c, h, c, *(op.like(value, h) for value in (i, o, f, g))
 
     return scan(op, [h, c], [x], step)[2:]
 
@@ -40,10 +45,10 @@ def gru_steps(op: Builder, x: Value, r: Value, h: Value, bias: Value) -> tuple[V
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
         x_update, x_reset, x_new = split_gates(op, x, 3)
         update, reset, linear = split_gates(op, op.Gemm(h, r, bias, transB=1), 3)
-        update, reset = op.Sigmoid(op.Add(x_update, update)), op.Sigmoid(op.Add(x_reset, reset))
+        update, reset = gate(op, op.Add(x_update, update)), gate(op, op.Add(x_reset, reset))
         new = op.Tanh(op.Add(x_new, op.Mul(reset, linear)))
         h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
-        return h, h, *(op.like(gate, h) for gate in (update, reset, new, linear))
+        return h, h, *(op.like(value, h) for value in (update, reset, new, linear))
 
     return scan(op, [h], [x], step)[1:]
 
@@ -55,10 +60,10 @@ def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Va
     r_gates, r_new = op.Split(r, [2 * width, width], _outputs=2)
 
     def step(op: Builder, h: Value, x_gates: Value, x_new: Value) -> tuple[Value, ...]:
-        update, reset = split_gates(op, op.Sigmoid(op.Gemm(h, r_gates, x_gates, transB=1)), 2)
+        update, reset = split_gates(op, gate(op, op.Gemm(h, r_gates, x_gates, transB=1)), 2)
         new = op.Tanh(op.Gemm(op.Mul(reset, h), r_new, x_new, transB=1))
         h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
-        return h, h, *(op.like(gate, h) for gate in (update, reset, new))
+        return h, h, *(op.like(value, h) for value in (update, reset, new))
 
     return scan(op, [h], op.Split(x, [2 * width, width], axis=2, _outputs=2), step)[1:]
 

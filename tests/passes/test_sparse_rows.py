@@ -1,0 +1,92 @@
+"""Gradients carried as their nonzero rows equal eager's, also beside infinities and NaN."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ortgrad.passes import sparse_rows
+from tests.eager_check import check, compare, pair, rand
+
+PICKS = {
+    "max": lambda h: h.max(1).values,
+    "min of the batch": lambda h: h.min(0).values,
+    "max after a transpose": lambda h: h.transpose(1, 2).max(2).values,
+    "top-k": lambda h: h.topk(2, dim=1).values,
+    "first token": lambda h: h[:, 0],
+    "last token": lambda h: h[:, -1],
+    "last tokens": lambda h: h[:, -2:],
+    "repeated tokens": lambda h: h[:, [3, -1, 3]],
+    "a token each": lambda h: h[torch.arange(len(h)), torch.arange(len(h)) % 3],
+    "gathered": lambda h: h.gather(1, torch.tensor([[[1, 1, 3]], [[0, 2, 2]]])),
+}
+
+
+class Layers(nn.Module):
+    def __init__(self, pick):
+        super().__init__()
+        self.first, self.up, self.down = nn.Linear(5, 6), nn.Linear(6, 8), nn.Linear(8, 6)
+        self.norm, self.last, self.pick = nn.LayerNorm(6), nn.Parameter(torch.randn(6, 3)), pick
+
+    def forward(self, x, gain):
+        h = self.first(x).relu()
+        h = self.norm(h + self.down(functional.gelu(self.up(h))))
+        return self.pick((h.tanh() * gain / (gain + 3)) @ self.last).exp()
+
+
+@pytest.fixture
+def regions(monkeypatch):
+    """The number of products in each region that is rewritten. Even small ones are."""
+    found, replace = [], sparse_rows._Region.replace
+
+    def counting(region):
+        found.append(sum(node.op_type in ("Gemm", "MatMul") for node in region.nodes))
+        replace(region)
+
+    monkeypatch.setattr(sparse_rows, "LEAST_WORK", 0)
+    monkeypatch.setattr(sparse_rows._Region, "replace", counting)
+    return found
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_rows_pass_through_every_layer(pick, regions):
+    torch.manual_seed(0)
+    wrapped, eager = pair(Layers(PICKS[pick]))
+    for batch, length in ((6, 20), (7, 23), (5, 4)):  # The second makes the sizes symbolic.
+        compare(wrapped, eager, rand(batch, length, 5), torch.rand(length, 1) + 1)
+    assert regions == [8, 8]
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan, -3.0])
+def test_a_row_that_is_not_picked_still_spoils_the_gradient(special, regions):
+    wrapped, eager = pair(Layers(PICKS["first token"]))
+    x, gain = torch.randn(3, 9, 5), torch.ones(9, 1)
+    (gain if special == -3 else x[1])[4] = special  # Adding 3 makes a division by zero.
+    compare(wrapped, eager, x, gain)
+    assert regions
+    assert eager.first.weight.grad.isnan().any()
+
+
+def test_a_layer_that_is_also_read_whole(regions):
+    def both(x, w, v):
+        h = (x @ w).sigmoid()
+        return (h @ v).max(1).values, h.mean(1)
+
+    check(both, rand(2, 30, 4), rand(4, 5), rand(5, 3))
+    assert regions == [2]
+
+
+def test_rows_that_are_not_few(regions):
+    check(lambda x, w: (x @ w).max(1).values, rand(2, 2, 4), rand(4, 50))
+    assert regions == [2]
+
+
+@pytest.mark.parametrize("length", [256, 131])
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_a_long_search_finds_the_first_winner(kind, length):
+    x = torch.randint(-9, 9, (2, length, 7)).float().requires_grad_()
+    wrapped, eager = pair(lambda x: getattr(x, kind)(1))
+    for size in (length, length - 1, 3):
+        compare(wrapped, eager, x[:, :size].contiguous())
