@@ -71,6 +71,7 @@ def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
 
 
 def _reuse(first: Node, op: Builder, node: Node) -> Any:
+    first.meta["shared"] = True
     return tuple(first.outputs)
 
 
@@ -282,7 +283,8 @@ def _expanded_operand(op: Builder, node: Node) -> Any:
 def _repeats_short_rows(expansion: Node) -> bool:
     """Broadcasting pays for each row, so one Expand that several nodes share can be cheaper."""
     x, y = inputs(expansion)[0], expansion.outputs[0]
-    if not x.shape or not y.shape or x.shape[-1] != 1 or len(y.uses()) < 2:
+    shared = expansion.meta.get("shared") or len(y.uses()) > 1
+    if not x.shape or not y.shape or x.shape[-1] != 1 or not shared:
         return False
     return isinstance(y.shape[-1], int) and y.shape[-1] < 32
 
