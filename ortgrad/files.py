@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
 import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from ortgrad.errors import OrtgradError
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -14,3 +19,47 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def drafts(folder: Path, sources: Iterable[Path] = ()) -> Iterator[Path]:
+    """A scratch folder, whose files all move to `folder` at the end, or else none does.
+
+    None may take the place of one of `sources`.
+    """
+    created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as scratch:
+            yield Path(scratch)
+            _publish(Path(scratch), folder, list(sources))
+        created = []
+    except OSError as error:
+        raise OrtgradError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+    finally:
+        for parent in created:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+
+def refuse_overwriting(target: Path, sources: Iterable[Path]) -> None:
+    if target.is_dir():
+        raise OrtgradError(f"Cannot write {target}: it is a folder.")
+    if target.exists() and any(map(target.samefile, sources)):
+        raise OrtgradError(f"{target} is an input, and is never overwritten. Choose another name.")
+
+
+def _publish(scratch: Path, folder: Path, sources: list[Path]) -> None:
+    names = sorted(entry.name for entry in scratch.iterdir())
+    for name in names:
+        refuse_overwriting(folder / name, sources)
+    earlier = Path(tempfile.mkdtemp(dir=scratch))
+    with contextlib.ExitStack() as undo:
+        for name in names:
+            if len(names) > 1 and (folder / name).exists():
+                (folder / name).replace(earlier / name)
+                undo.callback((earlier / name).replace, folder / name)
+        for name in names:
+            (scratch / name).replace(folder / name)
+            undo.callback((folder / name).unlink)
+        undo.pop_all()

@@ -1,0 +1,112 @@
+"""Refusing a malformed ONNX model at once, by its fault, before any work is spent on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from ortgrad.errors import OrtgradError
+from ortgrad.graph import walk
+from ortgrad.graph.builder import schema
+from ortgrad.graph.values import source
+
+MAX_NESTING = 16
+MAX_NODES = 2_000_000
+TOO_DEEP = (
+    f"nests its subgraphs or local functions more than {MAX_NESTING} deep, which is ortgrad's limit"
+)
+
+
+def valid_copy(given: onnx.ModelProto | ir.Model) -> ir.Model:
+    """A model that is ours to change, with its nodes in order. It shares the tensors' data."""
+    if not isinstance(given, onnx.ModelProto | ir.Model):
+        raise TypeError(
+            f"Expected an onnx.ModelProto or an onnx_ir.Model, not {type(given).__name__}. "
+            "Read a file with onnx.load first."
+        )
+    if isinstance(given, onnx.ModelProto) and not given.HasField("graph"):
+        raise OrtgradError("The model is empty: it has no graph.")
+    try:
+        model = given.clone() if isinstance(given, ir.Model) else ir.from_proto(given)
+    except RuntimeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, RecursionError):
+            raise OrtgradError(f"The model {TOO_DEEP}.") from None
+        raise OrtgradError(f"The model is not valid ONNX: {str(cause)[:300]}") from error
+    model.meta.update(given.meta if isinstance(given, ir.Model) else {})
+    _validate(model)
+    return model
+
+
+def _validate(model: ir.Model) -> None:
+    imports = model.opset_imports
+    if "ai.onnx" in imports:
+        imports[""] = imports.pop("ai.onnx")
+    if imports.get("", 0) > onnx.defs.onnx_opset_version():
+        raise OrtgradError(
+            f"The model is written in opset {imports['']}, but onnx {onnx.__version__} knows none "
+            f"after {onnx.defs.onnx_opset_version()}. Run `pip install -U onnx`."
+        )
+    _check_size(model)
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        try:
+            body.sort()
+        except ValueError as error:
+            raise OrtgradError("The model's graph has a cycle, so it is not valid ONNX.") from error
+        if fault := next(_faults(body, model), None):
+            raise OrtgradError(f"The model is not valid ONNX: {fault}.")
+
+
+def _check_size(model: ir.Model) -> None:
+    """A function that calls itself is infinitely deep, so this refuses that too."""
+
+    @functools.cache
+    def count(graph: ir.Graph, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise OrtgradError(f"The model {TOO_DEEP}.")
+        called = (model.functions.get(node.op_identifier()) for node in graph)
+        bodies = [body for node in graph for body in walk.subgraphs(node)]
+        bodies += [function.graph for function in called if function is not None]
+        return len(graph) + sum(count(body, depth + 1) for body in bodies)
+
+    if count(model.graph, 0) > MAX_NODES:
+        raise OrtgradError(
+            f"With its local functions written out, the model has over {MAX_NODES:,} nodes, "
+            "which is ortgrad's limit."
+        )
+
+
+def _faults(top: ir.Graph, model: ir.Model) -> Iterator[str]:
+    version = top.opset_imports.get("", model.opset_imports.get(""))
+    for graph in walk.all_graphs(top):
+        for value in filter(_is_undefined, graph.outputs):
+            yield f"nothing makes its output {value.name!r}"
+        for node in graph:
+            for read in filter(_is_undefined, node.inputs):
+                yield f"{source(node)} reads {read and read.name!r}, which nothing makes"
+            if not node.domain and node.op_identifier() not in model.functions:
+                yield from _against_schema(node, version)
+
+
+def _is_undefined(value: ir.Value | None) -> bool:
+    if value is None or not value.name or value.producer() is not None:
+        return False
+    return not (value.is_graph_input() or value.is_initializer())
+
+
+def _against_schema(node: ir.Node, version: int | None) -> Iterator[str]:
+    if version is None:
+        yield "it declares no opset"
+    elif (formal := schema(node.op_type, version)) is not None:  # Runtimes add a few of their own.
+        if not formal.min_input <= len(node.inputs) <= formal.max_input:
+            yield f"{source(node)} cannot take {len(node.inputs)} inputs"
+        if not formal.min_output <= len(node.outputs) <= formal.max_output:
+            yield f"{source(node)} cannot give {len(node.outputs)} outputs"
+        for name, entry in formal.attributes.items():
+            if entry.required and name not in node.attributes:
+                yield f"{source(node)} lacks its attribute {name!r}"
