@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,13 +14,17 @@ import torch
 import torch._dynamo.exc
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._export.utils import _compiling_state_context
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch._subclasses.fake_impls import op_implementations_dict
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -74,6 +80,14 @@ def never_capture(function: Callable[..., Any]) -> None:
     torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
+def capture_so_far() -> tuple[float, str]:
+    """When Dynamo began the compilation in progress, and which guard failed to bring it about."""
+    context = torch._dynamo.utils.get_metrics_context()
+    if not context.in_progress():
+        return time.time(), ""
+    return context._start_time_ns / 1e9, context._metrics.get("recompile_reason") or ""
+
+
 def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 
@@ -88,7 +102,8 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
 
 def accumulation_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
     """The hooks that run when the tensor's `grad` has been written."""
-    return tensor._post_accumulate_grad_hooks or {}
+    hooks = tensor._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -153,3 +168,48 @@ def ddp_bucket_bytes() -> float:
     """The size of the gradient buckets of the DistributedDataParallel that is calling, if any."""
     active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return active.bucket_bytes_cap if active is not None else float("inf")
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[FakeTensorMode]:
+    """A fresh fake mode, whose symbolic sizes are not assumed to be over 1."""
+    config: Any = shape_config
+    with config.patch(backed_size_oblivious=True), _compiling_state_context():
+        shapes = ShapeEnv(
+            specialize_zero_one=False, duck_shape=False, assume_static_by_default=True
+        )
+        yield FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+
+
+def new_size(shapes: ShapeEnv, hint: int) -> torch.SymInt:
+    """A symbolic size of 1 or more."""
+    source = ConstantSource(f"size{len(shapes.var_to_range)}")
+    expr = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(expr, hint=hint, source=source)  # type: ignore[return-value]
+
+
+symbolic_tensor = torch._refs.tensor
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._get_backward_pre_hooks() or any(module._get_backward_hooks()))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
+
+
+def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Schedulers replace `step` too, but only to see that it was called."""
+    step = vars(optimizer).get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
+def tell_schedulers_of_step(optimizer: Any) -> None:
+    optimizer._opt_called = True

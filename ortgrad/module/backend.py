@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +14,14 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.partition import partition
+from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.observer import Observer
 from ortgrad.module.options import LogLevel, Options
-from ortgrad.module.report import GraphReport
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort
+from ortgrad.runtime.session import Session
 
 
 class Backend:
@@ -26,28 +30,32 @@ class Backend:
     def __init__(self, options: Options) -> None:
         ort()
         self.options = options
-        self.policy, self.observer = Policy(options.fallback), Observer(options)
+        self.policy = Policy(options.fallback)
+        self.graphs: list[Observer] = []
+        self._files = Counter[str]()
         self._functions: list[Callable[..., Any]] = []
-        self.graphs: list[GraphReport] = []
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         # Errors and warnings wait for the call: raised here, Dynamo would wrap or swallow them.
-        start = time.perf_counter()
+        observer = Observer(self.options, self._files)
+        start, reason = internals.capture_so_far()
+        compiler = functools.partial(Runner, policy=self.policy, observer=observer)
         try:
-            compiler = functools.partial(Runner, policy=self.policy, observer=self.observer)
-            result = partition(module, internals.detect_fake_mode(examples), compiler)
+            with observer.compiling("translating to ONNX"):
+                result = partition(module, internals.detect_fake_mode(examples), compiler)
         except OrtgradError as error:
             return functools.partial(_raise, error)
         ending = getattr(module, "compile_subgraph_reason", None)
         if ending is not None and ending.graph_break:
             self.policy.note(graph_break(ending.reason, ending.user_stack))
-        nodes = sum(len(piece.graph) for piece in result.pieces)
-        self.graphs.append(GraphReport(len(result.pieces), nodes, time.perf_counter() - start))
-        self.observer.log(LogLevel.INFO, f"compiled a graph: {self.graphs[-1]}")
-        number, untold = len(self._functions), list(result.fallbacks)
+        observer.pieces, observer.reason = result.pieces, _readable(reason)
+        self.graphs.append(observer)
+        number, untold, starts = len(self._functions), list(result.fallbacks), [start]
         self._functions.append(result.module.forward)
 
         def call(*args: Any) -> Any:
+            if starts:  # Only now has Dynamo built its guards.
+                self._conclude(number, starts)
             while untold:
                 self.policy.fall_back(untold[0])
                 del untold[:1]
@@ -55,9 +63,30 @@ class Backend:
 
         return call
 
+    def _conclude(self, number: int, starts: list[float]) -> None:
+        observer = self.graphs[number]
+        with contextlib.suppress(IndexError):  # Another thread was quicker.
+            observer.seconds = time.time() - starts.pop()
+            took = f"{plural(len(observer.pieces), 'piece')}, {observer.seconds:.1f} s"
+            cause = f", because {observer.reason}" if observer.reason else ""
+            observer.log(LogLevel.INFO, f"compiled a graph ({took}){cause}")
+
+    def sessions(self) -> dict[Session, str]:
+        return {session: kind for g in self.graphs for session, kind in list(g.sessions.items())}
+
     def close(self) -> None:
         """Free the sessions and their threads. Dynamo's caches outlive the model."""
         self._functions.clear()
+        self.graphs.clear()
+
+
+def _readable(reason: str) -> str:
+    """The guard that failed, from Dynamo's account of it."""
+    guard = re.sub(r"^\S+: |\s+#.*", "", reason.strip().partition("\n")[0])
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", guard)
+    if guard.startswith("GLOBAL_STATE changed: "):
+        return f"{guard.partition(': ')[2].strip()} changed"
+    return guard if not guard or "mismatch" in guard else f"this no longer holds: {guard}"
 
 
 def _raise(error: OrtgradError, *args: Any) -> None:

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.module import dynamo
+from ortgrad.module import dynamo, progress
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.torch_internals import set_eval_frame
 
@@ -94,7 +94,10 @@ class CompiledCall:
             set_eval_frame(prior)
         if result is not _NOT_COMPILED:
             return result
-        return (self._in_parts or self._call_whole)(module, args, kwargs)
+        if self._in_parts:
+            return self._in_parts(module, args, kwargs)
+        with progress.showing("compiling the model"):
+            return self._call_whole(module, args, kwargs)
 
     def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         breaks = False

@@ -9,6 +9,7 @@ import warnings
 
 from ortgrad.capture.nodes import user_line
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError
+from ortgrad.module import progress
 
 
 class Policy:
@@ -25,6 +26,7 @@ class Policy:
             remedy = f'{error.remedy} With fallback="warn" it is left to PyTorch.'.lstrip()
             raise UnsupportedError(error.reason, error.source, remedy) from None
         if _key(error) not in self.left:
+            progress.clear()
             warnings.warn(f"{error} It runs in PyTorch instead.", FallbackWarning, stacklevel=2)
             self.note(error)
 

@@ -15,6 +15,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ortgrad.capture.piece import Piece
 from ortgrad.errors import OrtgradError
 from ortgrad.files import write_whole
 from ortgrad.module import progress
@@ -29,6 +30,8 @@ class Observer:
         self._files = Counter[str]() if files is None else files
         # Weak, since a piece that fails to compile drops the sessions that it had opened.
         self.sessions = weakref.WeakKeyDictionary[Session, str]()
+        self.pieces: list[Piece] = []
+        self.reason = ""  # Why no earlier graph would do.
         self.seconds, self._depth = 0.0, 0
         self._saved: dict[int, int] = {}
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.options import DebugOptions, Options
-from ortgrad.module.report import Report
+from ortgrad.module.profile import profile_step
+from ortgrad.module.report import GraphReport, Report
 
 # The wrapper holds these very objects, so names, keys and later changes are the module's own.
 _SHARED = (
@@ -96,7 +98,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         compiled = CompiledCall(backend.policy, backend)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():  # An outer wrapper is capturing this one.
+            if is_dynamo_compiling() or is_exporting():  # Something else is capturing it.
                 return module(*args, **kwargs)
             return compiled(module, args, kwargs)
 
@@ -110,10 +112,25 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
 
-    def report(self) -> Report:
-        """What has been compiled so far, and what was left to PyTorch and why."""
-        left = self._backend.policy.left.values()
-        return Report(tuple(self._backend.graphs), tuple(map(str, left)))
+    def report(
+        self,
+        *,
+        profile: Callable[[], object] | None = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Report:
+        """What has been compiled so far, and what was left to PyTorch and why.
+
+        Args:
+            profile: a function that takes one step with this model. It is called to warm up, once
+                or until it compiles nothing more, and then once under the profilers.
+            trace: a file to write that step's timeline to. Perfetto and chrome://tracing open it.
+        """
+        if not (callable(profile) or (profile is None and trace is None)):
+            raise TypeError(f"profile must be a function that takes one step, not {profile!r}")
+        backend = self._backend
+        found = None if profile is None else profile_step(profile, backend.sessions, trace)
+        graphs = tuple(map(GraphReport._of, backend.graphs))
+        return Report(graphs, tuple(map(str, backend.policy.left.values())), found)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -1,0 +1,177 @@
+"""One forward and backward pass, repeated from the same state by different means."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture.translations.random import eager_masks
+from ortgrad.checking.contents import PLAIN, contents
+from ortgrad.checking.snapshot import Snapshot, identical, is_dense
+from ortgrad.module.compiled import Args, Kwargs, without_wrappers
+from ortgrad.torch_internals import pytree
+
+Key = tuple[str, str]  # A kind and a name.
+Outcome = dict[Key, Any]  # All that a step makes or changes.
+Caller = Callable[[Any, Args, Kwargs], Any]
+GLOBAL = "a global tensor"
+
+
+def _call(module: Any, args: Args, kwargs: Kwargs) -> Any:
+    return module(*args, **kwargs)
+
+
+class Experiment:
+    """Each run ends by restoring the module, the arguments and the random generators."""
+
+    def __init__(self, module: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        self.module, self._given = module, (args, kwargs)
+        self._snapshot = Snapshot((module, args, kwargs))
+
+    @functools.cached_property
+    def expected(self) -> Outcome:
+        return self.run_eagerly()
+
+    def run(self, call: Caller, nudge: float = 0) -> Outcome:
+        """Step by `call(module, args, kwargs)`. Dropout draws the masks that it does in eager.
+
+        `nudge` first moves each float by up to that share of itself, as rounding might.
+        """
+        torch.clear_autocast_cache()  # It would hand on an earlier run's casts of the weights.
+        try:
+            for saved in self._snapshot.tensors.values() if nudge else ():
+                if type(saved.memory) is Tensor:
+                    saved.tensor.data = _nudged(saved.memory, nudge)
+            with eager_masks():
+                return self._step(call, nudge)
+        finally:
+            self._snapshot.restore()
+            torch.clear_autocast_cache()
+
+    def run_eagerly(self, nudge: float = 0) -> Outcome:
+        with without_wrappers(), masks_in_the_open():
+            return self.run(_call, nudge)
+
+    def _step(self, call: Caller, nudge: float) -> Outcome:
+        args, kwargs, originals, leaves = self._arguments()
+        names: dict[Tensor, str] = {}
+        histories = {}
+        for name, x in self._state(args, kwargs):
+            histories[x] = x.grad_fn
+            if x.requires_grad and (x.is_leaf or x in leaves):
+                names.setdefault(leaves.get(x, x), name)
+        made = {
+            ("output", name.removeprefix("output").lstrip(".")): y
+            for name, y in contents(call(self.module, args, kwargs), "output")
+            if is_dense(y) or isinstance(y, PLAIN)
+        }
+        outcome = {key: _copy(y) for key, y in made.items()}
+        buffers = set(self.module.buffers()) if isinstance(self.module, nn.Module) else set()
+        for name, x in self._state(args, kwargs):
+            key = "buffer" if x in buffers else "state", name
+            saved = self._snapshot.tensors.get(id(originals.get(x, x)))
+            unchanged = saved is not None and identical(x, saved.value)
+            outcome[key] = saved.value if saved and unchanged else _copy(x)
+            if x.grad_fn is not histories.get(x):  # An auxiliary loss, or an edited argument.
+                made[key] = x
+        seeds = [(y, _cotangent(y, key, nudge)) for key, y in made.items() if _is_live(y)]
+        return outcome | {("gradient", n): d for n, d in _gradients(seeds, names).items()}
+
+    def _arguments(self) -> tuple[Args, Kwargs, dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """The arguments without their history. For each tensor, its original and its new leaf."""
+        copies: dict[Tensor, Tensor] = {}
+        leaves: dict[Tensor, Tensor] = {}
+
+        def cut(x: Tensor) -> Tensor:
+            if x not in copies and not isinstance(x, nn.Parameter):
+                leaf = x.detach().requires_grad_(x.requires_grad)
+                with torch.enable_grad():
+                    copies[x] = leaf if x.is_leaf else leaf.clone()
+                leaves[copies[x]] = leaf
+            return copies.get(x, x)
+
+        args, kwargs = pytree.tree_map_only(Tensor, cut, self._given)
+        return args, kwargs, {copy: x for x, copy in copies.items()}, leaves
+
+    def _state(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Tensor]]:
+        """The module's tensors and the arguments', the latter under the names of `forward`'s."""
+        try:
+            signature = inspect.signature(getattr(self.module, "forward", self.module))
+            named = dict(signature.bind(*args, **kwargs).arguments)
+        except (TypeError, ValueError):
+            named = {"args": args, **kwargs}
+        parts = [("", self.module), *((f"argument {name}", x) for name, x in named.items())]
+        return ((n, x) for name, part in parts for n, x in contents(part, name) if is_dense(x))
+
+
+def _copy(y: Any) -> Any:
+    return y.detach().clone() if isinstance(y, Tensor) else y
+
+
+def _is_live(y: Any) -> bool:
+    return isinstance(y, Tensor) and y.requires_grad
+
+
+def _cotangent(y: Tensor, key: Key, nudge: float) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+    drawn = torch.randn(y.shape, generator=generator, device="cpu")
+    return _nudged(drawn.to(y.device, y.dtype), nudge)
+
+
+def _nudged(x: Tensor, share: float) -> Tensor:
+    """Equal values stay equal, and round ones stay put, so that ties and bounds are still met."""
+    if not (share and x.is_floating_point()):
+        return x
+    wide = x.double()
+    moved = wide * (1 + share * torch.sin(wide.frexp().mantissa.abs() * 1e7 / abs(share) ** 0.5))
+    return torch.where((2 * wide).frac().abs() > 0, moved, wide).to(x.dtype)
+
+
+def _gradients(seeds: list[tuple[Tensor, Tensor]], names: dict[Tensor, str]) -> dict[str, Any]:
+    """It takes `backward`, not `grad`, to pass through a reentrant checkpoint."""
+    outputs = [y for y, _ in seeds]
+    for leaf in _leaves(outputs):
+        names.setdefault(leaf, f"{GLOBAL} of shape {list(leaf.shape)} ({id(leaf):#x})")
+    # An optimizer may be hooked there, and its state could not be put back.
+    before = [(x, x.grad, dict(internals.accumulation_hooks(x))) for x in names]
+    try:
+        for x in names:
+            x.grad = None
+            internals.accumulation_hooks(x).clear()
+        if seeds:  # The graph may reach into one that the caller still needs.
+            torch.autograd.backward(outputs, [dy for _, dy in seeds], retain_graph=True)
+        return {name: x.grad if x.grad is None else x.grad.to_dense() for x, name in names.items()}
+    finally:
+        for x, grad, hooks in before:
+            x.grad = grad
+            internals.accumulation_hooks(x).update(hooks)
+
+
+def _leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    pending: list[Any] = [y.grad_fn for y in outputs]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+@contextlib.contextmanager
+def masks_in_the_open() -> Iterator[None]:
+    """On CUDA, fused attention and cuDNN's recurrent layers keep their dropout to themselves."""
+    with contextlib.ExitStack() as stack:
+        if torch.cuda.is_initialized():
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield

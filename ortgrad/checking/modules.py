@@ -1,0 +1,69 @@
+"""`check`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ortgrad.checking.comparison import Comparison
+from ortgrad.checking.experiment import Experiment
+from ortgrad.checking.result import CheckResult
+from ortgrad.checking.search import Search
+from ortgrad.errors import OrtgradError
+from ortgrad.module import progress
+from ortgrad.module.wrapper import ORTModule
+
+
+def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
+    """Run one forward and backward pass in ONNX Runtime and in eager PyTorch, and compare them.
+
+    It compares the outputs, the gradients for random cotangents, the buffers, and any other tensor
+    that the call changes. Dropout gets the same masks on both sides. The module, its gradients,
+    the arguments and the random generators are left as they were.
+
+    Args:
+        module: a module, or an `ORTModule`, whose own options and compiled graphs are then used.
+        *args: what to call it with. A tensor that requires a gradient has that compared too.
+        **kwargs: likewise.
+
+    Returns:
+        A result that is true if the two agree. If not, it names the first operator that differs.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"check takes a torch.nn.Module, not {type(module).__name__}")
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise OrtgradError("The module has lazy parameters. Call it once before you check it.")
+    wrapper = module if isinstance(module, ORTModule) else ORTModule(module)
+    experiment = Experiment(wrapper.module, args, kwargs)
+    experiment.expected  # noqa: B018  If the call is at fault, eager raises its own error.
+    actual = experiment.run(lambda _, args, kwargs: wrapper._forward(*args, **kwargs))
+    comparison = Comparison(experiment, actual)
+    notes = [f"In PyTorch on both sides: {left}" for left in wrapper.report().fallbacks]
+    if not any(row.kind == "gradient" for row in comparison.rows):
+        notes.append("No gradient was compared, since no output has one.")
+    search = Search(experiment, wrapper._backend.options.recompute)
+    comparison.allow_for_rounding()
+    if not comparison.is_close():
+        with progress.showing("looking for the operator that differs"):
+            notes += _explain(comparison, search, experiment)
+    return CheckResult(tuple(comparison.rows), search.culprit, tuple(notes))
+
+
+def _explain(comparison: Comparison, search: Search, experiment: Experiment) -> list[str]:
+    captured = Comparison(experiment, search.try_operators())
+    comparison.allow_for_rounding(search.precision)
+    if search.culprit or comparison.agrees():
+        return []
+    if not Comparison(experiment, experiment.run_eagerly()).agrees():
+        return ["Eager itself differs from call to call, so something in it cannot be repeated."]
+    captured.allow_for_rounding(search.precision)
+    if not captured.agrees():
+        return [
+            "The captured graph differs even in PyTorch. Look for code that asks "
+            "torch.compiler.is_compiling(), or draws random numbers with NumPy."
+        ]
+    search.try_combinations()
+    if search.culprit:
+        return ["It agrees by itself, and differs only together with the operators before it."]
+    return ["No operator differs in a graph of these very sizes."]

@@ -1,0 +1,112 @@
+"""Putting objects and random generators back as they were.
+
+It works in place, since a copy would miss closures, and would not be what a wrapper has compiled.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ortgrad import torch_internals as internals
+from ortgrad.checking.contents import Attributes, contents
+
+Undo = Callable[[], object]
+
+
+class Snapshot:
+    def __init__(self, root: Any) -> None:
+        things = {id(thing): thing for _, thing in contents(root)}.values()
+        self.tensors = {id(t): SavedTensor(t) for t in things if is_dense(t)}
+        generators = [torch.default_generator, *torch.cuda.default_generators, random, np.random]
+        self._undo = [undo for thing in (*things, *generators) if (undo := _remember(thing))]
+
+    def restore(self) -> None:
+        for saved in self.tensors.values():
+            saved.restore()
+        for undo in self._undo:
+            undo()
+
+
+def is_dense(thing: Any) -> bool:
+    if not isinstance(thing, Tensor):
+        return False
+    return thing.layout == torch.strided and not (thing.is_nested or thing.is_meta)
+
+
+class SavedTensor:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.memory, self.value = tensor, tensor.data, tensor.detach().clone()
+        self._version = internals.versions([tensor])[0]
+        self._leaf, self._requires_grad = tensor.is_leaf, tensor.requires_grad
+        self._grad = tensor.grad if tensor.is_leaf else None
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if type(self.memory) is Tensor and _address(tensor) != _address(self.memory):
+            tensor.data = self.memory
+        if not identical(tensor, self.value):
+            with torch.inference_mode(tensor.is_inference()):
+                self.memory.copy_(self.value)
+        if internals.versions([tensor]) != [self._version]:  # A pending backward pass checks it.
+            internals.set_versions((tensor,), (self._version,))
+        if self._leaf:
+            if not tensor.is_leaf:
+                tensor.detach_()
+            tensor.requires_grad, tensor.grad = self._requires_grad, self._grad
+
+
+def _address(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _remember(thing: Any) -> Undo | None:
+    thing = thing.table if isinstance(thing, Attributes) else thing
+    if isinstance(thing, dict):
+        return functools.partial(_refill_dict, thing, dict(thing))
+    if isinstance(thing, list | deque | set):
+        return functools.partial(_refill, thing, list(thing))
+    if isinstance(thing, types.CellType) and thing != types.CellType():
+        return functools.partial(setattr, thing, "cell_contents", thing.cell_contents)
+    if isinstance(thing, np.ndarray) and thing.flags.writeable and not isinstance(thing, np.memmap):
+        return functools.partial(np.copyto, thing, thing.copy())
+    if type(thing) in (torch.Generator, np.random.RandomState) or thing is np.random:
+        return functools.partial(thing.set_state, thing.get_state())
+    if isinstance(thing, np.random.Generator):
+        return functools.partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+    if type(thing) is random.Random or thing is random:
+        return functools.partial(thing.setstate, thing.getstate())
+    return None
+
+
+def _same(now: Iterable[Any], then: Iterable[Any]) -> bool:
+    now, then = list(now), list(then)
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _refill_dict(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    if not (_same(table, saved) and _same(table.values(), saved.values())):
+        table.clear()
+        for key, value in saved.items():
+            table[key] = value
+
+
+def _refill(items: Any, saved: list[Any]) -> None:
+    if not _same(items, saved):
+        items.clear()
+        (items.update if isinstance(items, set) else items.extend)(saved)

@@ -1,0 +1,96 @@
+"""The report, the profile and the progress line."""
+
+import io
+import json
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import ortgrad
+from ortgrad.module import progress
+from tests.eager_check import Lambda, compare, pair, rand
+
+
+def net():
+    head = nn.Sequential(nn.Linear(200, 2))
+    return nn.Sequential(nn.Linear(4, 200), nn.Tanh(), head)
+
+
+def test_graphs_nodes_and_saved_bytes():
+    model = ortgrad.ORTModule(net(), fallback="never")
+    assert "Nothing is compiled yet" in str(model.report())
+    model(torch.randn(100, 4))
+    (graph,) = model.report().graphs
+    assert (graph.pieces, graph.forward["Tanh"], graph.reason) == (1, 1, "")
+    assert "Tanh" not in graph.backward and sum(graph.backward.values()) >= 3
+    assert graph.saved_bytes == 4 * (100 * 4 + 100 * 200)  # The input, and Tanh's result.
+    assert graph.compile_seconds > 0
+    assert "79.7 KiB" in str(model.report()) and "<table>" in model.report()._repr_html_()
+
+
+def test_each_recompilation_has_its_reason():
+    model = ortgrad.ORTModule(nn.Sequential(nn.Dropout(), nn.LeakyReLU()), fallback="never")
+    model(rand(3, 4))
+    model(rand(5, 4))
+    model.eval()(rand(5, 4))
+    with torch.no_grad():
+        model(rand(5, 4))
+    _, size, mode, grad = (graph.reason for graph in model.report().graphs)
+    assert "expected 3, actual 5" in size
+    assert "module.0.training == True" in mode
+    assert "grad_mode" in grad
+    assert model.report().graphs[-1].saved_bytes == 0
+
+
+def test_a_profile_by_operator_and_submodule(tmp_path, capfd):
+    model, eager = pair(net())
+    x, trace = torch.randn(100, 4), tmp_path / "step.json"
+    profile = model.report(profile=lambda: model(x).sum().backward(), trace=trace).profile
+    assert profile.operators.keys() == {"linear", "tanh"}
+    assert profile.modules.keys() == {"0", "1", "2.0"}
+    assert "Tanh" in profile.kernels and "sum" in profile.pytorch
+    assert not {"addmm", "linear", "tanh"} & profile.pytorch.keys()
+    assert "2.0" in str(profile) and capfd.readouterr() == ("", "")
+    events = json.loads(trace.read_text())["traceEvents"]
+    for kind in ("forward", "backward"):
+        (span,) = (e for e in events if e["name"].startswith(f"ONNX Runtime {kind}"))
+        kernels = [e for e in events if e.get("cat") == kind]
+        assert len(kernels) == sum(getattr(model.report().graphs[0], kind).values())
+        assert all(span["ts"] <= e["ts"] <= span["ts"] + span["dur"] for e in kernels)
+    compare(model, eager, x)
+
+
+def test_a_profile_that_cannot_be_had(tmp_path):
+    model, x = ortgrad.ORTModule(Lambda(torch.sin)), rand(3)
+    with pytest.raises(TypeError, match="function that takes one step"):
+        model.report(trace=tmp_path / "step.json")
+    with pytest.raises(ortgrad.OrtgradError, match="ran none of this model"):
+        model.report(profile=x.sin)
+    with pytest.raises(ortgrad.OrtgradError, match="Cannot write the trace"):
+        model.report(profile=lambda: model(x), trace=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+class Screen(io.StringIO):
+    def __init__(self, terminal):
+        super().__init__()
+        self.isatty, self.written = lambda: terminal, threading.Event()
+
+    def write(self, text):
+        self.written.set()
+        return super().write(text)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_on_a_terminal_only(monkeypatch, terminal):
+    monkeypatch.setattr(sys, "stderr", screen := Screen(terminal))
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress.showing("waiting"):
+        screen.written.wait(60 * terminal)
+        ortgrad.ORTModule(net())(rand(3, 4))
+    shown = screen.getvalue()
+    assert ("ortgrad: waiting" in shown and shown.endswith("\x1b[K")) if terminal else not shown
