@@ -9,25 +9,41 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import cpu, half
+from ortgrad.passes import cpu, cuda, half, placement
 from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.lowered import Lowered, needs_of
 from ortgrad.runtime.nchwc import block_size
-from ortgrad.runtime.ort import has_kernel
-from ortgrad.runtime.session import Lowered
 
 
 def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
     """Rewrite the graph with the best kernels that this build has for the device."""
     simplify(graph)
+    return _for_cpu(graph, device) if device.type == "cpu" else _for_cuda(graph, device)
+
+
+def _for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     half.widen(graph)
-    lower(graph, {**cpu.RULES, **conv_rules(block_size())} if device.type == "cpu" else {})
-    half.narrow(graph, lambda *_: False)
+    half.narrow(graph)
+    lower(graph, {**cpu.RULES, **conv_rules(block_size())})
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
     return Lowered.of(graph)
+
+
+def _for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
+    # A backward graph uses the indices that its forward graph has checked.
+    checked = graph.name != "backward" and placement.check_indices(graph)
+    half.widen(graph, cuda.IN_HALF)
+    lower(graph, cuda.RULES)
+    simplify(graph)
+    half.narrow(graph, half.ROUNDED_ONCE)
+    legalize(graph, functools.partial(has_kernel, device))
+    placement.place(graph)
+    return Lowered.of(graph, needs_of(graph, checked))
 
 
 def readable(graph: ir.Graph) -> bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Collection, Container
 from typing import Any
 
 from onnx_ir import DataType, Graph, Node, TensorType, Value
@@ -20,7 +20,7 @@ EXACT = frozenset((
     "Transpose",
 ))  # fmt: skip
 # In half precision, each gives what float32 gives once rounded.
-ROUNDED_ONCE = frozenset(("Abs", "Add", "Div", "Mul", "Neg", "Relu", "Sub", "Where"))
+ROUNDED_ONCE = frozenset(("Abs", "Add", "Div", "Max", "Mul", "Neg", "Relu", "Sub", "Where"))
 
 
 def is_half(value: Value | None) -> bool:
@@ -50,8 +50,8 @@ def in_float32(op: Builder, node: Node) -> list[Value]:
     return results
 
 
-def narrow(graph: Graph, runs: Callable[[str, DataType], bool]) -> None:
-    """Drop the casts around a node that gives the same bits without them, if it `runs` so."""
+def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
+    """Drop the casts that undo each other, and those around a node of one of these types."""
 
     def rule(op: Builder, cast: Node) -> Any:
         x, to = inputs(cast)[0], DataType(attribute(cast, "to"))
@@ -59,8 +59,8 @@ def narrow(graph: Graph, runs: Callable[[str, DataType], bool]) -> None:
             return None
         if given := _as_half(op, x, to):
             return given
-        node = made_by(x, *ROUNDED_ONCE)
-        if node is None or len(x.uses()) > 1 or x.is_graph_output() or not runs(node.op_type, to):
+        node = made_by(x, *op_types)
+        if node is None or len(x.uses()) > 1 or x.is_graph_output():
             return None
         operands = [_as_half(op, v, to) if v.dtype == x.dtype else v for v in inputs(node)]
         return op.emit(node.op_type, *operands, **attributes(node)) if all(operands) else None

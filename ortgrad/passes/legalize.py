@@ -7,19 +7,32 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, TensorType, Value
 
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
-from ortgrad.graph.builder import Builder, schema, type_names
+from ortgrad.graph.builder import Builder, type_names
 from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.operators import elementary, special
-from ortgrad.graph.values import attribute, attributes, inputs, opset, source
+from ortgrad.graph.sizes import maximum
+from ortgrad.graph.values import (
+    IR_VERSION,
+    OPSET,
+    attribute,
+    attributes,
+    inputs,
+    opset,
+    rank,
+    source,
+)
+from ortgrad.graph.windows import entries, shaped
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
-# Takes a domain, an operator, the opset that defined it, and its type parameters.
-HasKernel = Callable[[str, str, int, Mapping[str, str]], bool]
+# Takes a serialized model of one node.
+HasKernel = Callable[[bytes], bool]
 
 _INTEGERS = (DataType.INT32, DataType.INT64, DataType.DOUBLE)
 # Types that hold every value of another. float64 has none, so it is never narrowed.
@@ -51,6 +64,7 @@ COMPOSED: dict[str, Rule] = {
     "Gelu": lambda op, n: _gelu(op, n),
     "Gemm": lambda op, n: _gemm(op, n),
     "HardSwish": _unary(lambda op, x: op.Div(op.Mul(x, op.Clip(op.Add(x, 3), 0, 6)), 6)),
+    "Pad": lambda op, n: _pad(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
     "Sinh": _unary(elementary.sinh),
     "Softplus": _unary(elementary.softplus),
@@ -60,29 +74,60 @@ COMPOSED: dict[str, Rule] = {
 
 def legalize(graph: Graph, has_kernel: HasKernel) -> None:
     """Widen or compose each standard node that has no kernel, or raise UnsupportedError."""
-    runs = functools.cache(functools.partial(_runs, has_kernel))
+    legal = functools.partial(_legal, _remembering(has_kernel))
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
             if not node.domain and node.op_type not in ("Constant", "If", "Loop", "Scan"):
-                _ = rewrite(op, node, upgrade) or rewrite(op, node, functools.partial(_legal, runs))
+                _ = rewrite(op, node, upgrade) or rewrite(op, node, legal)
     walk.prune(graph)
 
 
-def _runs(has_kernel: HasKernel, op_type: str, version: int, *types: tuple[str, DataType]) -> bool:
-    formal: Any = schema(op_type, version)
-    names = {name: f"tensor({dtype.name.lower()})" for name, dtype in types}
-    allowed = {entry.type_param_str: entry.allowed_type_strs for entry in formal.type_constraints}
-    valid = all(text in allowed.get(name, [name]) for name, text in names.items())
-    return valid and has_kernel("", op_type, formal.since_version, names)
+def _remembering(has_kernel: HasKernel) -> Callable[[Node, dict[str, DataType]], bool]:
+    answers: dict[Any, bool] = {}
+
+    def runs(node: Node, types: dict[str, DataType]) -> bool:
+        key = node.op_type, opset(node), repr(attributes(node)), *types.items()
+        if key not in answers:
+            answers[key] = has_kernel(specimen(node, types))
+        return answers[key]
+
+    return runs
+
+
+def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
+    """A model of the node alone, without shapes, and with these for its type parameters."""
+
+    def ends(kind: str) -> list[Any]:
+        values = getattr(node, kind)
+        names = type_names(node.op_type, opset(node), len(values), kind)
+        omitted = None if kind == "inputs" else Value(name="")
+        return [
+            Value(name=f"{kind}{i}", type=TensorType(types[name]) if name in types else x.type)
+            if x is not None and x.name
+            else omitted
+            for i, (name, x) in enumerate(zip(names, values, strict=True))
+        ]
+
+    given, made, settings = ends("inputs"), ends("outputs"), list(node.attributes.values())
+    if node.op_type == "ConstantOfShape":
+        settings = [ir.AttrTensor("value", ir.tensor(np.zeros(1, types["T2"].numpy())))]
+    graph = Graph(
+        [x for x in given if x is not None],
+        [y for y in made if y.name],
+        nodes=[Node("", node.op_type, given, settings, outputs=made, name="node")],
+        opset_imports={"": max(opset(node), OPSET)},
+        name="specimen",
+    )
+    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()
 
 
 def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
     types = _type_parameters(node)
-    if runs(node.op_type, opset(node), *types.items()):
+    if runs(node, types):
         return None
     for wider in _widenings(types) if node.op_type != "Cast" else ():
-        if runs(node.op_type, opset(node), *wider.items()):
+        if runs(node, wider):
             return _between_casts(op, node, wider)
     if (results := COMPOSED.get(node.op_type, expand)(op, node)) is not None:
         return results
@@ -134,3 +179,23 @@ def _gemm(op: Builder, node: Node) -> Any:
     a, b = (op.Transpose(x) if settings.get(f"trans{n}") else x for n, x in (("A", a), ("B", b)))
     y = op.Mul(op.MatMul(a, b), settings.get("alpha", 1))
     return y if bias is None else op.Add(y, op.Mul(bias, settings.get("beta", 1)))
+
+
+def _pad(op: Builder, node: Node) -> Any:
+    """With a constant, as a Concat for each axis."""
+    x, pads, fill, axes = inputs(node, 4)
+    if axes is not None or attribute(node, "mode", "constant") != "constant":
+        return None
+    amounts, fill = entries(op, pads, 2 * rank(x)), fill or op.cast_like(0, x)
+    for axis, ends in enumerate(zip(amounts[: rank(x)], amounts[rank(x) :], strict=True)):
+        if all(end == 0 for end in ends):
+            continue
+        sizes, (left, right) = op.sizes(x), ends
+        before, after = (
+            op.Expand(fill, [*sizes[:axis], maximum(end, 0), *sizes[axis + 1 :]]) for end in ends
+        )
+        start = maximum(-left, 0)
+        x = op.Concat(before, x, after, axis=axis)
+        x = op.Slice(x, [start], [start + sizes[axis] + left + right], [axis])
+        shaped(x, [*sizes[:axis], sizes[axis] + left + right, *sizes[axis + 1 :]])
+    return x

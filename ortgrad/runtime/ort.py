@@ -1,30 +1,42 @@
-"""Importing ONNX Runtime, and asking the installed build what it can do."""
+"""Importing ONNX Runtime, and loading a model on the provider that was asked for."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections import defaultdict
+import importlib.metadata
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
+import numpy as np
+import onnx.parser
 import torch
 
 from ortgrad.errors import OrtgradError
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-_REINSTALL_FOR_GPU = (
-    "Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`."
-)
+# Each installs the same `onnxruntime` folder.
+_BUILDS = (
+    "onnxruntime", "onnxruntime-gpu", "onnxruntime-training", "onnxruntime-training-cpu",
+    "onnxruntime-directml", "onnxruntime-openvino", "onnxruntime-qnn", "onnxruntime-rocm",
+)  # fmt: skip
+_WITH_LIBRARIES = "'onnxruntime-gpu[cuda,cudnn]'"
+_WARNINGS, _ERRORS = 2, 3
+# ArgMax runs in cuDNN, which newer builds look for only when a node needs it.
+_TRIAL = '<ir_version: 10, opset_import: ["": 20]> g (float[2] x) => (int64[1] y) {y = ArgMax(x)}'
 
 
 @functools.cache
 def ort() -> ModuleType:
     try:
         import onnxruntime
-    except ModuleNotFoundError as error:
-        if error.name != "onnxruntime":
-            raise
+        from onnxruntime import InferenceSession  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        if builds := installed_builds():  # Removing one of two builds breaks the other.
+            raise OrtgradError(
+                f"ONNX Runtime cannot be imported ({error}). {_reinstall(builds[-1])}"
+            ) from error
         raise OrtgradError(
             "ONNX Runtime is not installed. Run `pip install onnxruntime` (the [cpu] extra), or "
             "`pip install onnxruntime-gpu` (the [gpu] extra) to train on CUDA."
@@ -37,46 +49,100 @@ def native() -> ModuleType:
     return ort().capi._pybind_state
 
 
+def installed_builds() -> list[str]:
+    return [name for name in _BUILDS if any(importlib.metadata.distributions(name=name))]
+
+
+def is_training_build() -> bool:
+    return hasattr(native(), "TrainingAgent")
+
+
+def _reinstall(wanted: str) -> str:
+    builds = installed_builds()
+    clash = f"{' and '.join(builds)} are installed over each other. " * (len(builds) > 1)
+    removal = f"pip uninstall -y {' '.join(builds or ['onnxruntime'])}"
+    return f"{clash}Run `{removal} && pip install {wanted}`."
+
+
 def provider(device: torch.device) -> str:
     name = PROVIDERS[device.type]
     if name not in ort().get_available_providers():
         raise OrtgradError(
             f"The tensors are on {device}, but this ONNX Runtime has no {name}. "
-            + _REINSTALL_FOR_GPU
+            + _reinstall("onnxruntime-gpu")
         )
     return name
+
+
+def session_options(threads: int = 1) -> Any:
+    options = ort().SessionOptions()
+    # Its rewrites are made for inference: some change results, and they need constant weights.
+    options.graph_optimization_level = ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Errors reach the user as exceptions.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def load(
+    model: bytes, device: torch.device, options: Any, settings: Mapping[str, str] | None = None
+) -> Any:
+    """An InferenceSession on the device's provider, never on another in its place."""
+    name = provider(device)
+    if device.type == "cpu":
+        return ort().InferenceSession(model, options, [name], enable_fallback=False)
+    _start_cuda(device)
+    return _load_on_cuda(model, device, options, settings or {})
+
+
+def _load_on_cuda(
+    model: bytes, device: torch.device, options: Any, settings: Mapping[str, str]
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.cuda.device(device))  # Loading switches the thread's device.
+        if device.index:
+            settings = {**settings, "device_id": str(device.index)}
+            # With that option, every load warns that it found no plugin, and none is needed.
+            ort().set_default_logger_severity(_ERRORS)
+            stack.callback(ort().set_default_logger_severity, _WARNINGS)
+        chosen = [(PROVIDERS["cuda"], dict(settings))]
+        return ort().InferenceSession(model, options, chosen, enable_fallback=False)
+
+
+@functools.cache
+def _start_cuda(device: torch.device) -> None:
+    """A provider whose libraries are missing gives way to the CPU's, with only a line of log."""
+    model, detail = onnx.parser.parse_model(_TRIAL).SerializeToString(), ""
+    for retry in (False, True):
+        try:
+            if retry and hasattr(ort(), "preload_dlls"):  # It finds NVIDIA's own wheels.
+                ort().preload_dlls()
+            session = _load_on_cuda(model, device, session_options(), {})
+            if PROVIDERS["cuda"] in session.get_providers():
+                with torch.cuda.device(device):
+                    session.run(None, {"x": np.zeros(2, np.float32)})
+                return
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            detail = f" ({error})"
+    built_for = getattr(ort(), "cuda_version", None) or "?"
+    crowded = len(installed_builds()) > 1
+    raise OrtgradError(
+        f"ONNX Runtime could not start its {PROVIDERS['cuda']} on {device}{detail}, most often "
+        f"because CUDA or cuDNN libraries are missing. It is built for CUDA {built_for}, and "
+        f"PyTorch for CUDA {torch.version.cuda}. "
+        + (_reinstall(_WITH_LIBRARIES) if crowded else f"Run `pip install {_WITH_LIBRARIES}`.")
+    )
 
 
 @functools.cache
 def share_cpu_arena() -> None:
     """Give our sessions one pool of memory, in place of one each. Other sessions ignore it."""
-    module = ort()
-    kind, memory = module.OrtAllocatorType.ORT_ARENA_ALLOCATOR, module.OrtMemType.DEFAULT
     with contextlib.suppress(RuntimeError):  # The application has registered its own.
-        module.create_and_register_allocator(
-            module.OrtMemoryInfo("Cpu", kind, 0, memory), module.OrtArenaCfg(0, -1, -1, -1)
-        )
+        ort().create_and_register_allocator(*arena("Cpu", 0))
 
 
-@functools.cache
-def _kernels() -> dict[tuple[str, str, str], list[tuple[range, dict[str, list[str]]]]]:
-    table = defaultdict(list)
-    for kernel in native().get_all_opkernel_def():
-        first, last = kernel.version_range
-        key = kernel.provider, kernel.domain, kernel.op_name
-        table[key].append((range(first, last + 1), kernel.type_constraints))
-    return table
-
-
-def has_kernel(
-    device: torch.device, domain: str, op_type: str, version: int, types: Mapping[str, str]
-) -> bool:
-    """Whether the operator runs with these types, such as `{"T": "tensor(float)"}`.
-
-    On a GPU the CPU's kernels count too, since ONNX Runtime moves such a node there itself.
-    """
-    return any(
-        version in versions and all(types[name] in allowed.get(name, types[name]) for name in types)
-        for name in {provider(device), PROVIDERS["cpu"]}
-        for versions, allowed in _kernels().get((name, domain, op_type), ())
-    )
+def arena(kind: str, index: int) -> tuple[Any, Any]:
+    """What describes an arena with the default settings, for registering one."""
+    module = ort()
+    allocator, memory = module.OrtAllocatorType.ORT_ARENA_ALLOCATOR, module.OrtMemType.DEFAULT
+    return module.OrtMemoryInfo(kind, allocator, index, memory), module.OrtArenaCfg(0, -1, -1, -1)

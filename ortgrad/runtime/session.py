@@ -5,70 +5,47 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.graph.values import IR_VERSION, source
-from ortgrad.runtime.ort import native, ort, provider, share_cpu_arena
+from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.runtime import cuda
+from ortgrad.runtime.allocation import Allocator
+from ortgrad.runtime.lowered import Lowered, Needs
+from ortgrad.runtime.ort import load, native, ort, session_options, share_cpu_arena
 from ortgrad.runtime.threads import torch_thread_pauser
-from ortgrad.torch_internals import from_dlpack, to_dlpack
+from ortgrad.torch_internals import assert_on_device, from_dlpack, to_dlpack
 
-_SMALL_TENSOR = 2**14
+__all__ = ["Lowered", "RunError", "Session"]
 
 
 class RunError(OrtgradError):
     """ONNX Runtime failed while it ran a graph."""
 
 
-class Lowered(NamedTuple):
-    """A graph that is ready for ONNX Runtime, as plain data."""
-
-    model: bytes
-    inputs: list[str]
-    outputs: list[str]
-    flags: list[int]  # The outputs that are bool.
-    small: bool
-    sources: dict[str, Source]  # By node name.
-
-    @classmethod
-    def of(cls, graph: ir.Graph) -> Lowered:
-        small = _is_small(graph)
-        # Short names need no allocation, and each call copies and hashes them all.
-        for number, value in enumerate((*graph.inputs, *graph.outputs)):
-            value.name = f"v{number}"
-        # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
-        for value in (value for node in graph for value in node.outputs):
-            value.shape = None
-        return cls(
-            ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString(),
-            [str(value.name) for value in graph.inputs],
-            [str(value.name) for value in graph.outputs],
-            [i for i, value in enumerate(graph.outputs) if value.dtype == ir.DataType.BOOL],
-            small,
-            {str(node.name): source(node) for node in graph.all_nodes()},
-        )
-
-
 class Session:
+    """For a graph that was lowered for a GPU, calling the class gives a `CudaSession`."""
+
+    def __new__(cls, graph: Lowered, *_: Any) -> Session:
+        return super().__new__(CudaSession if graph.needs else cls)
+
     def __init__(
         self, graph: Lowered, device: torch.device, output_devices: Sequence[torch.device]
     ) -> None:
-        self.device = device
-        self.model, self._inputs, self._outputs, self._flags, self._small, self.sources = graph
+        self.device, self.model, self.sources = device, graph.model, graph.sources
+        self._inputs, self._outputs, self._flags = graph.inputs, graph.outputs, graph.flags
         self._devices = [_ort_device(where) for where in output_devices]
-        self._threads = 1 if self._small else torch.get_num_threads()
+        self._small = graph.small
+        self._threads = 1 if graph.small or graph.needs else torch.get_num_threads()
         self._vector, self._options = native().OrtValueVector, ort().RunOptions()
-        self._flagged, self._on_cpu = _takes_bool_flag(), device.type == "cpu"
-        self._by_stream: dict[int, Any] = {}
+        self._flagged = _takes_bool_flag()
+        self._opened: dict[Hashable, Any] = {}
         self._profile_prefix = ""
-        self._open(0 if self._on_cpu else self._stream())
+        self._open(self._settings())
 
     def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
         """Run on `held`, values that an earlier run kept in ONNX Runtime, and then `tensors`."""
@@ -89,9 +66,16 @@ class Session:
 
     def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
         feeds, fetches = self._vector(), self._vector()
-        push = feeds.push_back
         for value in held:
-            push(value)
+            feeds.push_back(value)
+        self._push(feeds, tensors)
+        if self._threads > 1:
+            torch_thread_pauser()()
+        self._execute(self._opened.get(None) or self._open(None), feeds, fetches)
+        return fetches
+
+    def _push(self, vector: Any, tensors: Iterable[torch.Tensor]) -> None:
+        push = vector.push_back
         if self._flagged:
             for tensor in tensors:
                 flag = tensor.dtype == torch.bool
@@ -99,10 +83,8 @@ class Session:
         else:
             for tensor in tensors:
                 push(dlpack_tensor=to_dlpack(tensor.contiguous()))  # By name, it is twice as fast.
-        stream = 0 if self._on_cpu else self._stream()
-        session = self._by_stream.get(stream) or self._open(stream)
-        if self._threads > 1 and self._on_cpu:
-            torch_thread_pauser()()
+
+    def _execute(self, session: Any, feeds: Any, fetches: Any) -> None:
         try:
             session.run_with_ortvaluevector(
                 self._options, self._inputs, feeds, self._outputs, fetches, self._devices
@@ -110,7 +92,6 @@ class Session:
         except Exception as error:
             where = f" in {culprit}" if (culprit := self._blame(error)) else ""
             raise RunError(f"ONNX Runtime failed{where}: {error}") from None
-        return fetches
 
     @contextlib.contextmanager
     def profiled(self, label: str) -> Iterator[list[dict[str, Any]]]:
@@ -118,7 +99,7 @@ class Session:
 
         PyTorch's profiler sees each run as `label`.
         """
-        run, usual = self.run, self._by_stream
+        run, usual = self.run, self._opened
         events: list[dict[str, Any]] = []
 
         def labelled(*args: Any) -> Any:
@@ -126,42 +107,39 @@ class Session:
                 return run(*args)
 
         with tempfile.TemporaryDirectory() as folder:
-            self._by_stream, self._profile_prefix = {}, str(Path(folder, "profile"))
+            self._opened, self._profile_prefix = {}, str(Path(folder, "profile"))
             vars(self)["run"] = labelled
             try:
                 yield events
             finally:
-                files = [session.end_profiling() for session in self._by_stream.values()]
-                self._by_stream, self._profile_prefix = usual, ""
+                files = [session.end_profiling() for session in self._opened.values()]
+                self._opened, self._profile_prefix = usual, ""
                 del vars(self)["run"]
             events += [event for file in files for event in json.loads(Path(file).read_bytes())]
 
-    def _stream(self) -> int:
-        # ONNX Runtime ignores 0, PyTorch's default stream. CUDA knows that stream as 1 too.
-        return torch.cuda.current_stream(self.device).cuda_stream or 1
+    def _settings(self) -> Any:
+        """What a session must have been opened with, to serve the present call."""
+        return None
 
-    def _open(self, stream: int) -> Any:
-        name = provider(self.device)
-        settings = {} if self._on_cpu else _cuda_settings(self.device, stream)
-        options = _session_options(self._threads)
+    def _open(self, settings: Any) -> Any:
+        options = session_options(self._threads)
         options.enable_mem_pattern = self._small  # It saves calls to the allocator, but not memory.
         if self._profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, self._profile_prefix
         try:
-            session = ort().InferenceSession(
-                self.model, options, [name], [settings], enable_fallback=False
-            )
+            self._opened[settings] = self._load(options, settings)._sess
+        except OrtgradError:
+            raise
         except Exception as error:
             raise UnsupportedError(
                 f"ONNX Runtime refuses it ({error})", self._blame(error)
             ) from None
-        if name not in session.get_providers():
-            raise OrtgradError(
-                f"ONNX Runtime could not start its {name}, most often because CUDA or cuDNN "
-                "libraries are missing. Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-            )
-        self._by_stream[stream] = session._sess
-        return session._sess
+        return self._opened[settings]
+
+    def _load(self, options: Any, settings: Any) -> Any:
+        share_cpu_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        return load(self.model, self.device, options)
 
     def _blame(self, error: Exception) -> Any:
         """The source of the node that ONNX Runtime's message names."""
@@ -169,38 +147,76 @@ class Session:
         return self.sources[max(named, key=len)] if named else None
 
 
-def _is_small(graph: ir.Graph) -> bool:
-    """Whether every node is done before a second thread could be woken to share it."""
-    for node in graph.all_nodes():
-        shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
-        if not all(shape is not None and shape.is_static() for shape in shapes):
-            return False
-        sizes = [math.prod(shape.numpy()) for shape in shapes if shape is not None]
-        if max(sizes) > _SMALL_TENSOR or node.op_type in ("Conv", "Scan", "Loop"):
-            return False
-    return True
+class CudaSession(Session):
+    """Queues its work on PyTorch's current stream, and writes its results to PyTorch's memory."""
 
+    def __init__(
+        self, graph: Lowered, device: torch.device, output_devices: Sequence[torch.device]
+    ) -> None:
+        self._needs = needs = Needs(*graph.needs)
+        devices = [*output_devices, *[device] * needs.checked]
+        if others := {where for where in devices if where.type != "cpu"} - {device}:
+            raise UnsupportedError(f"it works on both {device} and {others.pop()}")
+        self._allocate, self._count = Allocator(needs.plan, devices), len(output_devices)
+        super().__init__(graph, device, devices)
+        binding = native().SessionIOBinding(next(iter(self._opened.values())))
+        binding.bind_output(self._outputs[0], self._devices[0])
+        self._binding = binding  # Its output, never made, stands for one that the run allocates.
+        if not any(devices[i].type == "cpu" for i in needs.computed):
+            self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-def _session_options(threads: int) -> Any:
-    share_cpu_arena()
-    options = ort().SessionOptions()
-    # Its rewrites are made for inference: some change results, and they need constant weights.
-    options.graph_optimization_level = ort().GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # Errors reach the user as exceptions.
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
+    def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
+        return self._tensors(*self.run(tensors, held), range(self._count))
 
+    def run_and_hold(self, tensors: Iterable[torch.Tensor], count: int) -> tuple[list[Any], Any]:
+        made, fetches = self.run(tensors)
+        held = list(map(fetches.__getitem__, range(count, self._count)))
+        return self._tensors(made, fetches, range(count)), held
 
-def _cuda_settings(device: torch.device, stream: int) -> dict[str, str]:
-    return {
-        "device_id": str(device.index or 0),
-        "has_user_compute_stream": "1",
-        "user_compute_stream": str(stream),
-        "use_tf32": str(int(torch.get_float32_matmul_precision() != "highest")),
-        "cudnn_conv_algo_search": "EXHAUSTIVE" if torch.backends.cudnn.benchmark else "HEURISTIC",
-    }
+    def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
+        feeds, fetches = self._vector(), self._vector()
+        for value in held:
+            feeds.push_back(value)
+        self._push(feeds, tensors)
+        made = self._allocate(feeds)
+        for tensor in made:
+            if tensor is None:
+                fetches.push_back(self._binding.get_outputs()[0])
+            else:
+                self._push(fetches, (tensor,))
+        settings = self._settings()
+        session = self._opened.get(settings) or self._open(settings)
+        with torch.cuda.device(self.device):  # A run switches the thread's device.
+            try:
+                self._execute(session, feeds, fetches)
+            except RunError as error:
+                if "Failed to allocate" not in str(error):
+                    raise
+                torch.cuda.empty_cache()  # PyTorch may hold the free memory.
+                self._execute(session, feeds, fetches)
+        if self._needs.checked:
+            assert_on_device(made[-1], "ortgrad: an index is out of range")
+        return made, fetches
+
+    def _tensors(self, made: list[Any], fetches: Any, positions: range) -> list[torch.Tensor]:
+        return [self._adopted(fetches, i) if made[i] is None else made[i] for i in positions]
+
+    def _adopted(self, fetches: Any, position: int) -> torch.Tensor:
+        """A copy, since `record_stream` protects only memory that is PyTorch's own."""
+        tensor = from_dlpack(fetches.dlpack_at(position))
+        return (tensor.view(torch.bool) if position in self._flags else tensor).clone()
+
+    def _settings(self) -> cuda.Settings:
+        return cuda.Settings.current(self.device, self._needs.products)
+
+    def _load(self, options: Any, settings: cuda.Settings) -> Any:
+        if self._needs.unordered and torch.are_deterministic_algorithms_enabled():
+            reason = "on a GPU, ONNX Runtime has no deterministic kernel for it"
+            raise UnsupportedError(reason, self.sources[self._needs.unordered])
+        options.use_deterministic_compute = settings.deterministic
+        if cuda.shares_arena(self.device, settings.stream):
+            options.add_session_config_entry("session.use_env_allocators", "1")
+        return load(self.model, self.device, options, settings.provider_options())
 
 
 def _ort_device(device: torch.device) -> Any:

@@ -23,7 +23,7 @@ def test_it_has_torch_s_threads_and_they_stop_spinning(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        options = session("Neg", ir.DataType.FLOAT, "n")._by_stream[0].session_options
+        options = session("Neg", ir.DataType.FLOAT, "n")._opened[None].session_options
     finally:
         torch.set_num_threads(before)
     assert options.intra_op_num_threads == threads

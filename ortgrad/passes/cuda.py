@@ -1,0 +1,59 @@
+"""The kernels to use on ONNX Runtime's CUDA provider, where the standard form is wrong or slow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import DataType, Node
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.values import attribute, attributes, content, inputs, is_float, made_by, rank
+from ortgrad.passes import half
+from ortgrad.passes.lower import final
+from ortgrad.passes.simplify import Rule, permutation
+
+# Half precision is kept by what rounds once, and by the products, which accumulate in float32.
+IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
+    "Conv", "ConvInputGrad", "ConvTranspose", "ConvWeightGrad", "Gemm", "MatMul",
+    "KeepWhere", "ReluGrad",
+}  # fmt: skip
+
+
+def _integers_as_doubles(op: Builder, node: Node) -> Any:
+    """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
+    x, y = inputs(node)[0], node.outputs[0]
+    scatters = node.op_type == "ScatterElements"
+    if is_float(x) or content(x) or (scatters and attribute(node, "reduction", "none") == "none"):
+        return None
+    data = (0, 2) if scatters else (0,)
+    operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
+    result = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
+    result.producer().meta["any_order"] = True
+    return op.cast_like(result, y)
+
+
+def _matmul(op: Builder, node: Node) -> Any:
+    """cuBLAS reads a transposed operand where it lies."""
+    operands, flags = inputs(node), {}
+    if not all(is_float(x) and x.shape is not None and rank(x) > 1 for x in operands):
+        return None
+    for i, x in enumerate(inputs(node)):
+        flip, axes = made_by(x, "Transpose"), list(range(rank(x)))
+        if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
+            operands[i], flags[f"trans{'AB'[i]}"] = flip.inputs[0], 1
+    return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        ["ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ScatterElements"],
+        _integers_as_doubles,
+    ),
+    "MatMul": _matmul,
+    # The kernel turns a NaN into 0, which would hide an overflow from GradScaler.
+    "Relu": lambda op, node: op.Max(node.inputs[0], 0),
+    # Below zero the kernel takes a difference from 1, which leaves a small result no digits.
+    "Sigmoid": lambda op, node: op.Reciprocal(op.Add(op.Exp(op.Neg(node.inputs[0])), 1)),
+    "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
+}

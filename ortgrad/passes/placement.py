@@ -1,0 +1,103 @@
+"""Keeping a GPU's run free of waits: sizes stay on the host, and tensors and checks on the device.
+
+ONNX Runtime cannot be told where to put a node. It picks the CPU for one that reads a result of
+Shape, or of another node so placed, and besides that only small constants and graph inputs.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import attribute, constant, content, inputs, made_by
+
+_INDEXED = ("Gather", "GatherElements", "ScatterElements")
+_KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def check_indices(graph: Graph) -> bool:
+    """Add an output that tells whether every index is in range, if any could be out of it.
+
+    The CUDA kernels skip such an index in silence, where the CPU's fail.
+    """
+    op, faults = Builder(graph), []
+    for node in [node for node in graph if node.op_type in _INDEXED and not node.domain]:
+        data, indices = inputs(node, 2)
+        while view := made_by(indices, *_KEEPS_ELEMENTS):
+            indices = inputs(view)[0]
+        if content(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
+            continue
+        size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
+        fixed = known is not None and isinstance(size, int)
+        if fixed and np.all((-size <= known) & (known < size)):
+            continue
+        outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
+        faults.append(op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0))
+    if faults:
+        graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
+    return bool(faults)
+
+
+def place(graph: Graph) -> None:
+    """The last pass: any other would take the nodes that it adds for idle ones."""
+    _hoist_sizes(graph)
+    _anchor_sizes(graph)
+    on_host: set[Value] = set()
+    for body in walk.all_graphs(graph):
+        _shield_inputs(Builder(body), on_host)
+    walk.prune(graph)
+
+
+def _hoist_sizes(graph: Graph) -> None:
+    """A subgraph forgets that an outer value is on the host, so its sizes are computed outside."""
+    for outer in graph:
+        for body in walk.subgraphs(outer):
+            _hoist_sizes(body)
+            for node in body:
+                invariant = all(x.graph is not body for x in walk.operands(node))
+                if invariant and all(map(_is_inner_size, node.outputs)):
+                    body.remove(node)
+                    graph.insert_before(outer, node)
+
+
+def _is_inner_size(value: Value) -> bool:
+    known = content(value) is not None or made_by(value, "Constant") is not None
+    return known and value.dtype == DataType.INT64 and not value.is_graph_output()
+
+
+def _anchor_sizes(graph: Graph) -> None:
+    """Add a Shape's zero to each size input, which takes all its arithmetic to the CPU."""
+    op = Builder(graph)
+    empty = op.const(np.zeros(0, np.int64))
+    op.cursor = empty.producer()
+    zero = op.Shape(empty)
+    for size in [x for x in graph.inputs if content(x) is not None]:
+        readers = list(size.uses())
+        anchored = op.Add(size, zero if size.shape else op.Squeeze(zero))
+        for node, position in readers:
+            node.replace_input_with(position, anchored)
+
+
+def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
+    """Where an input tensor meets a size, as in a mean, have it arrive as a node's result."""
+    for node in list(op.graph):
+        given = [x for x in node.inputs if x is not None and constant(x) is None]
+        tensors = [x for x in given if x not in on_host and content(x) is None]
+        if node.op_type in ("Shape", "Size") or (given and not tensors):
+            on_host.update(node.outputs)
+        elif len(tensors) < len(given):
+            for position, x in enumerate(node.inputs):
+                if x in tensors and x.producer() is None:
+                    node.replace_input_with(position, _alias(op, x, node))
+
+
+def _alias(op: Builder, x: Value, reader: Node) -> Value:
+    """An Identity, which shares its input's memory, just ahead of `reader`."""
+    alias = op.Identity(x)
+    op.graph.remove(alias.producer())
+    op.graph.insert_before(reader, alias.producer())
+    return alias

@@ -1,0 +1,78 @@
+"""Making a run's outputs in PyTorch's memory, from sizes that its inputs tell."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+import torch
+
+from ortgrad.graph.inference import expression
+from ortgrad.graph.values import Dim, content, dtype
+
+Place = tuple[int, int, bool]  # An input, then an axis of it, or else an element if flagged.
+Term = tuple[int, list[int]]  # A coefficient, and the variables that it multiplies.
+_NAMES = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
+
+
+def output_plan(graph: ir.Graph) -> tuple[list[Place], list[Any]]:
+    """Where each variable is read, and each output's type and sizes, if they are known."""
+    places: dict[sympy.Expr, Place] = {}
+    for position, x in enumerate(graph.inputs):
+        for held, sizes in ((False, x.shape), (True, content(x))):
+            for i, dim in enumerate(sizes or ()):
+                if not isinstance(dim, int) and dim.value is not None:
+                    places.setdefault(expression(dim), (position, i, held))
+    variables: dict[sympy.Expr, int] = {}
+
+    def terms(dim: Dim) -> list[Term] | None:
+        expr = expression(dim)
+        found = []
+        for term in [expr] if expr in places else sympy.Add.make_args(expr):
+            coefficient, rest = (1, term) if term in places else term.as_coeff_Mul()
+            powers = {rest: 1} if rest in places else {} if rest == 1 else rest.as_powers_dict()
+            whole = all(sympy.sympify(n).is_Integer for n in (coefficient, *powers.values()))
+            if not whole or not all(x in places and n > 0 for x, n in powers.items()):
+                return None
+            factors = [x for x, n in powers.items() for _ in range(n)]
+            found.append(
+                (int(coefficient), [variables.setdefault(x, len(variables)) for x in factors])
+            )
+        return found
+
+    def describe(y: ir.Value) -> Any:
+        named = y.shape is not None and not y.shape.has_unknown_dim()
+        sizes = list(map(terms, y.shape or ())) if named else [None]
+        return None if None in sizes else (_NAMES.get(dtype(y), dtype(y).name.lower()), sizes)
+
+    outputs = list(map(describe, graph.outputs))
+    return [places[x] for x in variables], outputs
+
+
+class Allocator:
+    def __init__(self, plan: Any, devices: Sequence[torch.device]) -> None:
+        self._places, outputs = plan
+        self._devices = devices
+        self._layouts = functools.lru_cache(256)(functools.partial(_layouts, outputs))
+
+    def __call__(self, feeds: Any) -> list[torch.Tensor | None]:
+        """Uninitialised outputs for these OrtValues, with None where the size is not known."""
+        values = tuple(
+            int(feeds[position].numpy().flat[i]) if held else feeds[position].shape()[i]
+            for position, i, held in self._places
+        )
+        return [
+            layout and torch.empty(layout[1], dtype=layout[0], device=device)
+            for layout, device in zip(self._layouts(values), self._devices, strict=True)
+        ]
+
+
+def _layouts(outputs: list[Any], values: tuple[int, ...]) -> list[Any]:
+    def size(terms: list[Term]) -> int:
+        return sum(factor * math.prod(values[i] for i in chosen) for factor, chosen in terms)
+
+    return [entry and (getattr(torch, entry[0]), list(map(size, entry[1]))) for entry in outputs]

@@ -1,0 +1,83 @@
+"""A graph that is ready for ONNX Runtime, as plain data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from ortgrad.errors import Source
+from ortgrad.graph.values import IR_VERSION, attribute, content, source
+from ortgrad.runtime.allocation import output_plan
+
+_SMALL_TENSOR = 2**14
+_CUDNN = {"Conv": "conv", "ConvTranspose": "conv", "LSTM": "rnn", "GRU": "rnn", "RNN": "rnn"}
+_PRODUCTS = ("Einsum", "FusedMatMul", "Gemm", "MatMul")
+
+
+class Needs(NamedTuple):
+    """What a run on a GPU must know of its graph."""
+
+    plan: Any  # For `allocation.Allocator`.
+    computed: list[int]  # The outputs that are no mere sizes, and so come from the GPU.
+    checked: bool  # Whether a last, added output tells if every index was in range.
+    products: list[str]  # Which of "matmul", "conv" and "rnn" it has in float32.
+    unordered: str  # The name of a node that adds floats in no fixed order, if any.
+
+
+class Lowered(NamedTuple):
+    model: bytes
+    inputs: list[str]
+    outputs: list[str]
+    flags: list[int]  # The outputs that are bool.
+    small: bool
+    sources: dict[str, Source]  # By node name.
+    needs: Any = None  # The fields of `Needs`, in a graph for a GPU.
+
+    @classmethod
+    def of(cls, graph: ir.Graph, needs: Needs | None = None) -> Lowered:
+        small = _is_small(graph)
+        # Short names need no allocation, and each call copies and hashes them all.
+        for number, value in enumerate((*graph.inputs, *graph.outputs)):
+            value.name = f"v{number}"
+        # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
+        for value in (value for node in graph for value in node.outputs):
+            value.shape = None
+        return cls(
+            ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString(),
+            [str(value.name) for value in graph.inputs],
+            [str(value.name) for value in graph.outputs],
+            [i for i, value in enumerate(graph.outputs) if value.dtype == ir.DataType.BOOL],
+            small,
+            {str(node.name): source(node) for node in graph.all_nodes()},
+            needs,
+        )
+
+
+def needs_of(graph: ir.Graph, checked: bool) -> Needs:
+    nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
+    single = {node.op_type for node in nodes if node.outputs[0].dtype == ir.DataType.FLOAT}
+    kinds = dict.fromkeys(_PRODUCTS, "matmul") | _CUDNN
+    unordered = [
+        str(node.name)
+        for node in nodes
+        if node.op_type == "ScatterElements"
+        and attribute(node, "reduction") in ("add", "mul")
+        and not node.meta.get("any_order")
+    ]
+    products = sorted({kinds[op_type] for op_type in single & kinds.keys()})
+    computed = [i for i, y in enumerate(graph.outputs) if content(y) is None]
+    return Needs(output_plan(graph), computed, checked, products, unordered[0] if unordered else "")
+
+
+def _is_small(graph: ir.Graph) -> bool:
+    """Whether every node is done before a second thread could be woken to share it."""
+    for node in graph.all_nodes():
+        shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
+        if not all(shape is not None and shape.is_static() for shape in shapes):
+            return False
+        sizes = [math.prod(shape.numpy()) for shape in shapes if shape is not None]
+        if max(sizes) > _SMALL_TENSOR or node.op_type in ("Conv", "Scan", "Loop"):
+            return False
+    return True
