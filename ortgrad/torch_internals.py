@@ -43,7 +43,6 @@ _Key = torch._C.DispatchKey
 
 to_dlpack = torch._C._to_dlpack
 from_dlpack = torch._C._from_dlpack
-assert_on_device = torch._assert_async
 copy_all = torch._foreach_copy_
 set_versions = torch._C._autograd._unsafe_set_version_counter
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph

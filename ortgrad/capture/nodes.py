@@ -25,6 +25,8 @@ _NOTICES = {
     "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
 }  # fmt: skip
+_TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
+STAYS = "ortgrad.stays"  # In a node's `meta`, it keeps the node in PyTorch.
 
 
 def example(node: fx.Node) -> Any:
@@ -96,8 +98,16 @@ def is_observed(node: fx.Node) -> bool:
 
 
 def is_notice(node: fx.Node) -> bool:
-    """Whether the node stays in PyTorch without any tensor arithmetic staying with it."""
-    return name_of(node) in _NOTICES or not touches_tensors(node)
+    """Whether the node stays in PyTorch with no warning: it computes nothing, or was chosen to."""
+    moves = len(devices(node)) > 1 and name_of(node) in _TRANSFERS
+    return name_of(node) in _NOTICES or not touches_tensors(node) or moves or STAYS in node.meta
+
+
+def devices(node: fx.Node) -> set[torch.device]:
+    """Where the node works. An operator on any device takes a 0-D tensor on the CPU."""
+    given = [tensor for other in node.all_input_nodes for tensor in tensors_of(other)]
+    placed = [x for x in given if x.dim() or x.device.type != "cpu" or name_of(node) in _TRANSFERS]
+    return {tensor.device for tensor in (*placed, *tensors_of(node))}
 
 
 def obstacle_to_all(nodes: Sequence[fx.Node]) -> UnsupportedError | None:

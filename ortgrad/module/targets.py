@@ -26,6 +26,7 @@ def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
 
 
 def _for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
+    cpu.prepare(graph)
     half.widen(graph)
     half.narrow(graph)
     lower(graph, {**cpu.RULES, **conv_rules(block_size())})

@@ -62,3 +62,8 @@ def shares_arena(device: torch.device, stream: int) -> bool:
             except RuntimeError:  # The application has registered its own, for its own streams.
                 _arena_streams[device] = None
         return _arena_streams[device] == stream
+
+
+def assert_indices(in_range: torch.Tensor) -> None:
+    """Fail as PyTorch's own kernels do: by an assertion on the device, which needs no wait."""
+    torch.ops.aten._assert_async.msg(in_range, "ortgrad: an index is out of range")

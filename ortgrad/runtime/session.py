@@ -18,7 +18,7 @@ from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.lowered import Lowered, Needs
 from ortgrad.runtime.ort import load, native, ort, session_options, share_cpu_arena
 from ortgrad.runtime.threads import torch_thread_pauser
-from ortgrad.torch_internals import assert_on_device, from_dlpack, to_dlpack
+from ortgrad.torch_internals import from_dlpack, to_dlpack
 
 __all__ = ["Lowered", "RunError", "Session"]
 
@@ -195,7 +195,7 @@ class CudaSession(Session):
                 torch.cuda.empty_cache()  # PyTorch may hold the free memory.
                 self._execute(session, feeds, fetches)
         if self._needs.checked:
-            assert_on_device(made[-1], "ortgrad: an index is out of range")
+            cuda.assert_indices(made[-1])
         return made, fetches
 
     def _tensors(self, made: list[Any], fetches: Any, positions: range) -> list[torch.Tensor]:
