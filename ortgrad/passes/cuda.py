@@ -28,7 +28,7 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
         return None
     data = (0, 2) if scatters else (0,)
     operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
-    result = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
+    result: Any = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
     result.producer().meta["any_order"] = True
     return op.cast_like(result, y)
 

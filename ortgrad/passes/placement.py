@@ -32,14 +32,17 @@ def check_indices(graph: Graph) -> bool:
         if content(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
-        fixed = known is not None and isinstance(size, int)
-        if fixed and np.all((-size <= known) & (known < size)):
+        if known is not None and isinstance(size, int) and _within(known, size):
             continue
         outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
         faults.append(op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0))
     if faults:
         graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
     return bool(faults)
+
+
+def _within(indices: np.ndarray, size: int) -> bool:
+    return bool(np.all((-size <= indices) & (indices < size)))
 
 
 def place(graph: Graph) -> None:

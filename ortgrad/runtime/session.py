@@ -166,7 +166,8 @@ class CudaSession(Session):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def __call__(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> list[torch.Tensor]:
-        return self._tensors(*self.run(tensors, held), range(self._count))
+        made, fetches = self.run(tensors, held)
+        return self._tensors(made, fetches, range(self._count))
 
     def run_and_hold(self, tensors: Iterable[torch.Tensor], count: int) -> tuple[list[Any], Any]:
         made, fetches = self.run(tensors)
@@ -178,7 +179,7 @@ class CudaSession(Session):
         for value in held:
             feeds.push_back(value)
         self._push(feeds, tensors)
-        made = self._allocate(feeds)
+        made: list[Any] = self._allocate(feeds)
         for tensor in made:
             if tensor is None:
                 fetches.push_back(self._binding.get_outputs()[0])
