@@ -8,6 +8,9 @@ from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 if TYPE_CHECKING:
     from ortgrad.checking.modules import check
     from ortgrad.export.differentiate import differentiate
+    from ortgrad.export.gradient_file import export_gradients
+    from ortgrad.export.state import load_state
+    from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
     from ortgrad.module.options import DebugOptions, LogLevel
     from ortgrad.module.wrapper import ORTModule
@@ -21,6 +24,9 @@ __all__ = [
     "UnsupportedError",
     "check",
     "differentiate",
+    "export_gradients",
+    "export_training",
+    "load_state",
     "register_gradient",
 ]
 
@@ -31,6 +37,9 @@ _HOMES = {
     "ORTModule": "ortgrad.module.wrapper",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
+    "export_gradients": "ortgrad.export.gradient_file",
+    "export_training": "ortgrad.export.training_files",
+    "load_state": "ortgrad.export.state",
     "register_gradient": "ortgrad.gradients",
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from ortgrad.cli import graphs
 from ortgrad.errors import OrtgradError
 
 
@@ -31,6 +32,9 @@ def main() -> None:
     """Gradients and training on ONNX Runtime, with backward graphs built in standard ONNX."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+
+for _command in (graphs.grad, graphs.train_graph, graphs.load_state):
+    app.command()(_command)
 
 if importlib.util.find_spec("ortgrad.cli.diagnose"):
     diagnose = importlib.import_module("ortgrad.cli.diagnose")

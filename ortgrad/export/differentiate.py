@@ -53,16 +53,17 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     for value in (*outputs, *variables):
         declared[f"{value.name}.grad"] = declared.get(value.name, models.static_shape(value.shape))
     forward = set(graph)
-    add_gradients(graph, outputs, variables)
+    add_gradients(graph, outputs, {str(x.name): x for x in variables})
     simplify(graph, frozen=forward)
     models.standardize(model)
     models.tidy(model, declared)
     return model
 
 
-def add_gradients(graph: ir.Graph, outputs: list[Value], variables: list[Value]) -> None:
-    """Add an input `<name>.grad` for each of `outputs`, and such an output for each variable."""
-    names = [f"{value.name}.grad" for value in (*outputs, *variables)]
+def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value]) -> None:
+    """Add an input `<name>.grad` for each of `outputs`, and such an output for each of `wrt`."""
+    names = [f"{name}.grad" for name in (*(y.name for y in outputs), *wrt)]
+    variables = list(wrt.values())
     _refuse_clashes(names, graph)
     op = Builder(graph)
     seeds = [(y, tensor(f"{y.name}.grad", y.dtype, y.shape)) for y in outputs]

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import InlinePass
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
+from ortgrad.export import portable
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -44,7 +45,7 @@ def prepared(model: ir.Model) -> ir.Model:
 def standardize(model: ir.Model) -> None:
     """Leave, of a prepared model and its gradients, only what runs wherever the model ran."""
     InlinePass()(model)
-    lower(model.graph)
+    lower(model.graph, portable.RULES)
     if native := model.meta["narrow"]:
         widen_others(Builder(model.graph), native)
 

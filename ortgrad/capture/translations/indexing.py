@@ -9,6 +9,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.checks import require as require
 from ortgrad.graph.operators.indexing import along
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dims, rank
@@ -19,14 +20,6 @@ _OUT_OF_RANGE = 2**62
 def unsigned(op: Translator, indices: Value) -> Value:
     """ONNX counts a negative index from the end. Where PyTorch refuses one, so must the run."""
     return op.Mod(op.cast(indices, DataType.INT64), _OUT_OF_RANGE)
-
-
-def require(op: Translator, x: Value, holds: Value) -> Value:
-    """`x`, but the run fails unless the condition holds. PyTorch then raises its own error."""
-    faults = op.ReduceSum(op.cast(op.Not(holds), DataType.INT64), keepdims=0)
-    # Reshape checks its sizes on every provider. Gather checks its indices only on the CPU.
-    zero = op.ReduceSum(op.Reshape(op.const([0]), op.Add(faults, [1])), keepdims=0)
-    return op.Add(x, op.cast_like(zero, x))
 
 
 def _vector(op: Translator, x: Value) -> Value:

@@ -1,0 +1,131 @@
+"""The commands that make one ONNX file from another."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(metavar="MODEL.onnx", help="The model to read.", readable=False)]
+
+
+def _names(text: str) -> typer.models.OptionInfo:
+    return Option(metavar="NAME", help=f"{text} Repeat it for several.", show_default=False)
+
+
+def _output(text: str) -> typer.models.OptionInfo:
+    return Option("--output", "-o", help=text, show_default=False, readable=False)
+
+
+def grad(
+    model: Model,
+    of: Annotated[
+        list[str] | None, _names("A value to differentiate. By default, every float output.")
+    ] = None,
+    wrt: Annotated[
+        list[str] | None,
+        _names("An input, initializer or inner value. By default, every float input."),
+    ] = None,
+    output: Annotated[Path | None, _output("By default, MODEL.grad.onnx.")] = None,
+) -> None:
+    """Add gradients to an ONNX model.
+
+    The result takes NAME.grad for each --of, and gives NAME.grad for each --wrt. Example:
+
+    ortgrad grad model.onnx --of logits --wrt image -o saliency.onnx
+    """
+    from ortgrad.export.differentiate import differentiate
+    from ortgrad.export.names import quoted
+    from ortgrad.export.onnx_files import files_of, read_model, write_model
+
+    given = read_model(model)
+    output = output or model.with_suffix(".grad.onnx")
+    result = differentiate(given, of=of or None, wrt=wrt or None)
+    write_model(result, output, files_of(given))
+    takes = quoted(x.name for x in result.graph.inputs[len(given.graph.inputs) :])
+    gives = quoted(y.name for y in result.graph.outputs[len(given.graph.outputs) :])
+    typer.echo(f"Wrote {output}, which also takes {takes}, and gives {gives}.")
+
+
+def train_graph(
+    model: Model,
+    loss: Annotated[
+        str | None,
+        Option(
+            help="cross-entropy, mse, l1, bce or bce-with-logits. Without it, --of is the loss."
+        ),
+    ] = None,
+    of: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The output to take the loss of, if there are several."),
+    ] = None,
+    wrt: Annotated[
+        list[str] | None,
+        _names("An initializer to train, or a pattern such as 'head.*'. By default, every weight."),
+    ] = None,
+    class_axis: Annotated[
+        int | None, Option(help="The axis of the classes, if the output has over two.")
+    ] = None,
+    optimizer: Annotated[str, Option(help="sgd, adam or adamw.")] = "adamw",
+    lr: Annotated[float, Option(help="The first learning rate. The host can change it.")] = 1e-3,
+    weight_decay: Annotated[
+        float | None, Option(help="By default 0.01 for adamw, and 0 for the others.")
+    ] = None,
+    momentum: Annotated[float | None, Option(help="For sgd. By default 0.")] = None,
+    nesterov: Annotated[bool, Option("--nesterov", help="For sgd with momentum.")] = False,
+    betas: Annotated[
+        tuple[float, float] | None, Option(help="For adam and adamw. By default 0.9 0.999.")
+    ] = None,
+    eps: Annotated[float | None, Option(help="For adam and adamw. By default 1e-8.")] = None,
+    max_grad_norm: Annotated[float | None, Option(help="Clip gradients to this norm.")] = None,
+    output: Annotated[Path | None, _output("The folder. By default, MODEL.training.")] = None,
+) -> None:
+    """Write train.onnx, eval.onnx and state.safetensors, which train an ONNX model.
+
+    Labels go in as the input "target". Example:
+
+    ortgrad train-graph model.onnx --loss cross-entropy --wrt 'head.*' -o out
+    """
+    from ortgrad.export.training_files import export_training
+
+    output = output or model.with_suffix(".training")
+    options = {"weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
+    options |= {"nesterov": nesterov or None, "lr": lr}
+    settings = {"name": optimizer, **{key: x for key, x in options.items() if x is not None}}
+    export_training(
+        model,
+        None,
+        output,
+        optimizer=settings,
+        max_grad_norm=max_grad_norm,
+        loss=loss,
+        of=of,
+        wrt=wrt or None,
+        class_axis=class_axis,
+    )
+    typer.echo(f"Wrote train.onnx, eval.onnx and state.safetensors in {output}.")
+
+
+def load_state(
+    model: Model,
+    state: Annotated[
+        Path, Argument(metavar="STATE.safetensors", help="The trained state.", readable=False)
+    ],
+    keep: Annotated[list[str] | None, _names("An output to keep. By default, all.")] = None,
+    output: Annotated[Path | None, _output("By default, MODEL.trained.onnx.")] = None,
+) -> None:
+    """Put trained weights into an ONNX model: the one that was trained, or eval.onnx.
+
+    Example:
+
+    ortgrad load-state model.onnx out/state.safetensors -o trained.onnx
+    """
+    from ortgrad.export.onnx_files import files_of, read_model, write_model
+    from ortgrad.export.state import load_state
+
+    given = read_model(model)
+    output = output or model.with_suffix(".trained.onnx")
+    write_model(load_state(given, state, outputs=keep or None), output, [*files_of(given), state])
+    typer.echo(f"Wrote {output}.")

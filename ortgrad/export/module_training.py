@@ -1,0 +1,187 @@
+"""The training files of a PyTorch module."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir import Value
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export import effects
+from ortgrad.export.optimizers import Rule
+from ortgrad.export.recorder import WRAPPER
+from ortgrad.export.torch_optimizers import check_optimizer, loss_of, overlapping, steps_done
+from ortgrad.export.tracing import (
+    DynamicAxes,
+    Trace,
+    as_onnx,
+    bind,
+    named_inputs,
+    named_results,
+    weights_of,
+)
+from ortgrad.export.training_graph import Group, State, Trained, add_update
+from ortgrad.graph import walk
+from ortgrad.graph.values import dtype, same_shape
+from ortgrad.passes.simplify import simplify
+from ortgrad.torch_internals import pytree
+
+_AS_BUFFER = "Keep it in a buffer (`register_buffer`), which becomes part of the state."
+
+
+def training_models(
+    module: nn.Module,
+    args: Any,
+    optimizer: Optimizer,
+    max_grad_norm: float | None,
+    dynamic_axes: DynamicAxes | None,
+) -> tuple[ir.Model, ir.Model, State]:
+    examples = named_inputs(bind(module, args))
+    check_optimizer(optimizer)
+    groups = _groups(module, optimizer)
+    if dynamic_axes is None:
+        # Whatever stops this attempt and is not its own doing stops the next one too.
+        with contextlib.suppress(Exception):
+            return _models(module, args, groups, max_grad_norm, _batch_axes(examples))
+    return _models(module, args, groups, max_grad_norm, dynamic_axes)
+
+
+def _batch_axes(examples: dict[str, Tensor]) -> DynamicAxes:
+    lengths = {name: len(x) for name, x in examples.items() if x.dim()}
+    first = next(iter(lengths.values()), None)
+    return {name: {0: "batch"} for name, length in lengths.items() if length == first}
+
+
+def _groups(module: nn.Module, optimizer: Optimizer) -> list[Group]:
+    names = {id(weight): name for name, weight in weights_of(module).items()}
+    groups = []
+    for settings in optimizer.param_groups:
+        members, slots = [], Rule.of(settings).slots
+        for p in (p for p in settings["params"] if p.requires_grad):
+            if id(p) not in names:
+                raise OrtgradError(
+                    f"The optimizer has a tensor of shape {list(p.shape)} that is not one of the "
+                    "module's parameters. Build it from `module.parameters()`."
+                )
+            known = optimizer.state.get(p, {})
+            data = {s: as_onnx(known[s]).numpy() for s in slots if known.get(s) is not None}
+            members.append(Trained(names.pop(id(p)), steps_done(known), data))
+        groups.append(Group(settings, members))
+    if not any(group.weights for group in groups):
+        raise OrtgradError("There is nothing to train: every parameter of the optimizer is frozen.")
+    return groups
+
+
+def _models(
+    module: nn.Module,
+    args: Any,
+    groups: list[Group],
+    max_grad_norm: float | None,
+    axes: DynamicAxes | None,
+) -> tuple[ir.Model, ir.Model, State]:
+    train = Trace(module, args, axes)
+    with train.recording(wanted=()):
+        before = effects.attributes(module)
+        _output_loss(train, train.call())
+        edits = _edits(train)
+        for name, value in edits.items():
+            train.output(f"{name}.next", value)
+        _refuse_hidden_state(train, before)
+    simplify(train.graph)
+    state = add_update(train.graph, groups, max_grad_norm)
+
+    evaluation = _evaluation(module, args, axes)
+    trained = {weight.name for group in groups for weight in group.weights}
+    kept = {*module.state_dict(), *edits, *trained}
+    embedded = [name for name in train.weights if name not in kept]
+    weights = {name: as_onnx(x).numpy() for name, x in train.weights.items() if name in kept}
+    return train.model(embedded), evaluation.model(embedded), weights | state
+
+
+def _output_loss(trace: Trace, result: Any) -> Tensor:
+    loss = loss_of(result)
+    trace.output("loss", trace.recorder.op.reshape(trace.recorder.value(loss), []))
+    return loss
+
+
+def _evaluation(module: nn.Module, args: Any, axes: DynamicAxes | None) -> Trace:
+    trace, loss = Trace(module, args, axes), None
+    with trace.recording(wanted=()), torch.no_grad():
+        module.eval()
+        result = trace.call()
+        with contextlib.suppress(OrtgradError):  # Out of training, it may only predict.
+            loss = _output_loss(trace, result)
+        for name, y in named_results(result).items():
+            if y is not loss:
+                trace.output(name, trace.recorder.value(y))
+    return trace
+
+
+def _edits(trace: Trace) -> dict[str, Value]:
+    """The new value of each weight that the call has edited or replaced."""
+    recorder, found = trace.recorder, {}
+    for name, old in trace.weights.items():
+        path, _, attribute = name.rpartition(".")
+        new = getattr(trace.module.get_submodule(path), attribute, None)
+        if new is old and not recorder.view(recorder.lift(old)).memory.edits:
+            continue
+        start, value = trace.inputs[name], recorder.value(new) if isinstance(new, Tensor) else None
+        if value is None or dtype(value) != dtype(start) or not same_shape(value, start):
+            reason = "forward changes its shape or its type"
+            raise UnsupportedError(reason, Source(f"the buffer {name!r}"), WRAPPER)
+        found[name] = value
+    return found
+
+
+def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
+    """A file keeps only weights from one step to the next."""
+    recorder, module = trace.recorder, trace.module
+    constants = {
+        f"a tensor of shape {list(x.shape)} ({i})": x
+        for i, x in enumerate(trace.constants().values())
+    }
+    if pair := overlapping(trace.weights | constants):
+        raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", remedy=WRAPPER)
+    after = effects.attributes(module)
+    paths = {id(x): path for path, x in before.items() if isinstance(x, Tensor)}
+    for x in trace.constants().values():
+        where = Source(f"the tensor {paths.get(id(x), f'of shape {list(x.shape)}')}")
+        if x.grad_fn is not None:
+            raise UnsupportedError("autograd computed it outside forward", where, WRAPPER)
+        if recorder.view(recorder.lift(x)).memory.edits:
+            raise UnsupportedError("forward edits it, but it is no buffer", where, _AS_BUFFER)
+    weights = set(map(id, trace.weights.values()))
+    changes = effects.changed(before, after)
+    changes = {path: x for path, x in changes.items() if id(before.get(path)) not in weights}
+    if not changes:
+        return
+    # Keeping a result for others to look at is harmless. A second call tells if forward reads it.
+    held = {
+        recorder.view(recorder.lift(x)).memory: path
+        for path, value in changes.items()
+        for x in pytree.tree_leaves(value)
+        if isinstance(x, Tensor) and id(x) not in weights
+    }
+    moving = {*trace.inputs.values(), *recorder.op.draws}
+    carried = {
+        memory: path
+        for memory, path in held.items()
+        if isinstance(before.get(path), Tensor) or _reads_any(memory.value, moving)
+    }
+    recorder.touched.clear()
+    trace.call()
+    again = effects.changed(after, effects.attributes(module))
+    counted = [path for path in changes if isinstance(again.get(path), int | float | str)]
+    if faults := counted + [carried[memory] for memory in carried if memory in recorder.touched]:
+        reason = "forward carries it from one call to the next"
+        raise UnsupportedError(reason, Source(f"the attribute {faults[0]!r}"), _AS_BUFFER)
+
+
+def _reads_any(value: Value, inputs: set[Value]) -> bool:
+    read = (x for node in walk.ancestors([value]) for x in walk.operands(node))
+    return value in inputs or not inputs.isdisjoint(read)

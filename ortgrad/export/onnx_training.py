@@ -1,0 +1,222 @@
+"""The training files of an ONNX model."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import carriers
+from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.export import models
+from ortgrad.export.differentiate import choose, refuse_settings
+from ortgrad.export.losses import LOSSES, TARGET, add_loss
+from ortgrad.export.names import Names, listed, nearest, quoted
+from ortgrad.export.optimizers import checked_settings
+from ortgrad.export.training_graph import Group, State, Trained, add_update
+from ortgrad.export.validity import valid_copy
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import optional_output, rewrite
+from ortgrad.graph.values import attribute, describe, inputs, is_float, scalar, source
+from ortgrad.passes.simplify import simplify
+
+
+class Objective(NamedTuple):
+    loss: str | None
+    of: str | None
+    class_axis: int | None
+
+
+def training_models(
+    given: ir.Model, objective: Objective, wrt: Names, optimizer: Any, max_grad_norm: float | None
+) -> tuple[ir.Model, ir.Model, State]:
+    train, declared = _with_loss(given, objective)
+    graph = train.graph
+    del graph.outputs[1:]
+    walk.prune(graph)
+    weights = _weights(graph, wrt)
+    refuse_settings([graph.initializers[name] for name in weights])
+    groups = _groups(optimizer, weights)
+    statistics = _training_mode(Builder(graph))
+    state = _lift(graph, [*weights, *statistics])
+    forward = set(graph)
+    optimizer_state = add_update(graph, groups, max_grad_norm)
+    simplify(graph, frozen=forward)
+
+    evaluation, _ = _with_loss(given, objective)
+    _evaluation_mode(Builder(evaluation.graph))
+    _lift(evaluation.graph, list(state))
+    for model in (train, evaluation):
+        models.standardize(model)
+        for name, value in list(model.graph.initializers.items()):
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del model.graph.initializers[name]
+        models.tidy(model, declared)
+    return train, evaluation, state | optimizer_state
+
+
+def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.Shapes]:
+    """A prepared copy whose first output is `loss`, and the shapes to declare."""
+    model = valid_copy(given)
+    declared = models.interface_shapes(model.graph)
+    model = models.prepared(model)
+    graph, op = model.graph, Builder(model.graph)
+    values = {str(value.name): value for value in models.own_values(graph)}
+    y, *others = choose("of", objective.of, values, list(graph.outputs))
+    if others:
+        names = quoted(value.name for value in (y, *others))
+        raise OrtgradError(f"The loss takes one output: choose among {names} with `of`.")
+    for name in ("loss", TARGET) if objective.loss else ("loss",):
+        if (holder := values.get(name)) is not None:
+            if holder.is_graph_input() or holder.is_initializer():
+                raise OrtgradError(f"The model has an input named {name!r}. Rename it.")
+            holder.name = f"model.{name}"
+    if objective.loss is not None:
+        loss = add_loss(op, objective.loss, y, objective.class_axis)
+        labels = dict(zip(y.shape or (), declared.get(y.name) or (), strict=False))
+        shape = graph.inputs[-1].shape
+        named = (d if isinstance(d, int) else labels.get(d) for d in shape or ())
+        declared[TARGET] = None if shape is None else ir.Shape(named)
+    elif y.shape is not None and all(size == 1 for size in y.shape):
+        loss = op.reshape(y, [])
+        if y.is_graph_output():
+            graph.outputs.remove(y)
+    else:
+        raise OrtgradError(
+            f"{y.name!r} is {describe(y)}, so it is no loss itself. "
+            f"Name one with `loss`: {', '.join(LOSSES)}."
+        )
+    graph.outputs.insert(0, op.Identity(loss))
+    graph.outputs[0].name, declared["loss"] = "loss", ir.Shape([])
+    return model, declared
+
+
+def _matches(patterns: Any, names: Sequence[str], role: str) -> list[str]:
+    found: list[str] = []
+    for pattern in listed(patterns):
+        hits = [pattern] if pattern in names else fnmatch.filter(names, str(pattern))
+        if not hits or not isinstance(pattern, str):
+            hint = nearest(pattern, names)
+            raise OrtgradError(f"`{role}` has {pattern!r}, which matches no weight.{hint}")
+        found += hits
+    return list(dict.fromkeys(found))
+
+
+def _weights(graph: ir.Graph, wrt: Names) -> list[str]:
+    """A pattern passes over scalars, settings and statistics. Those train only by their name."""
+    likely = [name for name, value in graph.initializers.items() if _is_weight(value)]
+    found = []
+    for name in listed("*" if wrt is None else wrt):
+        if name in graph.initializers:
+            found += [str(x.name) for x in choose("wrt", name, graph.initializers, [])]
+        else:
+            found += _matches(name, likely, "wrt")
+    if not found:
+        raise OrtgradError("There is nothing to train: name an initializer in `wrt`.")
+    return list(dict.fromkeys(found))
+
+
+def _is_weight(value: Value) -> bool:
+    if not is_float(value) or not value.shape or 0 in value.shape:
+        return False
+    uses, pending = [], list(value.uses())
+    while pending:  # Exporters put Identity nodes after an initializer that stands for several.
+        node, position = pending.pop()
+        if node.op_type in ("Identity", "Cast"):
+            pending += node.outputs[0].uses()
+        else:
+            uses.append((node, position))
+    return bool(uses) and all(
+        node.inputs[i] in carriers(node) and not (node.op_type == "BatchNormalization" and i > 2)
+        for node, i in uses
+    )
+
+
+def _groups(optimizer: Any, weights: list[str]) -> list[Group]:
+    """Each weight joins the first group whose `params` it matches."""
+    several = isinstance(optimizer, list | tuple)
+    groups, left = [], dict.fromkeys(weights)
+    for entry in optimizer if several else [optimizer]:
+        if not isinstance(entry, str | Mapping):
+            raise TypeError(
+                'For an ONNX model, `optimizer` is a name such as "adamw", a dict such as '
+                f'{{"name": "adamw", "lr": 1e-4}}, or a list of dicts, not {type(entry).__name__}.'
+            )
+        options = {"name": entry} if isinstance(entry, str) else dict(entry)
+        names = [n for n in _matches(options.pop("params", "*"), weights, "params") if n in left]
+        left = {name: None for name in left if name not in set(names)}
+        groups.append(Group(checked_settings(options), [Trained(name) for name in names]))
+    if left:
+        raise OrtgradError(
+            f"No group of the optimizer has {quoted(left)}. Narrow `wrt`, or add one."
+        )
+    return groups
+
+
+def _lift(graph: ir.Graph, names: list[str]) -> State:
+    """Turn initializers into inputs, and return their data."""
+    state = State()
+    for name in dict.fromkeys(names):
+        value = graph.initializers.pop(name)
+        assert value.const_value is not None
+        try:
+            state[name], value.const_value = value.const_value.numpy(), None
+        except (OSError, ValueError) as error:
+            raise OrtgradError(f"Cannot read the data of {name!r}: {error}") from error
+        if not value.is_graph_input():
+            graph.inputs.append(value)
+    return state
+
+
+def _trains(node: Node, op_type: str) -> bool:
+    if (node.domain, node.op_type) != ("", op_type):
+        return False
+    return bool(attribute(node, "training_mode") or scalar(inputs(node, 3)[2]) is True)
+
+
+def _training_mode(op: Builder) -> list[str]:
+    """Make dropout safe and batch statistics move, and return the statistics' names."""
+    graph, statistics = op.graph, []
+    for node in list(graph.all_nodes()):
+        if _trains(node, "Dropout") and node.graph is graph:
+            rewrite(op, node, _dropout)
+        if not _trains(node, "BatchNormalization"):
+            continue
+        for position, old in enumerate(inputs(node)[3:], 1):
+            if node.graph is not graph or not old.is_initializer() or len(old.uses()) > 1:
+                raise UnsupportedError(
+                    "its running statistics cannot be kept up to date",
+                    source(node),
+                    "Give it initializers of its own in the main graph, or leave training mode.",
+                )
+            graph.outputs.append(op.Identity(optional_output(node, position)))
+            graph.outputs[-1].name = f"{old.name}.next"
+            statistics.append(old.name)
+    return statistics
+
+
+def _dropout(op: Builder, node: Node) -> Any:
+    """ONNX Runtime may delete a Dropout, or give two of them one mask."""
+    x, given = inputs(node, 2)
+    ratio = op.cast(op.value(0.5 if given is None else given), ir.DataType.FLOAT)
+    keep = op.GreaterOrEqual(op.like(op.RandomUniformLike(x, dtype=ir.DataType.FLOAT), x), ratio)
+    return op.Mul(x, op.Div(op.cast_like(keep, x), op.cast_like(op.Sub(1, ratio), x))), keep
+
+
+def _evaluation_mode(op: Builder) -> None:
+    for node in list(op.graph):
+        for body in walk.subgraphs(node):
+            _evaluation_mode(Builder(body, op))
+        if _trains(node, "Dropout"):
+            node.resize_inputs(1)
+        elif _trains(node, "BatchNormalization"):
+            rewrite(op, node, _with_running_statistics)
+
+
+def _with_running_statistics(op: Builder, node: Node) -> Any:
+    y = op.BatchNormalization(*node.inputs, epsilon=attribute(node, "epsilon"))
+    return y, *node.inputs[3:]

@@ -1,0 +1,237 @@
+"""Running a module's own Python on fake tensors, and refusing by name what no file can hold."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from onnx_ir import Node, Value
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ortgrad import torch_internals as internals
+from ortgrad.autodiff.registry import carriers
+from ortgrad.capture.memory import Memory, View
+from ortgrad.capture.modes import Modes
+from ortgrad.capture.nodes import user_line
+from ortgrad.capture.symbolic import SYMBOLIC, Layout
+from ortgrad.capture.tracer import Tracer
+from ortgrad.capture.translator import DECOMPOSITIONS, aten
+from ortgrad.errors import Source, UnsupportedError
+from ortgrad.export.names import listed
+from ortgrad.graph.values import is_float, made_by
+from ortgrad.torch_internals import FakeTensor, OpOverload, pytree
+
+WRAPPER = "No file can hold that, but ORTModule can run it."
+_READS_DATA = "it hands a tensor's values to Python"
+_REFUSED = {
+    "register_hook": "a hook is Python code",
+    "register_post_accumulate_grad_hook": "a hook is Python code",
+    "backward": "it calls autograd inside forward",
+    "grad": "it calls autograd inside forward",
+    "grad_fn": "it looks at autograd's graph",
+    "detach_": "it detaches a tensor in place",
+    "data=": "it replaces a tensor's memory",
+    **dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr", "__dlpack__"), _READS_DATA),
+}
+
+
+class Recorder(Tracer):
+    """A tracer that also takes real tensors: each becomes an input when it is first met."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lifted: dict[int, tuple[Tensor, Tensor]] = {}  # A real tensor and its stand-in.
+        self.starts: dict[Memory, Value] = {}  # The graph's input for each.
+        self.touched: set[Memory] = set()
+        self.refusal: UnsupportedError | None = None
+        self._paused = False
+        self._kernels: list[str | None] = []  # PyTorch's code that is running. None is ours.
+        self._bypassed: set[Memory] = set()  # Those reached through `.data`.
+        self._overwritten: list[tuple[Node, Source | None]] = []
+
+    def stand_in(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
+        Layout.of(like)
+        self._paused = True
+        fake = torch.empty(sizes, dtype=like.dtype, device=like.device)
+        self._paused = False
+        self.add_input(fake, requires_grad=requires_grad, shared=False)
+        self.starts[self.memories[-1]] = self.memories[-1].value
+        return fake
+
+    def lift(self, tensor: Tensor, *, requires_grad: bool = False) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self.lifted:
+            if type(tensor) not in (Tensor, torch.nn.Parameter):
+                raise UnsupportedError(f"it takes a {type(tensor).__name__}")
+            wanted = requires_grad or tensor.requires_grad
+            fake = self.stand_in(tensor, list(tensor.shape), requires_grad=wanted)
+            self.lifted[id(tensor)] = tensor, fake
+        return self.lifted[id(tensor)][1]
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._read(self.view(self.lift(tensor)))
+
+    def mark(self, tensor: Tensor) -> Value:
+        """A value that every later use of the tensor goes through, and that has a gradient."""
+        view = self.view(self.lift(tensor))
+        view.value = self.op.Identity(self._read(view))
+        if not view.steps:
+            view.memory.value = view.value
+        self._needs_grad.add(view.memory)
+        return view.value
+
+    def call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """One call of PyTorch's Python interface."""
+        if name in _REFUSED:
+            raise UnsupportedError(_REFUSED[name])
+        args, kwargs = pytree.tree_map_only(Tensor, self.lift, (args, kwargs))
+        if name.startswith("requires_grad") or name == "retain_grad":
+            return self._autograd_flag(name, *args, **kwargs)
+        if name == "data":
+            self._bypassed.add(self.view(args[0]).memory)
+            return args[0].detach()
+        if name in ("tensor", "as_tensor") and any(
+            isinstance(leaf, SYMBOLIC) for leaf in pytree.tree_leaves(args)
+        ):
+            return internals.symbolic_tensor(*args, **kwargs)
+        self.autocast = tuple(kind for kind, enabled, _ in Modes.current().autocast if enabled)
+        # A norm's check that it has more than one element is a real condition.
+        with self._inside(None if name.endswith("_norm") else "other"):
+            return func(*args, **kwargs)
+
+    def _autograd_flag(self, name: str, tensor: Tensor, requires_grad: bool = True) -> Any:
+        """Tracing runs below autograd, so the tensors' own flags say nothing."""
+        view = self.view(tensor)
+        tracked = self._is_tracked(view)
+        if name == "requires_grad":
+            return tracked
+        if tracked and not requires_grad:
+            raise UnsupportedError("it stops a tensor from requiring a gradient")
+        self._needs_grad.update([view.memory] * (requires_grad and not view.steps))
+        return tensor if name == "requires_grad_" else None
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self._paused:
+            return func(*args, **kwargs or {})
+        if func is aten._local_scalar_dense.default:
+            raise UnsupportedError(_READS_DATA)
+        if func is not aten.lift_fresh.default:
+            args, kwargs = pytree.tree_map_only(Tensor, self.lift, (args, kwargs))
+        if func.overloadpacket in (aten.squeeze, aten.squeeze_):
+            self._guard_rank(*args)
+        if func is aten.max_pool1d.default:
+            with self:
+                return _max_pool1d(*args, **kwargs or {})
+        kernel = "convolution" if func is aten.convolution.default else "other"
+        with self._inside(None if func in DECOMPOSITIONS else kernel):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def filter_guards(self, shapes: Any) -> None:
+        """Keep out of the file's conditions what PyTorch asks only to choose strides or kernels.
+
+        Or else nearly every file would refuse a batch of one.
+        """
+        evaluate = shapes.evaluate_sym_node
+
+        def filtered(node: Any, *args: Any, **kwargs: Any) -> Any:
+            unequal = isinstance(node.expr, sympy.Ne if node.hint else sympy.Eq)
+            kernel = self._kernels[-1] if self._kernels else None
+            idle = kernel == "convolution" or (kernel and unequal)
+            with shapes.suppress_guards() if idle else contextlib.nullcontext():
+                return evaluate(node, *args, **kwargs)
+
+        shapes.evaluate_sym_node = filtered
+
+    @contextlib.contextmanager
+    def _inside(self, kernel: str | None) -> Iterator[None]:
+        self._kernels.append(kernel)
+        try:
+            yield
+        finally:
+            self._kernels.pop()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._paused or bool(self._kernels)
+
+    def _guard_rank(self, x: Tensor, axes: int | list[int] | None = None) -> None:
+        """What a squeeze gives does depend on whether a size is 1."""
+        for axis in range(x.dim()) if axes is None else listed(axes):
+            bool(x.dim() and x.shape[axis] == 1)
+
+    def _translate(self, *args: Any, **kwargs: Any) -> list[Value]:
+        with self._inside(None):
+            return super()._translate(*args, **kwargs)
+
+    def _read(self, view: View) -> Value:
+        self.touched.add(view.memory)
+        return super()._read(view)
+
+    def _write(self, view: View, new: Value, tracked: bool) -> None:
+        if view.memory in self._bypassed:
+            old = view.memory.value
+            maker = None if made_by(old, "Surrogate") else old.producer()
+            self._overwritten += [(n, self.op.source) for n in (*old.consumers(), maker) if n]
+        super()._write(view, new, tracked)
+
+    def check_edits(self, outputs: list[Value]) -> None:
+        """After an edit through `.data`, eager differentiates with the new values where it can."""
+        live = set(outputs)
+        for node in reversed(self.op.graph):
+            if not live.isdisjoint(node.outputs):
+                live.update(filter(is_float, carriers(node)))
+        for node, where in self._overwritten:
+            if carriers(node) and not live.isdisjoint(node.outputs):
+                reason = "it edits, through `.data`, a tensor that autograd has used"
+                raise UnsupportedError(reason, where, WRAPPER)
+
+
+def _max_pool1d(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *ceil: bool
+) -> Tensor:
+    """PyTorch's own rule for the result's shape fixes the length."""
+    settings = [1, *size], [1, *(stride or size)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(x.unsqueeze(-2), *settings, *ceil).squeeze(-2)
+
+
+class Calls(TorchFunctionMode):
+    """Hands each call of the module's code to the recorder, with the line that made it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, name = self.recorder, getattr(func, "__name__", str(func))
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+        if recorder.is_busy:  # The call is the tracer's own.
+            return func(*args, **kwargs or {})
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        lines = (f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' for frame in frames)
+        recorder.op.source = where = Source(name, user_line("\n".join(reversed(list(lines)))))
+        try:
+            if internals.inside_custom_function():
+                raise _custom_function(frames, where)
+            return recorder.call(name, func, args, kwargs or {})
+        except UnsupportedError as error:
+            # The module might catch it, and take a path that eager does not.
+            refusal = UnsupportedError(error.reason, error.source or where, error.remedy or WRAPPER)
+            recorder.refusal = recorder.refusal or refusal
+            raise refusal from None
+
+
+def _custom_function(frames: list[Any], where: Source) -> UnsupportedError:
+    owners = (frame.f_locals.get("cls") for frame in frames if frame.f_code.co_name == "apply")
+    names = [f" {owner.__name__}" for owner in owners if isinstance(owner, type)]
+    operator = f"the autograd.Function{names[0] if names else ''}"
+    return UnsupportedError("its backward is Python code", where._replace(operator=operator))

@@ -1,0 +1,307 @@
+"""A whole module as one graph, and that graph as a model that needs no PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir import DataType, Value
+from torch import Tensor, nn
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture.modes import restored
+from ortgrad.capture.patches import patches
+from ortgrad.capture.symbolic import onnx_dtype
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export import effects, models, portable
+from ortgrad.export.draws import draw
+from ortgrad.export.names import unknown
+from ortgrad.export.recorder import WRAPPER, Calls, Recorder
+from ortgrad.export.sizes import compute
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.checks import require
+from ortgrad.graph.values import IR_VERSION, dtype
+from ortgrad.passes import half
+from ortgrad.passes.legalize import legalize
+from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import simplify
+from ortgrad.passes.split import remove_markers
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.torch_internals import pytree
+
+DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
+_CPU = torch.device("cpu")
+
+
+def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
+    """The tensors in nested containers, as `root`, `root.0`, `root.key` and so on."""
+    found = {}
+    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
+        keys = [str(entry).strip("[].'\"") for entry in path]
+        if isinstance(leaf, Tensor):
+            found[".".join([root, *keys] if root else keys)] = leaf
+    return found
+
+
+def named_results(result: Any) -> dict[str, Tensor]:
+    """Results go by their keys or fields, or else as `output`, `output.0` and so on."""
+    keyed = isinstance(result, Mapping) or hasattr(result, "_fields")
+    return named_tensors(result, "" if keyed else "output")
+
+
+def bind(module: nn.Module, args: Any) -> inspect.BoundArguments:
+    """`args` is a tuple of positional arguments, a dict of keyword arguments, or one tensor."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    signature = inspect.signature(module.forward)
+    try:
+        if isinstance(args, Mapping):
+            return signature.bind(**args)
+        return signature.bind(*(args if isinstance(args, tuple | list) else [args]))
+    except TypeError as error:
+        raise TypeError(f"`args` does not fit {type(module).__name__}.forward: {error}.") from None
+
+
+def named_inputs(call: inspect.BoundArguments) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for name, argument in call.arguments.items():
+        loose = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        found |= named_tensors(argument, "" if loose else name)
+    return found
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """A tensor that has several names goes by its first."""
+    found = {id(t): (name, t) for name, t in reversed([*module.named_buffers()])}
+    return dict([*module.named_parameters(), *reversed(found.values())])
+
+
+def as_onnx(tensor: Tensor) -> ir.Tensor:
+    data = tensor.detach().cpu().contiguous()
+    kind = onnx_dtype(data.dtype)
+    raw = data.view(torch.int16) if data.dtype == torch.bfloat16 else data
+    return ir.Tensor(raw.numpy().view(kind.numpy()), kind)
+
+
+class Trace:
+    """One module's graph. Inside `recording`, `call` runs the module and `output` adds results."""
+
+    def __init__(self, module: nn.Module, args: Any, dynamic_axes: DynamicAxes | None) -> None:
+        self.module, self._call = module, bind(module, args)
+        self.examples, self.weights = named_inputs(self._call), weights_of(module)
+        self._axes = _labelled(dynamic_axes or {}, self.examples)
+        self.recorder = Recorder()
+        self.graph = self.recorder.op.graph
+        self.inputs: dict[str, Value] = {}  # The batch, then the weights.
+        self._fakes: dict[str, Tensor] = {}
+        self._symbols: dict[str, sympy.Symbol] = {}
+        self._conditions: list[sympy.Basic] = []
+        if clash := self.examples.keys() & self.weights.keys():
+            raise OrtgradError(f"{min(clash)!r} names both an argument and a weight. Rename one.")
+
+    @contextlib.contextmanager
+    def recording(self, wanted: Iterable[str]) -> Iterator[None]:
+        """`wanted` names the inputs and weights that will be given a gradient."""
+        _refuse_hooks(self.module, self.examples | self.weights)
+        recorder, wanted = self.recorder, set(wanted)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(effects.undone(self.module))
+            stack.enter_context(restored())
+            stack.enter_context(torch.inference_mode(False))
+            fake_mode = stack.enter_context(internals.exporting())
+            stack.enter_context(fake_mode)
+            stack.enter_context(patches)
+            stack.enter_context(internals.below_autograd())
+            torch.set_grad_enabled(True)
+            recorder.filter_guards(fake_mode.shape_env)
+            sizes = self._sizes(fake_mode.shape_env)
+            for name, x in self.examples.items():
+                shape = [sizes.get(self._axes.get((name, i)), n) for i, n in enumerate(x.shape)]
+                self._fakes[name] = recorder.stand_in(x, shape, requires_grad=name in wanted)
+            for name, weight in self.weights.items():
+                self._fakes[name] = recorder.lift(weight, requires_grad=name in wanted)
+            for name, fake in self._fakes.items():
+                self.inputs[name] = recorder.value(fake)
+                self.inputs[name].name = name
+            yield
+            self._conditions = self._assumptions(fake_mode.shape_env)
+        recorder.check_edits(list(self.graph.outputs))
+
+    def call(self) -> Any:
+        recorder, before = self.recorder, effects.python_random_state()
+        fakes = (self._fakes[name] for name in self.examples)
+        arguments = pytree.tree_map_only(Tensor, lambda _: next(fakes), dict(self._call.arguments))
+        call = inspect.BoundArguments(self._call.signature, arguments)
+        try:
+            with recorder, Calls(recorder):
+                result = self.module(*call.args, **call.kwargs)
+        except UnsupportedError as error:
+            error.source = error.source or recorder.op.source
+            raise
+        if recorder.refusal:
+            raise recorder.refusal
+        if effects.python_random_state() != before:
+            reason = "it draws from Python's or NumPy's generator, and a file would keep one draw"
+            raise UnsupportedError(reason, Source(type(self.module).__name__), "Draw with PyTorch.")
+        return result
+
+    def output(self, name: str, value: Value) -> Value:
+        if name in self.inputs or any(other.name == name for other in self.graph.outputs):
+            raise OrtgradError(f"The name {name!r} would stand for two values. Rename one.")
+        result = self.recorder.op.Identity(value)
+        result.name = name
+        self.graph.outputs.append(result)
+        return result
+
+    def constants(self) -> dict[Value, Tensor]:
+        """The tensors that the module reads, though they are neither arguments nor weights."""
+        known = set(map(id, self.weights.values()))
+        lifted = (pair for key, pair in self.recorder.lifted.items() if key not in known)
+        return {self._first_value(fake): real for real, fake in lifted}
+
+    def _first_value(self, fake: Tensor) -> Value:
+        return self.recorder.starts[self.recorder.view(fake).memory]
+
+    def model(self, embedded: Iterable[str]) -> ir.Model:
+        """End the graph, with these weights as initializers."""
+        graph = self.graph
+        declared = {v.name: self._declared(v.shape) for v in (*graph.inputs, *graph.outputs)}
+        remove_markers(graph)
+        simplify(graph)
+        half.widen(graph)
+        half.narrow(graph)
+        lower(graph)
+        simplify(graph)
+        self._compute_inputs()
+        lower(graph, portable.RULES)
+        legalize(graph, functools.partial(has_kernel, _CPU))
+        held = self.constants() | {self.inputs[name]: self.weights[name] for name in embedded}
+        for number, (value, tensor) in enumerate(held.items()):
+            graph.inputs.remove(value)
+            if value.uses():
+                value.name = value.name if value.name in self.weights else f"constant/{number}"
+                value.const_value = as_onnx(tensor)
+                graph.register_initializer(value)
+        graph.name = type(self.module).__name__
+        model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ortgrad")
+        models.tidy(model, declared)
+        return model
+
+    def _sizes(self, shapes: Any) -> dict[str | None, Any]:
+        """A symbol for each label. An example of size 1 must not pass for a broadcast."""
+        sizes: dict[str | None, Any] = {}
+        for label, size in self._example_sizes().items():
+            sizes[label] = internals.new_size(shapes, max(size, 2))
+            self._symbols[label] = internals.expression(sizes[label])
+        return sizes
+
+    def _example_sizes(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for (name, axis), label in self._axes.items():
+            size = self.examples[name].shape[axis]
+            if sizes.setdefault(label, size) != size:
+                raise OrtgradError(
+                    f"The axes named {label!r} have sizes {sizes[label]} and {size}."
+                )
+        return sizes
+
+    def _assumptions(self, shapes: Any) -> list[sympy.Basic]:
+        """What the module's code took to be true of the sizes."""
+        for label, symbol in self._symbols.items():
+            if shapes.replace(symbol).is_number:
+                where = next((g.sloc for g in shapes.guards[::-1] if g.expr.has(symbol)), "")
+                raise UnsupportedError(
+                    f"The axis {label!r} cannot be dynamic: the module fixes its size ({where})",
+                    remedy="Leave it out of `dynamic_axes`.",
+                )
+        example = {self._symbols[label]: size for label, size in self._example_sizes().items()}
+        conditions = list(dict.fromkeys(guard.expr for guard in shapes.guards))
+        for condition in conditions:
+            if condition.subs(example) == sympy.false:
+                raise UnsupportedError(
+                    f"With dynamic axes the file needs {self._in_words(condition)}",
+                    remedy="Give a larger example.",
+                )
+        return conditions
+
+    def _in_words(self, expr: sympy.Basic) -> str:
+        labels = {symbol: sympy.Symbol(label) for label, symbol in self._symbols.items()}
+        with sympy.evaluate(False):
+            return str(expr.xreplace(labels))
+
+    def _declared(self, shape: ir.Shape | None) -> ir.Shape | None:
+        """A shape in terms of the user's labels."""
+        labels = {symbol: label for label, symbol in self._symbols.items()}
+        scalars = self.recorder.op.scalars.items()
+        known = {v.meta["content"][0]: labels.get(e) for e, v in scalars if "content" in v.meta}
+        return shape and ir.Shape([d if isinstance(d, int) else known.get(d) for d in shape])
+
+    def _compute_inputs(self) -> None:
+        """Have the graph make the sizes and the draws that PyTorch would have fed it."""
+        graph, translator = self.graph, self.recorder.op
+        op = Builder(graph)
+        sizes: dict[sympy.Symbol, Value] = {}
+        checks: dict[str, Value] = {}
+        for (name, axis), label in self._axes.items():
+            size = op.Shape(self.inputs[name], start=axis, end=axis + 1)
+            size.meta.pop("content", None)
+            if (first := sizes.setdefault(self._symbols[label], size)) is not size:
+                checks[f"{name}.shape[{axis}] == {label}"] = op.Equal(size, first)
+        checks |= {self._in_words(expr): compute(op, expr, sizes) for expr in self._conditions}
+
+        def number(x: Any, kind: DataType) -> Value:
+            if not isinstance(x, sympy.Basic):
+                return op.const(x, kind)
+            return op.reshape(op.cast(compute(op, x, sizes), kind), [])
+
+        for value, call in translator.draws.items():
+            if value.uses():
+                value.replace_all_uses_with(draw(op, call, value, number))
+            graph.inputs.remove(value)
+        for expr, value in translator.scalars.items():
+            if value.uses():
+                computed = op.cast(compute(op, expr, sizes), dtype(value))
+                value.replace_all_uses_with(op.reshape(computed, [1] * len(value.shape or ())))
+            graph.inputs.remove(value)
+        _enforce(op, checks)
+        graph.sort()
+        walk.prune(graph)
+
+
+def _enforce(op: Builder, checks: Mapping[str, Value]) -> None:
+    """Fail a run whose sizes the trace does not hold for."""
+    position = next(i for i, y in enumerate(op.graph.outputs) if y.dtype != DataType.BOOL)
+    for text, holds in checks.items():
+        old = op.graph.outputs[position]
+        op.graph.outputs[position] = new = require(op, old, holds, text)
+        new.name, old.name = old.name, walk.fresh_name("unchecked")
+
+
+def _labelled(dynamic_axes: DynamicAxes, examples: dict[str, Tensor]) -> dict[tuple[str, int], str]:
+    labels = {}
+    for name, axes in dynamic_axes.items():
+        if name not in examples:
+            raise unknown("dynamic_axes", name, examples, "tensor argument")
+        rank = examples[name].dim()
+        for axis in axes:
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise OrtgradError(f"`dynamic_axes` has axis {axis!r} of {name!r}, of rank {rank}.")
+            label = axes[axis] if isinstance(axes, Mapping) else f"{name}_{axis % rank}"
+            labels[name, axis % rank] = str(label)
+    return labels
+
+
+def _refuse_hooks(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    hooked = [name for name, tensor in tensors.items() if internals.has_gradient_hooks(tensor)]
+    layers = module.named_modules()
+    hooked += [n or type(m).__name__ for n, m in layers if internals.has_backward_hooks(m)]
+    if hooked:
+        where = Source(f"the backward hook on {hooked[0]!r}")
+        raise UnsupportedError("it is Python code", where, WRAPPER)
