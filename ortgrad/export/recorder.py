@@ -166,7 +166,8 @@ class Recorder(Tracer):
     def _guard_rank(self, x: Tensor, axes: int | list[int] | None = None) -> None:
         """What a squeeze gives does depend on whether a size is 1."""
         for axis in range(x.dim()) if axes is None else listed(axes):
-            bool(x.dim() and x.shape[axis] == 1)
+            with self._inside(None):
+                bool(x.dim() and x.shape[axis] == 1)
 
     def _translate(self, *args: Any, **kwargs: Any) -> list[Value]:
         with self._inside(None):
