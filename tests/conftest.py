@@ -1,3 +1,52 @@
 import os
 
+import pytest
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
+
+_NEEDS = {
+    "standins": "needs the stand-ins for CUDA: run `nox -s cuda`",
+    "gpu": "needs a GPU: run `nox -s gpu`",
+    "training_build": "needs onnxruntime-training: run `nox -s training`",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
+
+
+@pytest.fixture(autouse=True)
+def _through_cuda(request):
+    if request.config.getoption("--through-cuda"):
+        request.getfixturevalue("cuda_detour")
+
+
+@pytest.fixture
+def cuda_detour(monkeypatch):
+    from tests.cuda import detour
+
+    detour.install(monkeypatch)
+
+
+def pytest_configure(config):
+    for marker, reason in _NEEDS.items():
+        config.addinivalue_line("markers", f"{marker}: {reason}")
+
+
+def _has(marker):
+    from tests.cuda import standins
+
+    if marker == "training_build":
+        import onnxruntime
+
+        return hasattr(onnxruntime.capi._pybind_state, "TrainingAgent")
+    import torch
+
+    return torch.cuda.is_available() and standins.are_loaded() == (marker == "standins")
+
+
+def pytest_runtest_setup(item):
+    for marker, reason in _NEEDS.items():
+        if item.get_closest_marker(marker) and not _has(marker):
+            pytest.skip(reason)

@@ -95,9 +95,12 @@ def gradients(model, feeds, cotangents, wrt=None):
     result = ortgrad.differentiate(model, of=list(cotangents), wrt=wrt)
     if is_valid(model):
         onnx.checker.check_model(result, full_check=True)
-    return run(
-        result, feeds | {f"{name}.grad": dy for name, dy in cotangents.items()}, optimize=True
-    )
+    return run_gradients(result, feeds | {f"{name}.grad": dy for name, dy in cotangents.items()})
+
+
+def run_gradients(model, feeds):
+    """`--through-cuda` puts a run on the GPU in its place."""
+    return run(model, feeds, optimize=True)
 
 
 def check_model(model, feeds, *, wrt=None, order=1, step=None, directions=3):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ortgrad.graph.values import describe, is_float
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
 
 _DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_RECURRENT = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 _FUNCTIONAL = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
@@ -99,16 +101,23 @@ class Tracer(internals.TorchDispatchMode):
         return result
 
     def _decompose(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        if not self.autocast:
-            with self:
-                return func.decompose(*args, **kwargs)
-        with self, internals.autocast_inside(func, self.autocast[-1]):
+        with self, self._autocast_inside(func):
             return func.decompose(*args, **kwargs)
+
+    def _autocast_inside(self, func: OpOverload) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for kind in self.autocast:
+            stack.enter_context(internals.autocast_inside(func, kind))
+        return stack
 
     def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         given = {id(t): self.view(t) for t in _tensors((args, kwargs))}
         values = {self._read(view): view for view in given.values()}
-        result = func(*args, **kwargs)
+        if self.autocast and func.overloadpacket in _RECURRENT:  # Their parts decide their types.
+            with self._autocast_inside(func):
+                result = func.decompose(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         fakes = _tensors(result)
         layouts = [Layout.of(fake) for fake in fakes]
         reads_data = not func.name().startswith("aten::new_") and "_like" not in func.name()

@@ -21,11 +21,11 @@ from ortgrad.runtime.nchwc import block_size
 
 def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
     """Rewrite the graph with the best kernels that this build has for the device."""
+    return (for_cpu if device.type == "cpu" else for_cuda)(graph, device)
+
+
+def for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     simplify(graph)
-    return _for_cpu(graph, device) if device.type == "cpu" else _for_cuda(graph, device)
-
-
-def _for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     cpu.prepare(graph)
     half.widen(graph)
     half.narrow(graph)
@@ -35,7 +35,8 @@ def _for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     return Lowered.of(graph)
 
 
-def _for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
+def for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
+    simplify(graph)
     # A backward graph uses the indices that its forward graph has checked.
     checked = graph.name != "backward" and placement.check_indices(graph)
     half.widen(graph, cuda.IN_HALF)

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from onnx_ir import DataType, Node
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.values import attribute, attributes, content, inputs, is_float, made_by, rank
+from ortgrad.graph.values import (
+    attribute,
+    attributes,
+    constant,
+    content,
+    inputs,
+    is_float,
+    made_by,
+    rank,
+)
 from ortgrad.passes import half
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
@@ -18,6 +28,7 @@ IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
     "Conv", "ConvInputGrad", "ConvTranspose", "ConvWeightGrad", "Gemm", "MatMul",
     "KeepWhere", "ReluGrad",
 }  # fmt: skip
+_FEW = 64
 
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
@@ -45,11 +56,26 @@ def _matmul(op: Builder, node: Node) -> Any:
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
 
 
+def _few_integers(op: Builder, node: Node) -> Any:
+    """These kernels always run on the GPU, from where sizes or axes would have to be fetched."""
+    y = node.outputs[0]
+    given: list[Any] = list(map(constant, node.inputs))
+    if y.dtype != DataType.INT64 or any(x is None for x in given):
+        return None
+    if node.op_type == "Range":
+        numbers = range(*map(int, given))
+        return op.const(list(numbers), y.dtype) if len(numbers) <= _FEW else None
+    fill = attribute(node, "value").numpy().item()
+    return op.const(np.full(given[0], fill), y.dtype) if np.prod(given[0]) <= _FEW else None
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ["ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ScatterElements"],
         _integers_as_doubles,
     ),
+    "ConstantOfShape": _few_integers,
+    "Range": _few_integers,
     "MatMul": _matmul,
     # The kernel turns a NaN into 0, which would hide an overflow from GradScaler.
     "Relu": lambda op, node: op.Max(node.inputs[0], 0),

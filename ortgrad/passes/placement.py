@@ -52,7 +52,15 @@ def place(graph: Graph) -> None:
     on_host: set[Value] = set()
     for body in walk.all_graphs(graph):
         _shield_inputs(Builder(body), on_host)
+    op = Builder(graph)
+    # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
+    for position, y in enumerate(graph.outputs):
+        if content(y) is None and (y in on_host or made_by(y, "Constant")):
+            graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
     walk.prune(graph)
+    for x in graph.inputs:
+        if not x.uses() and content(x) is None:
+            op.Identity(x)
 
 
 def _hoist_sizes(graph: Graph) -> None:

@@ -44,6 +44,13 @@ class Settings(NamedTuple):
     seed: int = 0
     dtype: str = "float32"
     symbolic: bool = False
+    autocast: str | None = None  # The type that `torch.autocast` lowers to.
+
+    def context(self):
+        return torch.autocast("cpu", self.precision(), enabled=bool(self.autocast))
+
+    def precision(self):
+        return getattr(torch, self.autocast) if self.autocast else None
 
 
 class Outcome(NamedTuple):
@@ -129,11 +136,12 @@ def _dense(x):
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
-def _step(model, batch, symbolic=False):
+def _step(model, batch, settings=Settings()):  # noqa: B008
     """All that a forward pass and a backward pass with seeded cotangents make or change."""
-    batch = [_copied(sample, symbolic) for sample in batch]
+    batch = [_copied(sample, settings.symbolic) for sample in batch]
     torch.manual_seed(0)
-    outputs = model(batch)
+    with settings.context():
+        outputs = model(batch)
     live = [y.to_dense() for y in _tensors(outputs) if y.requires_grad]
     live = [y.abs() if y.is_complex() else y for y in live]  # An eigenvector's phase is arbitrary.
     seeded = torch.Generator().manual_seed(1)
@@ -160,33 +168,33 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
-def _compare(info, batch, symbolic):
+def _compare(info, batch, settings):
     """The status of one compiled call, and the reasons for it."""
     with SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext():
-        expected = _step(Calls(info.op), batch)
+        expected = _step(Calls(info.op), batch, settings._replace(symbolic=False))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ortgrad.FallbackWarning)
         try:
-            actual = _step(ortgrad.ORTModule(Calls(info.op)), batch, symbolic)
+            actual = _step(ortgrad.ORTModule(Calls(info.op)), batch, settings)
         except Exception as error:
             return CRASHES, [brief(f"{type(error).__name__}: {error}")]
     told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
-    if problem := _mismatch(actual, expected):
-        if not _right_where_eager_is_not(info, batch, actual, expected):
+    if problem := _mismatch(actual, expected, settings.precision()):
+        if not _right_where_eager_is_not(info, batch, actual, expected, settings.precision()):
             return WRONG, [problem]
         return FALLS_BACK if told else IN_ORT, [*told, EAGER_IS_OFF]
     return FALLS_BACK if told else IN_ORT, told
 
 
-def _mismatch(actual, expected):
+def _mismatch(actual, expected, precision):
     try:
-        assert_same(actual, expected)
+        assert_same(actual, expected, precision)
     except (AssertionError, TypeError) as error:
         return brief(error) or "The results differ in structure."
     return None
 
 
-def _right_where_eager_is_not(info, batch, actual, expected):
+def _right_where_eager_is_not(info, batch, actual, expected, precision):
     """Whether each tensor that differs matches eager's float64 result, at the same tolerance."""
 
     def widened(x):
@@ -197,9 +205,9 @@ def _right_where_eager_is_not(info, batch, actual, expected):
         triples = list(zip(*map(tree_leaves, (actual, expected, exact)), strict=True))
     except (RuntimeError, ValueError):
         return False
-    differing = [(a, b, c) for a, b, c in triples if _mismatch(a, b)]
+    differing = [(a, b, c) for a, b, c in triples if _mismatch(a, b, precision)]
     return bool(differing) and all(
-        torch.is_tensor(b) and not _mismatch(a, c.to(b.dtype)) for a, b, c in differing
+        torch.is_tensor(b) and not _mismatch(a, c.to(b.dtype), precision) for a, b, c in differing
     )
 
 
@@ -208,18 +216,27 @@ def brief(message):
     return " ".join(re.sub(r"(/[\w.-]+){3,}/", "", text).split())[:300]
 
 
-def _narrowed(info, batch, symbolic):
+def _narrowed(info, batch, settings):
     """Halve a call that fails, down to a sample that fails alone if there is one."""
-    status, reasons = _compare(info, batch, symbolic)
+    status, reasons = _compare(info, batch, settings)
     if status in (IN_ORT, FALLS_BACK):
         return status, reasons
     if len(batch) == 1:
         shown = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", batch[0])
         return status, [f"{reasons[0]} Sample: {shown}"]
     for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-        if (found := _narrowed(info, half, symbolic))[0] in (WRONG, CRASHES):
+        if (found := _narrowed(info, half, settings))[0] in (WRONG, CRASHES):
             return found
     return status, reasons
+
+
+def _eager_takes(info, sample, settings):
+    """In half precision, eager itself lacks some kernels, and refuses some mixtures of types."""
+    try:
+        _step(Calls(info.op), [sample], settings._replace(symbolic=False))
+    except RuntimeError:
+        return False
+    return True
 
 
 def outcome(name, settings=Settings()):  # noqa: B008
@@ -227,9 +244,11 @@ def outcome(name, settings=Settings()):  # noqa: B008
     with warnings.catch_warnings(), _seeded_outside():
         warnings.simplefilter("ignore")
         found = samples(info, settings)
+        if settings.autocast or "16" in settings.dtype:
+            found = [sample for sample in found if _eager_takes(info, sample, settings)]
         for start in range(0, len(found), BATCH):
             batch = found[start : start + BATCH]
-            status, why = _narrowed(info, batch, settings.symbolic)
+            status, why = _narrowed(info, batch, settings)
             worst = max(worst, status, key=STATUSES.index)
             reasons.update(dict.fromkeys(why))
             if status in (WRONG, CRASHES):
@@ -268,12 +287,13 @@ def main():
     parser.add_argument("--cap", type=int, help="the most samples for an operator")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--autocast", choices=["float16", "bfloat16"])
     parser.add_argument("--symbolic", action="store_true", help="make every size symbolic")
     parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")
     parser.add_argument("--seconds", type=float, default=1e9, help="then exit with status 3")
     parser.add_argument("--write", action="store_true", help=f"write {SUMMARY.name}")
     given = parser.parse_args()
-    settings = Settings(given.cap, given.seed, given.dtype, given.symbolic)
+    settings = Settings(given.cap, given.seed, given.dtype, given.symbolic, given.autocast)
     lines = given.journal.read_text() if given.journal and given.journal.exists() else ""
     outcomes = {name: Outcome(*rest) for name, _, *rest in map(json.loads, lines.splitlines())}
     deadline = time.monotonic() + given.seconds

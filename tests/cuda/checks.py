@@ -1,0 +1,101 @@
+"""What the CUDA provider makes of a graph, and what a step asks of CUDA."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from ortgrad.graph import walk
+from ortgrad.runtime.ort import load, session_options
+from tests.cuda.standins import TO_DEVICE, TO_HOST
+
+CUDA = torch.device("cuda", 0)
+# Kernels upload their tables of pointers and sizes, and a size may be needed as a number.
+SMALL_UPLOAD = 4096
+
+
+class Placement(NamedTuple):
+    on_gpu: list[str]
+    sizes_on_cpu: list[str]
+    tensors_on_cpu: list[str]
+    sizes_fetched: list[str]  # Waits for what the host could have computed.
+    data_fetched: list[str]  # Waits where data decides a size or a branch.
+    data_shaped: list[str]  # Kernels that wait to learn the size of their result.
+
+
+def placement(model):
+    """Where the provider puts each node of a lowered graph, its subgraphs' included."""
+    options = session_options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = path = str(Path(folder, "placed.onnx"))
+        session = load(model, CUDA, options)
+        graph = ir.load(path).graph
+    on_gpu = {
+        node.name
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+        if part.ep_name == "CUDAExecutionProvider"
+    }
+    # A loop counts its trips, and keeps its condition, on the host.
+    sizes = {x for x in graph.inputs if _is_anchored(x)} | {
+        x for n in graph.all_nodes() if n.op_type == "Loop" for x in walk.subgraphs(n)[0].inputs[:2]
+    }
+    data = {x for body in walk.all_graphs(graph) for x in body.inputs} - sizes
+    found = Placement(*([] for _ in Placement._fields))
+    for node in graph.all_nodes():
+        reads_data = node.op_type not in ("Shape", "Size") and data & set(walk.operands(node))
+        data.update(node.outputs if reads_data else ())
+        found.data_shaped.extend([node.name] * (node.op_type in ("Compress", "NonZero")))
+        if node.op_type == "MemcpyToHost":
+            readers = [f"{_chain(node)} -> {n.op_type}" for n in node.outputs[0].consumers()]
+            (found.data_fetched if reads_data else found.sizes_fetched).extend(readers)
+        elif node.name in on_gpu:
+            found.on_gpu.append(node.name)
+        elif node.op_type != "MemcpyFromHost":
+            (found.tensors_on_cpu if reads_data else found.sizes_on_cpu).append(_chain(node))
+    return found
+
+
+def _chain(node, depth=3):
+    """The operators that lead to a node, for a failure's message."""
+    made = [x.producer() for x in node.inputs if x is not None and not x.is_initializer()]
+    parts = [_chain(n, depth - 1) if n else "input" for n in made] if depth else ["..."]
+    return f"{node.op_type}({', '.join(parts)})"
+
+
+def _is_anchored(x):
+    """Whether all that reads the input is the addition of a Shape's zero."""
+    sums = [walk.ancestors(n.inputs[1:]) for n in x.consumers() if n.op_type == "Add"]
+    kinds = [{n.op_type for n in nodes if x not in n.inputs} - {"Squeeze"} for nodes in sums]
+    return len(x.uses()) == 1 and kinds == [{"Shape"}]
+
+
+def assert_well_placed(model):
+    found = placement(model)
+    assert not found.tensors_on_cpu + found.sizes_fetched + found.data_fetched + found.data_shaped
+    return found
+
+
+def disturbances(calls):
+    """The calls that wait for the device, or move tensors between it and the host."""
+    return [
+        call
+        for call in calls
+        if call.name.endswith("Synchronize")
+        or call.name in ("cudaMalloc", "cudaFree", "cudaMemcpy")
+        or (call.name == "cudaMemcpyAsync" and call.direction == TO_HOST)
+        or (
+            call.name == "cudaMemcpyAsync"
+            and call.direction == TO_DEVICE
+            and call.size > SMALL_UPLOAD
+        )
+    ]
+
+
+def streams(calls):
+    """Each device and stream that was given work. 1 is CUDA's other name for stream 0."""
+    work = (call for call in calls if call.stream is not None)
+    return {(call.device, 0 if call.stream == 1 else call.stream) for call in work}

@@ -1,0 +1,185 @@
+"""Sending the graphs of tests that were written for the CPU through the CUDA path.
+
+Each graph is lowered for CUDA, and the test gets the results of that lowering:
+
+- With a GPU, they are the GPU's, so the test holds its kernels to eager on the CPU.
+- On the stand-ins, the graph's placement is checked and it runs there, for ONNX Runtime to check
+  types and shapes and for the call log. The numbers then come from the same nodes on the CPU.
+- With neither, the CPU's kernels stand for CUDA's, which still tests our own rewrites.
+"""
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from ortgrad.graph import inference, walk
+from ortgrad.graph.builder import Builder, schema, type_names
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.values import content, opset
+from ortgrad.module import program, targets
+from ortgrad.passes import half
+from ortgrad.passes.legalize import legalize
+from ortgrad.runtime import cuda
+from ortgrad.runtime.allocation import Allocator
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.session import RunError, Session
+from ortgrad.torch_internals import from_dlpack
+from tests import onnx_check
+from tests.cuda import standins
+from tests.cuda.checks import CUDA, disturbances, placement, streams
+
+CPU = torch.device("cpu")
+_sizes = {}  # For each lowered model, which of its inputs are sizes.
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(program, "lowered", lowered)
+    monkeypatch.setattr(program, "Session", Detour)
+    monkeypatch.setattr(onnx_check, "run_gradients", run_gradients)
+    monkeypatch.setattr(cuda, "assert_indices", _assert_indices)
+
+
+def _assert_indices(in_range):
+    """A failed assertion on the device would end every later test too."""
+    if not standins.are_loaded() and not in_range:
+        raise RunError("an index is out of range")
+
+
+def lowered(graph, _=None):
+    sizes = [content(x) is not None for x in graph.inputs]
+    result = targets.for_cuda(graph, CUDA if torch.cuda.is_available() else CPU)
+    _sizes[result.model] = sizes
+    return result
+
+
+def _on_cpu(graph):
+    """The same nodes, widened where the CPU lacks a kernel that CUDA has."""
+    model = ir.from_proto(onnx.load_from_string(graph.model))
+    for node in model.graph.all_nodes():
+        node.version = model.opset_imports[node.domain]
+    half.widen(model.graph)
+    legalize(model.graph, lambda specimen: has_kernel(CPU, specimen))
+    return graph._replace(model=ir.to_proto(model).SerializeToString(), needs=None)
+
+
+class Detour(Session):
+    def __new__(cls, *_):
+        return object.__new__(cls)
+
+    def __init__(self, graph, _, outputs):
+        self._needs, self._count, self._sizes = graph.needs, len(outputs), _sizes[graph.model]
+        self._is_real = torch.cuda.is_available() and not standins.are_loaded()
+        self._gpu, self._runs_on_gpu = None, self._is_real
+        if torch.cuda.is_available():
+            places = [CUDA if i in graph.needs.computed else CPU for i in range(len(outputs))]
+            self._gpu = Session(graph, CUDA, places)
+        if standins.are_loaded():
+            found = placement(graph.model)
+            assert not found.tensors_on_cpu + found.sizes_fetched
+            # Where data decides a size or a branch, the stand-ins have only nonsense to offer.
+            self._runs_on_gpu = not found.data_fetched and not found.data_shaped
+        super().__init__(_on_cpu(graph), CPU, [CPU] * len(graph.outputs))
+        self._allocate = Allocator(graph.needs.plan, [CPU] * len(graph.outputs))
+        self._flags = [i for i in self._flags if i < self._count]
+
+    def run_and_hold(self, tensors, count):
+        results, held = super().run_and_hold(tensors, count)
+        return results, held[: self._count - count]
+
+    def run(self, tensors, held=()):
+        tensors = [*map(_as_tensor, held), *(x.detach() for x in tensors)]
+        results = None if self._is_real else self._run_on_cpu(tensors)
+        if self._runs_on_gpu:
+            moved = [
+                x if size else x.to(CUDA) for x, size in zip(tensors, self._sizes, strict=True)
+            ]
+            found = self._gpu(moved) if self._is_real else self._run_on_standins(moved)
+            results = [y.cpu() for y in found] if self._is_real else results
+        fetches = self._vector()
+        self._push(fetches, results)
+        return fetches
+
+    def _run_on_cpu(self, tensors):
+        feeds = self._vector()
+        self._push(feeds, tensors)
+        results = list(map(_as_tensor, super().run(tensors)))
+        for planned, y in zip(self._allocate(feeds), results, strict=True):
+            assert planned is None or (planned.shape, planned.dtype) == (y.shape, y.dtype)
+        assert all(results[self._count :]), "indices that are in range were taken for faults"
+        return results[: self._count]
+
+    def _run_on_standins(self, tensors):
+        with standins.logged() as calls:
+            self._gpu(tensors)
+        # Kernels and allocators set themselves up in a first run.
+        if disturbances(calls):
+            with standins.logged() as calls:
+                self._gpu(tensors)
+        assert not disturbances(calls)
+        assert streams(calls) <= {(0, 0)}
+
+
+def _as_tensor(value):
+    tensor = from_dlpack(value.to_dlpack())
+    return tensor.view(torch.bool) if value.element_type() == ir.DataType.BOOL else tensor
+
+
+def run_gradients(model, feeds):
+    """A differentiated model's outputs. Its half-precision twins must load and be well placed."""
+    for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if standins.are_loaded() else ():
+        found = placement(lowered(_in_half(_graph(model), dtype)).model)
+        assert not found.tensors_on_cpu + found.sizes_fetched, dtype
+    graph = _graph(model)
+    given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
+    session = Detour(lowered(graph), CPU, [CPU] * len(names))
+    results = session([torch.tensor(feeds[name]) for name in given])
+    return {name: y.numpy() for name, y in zip(names, results, strict=True)}
+
+
+def _graph(model):
+    """The model's graph as the wrapper's are: inferred, and with constants as nodes."""
+    graph = ir.from_proto(model).graph
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for value in list(body.initializers.values()):
+            if not value.is_graph_input():
+                value.replace_all_uses_with(op.const(value.const_value.numpy()))
+                del body.initializers[value.name]
+        for node in body:
+            node.version = graph.opset_imports.get(node.domain, 1)
+    inference.infer_graph(graph)
+    return graph
+
+
+def _in_half(graph, dtype):
+    """Every node that ONNX allows in float16 works in `dtype`, between casts."""
+
+    def narrowed(op, node):
+        formal = schema(node.op_type, opset(node))
+        allowed = {
+            c.type_param_str for c in formal.type_constraints if _FP16 in c.allowed_type_strs
+        }
+        names = type_names(node.op_type, opset(node), len(node.inputs))
+        pairs = zip(names, node.inputs, strict=True)
+        chosen = {x: name for name, x in pairs if name in allowed and _is_single(x)}
+        if not chosen or any(x in chosen and n not in allowed for n, x in zip(names, node.inputs)):  # noqa: B905
+            return None
+        (copy,) = op.copy([node], {x: op.cast(x, dtype) for x in chosen})
+        names = type_names(node.op_type, opset(node), len(node.outputs), "outputs")
+        for name, y in zip(names, copy.outputs, strict=True):
+            y.dtype = dtype if name in chosen.values() else y.dtype
+        return [op.cast_like(new, old) for new, old in zip(copy.outputs, node.outputs, strict=True)]
+
+    op = Builder(graph)
+    for node in list(graph):
+        tensors = all(type(y.type) is ir.TensorType for y in node.outputs)
+        if tensors and schema(node.op_type, opset(node), node.domain) and not walk.subgraphs(node):
+            rewrite(op, node, narrowed)
+    return graph
+
+
+_FP16 = "tensor(float16)"
+
+
+def _is_single(x):
+    return x is not None and x.type == ir.TensorType(ir.DataType.FLOAT)

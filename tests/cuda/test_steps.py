@@ -1,0 +1,93 @@
+"""Whole training steps, by the CUDA builds of PyTorch and ONNX Runtime, on the stand-ins."""
+
+import contextlib
+
+import pytest
+import torch
+
+import ortgrad
+from benchmarks import workloads
+from ortgrad.runtime.session import Session
+from tests.cuda import standins
+from tests.cuda.checks import CUDA, assert_well_placed, disturbances, streams
+
+pytestmark = pytest.mark.standins
+PRECISIONS = ["float32", "autocast float16", "autocast bfloat16", "float16", "bfloat16"]
+
+
+@pytest.fixture(autouse=True)
+def _without_cudnn(monkeypatch):
+    """Eager needs more of cuDNN than the stand-in has. ONNX Runtime still calls it."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """The graph of each session that opens."""
+    seen, original = [], Session.__init__
+
+    def recording(self, graph, *rest):
+        seen.append(graph.model)
+        original(self, graph, *rest)
+
+    monkeypatch.setattr(Session, "__init__", recording)
+    return seen
+
+
+def prepared(model, batch, precision):
+    """The model and batch on the GPU, and the context to call it in."""
+    dtype = getattr(torch, precision.split()[-1])
+    mixed = precision.startswith("autocast")
+    stored = torch.float32 if mixed else dtype
+    batch = [x.to(CUDA, stored if x.is_floating_point() else None) for x in batch]
+    context = torch.autocast("cuda", dtype) if mixed else contextlib.nullcontext()
+    return model.to(CUDA, stored), batch, context
+
+
+def assert_quiet(model, batch, context, **settings):
+    """Once warm, a step only queues work, on the current stream."""
+    for _ in range(3):
+        model.zero_grad()
+        with standins.logged() as calls:
+            with context:
+                result = model(*batch, **settings)
+            getattr(result, "loss", result).backward()
+    assert not disturbances(calls)
+    assert streams(calls) == {(0, 0)}
+    assert any(call.stream == 1 for call in calls), "ONNX Runtime did none of the work"
+    for p in model.parameters():
+        assert (p.grad.device, p.grad.dtype, p.grad.shape) == (p.device, p.dtype, p.shape)
+    return result
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [*PRECISIONS[:3], *(pytest.param(p, marks=pytest.mark.slow) for p in PRECISIONS[3:])],
+)
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workload(name, precision, models):
+    model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
+    loss = assert_quiet(ortgrad.ORTModule(model, fallback="never"), batch, context)
+    assert len(models) >= 2
+    for graph in models:
+        assert assert_well_placed(graph).on_gpu
+    with context:
+        assert loss.dtype == model(*batch).dtype
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_distilbert_at_any_length(precision, models):
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    model, _, context = prepared(
+        DistilBertForSequenceClassification(DistilBertConfig()).train(), [], precision
+    )
+    wrapped = ortgrad.ORTModule(model, fallback="never")
+    for shape in [(4, 32), (5, 40), (3, 17), (6, 9)]:
+        tokens = torch.randint(1000, shape).to(CUDA)
+        labels = torch.zeros(shape[0], dtype=torch.int64).to(CUDA)
+        assert_quiet(wrapped, [tokens, torch.ones(shape).long().to(CUDA)], context, labels=labels)
+    assert len(wrapped.report().graphs) <= 3
+    placements = list(map(assert_well_placed, models))
+    assert any(found.sizes_on_cpu for found in placements)
