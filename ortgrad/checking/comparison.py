@@ -131,15 +131,15 @@ def _gap(actual: Any, expected: Any) -> tuple[float, float]:
     """
     a, b = (_wide(x) for x in (actual, expected))
     differs = (a != b) & ~(a.isnan() & b.isnan())
-    a, b = a[differs], b[differs]
-    return _largest(a - b) if (a - b).isfinite().all() else math.inf, _largest(b)
+    gaps = (a - b).where(differs, 0)
+    return _largest(gaps) if gaps.isfinite().all() else math.inf, _largest(b.where(differs, 0))
 
 
 def _wide(x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         return torch.tensor(x, dtype=torch.float64)
     x = x.full_tensor() if hasattr(x, "full_tensor") else x
-    return x.to(torch.promote_types(x.dtype, torch.float64))
+    return x.to(torch.promote_types(x.dtype, torch.float32 if _is_float(x) else torch.float64))
 
 
 def _largest(x: Tensor) -> float:

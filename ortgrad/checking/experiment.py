@@ -51,14 +51,14 @@ class Experiment:
             for saved in self._snapshot.tensors.values() if nudge else ():
                 if type(saved.memory) is Tensor:
                     saved.tensor.data = _nudged(saved.memory, nudge)
-            with eager_masks():
+            with eager_masks(), _masks_in_the_open():
                 return self._step(call, nudge)
         finally:
             self._snapshot.restore()
             torch.clear_autocast_cache()
 
     def run_eagerly(self, nudge: float = 0) -> Outcome:
-        with without_wrappers(), masks_in_the_open():
+        with without_wrappers():
             return self.run(_call, nudge)
 
     def _step(self, call: Caller, nudge: float) -> Outcome:
@@ -168,10 +168,11 @@ def _leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 @contextlib.contextmanager
-def masks_in_the_open() -> Iterator[None]:
+def _masks_in_the_open() -> Iterator[None]:
     """On CUDA, fused attention and cuDNN's recurrent layers keep their dropout to themselves."""
     with contextlib.ExitStack() as stack:
         if torch.cuda.is_initialized():
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield

@@ -19,7 +19,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.modes import SWITCHES, modes_by_node
 from ortgrad.checking.comparison import Comparison, coarsest
-from ortgrad.checking.experiment import Experiment, Outcome, masks_in_the_open
+from ortgrad.checking.experiment import Experiment, Outcome
 from ortgrad.checking.result import Culprit
 from ortgrad.checking.templates import templates_used
 from ortgrad.errors import FallbackWarning, UnsupportedError
@@ -56,7 +56,7 @@ class Search:
             finally:
                 self._examine = None  # A checkpoint runs the graph again in backward.
 
-        with warnings.catch_warnings(), masks_in_the_open():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
             return self._experiment.run(call)
 

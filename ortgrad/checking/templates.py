@@ -22,10 +22,12 @@ def templates_used(graph: Graph, wrt: Sequence[Value]) -> tuple[str, ...]:
     backward(Builder(copy), [(y, tensor(f"{y.name}.grad", y.dtype, y.shape)) for y in outputs], wrt)
     forward = walk.ancestors(copy.outputs)
     active = dependents(copy, wrt)
-    return describe(n for n in copy if n in forward and not active.isdisjoint(carriers(n)))
+    return describe_templates(
+        n for n in copy if n in forward and not active.isdisjoint(carriers(n))
+    )
 
 
-def describe(nodes: Iterable[Node]) -> tuple[str, ...]:
+def describe_templates(nodes: Iterable[Node]) -> tuple[str, ...]:
     used = {
         (operator_name(n), rule) for n in nodes if (rule := find_template(n)) not in (None, zero)
     }

@@ -13,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.attention import keep_fused_attention
 from ortgrad.capture.partition import partition
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
@@ -40,6 +41,9 @@ class Backend:
         observer = Observer(self.options, self._files)
         start, reason = internals.capture_so_far()
         compiler = functools.partial(Runner, policy=self.policy, observer=observer)
+        if self.policy.fallback != "never":
+            for choice in keep_fused_attention(module):
+                self.policy.note(choice)
         try:
             with observer.compiling("translating to ONNX"):
                 result = partition(module, internals.detect_fake_mode(examples), compiler)

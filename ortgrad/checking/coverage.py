@@ -1,0 +1,114 @@
+"""Which ONNX operators have a gradient, and which of a model's lack one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+import ortgrad.gradients  # noqa: F401
+from ortgrad.autodiff.registry import carriers, find_template, templates, zero
+from ortgrad.autodiff.sweep import dependents, may_be_float
+from ortgrad.errors import OrtgradError
+from ortgrad.export import models
+from ortgrad.export.differentiate import differentiate
+from ortgrad.graph import walk
+from ortgrad.graph.builder import schema
+from ortgrad.graph.functions import bodies
+from ortgrad.graph.values import DOMAIN, is_float, operator_name, opset, source
+
+KINDS = "template", "through its body", "zero", "needs none", "missing"
+TEMPLATE, BODY, ZERO, NEEDLESS, MISSING = KINDS
+
+
+class Entry(NamedTuple):
+    domain: str
+    operator: str
+    gradient: str
+    nodes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.domain}.{self.operator}".lstrip(".")
+
+
+def known_operators() -> list[Entry]:
+    """ONNX's own, and those of other domains that have a gradient."""
+    current = (s for s in onnx.defs.get_all_schemas() if not (s.domain or s.deprecated))
+    found = {("", formal.name): _by_schema(formal) for formal in current}
+    found |= dict.fromkeys(bodies(), BODY)
+    found |= {
+        (domain, name): ZERO if rule is zero else TEMPLATE for domain, name, _, rule in templates()
+    }
+    return [Entry(*key, how) for key, how in sorted(found.items()) if key[0] != DOMAIN]
+
+
+def model_operators(model: ir.Model) -> list[Entry]:
+    """A node needs a gradient if it lies between a float input or weight and a float output."""
+    graph = models.prepared(model.clone()).graph
+    active = dependents(graph, filter(is_float, (*graph.inputs, *weights(graph))))
+    needed = walk.ancestors(filter(may_be_float, graph.outputs))
+    counts = Counter[tuple[str, str, str]]()
+    for node in graph:
+        on_the_way = node in needed and not active.isdisjoint(carriers(node))
+        inner = (n for body in walk.subgraphs(node) for n in body.all_nodes())
+        for each in (node, *inner):
+            if not _is_added(each):
+                how = _by_node(each) if on_the_way else NEEDLESS
+                counts[each.domain, each.op_type, how] += 1
+    return [Entry(*key, count) for key, count in sorted(counts.items())]
+
+
+def refusal(model: ir.Model) -> str | None:
+    """Why the model cannot be differentiated all the same, such as for an attribute."""
+    graph = model.graph
+    fed = [x for x in graph.inputs if is_float(x) and not x.is_initializer()]
+    try:
+        differentiate(model, wrt=[str(x.name) for x in (*fed, *weights(graph))] or None)
+    except OrtgradError as error:
+        return str(error)
+    return None
+
+
+def weights(graph: ir.Graph) -> list[ir.Value]:
+    """The initializers that could be trained: floats, but no single number and no setting."""
+    return [
+        value
+        for value in graph.initializers.values()
+        if is_float(value)
+        and value.const_value is not None
+        and value.const_value.size > 1
+        and value.uses()
+        and all(value in carriers(use.node) for use in value.uses())
+    ]
+
+
+def _is_added(node: ir.Node) -> bool:
+    """Whether preparation made it, other than in the place of one of its kind."""
+    replaces = node.meta.get("source") is not None
+    same = replaces and source(node).operator == operator_name(node)
+    return str(node.name).startswith(walk.PREFIX) and not same
+
+
+def _by_node(node: ir.Node) -> str:
+    if not (any(map(may_be_float, carriers(node))) and any(map(may_be_float, node.outputs))):
+        return NEEDLESS
+    if template := find_template(node):
+        return ZERO if template is zero else TEMPLATE
+    formal = schema(node.op_type, opset(node), node.domain)
+    has_body = (node.domain, node.op_type) in bodies() or (formal and _has_body(formal))
+    return BODY if has_body else MISSING
+
+
+def _by_schema(formal: Any) -> str:
+    allowed = {entry.type_param_str: entry.allowed_type_strs for entry in formal.type_constraints}
+    for side in (formal.inputs, formal.outputs):
+        if not any("float" in t for p in side for t in allowed.get(p.type_str, [p.type_str])):
+            return NEEDLESS
+    return BODY if _has_body(formal) else MISSING
+
+
+def _has_body(formal: Any) -> bool:
+    return formal.has_function or formal.has_context_dependent_function

@@ -1,0 +1,137 @@
+"""The commands that look, and write nothing. Each exits with 1 if it finds a fault."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import textwrap
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ortgrad.display import Table, plural
+from ortgrad.errors import OrtgradError
+
+Json = Annotated[bool, Option("--json", help="Print JSON instead.")]
+
+
+def doctor(as_json: Json = False) -> None:
+    """Show versions and providers, look for clashing installs, and train for one step."""
+    from ortgrad.checking.installation import examine
+
+    found = examine()
+    rows = [*found["versions"].items(), ("providers", ", ".join(found["providers"]) or "none")]
+    for device, step in found["steps"].items():
+        told = "loss {loss_before:.3f} to {loss_after:.3f}, within {error:.0e} of eager"
+        rows.append((f"step on {device}", told.format(**step) if step else "failed"))
+    verdict = [f"Problem: {problem}" for problem in found["problems"]] or ["All is well."]
+    text = "\n\n".join([Table(rows[0], rows[1:]).text(), *found["notes"], *verdict])
+    _finish(not found["problems"], found, text, as_json)
+
+
+def ops(
+    model: Annotated[
+        Path | None, Argument(metavar="[MODEL.onnx]", help="A model to look into.", readable=False)
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the ONNX operators that have a gradient, or what a model has and lacks."""
+    from ortgrad.checking import coverage
+    from ortgrad.export.onnx_files import read_model
+
+    if model is None:
+        entries = coverage.known_operators()
+        listed = [
+            {"domain": e.domain, "operator": e.operator, "gradient": e.gradient} for e in entries
+        ]
+        paragraphs = []
+        for how in coverage.KINDS:
+            names = [entry.name for entry in entries if entry.gradient == how]
+            paragraphs.append(f"Gradient: {how} ({len(names)})\n{_indented(', '.join(names))}")
+        _finish(True, {"operators": listed}, "\n\n".join(paragraphs), as_json)
+        return
+    loaded = read_model(model)
+    entries = coverage.model_operators(loaded)
+    missing = [entry.name for entry in entries if entry.gradient == coverage.MISSING]
+    refusal = None if missing else coverage.refusal(loaded)
+    verdict = f"Refused: {refusal}" if refusal else "Every operator that needs a gradient has one."
+    if missing:
+        verdict = f"{plural(len(missing), 'operator')} with no gradient: {', '.join(missing)}. "
+        verdict += "Add a template with @ortgrad.register_gradient."
+    cells = [(entry.name, str(entry.nodes), entry.gradient) for entry in entries]
+    text = f"{Table(['operator', 'nodes>', 'gradient'], cells).text()}\n\n{verdict}"
+    found = {"operators": [e._asdict() for e in entries], "missing": missing, "refusal": refusal}
+    _finish(not (missing or refusal), found, text, as_json)
+
+
+def check(
+    model: Annotated[
+        Path, Argument(metavar="MODEL.onnx", help="The model to check.", readable=False)
+    ],
+    wrt: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="An input or initializer. Repeat it for several. By default, every float one.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        Path | None,
+        Option(metavar="FILE.npz", help="Inputs by name. The rest are made up.", readable=False),
+    ] = None,
+    size: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="A named dimension of made-up inputs. By default 2."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare a model's gradients with finite differences, and name the operator at fault."""
+    from ortgrad.checking.models import check_model
+    from ortgrad.export.onnx_files import read_model
+
+    sizes = dict(map(_size, size or ()))
+    result = check_model(read_model(model), _arrays(inputs) if inputs else {}, sizes, wrt or ())
+    found = dataclasses.asdict(result)
+    for entry, row in zip(found["rows"], result.rows, strict=True):
+        entry["ok"] = row.ok
+    for entry in filter(None, (*found["rows"], found["culprit"])):
+        entry["error"] = entry["error"] if math.isfinite(entry["error"]) else None
+    _finish(bool(result), found, str(result), as_json)
+
+
+def _finish(ok: bool, found: dict[str, Any], text: str, as_json: bool) -> None:
+    typer.echo(json.dumps({"ok": ok, **found}, indent=2, allow_nan=False) if as_json else text)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not (name and number.isdecimal() and int(number)):
+        raise OrtgradError(
+            f"--size takes a name and a positive number, as in batch=4, not {text!r}."
+        )
+    return name, int(number)
+
+
+def _arrays(path: Path) -> dict[str, Any]:
+    import numpy as np
+
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except OSError as error:
+        raise OrtgradError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        arrays = {}
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise OrtgradError(f"{path} must hold arrays of numbers, as numpy.savez writes them.")
+    return arrays
