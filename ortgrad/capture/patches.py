@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.recurrent_types import result_types
 
 aten = torch.ops.aten
 _RECURRENT = [packet.input for packet in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
@@ -50,9 +51,10 @@ class _Patches:
         self._wrap(internals.fake_kernels, aten.masked_select.default, _masked_select)
         for func in _RECURRENT:
             self._undo.callback(internals.forget_dispatch, func)
-            self._wrap(internals.decomposition_table, func, _recurrent)
+            shapes = functools.partial(_recurrent, func)
+            self._wrap(internals.decomposition_table, func, shapes)
             for key in func.py_kernels:
-                self._wrap(func.py_kernels, key, _recurrent)
+                self._wrap(func.py_kernels, key, shapes)
             internals.forget_dispatch(func)
 
     def _wrap(self, table: dict[Any, Any], key: Any, wrapper: Callable[..., Any]) -> None:
@@ -68,13 +70,21 @@ def _masked_select(stock: Callable[..., Any], mode: Any, func: Any, x: Tensor, m
     return stock(mode, func, x.expand(torch.broadcast_shapes(x.shape, mask.shape)), mask)
 
 
-def _recurrent(stock: Callable[..., Any], x: Tensor, hx: Any, weights: Any, *flags: Any) -> Any:
+def _recurrent(
+    func: Any, stock: Callable[..., Any], x: Tensor, hx: Any, weights: Any, *flags: Any
+) -> Any:
     """A recurrent layer's shapes. PyTorch unrolls the layer for them, which fixes its length."""
-    if not isinstance(x, internals.FakeTensor) or torch.is_autocast_enabled(x.device.type):
+    if not isinstance(x, internals.FakeTensor):
         return stock(x, hx, weights, *flags)
     *_, bidirectional, batch_first = flags
     states = hx if isinstance(hx, list | tuple) else [hx]
     link = torch.stack([t.sum() for t in (x, *states, *weights)]).sum()  # For `requires_grad`.
     steps = x.transpose(0, 1) if batch_first else x
     y = x.new_empty(*steps.shape[:2], states[0].shape[2] * (1 + bidirectional)) + link
-    return y.transpose(0, 1) if batch_first else y, *(s.new_empty(s.shape) + link for s in states)
+    results = (
+        y.transpose(0, 1) if batch_first else y,
+        *(s.new_empty(s.shape) + link for s in states),
+    )
+    if not torch.is_autocast_enabled(x.device.type):
+        return results
+    return tuple(map(Tensor.to, results, result_types(func, x, hx, weights, *flags)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -50,18 +51,20 @@ for _func in overloads([
     translation(_func)(functools.partial(_drawn, _func))
 
 
-def _standard(op: Translator, func: OpOverload, generator: Any) -> Value:
+def _standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
     """The result's shape in draws of `rand` or `randn`."""
     if generator is not None:
         raise UnsupportedError("it draws from a generator of its own")
-    settings = {"dtype": op.result.dtype, "device": op.result.device}
-    return op.draw(Call.of(func, list(op.result.shape), **settings), op.result)
+    layout = dataclasses.replace(op.result, dtype=dtype or op.result.dtype)
+    settings = {"dtype": layout.dtype, "device": layout.device}
+    return op.draw(Call.of(func, list(layout.shape), **settings), layout)
 
 
 @translation(aten.bernoulli.default)
 def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
     p = require(op, p, op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1)))
-    hits = op.Less(_standard(op, aten.rand.default, generator), p)
+    wide = torch.promote_types(op.result.dtype, torch.float32)  # Half has too few values below p.
+    hits = op.Less(*op.promote(_standard(op, aten.rand.default, generator, wide), p))
     return replacing(op, op.cast_like(hits, p), p)
 
 
