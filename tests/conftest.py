@@ -50,3 +50,11 @@ def pytest_runtest_setup(item):
     for marker, reason in _NEEDS.items():
         if item.get_closest_marker(marker) and not _has(marker):
             pytest.skip(reason)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--through-cuda"):
+        from tests.cuda.detour import TALLY
+
+        for outcome, count in TALLY.items():
+            terminalreporter.write_line(f"{count} graphs {outcome}")

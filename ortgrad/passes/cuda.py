@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from onnx_ir import DataType, Node
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
@@ -15,6 +15,7 @@ from ortgrad.graph.values import (
     constant,
     content,
     inputs,
+    integers,
     is_float,
     made_by,
     rank,
@@ -44,6 +45,25 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
     return op.cast_like(result, y)
 
 
+def _reduction(op: Builder, node: Node) -> Any:
+    """The kernels refuse to drop an axis of length 0."""
+    if (exact := _integers_as_doubles(op, node)) is not None:
+        return exact
+    x, y, axes = inputs(node)[0], node.outputs[0], integers(node, "axes", 1)
+    if x.shape is None or content(x) or isinstance(axes, Value):
+        return None
+    axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
+    lengths = [x.shape[axis] for axis in axes]
+    if 0 in lengths and node.op_type == "ReduceSum":
+        reduced = {axis % rank(x) for axis in axes}
+        sizes = [1 if axis in reduced else size for axis, size in enumerate(op.sizes(x))]
+        zeros = op.full(sizes, 0, x.dtype)
+        return zeros if attribute(node, "keepdims", 1) else op.Squeeze(zeros, axes)
+    if attribute(node, "keepdims", 1) or all(isinstance(n, int) and n for n in lengths):
+        return None
+    return op.like(op.Squeeze(op.emit(node.op_type, x, axes), axes), y)
+
+
 def _matmul(op: Builder, node: Node) -> Any:
     """cuBLAS reads a transposed operand where it lies."""
     operands, flags = inputs(node), {}
@@ -70,10 +90,8 @@ def _few_integers(op: Builder, node: Node) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        ["ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ScatterElements"],
-        _integers_as_doubles,
-    ),
+    **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
+    "ScatterElements": _integers_as_doubles,
     "ConstantOfShape": _few_integers,
     "Range": _few_integers,
     "MatMul": _matmul,

@@ -38,9 +38,15 @@ def widen(graph: Graph, kept: Container[str] = EXACT) -> None:
                 rewrite(op, node, in_float32)
 
 
+def cast(op: Builder, x: Value, dtype: DataType) -> Value:
+    """A number stays a constant, which a kernel can read on the host without a wait."""
+    data = constant(x)
+    return op.const(data, dtype) if data is not None and data.size == 1 else op.cast(x, dtype)
+
+
 def in_float32(op: Builder, node: Node) -> list[Value]:
     """A copy of the node, whatever its domain, between casts."""
-    mapping = {x: op.cast(x, DataType.FLOAT) for x in inputs(node) if is_half(x)}
+    mapping = {x: cast(op, x, DataType.FLOAT) for x in inputs(node) if is_half(x)}
     (wide,) = op.copy([node], mapping)
     results = []
     for new, old in zip(wide.outputs, node.outputs, strict=True):
@@ -53,8 +59,8 @@ def in_float32(op: Builder, node: Node) -> list[Value]:
 def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
     """Drop the casts that undo each other, and those around a node of one of these types."""
 
-    def rule(op: Builder, cast: Node) -> Any:
-        x, to = inputs(cast)[0], DataType(attribute(cast, "to"))
+    def rule(op: Builder, last: Node) -> Any:
+        x, to = inputs(last)[0], DataType(attribute(last, "to"))
         if to not in HALF or x.dtype != DataType.FLOAT:
             return None
         if given := _as_half(op, x, to):
@@ -75,8 +81,8 @@ def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
 
 def _as_half(op: Builder, x: Value, to: DataType) -> Value | None:
     """The same numbers in the type `to`, if they are at hand."""
-    if cast := made_by(x, "Cast"):
-        return inputs(cast)[0] if inputs(cast)[0].dtype == to else None
+    if widening := made_by(x, "Cast"):
+        return given if (given := inputs(widening)[0]).dtype == to else None
     data = constant(x)
     if data is None or data.size != 1:
         return None

@@ -18,6 +18,7 @@ from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.operators import elementary, special
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import (
+    INT64_MAX,
     IR_VERSION,
     OPSET,
     attribute,
@@ -28,6 +29,7 @@ from ortgrad.graph.values import (
     source,
 )
 from ortgrad.graph.windows import entries, shaped
+from ortgrad.passes import half
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -59,11 +61,13 @@ COMPOSED: dict[str, Rule] = {
     "Asinh": _unary(elementary.asinh),
     "Atan": _unary(elementary.atan),
     "Atanh": _unary(elementary.atanh),
+    "ConvTranspose": lambda op, n: _conv_transpose(op, n),
     "Cosh": _unary(elementary.cosh),
     "Erf": _unary(special.erf),
     "Gelu": lambda op, n: _gelu(op, n),
     "Gemm": lambda op, n: _gemm(op, n),
     "HardSwish": _unary(lambda op, x: op.Div(op.Mul(x, op.Clip(op.Add(x, 3), 0, 6)), 6)),
+    "Mean": lambda op, n: op.Div(op.Sum(*n.inputs), len(n.inputs)),
     "Pad": lambda op, n: _pad(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
     "Sinh": _unary(elementary.sinh),
@@ -155,7 +159,8 @@ def _widenings(types: dict[str, DataType]) -> Iterator[dict[str, DataType]]:
 
 def _between_casts(op: Builder, node: Node, types: dict[str, DataType]) -> Any:
     names = type_names(node.op_type, opset(node), len(node.inputs))
-    operands = [x and op.cast(x, types[name]) for name, x in zip(names, inputs(node), strict=True)]
+    given = zip(names, inputs(node), strict=True)
+    operands = [x and half.cast(op, x, types[name]) for name, x in given]
     settings = attributes(node)
     if node.op_type == "ConstantOfShape":
         settings["value"] = settings["value"].numpy().astype(types["T2"].numpy())
@@ -179,6 +184,17 @@ def _gemm(op: Builder, node: Node) -> Any:
     a, b = (op.Transpose(x) if settings.get(f"trans{n}") else x for n, x in (("A", a), ("B", b)))
     y = op.Mul(op.MatMul(a, b), settings.get("alpha", 1))
     return y if bias is None else op.Add(y, op.Mul(bias, settings.get("beta", 1)))
+
+
+def _conv_transpose(op: Builder, node: Node) -> Any:
+    """With uneven pads, as the whole result and a crop."""
+    settings = attributes(node)
+    pads = settings.pop("pads", [])
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if before == after or "output_shape" in settings:
+        return None
+    whole = op.ConvTranspose(*node.inputs, **settings)
+    return op.Slice(whole, before, [-n or INT64_MAX for n in after], list(range(-len(after), 0)))
 
 
 def _pad(op: Builder, node: Node) -> Any:

@@ -14,8 +14,10 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import attribute, constant, content, inputs, made_by
+from ortgrad.passes.simplify import RANDOM
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
+_MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
 _KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -47,7 +49,7 @@ def _within(indices: np.ndarray, size: int) -> bool:
 
 def place(graph: Graph) -> None:
     """The last pass: any other would take the nodes that it adds for idle ones."""
-    _hoist_sizes(graph)
+    _hoist_sizes(graph, {x for x in graph.inputs if content(x) is not None})
     _anchor_sizes(graph)
     on_host: set[Value] = set()
     for body in walk.all_graphs(graph):
@@ -58,26 +60,32 @@ def place(graph: Graph) -> None:
         if content(y) is None and (y in on_host or made_by(y, "Constant")):
             graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
     walk.prune(graph)
-    for x in graph.inputs:
-        if not x.uses() and content(x) is None:
-            op.Identity(x)
+    for body in walk.all_graphs(graph):
+        for x in body.inputs:
+            if not x.uses() and not x.is_graph_output() and content(x) is None:
+                Builder(body).Identity(x)
 
 
-def _hoist_sizes(graph: Graph) -> None:
+def _hoist_sizes(graph: Graph, sizes: set[Value]) -> None:
     """A subgraph forgets that an outer value is on the host, so its sizes are computed outside."""
     for outer in graph:
+        if _is_about_sizes(outer, sizes):
+            sizes.update(outer.outputs)
         for body in walk.subgraphs(outer):
-            _hoist_sizes(body)
+            _hoist_sizes(body, sizes)
             for node in body:
                 invariant = all(x.graph is not body for x in walk.operands(node))
-                if invariant and all(map(_is_inner_size, node.outputs)):
+                if invariant and all(y in sizes and not y.is_graph_output() for y in node.outputs):
                     body.remove(node)
                     graph.insert_before(outer, node)
 
 
-def _is_inner_size(value: Value) -> bool:
-    known = content(value) is not None or made_by(value, "Constant") is not None
-    return known and value.dtype == DataType.INT64 and not value.is_graph_output()
+def _is_about_sizes(node: Node, sizes: set[Value]) -> bool:
+    """A large tensor is made from sizes too, but only by operators that run on the device."""
+    if node.op_type in ("Shape", "Size"):
+        return True
+    derived = sizes.issuperset(node.inputs) and not walk.subgraphs(node)
+    return derived and node.op_type not in _MAKE_TENSORS
 
 
 def _anchor_sizes(graph: Graph) -> None:

@@ -106,7 +106,11 @@ def _load_on_cuda(
             ort().set_default_logger_severity(_ERRORS)
             stack.callback(ort().set_default_logger_severity, _WARNINGS)
         chosen = [(PROVIDERS["cuda"], dict(settings))]
-        return ort().InferenceSession(model, options, chosen, enable_fallback=False)
+        session = ort().InferenceSession(model, options, chosen, enable_fallback=False)
+    session.disable_fallback()  # Older builds ignore that keyword.
+    if PROVIDERS["cuda"] not in session.get_providers():
+        raise RuntimeError("it chose the CPU instead")
+    return session
 
 
 @functools.cache
@@ -118,10 +122,9 @@ def _start_cuda(device: torch.device) -> None:
             if retry and hasattr(ort(), "preload_dlls"):  # It finds NVIDIA's own wheels.
                 ort().preload_dlls()
             session = _load_on_cuda(model, device, session_options(), {})
-            if PROVIDERS["cuda"] in session.get_providers():
-                with torch.cuda.device(device):
-                    session.run(None, {"x": np.zeros(2, np.float32)})
-                return
+            with torch.cuda.device(device):
+                session.run(None, {"x": np.zeros(2, np.float32)})
+            return
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             detail = f" ({error})"
     built_for = getattr(ort(), "cuda_version", None) or "?"

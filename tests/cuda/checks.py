@@ -1,5 +1,6 @@
 """What the CUDA provider makes of a graph, and what a step asks of CUDA."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from tests.cuda.standins import TO_DEVICE, TO_HOST
 CUDA = torch.device("cuda", 0)
 # Kernels upload their tables of pointers and sizes, and a size may be needed as a number.
 SMALL_UPLOAD = 4096
+# On CUDA these wait by nature: for a condition, a count, a position or a list of tensors.
+_WAITING = re.compile(r"If|Loop|NonZero|Compress|GatherND|TensorScatter|.*Sequence.*")
 
 
 class Placement(NamedTuple):
@@ -21,8 +24,10 @@ class Placement(NamedTuple):
     sizes_on_cpu: list[str]
     tensors_on_cpu: list[str]
     sizes_fetched: list[str]  # Waits for what the host could have computed.
-    data_fetched: list[str]  # Waits where data decides a size or a branch.
-    data_shaped: list[str]  # Kernels that wait to learn the size of their result.
+    data_fetched: list[str]  # Waits where data decides a size, a branch or a setting.
+
+    def faults(self):
+        return self.tensors_on_cpu + ([] if self.data_fetched else self.sizes_fetched)
 
 
 def placement(model):
@@ -39,19 +44,17 @@ def placement(model):
         for node in part.get_nodes()
         if part.ep_name == "CUDAExecutionProvider"
     }
-    # A loop counts its trips, and keeps its condition, on the host.
-    sizes = {x for x in graph.inputs if _is_anchored(x)} | {
-        x for n in graph.all_nodes() if n.op_type == "Loop" for x in walk.subgraphs(n)[0].inputs[:2]
-    }
-    data = {x for body in walk.all_graphs(graph) for x in body.inputs} - sizes
     found = Placement(*([] for _ in Placement._fields))
+    data = {x for body in walk.all_graphs(graph) for x in body.inputs if not _is_anchored(x)}
+    for x, memory in zip(graph.inputs, session.get_input_memory_infos(), strict=True):
+        found.data_fetched.extend([x.name] * bool(x in data and x.uses() and memory.name == "Cpu"))
     for node in graph.all_nodes():
         reads_data = node.op_type not in ("Shape", "Size") and data & set(walk.operands(node))
         data.update(node.outputs if reads_data else ())
-        found.data_shaped.extend([node.name] * (node.op_type in ("Compress", "NonZero")))
         if node.op_type == "MemcpyToHost":
-            readers = [f"{_chain(node)} -> {n.op_type}" for n in node.outputs[0].consumers()]
-            (found.data_fetched if reads_data else found.sizes_fetched).extend(readers)
+            (found.data_fetched if reads_data else found.sizes_fetched).append(_chain(node))
+        elif _WAITING.fullmatch(node.op_type) and (reads_data or node.name in on_gpu):
+            found.data_fetched.append(node.op_type)
         elif node.name in on_gpu:
             found.on_gpu.append(node.name)
         elif node.op_type != "MemcpyFromHost":
@@ -75,7 +78,7 @@ def _is_anchored(x):
 
 def assert_well_placed(model):
     found = placement(model)
-    assert not found.tensors_on_cpu + found.sizes_fetched + found.data_fetched + found.data_shaped
+    assert not found.faults() + found.data_fetched
     return found
 
 

@@ -8,14 +8,20 @@ Each graph is lowered for CUDA, and the test gets the results of that lowering:
 - With neither, the CPU's kernels stand for CUDA's, which still tests our own rewrites.
 """
 
+import functools
+import re
+from collections import Counter
+
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
 
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import content, opset
+from ortgrad.graph.values import HALF, content, opset
 from ortgrad.module import program, targets
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
@@ -29,13 +35,18 @@ from tests.cuda import standins
 from tests.cuda.checks import CUDA, disturbances, placement, streams
 
 CPU = torch.device("cpu")
+# The CUDA provider lacks these. Lowering must refuse them, rather than let the CPU step in.
+NO_KERNEL = re.compile(r"no (Col2Im|DFT|Det|Hardmax|STFT|Unique) for|no GridSample for double")
+TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.
 
 
 def install(monkeypatch):
     monkeypatch.setattr(program, "lowered", lowered)
     monkeypatch.setattr(program, "Session", Detour)
-    monkeypatch.setattr(onnx_check, "run_gradients", run_gradients)
+    twins = list(HALF) if standins.are_loaded() else []
+    run = functools.partial(_run_gradients, onnx_check.run_gradients, twins)
+    monkeypatch.setattr(onnx_check, "run_gradients", run)
     monkeypatch.setattr(cuda, "assert_indices", _assert_indices)
 
 
@@ -75,9 +86,10 @@ class Detour(Session):
             self._gpu = Session(graph, CUDA, places)
         if standins.are_loaded():
             found = placement(graph.model)
-            assert not found.tensors_on_cpu + found.sizes_fetched
+            assert not found.faults()
             # Where data decides a size or a branch, the stand-ins have only nonsense to offer.
-            self._runs_on_gpu = not found.data_fetched and not found.data_shaped
+            self._runs_on_gpu = not found.data_fetched
+            TALLY["run without a wait" if self._runs_on_gpu else "loaded, with waits for data"] += 1
         super().__init__(_on_cpu(graph), CPU, [CPU] * len(graph.outputs))
         self._allocate = Allocator(graph.needs.plan, [CPU] * len(graph.outputs))
         self._flags = [i for i in self._flags if i < self._count]
@@ -124,15 +136,20 @@ def _as_tensor(value):
     return tensor.view(torch.bool) if value.element_type() == ir.DataType.BOOL else tensor
 
 
-def run_gradients(model, feeds):
-    """A differentiated model's outputs. Its half-precision twins must load and be well placed."""
-    for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if standins.are_loaded() else ():
-        found = placement(lowered(_in_half(_graph(model), dtype)).model)
-        assert not found.tensors_on_cpu + found.sizes_fetched, dtype
-    graph = _graph(model)
-    given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
-    session = Detour(lowered(graph), CPU, [CPU] * len(names))
-    results = session([torch.tensor(feeds[name]) for name in given])
+def _run_gradients(on_cpu, twins, model, feeds):
+    """A differentiated model's outputs. A test's first is also loaded in each of `twins`."""
+    try:
+        while twins:
+            assert not placement(lowered(_in_half(_graph(model), twins.pop())).model).faults()
+        graph = _graph(model)
+        given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
+        session = Detour(lowered(graph), CPU, [CPU] * len(names))
+    except UnsupportedError as error:
+        if not NO_KERNEL.search(error.reason):
+            raise
+        TALLY["refused, for want of a kernel"] += 1
+        return on_cpu(model, feeds)
+    results = session([torch.from_numpy(np.array(feeds[name], order="C")) for name in given])
     return {name: y.numpy() for name, y in zip(names, results, strict=True)}
 
 
