@@ -1,4 +1,4 @@
-"""Lowered graphs on disk, in the folder that `ORTMODULE_CACHE_DIR` names.
+"""Lowered graphs on disk, in the user's cache folder or the one that `ORTMODULE_CACHE_DIR` names.
 
 Nothing here is the user's data: an entry that is stale, damaged or unwritable costs a rebuild.
 """
@@ -9,12 +9,14 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import io
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import platformdirs
 import torch
 
 from ortgrad.autodiff.registry import templates
@@ -26,17 +28,18 @@ from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import Lowered
 
 LIMIT_BYTES = 2**28
+LIMIT_ENTRIES = 1024  # Each new entry lists them all.
 _SUFFIX = ".ortgrad"
 _LIBRARIES = ("onnx", "onnx-ir", "onnx-shape-inference", "numpy")
 
 
 class Shelf:
-    """The entries of one captured graph. Each is a checksum, a line of JSON, and an ONNX model."""
+    """The entries of one captured graph. Each is a checksum, a line of JSON, and ONNX models."""
 
     def __init__(self, folder: Path, identity: str) -> None:
         self._folder, self._identity = folder, identity
 
-    def load(self, key: Any) -> tuple[Lowered | None, Any] | None:
+    def load(self, key: Any) -> tuple[list[Lowered], Any] | None:
         path = self._path(key)
         try:
             checksum, _, rest = path.read_bytes().partition(b"\n")
@@ -46,37 +49,45 @@ class Shelf:
             return None
         with contextlib.suppress(OSError):
             path.touch()  # Eviction goes by last use.
-        header, _, model = rest.partition(b"\n")
-        wiring, fields = json.loads(header)
-        if fields is None:
-            return None, wiring
-        fields["sources"] = {name: Source(*entry) for name, entry in fields["sources"].items()}
-        return Lowered(model, **fields), wiring
+        models = io.BytesIO(rest)
+        wiring, described = json.loads(models.readline())
+        for fields in described:
+            fields["sources"] = {name: Source(*entry) for name, entry in fields["sources"].items()}
+            fields["model"] = models.read(fields["model"])
+        return [Lowered(**fields) for fields in described], wiring
 
-    def store(self, key: Any, graph: Lowered | None, wiring: Any) -> None:
-        fields = graph and {name: x for name, x in graph._asdict().items() if name != "model"}
-        rest = json.dumps([wiring, fields]).encode() + b"\n" + (graph.model if graph else b"")
-        path = self._path(key)
+    def store(self, key: Any, graphs: list[Lowered], wiring: Any) -> None:
+        described = [graph._asdict() | {"model": len(graph.model)} for graph in graphs]
+        header = json.dumps([wiring, described]).encode() + b"\n"
+        path, rest = self._path(key), header + b"".join(graph.model for graph in graphs)
         with contextlib.suppress(OSError):  # The folder is read-only, or another rank was quicker.
             write_whole(path, _digest(path.name, rest).encode() + b"\n" + rest)
-            entries = [(entry.stat(), entry) for entry in self._folder.glob(f"*{_SUFFIX}")]
-            total = 0
-            for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
-                total += status.st_size
-                if total > LIMIT_BYTES:
-                    entry.unlink()
+            _evict(self._folder)
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{_digest(self._identity, key)}{_SUFFIX}"
 
 
-def shelf(graph: ir.Graph, device: torch.device) -> Shelf | None:
-    folder = os.environ.get("ORTMODULE_CACHE_DIR")
+def _evict(folder: Path) -> None:
+    """Remove the entries that were used longest ago."""
+    with os.scandir(folder) as listing:
+        entries = [(entry.stat(), entry.path) for entry in listing if entry.name.endswith(_SUFFIX)]
+    total = 0
+    for count, (status, path) in enumerate(sorted(entries, key=lambda pair: -pair[0].st_mtime)):
+        total += status.st_size
+        if total > LIMIT_BYTES or count >= LIMIT_ENTRIES:
+            Path(path).unlink(missing_ok=True)
+
+
+def shelf(graph: ir.Graph, device: torch.device, *options: Any) -> Shelf | None:
+    folder = os.environ.get("ORTMODULE_CACHE_DIR", platformdirs.user_cache_dir("ortgrad"))
     rules = [(*key, rule.__module__, getattr(rule, "__name__", "")) for *key, rule in templates()]
     # A template from outside may depend on anything, so no key can stand for it.
     if not folder or not all(str(rule[3]).startswith("ortgrad.") for rule in rules):
         return None
-    return Shelf(Path(folder), _digest(_environment(), device.type, rules, _outline(graph, {})))
+    return Shelf(
+        Path(folder), _digest(_environment(), device.type, options, rules, _outline(graph, {}))
+    )
 
 
 def _digest(*parts: Any) -> str:
@@ -87,8 +98,8 @@ def _digest(*parts: Any) -> str:
 def _environment() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    runtime = ort().__version__, ort().get_available_providers(), block_size()
-    return _digest(versions, runtime, *(path.read_bytes() for path in files))
+    runtime = ort().__version__, ort().get_build_info(), ort().get_available_providers()
+    return _digest(versions, runtime, block_size(), *(path.read_bytes() for path in files))
 
 
 def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
@@ -111,6 +122,7 @@ def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
     outline: list[Any] = [list(map(describe, graph.inputs))]
     for node in graph:
         settings = [(name, setting(attribute)) for name, attribute in node.attributes.items()]
+        source = node.meta.get("source")  # Errors and profiles name the user's lines.
         wires = list(map(number, node.inputs)), list(map(describe, node.outputs))
-        outline.append((node.domain, node.op_type, node.version, settings, wires))
+        outline.append((node.domain, node.op_type, node.version, settings, wires, source))
     return [*outline, list(map(number, graph.outputs))]

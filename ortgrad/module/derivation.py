@@ -30,7 +30,7 @@ class Derivation:
     returns the inner values that backward reads.
     """
 
-    def __init__(self, graph: ir.Graph, requires_grad: Mask) -> None:
+    def __init__(self, graph: ir.Graph, requires_grad: Mask, *, recompute: bool) -> None:
         self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
         simplify(joint)
         self._count = len(joint.inputs)
@@ -39,8 +39,8 @@ class Derivation:
         self._differentiable = tuple(map(bool, self._reach))
         self._full = graph, gradients = self._sweep(self._differentiable)
         self._pool = [*graph.inputs[: self._count], *graph.outputs[: len(self._reach)]]
-        self._saved = choose_saved(graph, self._pool[self._count :], list(gradients.values()))
-        outputs = set(self._pool)
+        outputs = self._pool[self._count :]
+        self._saved = choose_saved(graph, outputs, list(gradients.values()), recompute=recompute)
         self._inner = [value for value in self._saved if value not in outputs]
 
     def forward(self) -> Wired:
@@ -73,12 +73,11 @@ class Derivation:
             {i: used[value.name] for i, value in enumerate(values) if value.name in used}
             for values in (self._inner, self._pool)
         )
-        owners = {d: position for position, d in gradients.items()}
         wiring = {
             "inner": list(inner),
             "feeds": list(feeds),
             "gradients": [(position, where[d]) for position, d in gradients.items()],
-            "owners": [owners[d] for d in computed],
+            "cotangents": len(cotangents),
         }
         result = walk.extract(graph, [*inner.values(), *feeds.values(), *cotangents], outputs)
         result.name = "backward"

@@ -65,10 +65,11 @@ class ORTFunction(torch.autograd.Function):
             results = guess.session((*inputs, guess.cotangent))
             outputs, ready = results[:count], (guess, results[count:])
         else:
-            outputs, held = plan.forward.run_and_hold(feeds, count)
+            outputs, held = _run_and_hold(plan, feeds)
             if not plan.measured:
                 plan.measured = True
-                plan.program.observer.kept([(*inputs, *outputs)[i] for i in plan.saved], held)
+                kept = [(*inputs, *outputs)[i] for i in plan.saved]
+                plan.program.observer.kept(*((kept, held) if plan.small else (kept + held, ())))
         pool = (*inputs, *outputs)
         ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
         ctx.state, ctx.ready = (plan, held, spares), ready
@@ -85,7 +86,7 @@ class ORTFunction(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Specify retain_graph=True "
                 "in the earlier backward pass."
             )
-        plan, held, spares = state
+        plan, _, spares = state
         present = tuple(map(operator.is_not, cotangents, _NONES))
         seeds: list[Any] = list(itertools.compress(cotangents, present))
         found: Iterable[tuple[int, Tensor]]
@@ -102,7 +103,7 @@ class ORTFunction(torch.autograd.Function):
             plan.lookahead.guess, ctx.ready = ready[0], None
             found = zip(ready[0].positions, ready[1], strict=True)
         else:
-            found = _gradients(plan, saved, held, spares, present, seeds)
+            found = _gradients(ctx, saved, present, seeds)
         gradients: list[Tensor | None] = [None] * (2 + plan.input_count)
         for position, gradient in found:
             gradients[2 + position] = gradient
@@ -115,25 +116,32 @@ _apply = internals.direct_apply(ORTFunction)
 internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
 
 
+def _run_and_hold(plan: Plan, feeds: Iterable[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    """The outputs and the inner values. Left in ONNX Runtime, those are only freed together."""
+    count = len(plan.differentiable)
+    if plan.small:
+        return plan.forward.run_and_hold(feeds, count)
+    results = plan.forward(feeds)
+    return results[:count], results[count:]
+
+
 def _gradients(
-    plan: Plan, saved: Sequence[Tensor], held: Any, spares: Any, present: Mask, seeds: list[Tensor]
+    ctx: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor]
 ) -> list[tuple[int, Tensor]]:
+    plan, held, spares = ctx.state
     if held is None:  # The forward pass looked ahead, and guessed wrong.
-        inputs = _fetch(plan, saved, spares, plan.feeds)
-        _, held = plan.forward.run_and_hold(inputs, len(plan.differentiable))
+        _, held = _run_and_hold(plan, _fetch(plan, saved, spares, plan.feeds))
     if plan.lookahead and len(seeds) == 1 and seeds[0].dim() == 0:
         plan.lookahead.observe(present, seeds[0])
     backward = plan.backwards[present]
-    feeds, inner = saved[: len(plan.saved)], held or saved[len(plan.saved) :]
+    feeds, in_runtime = saved[: len(plan.saved)], bool(held) and plan.small
     if backward.feeds != plan.saved:
         feeds = _fetch(plan, saved, spares, backward.feeds)
-    if len(backward.inner) < len(inner):
-        inner = [inner[i] for i in backward.inner]
-    if held:
-        values = seeds + backward.session([*feeds, *seeds], inner)
-    else:
-        values = seeds + backward.session([*inner, *feeds, *seeds])
-    return [(position, values[index]) for position, index in backward.gradients]
+    values = backward.start(held or saved[len(plan.saved) :], feeds, seeds)
+    if not internals.keeps_graph():  # Now each stage can free what it has read.
+        ctx.state = None
+        held.clear()
+    return backward.run(values, held=in_runtime)
 
 
 def _differentiable_gradients(

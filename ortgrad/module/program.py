@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 
 from ortgrad.module import cache
+from ortgrad.module.backward import Backward, staged
 from ortgrad.module.derivation import Derivation, Mask, Wired
 from ortgrad.module.lookahead import Lookahead
 from ortgrad.module.observer import Observer
@@ -51,27 +52,34 @@ class Program:
         self.input_devices, self.output_devices = list(inputs), list(outputs)
         self.device = next((d for d in (*inputs, *outputs) if d.type != "cpu"), CPU)
         self.plans: Lazy[Plan] = Lazy(functools.partial(Plan, self))
-        self._shelf = None if observer.options.save_onnx else cache.shelf(graph, self.device)
+        self._shelf = None
+        if not observer.options.save_onnx:
+            self._shelf = cache.shelf(graph, self.device, observer.recompute)
 
-    def compile(self, key: Any, derive: Callable[[], Wired]) -> tuple[Lowered | None, Any]:
-        """A derived graph, lowered for the device, with its wiring."""
+    def compile(self, key: Any, derive: Callable[[], Wired]) -> tuple[list[Lowered], Any]:
+        """A derived graph's stages, lowered for the device, with its wiring."""
         if self._shelf and (found := self._shelf.load(key)):
             self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
             return found
         with self.observer.compiling("differentiating"):
             graph, wiring = derive()
-        result, saving = None, self.observer.options.save_onnx
-        if graph is not None:
-            if saving:
-                self.observer.save(str(graph.name), readable(graph))
-            with self.observer.compiling(f"optimising the {graph.name} graph"):
-                result = lowered(graph, self.device)
-            if saving:
-                self.observer.save(f"{graph.name}_optimized", result.model)
-            self.observer.log(LogLevel.DEVINFO, f"built a {graph.name} graph of {len(graph)} nodes")
+        results = [] if graph is None else self._lower(graph, wiring)
         if self._shelf:
-            self._shelf.store(key, result, wiring)
-        return result, wiring
+            self._shelf.store(key, results, wiring)
+        return results, wiring
+
+    def _lower(self, graph: ir.Graph, wiring: dict[str, Any]) -> list[Lowered]:
+        name, saving = str(graph.name), self.observer.options.save_onnx
+        if saving:
+            self.observer.save(name, readable(graph))
+        with self.observer.compiling(f"optimising the {name} graph"):
+            parts = staged(self.device, graph, wiring) if name == "backward" else [graph]
+            results = [lowered(part, self.device) for part in parts]
+        for result in results if saving else ():
+            self.observer.save(f"{name}_optimized", result.model)
+        count = sum(map(len, parts))
+        self.observer.log(LogLevel.DEVINFO, f"built a {name} graph of {count} nodes")
+        return results
 
     def open(self, kind: str, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
         """A session that the report knows of."""
@@ -79,13 +87,6 @@ class Program:
             session = Session(graph, self.device, outputs)
         self.observer.opened(kind, session)
         return session
-
-
-class Backward(NamedTuple):
-    session: Callable[..., list[torch.Tensor]]
-    inner: list[int]
-    feeds: list[int]
-    gradients: list[tuple[int, int]]  # An input, and its place among cotangents, then results.
 
 
 class SecondOrder(NamedTuple):
@@ -105,11 +106,10 @@ class Plan:
 
     def __init__(self, program: Program, requires_grad: Mask) -> None:
         self.program, self._requires_grad = program, requires_grad
-        graph, wiring = program.compile([requires_grad], lambda: self._derivation.forward())
-        assert graph is not None
+        (graph,), wiring = program.compile([requires_grad], lambda: self._derivation.forward())
         self.input_count = len(program.input_devices)
         self.differentiable: Mask = tuple(wiring["differentiable"])
-        self.records = any(self.differentiable)
+        self.records, self.small = any(self.differentiable), graph.small
         self.constant_outputs = [i for i, moves in enumerate(self.differentiable) if not moves]
         self.feeds: list[int] = wiring["feeds"]
         self.saved: list[int] = wiring["saved"]
@@ -124,19 +124,18 @@ class Plan:
 
     @functools.cached_property
     def _derivation(self) -> Derivation:
-        return Derivation(self.program.graph, self._requires_grad)
+        recompute = self.program.observer.recompute
+        return Derivation(self.program.graph, self._requires_grad, recompute=recompute)
 
     def _backward(self, present: Mask) -> Backward:
         program, key = self.program, [self._requires_grad, present]
-        graph, wiring = program.compile(key, lambda: self._derivation.backward(present))
-        devices = [program.input_devices[position] for position in wiring["owners"]]
-        session: Any = program.open("backward", graph, devices) if graph else lambda *_: []
-        return Backward(session, wiring["inner"], wiring["feeds"], wiring["gradients"])
+        graphs, wiring = program.compile(key, lambda: self._derivation.backward(present))
+        opener = functools.partial(program.open, "backward")
+        return Backward(graphs, wiring, program.input_devices, program.device, opener)
 
     def _fused(self, present: Mask) -> tuple[Session, list[int]]:
         program, key = self.program, [self._requires_grad, present, "fused"]
-        graph, wiring = program.compile(key, lambda: self._derivation.fused(present))
-        assert graph is not None
+        (graph,), wiring = program.compile(key, lambda: self._derivation.fused(present))
         return program.open("fused", graph, [CPU] * len(graph.outputs)), wiring["positions"]
 
     def _second_order(self, present: Mask) -> SecondOrder:

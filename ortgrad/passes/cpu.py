@@ -11,11 +11,13 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
+from ortgrad.graph.operators.activations import normal_cdf
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
 from ortgrad.graph.windows import shaped
 from ortgrad.passes.cpu_recurrent import guarded_layer
 from ortgrad.passes.lower import final
+from ortgrad.passes.row_index import RowIndex, row_indices
 from ortgrad.passes.simplify import Rule, permutation
 from ortgrad.passes.sparse_rows import carry_rows
 
@@ -101,6 +103,13 @@ def _silu(op: Builder, node: Node) -> Any:
     return final(op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT))
 
 
+def _gelu(op: Builder, node: Node) -> Any:
+    """Beside its gradient, all but one product is work that the two share."""
+    x, exact = inputs(node)[0], attribute(node, "approximate", "none") == "none"
+    beside = any(n.op_type == "GeluGrad" for n in x.consumers())
+    return op.Mul(x, normal_cdf(op, x)) if exact and beside else None
+
+
 def _unflipped(x: Value) -> tuple[Value, bool]:
     """The operand without a Transpose of its last two axes, and whether it had one."""
     flip, last = made_by(x, "Transpose"), rank(x) - 1
@@ -139,6 +148,19 @@ def _relu(op: Builder, node: Node) -> Any:
     return final(op.FusedGemm(*gemm.inputs, **settings))
 
 
+def _spread(op: Builder, node: Node) -> Any:
+    """An embedding's gradient. ScatterElements would need its zeros, and then a copy of them."""
+    y = node.outputs[0]
+    if y.shape is None or len(y.shape) != 2 or attribute(node, "axis") != 0:
+        return None
+    if not y.shape.is_static() or math.prod(y.shape.numpy()) < _LARGE:
+        return None
+    if inputs(node)[0].shape is None or row_indices(node) is node.inputs[1]:
+        return None
+    rows = RowIndex(op, node)
+    return rows.dense(op, rows.compact(op), y)
+
+
 def _reduce_sum(op: Builder, node: Node) -> Any:
     """A sum over leading axes, such as a bias's gradient, is four times faster as a product."""
     x, y, axes = inputs(node)[0], node.outputs[0], integers(node, "axes", 1)
@@ -165,6 +187,8 @@ RULES: dict[str, Rule] = {
     "ArgExtremum": _arg_extremum,
     "Sigmoid": _sigmoid,
     "Silu": _silu,
+    "Spread": _spread,
+    "Gelu": _gelu,
     "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
     "Gemm": _gemm,
     "MatMul": _matmul,

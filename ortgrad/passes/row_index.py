@@ -26,7 +26,7 @@ def row_indices(spread: Node) -> Value:
 
 
 class RowIndex:
-    """Each method builds with the `op` of a subgraph, so that an If can skip its work."""
+    """Methods take an `op` of their own, which may be that of an If's branch."""
 
     def __init__(self, op: Builder, source: Node) -> None:
         self._op, self._source = op, source

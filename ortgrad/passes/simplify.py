@@ -252,7 +252,8 @@ def _add_to_product(op: Builder, node: Node) -> Any:
     for x, other in (inputs(node), inputs(node)[::-1]):
         gemm = made_by(x, "Gemm")
         alone = len(x.uses()) == 1 and not x.is_graph_output()
-        if gemm and not gemm.meta.get("final") and alone and len(gemm.inputs) == 2 and same_shape(x, node.outputs[0]):
+        open_ = gemm and len(gemm.inputs) == 2 and not gemm.meta.get("final")
+        if gemm and open_ and alone and same_shape(x, node.outputs[0]):
             return op.Gemm(*gemm.inputs, other, **{**attributes(gemm), "beta": None})
     return None
 

@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import DOMAIN, content
-from ortgrad.passes.simplify import RESHAPES
+from ortgrad.graph.inference import expression
+from ortgrad.graph.outlines import is_tensor
+from ortgrad.graph.values import DOMAIN, Dim, constant, content, inputs, is_float
+from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_ONE_PASS = frozenset((
+    "Add", "Cast", "Gelu", "LayerNormalization", "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
+))  # fmt: skip
+_WORTH_DROPPING = 2**12
+_TYPICAL_SIZE = 48
+
+
+class Cost(NamedTuple):
+    """Of computing a value again: products with weights, and passes over memory."""
+
+    products: float
+    passes: float
+
+
+_NOTHING, _NEVER = Cost(0, 0), Cost(math.inf, math.inf)
+# With one product allowed, a transformer keeps just its residual stream.
+_USUAL, _FRUGAL = Cost(0, 1), Cost(1, 24)
 
 
 def remove_markers(graph: Graph) -> None:
@@ -24,35 +48,96 @@ def remove_markers(graph: Graph) -> None:
     walk.prune(graph)
 
 
-def choose_saved(graph: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
+def choose_saved(
+    graph: Graph, outputs: Sequence[Value], gradients: Sequence[Value], *, recompute: bool = False
+) -> list[Value]:
     """The values, other than graph inputs, that must pass from forward to backward."""
-    forward = walk.ancestors(outputs)
-    free = _free_values(graph)
-    saved: set[Value] = set()
-    seen: set[Value] = set()
-    pending = list(gradients)
-    while pending:
-        value = pending.pop()
-        node = value.producer()
-        if node is None or value in seen:
-            continue
-        seen.add(value)
-        if node in forward:
-            keep = value not in free and not _is_cheap(node, free)
-        else:  # A shape is far smaller than the tensor that it is read from.
-            keep = node.op_type in ("Shape", "Size") and _made_by(node.inputs[0], forward)
-        if keep:
-            saved.add(value)
-        else:
-            pending += walk.operands(node)
+    forward, free = walk.ancestors(outputs), free_values(graph)
+    read = _frontier(gradients, forward, free)
+    saved = {value for value in read if value.producer()}
+    pinned = {*outputs, *_frontier(_compared(graph), forward, free)}
+    limit = _FRUGAL if recompute else _USUAL
+    # To read one more input would make an edit to it in place an error.
+    costs = dict.fromkeys([*free, *(graph.inputs if recompute else read - saved)], _NOTHING)
+    for node in filter(forward.__contains__, graph):
+        cost = _cost(node, costs, recompute)
+        for value in node.outputs:
+            cheap = value in saved and value not in pinned and all(map(operator.le, cost, limit))
+            if cheap and estimated_bytes(value) >= _WORTH_DROPPING:
+                saved.remove(value)
+            costs[value] = _NOTHING if value in saved or value in free else cost
     return [value for node in graph for value in node.outputs if value in saved]
 
 
-def _made_by(value: Value | None, nodes: set[Node]) -> bool:
-    return value is not None and value.producer() in nodes
+def _frontier(values: Sequence[Value], forward: set[Node], free: set[Value]) -> set[Value]:
+    """The graph inputs and forward values that computing `values` reads."""
+    found: set[Value] = set()
+    seen: set[Value] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        node = value.producer()
+        if node is None:
+            keep = True
+        elif node in forward:
+            keep = value not in free and not _is_trivial(node, free)
+        else:  # A shape is far smaller than the tensor that it is read from.
+            keep = node.op_type in ("Shape", "Size") and inputs(node)[0].producer() in forward
+        if keep:
+            found.add(value)
+        elif node is not None:
+            pending += walk.operands(node)
+    return found
 
 
-def _free_values(graph: Graph) -> set[Value]:
+def _compared(graph: Graph) -> list[Value]:
+    """What is tested for equality. Computed again, by another kernel, it might round otherwise."""
+
+    def compares(node: Node) -> bool:
+        if node.op_type == "Equal":
+            return all(is_float(x) and constant(x) is None for x in inputs(node))
+        return any(compares(inner) for body in walk.subgraphs(node) for inner in body)
+
+    return [value for node in filter(compares, graph) for value in walk.operands(node)]
+
+
+def _cost(node: Node, costs: dict[Value, Cost], recompute: bool) -> Cost:
+    """The dearest path from what backward has anyway to the node's results."""
+    kind, operands = node.op_type, walk.operands(node)
+    if kind == "LayerNormalization":  # Eager saves the bias too.
+        operands = operands[:2] if all(x.producer() is None for x in operands[2:]) else operands
+    before = [costs.get(x, _NEVER) for x in operands]
+    products, passes = (max(column) for column in zip(_NOTHING, *before, strict=True))
+    known = node.domain in ("", DOMAIN) and kind not in RANDOM and not kind.endswith("Steps")
+    if kind in RESHAPES:
+        return Cost(products, passes)
+    if not known or walk.subgraphs(node) or not (recompute or kind in _ONE_PASS):
+        return _NEVER
+    # Attention's products have no weights, and are small beside those that have.
+    batched = kind == "MatMul" and all(len(x.shape or ()) > 2 for x in operands)
+    return Cost(products + (kind in _PRODUCTS and not batched), passes + 1)
+
+
+def estimated_bytes(value: Value) -> int:
+    """The size of a tensor, with a guess for each size that is not known yet."""
+    if value.shape is None or value.dtype is None or not is_tensor(value):
+        return 0
+    return math.prod(map(_estimate, value.shape)) * value.dtype.bitwidth // 8
+
+
+@functools.lru_cache(1024)
+def _estimate(dim: Dim) -> int:
+    if isinstance(dim, int):
+        return dim
+    formula = expression(dim)
+    guess = formula.subs(dict.fromkeys(formula.free_symbols, _TYPICAL_SIZE))
+    return max(int(guess), 1) if guess.is_finite else _TYPICAL_SIZE
+
+
+def free_values(graph: Graph) -> set[Value]:
     """What follows from constants and sizes alone."""
     free = {value for value in graph.inputs if content(value)}
     for node in graph:
@@ -61,10 +146,8 @@ def _free_values(graph: Graph) -> set[Value]:
     return free
 
 
-def _is_cheap(node: Node, free: set[Value]) -> bool:
+def _is_trivial(node: Node, free: set[Value]) -> bool:
     if node.op_type in RESHAPES:  # It shares its input's memory, unless it is a graph's output.
         return True
-    if node.op_type == "Silu" and node.domain == DOMAIN:  # Its gradient computes it on the way.
-        return any(user.op_type == "SiluGrad" for user in walk.operands(node)[0].consumers())
     inputs_only = all(x in free or x.producer() is None for x in walk.operands(node))
     return inputs_only and node.op_type in _COMPARISONS

@@ -23,10 +23,13 @@ def cube(op, x):
     return op.reshape(x, [2, N // 2, N])
 
 
-def picked(op, x, y):
+def one_hot(op, x):
     indices = op.const(np.arange(N).reshape(N, 1) % 5)
-    one_hot = indexing.spread(op, op.ReduceSum(x, [1]), indices, op.shape(x), axis=1)
-    return activations.log_softmax_grad(op, one_hot, op.LogSoftmax(y), axis=1)
+    return indexing.spread(op, op.ReduceSum(x, [1]), indices, op.shape(x), axis=1)
+
+
+def picked(op, x, y):
+    return activations.log_softmax_grad(op, one_hot(op, x), op.LogSoftmax(y), axis=1)
 
 
 # A graph of two square inputs, and an operator that must be gone, or with "+" must appear.
@@ -55,6 +58,9 @@ CASES = {
     "sigmoid": (lambda op, x, y: op.Sigmoid(x), "Sigmoid"),
     "silu": (lambda op, x, y: activations.silu(op, x), "+QuickGelu"),
     "relu": (lambda op, x, y: op.Relu(op.Gemm(x, y)), "+FusedGemm"),
+    "gelu": (lambda op, x, y: op.Add(op.Gelu(x), activations.gelu_grad(op, y, x)), "Gelu"),
+    "transposed one-hot": (lambda op, x, y: op.Transpose(one_hot(op, x), perm=[1, 0]), "Transpose"),
+    "large bias": (lambda op, x, y: op.Gemm(op.Tile(x, [1024, 1]), y, op.Gather(x, 3)), "+Add"),
     "column sums": (lambda op, x, y: op.ReduceSum(cube(op, x), [0, 1]), "ReduceSum"),
 }
 

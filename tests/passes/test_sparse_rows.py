@@ -90,3 +90,10 @@ def test_a_long_search_finds_the_first_winner(kind, length):
     wrapped, eager = pair(lambda x: getattr(x, kind)(1))
     for size in (length, length - 1, 3):
         compare(wrapped, eager, x[:, :size].contiguous())
+
+
+def test_a_large_embedding_s_gradient():
+    wrapped, eager = pair(nn.Embedding(2**15, 64, padding_idx=5))
+    for tokens in (torch.tensor([[5, 9, 9], [2**15 - 1, 0, 9]]), torch.randint(99, (4, 70))):
+        compare(wrapped, eager, tokens)
+    compare(wrapped, eager, torch.zeros(0, 3, dtype=torch.int64))

@@ -45,17 +45,21 @@ def silu_grad(op: Builder, dy: Value, x: Value) -> Value:
 
 @operator
 def gelu_grad(op: Builder, dy: Value, x: Value, *, approximate: str = "none") -> Value:
-    square = op.Mul(x, x)
     if approximate == "tanh":
+        square = op.Mul(x, x)
         # The gate (1 + tanh(u)) / 2 is sigmoid(2u).
         a = 2 * math.sqrt(2 / math.pi)
         b = a * 0.044715
         share = gate(op, op.Mul(x, op.Add(op.Mul(square, b), a)))
         inner = op.Mul(x, op.Add(op.Mul(square, 3 * b), a))
         return op.Mul(op.Mul(dy, share), op.Add(op.Mul(inner, op.Sub(1, share)), 1))
-    cdf = op.Add(op.Mul(op.Erf(op.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
-    density = op.Exp(op.Sub(op.Mul(square, -0.5), math.log(2 * math.pi) / 2))
-    return op.Mul(dy, op.Add(cdf, op.Mul(x, density)))
+    scaled = op.Mul(x, math.sqrt(0.5))
+    bump = op.Div(scaled, op.Exp(op.Mul(scaled, scaled)))
+    return op.Mul(dy, op.Add(normal_cdf(op, x), op.Mul(bump, 1 / math.sqrt(math.pi))))
+
+
+def normal_cdf(op: Builder, x: Value) -> Value:
+    return op.Add(op.Mul(op.Erf(op.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
 
 
 @operator
