@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORTMODULE_CACHE_DIR"] = ""
 pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 
 _NEEDS = {

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import onnx_ir as ir
 import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import cpu, cuda, half, placement
+from ortgrad.passes import cpu, cuda, half, placement, training_kernels
 from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
-from ortgrad.passes.simplify import simplify
+from ortgrad.passes.simplify import Rule, simplify
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.lowered import Lowered, needs_of
 from ortgrad.runtime.nchwc import block_size
+from ortgrad.runtime.ort import is_training_build
 
 
 def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
@@ -29,7 +31,7 @@ def for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     cpu.prepare(graph)
     half.widen(graph)
     half.narrow(graph)
-    lower(graph, {**cpu.RULES, **conv_rules(block_size())})
+    lower(graph, {**cpu.RULES, **conv_rules(block_size()), **_fused_gradients()})
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
     return Lowered.of(graph)
@@ -40,12 +42,16 @@ def for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
     # A backward graph uses the indices that its forward graph has checked.
     checked = graph.name != "backward" and placement.check_indices(graph)
     half.widen(graph, cuda.IN_HALF)
-    lower(graph, cuda.RULES)
+    lower(graph, {**cuda.RULES, **_fused_gradients()})
     simplify(graph)
     half.narrow(graph, half.ROUNDED_ONCE)
     legalize(graph, functools.partial(has_kernel, device))
     placement.place(graph)
     return Lowered.of(graph, needs_of(graph, checked))
+
+
+def _fused_gradients() -> Mapping[str, Rule]:
+    return training_kernels.RULES if is_training_build() else {}
 
 
 def readable(graph: ir.Graph) -> bytes:

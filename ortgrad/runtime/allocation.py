@@ -59,15 +59,16 @@ class Allocator:
         self._devices = devices
         self._layouts = functools.lru_cache(256)(functools.partial(_layouts, outputs))
 
-    def __call__(self, feeds: Any) -> list[torch.Tensor | None]:
+    def __call__(self, feeds: Any, skip: int = 0) -> list[torch.Tensor | None]:
         """Uninitialised outputs for these OrtValues, with None where the size is not known."""
         values = tuple(
             int(feeds[position].numpy().flat[i]) if held else feeds[position].shape()[i]
             for position, i, held in self._places
         )
+        layouts = [None] * skip + self._layouts(values)[skip:]
         return [
             layout and torch.empty(layout[1], dtype=layout[0], device=device)
-            for layout, device in zip(self._layouts(values), self._devices, strict=True)
+            for layout, device in zip(layouts, self._devices, strict=True)
         ]
 
 

@@ -64,11 +64,34 @@ class Session:
                 results[position] = results[position].view(torch.bool)
         return results, list(map(fetches.__getitem__, range(count, len(self._outputs))))
 
-    def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
+    def hold(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Values that share the memory of contiguous tensors, to pass as `held` or `targets`."""
+        values = self._vector()
+        self._push(values, tensors)
+        return list(map(values.__getitem__, range(len(tensors))))
+
+    def run_into(self, targets: Any, tensors: Iterable[torch.Tensor], held: Any) -> list[Any]:
+        """Write the first outputs into `targets`, and return the others."""
+        fetches, rest = self.run(tensors, held, targets), range(len(targets), len(self._outputs))
+        results = map(from_dlpack, map(fetches.dlpack_at, rest))
+        pairs = zip(rest, results, strict=True)
+        return [y.view(torch.bool) if i in self._flags else y for i, y in pairs]
+
+    @functools.cached_property
+    def _blank(self) -> Any:
+        """An output that was never made, which stands for one that the run allocates."""
+        self._binding = native().SessionIOBinding(next(iter(self._opened.values())))
+        self._binding.bind_output(self._outputs[0], self._devices[0])
+        return self._binding.get_outputs()[0]
+
+    def run(self, tensors: Iterable[torch.Tensor], held: Any = (), targets: Any = ()) -> Any:
         feeds, fetches = self._vector(), self._vector()
         for value in held:
             feeds.push_back(value)
         self._push(feeds, tensors)
+        if targets:
+            for value in (*targets, *[self._blank] * (len(self._outputs) - len(targets))):
+                fetches.push_back(value)
         if self._threads > 1:
             torch_thread_pauser()()
         self._execute(self._opened.get(None) or self._open(None), feeds, fetches)
@@ -124,6 +147,8 @@ class Session:
     def _open(self, settings: Any) -> Any:
         options = session_options(self._threads)
         options.enable_mem_pattern = self._small  # It saves calls to the allocator, but not memory.
+        options.enable_mem_reuse = self._small  # A buffer that is planned for reuse stays alive.
+        options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # The graph's own order.
         if self._profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, self._profile_prefix
         try:
@@ -159,9 +184,6 @@ class CudaSession(Session):
             raise UnsupportedError(f"it works on both {device} and {others.pop()}")
         self._allocate, self._count = Allocator(needs.plan, devices), len(output_devices)
         super().__init__(graph, device, devices)
-        binding = native().SessionIOBinding(next(iter(self._opened.values())))
-        binding.bind_output(self._outputs[0], self._devices[0])
-        self._binding = binding  # Its output, never made, stands for one that the run allocates.
         if not any(devices[i].type == "cpu" for i in needs.computed):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
@@ -174,15 +196,21 @@ class CudaSession(Session):
         held = list(map(fetches.__getitem__, range(count, self._count)))
         return self._tensors(made, fetches, range(count)), held
 
-    def run(self, tensors: Iterable[torch.Tensor], held: Any = ()) -> Any:
+    def run_into(self, targets: Any, tensors: Iterable[torch.Tensor], held: Any) -> list[Any]:
+        made, fetches = self.run(tensors, held, targets)
+        return self._tensors(made, fetches, range(len(targets), self._count))
+
+    def run(self, tensors: Iterable[torch.Tensor], held: Any = (), targets: Any = ()) -> Any:
         feeds, fetches = self._vector(), self._vector()
         for value in held:
             feeds.push_back(value)
         self._push(feeds, tensors)
-        made: list[Any] = self._allocate(feeds)
-        for tensor in made:
+        made: list[Any] = self._allocate(feeds, skip=len(targets))
+        for value in targets:
+            fetches.push_back(value)
+        for tensor in made[len(targets) :]:
             if tensor is None:
-                fetches.push_back(self._binding.get_outputs()[0])
+                fetches.push_back(self._blank)
             else:
                 self._push(fetches, (tensor,))
         settings = self._settings()
@@ -191,7 +219,7 @@ class CudaSession(Session):
             try:
                 self._execute(session, feeds, fetches)
             except RunError as error:
-                if "Failed to allocate" not in str(error):
+                if targets or "Failed to allocate" not in str(error):  # It may have written some.
                     raise
                 torch.cuda.empty_cache()  # PyTorch may hold the free memory.
                 self._execute(session, feeds, fetches)
