@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 
@@ -14,7 +15,16 @@ class Source(NamedTuple):
     module: str = ""  # The submodule that called it, such as "encoder.layers.0".
 
     def __str__(self) -> str:
-        return f"{self.operator} at {self.line}" if self.line else self.operator
+        return f"{self.operator} at {shown(self.line)}" if self.line else self.operator
+
+
+def shown(line: str) -> str:
+    """A "path:number" as the user knows it. A notebook's cell has only a made-up path."""
+    path, _, number = line.rpartition(":")
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_cell(path) if name_cell else None
+    return f"{cell[1]}, line {number}" if cell else line
 
 
 class OrtgradError(RuntimeError):

@@ -24,7 +24,7 @@ def register_gradient(op_type: str, domain: str = "", since: int = 1) -> Callabl
     It is called as `template(op, node, *cotangents)`: `op` builds nodes, `node` is the forward
     `onnx_ir.Node`, and there is one cotangent for each of the node's outputs, None where that is
     zero. It returns a gradient for each input, in order. None means zero, and trailing Nones may be
-    left out. Broadcasting is undone by the caller.
+    left out. Broadcasting is undone by the caller. For example::
 
         @register_gradient("Sigmoid")
         def sigmoid(op, node, dy):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ortgrad.display import Displayed, Table, plural
+from ortgrad.errors import shown
 
 _SHOWN = 20
 
@@ -59,7 +60,7 @@ class Culprit:
     templates: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        place = f"{f' at {self.line}' * bool(self.line)}{f', in {self.module}' * bool(self.module)}"
+        place = f"{f' at {shown(self.line)}' * bool(self.line)}{f', in {self.module}' * bool(self.module)}"
         by = f" by {self.error:.1e}" if math.isfinite(self.error) else ""
         text = f"The first operator that differs is {self.operator}{place}: "
         text += f"its {self.differs} is off{by}."

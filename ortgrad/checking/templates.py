@@ -8,6 +8,7 @@ from onnx_ir import Graph, Node, Value
 
 from ortgrad.autodiff.registry import Template, carriers, find_template, zero
 from ortgrad.autodiff.sweep import backward, dependents
+from ortgrad.errors import shown
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import is_float, operator_name, tensor
@@ -44,4 +45,6 @@ def _is_own(template: Template | None) -> bool:
 def _place(template: Template | None) -> str:
     function = getattr(template, "func", template)
     code = getattr(function, "__code__", None)
-    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else repr(template)
+    if code is None:
+        return repr(template)
+    return f"{code.co_name} ({shown(f'{code.co_filename}:{code.co_firstlineno}')})"

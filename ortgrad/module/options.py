@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 
 class LogLevel(enum.IntEnum):
+    """From the most talkative to the least: VERBOSE, DEVINFO, INFO, WARNING, ERROR and FATAL."""
+
     VERBOSE = 0
     DEVINFO = 1
     INFO = 2
