@@ -76,6 +76,7 @@ class _Cutter:
         # A piece yields its gradients all at once. Under DDP it ends with each bucket, so that
         # one bucket's all-reduce overlaps the next piece's backward pass.
         room, weights = internals.ddp_bucket_bytes(), set[fx.Node]()
+        places: set[torch.device] = set()
         for node in nodes:
             if new := set(filter(kinds.is_weight, node.all_input_nodes)) - weights:
                 if room <= 0:
@@ -90,6 +91,9 @@ class _Cutter:
                 # A piece takes tensors one by one, so PyTorch picks them out of its own tuples.
                 if kinds.is_notice(node) or (_picks(node) and node.args[0] not in run):
                     break
+                if places and kinds.devices(node) and kinds.devices(node) != places:
+                    break  # A piece has one device.
+                places = kinds.devices(node) or places
                 if reason := kinds.obstacle(node):
                     self.refused[node] = UnsupportedError(reason, kinds.source_of(node))
                 if node in self.refused:

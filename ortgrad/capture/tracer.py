@@ -41,6 +41,7 @@ class Tracer(internals.TorchDispatchMode):
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._needs_grad: set[Memory] = set()  # May hold some that do not.
         self._shared: set[Memory] = set()
+        self._made: Any = None  # The result of the last operator and its source, if a factory's.
 
     def add_input(self, fake: torch.Tensor, *, requires_grad: bool, shared: bool) -> None:
         layout = Layout.of(fake)
@@ -61,6 +62,19 @@ class Tracer(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.name().startswith(("aten::sym_", "aten::is_contig")):
             return func(*args, **kwargs)
+        # `torch.zeros` and its kin detach their result, which is no wish of the user's.
+        if func is aten.detach.default and self._made == (id(args[0]), self.op.source):
+            self._made, result = None, func(*args)
+            self._bind(result, self.view(args[0]))
+            return result
+        result = self._dispatch(func, args, kwargs)
+        makes = any(argument.name == "pin_memory" for argument in schema(func).arguments)
+        made = makes or func is aten.lift_fresh.default
+        fresh = made and not any(self._is_tracked(self.view(x)) for x in _tensors(result))
+        self._made = (id(result), self.op.source) if fresh else None
+        return result
+
+    def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if internals.inside_custom_function():
             raise UnsupportedError("it calls a custom autograd.Function")
         if func is aten.lift_fresh.default:

@@ -15,7 +15,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.inference import expression
 from ortgrad.graph.outlines import is_tensor
-from ortgrad.graph.values import DOMAIN, Dim, constant, content, inputs, is_float
+from ortgrad.graph.values import DOMAIN, HALF, Dim, constant, content, inputs, is_float
 from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -148,6 +148,8 @@ def free_values(graph: Graph) -> set[Value]:
 
 def _is_trivial(node: Node, free: set[Value]) -> bool:
     if node.op_type in RESHAPES:  # It shares its input's memory, unless it is a graph's output.
+        return True
+    if node.op_type == "Cast" and inputs(node)[0].dtype in HALF:
         return True
     inputs_only = all(x in free or x.producer() is None for x in walk.operands(node))
     return inputs_only and node.op_type in _COMPARISONS

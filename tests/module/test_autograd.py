@@ -92,9 +92,10 @@ def test_gradient_penalty_and_third_derivative():
 def test_gradient_penalty_of_a_cnn():
     def scenario(model):
         x = rand(2, 2, 6, 18)
-        (slope,) = grad(model(x).square().sum(), x, create_graph=True)
+        (slope,) = grad(model(x).sin().sum(), x, create_graph=True)
         (slope.flatten(1).norm(dim=1) - 1).square().mean().backward()
 
+    torch.manual_seed(0)
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.SiLU(), nn.MaxPool2d(2), nn.LayerNorm(8)
     same_in_both(nn.Sequential(*layers), scenario)
 

@@ -1,5 +1,7 @@
 """Views, strides and in-place edits."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from tests.eager_check import assert_same, check, compare, pair, rand
 
 
 def test_edits_through_views():
-    def function(x):
+    def function(x, returns_view):
         y = x * 2
         row, column = y[0], y[:, 1]
         y[1:, ::2] += x[1:, :2].exp()
@@ -20,11 +22,25 @@ def test_edits_through_views():
         z[0] = row
         z.view(-1).add_(1)
         z.unsqueeze_(0)
-        return y, row, z
+        return (y, row, z) if returns_view else (y * 1, z * 1)
 
-    wrapped, eager = pair(function)
-    for rows in (3, 5, 6):
-        compare(wrapped, eager, rand(rows, 4))
+    # A tensor that is returned and used again starts a new piece, which cannot reshape its input.
+    for returns_view, fallback in ((False, "never"), (True, "warn")):
+        wrapped, eager = pair(function, fallback)
+        with pytest.warns(match="unsqueeze_") if returns_view else contextlib.nullcontext():
+            for rows in (3, 5, 6):
+                compare(wrapped, eager, rand(rows, 4), returns_view)
+
+
+def test_filling_a_new_tensor():
+    def function(x):
+        made = [torch.zeros_like(x), torch.eye(3), torch.full((3, 3), 2.0), x.new_ones(3, 3)]
+        made += [torch.linspace(0, 1, 9).view(3, 3), torch.tensor([[1.0] * 3] * 3)]
+        for i, z in enumerate(made):
+            z[i % 3] = x[0] * i
+        return made
+
+    compare(*pair(function), rand(3, 3))
 
 
 def test_an_untracked_edit_changes_the_data_but_not_the_gradient():
