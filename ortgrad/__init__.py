@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
     from ortgrad.module.options import DebugOptions, LogLevel
+    from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "LogLevel",
     "ORTModule",
     "OrtgradError",
+    "TrainStep",
     "UnsupportedError",
     "check",
     "differentiate",
@@ -35,6 +37,7 @@ _HOMES = {
     "DebugOptions": "ortgrad.module.options",
     "LogLevel": "ortgrad.module.options",
     "ORTModule": "ortgrad.module.wrapper",
+    "TrainStep": "ortgrad.module.train_step",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
     "export_gradients": "ortgrad.export.gradient_file",

@@ -1,0 +1,171 @@
+"""Running a captured forward pass together with its backward pass and the optimizer's update."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import torch_internals as internals
+from ortgrad.autodiff.sweep import connections
+from ortgrad.capture.piece import Piece
+from ortgrad.capture.symbolic import DTYPES
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export.optimizers import Rule, coefficients
+from ortgrad.export.torch_optimizers import REMEDY, check_optimizer
+from ortgrad.module import progress
+from ortgrad.module.derivation import Derivation
+from ortgrad.module.runner import _apply_edits, _bind, _overlap, _rebuild
+from ortgrad.module.step_graph import Outline, add_update
+from ortgrad.module.step_state import StepState
+from ortgrad.module.targets import lowered
+from ortgrad.runtime.session import RunError, Session
+
+CPU = torch.device("cpu")
+WHERE = Source("TrainStep")
+
+
+class Updater:
+    """What the graphs of one TrainStep share."""
+
+    def __init__(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
+        self.state: StepState | None = None
+        self.steps = 0
+        self._groups: list[tuple[Rule, list[int]]] = []
+
+    def refresh(self) -> None:
+        """Drop the layout if the user has changed anything that it rests on."""
+        check_optimizer(self.optimizer)
+        groups = [(Rule.of(g), list(map(id, g["params"]))) for g in self.optimizer.param_groups]
+        if groups != self._groups or not (self.state and self.state.is_current()):
+            self._groups, self.state = groups, None
+
+    def state_for(self, parameters: list[Tensor]) -> StepState:
+        if self.state is None or not self.state.is_for(parameters):
+            self.state = StepState(self.optimizer, parameters)
+        return self.state
+
+    def coefficients(self, state: StepState) -> list[dict[str, float]]:
+        groups = self.optimizer.param_groups
+        return [
+            coefficients(c.rule, groups[c.group], float(groups[c.group]["lr"]), c.done)
+            for c in state.cohorts
+        ]
+
+
+class StepRunner:
+    __name__ = "step_in_onnx_runtime"  # FX names the call after it.
+
+    def __init__(self, piece: Piece, updater: Updater) -> None:
+        self.piece, self.updater = piece, updater
+        self.loss = 0  # Which of the graph's outputs it is.
+        self._bind = functools.lru_cache(256)(functools.partial(_bind, piece))
+        self._sessions: dict[tuple[tuple[int, ...], Outline], Session] = {}
+        self._state: StepState | None = None
+        self._live: list[Tensor] = []
+
+    def __call__(self, sizes: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
+        piece, updater = self.piece, self.updater
+        tensors = list(map(operands.__getitem__, piece.tensors))
+        live = list(itertools.compress(tensors, piece.requires_grad))
+        if any(map(internals.has_gradient_hooks, live)):
+            raise UnsupportedError("a parameter has a hook, which is Python code", WHERE, REMEDY)
+        if piece.edits and _overlap(tensors, piece):
+            raise UnsupportedError("forward edits a tensor that shares memory", WHERE, REMEDY)
+        updater.refresh()
+        state = updater.state
+        if (
+            state is None
+            or state is not self._state
+            or not all(map(operator.is_, live, self._live))
+        ):
+            state = self._prepare(tensors)
+            self._state, self._live = state, live
+        draws, scalars, returns = self._bind(sizes)
+        self._numbers[:] = [x for found in updater.coefficients(state) for x in found.values()]
+        fed = [*itertools.compress(tensors, self._fed), *[draw() for draw in draws], *scalars]
+        state.before_step()
+        try:
+            outputs = self._session.run_into(self._targets, fed, self._held)
+        except RunError:
+            self._explain(operands)
+            raise
+        state.after_step()
+        updater.steps += 1
+        internals.tell_schedulers_of_step(updater.optimizer)
+        if self._edits.edits:
+            _apply_edits(self._edits, tensors, outputs)
+        pool = (*tensors, *outputs)
+        return [_rebuild(entry, pool) for entry in returns]
+
+    def _prepare(self, tensors: list[Tensor]) -> StepState:
+        piece, updater = self.piece, self.updater
+        positions = self._trained(tensors)
+        state = updater.state_for([tensors[i] for i in positions])
+        names = [tuple(found) for found in updater.coefficients(state)]
+        cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
+        key = positions, Outline(tuple(state.buckets), cohorts, updater.max_grad_norm)
+        if key not in self._sessions:
+            with progress.showing("compiling the step"):
+                self._sessions[key] = self._compile(*key, state)
+        self._session = session = self._sessions[key]
+        numbers = torch.empty(sum(map(len, names)), dtype=torch.float64, device=CPU)
+        self._numbers = numbers.numpy()
+        self._targets = session.hold(state.vectors)
+        self._held = [*session.hold([self._one, *state.dense, numbers]), *self._targets]
+        self._fed = [i not in positions for i in range(len(tensors))]
+        edits = [edit for edit in piece.edits if edit.input not in positions]
+        self._edits = dataclasses.replace(piece, edits=edits)
+        return state
+
+    def _trained(self, tensors: list[Tensor]) -> tuple[int, ...]:
+        """As in PyTorch, a parameter that the loss does not reach is left alone."""
+        graph, groups = self.piece.graph, self.updater.optimizer.param_groups
+        own = {id(p) for group in groups for p in group["params"]}
+        (reach,) = connections(graph, [graph.outputs[self.loss]], graph.inputs[: len(tensors)])
+        reached = [i for i, x in enumerate(tensors) if x.requires_grad and reach >> i & 1]
+        for x in (tensors[i] for i in reached):
+            if id(x) not in own and not isinstance(x, torch.nn.Parameter):
+                reason = (
+                    f"an input of shape {list(x.shape)} requires a gradient, and would get none"
+                )
+                raise UnsupportedError(reason, WHERE, "Detach it, or train with ORTModule.")
+        if positions := tuple(i for i in reached if id(tensors[i]) in own):
+            return positions
+        raise OrtgradError("The loss depends on none of the optimizer's parameters.")
+
+    def _compile(self, positions: tuple[int, ...], outline: Outline, state: StepState) -> Session:
+        piece, count = self.piece, len(self.piece.graph.outputs)
+        wanted = tuple(i in positions for i in range(len(piece.graph.inputs)))
+        present = tuple(i == self.loss for i in range(count))
+        graph, _ = Derivation(piece.graph, wanted).fused(present)
+        assert graph is not None
+        # The cotangent stays an input: folded, it could leave one weight as another's gradient.
+        *inputs, cotangent = graph.inputs
+        outputs, gradients = graph.outputs[:count], graph.outputs[count:]
+        edits = {edit.input: outputs[edit.output] for edit in piece.edits}
+        given = add_update(graph, outline, gradients, list(map(edits.get, positions)), outputs)
+        others = [x for i, x in enumerate(inputs) if i not in positions]
+        graph.inputs[:] = [cotangent, *(inputs[i] for i in positions), *given, *others]
+        device = next((d for d in piece.input_devices if d.type != "cpu"), CPU)
+        devices = [*(x.device for x in state.vectors), *piece.output_devices]
+        dtype = next(key for key, kind in DTYPES.items() if kind == cotangent.dtype)
+        self._one = torch.ones((), dtype=dtype, device=piece.output_devices[self.loss])
+        return Session(lowered(graph, device), device, devices)
+
+    def _explain(self, operands: Sequence[Any]) -> None:
+        """If the batch is at fault, PyTorch raises its own, clearer error."""
+        edited = {self.piece.tensors[edit.input] for edit in self.piece.edits}
+        copies = [x.detach().clone() if i in edited else x for i, x in enumerate(operands)]
+        try:
+            self.piece.run_in_pytorch(copies)
+        except Exception as error:
+            raise error from None

@@ -1,0 +1,289 @@
+"""`TrainStep`, against the same loop in eager PyTorch."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import ortgrad
+from ortgrad.graph import walk
+from ortgrad.module import step_runner, step_state
+from tests.eager_check import assert_same
+from tests.export.hosts import OPTIMIZERS, Net, batch, eager_step, grouped
+
+ADAMW = torch.optim.AdamW
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class Pair:
+    """A module and its optimizer under TrainStep, and copies of both in eager."""
+
+    def __init__(self, net, make=lambda net: ADAMW(net.parameters(), lr=0.01), max_grad_norm=None):
+        self.nets = net, copy.deepcopy(net)
+        self.optimizers = tuple(map(make, self.nets))
+        self.max_grad_norm = max_grad_norm
+        self.train = ortgrad.TrainStep(net, self.optimizers[0], max_grad_norm=max_grad_norm)
+
+    def step(self, *data):
+        data = data or batch().values()
+        expected = eager_step(
+            self.nets[1], self.optimizers[1], *data, max_grad_norm=self.max_grad_norm
+        )
+        assert_same(self.train(*data), expected)
+
+    def both(self, change):
+        for net, optimizer in zip(self.nets, self.optimizers, strict=True):
+            change(net, optimizer)
+
+    def check(self):
+        assert_same(*(dict(net.state_dict()) for net in self.nets))
+        states = (optimizer.state_dict()["state"] for optimizer in self.optimizers)
+        assert_same(*({i: dict(sorted(s.items())) for i, s in sorted(x.items())} for x in states))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_fifty_steps_equal_torch_optim(name):
+    kind, options = OPTIMIZERS[name]
+    clips = 0.5 if name in ("nesterov", "adamw") else None
+    pair = Pair(Net(), lambda net: grouped(kind, net, **options), clips)
+    # It moves the momentum or the first beta too.
+    schedule = torch.optim.lr_scheduler.OneCycleLR
+    cycles = name != "sgd"
+    schedules = [schedule(x, 0.02, total_steps=51, cycle_momentum=cycles) for x in pair.optimizers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Detected call of `lr_scheduler")
+        for step in range(50):
+            pair.step(*batch(5 + step % 3).values())
+            for scheduler in schedules:
+                scheduler.step()
+    pair.check()
+    assert all(p.grad is None for p in pair.nets[0].parameters())
+
+
+def _reload(net, optimizer):
+    buffer = io.BytesIO()
+    torch.save([net.state_dict(), optimizer.state_dict()], buffer)
+    weights, state = torch.load(io.BytesIO(buffer.getvalue()))
+    for entry in state["state"].values():
+        entry["exp_avg"] *= 0.5
+        entry["step"] += 3
+    net.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+
+
+def _eager_step_of_the_head(net, optimizer):
+    optimizer.zero_grad()
+    net.head(torch.ones(6)).sum().backward()
+    optimizer.step()
+
+
+def _replace_the_head(net, optimizer):
+    torch.manual_seed(1)
+    net.head = nn.Linear(6, 3)
+    optimizer.add_param_group({"params": net.head.parameters(), "lr": 0.1})
+
+
+CHANGES = {
+    "checkpoint": _reload,
+    "eager step": _eager_step_of_the_head,
+    "new head": _replace_the_head,
+    "freeze": lambda net, _: net.body[0].requires_grad_(False),
+    "eval": lambda net, _: net.eval(),
+    "new memory": lambda net, _: setattr(net.head.bias, "data", torch.ones(3)),
+    "strides": lambda net, _: setattr(
+        net.head.weight, "data", net.head.weight.data.T.contiguous().T
+    ),
+    "edit": lambda net, _: net.head.bias.data.fill_(1),
+    "reset": lambda _, optimizer: optimizer.state.clear(),
+    "new slot": lambda net, x: x.state[net.head.bias].update(exp_avg=torch.ones(3)),
+    "moved slot": lambda net, x: setattr(x.state[net.head.bias]["exp_avg"], "data", torch.ones(3)),
+    "edited count": lambda net, x: x.state[net.head.bias]["step"].fill_(9),
+    "option": lambda _, x: x.param_groups[0].update(weight_decay=0, lr=torch.tensor(0.05)),
+    "dropped": lambda _, optimizer: optimizer.param_groups[0]["params"].pop(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_steps_takes_effect(name):
+    pair = Pair(Net())
+    pair.step()
+    pair.both(CHANGES[name])
+    pair.step()
+    pair.step()
+    pair.both(lambda net, x: x.state.pop(net.head.bias) if name == "dropped" else None)
+    pair.check()
+
+
+class Function(nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function, self.scale = function, 1.0
+        self.w = nn.ParameterList(torch.randn(shape) for shape in shapes or [5])
+
+    def forward(self, x, labels):
+        return self.function(self, x)
+
+
+def _edits_a_weight(self, x):
+    with torch.no_grad():
+        self.w[0].copy_(self.w[1])
+    return (x * self.w[0] * self.w[1]).sin().sum()
+
+
+def _keeps_a_result(self, x):
+    self.kept = x * self.w[0]
+    self.scale *= 0.9
+    return self.kept.sin().sum(0)[1:2] * self.scale
+
+
+FUNCTIONS = {
+    "each is the other's gradient": lambda self, x: (self.w[0] * self.w[1]).sum(),
+    "edits a weight": _edits_a_weight,
+    "keeps a result": _keeps_a_result,
+    "zero gradient": lambda self, x: (self.w[0].round() + self.w[1] * x).sum(),
+}
+
+
+@pytest.mark.parametrize("joined", [2**14, 1])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_weights_are_overwritten_only_after_their_last_use(name, joined, monkeypatch):
+    monkeypatch.setattr(step_state, "_JOINED", joined)
+    monkeypatch.setattr(step_state, "_CUT", 2**14 if joined > 1 else 3)
+    pair = Pair(
+        Function(FUNCTIONS[name], 5, 5), lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9)
+    )
+    for _ in range(3):
+        data = batch()
+        eager = eager_step(pair.nets[1], pair.optimizers[1], *data.values())
+        assert_same(pair.train(**data), eager.sum())
+    pair.check()
+    assert_same(*(getattr(net, "kept", None) for net in pair.nets))
+
+
+def test_every_write_waits_for_the_whole_backward_pass(monkeypatch):
+    """The runtime may order nodes as it likes, so only the graph's edges can promise this."""
+    graphs, lowered = [], step_runner.lowered
+    monkeypatch.setattr(step_runner, "lowered", lambda g, d: graphs.append(g) or lowered(g, d))
+    Pair(Net()).step()
+    (graph,) = graphs
+    products = {n for n in graph if "Gemm" in n.op_type or "MatMul" in n.op_type}
+    writes = [y for y in graph.outputs if y.producer().op_type == "Split"]
+    assert len(products) >= 5
+    assert len(writes) == 5
+    assert all(products < walk.ancestors([y]) for y in writes)
+
+
+def test_a_step_that_fails_changes_nothing():
+    pair = Pair(Net(), lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9, dampening=0.5))
+    for _ in range(2):
+        with pytest.raises(IndexError, match="out of bounds"):
+            pair.train(torch.randn(8, 5), torch.full([8], 3))
+        pair.check()
+        pair.step()
+
+
+def test_autograd_sees_that_the_weights_changed():
+    pair = Pair(Net())
+    loss = pair.nets[0](**batch())
+    pair.train(**batch())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_convolutions_dropout_and_mixed_types():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(2, 3, 3).to(memory_format=torch.channels_last)
+            self.head = nn.Linear(12, 1).double()
+
+        def forward(self, x):
+            y = self.head(self.conv(x).flatten(1).double())
+            return {"noise": nn.functional.dropout(y), "loss": y.square().mean().float()}
+
+    net, x = Mixed(), torch.randn(4, 2, 4, 4)
+    twin = copy.deepcopy(net)
+    step, optimizer = ortgrad.TrainStep(net, ADAMW(net.parameters())), ADAMW(twin.parameters())
+    for _ in range(3):
+        assert_same(step(x), eager_step(lambda x: twin(x)["loss"], optimizer, x))
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+def test_dropout_follows_the_seed():
+    net = Function(lambda self, x: nn.functional.dropout(x * self.w[0]).sum())
+    step, data = ortgrad.TrainStep(net, torch.optim.SGD(net.parameters(), lr=0)), batch()
+    losses = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        losses.append(step(**data))
+    assert losses[0] == losses[2] != losses[1]
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy
+
+
+def _hooks(self, x):
+    y = x * self.w[0]
+    y.register_hook(torch.neg)
+    return y.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, x: Reverse.apply(x * self.w[0]).sum(), "autograd.Function.*one graph"),
+        (_hooks, "one graph"),
+        (lambda self, x: self.w[0].sum() if x.sum() > 0 else x.sum(), "breaks the captured graph"),
+        (lambda self, x: torch.fft.fft(x * self.w[0]).abs().sum(), "fft.*one graph"),
+        (lambda self, x: x * self.w[0], r"must return its loss.*\[8, 5\]"),
+        (lambda self, x: x.sum(), "none of the optimizer's parameters"),
+    ],
+)
+def test_what_is_not_one_graph_is_refused(function, message):
+    pair = Pair(Function(function))
+    for _ in range(2):
+        with pytest.raises(ortgrad.OrtgradError, match=message):
+            pair.train(**batch())
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net, _: net.head.bias.register_hook(torch.neg), "has a hook"),
+        (lambda net, _: net.head.register_full_backward_hook(print), "one graph"),
+        (lambda _, optimizer: optimizer.register_step_post_hook(print), "step hook"),
+        (lambda _, x: x.param_groups[0].update(differentiable=True), "`differentiable`"),
+    ],
+)
+def test_what_is_added_later_is_refused_too(change, message):
+    pair = Pair(Net())
+    pair.step()
+    change(pair.nets[0], pair.optimizers[0])
+    with pytest.raises(ortgrad.UnsupportedError, match=message):
+        pair.train(**batch())
+    pair.check()
+
+
+def test_a_gradient_that_would_be_lost_is_refused():
+    pair, data = Pair(Net()), batch()
+    with pytest.raises(ortgrad.UnsupportedError, match="requires a gradient"):
+        pair.train(data["x"].requires_grad_() * 2, data["labels"])
+    with torch.no_grad(), pytest.raises(ortgrad.OrtgradError, match="gradients are off"):
+        pair.train(**batch())
+    with pytest.raises(ortgrad.UnsupportedError, match="Adagrad"):
+        ortgrad.TrainStep(pair.nets[0], torch.optim.Adagrad(pair.nets[0].parameters()))
