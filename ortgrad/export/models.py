@@ -48,6 +48,9 @@ def standardize(model: ir.Model) -> None:
     lower(model.graph, portable.RULES)
     if native := model.meta["narrow"]:
         widen_others(Builder(model.graph), native)
+    used = {"", *(node.domain for node in model.graph.all_nodes())}
+    for domain in model.opset_imports.keys() - used:
+        del model.opset_imports[domain]
 
 
 def _check_data(model: ir.Model) -> None:

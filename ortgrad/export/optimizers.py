@@ -36,7 +36,8 @@ def checked_settings(options: Settings) -> Settings:
         raise OrtgradError(f"{name} has no option {option!r}.{nearest(option, DEFAULTS[name])}")
     for option, value in given.items():
         if option == "betas":
-            valid = len(value) == 2 and all(0 <= beta < 1 for beta in value)
+            pair = isinstance(value, Sequence) and len(value) == 2
+            valid = pair and all(0 <= beta < 1 for beta in value)
         else:
             valid = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
         if not valid:

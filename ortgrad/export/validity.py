@@ -27,20 +27,31 @@ def valid_copy(given: onnx.ModelProto | ir.Model) -> ir.Model:
             f"Expected an onnx.ModelProto or an onnx_ir.Model, not {type(given).__name__}. "
             "Read a file with onnx.load first."
         )
-    if isinstance(given, onnx.ModelProto) and not given.HasField("graph"):
+    model = _deserialized(given) if isinstance(given, onnx.ModelProto) else given
+    _check_size(model)
+    if model is given:
+        model = given.clone()
+        model.meta.update(given.meta)
+    _validate(model)
+    return model
+
+
+def _deserialized(proto: onnx.ModelProto) -> ir.Model:
+    if not proto.HasField("graph"):
         raise OrtgradError("The model is empty: it has no graph.")
+    bodies = [proto.graph, *proto.functions]
+    for _ in range(MAX_NESTING + 1):  # Reading recurses, so the depth is checked first.
+        held = (attribute for body in bodies for node in body.node for attribute in node.attribute)
+        bodies = [attribute.g for attribute in held if attribute.HasField("g")]
+    if bodies:
+        raise OrtgradError(f"The model {TOO_DEEP}.")
     try:
-        model = given.clone() if isinstance(given, ir.Model) else ir.from_proto(given)
-    except RuntimeError as error:
+        return ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, RecursionError):
-            raise OrtgradError(f"The model {TOO_DEEP}.") from None
         raise OrtgradError(f"The model is not valid ONNX: {str(cause)[:300]}") from error
-    model.meta.update(given.meta if isinstance(given, ir.Model) else {})
-    _validate(model)
-    return model
 
 
 def _validate(model: ir.Model) -> None:
@@ -52,7 +63,6 @@ def _validate(model: ir.Model) -> None:
             f"The model is written in opset {imports['']}, but onnx {onnx.__version__} knows none "
             f"after {onnx.defs.onnx_opset_version()}. Run `pip install -U onnx`."
         )
-    _check_size(model)
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         try:
             body.sort()

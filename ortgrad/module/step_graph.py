@@ -22,6 +22,7 @@ class Outline(NamedTuple):
     buckets: tuple[Bucket, ...]
     cohorts: tuple[tuple[Rule, tuple[str, ...]], ...]  # Each with its coefficients' names.
     max_grad_norm: float | None
+    precision: DataType  # Of the coefficients.
 
 
 def add_update(
@@ -38,7 +39,7 @@ def add_update(
     """
     op = Builder(graph)
     count = sum(len(names) for _, names in outline.cohorts)
-    given = [tensor(walk.fresh_name("coefficients"), DataType.DOUBLE, [count])]
+    given = [tensor(walk.fresh_name("coefficients"), outline.precision, [count])]
     flat = [_flat(op, g) for g in gradients]
     joined = [op.Concat(*(flat[i] for i in bucket.members), axis=0) for bucket in outline.buckets]
     # Adding zero makes a copy, where the new value might be another parameter's very memory.

@@ -112,12 +112,14 @@ class StepRunner:
         state = updater.state_for([tensors[i] for i in positions])
         names = [tuple(found) for found in updater.coefficients(state)]
         cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
-        key = positions, Outline(tuple(state.buckets), cohorts, updater.max_grad_norm)
+        precise = any(x.dtype == torch.float64 for x in state.vectors)
+        kind = torch.float64 if precise else torch.float32
+        key = positions, Outline(tuple(state.buckets), cohorts, updater.max_grad_norm, DTYPES[kind])
         if key not in self._sessions:
             with progress.showing("compiling the step"):
                 self._sessions[key] = self._compile(*key, state)
         self._session = session = self._sessions[key]
-        numbers = torch.empty(sum(map(len, names)), dtype=torch.float64, device=CPU)
+        numbers = torch.empty(sum(map(len, names)), dtype=kind, device=CPU)
         self._numbers = numbers.numpy()
         self._targets = session.hold(state.vectors)
         self._held = [*session.hold([self._one, *state.dense, numbers]), *self._targets]
