@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from ortgrad.cli import graphs
+from ortgrad.cli import diagnose, graphs
 from ortgrad.errors import OrtgradError
 
 
@@ -33,11 +32,7 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-for _command in (graphs.grad, graphs.train_graph, graphs.load_state):
+for _command in (
+    graphs.grad, graphs.train_graph, graphs.load_state, diagnose.doctor, diagnose.ops, diagnose.check
+):  # fmt: skip
     app.command()(_command)
-
-if importlib.util.find_spec("ortgrad.cli.diagnose"):
-    diagnose = importlib.import_module("ortgrad.cli.diagnose")
-    for _name in ("doctor", "ops", "check"):
-        if hasattr(diagnose, _name):
-            app.command()(getattr(diagnose, _name))

@@ -148,7 +148,7 @@ class StepRunner:
         piece, count = self.piece, len(self.piece.graph.outputs)
         wanted = tuple(i in positions for i in range(len(piece.graph.inputs)))
         present = tuple(i == self.loss for i in range(count))
-        graph, _ = Derivation(piece.graph, wanted).fused(present)
+        graph, _ = Derivation(piece.graph, wanted, recompute=False).fused(present)
         assert graph is not None
         # The cotangent stays an input: folded, it could leave one weight as another's gradient.
         *inputs, cotangent = graph.inputs
