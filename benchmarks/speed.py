@@ -1,113 +1,136 @@
-"""Time training steps against eager PyTorch and torch.compile: `python -m benchmarks.speed`.
-
-The engines take turns in one process, so each ratio compares like with like.
-"""
+"""Time training steps against eager PyTorch and torch.compile: `python -m benchmarks.speed`."""
 
 import argparse
 import copy
+import functools
+import json
 import os
-import statistics
-import time
-from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import ortgrad
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.catalogue import ALL, DEFAULTS, check_names
+from benchmarks.timing import ENGINES, adamw, make_step, race, turn, under_autocast
 
-ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
-    "eager": lambda model: model,
-    "ortgrad": lambda model: ortgrad.ORTModule(model, fallback="never"),
-    "torch.compile": lambda model: torch.compile(model),  # type: ignore[dict-item]
-}
-TOLERANCE = 1e-4
-TURN_SECONDS = 0.05
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
-def gradient_error(workload: Callable[[], Workload]) -> float:
+def placed(name: str, device: torch.device) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    model, batch = ALL[name]()
+    return model.to(device), tuple(x.to(device) for x in batch)
+
+
+def gradient_error(name: str, device: torch.device, dtype: torch.dtype) -> float:
     """The distance between ortgrad's gradient and eager's, over its norm, with dropout off.
 
     Rounding now and then puts one unit on the other side of ReLU's kink, which moves the gradient
     by about 1e-3. A fault would show on every batch, so a failing batch is followed by another.
     """
-    model = workload()[0]
+    model, batch = placed(name, device)
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
-    engines = [ENGINES[name](model) for name in ("eager", "ortgrad")]
+    engines = [under_autocast(ENGINES[key](model), batch, dtype) for key in ("eager", "ortgrad")]
+    parameters = [p for p in model.parameters() if p.requires_grad]
     for _ in range(10):
-        batch, parameters = workload()[1], list(model.parameters())
         expected, actual = (
             torch.cat([d.flatten() for d in torch.autograd.grad(engine(*batch), parameters)])
             for engine in engines
         )
-        error = float((actual - expected).norm() / expected.norm())
-        if error <= TOLERANCE:
+        error = float((actual - expected).double().norm() / expected.double().norm())
+        if error <= TOLERANCE[dtype]:
             break
+        batch = placed(name, device)[1]
     return error
 
 
-def make_step(model: nn.Module, batch: tuple[Tensor, ...], update: bool) -> Callable[[], None]:
-    # The rate is tiny so that every engine works on much the same weights throughout.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    parameters = list(model.parameters())
+def products(model: nn.Module, batch: tuple[Tensor, ...]) -> int:
+    """The operations in a step's products and convolutions. Fused kernels would hide theirs."""
+    fused = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        copy.deepcopy(model)(*batch).backward()
+    torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = fused
+    return counter.get_total_flops()
 
-    def step() -> None:
-        for parameter in parameters:
-            parameter.grad = None
-        model(*batch).backward()
+
+def peak(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matrix product, by the faster of the two libraries."""
+    size = 2048 if device.type == "cpu" else 8192
+    x = torch.randn(size, size, device=device)
+    layer = nn.Linear(size, size, bias=False, device=device).requires_grad_(False)
+    calls = [under_autocast(ENGINES[key](layer), (x,), dtype) for key in ("eager", "ortgrad")]
+    best = min(turn(functools.partial(call, x), device) for call in calls for _ in range(5))
+    return 2 * size**3 / best
+
+
+def measure(name: str, engines: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    device, dtype = torch.device(args.device), getattr(torch, args.dtype)
+    torch.manual_seed(0)
+    error = gradient_error(name, device, dtype)
+    if not error <= TOLERANCE[dtype]:
+        raise SystemExit(f"{name}: gradients differ from eager's by {error:.1e} of their norm")
+    model, batch = placed(name, device)
+    models = {engine: ENGINES[engine](copy.deepcopy(model)) for engine in engines}
+    result: dict[str, Any] = {"error": error, "products": products(model, batch)}
+    for label, update in (("forward + backward", False), ("with AdamW", True)):
+        steps = {engine: make_step(m, batch, update, dtype) for engine, m in models.items()}
         if update:
-            optimizer.step()
-
-    return step
-
-
-def turn(step: Callable[[], None]) -> float:
-    """The median time of a step, once the previous engine's threads have gone to sleep."""
-    step()
-    times: list[float] = []
-    while sum(times) < TURN_SECONDS or len(times) < 2:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+            whole = under_autocast(ortgrad.TrainStep(model, adamw(model)), batch, dtype)
+            steps["TrainStep"] = functools.partial(whole, *batch)
+        result[label] = race(steps, args.rounds, device)
+    return result
 
 
-def race(steps: dict[str, Callable[[], None]], rounds: int) -> list[str]:
-    """Eager's time, then each other engine's speed as a multiple of eager's."""
-    times = [{name: turn(step) for name, step in steps.items()} for _ in range(rounds + 1)][1:]
-    ratios = [statistics.median(t["eager"] / t[name] for t in times) for name in list(steps)[1:]]
-    eager = statistics.median(t["eager"] for t in times)
-    return [f"{eager * 1e3:.2f}", *(f"{ratio:.2f}x" for ratio in ratios)]
+def show(results: dict[str, Any], engines: list[str], top: float, device: str) -> None:
+    where = f"{torch.get_num_threads()} threads" if device == "cpu" else device
+    table = Table(
+        *("workload", "error", "step", "eager ms", *engines, "share of peak"),
+        title=f"Speed as a multiple of eager's, on {where}. The peak is {top / 1e9:.0f} GFLOP/s",
+    )
+    for name, result in results.items():
+        for label in ("forward + backward", "with AdamW"):
+            eager, ratios = result[label]
+            cells = [f"{ratios[engine]:.2f}" if engine in ratios else "" for engine in engines]
+            share = f"{result['products'] * ratios['ortgrad'] / eager / top:.0%}"
+            table.add_row(
+                name, f"{result['error']:.0e}", label, f"{eager * 1e3:.2f}", *cells, share
+            )
+    Console(width=120).print(table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(ALL)}")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=25, help="turns that each engine takes")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--recompute", action="store_true", help="also time recompute=True")
+    parser.add_argument("--json", type=Path, help="write the figures here, for benchmarks.plot")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    check_names(parser, args.workloads)
+    device = torch.device(args.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    engines = list(ENGINES)[: 2 if args.no_compile else 3]
-    title = f"Speed as a multiple of eager's, on {torch.get_num_threads()} threads"
-    table = Table("workload", "gradient error", "step", "eager ms", *engines[1:], title=title)
-    console = Console(width=100)
-    for name in args.workloads or WORKLOADS:
-        torch.manual_seed(0)
-        model, batch = WORKLOADS[name]()
-        error = gradient_error(WORKLOADS[name])
-        if not error <= TOLERANCE:
-            raise SystemExit(f"{name}: gradients differ from eager's by {error:.1e} of their norm")
-        models = {engine: ENGINES[engine](copy.deepcopy(model)) for engine in engines}
-        for label, update in (("forward + backward", False), ("with AdamW", True)):
-            steps = {engine: make_step(m, batch, update) for engine, m in models.items()}
-            table.add_row(name, f"{error:.0e}", label, *race(steps, args.rounds))
-    console.print(table)
+    engines = [
+        "ortgrad",
+        *["recompute"] * args.recompute,
+        *["torch.compile"] * (not args.no_compile),
+    ]
+    names = args.workloads or DEFAULTS[device.type]
+    results = {name: measure(name, ["eager", *engines], args) for name in names}
+    show(results, [*engines, "TrainStep"], peak(device, getattr(torch, args.dtype)), args.device)
+    if args.json:
+        args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

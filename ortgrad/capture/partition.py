@@ -111,6 +111,8 @@ class _Cutter:
         ]
         try:
             piece = trace_piece(run, results, self.modes, self.fake_mode)
+            if any(map(_is_reshaped_in_place, piece.operands)):
+                raise UnsupportedError("it reads a tensor whose shape changes in place")
             if missing := [symbol for symbol in piece.symbols if symbol not in self.origins]:
                 raise UnsupportedError(f"no input gives the size {missing[0]}")
             function = self.compiler(piece)
@@ -187,6 +189,12 @@ def _reads_float_argument(node: fx.Node) -> bool:
     if kinds.name_of(node) != "item" or node.meta.get("unbacked_bindings"):
         return False
     return all(other.op == "placeholder" for other in node.all_input_nodes)
+
+
+def _is_reshaped_in_place(node: fx.Node) -> bool:
+    """Dynamo's example of such a tensor has its last shape, whichever node reads it."""
+    names = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
+    return any(kinds.name_of(user) in names and user.args[0] is node for user in node.users)
 
 
 def _picks(node: fx.Node) -> bool:

@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(self, piece: Piece, policy: Policy, observer: Observer) -> None:
         self.piece, self.policy = piece, policy
-        self._bind = functools.lru_cache(256)(functools.partial(_bind, piece))
+        self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
         records = any(piece.modes[node].grad for node in piece.nodes)
         self._enables_grad = records and not piece.modes[piece.nodes[0]].grad
         # The usual case, in which arguments and results need no rearranging.
@@ -57,13 +57,13 @@ class Runner:
         draws, scalars, returns = self._bind(sizes)
         tensors = operands if self._only_tensors else tuple([operands[i] for i in piece.tensors])
         if self.program is None:
-            return [_rebuild(entry, tensors) for entry in returns]
+            return [rebuild(entry, tensors) for entry in returns]
         inputs: Sequence[Tensor] = tensors
         if draws or scalars:
             inputs = [*tensors, *[draw() for draw in draws], *scalars]
         plan = plan_for(self.program, inputs)
         if piece.edits:
-            if _overlap(tensors, piece):
+            if edits_overlap(tensors, piece):
                 reason = "it edits a tensor that shares memory with another input"
                 return self._fall_back(reason, operands)
             inputs = _protected(inputs, piece, plan)
@@ -74,9 +74,9 @@ class Runner:
         else:
             if self._returns_outputs:
                 return outputs
-            _apply_edits(piece, tensors, outputs)
+            apply_edits(piece, tensors, outputs)
             pool = (*tensors, *outputs)
-            return [_rebuild(entry, pool) for entry in returns]
+            return [rebuild(entry, pool) for entry in returns]
         # If the input is at fault, PyTorch raises its own, clearer error.
         return self._fall_back(failure, operands)
 
@@ -88,14 +88,14 @@ class Runner:
         return results
 
 
-def _bind(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     values = dict(zip(piece.symbols, map(sympy.sympify, sizes), strict=True))
     draws, scalars, returns = substitute((piece.draws, piece.scalars, piece.returns), values)
     with torch.inference_mode(False):  # They outlive this call, and later ones may save them.
         return draws, [make() for make in scalars], returns
 
 
-def _overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
+def edits_overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
     storages = [internals.storage_id(tensor) for tensor in tensors]
     if len(set(storages)) == len(storages):
         return False
@@ -108,7 +108,7 @@ def _protected(inputs: Sequence[Tensor], piece: Piece, plan: Plan) -> list[Tenso
     return [x.clone() if plan.records and i in edited else x for i, x in enumerate(inputs)]
 
 
-def _apply_edits(piece: Piece, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def apply_edits(piece: Piece, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     for edit in piece.edits:
         if edit.tracked:
             tensors[edit.input].copy_(outputs[edit.output])
@@ -119,12 +119,12 @@ def _apply_edits(piece: Piece, tensors: Sequence[Tensor], outputs: Sequence[Tens
             )
 
 
-def _rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:
+def rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:
     if type(entry) is Alias:
         tensor = pool[entry.position]
         for view in entry.views:
             tensor = view(tensor)
         return tensor
     if isinstance(entry, list | tuple):
-        return type(entry)([_rebuild(item, pool) for item in entry])
+        return type(entry)([rebuild(item, pool) for item in entry])
     return entry

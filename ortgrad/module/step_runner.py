@@ -22,7 +22,7 @@ from ortgrad.export.optimizers import Rule, coefficients
 from ortgrad.export.torch_optimizers import REMEDY, check_optimizer
 from ortgrad.module import progress
 from ortgrad.module.derivation import Derivation
-from ortgrad.module.runner import _apply_edits, _bind, _overlap, _rebuild
+from ortgrad.module.runner import apply_edits, bind_sizes, edits_overlap, rebuild
 from ortgrad.module.step_graph import Outline, add_update
 from ortgrad.module.step_state import StepState
 from ortgrad.module.targets import lowered
@@ -67,7 +67,7 @@ class StepRunner:
     def __init__(self, piece: Piece, updater: Updater) -> None:
         self.piece, self.updater = piece, updater
         self.loss = 0  # Which of the graph's outputs it is.
-        self._bind = functools.lru_cache(256)(functools.partial(_bind, piece))
+        self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
         self._sessions: dict[tuple[tuple[int, ...], Outline], Session] = {}
         self._state: StepState | None = None
         self._live: list[Tensor] = []
@@ -78,7 +78,7 @@ class StepRunner:
         live = list(itertools.compress(tensors, piece.requires_grad))
         if any(map(internals.has_gradient_hooks, live)):
             raise UnsupportedError("a parameter has a hook, which is Python code", WHERE, REMEDY)
-        if piece.edits and _overlap(tensors, piece):
+        if piece.edits and edits_overlap(tensors, piece):
             raise UnsupportedError("forward edits a tensor that shares memory", WHERE, REMEDY)
         updater.refresh()
         state = updater.state
@@ -102,9 +102,9 @@ class StepRunner:
         updater.steps += 1
         internals.tell_schedulers_of_step(updater.optimizer)
         if self._edits.edits:
-            _apply_edits(self._edits, tensors, outputs)
+            apply_edits(self._edits, tensors, outputs)
         pool = (*tensors, *outputs)
-        return [_rebuild(entry, pool) for entry in returns]
+        return [rebuild(entry, pool) for entry in returns]
 
     def _prepare(self, tensors: list[Tensor]) -> StepState:
         piece, updater = self.piece, self.updater

@@ -27,7 +27,7 @@ def test_edits_through_views():
     # A tensor that is returned and used again starts a new piece, which cannot reshape its input.
     for returns_view, fallback in ((False, "never"), (True, "warn")):
         wrapped, eager = pair(function, fallback)
-        with pytest.warns(match="unsqueeze_") if returns_view else contextlib.nullcontext():
+        with pytest.warns(match="in place") if returns_view else contextlib.nullcontext():
             for rows in (3, 5, 6):
                 compare(wrapped, eager, rand(rows, 4), returns_view)
 
