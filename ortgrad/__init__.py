@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
     from ortgrad.module.options import DebugOptions, LogLevel
-    from ortgrad.module.train_step import TrainStep as TrainStep
+    from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "LogLevel",
     "ORTModule",
     "OrtgradError",
+    "TrainStep",
     "UnsupportedError",
     "check",
     "differentiate",
