@@ -20,6 +20,7 @@ html_show_copyright = html_copy_source = False
 CONTENTS = {
     "Training": ["wrapper", "checking", "report", "from-ortmodule"],
     "ONNX files": ["differentiate", "templates"],
+    "Notebooks": ["../examples/*"],
     "Reference": ["api", "commands", "limits"],
     "Development": ["contributing", "architecture"],
 }

@@ -1,5 +1,6 @@
 """The manual: its generated pages, its samples and its reference."""
 
+import json
 import re
 import shlex
 
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 import ortgrad
 from ortgrad.cli import app
+from tests import notebooks
 from tests.autodiff.conftest import private_registry  # noqa: F401
 from tests.tables import DOCS, PAGES
 
@@ -38,6 +40,11 @@ def test_a_generated_page_is_current(file):
 
 def test_the_template_guide_runs():
     assert run_samples(DOCS / "templates.md")["x"].grad.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("path", notebooks.NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_clean_outputs(path):
+    assert not list(notebooks.faults(json.loads(path.read_text(encoding="utf-8"))))
 
 
 def test_the_reference_has_every_public_name():

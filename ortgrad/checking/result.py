@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ortgrad.display import Displayed, Table, plural
-from ortgrad.errors import shown
+from ortgrad.errors import Source
 
 _SHOWN = 20
 
@@ -60,9 +60,9 @@ class Culprit:
     templates: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        place = f"{f' at {shown(self.line)}' * bool(self.line)}{f', in {self.module}' * bool(self.module)}"
+        place = f"{Source(self.operator, self.line)}{f', in {self.module}' * bool(self.module)}"
         by = f" by {self.error:.1e}" if math.isfinite(self.error) else ""
-        text = f"The first operator that differs is {self.operator}{place}: "
+        text = f"The first operator that differs is {place}: "
         text += f"its {self.differs} is off{by}."
         return "\n".join([text, *(f"It uses {template}." for template in self.templates)])
 
