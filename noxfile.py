@@ -1,4 +1,8 @@
-"""`nox` runs lint, types and tests. The other sessions are long, and run by name."""
+"""`nox` runs lint, types and tests. The other sessions are long or need more, and run by name."""
+
+import platform
+import shutil
+import sys
 
 import nox
 
@@ -7,6 +11,18 @@ nox.options.reuse_existing_virtualenvs = True
 
 QUIET = {"ORT_DISABLE_TELEMETRY": "1"}
 PARALLEL = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadgroup"]
+# Each worker has a core to itself. The tests of threading ask for their own threads.
+WORKERS = QUIET | {"OMP_NUM_THREADS": "1"}
+GRADIENT_TESTS = ["tests/gradients", "tests/capture", "tests/module/test_mixed_precision.py"]
+ENGINE_TESTS = [*GRADIENT_TESTS[:2], "tests/module", "tests/passes", "tests/runtime"]
+PROJECT = nox.project.load_toml("pyproject.toml")["project"]
+
+
+def oldest(package: str) -> str:
+    """The lowest release that pyproject.toml admits."""
+    declared = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["cpu"]]
+    floor = next(entry for entry in declared if entry.startswith(f"{package}>="))
+    return floor.replace(">=", "==")
 
 
 @nox.session
@@ -27,8 +43,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     session.install("-e", ".[cpu,test]")
-    # Each worker has a core to itself. The tests of threading ask for their own threads.
-    session.run("pytest", *PARALLEL, *session.posargs, env=QUIET | {"OMP_NUM_THREADS": "1"})
+    session.run("pytest", *PARALLEL, *session.posargs, env=WORKERS)
 
 
 @nox.session
@@ -36,7 +51,7 @@ def sweeps(session: nox.Session) -> None:
     """PyTorch's op_db and module_db, and ONNX's node tests. Rewrites docs/operators.md."""
     session.install("-e", ".[cpu,test]")
     arguments = ["-m", "slow", *PARALLEL, "tests/sweeps", *session.posargs]
-    session.run("pytest", *arguments, env=QUIET | {"OMP_NUM_THREADS": "1"})
+    session.run("pytest", *arguments, env=WORKERS)
     session.run("python", "-m", "tests.tables")
 
 
@@ -56,12 +71,82 @@ def memory(session: nox.Session) -> None:
     session.run("pytest", "-m", "slow", "tests/integration/test_leaks.py", env=QUIET)
 
 
+def on_standins(session: nox.Session, *packages: str) -> dict[str, str]:
+    """Install the CUDA builds of PyTorch and ONNX Runtime, with stand-ins for NVIDIA's wheels."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"):
+        session.skip("The stand-ins need Linux on x86-64, and gcc.")
+    others = [entry for entry in PROJECT["dependencies"] if not entry.startswith("torch")]
+    for_torch = ["filelock", "fsspec", "jinja2", "networkx", "setuptools"]
+    session.install(*others, *for_torch, "onnxruntime-gpu", "pytest-xdist", *packages)
+    session.install("--no-deps", "--no-compile", "torch===2.13.0", "-e", ".")  # Not 2.13.0+cpu.
+    folder = str((session.cache_dir / "standins").resolve())
+    session.run("python", "-m", "tests.cuda.standins", folder)
+    return WORKERS | {"LD_LIBRARY_PATH": folder}
+
+
+@nox.session
+def cuda_steps(session: nox.Session) -> None:
+    """The quick part of `cuda`: the workloads, streams, devices and memory."""
+    session.run("pytest", *PARALLEL, "tests/cuda", *session.posargs, env=on_standins(session))
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """The CUDA path on stand-in libraries, with no GPU: also DistilBERT and every template."""
+    env = on_standins(session, "expecttest", "hypothesis", "transformers")
+    session.run("pytest", *PARALLEL, "-m", "standins", "tests/cuda", env=env)
+    session.run("pytest", *PARALLEL, "--through-cuda", *GRADIENT_TESTS, env=env)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The gradient tests on a real GPU."""
+    absent = "There is no NVIDIA GPU here, so nothing was tested. `nox -s cuda` needs none."
+    if not shutil.which("nvidia-smi"):
+        session.error(absent)
+    session.install("-e", ".[gpu,test]")
+    sees = "import torch; print(torch.cuda.is_available())"
+    if not session.run("python", "-c", sees, silent=True).strip().endswith("True"):
+        session.error(f"PyTorch cannot use CUDA. {absent}")
+    session.run("pytest", "-m", "gpu", "tests/cuda", *session.posargs, env=QUIET)
+    session.run("pytest", "--through-cuda", *GRADIENT_TESTS, *session.posargs, env=QUIET)
+
+
 @nox.session(python="3.11")
-def training_kernels(session: nox.Session) -> None:
-    """Templates of the training build's own operators, against its forward kernels."""
-    session.install("onnxruntime-training-cpu==1.19.2", "onnx", "onnx-shape-inference", "pytest")
-    session.install("--no-deps", "-e", ".")
+def training(session: nox.Session) -> None:
+    """The gradient tests on onnxruntime-training, and its fused kernels in the backward graph."""
+    session.install("-e", ".[test]", "onnxruntime-training-cpu==1.19.2")
+    session.run("pytest", *PARALLEL, *(session.posargs or ENGINE_TESTS), env=WORKERS)
     session.run("pytest", "-m", "slow", "tests/gradients/test_training_kernels.py", env=QUIET)
+
+
+@nox.session(python="3.11")
+@nox.parametrize(
+    "edge",
+    [oldest("torch"), "torch", oldest("onnxruntime")],
+    ids=["oldest-torch", "newest-torch", "oldest-onnxruntime"],
+)
+def versions(session: nox.Session, edge: str) -> None:
+    """The engine's tests at each edge of the declared versions."""
+    session.install("--upgrade", edge)
+    session.install("-e", ".[cpu,test]")
+    session.run("pytest", *PARALLEL, *(session.posargs or ENGINE_TESTS), env=WORKERS)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The manual's samples, and the site in site/."""
+    session.install("-e", ".[cpu,test,docs]")
+    session.run("pytest", "-m", "", "tests/test_docs.py", env=QUIET)
+    arguments = ["-qWE", "-c", "docs", "-d", session.create_tmp(), ".", "site"]
+    session.run("sphinx-build", *arguments, env=QUIET)
+
+
+@nox.session
+def notebooks(session: nox.Session) -> None:
+    """Execute examples/. With `-- --store`, keep the new outputs."""
+    session.install("-e", ".[cpu,notebooks]")
+    session.run("python", "-m", "tests.notebooks", *session.posargs, env=QUIET)
 
 
 @nox.session

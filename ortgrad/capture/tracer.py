@@ -13,6 +13,7 @@ from onnx_ir import Value
 import ortgrad.capture.translations  # noqa: F401
 from ortgrad import torch_internals as internals
 from ortgrad.capture import memory
+from ortgrad.capture.autocast import RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
 from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
@@ -23,7 +24,6 @@ from ortgrad.graph.values import describe, is_float
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
 
 _DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_RECURRENT = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 _FUNCTIONAL = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
@@ -127,7 +127,7 @@ class Tracer(internals.TorchDispatchMode):
     def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         given = {id(t): self.view(t) for t in _tensors((args, kwargs))}
         values = {self._read(view): view for view in given.values()}
-        if self.autocast and func.overloadpacket in _RECURRENT:  # Their parts decide their types.
+        if self.autocast and func in (*RECURRENT, *UPSAMPLING):  # Their parts decide their types.
             with self._autocast_inside(func):
                 result = func.decompose(*args, **kwargs)
         else:

@@ -15,7 +15,7 @@ def examine() -> dict[str, Any]:
     """Versions, providers, a training step on each device, and the problems among them."""
     import torch
 
-    from ortgrad.runtime.ort import PROVIDERS, _reinstall, installed_builds, ort
+    from ortgrad.runtime.ort import PROVIDERS, installed_builds, ort, reinstall
 
     builds = installed_builds()
     versions = {"Python": platform.python_version()}
@@ -27,10 +27,10 @@ def examine() -> dict[str, Any]:
     except OrtgradError as error:
         return found | {"problems": [str(error)]}
     if len(builds) > 1:
-        found["problems"].append(_reinstall(builds[-1]))
+        found["problems"].append(reinstall(builds[-1]))
     on_cuda = torch.cuda.is_available(), PROVIDERS["cuda"] in found["providers"]
     if on_cuda == (True, False):
-        remedy = _reinstall("onnxruntime-gpu")
+        remedy = reinstall("onnxruntime-gpu")
         found["notes"].append(f"PyTorch sees a GPU that this ONNX Runtime cannot use. {remedy}")
     elif on_cuda == (False, True):
         found["notes"].append("ONNX Runtime is built for CUDA, but PyTorch sees no GPU.")

@@ -46,6 +46,7 @@ def for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
     simplify(graph)
     half.narrow(graph, half.ROUNDED_ONCE)
     legalize(graph, functools.partial(has_kernel, device))
+    placement.fold_constants(graph)
     placement.place(graph)
     return Lowered.of(graph, needs_of(graph, checked))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
@@ -12,7 +11,6 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.values import (
     attribute,
     attributes,
-    constant,
     content,
     inputs,
     integers,
@@ -29,14 +27,14 @@ IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
     "Conv", "ConvInputGrad", "ConvTranspose", "ConvWeightGrad", "Gemm", "MatMul",
     "KeepWhere", "ReluGrad",
 }  # fmt: skip
-_FEW = 64
 
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
     """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
     x, y = inputs(node)[0], node.outputs[0]
     scatters = node.op_type == "ScatterElements"
-    if is_float(x) or content(x) or (scatters and attribute(node, "reduction", "none") == "none"):
+    sizes = content(x) is not None or made_by(x, "Shape")
+    if is_float(x) or sizes or (scatters and attribute(node, "reduction", "none") == "none"):
         return None
     data = (0, 2) if scatters else (0,)
     operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
@@ -50,7 +48,7 @@ def _reduction(op: Builder, node: Node) -> Any:
     if (exact := _integers_as_doubles(op, node)) is not None:
         return exact
     x, y, axes = inputs(node)[0], node.outputs[0], integers(node, "axes", 1)
-    if x.shape is None or content(x) or isinstance(axes, Value):
+    if x.shape is None or not is_float(x) or isinstance(axes, Value):
         return None
     axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
     lengths = [x.shape[axis] for axis in axes]
@@ -76,24 +74,11 @@ def _matmul(op: Builder, node: Node) -> Any:
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
 
 
-def _few_integers(op: Builder, node: Node) -> Any:
-    """These kernels always run on the GPU, from where sizes or axes would have to be fetched."""
-    y = node.outputs[0]
-    given: list[Any] = list(map(constant, node.inputs))
-    if y.dtype != DataType.INT64 or any(x is None for x in given):
-        return None
-    if node.op_type == "Range":
-        numbers = range(*map(int, given))
-        return op.const(list(numbers), y.dtype) if len(numbers) <= _FEW else None
-    fill = attribute(node, "value").numpy().item()
-    return op.const(np.full(given[0], fill), y.dtype) if np.prod(given[0]) <= _FEW else None
-
-
 RULES: dict[str, Rule] = {
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
     "ScatterElements": _integers_as_doubles,
-    "ConstantOfShape": _few_integers,
-    "Range": _few_integers,
+    # A reader of Shape does not wait for the device, but one of Size does.
+    "Size": lambda op, node: op.ReduceProd(op.Shape(node.inputs[0]), keepdims=0),
     "MatMul": _matmul,
     # The kernel turns a NaN into 0, which would hide an overflow from GradScaler.
     "Relu": lambda op, node: op.Max(node.inputs[0], 0),

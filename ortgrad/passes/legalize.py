@@ -13,7 +13,7 @@ from onnx_ir import DataType, Graph, Node, TensorType, Value
 
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
-from ortgrad.graph.builder import Builder, type_names
+from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.operators import elementary, special
 from ortgrad.graph.sizes import maximum
@@ -68,6 +68,7 @@ COMPOSED: dict[str, Rule] = {
     "Gemm": lambda op, n: _gemm(op, n),
     "HardSwish": _unary(lambda op, x: op.Div(op.Mul(x, op.Clip(op.Add(x, 3), 0, 6)), 6)),
     "Mean": lambda op, n: op.Div(op.Sum(*n.inputs), len(n.inputs)),
+    "MeanVarianceNormalization": lambda op, n: _standardized(op, n),
     "Pad": lambda op, n: _pad(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
     "Sinh": _unary(elementary.sinh),
@@ -127,6 +128,8 @@ def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
 
 
 def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
+    if not schema(node.op_type, opset(node)) or any(x and x.type is None for x in node.inputs):
+        return None  # There is nothing to ask with. Loading the graph will tell.
     types = _type_parameters(node)
     if runs(node, types):
         return None
@@ -197,21 +200,31 @@ def _conv_transpose(op: Builder, node: Node) -> Any:
     return op.Slice(whole, before, [-n or INT64_MAX for n in after], list(range(-len(after), 0)))
 
 
+def _standardized(op: Builder, node: Node) -> Any:
+    """ONNX's body takes the variance as a difference of squares, which loses a small one."""
+    x, axes = inputs(node)[0], attribute(node, "axes", [0, 2, 3])
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    return op.Div(centred, op.Add(op.Sqrt(op.ReduceMean(op.Mul(centred, centred), axes)), 1e-9))
+
+
 def _pad(op: Builder, node: Node) -> Any:
-    """With a constant, as a Concat for each axis."""
+    """With a constant, as a Concat for each axis. Otherwise, by padding the positions."""
     x, pads, fill, axes = inputs(node, 4)
-    if axes is not None or attribute(node, "mode", "constant") != "constant":
+    mode = attribute(node, "mode", "constant")
+    if axes is not None or (mode != "constant" and x.dtype == DataType.DOUBLE):
         return None
     amounts, fill = entries(op, pads, 2 * rank(x)), fill or op.cast_like(0, x)
     for axis, ends in enumerate(zip(amounts[: rank(x)], amounts[rank(x) :], strict=True)):
         if all(end == 0 for end in ends):
             continue
         sizes, (left, right) = op.sizes(x), ends
-        before, after = (
-            op.Expand(fill, [*sizes[:axis], maximum(end, 0), *sizes[axis + 1 :]]) for end in ends
-        )
-        start = maximum(-left, 0)
-        x = op.Concat(before, x, after, axis=axis)
-        x = op.Slice(x, [start], [start + sizes[axis] + left + right], [axis])
+        if mode == "constant":
+            shapes = ([*sizes[:axis], maximum(end, 0), *sizes[axis + 1 :]] for end in ends)
+            before, after = (op.Expand(fill, shape) for shape in shapes)
+            x, start = op.Concat(before, x, after, axis=axis), maximum(-left, 0)
+            x = op.Slice(x, [start], [start + sizes[axis] + left + right], [axis])
+        else:
+            positions = op.Pad(op.cast(op.arange(sizes[axis]), DataType.DOUBLE), ends, mode=mode)
+            x = op.Gather(x, op.cast(positions, DataType.INT64), axis=axis)
         shaped(x, [*sizes[:axis], sizes[axis] + left + right, *sizes[axis + 1 :]])
     return x

@@ -9,15 +9,22 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, constant, content, inputs, made_by
-from ortgrad.passes.simplify import RANDOM
+from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
+_FOLDED = frozenset((
+    *RESHAPES, "Add", "Cast", "Ceil", "Concat", "ConstantOfShape", "Equal", "Expand", "Floor",
+    "Gather", "Max", "Min", "Mul", "Neg", "Range", "Slice", "Sub", "Transpose", "Where",
+))  # fmt: skip
+_FEW = 64
 _KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -47,6 +54,33 @@ def _within(indices: np.ndarray, size: int) -> bool:
     return bool(np.all((-size <= indices) & (indices < size)))
 
 
+def fold_constants(graph: Graph) -> None:
+    """The GPU would compute these, and the host would then wait for those that are sizes."""
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for node in body:
+            if node.op_type in _FOLDED and not node.domain:
+                rewrite(op, node, _folded)
+
+
+def _folded(op: Builder, node: Node) -> Value | None:
+    data = {x.name: constant(x) for x in inputs(node) if x is not None}
+    shape = node.outputs[0].shape
+    if any(array is None or array.size > _FEW for array in data.values()):
+        return None
+    known = shape is not None and shape.is_static()
+    if np.prod(shape.numpy()) > _FEW if known else node.op_type in _MAKE_TENSORS:  # type: ignore[union-attr]
+        return None
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and only a GPU needs it.
+
+    evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": op.opset})
+    try:
+        with np.errstate(all="ignore"):
+            return op.const(np.asarray(evaluator.run(None, data)[0]), node.outputs[0].dtype)  # type: ignore[index]
+    except (IndexError, TypeError, ValueError):  # Then the run reports the fault.
+        return None
+
+
 def place(graph: Graph) -> None:
     """The last pass: any other would take the nodes that it adds for idle ones."""
     _hoist_sizes(graph, {x for x in graph.inputs if content(x) is not None})
@@ -57,6 +91,8 @@ def place(graph: Graph) -> None:
     op = Builder(graph)
     # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
     for position, y in enumerate(graph.outputs):
+        if y not in on_host:
+            y.meta.pop("content", None)  # It is no size that can be read without a wait.
         if content(y) is None and (y in on_host or made_by(y, "Constant")):
             graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
     walk.prune(graph)

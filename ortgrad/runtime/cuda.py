@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.backends import cudnn
 
-from ortgrad.runtime.ort import PROVIDERS, arena, ort
+from ortgrad.runtime.ort import PROVIDERS, arena, guarded, ort
 
 # ONNX Runtime takes 0, PyTorch's default stream, for "none". CUDA knows that stream as 1 too.
 _DEFAULT_STREAM = 1
@@ -53,7 +53,7 @@ def shares_arena(device: torch.device, stream: int) -> bool:
     It belongs to the first stream that asks. A run frees memory before its kernels have finished,
     so only later work on the same stream can safely reuse it.
     """
-    with _registering:
+    with _registering, guarded(device):
         if device not in _arena_streams:
             memory, settings = arena("Cuda", device.index or 0)
             try:

@@ -14,16 +14,16 @@ import onnx
 import torch
 
 from ortgrad.errors import OrtgradError
-from ortgrad.runtime.ort import load, session_options
+from ortgrad.runtime.ort import PROVIDERS, guarded, load, provider, session_options
 
 
 @functools.lru_cache(maxsize=4096)
 def has_kernel(device: torch.device, model: bytes) -> bool:
     """Whether the model's one node runs as it is, on the device's own provider."""
     options = session_options()
-    if device.type != "cpu":
+    if provider(device) != PROVIDERS["cpu"]:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, guarded(device):
         options.optimized_model_filepath = path = str(Path(folder, "loaded.onnx"))
         try:
             load(model, device, options)

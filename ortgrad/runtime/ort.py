@@ -23,8 +23,9 @@ _BUILDS = (
 )  # fmt: skip
 _WITH_LIBRARIES = "'onnxruntime-gpu[cuda,cudnn]'"
 _WARNINGS, _ERRORS = 2, 3
-# ArgMax runs in cuDNN, which newer builds look for only when a node needs it.
-_TRIAL = '<ir_version: 10, opset_import: ["": 20]> g (float[2] x) => (int64[1] y) {y = ArgMax(x)}'
+# A pool runs in cuDNN, which newer builds look for only when a node needs it.
+_TRIAL = """<ir_version: 10, opset_import: ["": 20]>
+    g (float[1, 1, 2] x) => (float[1, 1, 1] y) { y = GlobalAveragePool(x) }"""
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def ort() -> ModuleType:
     except (ImportError, AttributeError) as error:
         if builds := installed_builds():  # Removing one of two builds breaks the other.
             raise OrtgradError(
-                f"ONNX Runtime cannot be imported ({error}). {_reinstall(builds[-1])}"
+                f"ONNX Runtime cannot be imported ({error}). {reinstall(builds[-1])}"
             ) from error
         raise OrtgradError(
             "ONNX Runtime is not installed. Run `pip install onnxruntime` (the [cpu] extra), or "
@@ -57,7 +58,7 @@ def is_training_build() -> bool:
     return hasattr(native(), "TrainingAgent")
 
 
-def _reinstall(wanted: str) -> str:
+def reinstall(wanted: str) -> str:
     builds = installed_builds()
     clash = f"{' and '.join(builds)} are installed over each other. " * (len(builds) > 1)
     removal = f"pip uninstall -y {' '.join(builds or ['onnxruntime'])}"
@@ -69,7 +70,7 @@ def provider(device: torch.device) -> str:
     if name not in ort().get_available_providers():
         raise OrtgradError(
             f"The tensors are on {device}, but this ONNX Runtime has no {name}. "
-            + _reinstall("onnxruntime-gpu")
+            + reinstall("onnxruntime-gpu")
         )
     return name
 
@@ -91,15 +92,20 @@ def load(
     name = provider(device)
     if device.type == "cpu":
         return ort().InferenceSession(model, options, [name], enable_fallback=False)
-    _start_cuda(device)
-    return _load_on_cuda(model, device, options, settings or {})
+    with guarded(device):
+        _start_cuda(device)
+        return _load_on_cuda(model, device, options, settings or {})
+
+
+def guarded(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """ONNX Runtime switches the thread's device to load, run or free a session, for good."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _load_on_cuda(
     model: bytes, device: torch.device, options: Any, settings: Mapping[str, str]
 ) -> Any:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.cuda.device(device))  # Loading switches the thread's device.
         if device.index:
             settings = {**settings, "device_id": str(device.index)}
             # With that option, every load warns that it found no plugin, and none is needed.
@@ -122,8 +128,7 @@ def _start_cuda(device: torch.device) -> None:
             if retry and hasattr(ort(), "preload_dlls"):  # It finds NVIDIA's own wheels.
                 ort().preload_dlls()
             session = _load_on_cuda(model, device, session_options(), {})
-            with torch.cuda.device(device):
-                session.run(None, {"x": np.zeros(2, np.float32)})
+            session.run(None, {"x": np.zeros((1, 1, 2), np.float32)})
             return
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             detail = f" ({error})"
@@ -133,7 +138,7 @@ def _start_cuda(device: torch.device) -> None:
         f"ONNX Runtime could not start its {PROVIDERS['cuda']} on {device}{detail}, most often "
         f"because CUDA or cuDNN libraries are missing. It is built for CUDA {built_for}, and "
         f"PyTorch for CUDA {torch.version.cuda}. "
-        + (_reinstall(_WITH_LIBRARIES) if crowded else f"Run `pip install {_WITH_LIBRARIES}`.")
+        + (reinstall(_WITH_LIBRARIES) if crowded else f"Run `pip install {_WITH_LIBRARIES}`.")
     )
 
 

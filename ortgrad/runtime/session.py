@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import tempfile
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.lowered import Lowered, Needs
-from ortgrad.runtime.ort import load, native, ort, session_options, share_cpu_arena
+from ortgrad.runtime.ort import guarded, load, native, ort, session_options, share_cpu_arena
 from ortgrad.runtime.threads import torch_thread_pauser
 from ortgrad.torch_internals import from_dlpack, to_dlpack
 
@@ -184,6 +185,7 @@ class CudaSession(Session):
             raise UnsupportedError(f"it works on both {device} and {others.pop()}")
         self._allocate, self._count = Allocator(needs.plan, devices), len(output_devices)
         super().__init__(graph, device, devices)
+        weakref.finalize(self, _close, device, vars(self)).atexit = False
         if not any(devices[i].type == "cpu" for i in needs.computed):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
@@ -215,7 +217,7 @@ class CudaSession(Session):
                 self._push(fetches, (tensor,))
         settings = self._settings()
         session = self._opened.get(settings) or self._open(settings)
-        with torch.cuda.device(self.device):  # A run switches the thread's device.
+        with guarded(self.device):
             try:
                 self._execute(session, feeds, fetches)
             except RunError as error:
@@ -246,6 +248,11 @@ class CudaSession(Session):
         if cuda.shares_arena(self.device, settings.stream):
             options.add_session_config_entry("session.use_env_allocators", "1")
         return load(self.model, self.device, options, settings.provider_options())
+
+
+def _close(device: torch.device, attributes: dict[str, Any]) -> None:
+    with guarded(device):
+        attributes.clear()
 
 
 def _ort_device(device: torch.device) -> Any:

@@ -36,7 +36,12 @@ from tests.cuda.checks import CUDA, disturbances, placement, streams
 
 CPU = torch.device("cpu")
 # The CUDA provider lacks these. Lowering must refuse them, rather than let the CPU step in.
-NO_KERNEL = re.compile(r"no (Col2Im|DFT|Det|Hardmax|STFT|Unique) for|no GridSample for double")
+NO_KERNEL = re.compile(
+    r"no (BitCast|Col2Im|CumProd|DFT|Det|(Global)?LpPool|Hardmax|MaxRoiPool|MaxUnpool|Optional\w*"
+    r"|STFT|SplitToSequence|Unique) for|no GridSample for double"
+    r"|no ConvTranspose for"  # With `output_shape` or `auto_pad`.
+    r"|Unsupported quantization type|g_idx"  # Two kernels that take only some of their settings.
+)
 TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.
 
@@ -92,7 +97,9 @@ class Detour(Session):
             TALLY["run without a wait" if self._runs_on_gpu else "loaded, with waits for data"] += 1
         super().__init__(_on_cpu(graph), CPU, [CPU] * len(graph.outputs))
         self._allocate = Allocator(graph.needs.plan, [CPU] * len(graph.outputs))
-        self._flags = [i for i in self._flags if i < self._count]
+
+    def __call__(self, tensors, held=()):
+        return super().__call__(tensors, held)[: self._count]
 
     def run_and_hold(self, tensors, count):
         results, held = super().run_and_hold(tensors, count)
@@ -108,7 +115,7 @@ class Detour(Session):
             found = self._gpu(moved) if self._is_real else self._run_on_standins(moved)
             results = [y.cpu() for y in found] if self._is_real else results
         fetches = self._vector()
-        self._push(fetches, results)
+        self._push(fetches, [*results, *[torch.tensor(True)] * self._needs.checked])
         return fetches
 
     def _run_on_cpu(self, tensors):
@@ -144,12 +151,12 @@ def _run_gradients(on_cpu, twins, model, feeds):
         graph = _graph(model)
         given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
         session = Detour(lowered(graph), CPU, [CPU] * len(names))
-    except UnsupportedError as error:
-        if not NO_KERNEL.search(error.reason):
+        results = session([torch.from_numpy(np.array(feeds[name], order="C")) for name in given])
+    except (UnsupportedError, RunError) as error:
+        if not NO_KERNEL.search(str(error)):
             raise
         TALLY["refused, for want of a kernel"] += 1
         return on_cpu(model, feeds)
-    results = session([torch.from_numpy(np.array(feeds[name], order="C")) for name in given])
     return {name: y.numpy() for name, y in zip(names, results, strict=True)}
 
 

@@ -30,8 +30,8 @@ _BY_PREFIX = {
     "nvshmem": "libnvshmem_host.so.3",
     "cu[A-Z]": "libcuda.so.1",
 }
-# Memory starts as zeros. While `full` counts down, it is refused with cudaErrorMemoryAllocation.
-_ALLOCATE = """if (full > 0 && full--) return 2;
+# Memory starts as zeros. While it is `full`, the answer is cudaErrorMemoryAllocation.
+_ALLOCATE = """if (full) return 2;
     long start = (long)calloc(b + 1024, 1), aligned = (start + 512) & -512L;
     ((long*)aligned)[-1] = start; *(long*)a = aligned;"""
 _HANDLES = """cudaStreamCreate cudaStreamCreateWithFlags cudaStreamCreateWithPriority
@@ -40,7 +40,7 @@ _HANDLES = """cudaStreamCreate cudaStreamCreateWithFlags cudaStreamCreateWithPri
 _BODIES = {
     **dict.fromkeys(_HANDLES.split(), "*(void**)a = calloc(8, 8);"),
     **dict.fromkeys(["cudaMalloc", "cudaMallocHost", "cudaHostAlloc"], _ALLOCATE),
-    **dict.fromkeys(["cudaFree", "cudaFreeHost"], "if (a) free(((void**)a)[-1]);"),
+    **dict.fromkeys(["cudaFree", "cudaFreeHost"], "full = 0; if (a) free(((void**)a)[-1]);"),
     **dict.fromkeys(["cudaMemcpy", "cudaMemcpyAsync"], "memmove((void*)a, (void*)b, c);"),
     **dict.fromkeys(["cudaMemset", "cudaMemsetAsync"], "memset((void*)a, b, c);"),
     **dict.fromkeys(["cudaMemGetInfo", "cuMemGetInfo_v2"], "*(long*)a = *(long*)b = 1L << 33;"),
@@ -60,6 +60,7 @@ _BODIES = {
         p[77] = 32; p[84] = 1 << 30; p[85] = p[86] = 65535; p[90] = 8; p[91] = 0;""",
     "cudaDeviceGetAttribute": "*(int*)a = (int)b == 75 ? 8 : (int)b == 76 ? 0 : 1024;",
     "cudaDeviceGetStreamPriorityRange": "*(int*)a = 0; *(int*)b = -1;",
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags": "*(int*)a = 1;",
     "cudaLaunchHostFunc": "((void (*)(long))b)(c);",
     "cudnnGetVersion": "return 99900;",
     "cudnnGetProperty": "*(int*)b = (int)a ? 99 : 9;",
@@ -113,8 +114,8 @@ def _variable(name):
     return ctypes.c_int.in_dll(ctypes.CDLL(CORE), name)
 
 
-def refuse_allocations(count):
-    _variable("full").value = count
+def refuse_allocations_until_a_free():
+    _variable("full").value = 1
 
 
 @contextlib.contextmanager
@@ -167,7 +168,8 @@ def _output(*command, given=None):
     return subprocess.check_output(command, input=given, text=True)
 
 
-def build(folder):
+def build(folder, without=None):
+    """`without` names a function to leave out, as in a broken installation."""
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_(library, source, *flags):
@@ -178,7 +180,9 @@ def build(folder):
     for library, symbols in _wanted().items():
         versions = folder / "versions.map"
         versions.write_text(f"{min((v for _, v in symbols), default=library)} {{ global: *; }};")
-        source = _HEADER + "".join(map(_definition, sorted({name for name, _ in symbols})))
+        source = _HEADER + "".join(
+            map(_definition, sorted({name for name, _ in symbols} - {without}))
+        )
         compile_(library, source, f"-Wl,--version-script={versions}", f"-L{folder}", "-lstandins")
 
 

@@ -15,12 +15,6 @@ pytestmark = pytest.mark.standins
 PRECISIONS = ["float32", "autocast float16", "autocast bfloat16", "float16", "bfloat16"]
 
 
-@pytest.fixture(autouse=True)
-def _without_cudnn(monkeypatch):
-    """Eager needs more of cuDNN than the stand-in has. ONNX Runtime still calls it."""
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-
-
 @pytest.fixture
 def models(monkeypatch):
     """The graph of each session that opens."""

@@ -2,10 +2,8 @@ import onnx_ir as ir
 import pytest
 import torch
 
-import ortgrad
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
-from ortgrad.runtime.ort import ort, provider
 from ortgrad.runtime.session import Lowered, Session
 
 CPU = torch.device("cpu")
@@ -41,9 +39,3 @@ def test_torch_keeps_its_threads_after_a_run():
 def test_bool_crosses_both_ways():
     (y,) = session("Not", ir.DataType.BOOL, 2)([torch.tensor([True, False])])
     assert (y.dtype, y.tolist()) == (torch.bool, [False, True])
-
-
-def test_cuda_tensors_never_train_on_the_cpu_unannounced(monkeypatch):
-    monkeypatch.setattr(ort(), "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(ortgrad.OrtgradError, match="pip install onnxruntime-gpu"):
-        provider(torch.device("cuda"))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_ir import DataType, Value
+from torch import Tensor
 
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
@@ -119,6 +120,26 @@ def _reversed(op: Translator, x: Value) -> Value:
 _KINDS = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN Tanh", aten.rnn_relu: "RNN Relu"}
 for _packet, _kind in _KINDS.items():
     translation(_packet.input)(functools.partial(recurrent, _kind))
+
+
+@decomposition(aten._thnn_fused_lstm_cell.default)
+def lstm_cell(x: Tensor, h: Tensor, c: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
+    """The cells on a GPU, from the two products. The last result is only for eager's backward."""
+    gates = sum((bias for bias in biases if bias is not None), x + h)
+    i, f, g, o = gates.chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c, gates.detach()
+
+
+@decomposition(aten._thnn_fused_gru_cell.default)
+def gru_cell(
+    x: Tensor, hidden: Tensor, h: Tensor, x_bias: Any = None, hidden_bias: Any = None
+) -> tuple[Tensor, ...]:
+    if x_bias is not None:
+        x, hidden = x + x_bias, hidden + hidden_bias
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = x.chunk(3, 1), hidden.chunk(3, 1)
+    new = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
+    return new + (x_z + h_z).sigmoid() * (h - new), h.new_zeros(h.shape[0], 5 * h.shape[1])
 
 
 @decomposition(*(packet.data for packet in _KINDS))

@@ -1,0 +1,55 @@
+"""Eager's result types under autocast, where PyTorch's tracing would give others."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortgrad.capture.modes import Modes
+
+aten = torch.ops.aten
+RECURRENT = [packet.input for packet in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
+# CUDA's autocast runs them in float32, by a rule on the overload that eager calls next.
+UPSAMPLING = [
+    getattr(aten, name).vec
+    for name in (
+        *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"),
+        *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+        *(f"_upsample_{kind}_aa" for kind in ("bilinear2d", "bicubic2d")),
+    )
+]
+
+
+def upsampled(stock: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+    widens = x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype.itemsize == 2
+    return stock(x.float() if widens and x.is_floating_point() else x, *rest)
+
+
+def result_types(
+    func: Any, x: Tensor, hx: Any, weights: Sequence[Tensor], *flags: Any
+) -> list[torch.dtype]:
+    """Found by running eager on a small copy: they depend on whether cuDNN or oneDNN takes it."""
+    biased, layers, _, train, bidirectional, _ = flags
+    states, modes = hx if isinstance(hx, list | tuple) else [hx], Modes.current()
+    shapes = [[2, 1, int(weights[0].shape[1])], *([len(s), 1, int(s.shape[2])] for s in states)]
+    shapes += [list(map(int, weight.shape)) for weight in weights]
+    kinds = [(t.dtype, t.device) for t in (x, *states, *weights)]
+
+    def run() -> list[torch.dtype]:
+        modes.apply()
+        steps, *rest = (
+            torch.zeros(shape, dtype=dtype, device=device)
+            for shape, (dtype, device) in zip(shapes, kinds, strict=True)
+        )
+        first = rest[: len(states)] if states is hx else rest[0]
+        settings = biased, layers, 0.0, train, bidirectional, False
+        return [y.dtype for y in func(steps, first, rest[len(states) :], *settings)]
+
+    # A new thread has none of the dispatch modes and fake tensors of the capture under way.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()

@@ -1,0 +1,25 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.cuda import standins
+
+
+@pytest.fixture(autouse=True)
+def _eager_without_cudnn(monkeypatch):
+    """Eager needs more of cuDNN than the stand-in has. ONNX Runtime still calls it."""
+    if standins.are_loaded():
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+
+
+@pytest.fixture
+def precision():
+    """Sets a backend's `fp32_precision` for the test. monkeypatch cannot restore one."""
+    with contextlib.ExitStack() as stack:
+
+        def choose(backend, value):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = value
+
+        yield choose
