@@ -32,7 +32,9 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-for _command in (
-    graphs.grad, graphs.train_graph, graphs.load_state, diagnose.doctor, diagnose.ops, diagnose.check
-):  # fmt: skip
-    app.command()(_command)
+app.command()(graphs.grad)
+app.command()(graphs.train_graph)
+app.command()(graphs.load_state)
+app.command()(diagnose.doctor)
+app.command()(diagnose.ops)
+app.command()(diagnose.check)

@@ -22,7 +22,7 @@ from ortgrad.capture.nodes import user_line
 from ortgrad.capture.symbolic import SYMBOLIC, Layout
 from ortgrad.capture.tracer import Tracer
 from ortgrad.capture.translator import DECOMPOSITIONS, aten
-from ortgrad.errors import Source, UnsupportedError
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.names import listed
 from ortgrad.graph.values import is_float, made_by
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree
@@ -49,6 +49,7 @@ class Recorder(Tracer):
         self.lifted: dict[int, tuple[Tensor, Tensor]] = {}  # A real tensor and its stand-in.
         self.starts: dict[Memory, Value] = {}  # The graph's input for each.
         self.touched: set[Memory] = set()
+        self.askers: list[Source | None] = []  # The call behind each condition on sizes.
         self.refusal: UnsupportedError | None = None
         self._paused = False
         self._kernels: list[str | None] = []  # PyTorch's code that is running. None is ours.
@@ -68,6 +69,8 @@ class Recorder(Tracer):
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self.lifted:
+            if torch.nn.parameter.is_lazy(tensor):
+                raise OrtgradError("The module has lazy parameters. Call it once, to make them.")
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise UnsupportedError(f"it takes a {type(tensor).__name__}")
             wanted = requires_grad or tensor.requires_grad
@@ -147,7 +150,9 @@ class Recorder(Tracer):
             kernel = self._kernels[-1] if self._kernels else None
             idle = kernel == "convolution" or (kernel and unequal)
             with shapes.suppress_guards() if idle else contextlib.nullcontext():
-                return evaluate(node, *args, **kwargs)
+                result = evaluate(node, *args, **kwargs)
+            self.askers += [self.op.source] * (len(shapes.guards) - len(self.askers))
+            return result
 
         shapes.evaluate_sym_node = filtered
 

@@ -216,11 +216,10 @@ class Trace:
         """What the module's code took to be true of the sizes."""
         for label, symbol in self._symbols.items():
             if shapes.replace(symbol).is_number:
-                where = next((g.sloc for g in shapes.guards[::-1] if g.expr.has(symbol)), "")
-                raise UnsupportedError(
-                    f"The axis {label!r} cannot be dynamic: the module fixes its size ({where})",
-                    remedy="Leave it out of `dynamic_axes`.",
-                )
+                asked = zip(shapes.guards, self.recorder.askers, strict=False)
+                where = [None, *(who for guard, who in asked if guard.expr.has(symbol))][-1]
+                reason = f"the module fixes the size of the axis {label!r}"
+                raise UnsupportedError(reason, where, "Leave it out of `dynamic_axes`.")
         example = {self._symbols[label]: size for label, size in self._example_sizes().items()}
         conditions = list(dict.fromkeys(guard.expr for guard in shapes.guards))
         for condition in conditions:

@@ -15,11 +15,11 @@ import pytest
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# Playwright's own defaults leave out some of these.
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-WATCH = """new MutationObserver(() => (window.told ??= []).push(
-    [document.querySelector("#status")?.textContent, document.querySelector("#curve")?.points.length]
-)).observe(document, { subtree: true, childList: true })"""
+# Records each status that the page shows, with the number of points drawn by then.
+WATCH = """new MutationObserver(() => (window.told ??= []).push([
+    document.querySelector("#status")?.textContent, document.querySelector("#curve")?.points.length
+])).observe(document, { subtree: true, childList: true })"""
 
 
 @pytest.fixture

@@ -181,7 +181,7 @@ def test_a_size_that_takes_another_branch_fails_the_run(function, good, bad, pat
 
 def test_an_axis_that_the_module_fixes_is_refused(path):
     module = Function(lambda self, x: x * self.w)
-    with pytest.raises(ortgrad.UnsupportedError, match=r"'x_1' cannot be dynamic"):
+    with pytest.raises(ortgrad.UnsupportedError, match=r"mul at .*py:\d+: .* axis 'x_1'"):
         ortgrad.export_gradients(module, torch.randn(3, 4), path, dynamic_axes={"x": [1]})
 
 
