@@ -11,6 +11,7 @@ from ortgrad.graph.functions import optional_output, register_body
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.norms import (
     all_but_channels,
+    channel_affine,
     inverse_deviation,
     normalize,
     per_channel,
@@ -56,6 +57,33 @@ def normalize_(
     axes, inverse = attribute(node, "axes"), inverse_deviation(op, variance, _epsilon(node))
     dx = dy and through_normalization(op, dy, normal, inverse, axes)
     return _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
+
+
+@register_gradient("BatchNorm", DOMAIN)
+def batch_norm(
+    op: Builder,
+    node: Node,
+    dy: Value | None,
+    d_centred: Value | None,
+    d_mean: Value | None,
+    d_variance: Value | None,
+) -> Gradients:
+    """Two sums give both parameters' gradients and all that the input's needs."""
+    (x, weight, _), (_, centred, _, variance) = inputs(node), node.outputs
+    dy, axes = dy or op.zeros_like(x), all_but_channels(x)
+    count = product([op.size(x, axis) for axis in axes])
+    inverse = inverse_deviation(op, variance, _epsilon(node))
+    gain = op.Mul(weight, inverse)
+    d_bias = op.ReduceSum(dy, axes, keepdims=0)
+    d_weight = op.Mul(op.ReduceSum(op.Mul(dy, centred), axes, keepdims=0), inverse)
+    slope, offset = op.Neg(op.Mul(op.Mul(d_weight, gain), inverse)), op.Neg(op.Mul(d_bias, gain))
+    slope = slope if d_variance is None else op.Add(slope, op.Mul(d_variance, 2))
+    offset = offset if d_mean is None else op.Add(offset, d_mean)
+    direct = channel_affine(op, dy, gain, op.Div(offset, count))
+    dx = op.Add(direct, op.Mul(centred, per_channel(op, op.Div(slope, count), x)))
+    if d_centred is not None:
+        dx = op.Add(dx, op.Sub(d_centred, op.ReduceMean(d_centred, axes)))
+    return dx, d_weight, d_bias
 
 
 @register_gradient("LayerNormalization")

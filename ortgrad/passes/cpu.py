@@ -110,6 +110,15 @@ def _gelu(op: Builder, node: Node) -> Any:
     return op.Mul(x, normal_cdf(op, x)) if exact and beside else None
 
 
+def _channel_affine(op: Builder, node: Node) -> Any:
+    """One pass in place of two. The kernel runs on threads over the batch and the channels."""
+    x, gain, bias = inputs(node)
+    if x.dtype != DataType.FLOAT or x.shape is None or rank(x) < 4 or 0 in dims(x):
+        return None
+    zeros, ones = (op.full(op.sizes(gain), fill, DataType.FLOAT) for fill in (0, 1))
+    return op.BatchNormalization(x, gain, bias, zeros, ones, epsilon=0)
+
+
 def _unflipped(x: Value) -> tuple[Value, bool]:
     """The operand without a Transpose of its last two axes, and whether it had one."""
     flip, last = made_by(x, "Transpose"), rank(x) - 1
@@ -187,6 +196,7 @@ RULES: dict[str, Rule] = {
     "ArgExtremum": _arg_extremum,
     "Sigmoid": _sigmoid,
     "Silu": _silu,
+    "ChannelAffine": _channel_affine,
     "Spread": _spread,
     "Gelu": _gelu,
     "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),

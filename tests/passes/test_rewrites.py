@@ -9,7 +9,7 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators import activations, extrema, flow, indexing
+from ortgrad.graph.operators import activations, extrema, flow, indexing, norms
 from ortgrad.graph.values import tensor
 from ortgrad.module.targets import lowered
 from ortgrad.passes.lower import lower
@@ -26,6 +26,11 @@ def cube(op, x):
 def one_hot(op, x):
     indices = op.const(np.arange(N).reshape(N, 1) % 5)
     return indexing.spread(op, op.ReduceSum(x, [1]), indices, op.shape(x), axis=1)
+
+
+def channel_affine(op, x, y):
+    gain, bias = op.Gather(y, 0), op.Gather(y, 3)
+    return norms.channel_affine(op, op.reshape(x, [2, N, 4, 6]), gain, bias)
 
 
 def picked(op, x, y):
@@ -61,6 +66,7 @@ CASES = {
     "gelu": (lambda op, x, y: op.Add(op.Gelu(x), activations.gelu_grad(op, y, x)), "Gelu"),
     "transposed one-hot": (lambda op, x, y: op.Transpose(one_hot(op, x), perm=[1, 0]), "Transpose"),
     "large bias": (lambda op, x, y: op.Gemm(op.Tile(x, [1024, 1]), y, op.Gather(x, 3)), "+Add"),
+    "channel affine": (channel_affine, "+BatchNormalization"),
     "column sums": (lambda op, x, y: op.ReduceSum(cube(op, x), [0, 1]), "ReduceSum"),
 }
 

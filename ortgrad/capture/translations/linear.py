@@ -72,8 +72,8 @@ def attention(
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(max(width, 1))
     factor = op.Reciprocal(op.Sqrt(op.cast_like(width, query))) if scale is None else scale
+    query = op.Mul(query, factor)  # It is smaller than the scores, unless the keys are few.
     scores = op.MatMul(query, op.Transpose(key, perm=[*range(last - 1), last, last - 1]))
-    scores = op.Mul(scores, factor)
     attends = None
     if causal:
         future = op.full([op.size(query, -2), op.size(key, -2)], -math.inf, scores.dtype)

@@ -9,6 +9,7 @@ from onnx_ir import DataType, Value
 from torch import Tensor
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.graph.operators import norms
 from ortgrad.graph.operators.flow import stop_gradient
 from ortgrad.graph.operators.norms import (
     all_but_channels,
@@ -147,7 +148,13 @@ def _channel_norm(
         gain = inverse_deviation(op, variance, eps)
         gain = gain if weight is None else op.Mul(gain, op.cast_like(weight, x))
         return [_affine(op, op.Sub(x, per_channel(op, mean, x)), gain, bias), mean, variance]
-    normal, mean, variance = normalize(op, x, axes=axes, epsilon=eps)
+    if 0 in axes and weight is not None and bias is not None:
+        affine = op.cast_like(weight, x), op.cast_like(bias, x)
+        y, _, *statistics = norms.batch_norm(op, x, *affine, epsilon=eps)
+        mean, variance = (op.Unsqueeze(vector, axes) for vector in statistics)
+    else:
+        normal, mean, variance = normalize(op, x, axes=axes, epsilon=eps)
+        y = _affine(op, normal, weight, bias)
     count = op.cast_like(product([op.size(x, axis) for axis in axes]), x)
     unbiased = op.Mul(variance, op.Div(count, op.Sub(count, 1)))
     for running, batch in ((running_mean, mean), (running_variance, unbiased)):
@@ -155,7 +162,7 @@ def _channel_norm(
             batch = op.ReduceMean(batch, all_but_channels(x), keepdims=0)
             kept = op.Mul(op.cast_like(running, x), 1 - momentum)
             op.update(running, op.Add(kept, op.Mul(batch, momentum)))
-    return [_affine(op, normal, weight, bias), mean, variance]
+    return [y, mean, variance]
 
 
 @translation(aten.rms_norm.default)

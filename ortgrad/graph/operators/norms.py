@@ -18,6 +18,24 @@ def normalize(op: Builder, x: Value, *, axes: list[int], epsilon: float) -> tupl
     return op.Mul(centred, inverse_deviation(op, variance, epsilon)), mean, variance
 
 
+@operator
+def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
+    """`x` times one vector, plus another, along axis 1."""
+    return op.Add(op.Mul(x, per_channel(op, gain, x)), per_channel(op, bias, x))
+
+
+@operator
+def batch_norm(
+    op: Builder, x: Value, weight: Value, bias: Value, *, epsilon: float
+) -> tuple[Value, ...]:
+    """The result, `x` less its mean, and as vectors that mean and the biased variance."""
+    mean = op.ReduceMean(x, all_but_channels(x), keepdims=0)
+    centred = op.Sub(x, per_channel(op, mean, x))
+    variance = op.ReduceMean(op.Mul(centred, centred), all_but_channels(x), keepdims=0)
+    gain = op.Mul(weight, inverse_deviation(op, variance, epsilon))
+    return channel_affine(op, centred, gain, bias), centred, mean, variance
+
+
 def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:
     return op.Reciprocal(op.Sqrt(op.Add(variance, epsilon)))
 
