@@ -14,6 +14,7 @@ import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export import portable
+from ortgrad.export.ranks import settle_ranks
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -37,6 +38,7 @@ def prepared(model: ir.Model) -> ir.Model:
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
+    settle_ranks(model.graph)
     model.meta["narrow"] = narrow_operators(model.graph)
     guard_softmax(Builder(model.graph))
     return model

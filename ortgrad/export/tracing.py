@@ -233,7 +233,8 @@ class Trace:
     def _in_words(self, expr: sympy.Basic) -> str:
         labels = {symbol: sympy.Symbol(label) for label, symbol in self._symbols.items()}
         with sympy.evaluate(False):
-            return str(expr.xreplace(labels))
+            expr = expr.xreplace(labels)
+        return f"{expr.lhs} {expr.rel_op} {expr.rhs}" if expr.is_Relational else str(expr)
 
     def _declared(self, shape: ir.Shape | None) -> ir.Shape | None:
         """A shape in terms of the user's labels."""

@@ -109,8 +109,9 @@ class _Backend:
         return lambda *args: self._functions[number](*args)
 
     def close(self) -> None:
+        """Dynamo's caches outlive the step, and must not keep the optimizer."""
         self._functions.clear()
-        self._updater.state = None
+        del self._updater
 
 
 def _detach_outputs(graph: fx.Graph) -> fx.Node:

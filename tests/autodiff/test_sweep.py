@@ -74,7 +74,7 @@ def test_unknown_rank(a, b):
 
 
 def test_a_template_that_needs_the_rank_says_so():
-    model = parse("g (float[] a, float[3,3] b) => (float[] y) { y = MatMul(a, b) }")
+    model = parse("g (float[] a, float[2,3,3] b) => (float[] y) { y = MatMul(a, b) }")
     with pytest.raises(ortgrad.UnsupportedError, match=r"MatMul.*rank of 'a' is unknown.*Declare"):
         ortgrad.differentiate(model)
 

@@ -204,6 +204,37 @@ def test_an_old_opset_keeps_its_meaning(opset, op_type, inputs, settings):
     assert ir.from_proto(ortgrad.differentiate(model, wrt="x0")).opset_imports == {"": 20}
 
 
+C = np.float32([0.5, 2])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "settings"),
+    [
+        ("MatMul", [W, normal(3, 2)], {}),
+        ("MatMul", [IMAGE, normal(4, 5)], {}),
+        ("Conv", [IMAGE, normal(2, 2, 2, 2)], {}),
+        ("MaxPool", [IMAGE], {"kernel_shape": [2, 2]}),
+        ("Concat", [X, DY], {"axis": 1}),
+        ("LayerNormalization", [X, W], {}),
+        ("BatchNormalization", [IMAGE, C, C, C, C], {}),
+        ("BatchNormalization", [X.T, C, C, C, C], {}),
+        ("GlobalAveragePool", [IMAGE], {}),
+        ("Mul", [W, X], {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_input_of_unknown_rank(op_type, inputs, settings):
+    model, feeds = node_model(op_type, *inputs, **settings)
+    y = run(model, feeds)["y0"]
+    cotangents, wrt = {"y0": normal(*y.shape)}, list(feeds)[:2]
+    expected = gradients(model, feeds, cotangents, wrt)
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.ClearField("shape")
+    found = run(ortgrad.differentiate(model, wrt=wrt), feeds | {"y0.grad": cotangents["y0"]})
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, atol=1e-5, strict=True)
+
+
 def test_a_newer_opset_is_kept():
     assert ir.from_proto(ortgrad.differentiate(example(23))).opset_imports[""] == 23
 

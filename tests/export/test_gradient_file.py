@@ -55,11 +55,12 @@ class Recurrent(nn.Module):
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, 1)
 
     def forward(self, x):
         mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
-        return self.layer(x, mask, is_causal=True)
+        return self.layers(x, mask)
 
 
 def _clamps_its_weight(self, x):
@@ -81,6 +82,7 @@ MODULES = {
     "lstm": lambda: Recurrent(nn.LSTM),
     "gru": lambda: Recurrent(nn.GRU),
     "transformer": Transformer,
+    "matrix by vector": lambda: Function(lambda self, x: (x.mT @ x).sin().mT @ self.w),
     "no_grad": lambda: Function(_without_grad),
     "data": lambda: Function(_clamps_its_weight),
     "outer tensor": lambda: Function(lambda self, x: x * TABLE + torch.from_numpy(np.ones(4, "f"))),

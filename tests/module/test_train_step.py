@@ -1,8 +1,10 @@
 """`TrainStep`, against the same loop in eager PyTorch."""
 
 import copy
+import gc
 import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -187,6 +189,18 @@ def test_a_step_that_fails_changes_nothing():
             pair.train(torch.randn(8, 5), torch.full([8], 3))
         pair.check()
         pair.step()
+
+
+def test_a_copy_trains_its_own_module_and_a_deleted_step_is_freed():
+    pair = Pair(Net())
+    pair.step()
+    copy.deepcopy(pair.train)(**batch())
+    pair.check()
+    held = [weakref.ref(x) for x in (pair.optimizers[0], pair.nets[0].head.weight)]
+    del pair
+    gc.collect()
+    gc.collect()  # The first one only runs the finalizers.
+    assert [x() for x in held] == [None, None]
 
 
 def test_autograd_sees_that_the_weights_changed():
