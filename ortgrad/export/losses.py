@@ -11,6 +11,7 @@ from ortgrad.export.names import unknown
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.operators.flow import keep_where, with_slopes
+from ortgrad.graph.operators.losses import binary_cross_entropies
 from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.values import describe, dims, rank, tensor
 
@@ -65,13 +66,9 @@ def _cross_entropy(op: Builder, logits: Value, axis: int) -> Value:
 
 
 def _bce(op: Builder, p: Value, target: Value) -> Value:
-    """PyTorch bounds the logarithms at -100, and the slope's denominator at 1e-12."""
     valid = op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1))
     p = require(op, p, valid, "probabilities for bce: use bce-with-logits")
-    yes, no = (op.Max(op.Log(x), -100) for x in (p, op.Sub(1, p)))
-    loss = op.Sub(op.Mul(op.Sub(target, 1), no), op.Mul(target, yes))
-    slope = op.Div(op.Sub(p, target), op.Max(op.Mul(p, op.Sub(1, p)), 1e-12))
-    return with_slopes(op, loss, p, slope)
+    return binary_cross_entropies(op, p, target)
 
 
 def _bce_with_logits(op: Builder, x: Value, target: Value) -> Value:

@@ -11,7 +11,7 @@ from onnx_ir import Value
 from onnx_ir.passes.common import InlinePass
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.registry import has_template
+from ortgrad.autodiff.registry import carriers, has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export import portable
 from ortgrad.export.ranks import settle_ranks
@@ -90,6 +90,23 @@ def _converted(model: ir.Model) -> ir.Model:
         value.const_value = weights[str(value.name)]
         model.graph.register_initializer(value)
     return model
+
+
+def is_weight(value: Value) -> bool:
+    """Whether an initializer looks trainable: it is no scalar, setting or statistic."""
+    if not is_float(value) or not value.shape or 0 in value.shape:
+        return False
+    uses, pending = [], list(value.uses())
+    while pending:  # Exporters put Identity nodes after an initializer that stands for several.
+        node, position = pending.pop()
+        if node.op_type in ("Identity", "Cast"):
+            pending += node.outputs[0].uses()
+        else:
+            uses.append((node, position))
+    return bool(uses) and all(
+        node.inputs[i] in carriers(node) and not (node.op_type == "BatchNormalization" and i > 2)
+        for node, i in uses
+    )
 
 
 def own_values(graph: ir.Graph) -> list[Value]:

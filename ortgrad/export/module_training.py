@@ -13,18 +13,12 @@ from torch.optim import Optimizer
 
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export import effects
+from ortgrad.export.calls import bind, loss_of, named_inputs, named_results
 from ortgrad.export.optimizers import Rule
 from ortgrad.export.recorder import WRAPPER
-from ortgrad.export.torch_optimizers import check_optimizer, loss_of, overlapping, steps_done
-from ortgrad.export.tracing import (
-    DynamicAxes,
-    Trace,
-    as_onnx,
-    bind,
-    named_inputs,
-    named_results,
-    weights_of,
-)
+from ortgrad.export.sharing import overlapping
+from ortgrad.export.torch_optimizers import check_optimizer, steps_done
+from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
 from ortgrad.export.training_graph import Group, State, Trained, add_update
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape

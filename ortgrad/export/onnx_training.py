@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
-from onnx_ir import Node, Value
+from onnx_ir import Node
 
-from ortgrad.autodiff.registry import carriers
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
 from ortgrad.export.differentiate import choose, refuse_settings
@@ -21,7 +20,7 @@ from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
-from ortgrad.graph.values import attribute, describe, inputs, is_float, scalar, source
+from ortgrad.graph.values import attribute, describe, inputs, scalar, source
 from ortgrad.passes.simplify import simplify
 
 
@@ -108,7 +107,7 @@ def _matches(patterns: Any, names: Sequence[str], role: str) -> list[str]:
 
 def _weights(graph: ir.Graph, wrt: Names) -> list[str]:
     """A pattern passes over scalars, settings and statistics. Those train only by their name."""
-    likely = [name for name, value in graph.initializers.items() if _is_weight(value)]
+    likely = [name for name, value in graph.initializers.items() if models.is_weight(value)]
     found = []
     for name in listed("*" if wrt is None else wrt):
         if name in graph.initializers:
@@ -118,22 +117,6 @@ def _weights(graph: ir.Graph, wrt: Names) -> list[str]:
     if not found:
         raise OrtgradError("There is nothing to train: name an initializer in `wrt`.")
     return list(dict.fromkeys(found))
-
-
-def _is_weight(value: Value) -> bool:
-    if not is_float(value) or not value.shape or 0 in value.shape:
-        return False
-    uses, pending = [], list(value.uses())
-    while pending:  # Exporters put Identity nodes after an initializer that stands for several.
-        node, position = pending.pop()
-        if node.op_type in ("Identity", "Cast"):
-            pending += node.outputs[0].uses()
-        else:
-            uses.append((node, position))
-    return bool(uses) and all(
-        node.inputs[i] in carriers(node) and not (node.op_type == "BatchNormalization" and i > 2)
-        for node, i in uses
-    )
 
 
 def _groups(optimizer: Any, weights: list[str]) -> list[Group]:

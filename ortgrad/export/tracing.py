@@ -20,6 +20,7 @@ from ortgrad.capture.patches import patches
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export import effects, models, portable
+from ortgrad.export.calls import bind, named_inputs
 from ortgrad.export.draws import draw
 from ortgrad.export.names import unknown
 from ortgrad.export.recorder import WRAPPER, Calls, Recorder
@@ -38,43 +39,6 @@ from ortgrad.torch_internals import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
 _CPU = torch.device("cpu")
-
-
-def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
-    """The tensors in nested containers, as `root`, `root.0`, `root.key` and so on."""
-    found = {}
-    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
-        keys = [str(entry).strip("[].'\"") for entry in path]
-        if isinstance(leaf, Tensor):
-            found[".".join([root, *keys] if root else keys)] = leaf
-    return found
-
-
-def named_results(result: Any) -> dict[str, Tensor]:
-    """Results go by their keys or fields, or else as `output`, `output.0` and so on."""
-    keyed = isinstance(result, Mapping) or hasattr(result, "_fields")
-    return named_tensors(result, "" if keyed else "output")
-
-
-def bind(module: nn.Module, args: Any) -> inspect.BoundArguments:
-    """`args` is a tuple of positional arguments, a dict of keyword arguments, or one tensor."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
-    signature = inspect.signature(module.forward)
-    try:
-        if isinstance(args, Mapping):
-            return signature.bind(**args)
-        return signature.bind(*(args if isinstance(args, tuple | list) else [args]))
-    except TypeError as error:
-        raise TypeError(f"`args` does not fit {type(module).__name__}.forward: {error}.") from None
-
-
-def named_inputs(call: inspect.BoundArguments) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for name, argument in call.arguments.items():
-        loose = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        found |= named_tensors(argument, "" if loose else name)
-    return found
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:

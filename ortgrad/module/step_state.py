@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.export.optimizers import Rule
-from ortgrad.export.torch_optimizers import REMEDY, overlapping, steps_done
+from ortgrad.export.sharing import overlapping
+from ortgrad.export.torch_optimizers import REMEDY, steps_done
 
 # Small parameters share their nodes, each of which costs as much as a few thousand elements.
 _JOINED = 2**14

@@ -15,8 +15,9 @@ from ortgrad.capture import nodes as kinds
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export.calls import loss_of
 from ortgrad.export.optimizers import check_max_norm
-from ortgrad.export.torch_optimizers import check_optimizer, loss_of
+from ortgrad.export.torch_optimizers import check_optimizer
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
 from ortgrad.module.step_runner import StepRunner, Updater

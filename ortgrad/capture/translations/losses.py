@@ -12,7 +12,8 @@ from torch import Tensor
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.operators.extrema import extremum
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
+from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate
+from ortgrad.graph.operators.losses import binary_cross_entropies
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 
@@ -80,15 +81,8 @@ def binary_cross_entropy_with_logits(
 def binary_cross_entropy(
     op: Translator, x: Value, target: Value, weight: Value | None, reduction: int
 ) -> Value:
-    """PyTorch bounds the logarithms at -100, and the slope's denominator at 1e-12."""
     x, target, weight = op.promote(x, target, weight)
-    target, rest = op.reshape_like(target, x), op.Sub(1, x)
-    log, log_rest = op.Log(x), op.Log(rest)
-    loss = op.Sub(
-        op.Mul(op.Sub(target, 1), op.Max(log_rest, -100)), op.Mul(target, op.Max(log, -100))
-    )
-    slope = op.Div(op.Sub(x, target), op.Max(op.Mul(x, rest), 1e-12))
-    loss = with_slopes(op, loss, x, slope, target, op.Sub(log_rest, log))
+    loss = binary_cross_entropies(op, x, op.reshape_like(target, x))
     loss = loss if weight is None else op.Mul(loss, weight)
     if reduction == NONE:
         return loss
