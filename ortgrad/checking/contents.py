@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import inspect
 import sys
 import types
 from collections import deque
@@ -59,9 +61,11 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any, int]]:
         yield from ((f"[{index}]", part, 0) for index, part in enumerate(thing))
     elif isinstance(thing, nn.Module):
         yield "", Attributes(vars(thing)), 0
+        yield from _globals(type(thing).forward)
     elif isinstance(thing, types.FunctionType) and _is_foreign(thing):
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
         yield from ((f".{variable}", cell, 1) for variable, cell in cells)
+        yield from _globals(thing)
     elif isinstance(thing, types.CellType):
         with contextlib.suppress(ValueError):  # It is empty.
             yield "", thing.cell_contents, 0
@@ -75,6 +79,21 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any, int]]:
         yield "", Attributes(getattr(thing, "__dict__", {})), 1
         slots = (s for s in dir(type(thing)) if _is_slot(thing, s))
         yield from ((f".{slot}", getattr(thing, slot, None), 1) for slot in slots)
+
+
+def _globals(function: Any) -> Iterator[tuple[str, Any, int]]:
+    """The global tensors and modules that a function names."""
+    function = inspect.unwrap(function)
+    for name in _global_names(function.__code__) if inspect.isfunction(function) else ():
+        if isinstance(found := function.__globals__.get(name), Tensor | nn.Module):
+            yield f".{name}", found, 1
+
+
+@functools.lru_cache(1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    own = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
+    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
+    return tuple(dict.fromkeys([*own, *(name for part in inner for name in _global_names(part))]))
 
 
 def _is_slot(thing: Any, name: str) -> bool:

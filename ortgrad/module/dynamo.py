@@ -35,8 +35,23 @@ def settings(*, whole: bool) -> Iterator[None]:
         "optimize_ddp": False,  # The partition cuts for DDP itself, whatever the bucket's size.
         "ignore_logger_methods": {*config.ignore_logger_methods, *once},
     }
-    with config.patch(wanted), patches:
+    with config.patch(wanted), patches, _without_advice():
         yield
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Dynamo logs a dozen lines at `item()`. The wrapper reports that break itself."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return "Graph break from `Tensor.item()`" not in str(record.msg)
+
+    logger = logging.getLogger("torch._dynamo.variables.tensor")
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
 
 
 def isolation() -> dict[str, Any]:

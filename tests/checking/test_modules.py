@@ -75,6 +75,11 @@ def test_dropout_gets_the_same_masks(make):
     assert all(row.error < 5e-5 for row in rows.values())
 
 
+def test_dropout_in_place_follows_the_order_of_memory():
+    module = nn.Sequential(nn.Conv2d(2, 4, 1), nn.AlphaDropout(), nn.Dropout(inplace=True))
+    agreed(module, rand(2, 2, 3, 3).to(memory_format=torch.channels_last))
+
+
 def test_a_wrong_dropout_is_caught(monkeypatch):
     monkeypatch.setattr(
         random_translations, "scale_where", lambda op, x, k, scale: op.Where(k, x, 0)
@@ -234,6 +239,16 @@ def test_everything_is_left_as_it_was():
     assert weight.grad is grad and grad.eq(1).all() and module.net[0].bias.grad is None
     pending.backward()
     assert len(accumulated) == 1
+
+
+SHARED = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+
+def test_a_global_module_is_compared_and_put_back_through_a_reentrant_checkpoint():
+    module = Lambda(lambda x: checkpoint(SHARED, x, use_reentrant=True))
+    rows = agreed(module, rand(5, 4))
+    assert "gradient of function.SHARED.0.weight" in rows
+    assert SHARED[0].weight.grad is None
 
 
 def test_an_error_is_eager_s_own_and_leaves_no_trace():

@@ -79,6 +79,16 @@ def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Valu
     return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
 
 
+@decomposition(aten.bernoulli_.float)
+def bernoulli_in_place(x: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    """It draws in the order of memory, and its functional twin in that of the indices."""
+    order = Layout.of(x).order()
+    if order == sorted(order):
+        return NotImplemented
+    x.permute(order).bernoulli_(p, generator=generator)
+    return x
+
+
 @decomposition(aten.native_dropout.default)
 def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False:
