@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.recurrent_types import result_types
+from ortgrad.capture.autocast import RECURRENT, UPSAMPLING, result_types, upsampled
 
 aten = torch.ops.aten
-_RECURRENT = [packet.input for packet in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
 _HEAVY_LAYERS = {
     Path(inspect.getfile(layer)).as_posix()
     for layer in (nn.Linear, nn.Conv2d, nn.MultiheadAttention, nn.Transformer, nn.LSTM)
@@ -49,12 +48,17 @@ class _Patches:
         self._undo.callback(entered.difference_update, _HEAVY_LAYERS - entered)
         entered |= _HEAVY_LAYERS
         self._wrap(internals.fake_kernels, aten.masked_select.default, _masked_select)
-        for func in _RECURRENT:
+        for func in RECURRENT:
             self._undo.callback(internals.forget_dispatch, func)
             shapes = functools.partial(_recurrent, func)
             self._wrap(internals.decomposition_table, func, shapes)
             for key in func.py_kernels:
                 self._wrap(func.py_kernels, key, shapes)
+            internals.forget_dispatch(func)
+        for func in UPSAMPLING:
+            self._undo.callback(internals.forget_dispatch, func)
+            for key in func.py_kernels:
+                self._wrap(func.py_kernels, key, upsampled)
             internals.forget_dispatch(func)
 
     def _wrap(self, table: dict[Any, Any], key: Any, wrapper: Callable[..., Any]) -> None:
