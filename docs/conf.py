@@ -18,10 +18,10 @@ html_title = project
 html_show_copyright = html_copy_source = False
 
 CONTENTS = {
-    "Training": ["wrapper", "checking", "report", "from-ortmodule"],
-    "ONNX files": ["differentiate", "templates"],
+    "Training": ["wrapper", "checking", "report", "train-step", "from-ortmodule"],
+    "ONNX files": ["differentiate", "gradient-files", "training-files", "templates"],
     "Notebooks": ["../examples/*"],
-    "Reference": ["api", "commands", "limits"],
+    "Reference": ["api", "commands", "operators", "models", "limits"],
     "Development": ["contributing", "architecture"],
 }
 

@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import sys
+import types
 
 import pytest
 from torch import nn
@@ -18,7 +20,9 @@ SAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def run_samples(page, **given):
-    text, scope = page.read_text(), {"__name__": "__main__", **given}
+    samples = sys.modules["samples"] = types.ModuleType("samples")  # Dynamo looks globals up there.
+    text, scope = page.read_text(), vars(samples)
+    scope.update(given)
     for match in SAMPLE.finditer(text):
         language, code = match.groups()
         if language == "python":

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.domain}.{self.operator}".lstrip(".")
+        return f"{self.domain}::{self.operator}".lstrip(":")
 
 
 def known_operators() -> list[Entry]:

@@ -17,17 +17,13 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.translations.random import eager_masks
 from ortgrad.checking.contents import PLAIN, contents
 from ortgrad.checking.snapshot import Snapshot, identical, is_dense
-from ortgrad.module.compiled import Args, Kwargs, without_wrappers
+from ortgrad.module.compiled import Args, Kwargs, call_module, without_wrappers
 from ortgrad.torch_internals import pytree
 
 Key = tuple[str, str]  # A kind and a name.
 Outcome = dict[Key, Any]  # All that a step makes or changes.
 Caller = Callable[[Any, Args, Kwargs], Any]
 GLOBAL = "a global tensor"
-
-
-def _call(module: Any, args: Args, kwargs: Kwargs) -> Any:
-    return module(*args, **kwargs)
 
 
 class Experiment:
@@ -59,7 +55,7 @@ class Experiment:
 
     def run_eagerly(self, nudge: float = 0) -> Outcome:
         with without_wrappers():
-            return self.run(_call, nudge)
+            return self.run(call_module, nudge)
 
     def _step(self, call: Caller, nudge: float) -> Outcome:
         args, kwargs, originals, leaves = self._arguments()

@@ -33,10 +33,8 @@ def check_model(
     Inputs that are not `given` are made up, with these `sizes` for named dimensions.
     """
     model = model.clone()
-    model.graph.sort()
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in body.all_nodes():
-            node.version = body.opset_imports.get(node.domain)
+    for node in model.graph:  # A template is found by it.
+        node.version = model.opset_imports.get(node.domain)
     feeds, groups = _feeds(model, given, sizes), _groups(model.graph, wrt)
     names = [name for group in groups.values() for name in group]
     rows = compare(model, feeds, groups)

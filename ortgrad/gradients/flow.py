@@ -7,8 +7,8 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.values import DOMAIN, dtype, inputs
+from ortgrad.graph.operators.flow import keep_where, scale_where
+from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
 register_zero("Binarizer", domain="ai.onnx.ml")
@@ -21,6 +21,8 @@ register_carriers("CastLike", (0,))
 register_zero("StopGradient", domain=DOMAIN)
 register_carriers("StopGradient", (), DOMAIN)
 register_carriers("Surrogate", (1,), DOMAIN)
+register_carriers("WithSlopes", (1, 3, 5), DOMAIN)
+register_carriers("ArgExtremum", (), DOMAIN)
 
 
 @register_gradient("Identity")
@@ -55,3 +57,13 @@ def keep(op: Builder, node: Node, dy: Value) -> Gradients:
 def where(op: Builder, node: Node, dy: Value) -> Gradients:
     condition = node.inputs[0]
     return None, keep_where(op, dy, condition), keep_where(op, dy, op.Not(condition))
+
+
+@register_gradient("WithSlopes", DOMAIN)
+def with_slopes(op: Builder, node: Node, dy: Value) -> Gradients:
+    return [None, *(d for slope in node.inputs[2::2] for d in (op.Mul(dy, slope), None))]
+
+
+@register_gradient("ScaleWhere", DOMAIN)
+def dropout(op: Builder, node: Node, dy: Value) -> Gradients:
+    return scale_where(op, dy, node.inputs[1], scale=attribute(node, "scale"))

@@ -8,6 +8,7 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import Size, maximum, product
@@ -16,7 +17,7 @@ from ortgrad.graph.values import attribute, attributes, dims, inputs
 
 
 @register_gradient("GridSample")
-@register_gradient("GridSample", "com.microsoft")
+@register_gradient("GridSample", MICROSOFT)
 def grid_sample(op: Builder, node: Node, dy: Value) -> Gradients:
     x, grid = inputs(node)
     batch, channels, *image = op.sizes(x)

@@ -19,8 +19,9 @@ from ortgrad.graph.operators.norms import (
     per_channel,
     widen,
 )
-from ortgrad.graph.sizes import Size, Symbolic, product
-from ortgrad.graph.values import constant, dtype
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import dtype
+from ortgrad.graph.windows import entries
 
 
 @register_body("ConcatTraining", MICROSOFT)
@@ -43,10 +44,7 @@ def flatten_and_unpad(op: Builder, x: Value, indices: Value) -> tuple[Value, Val
 
 @register_body("PadAndUnflatten", MICROSOFT)
 def pad_and_unflatten(op: Builder, rows: Value, indices: Value, sizes: Value) -> Value:
-    known, rest = constant(sizes), op.sizes(rows)[1:]
-    leading: list[Size] = [
-        Symbolic(op, op.Gather(sizes, [i])) if known is None else int(known[i]) for i in (0, 1)
-    ]
+    leading, rest = entries(op, sizes, 2), op.sizes(rows)[1:]
     return op.reshape(index_add(op, rows, indices, [product(leading), *rest], 0), [*leading, *rest])
 
 

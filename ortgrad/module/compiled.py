@@ -47,7 +47,9 @@ def without_wrappers() -> Iterator[None]:
 
 def in_parts(backend: Callable[..., Any], **settings: Any) -> Callable[[Any, Args, Kwargs], Any]:
     """A function that calls a module, and has `backend` compile what lies between graph breaks."""
-    compiled = torch.compile(_own_copy(_call), backend=backend, **settings, **dynamo.isolation())
+    compiled = torch.compile(
+        _own_copy(call_module), backend=backend, **settings, **dynamo.isolation()
+    )
 
     def call(module: Any, args: Args, kwargs: Kwargs) -> Any:
         with dynamo.settings(whole=False):
@@ -60,7 +62,7 @@ def _call_if_compiled(module: Callable[..., Any], args: Args, kwargs: Kwargs) ->
     return module(*args, **kwargs) if is_dynamo_compiling() else _NOT_COMPILED
 
 
-def _call(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def call_module(module: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return module(*args, **kwargs)
 
 

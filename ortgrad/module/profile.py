@@ -134,25 +134,41 @@ def _kernels(
     """The nodes of the session's last runs, moved into the spans that PyTorch saw them in."""
     spans = [event for event in _spans(events, "user_annotation") if event["name"] == label]
     runs = [event for event in _spans(log, "Session") if event["name"] == "model_run"]
-    # The nodes of a loop's body are part of the loop's own time.
-    outer = {node.name for node in onnx.load_model_from_string(session.model).graph.node}
+    parents = dict(_parents(onnx.load_model_from_string(session.model).graph))
     nodes = [(e["name"].removesuffix("_kernel_time"), e) for e in _spans(log, "Node")]
+    # A node and the first of its body may start within one microsecond.
+    order = {name: position for position, name in enumerate(parents)}
+    nodes.sort(key=lambda pair: (pair[1]["ts"], order.get(pair[0], 0)))
     for span, run in zip(reversed(spans), reversed(runs), strict=False):
         shift = span["ts"] + max(span["dur"] - run["dur"], 0) / 2 - run["ts"]
+        latest: dict[str, Event] = {}
         for name, event in nodes:
-            if name in outer and run["ts"] <= event["ts"] <= run["ts"] + run["dur"]:
+            if name in parents and run["ts"] <= event["ts"] <= run["ts"] + run["dur"]:
                 kernel = event["args"]["op_name"]
                 source = session.sources.get(name) or Source(kernel)
                 details = {"operator": source.operator, "module": source.module, "kernel": kernel}
                 details |= {"line": source.line, "inputs": event["args"].get("input_type_shape")}
                 place = {"pid": span["pid"], "tid": span["tid"], "ts": event["ts"] + shift}
-                yield event | place | {"name": kernel, "cat": kind, "args": details}
+                place |= {"name": kernel, "cat": kind, "args": details, "own": event["dur"]}
+                if (parent := latest.get(parents[name])) is not None:
+                    parent["own"] = max(parent["own"] - event["dur"], 0)
+                latest[name] = event | place
+                yield latest[name]
+
+
+def _parents(graph: onnx.GraphProto, parent: str = "") -> Iterator[tuple[str, str]]:
+    """Each node with the If or the loop that holds it, whose own time leaves the node's out."""
+    for node in graph.node:
+        yield node.name, parent
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _parents(attribute.g, node.name)
 
 
 def _totals(kernels: list[Event], field: str) -> dict[str, Timing]:
     totals: dict[str, list[float]] = defaultdict(lambda: [0, 0])
     for event in kernels:
-        totals[event["args"][field]][event["cat"] == "backward"] += event["dur"] / 1e6
+        totals[event["args"][field]][event["cat"] == "backward"] += event["own"] / 1e6
     return {name: Timing(*t) for name, t in sorted(totals.items(), key=lambda e: -sum(e[1]))}
 
 

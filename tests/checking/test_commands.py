@@ -82,8 +82,8 @@ def test_ops_names_all_that_a_model_lacks_and_needs(write):
                 else_branch = e () => (float[2] v) {v = Relu(b)}>
         }"""
     )
-    assert run_json("ops", path)["missing"] == ["my.First", "my.Second"]
-    assert "2 operators with no gradient: my.First, my.Second" in run("ops", path)[1]
+    assert run_json("ops", path)["missing"] == ["my::First", "my::Second"]
+    assert "2 operators with no gradient: my::First, my::Second" in run("ops", path)[1]
 
 
 def test_ops_counts_a_model_s_own_nodes(write):

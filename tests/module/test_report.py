@@ -58,9 +58,16 @@ def test_a_profile_by_operator_and_submodule(tmp_path, capfd):
     for kind in ("forward", "backward"):
         (span,) = (e for e in events if e["name"].startswith(f"ONNX Runtime {kind}"))
         kernels = [e for e in events if e.get("cat") == kind]
-        assert len(kernels) == sum(getattr(model.report().graphs[0], kind).values())
+        assert {e["name"] for e in kernels} >= getattr(model.report().graphs[0], kind).keys()
         assert all(span["ts"] <= e["ts"] <= span["ts"] + span["dur"] for e in kernels)
     compare(model, eager, x)
+
+
+def test_a_loop_s_body_is_counted_once():
+    model, x = ortgrad.ORTModule(nn.GRU(4, 8), fallback="never"), rand(50, 2, 4)
+    profile = model.report(profile=lambda: model(x)[0].sum().backward()).profile
+    assert {"Scan", "Gemm"} <= profile.kernels.keys()
+    assert 0 < sum(map(sum, profile.kernels.values())) <= profile.seconds
 
 
 def test_a_profile_that_cannot_be_had(tmp_path):

@@ -158,3 +158,8 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
     """Zeros where every element is minus infinity."""
     empty = (x == -math.inf).all(dim, keepdim=True)
     return torch.softmax(x.masked_fill(empty, 0), dim, dtype=dtype).masked_fill(empty, 0)
+
+
+@decomposition(aten._softmax_backward_data.default)
+def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return y * (dy - (dy * y).sum(dim, keepdim=True))

@@ -8,8 +8,8 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.checks import require
 from ortgrad.graph.operators import elementary
 from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float, scalar
@@ -118,14 +118,12 @@ def sign(op: Translator, x: Value) -> Value:
     return keep_where(op, op.Sign(x), op.Equal(x, x))
 
 
-@translation(aten.isnan.default)
-def isnan(op: Translator, x: Value) -> Value:
-    return op.Not(op.Equal(x, x))
+translation(aten.isnan.default)(elementary.is_nan)
 
 
 @translation(aten.isinf.default)
 def isinf(op: Translator, x: Value) -> Value:
-    return op.IsInf(x) if is_float(x) else op.Not(op.Equal(x, x))
+    return op.IsInf(x) if is_float(x) else elementary.is_nan(op, x)
 
 
 translation(aten.isposinf.default)(lambda op, x: op.And(isinf(op, x), op.Greater(x, 0)))
@@ -136,7 +134,7 @@ translation(aten.isneginf.default)(lambda op, x: op.And(isinf(op, x), op.Less(x,
 def fmax(op: Translator, a: Value, b: Value, at_least: str = "GreaterOrEqual") -> Value:
     """Unlike `maximum`, it skips a NaN, and gives `a` the whole gradient at a tie."""
     a, b = op.promote(a, b)
-    return op.Where(op.Or(op.emit(at_least, a, b), isnan(op, b)), a, b)
+    return op.Where(op.Or(op.emit(at_least, a, b), elementary.is_nan(op, b)), a, b)
 
 
 translation(aten.fmin.default)(lambda op, a, b: fmax(op, a, b, "LessOrEqual"))

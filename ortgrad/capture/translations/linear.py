@@ -13,6 +13,7 @@ from torch.nn import functional
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.graph.operators.elimination import transposed
 from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import product
@@ -68,12 +69,12 @@ def attention(
     query, key, value = (widen(op, x) for x in (query, key, value))
     if enable_gqa:
         key, value = (_repeat_heads(op, x, query) for x in (key, value))
-    width, last = op.size(query, -1), rank(key) - 1
+    width = op.size(query, -1)
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(max(width, 1))
     factor = op.Reciprocal(op.Sqrt(op.cast_like(width, query))) if scale is None else scale
     query = op.Mul(query, factor)  # It is smaller than the scores, unless the keys are few.
-    scores = op.MatMul(query, op.Transpose(key, perm=[*range(last - 1), last, last - 1]))
+    scores = op.MatMul(query, transposed(op, key))
     attends = None
     if causal:
         future = op.full([op.size(query, -2), op.size(key, -2)], -math.inf, scores.dtype)

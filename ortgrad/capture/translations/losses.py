@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -11,11 +10,9 @@ from torch import Tensor
 
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators.extrema import extremum
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate
+from ortgrad.graph.operators.flow import keep_where, stop_gradient
 from ortgrad.graph.operators.losses import binary_cross_entropies
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import shaped
 
 NONE, MEAN, SUM = range(3)
 
@@ -132,21 +129,3 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
     loss = terms.sum((1, 2)) / scores.shape[1]
     flags = is_target.reshape(target.shape).to(x.dtype)
     return reduced(loss if x.dim() == 2 else loss[0], reduction), flags
-
-
-@translation(aten._pdist_forward.default)
-def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
-    """Unlike a norm, it gives each of several largest differences the whole gradient."""
-    (x,), numbers = op.promote(x), op.arange(op.size(x, 0))
-    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(numbers, [1]), numbers)), [2, *op.result_sizes])
-    sizes = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
-    if p == 2:
-        return op.ReduceL2(sizes, [1], keepdims=0)
-    if p in (0, 1):
-        return op.ReduceSum(sizes if p else op.Sign(sizes), [1], keepdims=0)
-    if math.isinf(p):
-        y = extremum(op, sizes, kind="Max", axes=[1])
-        ties = op.ReduceSum(keep_where(op, sizes, op.Equal(sizes, y)), [1])
-        return op.Squeeze(surrogate(op, y, ties), [1])
-    total = op.ReduceSum(op.Pow(op.Where(op.Equal(sizes, 0), 0, sizes), p), [1], keepdims=0)
-    return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / p)

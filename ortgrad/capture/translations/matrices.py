@@ -32,8 +32,3 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Te
 @decomposition(aten.linalg_cross.default)
 def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     return (a * b.roll(-1, dim) - a.roll(-1, dim) * b).roll(-1, dim)
-
-
-@decomposition(aten._softmax_backward_data.default)
-def softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return y * (dy - (dy * y).sum(dim, keepdim=True))

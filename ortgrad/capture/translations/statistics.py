@@ -12,9 +12,12 @@ from torch import Tensor
 from ortgrad.capture.translations.reductions import axes_of, extreme, reduce
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.operators.elimination import transposed
+from ortgrad.graph.operators.extrema import extremum
 from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
+from ortgrad.graph.windows import shaped
 
 
 def _root(op: Translator, square: Value) -> Value:
@@ -107,8 +110,25 @@ def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Va
 @translation(aten._euclidean_dist.default)
 def euclidean_dist(op: Translator, a: Value, b: Value) -> Value:
     a, b = op.promote(a, b)
-    perm = [*range(rank(b) - 2), rank(b) - 1, rank(b) - 2]
-    b = op.Transpose(b, perm=perm)
+    b = transposed(op, b)
     lengths = op.Add(op.ReduceSumSquare(a, [-1]), op.ReduceSumSquare(b, [-2]))
     square = op.Sub(lengths, op.MatMul(op.Mul(a, 2), b))
     return op.Sqrt(keep_where(op, square, op.Not(op.LessOrEqual(square, 0))))
+
+
+@translation(aten._pdist_forward.default)
+def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
+    """Unlike a norm, it gives each of several largest differences the whole gradient."""
+    (x,), numbers = op.promote(x), op.arange(op.size(x, 0))
+    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(numbers, [1]), numbers)), [2, *op.result_sizes])
+    sizes = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
+    if p == 2:
+        return op.ReduceL2(sizes, [1], keepdims=0)
+    if p in (0, 1):
+        return op.ReduceSum(sizes if p else op.Sign(sizes), [1], keepdims=0)
+    if math.isinf(p):
+        y = extremum(op, sizes, kind="Max", axes=[1])
+        ties = op.ReduceSum(keep_where(op, sizes, op.Equal(sizes, y)), [1])
+        return op.Squeeze(surrogate(op, y, ties), [1])
+    total = op.ReduceSum(op.Pow(op.Where(op.Equal(sizes, 0), 0, sizes), p), [1], keepdims=0)
+    return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / p)
