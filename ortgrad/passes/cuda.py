@@ -7,7 +7,7 @@ from typing import Any
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.functions import MICROSOFT, expand
 from ortgrad.graph.values import (
     attribute,
     attributes,
@@ -33,8 +33,7 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
     """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
     x, y = inputs(node)[0], node.outputs[0]
     scatters = node.op_type == "ScatterElements"
-    sizes = content(x) is not None or made_by(x, "Shape")
-    if is_float(x) or sizes or (scatters and attribute(node, "reduction", "none") == "none"):
+    if is_float(x) or content(x) or (scatters and attribute(node, "reduction", "none") == "none"):
         return None
     data = (0, 2) if scatters else (0,)
     operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
@@ -74,11 +73,17 @@ def _matmul(op: Builder, node: Node) -> Any:
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
 
 
+def _size(op: Builder, node: Node) -> Any:
+    """A reader of Shape does not wait for the device, but one of Size does."""
+    x = inputs(node)[0]
+    return None if x.shape is None else op.value(op.numel(x), DataType.INT64)
+
+
 RULES: dict[str, Rule] = {
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
     "ScatterElements": _integers_as_doubles,
-    # A reader of Shape does not wait for the device, but one of Size does.
-    "Size": lambda op, node: op.ReduceProd(op.Shape(node.inputs[0]), keepdims=0),
+    "Size": _size,
+    "SimplifiedLayerNormalization": expand,  # Its schema misstates the shape of its statistics.
     "MatMul": _matmul,
     # The kernel turns a NaN into 0, which would hide an overflow from GradScaler.
     "Relu": lambda op, node: op.Max(node.inputs[0], 0),

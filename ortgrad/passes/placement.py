@@ -16,14 +16,10 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, constant, content, inputs, made_by
-from ortgrad.passes.simplify import RANDOM, RESHAPES
+from ortgrad.passes.simplify import RANDOM
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
-_FOLDED = frozenset((
-    *RESHAPES, "Add", "Cast", "Ceil", "Concat", "ConstantOfShape", "Equal", "Expand", "Floor",
-    "Gather", "Max", "Min", "Mul", "Neg", "Range", "Slice", "Sub", "Transpose", "Where",
-))  # fmt: skip
 _FEW = 64
 _KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -59,7 +55,8 @@ def fold_constants(graph: Graph) -> None:
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
-            if node.op_type in _FOLDED and not node.domain:
+            plain = not (node.domain or walk.subgraphs(node) or node.op_type in RANDOM)
+            if plain and node.inputs and len(node.outputs) == 1:
                 rewrite(op, node, _folded)
 
 
@@ -73,11 +70,11 @@ def _folded(op: Builder, node: Node) -> Value | None:
         return None
     from onnx.reference import ReferenceEvaluator  # Slow to import, and only a GPU needs it.
 
-    evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": op.opset})
     try:
+        evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": op.opset})
         with np.errstate(all="ignore"):
             return op.const(np.asarray(evaluator.run(None, data)[0]), node.outputs[0].dtype)  # type: ignore[index]
-    except (IndexError, TypeError, ValueError):  # Then the run reports the fault.
+    except Exception:  # The run computes it after all, or reports the fault.
         return None
 
 
@@ -91,10 +88,10 @@ def place(graph: Graph) -> None:
     op = Builder(graph)
     # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
     for position, y in enumerate(graph.outputs):
+        if made_by(y, "Constant") or (y in on_host and content(y) is None):
+            y = graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
         if y not in on_host:
             y.meta.pop("content", None)  # It is no size that can be read without a wait.
-        if content(y) is None and (y in on_host or made_by(y, "Constant")):
-            graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
     walk.prune(graph)
     for body in walk.all_graphs(graph):
         for x in body.inputs:
@@ -109,7 +106,7 @@ def _hoist_sizes(graph: Graph, sizes: set[Value]) -> None:
             sizes.update(outer.outputs)
         for body in walk.subgraphs(outer):
             _hoist_sizes(body, sizes)
-            for node in body:
+            for node in body if outer.op_type != "If" else ():  # A branch not taken may be invalid.
                 invariant = all(x.graph is not body for x in walk.operands(node))
                 if invariant and all(y in sizes and not y.is_graph_output() for y in node.outputs):
                     body.remove(node)

@@ -40,6 +40,7 @@ NO_KERNEL = re.compile(
     r"no (BitCast|Col2Im|CumProd|DFT|Det|(Global)?LpPool|Hardmax|MaxRoiPool|MaxUnpool|Optional\w*"
     r"|STFT|SplitToSequence|Unique) for|no GridSample for double"
     r"|no ConvTranspose for"  # With `output_shape` or `auto_pad`.
+    r"|no Pad for int64"  # With axes that are not known until the run.
     r"|Unsupported quantization type|g_idx"  # Two kernels that take only some of their settings.
 )
 TALLY = Counter()
