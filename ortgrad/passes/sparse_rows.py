@@ -7,6 +7,7 @@ axis. Zero times infinity is NaN, so an If keeps the dense form for operands tha
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from onnx_ir import DataType, Graph, Node, Value
@@ -14,7 +15,6 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
-from ortgrad.graph.sizes import product
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
@@ -77,7 +77,7 @@ def _is_dear(node: Node) -> bool:
     sizes: list[Any] = [*dims(node.outputs[0]), dims(inputs(node)[0])[-1]]
     if attribute(node, "transA"):
         sizes[-1] = dims(inputs(node)[0])[0]
-    return not all(isinstance(size, int) for size in sizes) or product(sizes) >= LEAST_WORK
+    return not all(isinstance(size, int) for size in sizes) or math.prod(sizes) >= LEAST_WORK
 
 
 class _Region:

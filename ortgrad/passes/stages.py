@@ -7,6 +7,7 @@ would be alive at once.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx_ir import Graph, Node, Value
@@ -28,7 +29,7 @@ class Stage(NamedTuple):
     reads: list[int]
 
 
-def schedule(graph: Graph, cotangents: list[Value]) -> None:
+def schedule(graph: Graph, cotangents: Sequence[Value]) -> None:
     """Move each node that does not depend on a cotangent to just before its first use."""
     live, order = set(cotangents), dict[Node, None]()
     position = {node: i for i, node in enumerate(graph)}
@@ -46,7 +47,7 @@ def schedule(graph: Graph, cotangents: list[Value]) -> None:
     graph.extend(order)
 
 
-def cut(graph: Graph, saved: list[Value]) -> tuple[list[Stage], list[int]]:
+def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
     """The stages, and the number of each of the graph's outputs. `saved` are among its inputs."""
     free = free_values(graph)
     nodes = [node for node in graph if not free.issuperset(node.outputs)]
@@ -71,7 +72,7 @@ def cut(graph: Graph, saved: list[Value]) -> tuple[list[Stage], list[int]]:
 
 
 def _ends(
-    count: int, born: dict[Value, int], last: dict[Value, int], saved: list[Value]
+    count: int, born: dict[Value, int], last: dict[Value, int], saved: Sequence[Value]
 ) -> list[int]:
     """Where each stage ends: at the narrowest place near each share of the saved bytes."""
     freed, crossing = [0] * (count + 1), [0] * (count + 1)
