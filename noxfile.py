@@ -65,6 +65,21 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
+def files(session: nox.Session) -> None:
+    """Exported files: training in a bare venv, MiniLM, Grad-CAM, and a model of over 2 GB."""
+    session.install("-e", ".[cpu,test]", "pillow")
+    paths = ["tests/examples/test_digits.py", "tests/integration/test_published_files.py"]
+    session.run("pytest", "-m", "slow", "-s", *paths, "tests/cli", "tests/export", env=QUIET)
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """Train examples/browser in headless Chromium. It needs npm and Chromium on the PATH."""
+    session.install("-e", ".[cpu,demo]", "playwright", "pytest")
+    session.run("pytest", "-m", "slow", "-s", "tests/examples/test_browser.py", env=QUIET)
+
+
+@nox.session
 def memory(session: nox.Session) -> None:
     """Resident memory over a thousand steps and fifty models."""
     session.install("-e", ".[cpu,test]")
@@ -118,6 +133,7 @@ def training(session: nox.Session) -> None:
     session.install("-e", ".[test]", "onnxruntime-training-cpu==1.19.2")
     session.run("pytest", *PARALLEL, *(session.posargs or ENGINE_TESTS), env=WORKERS)
     session.run("pytest", "-m", "slow", "tests/gradients/test_training_kernels.py", env=QUIET)
+    session.run("python", "-m", "benchmarks.fused_kernels", env=QUIET)
 
 
 @nox.session(python="3.11")
@@ -151,6 +167,9 @@ def notebooks(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    session.install("-e", ".[cpu,demo]")
+    """Speed, memory and first steps, beside eager and torch.compile. It wants a quiet machine."""
+    session.install("-e", ".[cpu]", "matplotlib", "peft", "transformers")
     session.run("python", "-m", "benchmarks.speed", *session.posargs, env=QUIET)
+    for measure in ("memory", "first-step"):
+        session.run("python", "-m", "benchmarks.footprint", measure, env=QUIET)
     session.run("python", "-m", "benchmarks.long_chain", env=QUIET)

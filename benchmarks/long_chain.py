@@ -1,4 +1,4 @@
-"""Time `differentiate` on chains of 2,000 and 20,000 nodes: `python benchmarks/long_chain.py`."""
+"""Time `differentiate` on chains of 2,000 and 20,000 nodes: `python -m benchmarks.long_chain`."""
 
 import itertools
 import sys

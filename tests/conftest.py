@@ -4,6 +4,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTMODULE_CACHE_DIR"] = ""
+os.environ["KINETO_LOG_LEVEL"] = "6"  # It is read once, by whichever test first profiles.
 pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 
 _NEEDS = {

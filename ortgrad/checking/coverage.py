@@ -73,16 +73,7 @@ def refusal(model: ir.Model) -> str | None:
 
 
 def weights(graph: ir.Graph) -> list[ir.Value]:
-    """The initializers that could be trained: floats, but no single number and no setting."""
-    return [
-        value
-        for value in graph.initializers.values()
-        if is_float(value)
-        and value.const_value is not None
-        and value.const_value.size > 1
-        and value.uses()
-        and all(value in carriers(use.node) for use in value.uses())
-    ]
+    return list(filter(models.is_weight, graph.initializers.values()))
 
 
 def _is_added(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.names import unknown
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
+from ortgrad.graph.operators.activations import exact_sigmoid
 from ortgrad.graph.operators.flow import keep_where, with_slopes
 from ortgrad.graph.operators.losses import binary_cross_entropies
 from ortgrad.graph.operators.norms import widen
@@ -74,8 +75,7 @@ def _bce(op: Builder, p: Value, target: Value) -> Value:
 def _bce_with_logits(op: Builder, x: Value, target: Value) -> Value:
     soft = op.Log(op.Add(op.Exp(op.Neg(op.Abs(x))), 1))
     loss = op.Add(op.Sub(op.Relu(x), op.Mul(x, target)), soft)
-    # The Sigmoid kernel's error is absolute, which would hide the slope of a confident answer.
-    return with_slopes(op, loss, x, op.Sub(op.Reciprocal(op.Add(op.Exp(op.Neg(x)), 1)), target))
+    return with_slopes(op, loss, x, op.Sub(exact_sigmoid(op, x), target))
 
 
 _ELEMENTWISE: dict[str, Callable[[Builder, Value, Value], Value]] = {

@@ -15,7 +15,7 @@ from onnx_ir import DataType, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.recurrent import rows
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import register_body
+from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
 from ortgrad.graph.operators import recurrent as usual
 from ortgrad.graph.operators.flow import keep_where
@@ -265,7 +265,7 @@ def _training_layer(
     return layer
 
 
-@register_body("LSTMTraining", "com.microsoft")
+@register_body("LSTMTraining", MICROSOFT)
 def lstm_training(op: Builder, *operands: Value | None, **settings: Any) -> list[Value]:
     """LSTM's results, then every cell state and the activated gates."""
     layer = _training_layer("LSTM", op, operands, settings)
@@ -274,7 +274,7 @@ def lstm_training(op: Builder, *operands: Value | None, **settings: Any) -> list
     return [y, layer.last(h), layer.last(c), cells, iofc]
 
 
-@register_body("GRUTraining", "com.microsoft")
+@register_body("GRUTraining", MICROSOFT)
 def gru_training(op: Builder, *operands: Value | None, **settings: Any) -> list[Value]:
     """GRU's results, then the activated gates."""
     layer = _training_layer("GRU", op, operands, settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +11,18 @@ import numpy as np
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import expand
+from ortgrad.graph.functions import MICROSOFT, expand
 from ortgrad.graph.operators.activations import normal_cdf
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
 from ortgrad.graph.windows import shaped
+from ortgrad.passes import providers
 from ortgrad.passes.cpu_recurrent import guarded_layer
 from ortgrad.passes.lower import final
 from ortgrad.passes.row_index import RowIndex, row_indices
-from ortgrad.passes.simplify import Rule, permutation
+from ortgrad.passes.simplify import Rule
 from ortgrad.passes.sparse_rows import carry_rows
 
-MICROSOFT = "com.microsoft"
 # Below this many elements, an If costs more than the slow kernel that it avoids.
 _SMALL = 1024
 _LARGE = 2**21
@@ -88,11 +89,6 @@ def _search(op: Builder, x: Value, kind: str, axis: int) -> Value:
     return op.reshape(found, [*sizes[:axis], 1, *sizes[axis + 1 :]])
 
 
-def _sigmoid(op: Builder, node: Node) -> Any:
-    """The kernel is right to 1e-7 but not in proportion: it gives 0 from -18 down."""
-    return op.Reciprocal(op.Add(op.Exp(op.Neg(node.inputs[0])), 1))
-
-
 def _silu(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
     # Beside its gradient, the standard form is all work that the two share.
@@ -117,25 +113,6 @@ def _channel_affine(op: Builder, node: Node) -> Any:
         return None
     zeros, ones = (op.full(op.sizes(gain), fill, DataType.FLOAT) for fill in (0, 1))
     return op.BatchNormalization(x, gain, bias, zeros, ones, epsilon=0)
-
-
-def _unflipped(x: Value) -> tuple[Value, bool]:
-    """The operand without a Transpose of its last two axes, and whether it had one."""
-    flip, last = made_by(x, "Transpose"), rank(x) - 1
-    if flip and permutation(flip) == [*range(last - 1), last, last - 1]:
-        return inputs(flip)[0], True
-    return x, False
-
-
-def _matmul(op: Builder, node: Node) -> Any:
-    """Take Transposes of the operands into the product."""
-    operands = inputs(node)
-    if any(x.dtype != DataType.FLOAT or x.shape is None or len(dims(x)) < 2 for x in operands):
-        return None
-    (a, flip_a), (b, flip_b) = map(_unflipped, operands)
-    if not (flip_a or flip_b):
-        return None
-    return final(op.FusedMatMul(a, b, transA=flip_a, transB=flip_b, _domain=MICROSOFT))
 
 
 def _gemm(op: Builder, node: Node) -> Any:
@@ -191,17 +168,16 @@ def prepare(graph: Graph) -> None:
 
 
 RULES: dict[str, Rule] = {
+    **providers.RULES,
     "KeepWhere": _keep_where,
     "Extremum": _extremum,
     "ArgExtremum": _arg_extremum,
-    "Sigmoid": _sigmoid,
     "Silu": _silu,
     "ChannelAffine": _channel_affine,
     "Spread": _spread,
     "Gelu": _gelu,
-    "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
     "Gemm": _gemm,
-    "MatMul": _matmul,
+    "MatMul": functools.partial(providers.fused_matmul, [DataType.FLOAT]),
     "LSTM": guarded_layer,
     "GRU": guarded_layer,
     "Relu": _relu,

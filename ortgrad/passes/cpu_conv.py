@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size, maximum, minimum, product
 from ortgrad.graph.values import attribute, inputs
 from ortgrad.graph.windows import Window, declared_window, entries, frame, shaped
@@ -250,7 +251,7 @@ def _pointwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
         ]
         return op.Gemm(*rows, transB=1)
     operands = op.reshape(dy, views[0]), op.reshape(x, views[1])
-    products = op.FusedMatMul(*operands, transB=1, _domain="com.microsoft")
+    products = op.FusedMatMul(*operands, transB=1, _domain=MICROSOFT)
     products.dtype = DataType.FLOAT
     return op.ReduceSum(shaped(products, [p.batch, p.filters, p.channels]), [0])
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import MICROSOFT, expand
+from ortgrad.graph.functions import expand
 from ortgrad.graph.values import (
+    HALF,
     attribute,
     attributes,
     content,
     inputs,
     integers,
     is_float,
-    made_by,
     rank,
 )
-from ortgrad.passes import half
-from ortgrad.passes.lower import final
-from ortgrad.passes.simplify import Rule, permutation
+from ortgrad.passes import half, providers
+from ortgrad.passes.simplify import Rule
 
 # Half precision is kept by what rounds once, and by the products, which accumulate in float32.
 IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
@@ -61,18 +61,6 @@ def _reduction(op: Builder, node: Node) -> Any:
     return op.like(op.Squeeze(op.emit(node.op_type, x, axes), axes), y)
 
 
-def _matmul(op: Builder, node: Node) -> Any:
-    """cuBLAS reads a transposed operand where it lies."""
-    operands, flags = inputs(node), {}
-    if not all(is_float(x) and x.shape is not None and rank(x) > 1 for x in operands):
-        return None
-    for i, x in enumerate(inputs(node)):
-        flip, axes = made_by(x, "Transpose"), list(range(rank(x)))
-        if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
-            operands[i], flags[f"trans{'AB'[i]}"] = flip.inputs[0], 1
-    return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
-
-
 def _size(op: Builder, node: Node) -> Any:
     """A reader of Shape does not wait for the device, but one of Size does."""
     x = inputs(node)[0]
@@ -80,14 +68,12 @@ def _size(op: Builder, node: Node) -> Any:
 
 
 RULES: dict[str, Rule] = {
+    **providers.RULES,
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
     "ScatterElements": _integers_as_doubles,
     "Size": _size,
     "SimplifiedLayerNormalization": expand,  # Its schema misstates the shape of its statistics.
-    "MatMul": _matmul,
+    "MatMul": functools.partial(providers.fused_matmul, [*HALF, DataType.FLOAT, DataType.DOUBLE]),
     # The kernel turns a NaN into 0, which would hide an overflow from GradScaler.
     "Relu": lambda op, node: op.Max(node.inputs[0], 0),
-    # Below zero the kernel takes a difference from 1, which leaves a small result no digits.
-    "Sigmoid": lambda op, node: op.Reciprocal(op.Add(op.Exp(op.Neg(node.inputs[0])), 1)),
-    "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
 }

@@ -14,7 +14,6 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import expand, rewrite
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
@@ -93,7 +92,7 @@ class _Region:
         for node in op.graph:
             operands = walk.operands(node)
             if late.isdisjoint(operands):
-                if self.sparse.isdisjoint(operands) or self._open(node):
+                if self.sparse.isdisjoint(operands):
                     continue
                 if (keeps_rows := self._classify(node)) is not None:
                     self.nodes.append(node)
@@ -101,10 +100,6 @@ class _Region:
                     continue
             self.followers.append(node)
             late.update(node.outputs)
-
-    def _open(self, node: Node) -> bool:
-        whole = node.domain == DOMAIN and node.op_type == "LayerNormGrad"
-        return whole and rewrite(self.op, node, expand)
 
     def _classify(self, node: Node) -> bool | None:
         """Whether the result has the same zero rows. None if the node needs the dense tensor."""

@@ -31,10 +31,17 @@ def test_operators_under_autocast(dtype, given):
     check_cases(cases, args, same=lambda *both: assert_same(*both, dtype))
 
 
+@pytest.fixture
+def _onednn_where_it_works(dtype):
+    """Eager hands an LSTM to oneDNN even in a type that this processor's oneDNN refuses."""
+    works = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    with torch.backends.mkldnn.flags(enabled=works, allow_tf32=None):
+        yield
+
+
+@pytest.mark.usefixtures("_onednn_where_it_works")
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers_under_autocast(dtype, name, monkeypatch):
-    if dtype == torch.float16:  # On most processors, oneDNN's LSTM refuses it.
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_layers_under_autocast(dtype, name):
     layer, shape = LAYERS[name]()
     wrapped, eager = (Autocast(model, dtype) for model in pair(layer))
     compare(wrapped, eager, dtype, rand(*shape))

@@ -88,7 +88,10 @@ def _doubled(result):
     """A view of an input would be taken in PyTorch, which proves nothing of its translation."""
     if isinstance(result, list | tuple):
         return [_doubled(item) for item in result]
-    return result * 2 if torch.is_tensor(result) and result.is_floating_point() else result
+    if not (torch.is_tensor(result) and result.is_floating_point()):
+        return result
+    # A permuted result would be transposed back, and two faults of Transpose could cancel.
+    return (result * 2).contiguous() if result.layout == torch.strided else result * 2
 
 
 class SameMasks(TorchDispatchMode):

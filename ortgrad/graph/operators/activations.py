@@ -26,6 +26,11 @@ def tanh_grad(op: Builder, dy: Value, y: Value) -> Value:
     return op.Mul(dy, op.Sub(1, op.Mul(y, y)))
 
 
+def exact_sigmoid(op: Builder, x: Value) -> Value:
+    """The kernels are right to 1e-7 but not in proportion: the CPU's gives 0 from -18 down."""
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), 1))
+
+
 @operator
 def gate(op: Builder, x: Value) -> Value:
     """A sigmoid whose error may be absolute rather than relative, as it only scales a term."""

@@ -1,0 +1,33 @@
+"""The kernel choices that the CPU and CUDA providers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from onnx_ir import DataType, Node
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.operators.activations import exact_sigmoid
+from ortgrad.graph.values import inputs, made_by, rank
+from ortgrad.passes.lower import final
+from ortgrad.passes.simplify import Rule, permutation
+
+
+def fused_matmul(dtypes: Container[DataType], op: Builder, node: Node) -> Any:
+    """Take Transposes of the operands into the product, which reads them where they lie."""
+    operands, flags = inputs(node), {}
+    if not all(x.dtype in dtypes and x.shape is not None and rank(x) > 1 for x in operands):
+        return None
+    for i, x in enumerate(inputs(node)):
+        flip, axes = made_by(x, "Transpose"), list(range(rank(x)))
+        if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
+            operands[i], flags[f"trans{'AB'[i]}"] = inputs(flip)[0], 1
+    return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
+
+
+RULES: dict[str, Rule] = {
+    "Sigmoid": lambda op, node: exact_sigmoid(op, inputs(node)[0]),
+    "Gate": lambda op, node: final(op.Sigmoid(node.inputs[0])),
+}
