@@ -23,6 +23,13 @@ def as_rows(op: Builder, x: Value) -> Value:
     return op.reshape(x, [product(batch), width])
 
 
+def as_columns(op: Builder, x: Value) -> Value:
+    """A batch of matrices side by side."""
+    *batch, height, width = op.sizes(x)
+    x = op.Transpose(x, perm=[len(batch), *range(len(batch)), len(batch) + 1])
+    return op.reshape(x, [height, product(batch) * width])
+
+
 @register_gradient("MatMul")
 def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
     left, right = a, b = inputs(node)
@@ -30,8 +37,12 @@ def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
         b, dy = op.Unsqueeze(b, [1]), op.Unsqueeze(dy, [-1])
     if rank(left) == 1:
         a, dy = op.Unsqueeze(a, [0]), op.Unsqueeze(dy, [-2])
-    da = op.MatMul(dy, transposed(op, b))
-    if rank(b) == 2:  # One product over all rows, in place of one for each batch and a sum.
+    # For a plain matrix, one product takes the place of one for each batch and a sum.
+    if rank(a) == 2 and rank(b) > 2:
+        da = op.MatMul(as_columns(op, dy), transposed(op, as_columns(op, b)))
+    else:
+        da = op.MatMul(dy, transposed(op, b))
+    if rank(b) == 2:
         db = op.MatMul(transposed(op, as_rows(op, a)), as_rows(op, dy))
     else:
         db = op.MatMul(transposed(op, a), dy)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.gradients.matmul import as_columns, as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.loops import scan
 from ortgrad.graph.operators.activations import relu_grad, sigmoid_grad, tanh_grad
@@ -29,7 +30,7 @@ def lstm_steps(
         op.Sub(o, op.Mul(h, op.Tanh(c))),  # Of h in c: o (1 - tanh(c)^2).
         op.Mul(written, op.Sub(1, i)),
         op.Mul(h, op.Sub(1, o)),
-        sigmoid_grad(op, _previous(op, c0, c), f),
+        op.Mul(op.Sub(c, written), op.Sub(1, f)),  # The difference is f times the last c.
         op.Sub(i, op.Mul(written, g)),
     ]
     direct = None
@@ -48,12 +49,8 @@ def lstm_steps(
         return [op.Gemm(flipped, dx), op.Mul(dc, f), dx]
 
     dh0, dc0, dx = _backwards(op, [h0, c0], [dy, d_cells, direct, f, *slopes], step)
-    steps, _, batch = op.sizes(h)
-    factors = (
-        op.reshape(op.Transpose(x, perm=[1, 0, 2]), [op.size(x, 1), steps * batch])
-        for x in (dx, _previous(op, h0, h))
-    )
-    return dx, op.Gemm(*factors, transB=1), dh0, dc0
+    dr = op.Gemm(as_columns(op, dx), as_columns(op, _previous(op, h0, h)), transB=1)
+    return dx, dr, dh0, dc0
 
 
 @register_gradient("GruSteps", DOMAIN)
@@ -86,7 +83,7 @@ def gru_steps(op: Builder, node: Node, dy: Value | None, *d_gates: Value | None)
     dh0, dh, d_product = _backwards(op, [h0], series, step)
     gates = op.Slice(d_product, [0], [2 * op.size(h, 2)], [2])
     dx = op.Concat(gates, _plus(op, op.Mul(dh, by_new), direct_new), axis=2)
-    d_bias = op.ReduceSum(rows(op, d_product), [0], keepdims=0)
+    d_bias = op.ReduceSum(as_rows(op, d_product), [0], keepdims=0)
     return dx, _weights(op, d_product, before), dh0, d_bias
 
 
@@ -180,9 +177,4 @@ def _previous(op: Builder, first: Value, states: Value) -> Value:
 
 
 def _weights(op: Builder, d_products: Value, factors: Value) -> Value:
-    return op.Gemm(rows(op, d_products), rows(op, factors), transA=1)
-
-
-def rows(op: Builder, x: Value) -> Value:
-    steps, batch, width = op.sizes(x)
-    return op.reshape(x, [steps * batch, width])
+    return op.Gemm(as_rows(op, d_products), as_rows(op, factors), transA=1)

@@ -13,7 +13,7 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.gradients.recurrent import rows
+from ortgrad.gradients.matmul import as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
@@ -86,17 +86,17 @@ class _Direction:
         """The input's share of every gate at every step."""
         op = self.op
         bias = self.biases and (op.Add(*self.biases) if both_biases else self.biases[0])
-        product = op.Gemm(rows(op, self._x), self.w, bias, transB=1)
+        product = op.Gemm(as_rows(op, self._x), self.w, bias, transB=1)
         return op.reshape(product, [self.steps, self.batch, self._gates])
 
     def projected_columns(self) -> Value:
         """The same as [steps, gates, batch]. The bias rides along as the weight of a constant 1."""
-        op, x, w = self.op, rows(self.op, self._x), self.w
+        op, x, w = self.op, as_rows(self.op, self._x), self.w
         if self.biases:
             x = op.Concat(x, op.full([op.size(x, 0), 1], 1, dtype(x)), axis=1)
             w = op.Concat(w, op.Unsqueeze(op.Add(*self.biases), [1]), axis=1)
-        product = op.reshape(op.Gemm(w, x, transB=1), [self._gates, self.steps, self.batch])
-        return op.Transpose(product, perm=[1, 0, 2])
+        x = op.reshape(x, [self.steps, self.batch, op.size(x, 1)])
+        return op.MatMul(w, op.Transpose(x, perm=[0, 2, 1]))
 
     def in_order(self, x: Value) -> Value:
         """From the order of time to that of the steps, or back, with zeros past each end."""

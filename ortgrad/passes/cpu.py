@@ -22,6 +22,7 @@ from ortgrad.passes.lower import final
 from ortgrad.passes.row_index import RowIndex, row_indices
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.sparse_rows import carry_rows
+from ortgrad.passes.split import estimated_size
 
 # Below this many elements, an If costs more than the slow kernel that it avoids.
 _SMALL = 1024
@@ -116,6 +117,25 @@ def _channel_affine(op: Builder, node: Node) -> Any:
 
 
 def _gemm(op: Builder, node: Node) -> Any:
+    return _weight_gradient(op, node) or _bias_apart(op, node)
+
+
+def _weight_gradient(op: Builder, node: Node) -> Any:
+    """With `transA`, the kernel transposes the operand again for each stripe of the result."""
+    (a, b, bias), settings = inputs(node, 3), attributes(node)
+    if not settings.pop("transA", 0) or settings.get("transB") or a.dtype != DataType.FLOAT:
+        return None
+    if a.shape is None or b.shape is None:
+        return None
+    (rows, left), right = map(estimated_size, dims(a)), estimated_size(dims(b)[1])
+    if min(rows, left) < 512 or right < 128:
+        return None
+    if bias is None and (rows + left) * right < rows * left:  # This way copies less.
+        return final(op.Transpose(final(op.Gemm(final(op.Transpose(b)), a, **settings))))
+    return final(op.Gemm(final(op.Transpose(a)), b, bias, **settings))
+
+
+def _bias_apart(op: Builder, node: Node) -> Any:
     """The kernel spreads a bias over the result on one thread, where Add uses them all."""
     (a, b, bias), y = inputs(node, 3), node.outputs[0]
     if bias is None or bias.shape == y.shape or attribute(node, "beta", 1) != 1:

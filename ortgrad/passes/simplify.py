@@ -60,7 +60,9 @@ def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
     seen: dict[Hashable, Node] = {}
     for node in graph:
         if node not in frozen and node.domain in ("", DOMAIN):
-            rules = (_fold, *_rules.get(node.op_type, ()))
+            # Lowering may have set a Transpose apart from its product on purpose.
+            chosen = node.meta.get("final") and node.op_type in ("Gemm", "Transpose")
+            rules = () if chosen else (_fold, *_rules.get(node.op_type, ()))
             if any(rewrite(op, node, candidate) for candidate in rules):
                 continue
         if (key := _identity_of(node)) is not None:

@@ -125,11 +125,11 @@ def estimated_bytes(value: Value) -> int:
     """The size of a tensor, with a guess for each size that is not known yet."""
     if value.shape is None or value.dtype is None or not is_tensor(value):
         return 0
-    return math.prod(map(_estimate, value.shape)) * value.dtype.bitwidth // 8
+    return math.prod(map(estimated_size, value.shape)) * value.dtype.bitwidth // 8
 
 
 @functools.lru_cache(1024)
-def _estimate(dim: Dim) -> int:
+def estimated_size(dim: Dim) -> int:
     if isinstance(dim, int):
         return dim
     formula = expression(dim)

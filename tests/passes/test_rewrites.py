@@ -33,11 +33,17 @@ def channel_affine(op, x, y):
     return norms.channel_affine(op, op.reshape(x, [2, N, 4, 6]), gain, bias)
 
 
+def weight_gradient(op, x, y, across):
+    """Small operands keep the sums of so many rows within the tolerance."""
+    a, b = (op.Tile(op.Mul(v, 0.1), [11, n]) for v, n in zip((x, y), across, strict=True))
+    return op.Reshape(op.Gemm(a, b, transA=1, alpha=0.5), [-1])
+
+
 def picked(op, x, y):
     return activations.log_softmax_grad(op, one_hot(op, x), op.LogSoftmax(y), axis=1)
 
 
-# A graph of two square inputs, and an operator that must be gone, or with "+" must appear.
+# A graph of two square inputs, and an operator that must be gone, or appear once for each "+".
 CASES = {
     "reshapes": (lambda op, x, y: op.Exp(op.Reshape(op.Unsqueeze(x, [0]), [N, N])), "Reshape"),
     "transposes": (lambda op, x, y: op.Exp(op.Transpose(op.Transpose(x))), "Transpose"),
@@ -66,6 +72,8 @@ CASES = {
     "gelu": (lambda op, x, y: op.Add(op.Gelu(x), activations.gelu_grad(op, y, x)), "Gelu"),
     "transposed one-hot": (lambda op, x, y: op.Transpose(one_hot(op, x), perm=[1, 0]), "Transpose"),
     "large bias": (lambda op, x, y: op.Gemm(op.Tile(x, [1024, 1]), y, op.Gather(x, 3)), "+Add"),
+    "weight gradient": (lambda op, x, y: weight_gradient(op, x, y, (11, 11)), "+Transpose"),
+    "tall weight gradient": (lambda op, x, y: weight_gradient(op, x, y, (11, 3)), "++Transpose"),
     "channel affine": (channel_affine, "+BatchNormalization"),
     "column sums": (lambda op, x, y: op.ReduceSum(cube(op, x), [0, 1]), "ReduceSum"),
 }
@@ -81,7 +89,7 @@ def test_a_rewrite_keeps_results(case):
     lower(plain)
     sessions = [Session(model, CPU, [CPU]) for model in (lowered(graph, CPU), Lowered.of(plain))]
     kinds = [node.op_type for node in graph]
-    assert kinds.count(expected.lstrip("+")) == expected.startswith("+")
+    assert kinds.count(expected.lstrip("+")) == expected.count("+")
     torch.manual_seed(0)
     for special in (0.0, math.inf, -math.inf, math.nan):
         for target in range(2):
