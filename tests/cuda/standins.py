@@ -102,8 +102,8 @@ class Call(NamedTuple):
     name: str
     device: int  # The calling thread's current one.
     stream: int | None  # The one that it puts work on, if it does.
-    size: int  # These two mean something only for a copy.
-    direction: int
+    size: int  # Of a copy or an allocation.
+    direction: int  # Of a copy.
 
 
 def are_loaded():
@@ -157,9 +157,8 @@ def _wanted():
 
 def _definition(name):
     stream = next((place for calls, place in _WORK.items() if re.fullmatch(calls, name)), "-1L")
-    log = (
-        f'if (log_file) dprintf(log_file, "{name} %d %ld %ld %d\\n", device, {stream}, c, (int)d);'
-    )
+    fields = f"device, {stream}, {'b' if name == 'cudaMalloc' else 'c'}, (int)d"
+    log = f'if (log_file) dprintf(log_file, "{name} %d %ld %ld %d\\n", {fields});'
     arguments = ", ".join(f"long {letter}" for letter in "abcdefghij")
     return f"long {name}({arguments}) {{ {log} {_BODIES.get(name, '')} return 0; }}\n"
 

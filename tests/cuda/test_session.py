@@ -115,10 +115,12 @@ def test_results_and_saved_values_are_in_pytorch_s_memory():
 
 def test_models_share_their_scratch_memory():
     x = given(4096, 4096).detach()
-    wrap(lambda x: x.exp().sum())(x)
+    models = [wrap(lambda x: x.exp().sum()) for _ in range(8)]
     with standins.logged() as calls:
-        wrap(lambda x: x.sin().sum())(x)
-    assert "cudaMalloc" not in {call.name for call in calls}
+        for model in models:
+            model(x)
+    # The arena may double once, where a small value has cut into its one large block.
+    assert sum(call.size for call in calls if call.name == "cudaMalloc") < 4 * x.nbytes
     assert not cuda.shares_arena(CUDA, torch.cuda.Stream().cuda_stream)
 
 
