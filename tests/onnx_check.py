@@ -4,9 +4,20 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
+from packaging.version import Version
 
 import ortgrad
+
+# From this release on, no case is left out.
+OLD_RUNTIME = Version(onnxruntime.__version__) < Version("1.32")
+
+
+def needs_sound_kernel(defect):
+    """Leave a case out on old runtimes, whose own forward pass is no reference for it."""
+    if OLD_RUNTIME:
+        pytest.skip(f"older ONNX Runtimes {defect}")
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -57,7 +68,13 @@ def make_model(nodes, feeds, outputs, *, constants=None, opset=20, symbolic=Fals
     domains = {node.domain: 1 for node in nodes} | {"": opset}
     imports = [helper.make_opsetid(*entry) for entry in domains.items()]
     model = helper.make_model(graph, opset_imports=imports, ir_version=10)
-    for output, (name, y) in zip(model.graph.output, run(model, feeds).items(), strict=True):
+    try:
+        results = run(model, feeds)
+    except Exception as error:
+        if OLD_RUNTIME:
+            pytest.skip(f"this ONNX Runtime cannot run the forward model: {error}"[:200])
+        raise
+    for output, (name, y) in zip(model.graph.output, results.items(), strict=True):
         output.CopyFrom(declare(name, y, symbolic))
     return model
 

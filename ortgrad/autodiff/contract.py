@@ -92,8 +92,9 @@ def sum_to(op: Builder, gradient: Value, x: Value, *, trusted: bool = False) -> 
 
 
 def _sum_at_run_time(op: Builder, gradient: Value, x: Value) -> Value:
-    shape = op.shape(x)
+    """An added axis keeps the list from being empty, which older kernels mistake."""
+    shape, gradient = op.shape(x), op.Unsqueeze(gradient, [0])
     extra = op.Sub(op.Shape(op.shape(gradient)), op.Shape(shape))
     aligned = op.Concat(op.full(extra, 1, DataType.INT64), shape, axis=0)
     axes = op.Reshape(op.NonZero(op.Equal(aligned, 1)), [-1])
-    return op.reshape_like(op.ReduceSum(gradient, axes, noop_with_empty_axes=1), x)
+    return op.reshape_like(op.ReduceSum(gradient, axes), x)

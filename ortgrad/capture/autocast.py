@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ortgrad.capture.modes import Modes
+from ortgrad.capture.modes import Modes, outside_capture
 
 aten = torch.ops.aten
 RECURRENT = [packet.input for packet in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
@@ -50,6 +49,5 @@ def result_types(
         settings = biased, layers, 0.0, train, bidirectional, False
         return [y.dtype for y in func(steps, first, rest[len(states) :], *settings)]
 
-    # A new thread has none of the dispatch modes and fake tensors of the capture under way.
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    with warnings.catch_warnings(action="ignore"):
+        return outside_capture(run)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from ortgrad.torch_internals import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED
 
+T = TypeVar("T")
 SWITCHES = (SET_GRAD_ENABLED, ENTER_AUTOCAST, EXIT_AUTOCAST)
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -43,6 +45,12 @@ def restored() -> Iterator[None]:
         yield
     finally:
         before.apply()
+
+
+def outside_capture(function: Callable[[], T]) -> T:
+    """Call it in a new thread, which has none of the modes of the capture under way."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def modes_by_node(nodes: Iterable[fx.Node]) -> dict[fx.Node, Modes]:

@@ -56,11 +56,18 @@ class Recorder(Tracer):
         self._bypassed: set[Memory] = set()  # Those reached through `.data`.
         self._overwritten: list[tuple[Node, Source | None]] = []
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
     def stand_in(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
         Layout.of(like)
-        self._paused = True
-        fake = torch.empty(sizes, dtype=like.dtype, device=like.device)
-        self._paused = False
+        with self.paused():
+            fake = torch.empty(sizes, dtype=like.dtype, device=like.device)
         self.add_input(fake, requires_grad=requires_grad, shared=False)
         self.starts[self.memories[-1]] = self.memories[-1].value
         return fake
@@ -229,7 +236,12 @@ class Calls(TorchFunctionMode):
         recorder.op.source = where = Source(name, user_line("\n".join(reversed(list(lines)))))
         try:
             if internals.inside_custom_function():
-                raise _custom_function(frames, where)
+                owner = _custom_function(frames)
+                if owner == "_NoopSaveInputs":  # An older `checkpoint` keeps its inputs with it.
+                    with recorder.paused():
+                        return func(*args, **kwargs or {})
+                where = where._replace(operator=f"the autograd.Function {owner}".rstrip())
+                raise UnsupportedError("its backward is Python code", where)
             return recorder.call(name, func, args, kwargs or {})
         except UnsupportedError as error:
             # The module might catch it, and take a path that eager does not.
@@ -238,8 +250,11 @@ class Calls(TorchFunctionMode):
             raise refusal from None
 
 
-def _custom_function(frames: list[Any], where: Source) -> UnsupportedError:
-    owners = (frame.f_locals.get("cls") for frame in frames if frame.f_code.co_name == "apply")
-    names = [f" {owner.__name__}" for owner in owners if isinstance(owner, type)]
-    operator = f"the autograd.Function{names[0] if names else ''}"
-    return UnsupportedError("its backward is Python code", where._replace(operator=operator))
+def _custom_function(frames: list[Any]) -> str:
+    """The name of the innermost autograd.Function whose forward is running."""
+    owners, names = [torch.autograd.Function], {}
+    for owner in owners:
+        owners += owner.__subclasses__()
+        if "forward" in vars(owner):
+            names[getattr(inspect.unwrap(owner.forward), "__code__", None)] = owner.__name__
+    return next((names[frame.f_code] for frame in frames if frame.f_code in names), "")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
@@ -147,7 +149,8 @@ def log_cumsum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
     axis, reverse = attribute(node, "axis"), not attribute(node, "reverse")
 
     def share(signed: Value) -> Value:
-        counts = op.Not(op.LessOrEqual(signed, 0))
+        # In float64, Exp gives a subnormal for 0, and a second derivative would divide by it.
+        counts = op.Not(op.LessOrEqual(signed, sys.float_info.min))
         log = op.Where(counts, op.Log(op.Where(counts, signed, 1)), float(dtype(x).min))
         return op.Exp(op.Add(log_cum_sum_exp(op, op.Sub(log, y), axis=axis, reverse=reverse), x))
 

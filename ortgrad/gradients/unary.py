@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import register_gradient
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.operators.elementary import cos
 from ortgrad.graph.values import inputs
 
 # The input's gradient, from the output's cotangent, the input and the output.
@@ -22,7 +23,7 @@ FORMULAS: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Erf": lambda op, dy, x, y: op.Mul(
         dy, op.Mul(op.Exp(op.Neg(op.Mul(x, x))), 2 / math.sqrt(math.pi))
     ),
-    "Sin": lambda op, dy, x, y: op.Mul(dy, op.Cos(x)),
+    "Sin": lambda op, dy, x, y: op.Mul(dy, cos(op, x) if x.dtype == DataType.DOUBLE else op.Cos(x)),
     "Cos": lambda op, dy, x, y: op.Neg(op.Mul(dy, op.Sin(x))),
     "Tan": lambda op, dy, x, y: op.Mul(dy, op.Add(op.Mul(y, y), 1)),
     "Asin": lambda op, dy, x, y: op.Div(dy, op.Sqrt(op.Sub(1, op.Mul(x, x)))),

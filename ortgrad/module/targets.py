@@ -10,11 +10,12 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import cpu, cuda, half, placement, training_kernels
+from ortgrad.passes import cpu, cuda, half, placement, repairs, training_kernels
 from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule, simplify
+from ortgrad.runtime.defects import defective_kernels
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.lowered import Lowered, needs_of
 from ortgrad.runtime.nchwc import block_size
@@ -31,7 +32,8 @@ def for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
     cpu.prepare(graph)
     half.widen(graph)
     half.narrow(graph)
-    lower(graph, {**cpu.RULES, **conv_rules(block_size()), **_fused_gradients()})
+    mended = {op_type: repairs.RULES[op_type] for op_type in defective_kernels()}
+    lower(graph, {**cpu.RULES, **conv_rules(block_size()), **_fused_gradients(), **mended})
     simplify(graph)
     legalize(graph, functools.partial(has_kernel, device))
     return Lowered.of(graph)

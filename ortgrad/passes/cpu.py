@@ -117,7 +117,16 @@ def _channel_affine(op: Builder, node: Node) -> Any:
 
 
 def _gemm(op: Builder, node: Node) -> Any:
-    return _weight_gradient(op, node) or _bias_apart(op, node)
+    return _no_terms(op, node) or _weight_gradient(op, node) or _bias_apart(op, node)
+
+
+def _no_terms(op: Builder, node: Node) -> Any:
+    """The weight gradient of an empty batch, which older kernels refuse."""
+    (a, _, bias), y = inputs(node, 3), node.outputs[0]
+    if a.shape is None or y.shape is None or dims(a)[1 - attribute(node, "transA", 0)] != 0:
+        return None
+    zeros = op.full(op.sizes(y), 0, a.dtype)
+    return zeros if bias is None else op.Add(zeros, op.Mul(bias, attribute(node, "beta", 1)))
 
 
 def _weight_gradient(op: Builder, node: Node) -> Any:

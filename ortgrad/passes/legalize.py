@@ -16,6 +16,7 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.operators import elementary, special
+from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import (
     INT64_MAX,
@@ -23,7 +24,9 @@ from ortgrad.graph.values import (
     OPSET,
     attribute,
     attributes,
+    dtype,
     inputs,
+    integers,
     opset,
     rank,
     source,
@@ -57,11 +60,14 @@ def _unary(function: Callable[[Builder, Value], Value]) -> Rule:
 COMPOSED: dict[str, Rule] = {
     "Acos": _unary(elementary.acos),
     "Acosh": _unary(elementary.acosh),
+    "ArgMax": lambda op, n: _first_of(op, n, "ReduceMax"),
+    "ArgMin": lambda op, n: _first_of(op, n, "ReduceMin"),
     "Asin": _unary(elementary.asin),
     "Asinh": _unary(elementary.asinh),
     "Atan": _unary(elementary.atan),
     "Atanh": _unary(elementary.atanh),
     "ConvTranspose": lambda op, n: _conv_transpose(op, n),
+    "Cos": _unary(elementary.cos),
     "Cosh": _unary(elementary.cosh),
     "Erf": _unary(special.erf),
     "Gelu": lambda op, n: _gelu(op, n),
@@ -70,6 +76,8 @@ COMPOSED: dict[str, Rule] = {
     "Mean": lambda op, n: op.Div(op.Sum(*n.inputs), len(n.inputs)),
     "MeanVarianceNormalization": lambda op, n: _standardized(op, n),
     "Pad": lambda op, n: _pad(op, n),
+    "ReduceL2": lambda op, n: op.Sqrt(op.ReduceSumSquare(*n.inputs, **attributes(n))),
+    "ReduceProd": lambda op, n: _product(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
     "Sinh": _unary(elementary.sinh),
     "Softplus": _unary(elementary.softplus),
@@ -138,7 +146,7 @@ def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
             return _between_casts(op, node, wider)
     if (results := COMPOSED.get(node.op_type, expand)(op, node)) is not None:
         return results
-    kinds = " and ".join(dict.fromkeys(dtype.name.lower() for dtype in types.values()))
+    kinds = " and ".join(dict.fromkeys(kind.name.lower() for kind in types.values()))
     raise UnsupportedError(f"ONNX Runtime has no {node.op_type} for {kinds}", source(node))
 
 
@@ -156,7 +164,7 @@ def _widenings(types: dict[str, DataType]) -> Iterator[dict[str, DataType]]:
     """Each narrow type widened wherever it appears, then in one parameter at a time."""
     for narrow in dict.fromkeys(types.values()):
         for wide in _WIDER.get(narrow, ()):
-            yield {name: wide if dtype == narrow else dtype for name, dtype in types.items()}
+            yield {name: wide if kind == narrow else kind for name, kind in types.items()}
             yield from ({**types, name: wide} for name in types if types[name] == narrow)
 
 
@@ -170,6 +178,26 @@ def _between_casts(op: Builder, node: Node, types: dict[str, DataType]) -> Any:
     results = op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings)
     pairs = zip(as_tuple(results), node.outputs, strict=True)
     return [op.cast_like(op.like(new, old), old) if old.dtype else new for new, old in pairs]
+
+
+def _first_of(op: Builder, node: Node, reduction: str) -> Any:
+    x = inputs(node)[0]
+    wins = op.Equal(x, op.emit(reduction, x, [attribute(node, "axis", 0)]))
+    return op.ArgMax(op.cast(wins, DataType.FLOAT), **attributes(node))
+
+
+def _product(op: Builder, node: Node) -> Any:
+    """The end of a running product, which starts from a 1 so that an empty axis has one."""
+    x, axes = inputs(node)[0], integers(node, "axes", 1)
+    if x.shape is None or isinstance(axes, Value):
+        return None
+    axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
+    for axis in (axis % rank(x) for axis in axes):
+        sizes = [1 if i == axis else size for i, size in enumerate(op.sizes(x))]
+        factors = op.Concat(op.full(sizes, 1, dtype(x)), x, axis=axis)
+        products = running(op, factors, axis, lambda op, a, b: op.Mul(a, b))
+        x = shaped(op.Gather(products, [-1], axis=axis), sizes)
+    return op.Identity(x) if attribute(node, "keepdims", 1) or not axes else op.Squeeze(x, axes)
 
 
 def _gelu(op: Builder, node: Node) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx_ir import Graph, Node
+from onnx_ir import DataType, Graph, Node
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
@@ -14,6 +14,7 @@ from ortgrad.graph.operators.indexing import flatten_scatter
 from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
 from ortgrad.graph.operators.signals import as_size, fit, transform_axis
 from ortgrad.graph.shape_rules import subscripts
+from ortgrad.graph.sizes import minimum
 from ortgrad.graph.values import (
     DOMAIN,
     HALF,
@@ -24,6 +25,7 @@ from ortgrad.graph.values import (
     inputs,
     integers,
 )
+from ortgrad.graph.windows import declared_window
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -144,8 +146,31 @@ def _pad(op: Builder, node: Node) -> Any:
     return op.Pad(x, [0 if i < 0 else int(known[i]) for i in places], fill, **attributes(node))
 
 
+def _average_pool(op: Builder, node: Node) -> Any:
+    """Older kernels count one axis's padding by another's."""
+    x, settings = inputs(node)[0], attributes(node)
+    window = declared_window(node, settings["kernel_shape"])
+    if x.shape is None or not settings.get("count_include_pad") or settings.get("ceil_mode"):
+        return None
+    if len(window.kernel) == 1 or len(set(settings.pop("pads", ()))) < 2:
+        return None
+    return op.AveragePool(op.Pad(x, [0, 0, *window.before, 0, 0, *window.after]), **settings)
+
+
+def _reverse_sequence(op: Builder, node: Node) -> Any:
+    """Older kernels leave a sequence of length 0 unwritten. Reversing one step changes nothing."""
+    x, lengths = inputs(node)
+    if x.shape is None:
+        return None
+    one = op.value(minimum(op.size(x, attribute(node, "time_axis", 0)), 1), DataType.INT64)
+    lengths = op.Where(op.Equal(lengths, 0), one, lengths)
+    return final(op.ReverseSequence(x, lengths, **attributes(node)))
+
+
 _SAFER: dict[str, Rule] = {
+    "AveragePool": _average_pool,
     "Pad": _pad,
+    "ReverseSequence": _reverse_sequence,
     "BatchNormalization": _batch_normalization,
     "DFT": _dft,
     "Einsum": _einsum,

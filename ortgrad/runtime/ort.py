@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
+import inspect
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx.parser
 import torch
+import torch.utils.checkpoint
 
 from ortgrad.errors import OrtgradError
 
@@ -42,7 +44,20 @@ def ort() -> ModuleType:
             "ONNX Runtime is not installed. Run `pip install onnxruntime` (the [cpu] extra), or "
             "`pip install onnxruntime-gpu` (the [gpu] extra) to train on CUDA."
         ) from None
+    _restore_checkpoint()
     return onnxruntime
+
+
+def _restore_checkpoint() -> None:
+    """Importing the training build wraps PyTorch's `checkpoint`, which hides it from Dynamo."""
+    current = torch.utils.checkpoint.checkpoint
+    if current.__module__.startswith("onnxruntime."):
+        original = inspect.getclosurevars(current).nonlocals["original_checkpoint"]
+        torch.utils.checkpoint.checkpoint = original
+
+        @torch.compiler.substitute_in_graph(current)  # Code may have imported the wrapper by now.
+        def _(function: Any, *args: Any, **kwargs: Any) -> Any:
+            return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
 
 
 def native() -> ModuleType:

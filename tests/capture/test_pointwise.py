@@ -136,3 +136,19 @@ def test_out_arguments():
         return total + largest, where
 
     check(into, torch.randn(4, 3))
+
+
+def test_bounds_in_every_order():
+    """Releases of PyTorch share the gradient out differently at ties and at NaN."""
+    values = torch.tensor([-1.0, 0, 2, NAN])
+    operands = [x.clone().requires_grad_() for x in torch.cartesian_prod(*[values] * 3).T]
+    cases = {
+        "between": torch.clamp,
+        "above": lambda x, a, b: (x.clamp(min=a), x.clamp_min(b)),
+        "below": lambda x, a, b: (x.clamp(max=a), x.clamp_max(b)),
+        "numbers": lambda x, a, b: (x.clamp(-1, 2), a.clamp(0, 0), b.clamp(2, 0)),
+        "one number": lambda x, a, b: (x.clamp_min(0), a.clamp_max(0), b.clamp(max=2)),
+        "broadcast": lambda x, a, b: x[::16, None].clamp(a[:16]).clamp(max=b[2]),
+        "fmax and fmin": lambda x, a, b: (x.fmax(a), a.fmin(b)),
+    }
+    check_cases(cases, operands)

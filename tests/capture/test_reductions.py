@@ -7,6 +7,12 @@ import ortgrad
 from tests.capture.cases import INF, NAN, assert_each_close, check_cases
 from tests.eager_check import check, pair, rand
 
+
+def _for_aminmax(x):
+    """Older releases of PyTorch give it no derivative."""
+    return x if torch.__version__ >= "2.13" else x.detach()
+
+
 norm = torch.linalg.vector_norm
 SELECTIONS = {
     "sort": lambda x: x.sort(stable=True),
@@ -19,8 +25,8 @@ SELECTIONS = {
     "cummin": lambda x: x.cummin(0),
     "max": lambda x: x.max(1),
     "amin": lambda x: x.amin(1),
-    "aminmax": lambda x: x.aminmax(dim=1),
-    "aminmax of all": torch.aminmax,
+    "aminmax": lambda x: _for_aminmax(x).aminmax(dim=1),
+    "aminmax of all": lambda x: _for_aminmax(x).aminmax(),
 }
 SUMS = {
     "nansum": lambda x: x.nansum(1),

@@ -5,7 +5,15 @@ import torch.nn.functional as F
 
 import ortgrad
 from ortgrad.errors import UnsupportedError
-from tests.onnx_check import check_node, gradients, ints, node_model, normal, run
+from tests.onnx_check import (
+    check_node,
+    gradients,
+    ints,
+    needs_sound_kernel,
+    node_model,
+    normal,
+    run,
+)
 
 FORMS = ("static", "symbolic")
 WINDOWS = [
@@ -37,6 +45,8 @@ def test_max_pool_with_column_major_indices(shape):
 
 @pytest.mark.parametrize("fill", [0, -np.inf])
 def test_max_pool_gives_ties_to_the_first(fill):
+    if fill:
+        needs_sound_kernel("find no maximum in a window of -inf")
     x, dy = torch.full((2, 2, 4, 5), float(fill), requires_grad=True), normal(2, 2, 2, 3)
     F.max_pool2d(x, 3, 2, 1).backward(torch.tensor(dy))
     settings = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
@@ -47,6 +57,9 @@ def test_max_pool_gives_ties_to_the_first(fill):
 @pytest.mark.parametrize(("shape", "settings"), WINDOWS)
 @pytest.mark.parametrize("count_include_pad", [0, 1])
 def test_average_pool(shape, settings, count_include_pad):
+    uneven = len(set(settings.get("pads", ()))) > 1 or "SAME" in settings.get("auto_pad", "")
+    if count_include_pad and uneven:
+        needs_sound_kernel("count one axis's padding by another's")
     settings = settings | {"count_include_pad": count_include_pad}
     check_node("AveragePool", normal(*shape), forms=FORMS, order=1, **settings)
 
@@ -58,6 +71,7 @@ def test_second_derivatives_of_average_pool():
 
 @pytest.mark.parametrize("opset", [11, 22])
 def test_average_pool_in_other_opsets(opset):
+    needs_sound_kernel("count what overhangs the padding in some opsets")
     shape, settings = WINDOWS[3]
     check_node("AveragePool", normal(*shape), count_include_pad=1, opset=opset, order=1, **settings)
 
@@ -72,6 +86,7 @@ def test_global_pools(op_type, shape):
 @pytest.mark.parametrize("opset", [20, 22])
 def test_ceil_mode_drops_a_window_that_starts_in_the_padding(op_type, opset):
     """Before opset 22 ONNX's own inference counts that window, so its checker is not asked."""
+    needs_sound_kernel("infer one window more than they compute")
     x, dy = torch.tensor(normal(1, 2, 5), requires_grad=True), normal(1, 2, 3)
     if op_type == "MaxPool":
         y = F.max_pool1d(x, 2, 2, 1, ceil_mode=True)

@@ -10,6 +10,7 @@ from tests.onnx_check import (
     declare,
     gradients,
     make_model,
+    needs_sound_kernel,
     node_model,
     normal,
     run,
@@ -50,6 +51,8 @@ def test_usual_cells(kind, settings):
 
 @pytest.mark.parametrize(("kind", "settings"), CELLS)
 def test_lengths(kind, settings):
+    if kind == "RNN":
+        needs_sound_kernel("leave the state of an RNN's empty sequence unwritten")
     arrays = operands(kind, steps=4, directions=2, lengths=[3, 0, 1])
     check(kind, arrays, ["runtime"], direction="bidirectional", **settings)
 
@@ -83,6 +86,8 @@ def test_coupled_gates():
     ],
 )  # fmt: skip
 def test_activations(kind, names, alpha, beta):
+    if kind == "RNN" and alpha:
+        needs_sound_kernel("hand an RNN's parameters out by direction")
     settings = {"activations": names.split(), "activation_alpha": alpha, "activation_beta": beta}
     check(kind, operands(kind, directions=2), direction="bidirectional", step=3e-4, **settings)
 
@@ -127,6 +132,8 @@ def unchecked_model(nodes, feeds, outputs):
 @pytest.mark.parametrize("kind", GATES)
 def test_stacked_layers_match_pytorch(kind):
     """In float64 and batch first, neither of which ONNX Runtime's own kernels run."""
+    if kind == "LSTM":
+        needs_sound_kernel("fuse a Transpose into a float64 MatMul, and then find no kernel")
     torch.manual_seed(0)
     module = getattr(torch.nn, kind)(4, 3, 2, bidirectional=True, batch_first=True).double()
     x = torch.randn(2, 5, 4, dtype=torch.float64, requires_grad=True)

@@ -130,16 +130,6 @@ translation(aten.isposinf.default)(lambda op, x: op.And(isinf(op, x), op.Greater
 translation(aten.isneginf.default)(lambda op, x: op.And(isinf(op, x), op.Less(x, 0)))
 
 
-@translation(aten.fmax.default)
-def fmax(op: Translator, a: Value, b: Value, at_least: str = "GreaterOrEqual") -> Value:
-    """Unlike `maximum`, it skips a NaN, and gives `a` the whole gradient at a tie."""
-    a, b = op.promote(a, b)
-    return op.Where(op.Or(op.emit(at_least, a, b), elementary.is_nan(op, b)), a, b)
-
-
-translation(aten.fmin.default)(lambda op, a, b: fmax(op, a, b, "LessOrEqual"))
-
-
 @translation(aten.maximum.default)
 def maximum(op: Translator, a: Value, b: Value) -> Value:
     return op.Max(*op.promote(a, b))
@@ -148,34 +138,6 @@ def maximum(op: Translator, a: Value, b: Value) -> Value:
 @translation(aten.minimum.default)
 def minimum(op: Translator, a: Value, b: Value) -> Value:
     return op.Min(*op.promote(a, b))
-
-
-@translation(aten.clamp.default, aten.clamp.Tensor)
-def clamp(op: Translator, x: Value, low: Any, high: Any) -> Value:
-    """Unlike `maximum`, it gives `x` the whole gradient at a bound, and nothing at NaN."""
-    x, low, high = op.promote(x, low, high)
-    y = x if low is None else op.Max(x, low)  # Clip would make an infinity finite.
-    y = y if high is None else op.Min(y, high)
-    if not is_float(y):
-        return y
-    inside = op.LessOrEqual(x, high) if low is None else op.GreaterOrEqual(x, low)
-    if low is None or high is None:
-        bound, outside = (high, op.Greater(x, high)) if low is None else (low, op.Less(x, low))
-        return surrogate(op, y, op.Add(keep_where(op, x, inside), keep_where(op, bound, outside)))
-    from_x = keep_where(op, x, op.And(inside, op.LessOrEqual(x, high)))
-    from_low = keep_where(op, low, op.And(op.Less(x, low), op.Less(low, high)))
-    from_high = keep_where(op, high, op.Or(op.Greater(x, high), op.Less(high, low)))
-    return surrogate(op, y, op.Sum(from_x, from_low, from_high))
-
-
-@translation(aten.clamp_min.default, aten.clamp_min.Tensor)
-def clamp_min(op: Translator, x: Value, low: Any) -> Value:
-    return clamp(op, x, low, None)
-
-
-@translation(aten.clamp_max.default, aten.clamp_max.Tensor)
-def clamp_max(op: Translator, x: Value, high: Any) -> Value:
-    return clamp(op, x, None, high)
 
 
 @translation(aten.where.self)

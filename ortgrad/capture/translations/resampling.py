@@ -193,9 +193,8 @@ def grid_sample(
 ) -> Value:
     x, grid = op.promote(x, grid)
     points = grid
-    if padding == ZEROS:  # The kernel puts a NaN on the border.
-        points = op.Where(op.IsNaN(points), _OUTSIDE, points)
-    if padding != REFLECTION:  # It gives up on a point that is very far away.
+    if padding != REFLECTION:  # The kernel mistakes a NaN, and a point that is very far away.
+        points = op.Where(op.IsNaN(points), -_OUTSIDE, points)
         points = surrogate(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
     elif mode == NEAREST:  # It rounds before it reflects, which changes halves.
         turns = op.Round(op.Div(op.Sub(grid, 1), 4))

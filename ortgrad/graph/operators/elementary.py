@@ -54,6 +54,12 @@ def log_add_exp(op: Builder, a: Value, b: Value, unit: float = 1) -> Value:
     return op.Add(op.Max(a, b), op.Div(log1p(op, op.Exp(op.Mul(distance, -unit))), unit))
 
 
+def cos(op: Builder, x: Value) -> Value:
+    """Older runtimes have Sin for float64, but no Cos."""
+    sine = op.Sin(op.Mul(x, 0.5))
+    return op.Sub(1, op.Mul(op.Mul(sine, sine), 2))
+
+
 def tan(op: Builder, x: Value) -> Value:
     """Take out the quarter turns first: Sin and Cos lose digits near their other zeros."""
     turns = op.Where(op.Less(op.Abs(x), 1e6), op.Round(op.Div(x, math.pi / 2)), 0)

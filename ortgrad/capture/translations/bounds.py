@@ -1,0 +1,103 @@
+"""`clamp`, `fmax` and `fmin`.
+
+PyTorch's releases differ on who gets their gradient at a tie or a NaN, so eager is asked.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.modes import outside_capture
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.operators.elementary import is_nan
+from ortgrad.graph.operators.flow import keep_where, surrogate
+from ortgrad.graph.values import is_float
+
+Function = Callable[..., torch.Tensor]
+_NAN = 3  # An operand's place is the number of others that are less than it, or else this.
+
+
+@functools.cache
+def _slopes(function: Function, count: int) -> np.ndarray:
+    """Eager's slope for each operand, by the place of every operand."""
+    cases = np.array(list(itertools.product([*range(count), math.nan], repeat=count))).T
+
+    def ask() -> list[np.ndarray]:
+        operands = [torch.tensor(values, requires_grad=True) for values in cases]
+        return [slope.numpy() for slope in torch.autograd.grad(function(*operands).sum(), operands)]
+
+    places = np.where(np.isnan(cases), _NAN, (cases[:, None] > cases).sum(1))
+    table = np.zeros((count, *[_NAN + 1] * count))
+    table[:, *places] = outside_capture(ask)
+    return table
+
+
+def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value) -> Value:
+    """`y`, with the gradient of a function whose slopes depend only on its operands' order."""
+    if not is_float(y):
+        return y
+    case: Any = 0
+    for i, x in enumerate(operands):
+        others = operands[:i] + operands[i + 1 :]
+        flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
+        place = op.Where(is_nan(op, x), _NAN, functools.reduce(op.Add, flags))
+        case = op.Add(place, case if i == 0 else op.Mul(case, _NAN + 1))
+    terms = []
+    for x, table in zip(operands, _slopes(function, len(operands)), strict=True):
+        slope = op.Gather(op.const(table.ravel(), y.dtype), case)
+        terms.append(keep_where(op, op.Mul(x, slope), op.Greater(slope, 0)))
+    return surrogate(op, y, op.Sum(*terms))
+
+
+@translation(aten.fmax.default)
+def fmax(op: Translator, a: Value, b: Value, larger: bool = True) -> Value:
+    """Unlike `maximum`, it skips a NaN."""
+    a, b = op.promote(a, b)
+    wins = op.GreaterOrEqual(a, b) if larger else op.LessOrEqual(a, b)
+    y = op.Where(op.Or(wins, is_nan(op, b)), a, b)
+    return _as_in_eager(op, y, torch.fmax if larger else torch.fmin, a, b)
+
+
+translation(aten.fmin.default)(functools.partial(fmax, larger=False))
+
+
+def _clamped(op: Translator, x: Value, low: Value | None, high: Value | None) -> Value:
+    y = x if low is None else op.Max(x, low)  # Clip would make an infinity finite.
+    return y if high is None else op.Min(y, high)
+
+
+@translation(aten.clamp.Tensor)
+def clamp_by_tensors(op: Translator, x: Value, low: Any, high: Any) -> Value:
+    x, low, high = op.promote(x, low, high)
+    function = torch.clamp_max if low is None else torch.clamp
+    return _as_in_eager(op, _clamped(op, x, low, high), function, *filter(None, (x, low, high)))
+
+
+@translation(aten.clamp.default)
+def clamp_by_numbers(op: Translator, x: Value, low: Any, high: Any) -> Value:
+    x, low, high = op.promote(x, low, high)
+    y = _clamped(op, x, low, high)
+    if not is_float(y):
+        return y
+    less = op.LessOrEqual if _slopes(_at_least_zero, 1)[0, 0] else op.Less
+    inside = [less(a, b) for a, b in ((low, x), (x, high)) if a and b]
+    return surrogate(op, y, keep_where(op, x, functools.reduce(op.And, inside)))
+
+
+def _at_least_zero(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0)
+
+
+for _overload, _clamp in {"default": clamp_by_numbers, "Tensor": clamp_by_tensors}.items():
+    translation(getattr(aten.clamp_min, _overload))(functools.partial(_clamp, high=None))
+    translation(getattr(aten.clamp_max, _overload))(
+        lambda op, x, high, clamp=_clamp: clamp(op, x, None, high)
+    )

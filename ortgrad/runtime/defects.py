@@ -1,0 +1,33 @@
+"""Finding which CPU kernels of an old ONNX Runtime are wrong. `passes/repairs.py` mends them."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx.parser
+import torch
+
+from ortgrad.runtime.ort import load, session_options
+
+_PROBE = """<ir_version: 10, opset_import: ["": 20]>
+g (float[64] far, float[64] ones, float[64] inf, float[64] nan)
+    => (float[64] LayerNormalization, float[64] Sqrt, float[64] Erf) {
+    LayerNormalization = LayerNormalization(far, ones)
+    Sqrt = Sqrt(inf)
+    Erf = Erf(nan)
+}"""
+
+
+@functools.cache
+def defective_kernels() -> frozenset[str]:
+    signs = np.array([-1, 1] * 32, np.float32)
+    ones, inf, nan = (np.full_like(signs, fill) for fill in (1, np.inf, np.nan))
+    expected = {"LayerNormalization": signs, "Sqrt": inf, "Erf": nan}
+    model = onnx.parser.parse_model(_PROBE).SerializeToString()
+    session = load(model, torch.device("cpu"), session_options())
+    found = session.run(list(expected), {"far": signs + 8191, "ones": ones, "inf": inf, "nan": nan})
+    pairs = zip(expected.items(), found, strict=True)
+    return frozenset(
+        name for (name, right), y in pairs if not np.allclose(y, right, atol=1e-2, equal_nan=True)
+    )
