@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import linecache
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -257,4 +259,7 @@ def _custom_function(frames: list[Any]) -> str:
         owners += owner.__subclasses__()
         if "forward" in vars(owner):
             names[getattr(inspect.unwrap(owner.forward), "__code__", None)] = owner.__name__
-    return next((names[frame.f_code] for frame in frames if frame.f_code in names), "")
+    found = [names[frame.f_code] for frame in frames if frame.f_code in names]
+    # A forward that returns its input has ended before PyTorch takes a view of that.
+    lines = "".join(linecache.getline(f.f_code.co_filename, f.f_lineno) for f in frames[1:3])
+    return next(iter(found + re.findall(r"([A-Z]\w*)\.apply\(", lines)), "")

@@ -16,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 
 from ortgrad.errors import OrtgradError
+from ortgrad.torch_internals import files_that_dynamo_enters
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Each installs the same `onnxruntime` folder.
@@ -50,14 +51,10 @@ def ort() -> ModuleType:
 
 def _restore_checkpoint() -> None:
     """Importing the training build wraps PyTorch's `checkpoint`, which hides it from Dynamo."""
-    current = torch.utils.checkpoint.checkpoint
-    if current.__module__.startswith("onnxruntime."):
-        original = inspect.getclosurevars(current).nonlocals["original_checkpoint"]
-        torch.utils.checkpoint.checkpoint = original
-
-        @torch.compiler.substitute_in_graph(current)  # Code may have imported the wrapper by now.
-        def _(function: Any, *args: Any, **kwargs: Any) -> Any:
-            return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
+    module = torch.utils.checkpoint
+    while (wrapper := module.checkpoint).__module__.startswith("onnxruntime."):
+        module.checkpoint = inspect.getclosurevars(wrapper).nonlocals["original_checkpoint"]
+        files_that_dynamo_enters().add(inspect.getfile(wrapper))  # Code may have imported it.
 
 
 def native() -> ModuleType:

@@ -22,11 +22,11 @@ from ortgrad.graph.operators.flow import keep_where, surrogate
 from ortgrad.graph.values import is_float
 
 Function = Callable[..., torch.Tensor]
-_NAN = 3  # An operand's place is the number of others that are less than it, or else this.
+NAN_PLACE = 3  # Any other operand's place is the number of operands that are less than it.
 
 
 @functools.cache
-def _slopes(function: Function, count: int) -> np.ndarray:
+def eager_slopes(function: Function, count: int) -> np.ndarray:
     """Eager's slope for each operand, by the place of every operand."""
     cases = np.array(list(itertools.product([*range(count), math.nan], repeat=count))).T
 
@@ -34,8 +34,8 @@ def _slopes(function: Function, count: int) -> np.ndarray:
         operands = [torch.tensor(values, requires_grad=True) for values in cases]
         return [slope.numpy() for slope in torch.autograd.grad(function(*operands).sum(), operands)]
 
-    places = np.where(np.isnan(cases), _NAN, (cases[:, None] > cases).sum(1))
-    table = np.zeros((count, *[_NAN + 1] * count))
+    places = np.where(np.isnan(cases), NAN_PLACE, (cases[:, None] > cases).sum(1))
+    table = np.zeros((count, *[NAN_PLACE + 1] * count))
     table[:, *places] = outside_capture(ask)
     return table
 
@@ -48,10 +48,10 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
     for i, x in enumerate(operands):
         others = operands[:i] + operands[i + 1 :]
         flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
-        place = op.Where(is_nan(op, x), _NAN, functools.reduce(op.Add, flags))
-        case = op.Add(place, case if i == 0 else op.Mul(case, _NAN + 1))
+        place = op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags))
+        case = op.Add(place, case if i == 0 else op.Mul(case, NAN_PLACE + 1))
     terms = []
-    for x, table in zip(operands, _slopes(function, len(operands)), strict=True):
+    for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)
         terms.append(keep_where(op, op.Mul(x, slope), op.Greater(slope, 0)))
     return surrogate(op, y, op.Sum(*terms))
@@ -87,7 +87,7 @@ def clamp_by_numbers(op: Translator, x: Value, low: Any, high: Any) -> Value:
     y = _clamped(op, x, low, high)
     if not is_float(y):
         return y
-    less = op.LessOrEqual if _slopes(_at_least_zero, 1)[0, 0] else op.Less
+    less = op.LessOrEqual if eager_slopes(_at_least_zero, 1)[0, 0] else op.Less
     inside = [less(a, b) for a, b in ((low, x), (x, high)) if a and b]
     return surrogate(op, y, keep_where(op, x, functools.reduce(op.And, inside)))
 

@@ -6,8 +6,10 @@ import functools
 import math
 from typing import Any
 
+import torch
 from onnx_ir import Value
 
+from ortgrad.capture.translations.bounds import NAN_PLACE, eager_slopes
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.operators import special
 
@@ -25,8 +27,17 @@ translation(aten.lgamma.default)(_unary(special.lgamma))
 translation(aten.digamma.default)(_unary(special.polygamma, n=0))
 translation(aten.i0.default)(_unary(special.bessel, order=0, scaled=0))
 translation(aten.special_i0e.default)(_unary(special.bessel, order=0, scaled=1))
-translation(aten.special_i1.default)(_unary(special.bessel, order=1, scaled=0))
-translation(aten.special_i1e.default)(_unary(special.bessel, order=1, scaled=1))
+translation(aten.special_i1e.default)(lambda op, x: i1(op, x, scaled=1))
+
+
+@translation(aten.special_i1.default)
+def i1(op: Translator, x: Value, scaled: int = 0) -> Value:
+    """At NaN its slope is a half, or in newer releases of PyTorch NaN."""
+    (x,) = op.promote(x)
+    y = special.bessel(op, x, order=1, scaled=scaled)
+    if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_PLACE]):
+        return op.Mul(y, op.Where(op.IsNaN(x), op.cast_like(math.nan, x), 1))
+    return y
 
 
 @translation(aten.polygamma.default)
