@@ -234,6 +234,8 @@ class Calls(TorchFunctionMode):
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         if name == "__bool__" and frames[1].f_code.co_name == "_detect_is_causal_mask":
             return False  # nn.Transformer's question is only a hint. It then applies the mask.
+        if name == "grad_fn" and frames[1].f_globals["__name__"] == "torch.utils.checkpoint":
+            return None  # It then just calls its function.
         lines = (f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' for frame in frames)
         recorder.op.source = where = Source(name, user_line("\n".join(reversed(list(lines)))))
         try:

@@ -25,7 +25,9 @@ def settings(*, whole: bool) -> Iterator[None]:
         "trace_autograd_ops": True,
         "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
         "skip_fsdp_guards": False,
-        "use_recursive_dict_tags_for_guards": False,  # It overlooks a parameter that is frozen.
+        "use_recursive_dict_tags_for_guards": False,
+        # In older releases, this short cut overlooks that a parameter was frozen.
+        "skip_tensor_guards_with_matching_dict_tags": torch.__version__ >= "2.13",
         "allow_unspec_int_on_nn_module": True,  # Or a step counter recompiles at every call.
         "recompile_limit": 64,
         "accumulated_recompile_limit": 2**20,  # It counts every model of a class together.
