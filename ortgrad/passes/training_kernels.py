@@ -27,16 +27,20 @@ def _fused(op_type: str, op: Builder, node: Node, **settings: Any) -> Any:
     return final(op.emit(op_type, dy, x, _domain=MICROSOFT, **settings))
 
 
+def _is_small(node: Node) -> bool:
+    shape = inputs(node)[1].shape
+    return shape is not None and shape.is_static() and 0 < math.prod(shape.numpy()) <= _ONE_THREAD
+
+
 def _softmax_grad(op: Builder, node: Node) -> Any:
     y = inputs(node)[1]
-    if y.shape is None or not y.shape.is_static() or (attribute(node, "axis") + 1) % rank(y):
+    if not _is_small(node) or (attribute(node, "axis") + 1) % rank(y):
         return None
-    small = 0 < math.prod(y.shape.numpy()) <= _ONE_THREAD
-    return _fused("SoftmaxGrad_13", op, node, axis=rank(y) - 1) if small else None
+    return _fused("SoftmaxGrad_13", op, node, axis=rank(y) - 1)
 
 
 RULES: dict[str, Rule] = {
-    "SigmoidGrad": functools.partial(_fused, "SigmoidGrad"),
+    "SigmoidGrad": lambda op, node: _fused("SigmoidGrad", op, node) if _is_small(node) else None,
     "TanhGrad": functools.partial(_fused, "TanhGrad"),
     "SiluGrad": functools.partial(_fused, "QuickGeluGrad", alpha=1.0),
     "SoftmaxGrad": _softmax_grad,
