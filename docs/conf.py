@@ -18,10 +18,10 @@ html_title = project
 html_show_copyright = html_copy_source = False
 
 CONTENTS = {
-    "Training": ["wrapper", "checking", "report", "train-step", "from-ortmodule"],
+    "Training": ["wrapper", "checking", "report", "train-step", "gpu", "from-ortmodule"],
     "ONNX files": ["differentiate", "gradient-files", "training-files", "templates"],
     "Notebooks": ["../examples/*"],
-    "Reference": ["api", "commands", "operators", "models", "limits"],
+    "Reference": ["api", "commands", "operators", "models", "performance", "limits"],
     "Development": ["contributing", "architecture"],
 }
 
