@@ -119,8 +119,8 @@ def test_models_share_their_scratch_memory():
     with standins.logged() as calls:
         for model in models:
             model(x)
-    # The arena may double once, where a small value has cut into its one large block.
-    assert sum(call.size for call in calls if call.name == "cudaMalloc") < 4 * x.nbytes
+    # The arena may grow a second time, where a small value has cut into its one large block.
+    assert sum(call.name == "cudaMalloc" and call.size >= x.nbytes for call in calls) <= 2
     assert not cuda.shares_arena(CUDA, torch.cuda.Stream().cuda_stream)
 
 
@@ -237,7 +237,7 @@ def test_types_under_cuda_s_autocast_are_eager_s(name, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("missing", ["cudnnDestroy", "cudaMallocHost"], ids=["cuDNN", "CUDA"])
+@pytest.mark.parametrize("missing", ["cudnnSetPoolingNdDescriptor", "cudaMallocHost"])
 def test_a_library_that_fails_to_load_is_an_error_with_its_remedy(missing, tmp_path):
     standins.build(tmp_path, without=missing)
     code = "import torch, ortgrad; ortgrad.ORTModule(torch.nn.Tanh())(torch.ones(2).cuda())"

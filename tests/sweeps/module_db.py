@@ -7,16 +7,10 @@ not run wholly in ONNX Runtime. See `--help` for other types and other samples.
 import argparse
 import contextlib
 import copy
-import json
 import random
-import re
-import sys
-import time
 import warnings
-from collections import Counter
 from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import nn
 from torch.testing._internal.common_modules import module_db
@@ -24,17 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ortgrad
 from tests.eager_check import assert_same, step
-from tests.sweeps.op_db import (
-    CRASHES,
-    FALLS_BACK,
-    IN_ORT,
-    STATUSES,
-    WRONG,
-    Outcome,
-    SameMasks,
-    Settings,
-    brief,
-)
+from tests.sweeps import journal
+from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, Outcome
+from tests.sweeps.op_db import SameMasks, Settings, brief
 
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "module_db.json"
 MODULES = {info.name: info for info in module_db}
@@ -135,55 +121,18 @@ def sweep(names=MODULES, settings=FULL):
     return {name: outcome(name, settings) for name in names}
 
 
-def summary(outcomes, settings):
-    counts = Counter(found.status for found in outcomes.values())
-    return {
-        "torch": torch.__version__,
-        "onnxruntime": onnxruntime.__version__,
-        "dtype": settings.dtype,
-        "most samples for a module in each mode": settings.cap,
-        "samples": sum(found.samples for found in outcomes.values()),
-        "total": {status: counts[status] for status in STATUSES},
-        "modules": {
-            name: {"outcome": found.status, "samples": found.samples}
-            | ({"reasons": found.reasons} if found.reasons else {})
-            for name, found in sorted(outcomes.items())
-        },
-    }
-
-
 def write_summary(outcomes, settings):
-    SUMMARY.write_text(json.dumps(summary(outcomes, settings), indent=1) + "\n")
+    described = {"dtype": settings.dtype, "most samples for a module in each mode": settings.cap}
+    journal.write(SUMMARY, described, "modules", outcomes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument(
-        "--cap", type=int, default=FULL.cap, help="the most samples for a module in each mode"
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")
-    parser.add_argument("--seconds", type=float, default=1e9, help="then exit with status 3")
-    parser.add_argument("--write", action="store_true", help=f"write {SUMMARY.name}")
+    journal.add_arguments(parser)
+    parser.add_argument("--cap", type=int, default=FULL.cap, help="the most samples in each mode")
     given = parser.parse_args()
     settings = Settings(given.cap, given.seed, given.dtype)
-    lines = given.journal.read_text() if given.journal and given.journal.exists() else ""
-    outcomes = {name: Outcome(*rest) for name, _, *rest in map(json.loads, lines.splitlines())}
-    deadline = time.monotonic() + given.seconds
-    for name in MODULES:
-        if name in outcomes or not re.search(given.pattern, name):
-            continue
-        if (start := time.monotonic()) > deadline:
-            sys.exit(3)
-        found = outcomes[name] = outcome(name, settings)
-        if given.journal:
-            with given.journal.open("a") as journal:
-                print(json.dumps([name, round(time.monotonic() - start, 1), *found]), file=journal)
-        if found.status != IN_ORT:
-            print(name, found.status.upper(), *found.reasons, flush=True)
-    print(summary(outcomes, settings)["total"])
+    outcomes = journal.run(MODULES, lambda name: outcome(name, settings), given)
     if given.write:
         write_summary(outcomes, settings)
 

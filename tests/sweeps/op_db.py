@@ -7,19 +7,15 @@ not run wholly in ONNX Runtime. See `--help` for other types, symbolic sizes and
 import argparse
 import contextlib
 import functools
-import json
 import random
 import re
 import sys
-import time
 import warnings
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
@@ -30,10 +26,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ortgrad
 from ortgrad.capture.translations.random import random_bits
 from tests.eager_check import assert_same
+from tests.sweeps import journal
+from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, Outcome
 
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
-# From best to worst. An operator's outcome is that of its worst sample.
-STATUSES = IN_ORT, FALLS_BACK, WRONG, CRASHES = "wholly in ORT", "falls back", "wrong", "crashes"
 EAGER_IS_OFF = "Eager's rounding exceeds the tolerance on a sample, which matches it in float64."
 BATCH = 32  # Samples in one compiled call.
 OWN_MASKS = re.compile(r"\.(dropout|scaled_dot_product_attention|multi_head_attention_forward)$")
@@ -51,12 +47,6 @@ class Settings(NamedTuple):
 
     def precision(self):
         return getattr(torch, self.autocast) if self.autocast else None
-
-
-class Outcome(NamedTuple):
-    status: str
-    samples: int
-    reasons: list[str]
 
 
 @functools.cache
@@ -263,55 +253,20 @@ def sweep(names=None, settings=Settings()):  # noqa: B008
     return {name: outcome(name, settings) for name in names or operators(settings.dtype)}
 
 
-def summary(outcomes, settings):
-    counts = Counter(found.status for found in outcomes.values())
-    return {
-        "torch": torch.__version__,
-        "onnxruntime": onnxruntime.__version__,
-        "dtype": settings.dtype,
-        "most samples for an operator": settings.cap,
-        "samples": sum(found.samples for found in outcomes.values()),
-        "total": {status: counts[status] for status in STATUSES},
-        "operators": {
-            name: {"outcome": found.status, "samples": found.samples}
-            | ({"reasons": found.reasons} if found.reasons else {})
-            for name, found in sorted(outcomes.items())
-        },
-    }
-
-
 def write_summary(outcomes, settings):
-    SUMMARY.write_text(json.dumps(summary(outcomes, settings), indent=1) + "\n")
+    described = {"dtype": settings.dtype, "most samples for an operator": settings.cap}
+    journal.write(SUMMARY, described, "operators", outcomes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="")
+    journal.add_arguments(parser)
     parser.add_argument("--cap", type=int, help="the most samples for an operator")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--autocast", choices=["float16", "bfloat16"])
     parser.add_argument("--symbolic", action="store_true", help="make every size symbolic")
-    parser.add_argument("--journal", type=Path, help="keep outcomes here, and resume from them")
-    parser.add_argument("--seconds", type=float, default=1e9, help="then exit with status 3")
-    parser.add_argument("--write", action="store_true", help=f"write {SUMMARY.name}")
     given = parser.parse_args()
     settings = Settings(given.cap, given.seed, given.dtype, given.symbolic, given.autocast)
-    lines = given.journal.read_text() if given.journal and given.journal.exists() else ""
-    outcomes = {name: Outcome(*rest) for name, _, *rest in map(json.loads, lines.splitlines())}
-    deadline = time.monotonic() + given.seconds
-    for name in operators(settings.dtype):
-        if name in outcomes or not re.search(given.pattern, name):
-            continue
-        if (start := time.monotonic()) > deadline:
-            sys.exit(3)
-        found = outcomes[name] = outcome(name, settings)
-        if given.journal:
-            with given.journal.open("a") as journal:
-                print(json.dumps([name, round(time.monotonic() - start, 1), *found]), file=journal)
-        if found.status != IN_ORT:
-            print(name, found.status.upper(), *found.reasons, flush=True)
-    print(summary(outcomes, settings)["total"])
+    outcomes = journal.run(operators(settings.dtype), lambda name: outcome(name, settings), given)
     if given.write:
         write_summary(outcomes, settings)
 

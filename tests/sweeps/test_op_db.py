@@ -4,16 +4,8 @@ import pytest
 
 from ortgrad import gradients  # noqa: F401
 from ortgrad.autodiff import registry
-from tests.sweeps.op_db import (
-    FALLS_BACK,
-    IN_ORT,
-    WRONG,
-    Settings,
-    operators,
-    outcome,
-    sweep,
-    write_summary,
-)
+from tests.sweeps.journal import FALLS_BACK, IN_ORT, WRONG
+from tests.sweeps.op_db import Settings, operators, outcome, sweep, write_summary
 
 
 def assert_thresholds(outcomes):
