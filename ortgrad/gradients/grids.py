@@ -77,9 +77,10 @@ def affine_grid(op: Builder, node: Node, dy: Value) -> Gradients:
     if not known:
         raise UnsupportedError("the number of image axes is not known until run time")
     count = known[0]
-    identity = op.cast_like(np.eye(count, count + 1)[None], theta)
+    # Two of them: ONNX's body, which a runtime may use for a kernel, fails on a batch of one.
+    identity = op.cast_like(np.stack([np.eye(count, count + 1)] * 2), theta)
     image = op.Slice(size, [2], [count + 2])
-    base = op.AffineGrid(identity, op.Concat([1, 1], image, axis=0), **attributes(node))
-    base = op.Pad(op.Reshape(base, [-1, count]), [0, 0, 0, 1], 1)
+    base = op.AffineGrid(identity, op.Concat([2, 1], image, axis=0), **attributes(node))
+    base = op.Pad(op.Gather(op.Reshape(base, [2, -1, count]), 0), [0, 0, 0, 1], 1)
     rows = op.reshape(dy, [op.size(theta, 0), op.size(base, 0), count])
     return op.MatMul(op.Transpose(rows, perm=[0, 2, 1]), base)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from onnx_ir import DataType, Node, Value
@@ -35,11 +36,26 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
     scatters = node.op_type == "ScatterElements"
     if is_float(x) or content(x) or (scatters and attribute(node, "reduction", "none") == "none"):
         return None
+    if x.dtype == DataType.INT64 and node.op_type in ("ReduceMax", "ReduceMin"):
+        return _extreme_of_int64(op, node)
     data = (0, 2) if scatters else (0,)
     operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
     result: Any = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
     result.producer().meta["any_order"] = True
     return op.cast_like(result, y)
+
+
+def _extreme_of_int64(op: Builder, node: Node) -> Any:
+    """float64 orders them but for their last bits, which a second pass settles."""
+    x, axes = inputs(node, 2)
+    kept = attributes(node) | {"keepdims": 1}
+    rounded = op.Min(op.cast(x, DataType.DOUBLE), math.nextafter(2**63, 0))
+    best = op.emit(node.op_type, rounded, axes, **kept)
+    base = op.cast(best, DataType.INT64)
+    worst = -math.inf if node.op_type == "ReduceMax" else math.inf
+    rest = op.Where(op.Equal(rounded, best), op.cast(op.Sub(x, base), DataType.DOUBLE), worst)
+    y = op.Add(base, op.cast(op.emit(node.op_type, rest, axes, **kept), DataType.INT64))
+    return y if attribute(node, "keepdims", 1) else op.Squeeze(y, axes)
 
 
 def _reduction(op: Builder, node: Node) -> Any:
@@ -70,6 +86,9 @@ def _size(op: Builder, node: Node) -> Any:
 RULES: dict[str, Rule] = {
     **providers.RULES,
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
+    **dict.fromkeys(("ArgMax", "ArgMin"), providers.first_extreme),
+    # cuDNN's form would rearrange weights that are no constants at every call.
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), expand),
     "ScatterElements": _integers_as_doubles,
     "Size": _size,
     "SimplifiedLayerNormalization": expand,  # Its schema misstates the shape of its statistics.

@@ -33,6 +33,7 @@ from ortgrad.graph.values import (
 )
 from ortgrad.graph.windows import entries, shaped
 from ortgrad.passes import half
+from ortgrad.passes.providers import first_extreme
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -56,19 +57,24 @@ def _unary(function: Callable[[Builder, Value], Value]) -> Rule:
     return lambda op, node: function(op, inputs(node)[0])
 
 
+def _in_double(function: Callable[[Builder, Value], Value]) -> Rule:
+    """For a formula whose constants and steps need float64's range."""
+    return _unary(lambda op, x: op.cast_like(function(op, op.cast(x, DataType.DOUBLE)), x))
+
+
 # These go before an operator's own function body, whose constants are float32.
 COMPOSED: dict[str, Rule] = {
-    "Acos": _unary(elementary.acos),
-    "Acosh": _unary(elementary.acosh),
-    "ArgMax": lambda op, n: _first_of(op, n, "ReduceMax"),
-    "ArgMin": lambda op, n: _first_of(op, n, "ReduceMin"),
-    "Asin": _unary(elementary.asin),
-    "Asinh": _unary(elementary.asinh),
-    "Atan": _unary(elementary.atan),
-    "Atanh": _unary(elementary.atanh),
+    "Acos": _in_double(elementary.acos),
+    "Acosh": _in_double(elementary.acosh),
+    "ArgMax": first_extreme,
+    "ArgMin": first_extreme,
+    "Asin": _in_double(elementary.asin),
+    "Asinh": _in_double(elementary.asinh),
+    "Atan": _in_double(elementary.atan),
+    "Atanh": _in_double(elementary.atanh),
     "ConvTranspose": lambda op, n: _conv_transpose(op, n),
     "Cos": _unary(elementary.cos),
-    "Cosh": _unary(elementary.cosh),
+    "Cosh": _in_double(elementary.cosh),
     "Erf": _unary(special.erf),
     "Gelu": lambda op, n: _gelu(op, n),
     "Gemm": lambda op, n: _gemm(op, n),
@@ -79,9 +85,9 @@ COMPOSED: dict[str, Rule] = {
     "ReduceL2": lambda op, n: op.Sqrt(op.ReduceSumSquare(*n.inputs, **attributes(n))),
     "ReduceProd": lambda op, n: _product(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
-    "Sinh": _unary(elementary.sinh),
+    "Sinh": _in_double(elementary.sinh),
     "Softplus": _unary(elementary.softplus),
-    "Tan": _unary(elementary.tan),
+    "Tan": _in_double(elementary.tan),
 }
 
 
@@ -178,12 +184,6 @@ def _between_casts(op: Builder, node: Node, types: dict[str, DataType]) -> Any:
     results = op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings)
     pairs = zip(as_tuple(results), node.outputs, strict=True)
     return [op.cast_like(op.like(new, old), old) if old.dtype else new for new, old in pairs]
-
-
-def _first_of(op: Builder, node: Node, reduction: str) -> Any:
-    x = inputs(node)[0]
-    wins = op.Equal(x, op.emit(reduction, x, [attribute(node, "axis", 0)]))
-    return op.ArgMax(op.cast(wins, DataType.FLOAT), **attributes(node))
 
 
 def _product(op: Builder, node: Node) -> Any:

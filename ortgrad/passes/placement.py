@@ -21,6 +21,15 @@ from ortgrad.passes.simplify import RANDOM
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
 _FEW = 64
+# ONNX's evaluator differs from the kernels on others, such as the Resize that a template probes.
+_FOLDED = frozenset((
+    "Abs", "Add", "And", "ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape",
+    "CumSum", "Div", "Equal", "Expand", "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity",
+    "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "NonZero", "Not", "Or", "Pad",
+    "Range", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape", "Round",
+    "ScatterElements", "Shape", "Sign", "Size", "Slice", "Sqrt", "Squeeze", "Sub", "Tile",
+    "Transpose", "Unsqueeze", "Where",
+))  # fmt: skip
 _KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -55,8 +64,9 @@ def fold_constants(graph: Graph) -> None:
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
-            plain = not (node.domain or walk.subgraphs(node) or node.op_type in RANDOM)
-            if plain and node.inputs and len(node.outputs) == 1:
+            # An output needs a node of its own, so folding would only bring this one back.
+            names_output = node.op_type == "Identity" and node.outputs[0].is_graph_output()
+            if not node.domain and node.op_type in _FOLDED and not names_output:
                 rewrite(op, node, _folded)
 
 

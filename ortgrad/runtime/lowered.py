@@ -12,7 +12,7 @@ from ortgrad.graph.values import IR_VERSION, attribute, content, source
 from ortgrad.runtime.allocation import output_plan
 
 _SMALL_TENSOR = 2**14
-_CUDNN = {"Conv": "conv", "ConvTranspose": "conv", "LSTM": "rnn", "GRU": "rnn", "RNN": "rnn"}
+_CUDNN = {"Conv": "conv", "ConvTranspose": "conv"}
 _PRODUCTS = ("Einsum", "FusedMatMul", "Gemm", "MatMul")
 
 
@@ -22,7 +22,7 @@ class Needs(NamedTuple):
     plan: Any  # For `allocation.Allocator`.
     computed: list[int]  # The outputs that are no mere sizes, and so come from the GPU.
     checked: bool  # Whether a last, added output tells if every index was in range.
-    products: list[str]  # Which of "matmul", "conv" and "rnn" it has in float32.
+    products: list[str]  # Which of "matmul" and "conv" it has in float32.
     unordered: str  # The name of a node that adds floats in no fixed order, if any.
 
 

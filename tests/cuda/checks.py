@@ -53,13 +53,22 @@ def placement(model):
         data.update(node.outputs if reads_data else ())
         if node.op_type == "MemcpyToHost":
             (found.data_fetched if reads_data else found.sizes_fetched).append(_chain(node))
-        elif _WAITING.fullmatch(node.op_type) and (reads_data or node.name in on_gpu):
+        elif _waits(node, data) and (reads_data or node.name in on_gpu):
             found.data_fetched.append(node.op_type)
         elif node.name in on_gpu:
             found.on_gpu.append(node.name)
         elif node.op_type != "MemcpyFromHost":
             (found.tensors_on_cpu if reads_data else found.sizes_on_cpu).append(_chain(node))
     return found
+
+
+def _waits(node, data):
+    if node.op_type in ("Div", "Mod"):  # Of integers, to learn whether it met a zero.
+        return node.inputs[1] in data and node.inputs[1].dtype in (
+            ir.DataType.INT32,
+            ir.DataType.INT64,
+        )
+    return _WAITING.fullmatch(node.op_type)
 
 
 def _chain(node, depth=3):

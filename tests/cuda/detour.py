@@ -42,6 +42,7 @@ NO_KERNEL = re.compile(
     r"|no ConvTranspose for"  # With `output_shape` or `auto_pad`.
     r"|no Pad for int64"  # With axes that are not known until the run.
     r"|Unsupported quantization type|g_idx"  # Two kernels that take only some of their settings.
+    r"|invalid dimensions for output"  # Resize's inference and kernel round a scale differently.
 )
 TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.
@@ -84,6 +85,7 @@ class Detour(Session):
         return object.__new__(cls)
 
     def __init__(self, graph, _, outputs):
+        outputs = outputs[: len(graph.outputs) - graph.needs.checked]
         self._needs, self._count, self._sizes = graph.needs, len(outputs), _sizes[graph.model]
         self._is_real = torch.cuda.is_available() and not standins.are_loaded()
         self._gpu, self._runs_on_gpu = None, self._is_real

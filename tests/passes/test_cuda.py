@@ -12,7 +12,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
-from ortgrad.passes.placement import check_indices
+from ortgrad.passes.placement import check_indices, fold_constants
 from ortgrad.runtime.session import Lowered, Session
 from tests.capture.cases import check_cases
 from tests.eager_check import HALF, rand
@@ -23,6 +23,7 @@ CASES = {
     "sigmoid": lambda x: (x * 10).sigmoid().log(),
     "products": lambda x: (x @ x.mT, x.mT @ x),
     "integer sums": lambda x: (x.detach().nan_to_num() * 1e3).long().add(2**30).amax(1),
+    "large integers": lambda x: (x.detach().nan_to_num(0, 0, 0).long() + 2**60).max(1),
     "means": lambda x: x.mean((0, 2)) / x.shape[1],
     "counts": lambda x: F.embedding(x[0].argmax(1), x[1].T, scale_grad_by_freq=True),
     "sizes alone": lambda x: torch.ones(()) * x.shape[0],
@@ -81,3 +82,11 @@ def test_padding_without_its_kernel(pads):
     expected = F.pad(x.view(3, 4), [pads[1], pads[3], pads[0], pads[2]], value=7)
     assert "Pad" not in [node.op_type for node in graph]
     assert torch.equal(run(graph, x.view(3, 4))[0], expected)
+
+
+def test_one_constant_in_two_outputs_is_folded_once():
+    graph = graph_of(lambda op: op.Identity(op.Neg(op.const(1, FLOAT))))
+    op = Builder(graph)
+    graph.outputs.append(op.Identity(op.const(-1, FLOAT)))
+    fold_constants(graph)
+    assert [y.item() for y in run(graph)] == [-1, -1]
