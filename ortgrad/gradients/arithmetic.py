@@ -37,8 +37,12 @@ def mul(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Div")
 def div(op: Builder, node: Node, dy: Value) -> Gradients:
-    _, b = node.inputs
-    return op.Div(dy, b), op.Neg(op.Mul(dy, op.Div(node.outputs[0], b))) if op.wants(b) else None
+    (a, b), y = node.inputs, node.outputs[0]
+    da = op.Div(dy, b)
+    if not op.wants(b):
+        return da, None
+    # Sharing the quotient saves a pass, and lets the two cancel exactly in x / |x|.
+    return da, op.Neg(op.Mul(da, y) if op.wants(a) else op.Mul(dy, op.Div(y, b)))
 
 
 @register_gradient("Mod")
