@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -121,9 +120,9 @@ def _gemm(op: Builder, node: Node) -> Any:
 
 
 def _no_terms(op: Builder, node: Node) -> Any:
-    """The weight gradient of an empty batch, which older kernels refuse."""
+    """The weight gradient of an empty batch, which older kernels refuse or leave unwritten."""
     (a, _, bias), y = inputs(node, 3), node.outputs[0]
-    if a.shape is None or y.shape is None or dims(a)[1 - attribute(node, "transA", 0)] != 0:
+    if a.shape is None or y.shape is None or dims(a)[-1 - attribute(node, "transA", 0)] != 0:
         return None
     zeros = op.full(op.sizes(y), 0, a.dtype)
     return zeros if bias is None else op.Add(zeros, op.Mul(bias, attribute(node, "beta", 1)))
@@ -206,7 +205,7 @@ RULES: dict[str, Rule] = {
     "Spread": _spread,
     "Gelu": _gelu,
     "Gemm": _gemm,
-    "MatMul": functools.partial(providers.fused_matmul, [DataType.FLOAT]),
+    "MatMul": lambda op, n: _no_terms(op, n) or providers.fused_matmul([DataType.FLOAT], op, n),
     "LSTM": guarded_layer,
     "GRU": guarded_layer,
     "Relu": _relu,

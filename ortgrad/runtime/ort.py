@@ -16,7 +16,6 @@ import torch
 import torch.utils.checkpoint
 
 from ortgrad.errors import OrtgradError
-from ortgrad.torch_internals import files_that_dynamo_enters
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Each installs the same `onnxruntime` folder.
@@ -54,7 +53,11 @@ def _restore_checkpoint() -> None:
     module = torch.utils.checkpoint
     while (wrapper := module.checkpoint).__module__.startswith("onnxruntime."):
         module.checkpoint = inspect.getclosurevars(wrapper).nonlocals["original_checkpoint"]
-        files_that_dynamo_enters().add(inspect.getfile(wrapper))  # Code may have imported it.
+        torch.compiler.substitute_in_graph(wrapper)(_checkpoint)  # Code may have imported it.
+
+
+def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
 
 
 def native() -> ModuleType:
