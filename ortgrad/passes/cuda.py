@@ -48,7 +48,7 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
 def _extreme_of_int64(op: Builder, node: Node) -> Any:
     """float64 orders them but for their last bits, which a second pass settles."""
     x, axes = inputs(node, 2)
-    kept = attributes(node) | {"keepdims": 1}
+    kept: dict[str, Any] = {**attributes(node), "keepdims": 1}
     rounded = op.Min(op.cast(x, DataType.DOUBLE), math.nextafter(2**63, 0))
     best = op.emit(node.op_type, rounded, axes, **kept)
     base = op.cast(best, DataType.INT64)

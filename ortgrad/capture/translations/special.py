@@ -27,7 +27,6 @@ translation(aten.lgamma.default)(_unary(special.lgamma))
 translation(aten.digamma.default)(_unary(special.polygamma, n=0))
 translation(aten.i0.default)(_unary(special.bessel, order=0, scaled=0))
 translation(aten.special_i0e.default)(_unary(special.bessel, order=0, scaled=1))
-translation(aten.special_i1e.default)(lambda op, x: i1(op, x, scaled=1))
 
 
 @translation(aten.special_i1.default)
@@ -38,6 +37,9 @@ def i1(op: Translator, x: Value, scaled: int = 0) -> Value:
     if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_PLACE]):
         return op.Mul(y, op.Where(op.IsNaN(x), op.cast_like(math.nan, x), 1))
     return y
+
+
+translation(aten.special_i1e.default)(functools.partial(i1, scaled=1))
 
 
 @translation(aten.polygamma.default)
