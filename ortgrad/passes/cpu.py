@@ -13,13 +13,22 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, expand
 from ortgrad.graph.operators.activations import normal_cdf
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, made_by, rank
+from ortgrad.graph.values import (
+    attribute,
+    attributes,
+    constant,
+    dims,
+    inputs,
+    integers,
+    made_by,
+    rank,
+)
 from ortgrad.graph.windows import shaped
 from ortgrad.passes import providers
 from ortgrad.passes.cpu_recurrent import guarded_layer
 from ortgrad.passes.lower import final
 from ortgrad.passes.row_index import RowIndex, row_indices
-from ortgrad.passes.simplify import Rule
+from ortgrad.passes.simplify import RESHAPES, Rule
 from ortgrad.passes.sparse_rows import carry_rows
 from ortgrad.passes.split import estimated_size
 
@@ -162,6 +171,27 @@ def _relu(op: Builder, node: Node) -> Any:
     return final(op.FusedGemm(*gemm.inputs, **settings))
 
 
+def _one_slice(op: Builder, node: Node) -> Any:
+    """The gradient of `x[i]`. ScatterElements would read an index for each element."""
+    (updates, indices, _), y, axis = inputs(node), node.outputs[0], attribute(node, "axis")
+    while view := made_by(indices, "Expand", *RESHAPES):
+        indices = inputs(view)[0]
+    index = constant(indices)
+    if index is None or index.size != 1 or y.shape is None or updates.shape is None:
+        return None
+    length, sizes = y.shape[axis], op.sizes(updates)
+    if not isinstance(length, int) or not -length <= index.item() < length:
+        return None
+    if list(updates.shape) != [*y.shape[:axis], 1, *y.shape[axis + 1 :]]:
+        return None
+    start = index.item() % length
+    before, after = (
+        [op.full([*sizes[:axis], count, *sizes[axis + 1 :]], 0, updates.dtype)] if count else []
+        for count in (start, length - start - 1)
+    )
+    return op.Concat(*before, updates, *after, axis=axis)
+
+
 def _spread(op: Builder, node: Node) -> Any:
     """An embedding's gradient. ScatterElements would need its zeros, and then a copy of them."""
     y = node.outputs[0]
@@ -202,7 +232,7 @@ RULES: dict[str, Rule] = {
     "ArgExtremum": _arg_extremum,
     "Silu": _silu,
     "ChannelAffine": _channel_affine,
-    "Spread": _spread,
+    "Spread": lambda op, n: _one_slice(op, n) or _spread(op, n),
     "Gelu": _gelu,
     "Gemm": _gemm,
     "MatMul": lambda op, n: _no_terms(op, n) or providers.fused_matmul([DataType.FLOAT], op, n),

@@ -1,5 +1,6 @@
 """Each rewrite keeps results, non-finite ones included, and does what it is there for."""
 
+import functools
 import math
 
 import numpy as np
@@ -39,6 +40,11 @@ def weight_gradient(op, x, y, across):
     return op.Reshape(op.Gemm(a, b, transA=1, alpha=0.5), [-1])
 
 
+def selected(index, op, x, y):
+    column = op.Slice(op.Mul(x, y), [5], [6], [1])
+    return indexing.index_add(op, column, op.const(np.array(index)), [N, 3], 1)
+
+
 def picked(op, x, y):
     return activations.log_softmax_grad(op, one_hot(op, x), op.LogSoftmax(y), axis=1)
 
@@ -75,6 +81,7 @@ CASES = {
     "weight gradient": (lambda op, x, y: weight_gradient(op, x, y, (11, 11)), "+Transpose"),
     "tall weight gradient": (lambda op, x, y: weight_gradient(op, x, y, (11, 3)), "++Transpose"),
     "channel affine": (channel_affine, "+BatchNormalization"),
+    **{f"selected {i}": (functools.partial(selected, i), "ScatterElements") for i in (0, 1, -1)},
     "column sums": (lambda op, x, y: op.ReduceSum(cube(op, x), [0, 1]), "ReduceSum"),
 }
 
