@@ -3,7 +3,9 @@ import contextlib
 import pytest
 import torch
 
+from ortgrad.runtime import cuda
 from tests.cuda import standins
+from tests.cuda.checks import CUDA
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +13,13 @@ def _eager_without_cudnn(monkeypatch):
     """Eager needs more of cuDNN than the stand-in has. ONNX Runtime still calls it."""
     if standins.are_loaded():
         monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+
+
+@pytest.fixture(autouse=True)
+def _arena_for_the_default_stream():
+    """It goes to the first stream that asks, which would depend on the order of the tests."""
+    if standins.are_loaded():
+        cuda.shares_arena(CUDA, cuda.Settings.current(CUDA, ()).stream)
 
 
 @pytest.fixture
