@@ -25,10 +25,10 @@ from ortgrad.graph.values import (
     INT64_MAX,
     Dim,
     attribute,
+    behind,
     constant,
     content,
     inputs,
-    made_by,
     opset,
     scalar,
 )
@@ -247,9 +247,7 @@ def _infer_loop(node: Node) -> None:
 def _trips(node: Node) -> int | None:
     """The number of trips, if it is fixed and the condition cannot end the loop sooner."""
     (limit, first), body = inputs(node, 2), attribute(node, "body")
-    condition = body.outputs[0]
-    while copy := made_by(condition, "Identity"):
-        condition = copy.inputs[0]
+    condition = behind(body.outputs[0], "Identity")
     endless = (first is None or scalar(first)) and (
         condition is body.inputs[1] or scalar(condition)
     )

@@ -135,3 +135,10 @@ def source(node: Node) -> Source:
 def describe(value: Value) -> str:
     name = value.dtype.name.lower() if value.dtype else "?"
     return f"{name}{'[?]' if value.shape is None else value.shape}"
+
+
+def behind(value: Value, *op_types: str) -> Value:
+    """Follow first inputs back through every node of these types."""
+    while node := made_by(value, *op_types):
+        value = inputs(node)[0]
+    return value

@@ -14,7 +14,7 @@ import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward, connections
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import content, made_by, tensor
+from ortgrad.graph.values import behind, content, made_by, tensor
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import choose_saved, remove_markers
 
@@ -107,7 +107,7 @@ class Derivation:
         forward = walk.ancestors(graph.outputs[: len(self._reach)])
         remove_markers(graph)
         simplify(graph, frozen=forward)
-        gradients = map(_behind_identity, graph.outputs[len(self._reach) :])
+        gradients = (behind(y, "Identity") for y in graph.outputs[len(self._reach) :])
         return graph, dict(zip(positions, gradients, strict=True))
 
     def _extend(self, present: Mask) -> tuple[ir.Graph, list[int]]:
@@ -124,12 +124,6 @@ class Derivation:
         graph = walk.extract(joint, given, [*joint.outputs, *results])
         walk.prune(joint)
         return graph, positions
-
-
-def _behind_identity(value: Value) -> Value:
-    while node := made_by(value, "Identity"):
-        value = walk.operands(node)[0]
-    return value
 
 
 def _reads(values: Sequence[Value], stop: set[Value]) -> set[Value]:

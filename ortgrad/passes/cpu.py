@@ -16,6 +16,7 @@ from ortgrad.graph.sizes import product
 from ortgrad.graph.values import (
     attribute,
     attributes,
+    behind,
     constant,
     dims,
     inputs,
@@ -174,9 +175,7 @@ def _relu(op: Builder, node: Node) -> Any:
 def _one_slice(op: Builder, node: Node) -> Any:
     """The gradient of `x[i]`. ScatterElements would read an index for each element."""
     (updates, indices, _), y, axis = inputs(node), node.outputs[0], attribute(node, "axis")
-    while view := made_by(indices, "Expand", *RESHAPES):
-        indices = inputs(view)[0]
-    index = constant(indices)
+    index = constant(behind(indices, "Expand", *RESHAPES))
     if index is None or index.size != 1 or y.shape is None or updates.shape is None:
         return None
     length, sizes = y.shape[axis], op.sizes(updates)

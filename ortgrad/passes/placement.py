@@ -15,7 +15,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, constant, content, inputs, made_by
+from ortgrad.graph.values import attribute, behind, constant, content, inputs, made_by
 from ortgrad.passes.simplify import RANDOM
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
@@ -41,8 +41,7 @@ def check_indices(graph: Graph) -> bool:
     op, faults = Builder(graph), []
     for node in [node for node in graph if node.op_type in _INDEXED and not node.domain]:
         data, indices = inputs(node, 2)
-        while view := made_by(indices, *_KEEPS_ELEMENTS):
-            indices = inputs(view)[0]
+        indices = behind(indices, *_KEEPS_ELEMENTS)
         if content(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)

@@ -42,7 +42,6 @@ NO_KERNEL = re.compile(
     r"|no ConvTranspose for"  # With `output_shape` or `auto_pad`.
     r"|no Pad for int64"  # With axes that are not known until the run.
     r"|Unsupported quantization type|g_idx"  # Two kernels that take only some of their settings.
-    r"|invalid dimensions for output"  # Resize's inference and kernel round a scale differently.
 )
 TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.
@@ -156,7 +155,10 @@ def _run_gradients(on_cpu, twins, model, feeds):
         session = Detour(lowered(graph), CPU, [CPU] * len(names))
         results = session([torch.from_numpy(np.array(feeds[name], order="C")) for name in given])
     except (UnsupportedError, RunError) as error:
-        if not NO_KERNEL.search(str(error)):
+        # Resize's inference and its kernel round a scale differently.
+        resizes = any(node.op_type == "Resize" for node in model.graph.node)
+        rounded = resizes and "invalid dimensions for output" in str(error)
+        if not (rounded or NO_KERNEL.search(str(error))):
             raise
         TALLY["refused, for want of a kernel"] += 1
         return on_cpu(model, feeds)

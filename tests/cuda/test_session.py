@@ -115,12 +115,10 @@ def test_results_and_saved_values_are_in_pytorch_s_memory():
 
 def test_models_share_their_scratch_memory():
     x = given(4096, 4096).detach()
-    models = [wrap(lambda x: x.exp().sum()) for _ in range(8)]
+    wrap(lambda x: x.exp().sum())(x)
     with standins.logged() as calls:
-        for model in models:
-            model(x)
-    # The arena may grow a second time, where a small value has cut into its one large block.
-    assert sum(call.name == "cudaMalloc" and call.size >= x.nbytes for call in calls) <= 2
+        wrap(lambda x: x.sin().sum())(x)
+    assert "cudaMalloc" not in {call.name for call in calls}
     assert not cuda.shares_arena(CUDA, torch.cuda.Stream().cuda_stream)
 
 

@@ -44,12 +44,12 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
     """`y`, with the gradient of a function whose slopes depend only on its operands' order."""
     if not is_float(y):
         return y
-    case: Any = 0
+    places = []
     for i, x in enumerate(operands):
         others = operands[:i] + operands[i + 1 :]
         flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
-        place = op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags))
-        case = op.Add(place, case if i == 0 else op.Mul(case, NAN_PLACE + 1))
+        places.append(op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags)))
+    case = functools.reduce(lambda high, low: op.Add(op.Mul(high, NAN_PLACE + 1), low), places)
     terms = []
     for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)
