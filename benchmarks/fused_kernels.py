@@ -16,12 +16,12 @@ from benchmarks.timing import race
 from ortgrad.autodiff.sweep import backward
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.operators.activations import silu
 from ortgrad.graph.values import OPSET, tensor
-from ortgrad.module.targets import lowered
-from ortgrad.passes import training_kernels
+from ortgrad.ops.activations import silu
 from ortgrad.runtime.ort import is_training_build
 from ortgrad.runtime.session import Session
+from ortgrad.targets import training_kernels
+from ortgrad.targets.devices import lowered
 
 CPU = torch.device("cpu")
 WIDTHS = (16, 256, 1024)

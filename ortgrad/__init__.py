@@ -7,12 +7,12 @@ from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 
 if TYPE_CHECKING:
     from ortgrad.checking.modules import check
+    from ortgrad.engine.options import DebugOptions, LogLevel
     from ortgrad.export.differentiate import differentiate
     from ortgrad.export.gradient_file import export_gradients
     from ortgrad.export.state import load_state
     from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
-    from ortgrad.module.options import DebugOptions, LogLevel
     from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
 
@@ -34,8 +34,8 @@ __all__ = [
 
 # Loaded on first use, so that `differentiate` never pays for PyTorch or ONNX Runtime.
 _HOMES = {
-    "DebugOptions": "ortgrad.module.options",
-    "LogLevel": "ortgrad.module.options",
+    "DebugOptions": "ortgrad.engine.options",
+    "LogLevel": "ortgrad.engine.options",
     "ORTModule": "ortgrad.module.wrapper",
     "TrainStep": "ortgrad.module.train_step",
     "check": "ortgrad.checking.modules",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from onnx_ir import Graph, Node, Value
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
 from ortgrad.graph.inference import set_outline
@@ -86,7 +86,7 @@ def draws(node: Node) -> bool:
     if not node.domain and node.op_type == "Dropout":
         training = inputs(node, 3)[2]
         return training is not None and scalar(training) is not False
-    if function := node.meta.get("function"):
+    if function := notes.FUNCTION.of(node):
         return any(map(draws, function))
     if node.domain != DOMAIN and any(word in node.op_type for word in _RANDOM_WORDS):
         return True

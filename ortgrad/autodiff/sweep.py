@@ -11,10 +11,10 @@ from ortgrad.autodiff.registry import carriers, find_template
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
-from ortgrad.graph.operators.sequences import add, zeros_like
 from ortgrad.graph.outlines import is_sequence, is_tensor
 from ortgrad.graph.values import operator_name, opset, source
 from ortgrad.graph.walk import ancestors
+from ortgrad.ops.sequences import add, zeros_like
 
 
 def backward(

@@ -14,8 +14,8 @@ from onnx_ir import Value
 
 from ortgrad.capture.symbolic import Layout
 from ortgrad.capture.translator import Translator, aten
-from ortgrad.graph.operators.flow import stop_gradient, surrogate
 from ortgrad.graph.values import is_float, same_shape
+from ortgrad.ops.flow import stop_gradient, surrogate
 from ortgrad.torch_internals import OpOverload
 
 _KEEP_ORDER = (aten.view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.lift_fresh)

@@ -19,8 +19,8 @@ from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
 from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
-from ortgrad.graph.operators.flow import stop_gradient
 from ortgrad.graph.values import describe, is_float
+from ortgrad.ops.flow import stop_gradient
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
 
 _DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}

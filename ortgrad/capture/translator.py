@@ -11,6 +11,7 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.symbolic import Call, Layout, onnx_dtype
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import symbol, to_dim
 from ortgrad.graph.sizes import Size, Symbolic
@@ -143,9 +144,9 @@ class Translator(Builder):
         if expr not in self.scalars:
             name = f"size{len(self.symbols)}"
             value = self._scalar(expr, DataType.INT64, [1])
-            value.meta["content"] = [to_dim(symbol(name))]
+            notes.CONTENT.set(value, [to_dim(symbol(name))])
             self.symbols[name] = Symbolic(self, value)
-        return symbol(str(self.scalars[expr].meta["content"][0]))
+        return symbol(str(Symbolic(self, self.scalars[expr]).dim))
 
     def _scalar(self, expr: sympy.Basic, dtype: DataType, shape: list[Dim]) -> Value:
         if expr not in self.scalars:

@@ -14,7 +14,7 @@ from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
 from ortgrad.export import models
 from ortgrad.export.differentiate import differentiate
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.functions import bodies
 from ortgrad.graph.values import DOMAIN, is_float, operator_name, opset, source
@@ -78,7 +78,7 @@ def weights(graph: ir.Graph) -> list[ir.Value]:
 
 def _is_added(node: ir.Node) -> bool:
     """Whether preparation made it, other than in the place of one of its kind."""
-    replaces = node.meta.get("source") is not None
+    replaces = notes.SOURCE.of(node) is not None
     same = replaces and source(node).operator == operator_name(node)
     return str(node.name).startswith(walk.PREFIX) and not same
 

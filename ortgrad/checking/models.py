@@ -18,9 +18,9 @@ from ortgrad.checking.templates import describe_templates
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
 from ortgrad.export.differentiate import choose
-from ortgrad.export.names import unknown
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION, describe, is_float, operator_name, source, tensor
+from ortgrad.names import unknown
 
 _DEFAULT_SIZE = 2
 

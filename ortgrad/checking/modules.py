@@ -10,8 +10,8 @@ from ortgrad.checking.comparison import Comparison
 from ortgrad.checking.experiment import Experiment
 from ortgrad.checking.result import CheckResult
 from ortgrad.checking.search import Search
+from ortgrad.engine import progress
 from ortgrad.errors import OrtgradError
-from ortgrad.module import progress
 from ortgrad.module.wrapper import ORTModule
 
 

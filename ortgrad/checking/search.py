@@ -22,10 +22,10 @@ from ortgrad.checking.comparison import Comparison, coarsest
 from ortgrad.checking.experiment import Experiment, Outcome
 from ortgrad.checking.result import Culprit
 from ortgrad.checking.templates import templates_used
+from ortgrad.engine.options import Options
 from ortgrad.errors import FallbackWarning, UnsupportedError
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import Args, CompiledCall, Kwargs, in_parts
-from ortgrad.module.options import Options
 from ortgrad.torch_internals import pytree
 
 Values = dict[fx.Node, Any]

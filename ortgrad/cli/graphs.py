@@ -37,8 +37,8 @@ def grad(
     ortgrad grad model.onnx --of logits --wrt image -o saliency.onnx
     """
     from ortgrad.export.differentiate import differentiate
-    from ortgrad.export.names import quoted
     from ortgrad.export.onnx_files import files_of, read_model, write_model
+    from ortgrad.names import quoted
 
     given = read_model(model)
     output = output or model.with_suffix(".grad.onnx")

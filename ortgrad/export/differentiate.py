@@ -14,11 +14,11 @@ from ortgrad.autodiff.sweep import backward, may_be_float
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
 from ortgrad.export.models import own_values
-from ortgrad.export.names import Names, listed, nearest, unknown
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import describe, is_float, source, tensor
+from ortgrad.names import Names, listed, nearest, unknown
 from ortgrad.passes.simplify import simplify
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)

@@ -12,9 +12,9 @@ from torch import nn
 from ortgrad.errors import OrtgradError
 from ortgrad.export.calls import named_results, named_tensors
 from ortgrad.export.differentiate import add_gradients, choose
-from ortgrad.export.names import Names, listed, unknown
 from ortgrad.export.onnx_files import StrPath, write_model
 from ortgrad.export.tracing import DynamicAxes, Trace
+from ortgrad.names import Names, listed, unknown
 
 
 def export_gradients(

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.names import unknown
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
-from ortgrad.graph.operators.activations import exact_sigmoid
-from ortgrad.graph.operators.flow import keep_where, with_slopes
-from ortgrad.graph.operators.losses import binary_cross_entropies
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.values import describe, dims, rank, tensor
+from ortgrad.names import unknown
+from ortgrad.ops.activations import exact_sigmoid
+from ortgrad.ops.flow import keep_where, with_slopes
+from ortgrad.ops.losses import binary_cross_entropies
+from ortgrad.ops.norms import widen
 
 TARGET = "target"
 _IGNORED = -100

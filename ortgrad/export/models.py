@@ -13,15 +13,15 @@ from onnx_ir.passes.common import InlinePass
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import carriers, has_template
 from ortgrad.errors import OrtgradError
-from ortgrad.export import portable
 from ortgrad.export.ranks import settle_ranks
-from ortgrad.graph import inference, walk
+from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
 from ortgrad.passes.convert import OLDEST_OPSET, converted
 from ortgrad.passes.guard import guard_softmax
 from ortgrad.passes.lower import lower
 from ortgrad.passes.narrow_floats import narrow_operators, widen_others
+from ortgrad.targets import portable
 
 Shapes = Mapping[str | None, ir.Shape | None]
 
@@ -39,7 +39,7 @@ def prepared(model: ir.Model) -> ir.Model:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
     settle_ranks(model.graph)
-    model.meta["narrow"] = narrow_operators(model.graph)
+    notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))
     return model
 
@@ -48,7 +48,7 @@ def standardize(model: ir.Model) -> None:
     """Leave, of a prepared model and its gradients, only what runs wherever the model ran."""
     InlinePass()(model)
     lower(model.graph, portable.RULES)
-    if native := model.meta["narrow"]:
+    if native := notes.NARROW_OPERATORS.of(model):
         widen_others(Builder(model.graph), native)
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in model.opset_imports.keys() - used:

@@ -11,17 +11,17 @@ from onnx_ir import Value
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ortgrad.capture import effects
+from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export import effects
 from ortgrad.export.calls import bind, loss_of, named_inputs, named_results
-from ortgrad.export.optimizers import Rule
-from ortgrad.export.recorder import WRAPPER
-from ortgrad.export.sharing import overlapping
-from ortgrad.export.torch_optimizers import check_optimizer, steps_done
 from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
 from ortgrad.export.training_graph import Group, State, Trained, add_update
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
+from ortgrad.optim.rules import Rule
+from ortgrad.optim.sharing import overlapping
+from ortgrad.optim.torch_optimizers import check_optimizer, steps_done
 from ortgrad.passes.simplify import simplify
 from ortgrad.torch_internals import pytree
 

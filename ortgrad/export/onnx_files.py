@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from ortgrad.errors import OrtgradError
 from ortgrad.export.validity import TOO_DEEP, valid_copy
 from ortgrad.files import drafts
+from ortgrad.graph import notes
 
 StrPath = str | os.PathLike[str]
 # A protobuf message ends at 2 GiB. The rest is room for the nodes.
@@ -32,12 +33,12 @@ def read_model(path: StrPath) -> ir.Model:
         elif tensor.HasField("raw_data") and len(tensor.raw_data) != _size(tensor):
             raise OrtgradError(f"{path} is damaged: the data of {tensor.name!r} misfits its shape.")
     model = valid_copy(proto)
-    model.meta["files"] = sorted(files)
+    notes.FILES.set(model, sorted(files))
     return model
 
 
 def files_of(model: ir.Model) -> list[Path]:
-    return model.meta.get("files", [])
+    return notes.FILES.of(model)
 
 
 def write_model(model: ir.Model, path: StrPath, sources: list[Path] | None = None) -> None:

@@ -13,14 +13,14 @@ from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
 from ortgrad.export.differentiate import choose, refuse_settings
 from ortgrad.export.losses import LOSSES, TARGET, add_loss
-from ortgrad.export.names import Names, listed, nearest, quoted
-from ortgrad.export.optimizers import checked_settings
 from ortgrad.export.training_graph import Group, State, Trained, add_update
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
 from ortgrad.graph.values import attribute, describe, inputs, scalar, source
+from ortgrad.names import Names, listed, nearest, quoted
+from ortgrad.optim.rules import checked_settings
 from ortgrad.passes.simplify import simplify
 
 

@@ -13,11 +13,11 @@ import safetensors
 from onnx_ir import DataType
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.names import Names, listed, nearest, quoted, unknown
 from ortgrad.export.onnx_files import StrPath
 from ortgrad.export.training_graph import OPTIMIZER, State
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
+from ortgrad.names import Names, listed, nearest, quoted, unknown
 
 
 def load_state(target: Any, state: StrPath | Mapping[str, Any], *, outputs: Names = None) -> Any:

@@ -15,26 +15,28 @@ from onnx_ir import DataType, Value
 from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture import effects
 from ortgrad.capture.modes import restored
 from ortgrad.capture.patches import patches
+from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export import effects, models, portable
+from ortgrad.export import models
 from ortgrad.export.calls import bind, named_inputs
 from ortgrad.export.draws import draw
-from ortgrad.export.names import unknown
-from ortgrad.export.recorder import WRAPPER, Calls, Recorder
 from ortgrad.export.sizes import compute
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import IR_VERSION, dtype
+from ortgrad.names import unknown
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import remove_markers
 from ortgrad.runtime.kernels import has_kernel
+from ortgrad.targets import portable
 from ortgrad.torch_internals import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
@@ -204,7 +206,7 @@ class Trace:
         """A shape in terms of the user's labels."""
         labels = {symbol: label for label, symbol in self._symbols.items()}
         scalars = self.recorder.op.scalars.items()
-        known = {v.meta["content"][0]: labels.get(e) for e, v in scalars if "content" in v.meta}
+        known = {held[0]: labels.get(e) for e, v in scalars if (held := notes.CONTENT.of(v))}
         return shape and ir.Shape([d if isinstance(d, int) else known.get(d) for d in shape])
 
     def _compute_inputs(self) -> None:
@@ -215,7 +217,7 @@ class Trace:
         checks: dict[str, Value] = {}
         for (name, axis), label in self._axes.items():
             size = op.Shape(self.inputs[name], start=axis, end=axis + 1)
-            size.meta.pop("content", None)
+            notes.CONTENT.set(size, None)
             if (first := sizes.setdefault(self._symbols[label], size)) is not size:
                 checks[f"{name}.shape[{axis}] == {label}"] = op.Equal(size, first)
         checks |= {self._in_words(expr): compute(op, expr, sizes) for expr in self._conditions}

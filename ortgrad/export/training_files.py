@@ -9,11 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.export import onnx_training
-from ortgrad.export.names import Names
 from ortgrad.export.onnx_files import StrPath, files_of, read_model
-from ortgrad.export.optimizers import check_max_norm
 from ortgrad.export.training_graph import write_training
 from ortgrad.export.validity import valid_copy
+from ortgrad.names import Names
+from ortgrad.optim.rules import check_max_norm
 
 if TYPE_CHECKING:
     from ortgrad.export.tracing import DynamicAxes

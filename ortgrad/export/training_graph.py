@@ -16,10 +16,10 @@ from ortgrad.autodiff.sweep import backward, connections
 from ortgrad.errors import OrtgradError
 from ortgrad.export.models import own_values
 from ortgrad.export.onnx_files import StrPath, save
-from ortgrad.export.optimizers import Number, Rule, Settings, clipped, coefficients, update
 from ortgrad.files import drafts
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
+from ortgrad.optim.rules import Number, Rule, Settings, clipped, coefficients, update
 
 State = dict[str, np.ndarray]
 FORMAT = "1"

@@ -9,9 +9,9 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.operators import activations as fused
-from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.values import DOMAIN, attribute, inputs, opset
+from ortgrad.ops import activations as fused
+from ortgrad.ops.flow import keep_where
 
 
 def _leaky_slope(op: Builder, x: Value, negative: Value | float) -> Value:

@@ -13,9 +13,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import register_body
-from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dtype, rank
+from ortgrad.ops.flow import keep_where
 
 
 @register_body("Attention", "", stock=True)

@@ -21,7 +21,6 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.inference import set_outline
 from ortgrad.graph.loops import counters, parameter
-from ortgrad.graph.operators.sequences import add, empty_like, extend, zeros_like
 from ortgrad.graph.outlines import (
     Outline,
     is_sequence,
@@ -34,6 +33,7 @@ from ortgrad.graph.outlines import (
 )
 from ortgrad.graph.values import Dim, attribute, dtype, inputs, rank
 from ortgrad.graph.walk import captures, fresh_name, subgraphs
+from ortgrad.ops.sequences import add, empty_like, extend, zeros_like
 from ortgrad.passes.simplify import simplify
 
 

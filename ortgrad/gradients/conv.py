@@ -6,10 +6,10 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.conv import conv_input_grad, conv_weight_grad
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
 from ortgrad.graph.windows import Window, declared_window, frame, shaped, split_padding, window_of
+from ortgrad.ops.conv import conv_input_grad, conv_weight_grad
 
 
 def input_gradient(

@@ -8,11 +8,11 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.gradients.conv import bias_gradient
 from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import product
-from ortgrad.graph.taps import Sampling, linear_taps
 from ortgrad.graph.values import attribute, inputs
 from ortgrad.graph.windows import declared_window
+from ortgrad.ops.norms import widen
+from ortgrad.ops.taps import Sampling, linear_taps
 
 
 @register_gradient("DeformConv")

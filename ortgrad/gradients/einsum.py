@@ -6,9 +6,9 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where
 from ortgrad.graph.shape_rules import subscripts
 from ortgrad.graph.values import inputs, rank, same_shape
+from ortgrad.ops.flow import keep_where
 
 Labelled = tuple[str, Value]
 

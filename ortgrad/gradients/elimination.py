@@ -6,8 +6,8 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.elimination import eliminate, identity_like, transposed
 from ortgrad.graph.values import DOMAIN, inputs
+from ortgrad.ops.elimination import eliminate, identity_like, transposed
 
 
 @register_gradient("Eliminate", DOMAIN)

@@ -7,8 +7,8 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where, scale_where
 from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs
+from ortgrad.ops.flow import keep_where, scale_where
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
 register_zero("Binarizer", domain="ai.onnx.ml")

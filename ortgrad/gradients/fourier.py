@@ -7,10 +7,10 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient, register_zero
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.indexing import index_add
-from ortgrad.graph.operators.signals import as_size, fit, length_of, transform_axis
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import attribute, inputs, rank
+from ortgrad.ops.indexing import index_add
+from ortgrad.ops.signals import as_size, fit, length_of, transform_axis
 
 register_zero("MelWeightMatrix")  # Its edges are rounded down to whole bins.
 

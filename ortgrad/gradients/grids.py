@@ -9,11 +9,11 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import Size, maximum, product
-from ortgrad.graph.taps import Sampling, Taps, cubic_taps, linear_taps, nearest_taps
 from ortgrad.graph.values import attribute, attributes, dims, inputs
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.norms import widen
+from ortgrad.ops.taps import Sampling, Taps, cubic_taps, linear_taps, nearest_taps
 
 
 @register_gradient("GridSample")

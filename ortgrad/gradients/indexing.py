@@ -10,9 +10,9 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import flatten_indices, flatten_scatter, index_add, spread
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import flatten_indices, flatten_scatter, index_add, spread
 
 
 @register_gradient("Gather")

@@ -8,8 +8,10 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, register_body
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.norms import (
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import DOMAIN, attribute, inputs, opset, rank
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.norms import (
     all_but_channels,
     channel_affine,
     inverse_deviation,
@@ -17,8 +19,6 @@ from ortgrad.graph.operators.norms import (
     per_channel,
     widen,
 )
-from ortgrad.graph.sizes import product
-from ortgrad.graph.values import DOMAIN, attribute, inputs, opset, rank
 
 
 def through_normalization(

@@ -11,9 +11,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.matmul import as_rows, transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.operators.indexing import index_add
 from ortgrad.graph.shape_rules import shape_rule
 from ortgrad.graph.values import attribute, dims, dtype, inputs, is_float
+from ortgrad.ops.indexing import index_add
 
 # What the sixteen codes of bitsandbytes' FP4 and NF4 formats stand for.
 _FP4 = [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]

@@ -11,12 +11,12 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.gradients.conv import input_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output
-from ortgrad.graph.operators.extrema import arg_extremum
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, rank
 from ortgrad.graph.windows import Window, window_of
+from ortgrad.ops.extrema import arg_extremum
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import spread
 
 
 @register_gradient("MaxPool", since=8)

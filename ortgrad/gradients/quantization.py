@@ -9,10 +9,10 @@ from ortgrad.autodiff.registry import Gradients, register_carriers, register_gra
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, optional_output, register_body
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import index_add
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.values import attribute, inputs, rank
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import index_add
+from ortgrad.ops.norms import widen
 
 # Rounding is flat, to 8-bit floats as to integers. FakeQuant is the straight-through form.
 for _name in ("QuantizeLinear", "QLinearMatMul"):

@@ -15,8 +15,8 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.gradients.matmul import as_columns, as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.loops import scan
-from ortgrad.graph.operators.activations import relu_grad, sigmoid_grad, tanh_grad
 from ortgrad.graph.values import DOMAIN, attribute, dims, inputs
+from ortgrad.ops.activations import relu_grad, sigmoid_grad, tanh_grad
 
 
 @register_gradient("LstmSteps", DOMAIN)

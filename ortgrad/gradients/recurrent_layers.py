@@ -17,10 +17,10 @@ from ortgrad.gradients.matmul import as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
-from ortgrad.graph.operators import recurrent as usual
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.recurrent import split_gates
 from ortgrad.graph.values import dtype
+from ortgrad.ops import recurrent as usual
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.recurrent import split_gates
 
 Activation = Callable[[Builder, Value], Value]
 

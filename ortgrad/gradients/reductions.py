@@ -8,11 +8,11 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import spread
-from ortgrad.graph.operators.scans import log_cum_sum_exp
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, integers, rank
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import spread
+from ortgrad.ops.scans import log_cum_sum_exp
 
 
 class Reduction:

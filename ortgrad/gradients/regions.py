@@ -8,11 +8,11 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import Size, Symbolic, product
-from ortgrad.graph.taps import Sampling, Taps, linear_taps
 from ortgrad.graph.values import attribute, inputs, opset
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.norms import widen
+from ortgrad.ops.taps import Sampling, Taps, linear_taps
 
 register_carriers("RoiAlign", (0,))
 register_carriers("MaxRoiPool", (0,))

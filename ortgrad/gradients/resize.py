@@ -12,11 +12,11 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.indexing import index_add
 from ortgrad.graph.resized import setting
 from ortgrad.graph.sizes import Size, maximum, product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, rank
 from ortgrad.graph.windows import entries, frame, shaped
+from ortgrad.ops.indexing import index_add
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
 # Up to this length of an axis, a product with the whole matrix beats a scatter of its band.

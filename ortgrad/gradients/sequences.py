@@ -12,9 +12,9 @@ from ortgrad.autodiff.registry import Gradients, register_carriers, register_gra
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.loops import repeat
-from ortgrad.graph.operators.sequences import zeros_like
 from ortgrad.graph.outlines import drops_axis
 from ortgrad.graph.values import DOMAIN, attribute, inputs
+from ortgrad.ops.sequences import zeros_like
 
 register_zero("SequenceZeros", domain=DOMAIN)
 register_carriers("SequenceZeros", (), DOMAIN)

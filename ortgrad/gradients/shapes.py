@@ -8,9 +8,9 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.indexing import index_add, spread
 from ortgrad.graph.sizes import Size, maximum, minimum
 from ortgrad.graph.values import attribute, attributes, inputs, integers, rank
+from ortgrad.ops.indexing import index_add, spread
 
 
 @register_gradient("Reshape")

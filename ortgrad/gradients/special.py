@@ -9,9 +9,9 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators import special
-from ortgrad.graph.operators.special import ERF_SLOPE
 from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs
+from ortgrad.ops import special
+from ortgrad.ops.special import ERF_SLOPE
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 

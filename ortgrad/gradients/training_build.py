@@ -10,18 +10,18 @@ from onnx_ir import DataType, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import index_add
-from ortgrad.graph.operators.norms import (
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import dtype
+from ortgrad.graph.windows import entries
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import index_add
+from ortgrad.ops.norms import (
     all_but_channels,
     inverse_deviation,
     normalize,
     per_channel,
     widen,
 )
-from ortgrad.graph.sizes import product
-from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import entries
 
 
 @register_body("ConcatTraining", MICROSOFT)

@@ -9,8 +9,8 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.elementary import cos
 from ortgrad.graph.values import inputs
+from ortgrad.ops.elementary import cos
 
 # The input's gradient, from the output's cotangent, the input and the output.
 FORMULAS: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {

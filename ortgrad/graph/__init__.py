@@ -1,1 +1,1 @@
-"""Building and reading ONNX graphs: nodes, symbolic shapes and the `ortgrad` operators."""
+"""Building and reading ONNX graphs: nodes and symbolic shapes."""

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.errors import OrtgradError, Source
-from ortgrad.graph import inference
+from ortgrad.graph import inference, notes
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, evaluate, product
 from ortgrad.graph.values import DOMAIN, OPSET, Dim, content, dims, dtype, rank
 from ortgrad.graph.walk import copy_node, fresh_name
@@ -90,7 +90,7 @@ class Builder:
             version=self.graph.opset_imports.get(domain, 1) if domain else self.opset,
             name=name,
         )
-        node.meta["source"] = self.source
+        notes.SOURCE.set(node, self.source)
         self._place(node)
         return node
 
@@ -101,7 +101,7 @@ class Builder:
     def subgraph(self, inputs: Sequence[Value] = ()) -> Builder:
         """A builder for the body of an If, Loop or Scan. End it with `finish`."""
         graph = Graph(inputs, (), nodes=(), name=fresh_name("body"))
-        graph.meta["inferred"] = True
+        notes.INFERRED.set(graph, True)
         return Builder(graph, self)
 
     def finish(self, *outputs: Value) -> Graph:
@@ -139,7 +139,7 @@ class Builder:
             return data
         if isinstance(data, Symbolic):
             result = self.Squeeze(data.value, [0])
-            result.meta["content"] = [data.dim]
+            notes.CONTENT.set(result, [data.dim])
         elif isinstance(data, list | tuple) and any(isinstance(s, Symbolic) for s in data):
             parts = [s.value if isinstance(s, Symbolic) else [s] for s in data]
             result = parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)

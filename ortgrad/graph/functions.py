@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from ortgrad.graph import inference
+from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.shape_rules import has_shape_rule, shape_rule
 from ortgrad.graph.values import DOMAIN, attributes, opset, source
@@ -113,7 +113,8 @@ def expand(op: Builder, node: Node) -> Results | None:
     mapping: dict[Any, Any] = dict.fromkeys(function.inputs)
     mapping.update(zip(function.inputs, node.inputs, strict=False))
     for inner in op.copy(function, mapping):
-        inner.version, inner.meta["source"] = function.opset_imports.get(inner.domain), op.source
+        inner.version = function.opset_imports.get(inner.domain)
+        notes.SOURCE.set(inner, op.source)
         for name, entry in list(inner.attributes.items()):
             if entry.is_ref():
                 del inner.attributes[name]

@@ -19,7 +19,7 @@ import onnx_shape_inference as library
 import sympy
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.graph import outlines
+from ortgrad.graph import notes, outlines
 from ortgrad.graph.outlines import Outline, is_sequence, join, outline, stacked, static_part
 from ortgrad.graph.values import (
     INT64_MAX,
@@ -98,7 +98,8 @@ class _Context(library.ShapeInferenceContext):
     def set_symbolic_value(self, value: Value, data: list[Dim]) -> None:
         if value.dtype != DataType.INT64 or value.shape not in ([], [len(data)]):
             return
-        value.meta["content"] = data = [canonical(dim) for dim in data]
+        data = [canonical(dim) for dim in data]
+        notes.CONTENT.set(value, data)
         if all(isinstance(dim, int) and abs(dim) <= INT64_MAX for dim in data):
             value.const_value = ir.tensor(np.array(data if value.shape else data[0], np.int64))
 
@@ -135,7 +136,8 @@ def infer_graph(graph: Graph) -> None:
 def set_outline(value: Value, shape: Outline) -> None:
     """A sequence has no shape of its own: its tensors may differ."""
     if is_sequence(value):
-        value.meta["outline"], value.shape = shape, None
+        notes.OUTLINE.set(value, shape)
+        value.shape = None
     elif isinstance(shape, tuple):
         value.shape = ir.Shape([unknown() if dim is None else dim for dim in shape])
     else:
@@ -166,7 +168,7 @@ def declare_function_results(model: ir.Model) -> None:
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if function := model.functions.get(node.op_identifier()):
-                node.meta["function"] = function
+                notes.FUNCTION.set(node, function)
 
 
 def _plain(dim: Dim) -> Dim:
@@ -178,7 +180,7 @@ def _plain(dim: Dim) -> Dim:
 
 def _infer_body(body: Graph, shapes: Sequence[Outline]) -> None:
     """Infer a subgraph whose inputs have these outlines, unless a builder has done so."""
-    if not body.meta.get("inferred"):
+    if not notes.INFERRED.of(body):
         for value, shape in zip(body.inputs, shapes, strict=True):
             set_outline(value, shape)
         _infer_nodes(body)
@@ -227,14 +229,14 @@ def _infer_loop(node: Node) -> None:
     counters = [(1,) * len(value.shape or ()) for value in body.inputs[:2]]
     shapes = list(map(_bind, states, initial, map(outline, initial)))
     declared = {value: value.shape for inner in body.all_nodes() for value in inner.outputs}
-    while not body.meta.get("inferred"):
+    while not notes.INFERRED.of(body):
         _infer_body(body, [*counters, *shapes])
         assumed, shapes = shapes, list(map(join, zip(shapes, map(outline, results), strict=True)))
         if shapes == assumed:
             break
         for value, shape in declared.items():
             value.shape, value.const_value = shape, None
-            value.meta.pop("content", None)
+            notes.CONTENT.set(value, None)
     for value, *chain in zip(node.outputs, initial, states, results, strict=False):
         _describe(value, chain[1], join(map(outline, chain)))
     trips, count = _trips(node), len(initial)

@@ -9,6 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from ortgrad.graph import notes
 from ortgrad.graph.values import Dim, attribute, constant, inputs
 
 # None stands for a dimension, or a rank, that varies. A sequence with no tensor is "empty".
@@ -25,7 +26,7 @@ def is_tensor(value: Value) -> bool:
 
 def outline(value: Value) -> Outline:
     if is_sequence(value):
-        return value.meta.get("outline")
+        return notes.OUTLINE.of(value)
     return None if value.shape is None else value.shape.dims
 
 

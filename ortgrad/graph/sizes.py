@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import sympy
 from onnx_ir import Value
 
+from ortgrad.graph import notes
 from ortgrad.graph.inference import expression, to_dim, unknown
 from ortgrad.graph.values import Dim, content
 
@@ -25,11 +26,13 @@ class Symbolic:
     def __init__(self, op: Builder, value: Value) -> None:
         self.op, self.value = op, value  # The value is int64[1].
         if content(value) is None:
-            value.meta["content"] = [unknown()]
+            notes.CONTENT.set(value, [unknown()])
 
     @property
     def dim(self) -> Dim:
-        return self.value.meta["content"][0]
+        held = content(self.value)
+        assert held is not None
+        return held[0]
 
     def _apply(self, op_type: str, *operands: Size) -> Symbolic:
         return Symbolic(self.op, self.op.emit(op_type, *([size] for size in operands)))
@@ -66,7 +69,7 @@ class Symbolic:
     def _floor_divide(self, a: Size, b: Size) -> Size:
         result = self._apply("Div", a - a % b, b)  # Div alone rounds towards zero.
         quotient = expression(dim_of(a)) / expression(dim_of(b))
-        result.value.meta["content"] = [to_dim(sympy.floor(quotient))]
+        notes.CONTENT.set(result.value, [to_dim(sympy.floor(quotient))])
         return result
 
     def __bool__(self) -> bool:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.errors import Source, UnsupportedError
+from ortgrad.graph import notes
 
 Dim = int | ir.SymbolicDim
 
@@ -76,7 +77,7 @@ def scalar(value: Value | None) -> Any:
 
 def content(value: Value) -> list[Dim] | None:
     """The symbolic elements of a shape-like value."""
-    return value.meta.get("content")
+    return notes.CONTENT.of(value)
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:
@@ -127,7 +128,7 @@ def operator_name(node: Node) -> str:
 
 
 def source(node: Node) -> Source:
-    return node.meta.get("source") or Source(
+    return notes.SOURCE.of(node) or Source(
         operator_name(node), f"node {node.name!r}" if node.name else ""
     )
 

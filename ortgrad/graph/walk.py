@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Iterator, MutableMapping
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
+from ortgrad.graph import notes
 from ortgrad.graph.values import source
 
 PREFIX = "ortgrad/"
@@ -121,7 +122,7 @@ def copy_node(
     )
     result.meta.update(node.meta)
     if not keep_names:  # Errors still name the user's node.
-        result.meta["source"] = source(node)
+        notes.SOURCE.set(result, source(node))
     for old, new in zip(node.outputs, outputs, strict=True):
         mapping.setdefault(old, new)
     return result

@@ -16,10 +16,10 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.attention import keep_fused_attention
 from ortgrad.capture.partition import partition
 from ortgrad.display import plural
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy, graph_break
-from ortgrad.module.observer import Observer
-from ortgrad.module.options import LogLevel, Options
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import Session

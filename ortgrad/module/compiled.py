@@ -14,8 +14,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ortgrad import torch_internals as internals
+from ortgrad.engine import progress
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.module import dynamo, progress
+from ortgrad.module import dynamo
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.torch_internals import set_eval_frame
 

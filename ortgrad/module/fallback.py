@@ -8,8 +8,8 @@ import traceback
 import warnings
 
 from ortgrad.capture.nodes import user_line
+from ortgrad.engine import progress
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError
-from ortgrad.module import progress
 
 
 class Policy:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 
 from ortgrad.display import Displayed, Table, plural
-from ortgrad.module.observer import Observer
+from ortgrad.engine.observer import Observer
 from ortgrad.module.profile import Profile
 
 _COMMONEST = 8

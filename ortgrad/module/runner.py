@@ -14,11 +14,11 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.piece import Alias, Piece
 from ortgrad.capture.symbolic import substitute
+from ortgrad.engine.function import plan_for, run
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.program import Plan, Program
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
-from ortgrad.module.function import plan_for, run
-from ortgrad.module.observer import Observer
-from ortgrad.module.program import Plan, Program
 from ortgrad.runtime.session import RunError
 
 

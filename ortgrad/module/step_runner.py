@@ -17,16 +17,16 @@ from ortgrad import torch_internals as internals
 from ortgrad.autodiff.sweep import connections
 from ortgrad.capture.piece import Piece
 from ortgrad.capture.symbolic import DTYPES
+from ortgrad.engine import progress
+from ortgrad.engine.derivation import Derivation
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.optimizers import Rule, coefficients
-from ortgrad.export.torch_optimizers import REMEDY, check_optimizer
-from ortgrad.module import progress
-from ortgrad.module.derivation import Derivation
 from ortgrad.module.runner import apply_edits, bind_sizes, edits_overlap, rebuild
-from ortgrad.module.step_graph import Outline, add_update
-from ortgrad.module.step_state import StepState
-from ortgrad.module.targets import lowered
+from ortgrad.optim.rules import Rule, coefficients
+from ortgrad.optim.step_graph import Outline, add_update
+from ortgrad.optim.step_state import StepState
+from ortgrad.optim.torch_optimizers import REMEDY, check_optimizer
 from ortgrad.runtime.session import RunError, Session
+from ortgrad.targets.devices import lowered
 
 CPU = torch.device("cpu")
 WHERE = Source("TrainStep")

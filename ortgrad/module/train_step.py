@@ -16,11 +16,11 @@ from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.calls import loss_of
-from ortgrad.export.optimizers import check_max_norm
-from ortgrad.export.torch_optimizers import check_optimizer
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
 from ortgrad.module.step_runner import StepRunner, Updater
+from ortgrad.optim.rules import check_max_norm
+from ortgrad.optim.torch_optimizers import check_optimizer
 from ortgrad.runtime.ort import ort
 
 _REMEDY = "TrainStep needs the whole model as one graph. ORTModule leaves such parts to PyTorch."

@@ -13,9 +13,9 @@ from typing import Any, Literal
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from ortgrad.engine.options import DebugOptions, Options
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
-from ortgrad.module.options import DebugOptions, Options
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
 

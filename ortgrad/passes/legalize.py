@@ -15,8 +15,6 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import as_tuple, expand, rewrite
-from ortgrad.graph.operators import elementary, special
-from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import (
     INT64_MAX,
@@ -32,8 +30,9 @@ from ortgrad.graph.values import (
     source,
 )
 from ortgrad.graph.windows import entries, shaped
+from ortgrad.ops import elementary, special
+from ortgrad.ops.scans import running
 from ortgrad.passes import half
-from ortgrad.passes.providers import first_extreme
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -60,6 +59,15 @@ def _unary(function: Callable[[Builder, Value], Value]) -> Rule:
 def _in_double(function: Callable[[Builder, Value], Value]) -> Rule:
     """For a formula whose constants and steps need float64's range."""
     return _unary(lambda op, x: op.cast_like(function(op, op.cast(x, DataType.DOUBLE)), x))
+
+
+def first_extreme(op: Builder, node: Node) -> Any:
+    """ArgMax or ArgMin of int64, which some builds have no kernel for."""
+    x = inputs(node)[0]
+    if x.dtype != DataType.INT64:
+        return None
+    best = op.emit(node.op_type.replace("Arg", "Reduce"), x, [attribute(node, "axis", 0)])
+    return op.ArgMax(op.cast(op.Equal(x, best), DataType.FLOAT), **attributes(node))
 
 
 # These go before an operator's own function body, whose constants are float32.

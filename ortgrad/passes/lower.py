@@ -7,12 +7,9 @@ from typing import Any
 
 from onnx_ir import DataType, Graph, Node
 
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, needs_lowering, rewrite
-from ortgrad.graph.operators.indexing import flatten_scatter
-from ortgrad.graph.operators.norms import all_but_channels, normalize, per_channel, widen
-from ortgrad.graph.operators.signals import as_size, fit, transform_axis
 from ortgrad.graph.shape_rules import subscripts
 from ortgrad.graph.sizes import minimum
 from ortgrad.graph.values import (
@@ -26,6 +23,9 @@ from ortgrad.graph.values import (
     integers,
 )
 from ortgrad.graph.windows import declared_window
+from ortgrad.ops.indexing import flatten_scatter
+from ortgrad.ops.norms import all_but_channels, normalize, per_channel, widen
+from ortgrad.ops.signals import as_size, fit, transform_axis
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
@@ -50,9 +50,9 @@ def lower(graph: Graph, kernels: Mapping[str, Rule] | None = None) -> None:
 def _lower(op: Builder, kernels: Mapping[str, Rule]) -> None:
     for node in op.graph:
         rules: list[Rule | None] = []
-        if node.domain in ("", DOMAIN) and not node.meta.get("final"):
+        if node.domain in ("", DOMAIN) and not notes.FINAL.of(node):
             rules = [upgrade, kernels.get(node.op_type), _SAFER.get(node.op_type)]
-        if needs_lowering(node) and not (node.meta.get("final") and node.domain != DOMAIN):
+        if needs_lowering(node) and not (notes.FINAL.of(node) and node.domain != DOMAIN):
             rules.append(expand)
         if not any(rule and rewrite(op, node, rule) for rule in rules):
             node.version = node.version if node.domain else op.opset
@@ -62,7 +62,7 @@ def _lower(op: Builder, kernels: Mapping[str, Rule]) -> None:
 
 def final(value: Any) -> Any:
     """Mark the value's node as lowered, for a rule that emits the operator that it replaces."""
-    value.producer().meta["final"] = True
+    notes.FINAL.set(value.producer(), True)
     return value
 
 

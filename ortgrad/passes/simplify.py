@@ -10,11 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.inference import BROADCASTING, broadcast
-from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
@@ -28,6 +27,7 @@ from ortgrad.graph.values import (
     same_shape,
     scalar,
 )
+from ortgrad.ops.indexing import spread
 
 Rule = Callable[[Builder, Node], Any]
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -61,7 +61,7 @@ def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
     for node in graph:
         if node not in frozen and node.domain in ("", DOMAIN):
             # Lowering may have set a Transpose apart from its product on purpose.
-            chosen = node.meta.get("final") and node.op_type in ("Gemm", "Transpose")
+            chosen = notes.FINAL.of(node) and node.op_type in ("Gemm", "Transpose")
             rules = () if chosen else (_fold, *_rules.get(node.op_type, ()))
             if any(rewrite(op, node, candidate) for candidate in rules):
                 continue
@@ -73,7 +73,7 @@ def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
 
 
 def _reuse(first: Node, op: Builder, node: Node) -> Any:
-    first.meta["shared"] = True
+    notes.SHARED.set(first, True)
     return tuple(first.outputs)
 
 
@@ -254,7 +254,7 @@ def _add_to_product(op: Builder, node: Node) -> Any:
     for x, other in (inputs(node), inputs(node)[::-1]):
         gemm = made_by(x, "Gemm")
         alone = len(x.uses()) == 1 and not x.is_graph_output()
-        open_ = gemm and len(gemm.inputs) == 2 and not gemm.meta.get("final")
+        open_ = gemm and len(gemm.inputs) == 2 and not notes.FINAL.of(gemm)
         if gemm and open_ and alone and same_shape(x, node.outputs[0]):
             return op.Gemm(*gemm.inputs, other, **{**attributes(gemm), "beta": None})
     return None
@@ -286,7 +286,7 @@ def _expanded_operand(op: Builder, node: Node) -> Any:
 def _repeats_short_rows(expansion: Node) -> bool:
     """Broadcasting pays for each row, so one Expand that several nodes share can be cheaper."""
     x, y = inputs(expansion)[0], expansion.outputs[0]
-    shared = expansion.meta.get("shared") or len(y.uses()) > 1
+    shared = notes.SHARED.of(expansion) or len(y.uses()) > 1
     if not x.shape or not y.shape or x.shape[-1] != 1 or not shared:
         return False
     return isinstance(y.shape[-1], int) and y.shape[-1] < 32

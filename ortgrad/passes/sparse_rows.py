@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import (
     DOMAIN,
@@ -148,7 +148,7 @@ class _Region:
             for y in node.outputs
             if y.is_graph_output() or not inside.issuperset(y.consumers())
         ]
-        op.source = self.source.meta.get("source")
+        op.source = notes.SOURCE.of(self.source)
         rows = RowIndex(op, self.source)
         quick, exact = op.subgraph(), op.subgraph()
         compact = {self.source.outputs[0]: rows.compact(quick)}

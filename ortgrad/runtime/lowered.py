@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ortgrad.errors import Source
+from ortgrad.graph import notes
 from ortgrad.graph.values import IR_VERSION, attribute, content, source
 from ortgrad.runtime.allocation import output_plan
 
@@ -64,7 +65,7 @@ def needs_of(graph: ir.Graph, checked: bool) -> Needs:
         for node in nodes
         if node.op_type == "ScatterElements"
         and attribute(node, "reduction") in ("add", "mul")
-        and not node.meta.get("any_order")
+        and not notes.ANY_ORDER.of(node)
     ]
     products = sorted({kinds[op_type] for op_type in single & kinds.keys()})
     computed = [i for i, y in enumerate(graph.outputs) if content(y) is None]

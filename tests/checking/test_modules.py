@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import ortgrad
 from ortgrad.capture import translator
 from ortgrad.capture.translations import random as random_translations
-from ortgrad.module import derivation
+from ortgrad.engine import derivation
 from tests.eager_check import Lambda, rand
 
 

@@ -17,18 +17,19 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from ortgrad.engine import program
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import HALF, content, opset
-from ortgrad.module import program, targets
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.session import RunError, Session
+from ortgrad.targets import devices as targets
 from ortgrad.torch_internals import from_dlpack
 from tests import onnx_check
 from tests.cuda import standins

@@ -9,7 +9,7 @@ import ortgrad
 import ortgrad.gradients
 from ortgrad import DebugOptions, LogLevel
 from ortgrad.autodiff import registry
-from ortgrad.module import cache, program
+from ortgrad.engine import cache, program
 from tests.eager_check import Lambda, check, compare, pair, rand
 
 

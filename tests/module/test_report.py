@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ortgrad
-from ortgrad.module import progress
+from ortgrad.engine import progress
 from tests.eager_check import Lambda, compare, pair, rand
 
 

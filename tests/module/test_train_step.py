@@ -12,7 +12,8 @@ from torch import nn
 
 import ortgrad
 from ortgrad.graph import walk
-from ortgrad.module import step_runner, step_state
+from ortgrad.module import step_runner
+from ortgrad.optim import step_state
 from tests.eager_check import assert_same
 from tests.export.hosts import OPTIMIZERS, Net, batch, eager_step, grouped
 

@@ -6,11 +6,11 @@ import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, OPSET, tensor
-from ortgrad.passes.blocked import NCHWC
-from ortgrad.passes.cpu_conv import conv_rules
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
-from ortgrad.runtime.nchwc import block_size
+from ortgrad.targets.cpu.blocked import NCHWC
+from ortgrad.targets.cpu.conv import conv_rules
+from ortgrad.targets.cpu.nchwc import block_size
 from tests.onnx_check import run
 
 BLOCK = block_size()

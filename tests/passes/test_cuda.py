@@ -12,8 +12,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
-from ortgrad.passes.placement import check_indices, fold_constants
 from ortgrad.runtime.session import Lowered, Session
+from ortgrad.targets.cuda.placement import check_indices, fold_constants
 from tests.capture.cases import check_cases
 from tests.eager_check import HALF, rand
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ortgrad.module import targets
-from ortgrad.passes import repairs
+from ortgrad.targets import devices as targets
+from ortgrad.targets.workarounds import repairs
 from tests.capture.cases import INF, NAN, check_cases
 from tests.eager_check import rand
 

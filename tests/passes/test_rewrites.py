@@ -10,11 +10,11 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators import activations, extrema, flow, indexing, norms
 from ortgrad.graph.values import tensor
-from ortgrad.module.targets import lowered
+from ortgrad.ops import activations, extrema, flow, indexing, norms
 from ortgrad.passes.lower import lower
 from ortgrad.runtime.session import Lowered, Session
+from ortgrad.targets.devices import lowered
 
 CPU = torch.device("cpu")
 N = 48

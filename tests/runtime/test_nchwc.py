@@ -1,6 +1,6 @@
 import platform
 
-from ortgrad.runtime import nchwc
+from ortgrad.targets.cpu import nchwc
 
 
 def test_block_size():

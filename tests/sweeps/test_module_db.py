@@ -6,7 +6,7 @@ from torch import nn
 
 from ortgrad.capture.translations.norms import batch_norm
 from ortgrad.capture.translator import TRANSLATIONS, aten
-from ortgrad.graph.operators.flow import surrogate
+from ortgrad.ops.flow import surrogate
 from tests.eager_check import rand
 from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, WRONG
 from tests.sweeps.module_db import FULL, MODULES, compare, sweep, write_summary

@@ -14,9 +14,9 @@ from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.arithmetic import expm1
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators import activations as fused
-from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float, rank
+from ortgrad.ops import activations as fused
+from ortgrad.ops.flow import keep_where, surrogate, with_slopes
 
 adopt(aten.relu, aten.hardswish, promote=1)
 

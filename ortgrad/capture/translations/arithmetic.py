@@ -10,9 +10,9 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.checks import require
-from ortgrad.graph.operators import elementary
-from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float, scalar
+from ortgrad.ops import elementary
+from ortgrad.ops.flow import keep_where, surrogate, with_slopes
 
 adopt(
     aten.abs, aten.neg, aten.exp, aten.log, aten.sqrt, aten.reciprocal, aten.erf, aten.sin,

@@ -17,9 +17,9 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators.elementary import is_nan
-from ortgrad.graph.operators.flow import keep_where, surrogate
 from ortgrad.graph.values import is_float
+from ortgrad.ops.elementary import is_nan
+from ortgrad.ops.flow import keep_where, surrogate
 
 Function = Callable[..., torch.Tensor]
 NAN_PLACE = 3  # Any other operand's place is the number of operands that are less than it.

@@ -11,10 +11,10 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translations.arithmetic import log1p
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators import elementary
-from ortgrad.graph.operators.elementary import is_nan, is_negative, with_sign_of
-from ortgrad.graph.operators.flow import keep_where, surrogate, with_slopes
 from ortgrad.graph.values import is_float
+from ortgrad.ops import elementary
+from ortgrad.ops.elementary import is_nan, is_negative, with_sign_of
+from ortgrad.ops.flow import keep_where, surrogate, with_slopes
 
 _LOG_2 = math.log(2)
 

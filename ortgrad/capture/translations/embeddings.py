@@ -12,11 +12,11 @@ from torch import Tensor
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate
-from ortgrad.graph.operators.indexing import along, index_add
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dtype
 from ortgrad.graph.windows import frame, shaped
+from ortgrad.ops.flow import keep_where, stop_gradient, surrogate
+from ortgrad.ops.indexing import along, index_add
 
 SUM, MEAN, MAX = range(3)
 

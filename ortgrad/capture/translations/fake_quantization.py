@@ -7,8 +7,8 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
 from ortgrad.graph.values import rank
+from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, with_slopes
 
 
 def _along(op: Translator, x: Value, axis: int, *vectors: Value) -> list[Value]:

@@ -10,9 +10,9 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require as require
-from ortgrad.graph.operators.indexing import along
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dims, rank
+from ortgrad.ops.indexing import along
 
 _OUT_OF_RANGE = 2**62
 

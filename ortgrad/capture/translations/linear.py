@@ -13,11 +13,11 @@ from torch.nn import functional
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators.elimination import transposed
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.norms import widen
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
+from ortgrad.ops.elimination import transposed
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.norms import widen
 
 adopt(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.matmul)
 

@@ -9,16 +9,16 @@ from onnx_ir import DataType, Value
 from torch import Tensor
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators import norms
-from ortgrad.graph.operators.flow import stop_gradient
-from ortgrad.graph.operators.norms import (
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import rank
+from ortgrad.ops import norms
+from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.norms import (
     all_but_channels,
     inverse_deviation,
     normalize,
     per_channel,
 )
-from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import rank
 
 Optional = Value | None
 # Normalising so few elements leaves a gradient that is mostly cancellation, too much for float32.

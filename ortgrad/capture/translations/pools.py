@@ -14,11 +14,11 @@ from ortgrad.capture.translations.spatial import per_axis
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
-from ortgrad.graph.operators.flow import surrogate
-from ortgrad.graph.operators.pools import largest, window_max, winners
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, frame, shaped
+from ortgrad.ops.flow import surrogate
+from ortgrad.ops.pools import largest, window_max, winners
 
 
 def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:

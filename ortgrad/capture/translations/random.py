@@ -22,7 +22,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.flow import scale_where, stop_gradient
+from ortgrad.ops.flow import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
 # A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.

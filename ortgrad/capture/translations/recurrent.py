@@ -15,9 +15,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.loops import scan
-from ortgrad.graph.operators.recurrent import split_gates
 from ortgrad.graph.values import INT64_MAX
 from ortgrad.graph.windows import shaped
+from ortgrad.ops.recurrent import split_gates
 
 # Where PyTorch keeps each of ONNX's gates.
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}

@@ -9,11 +9,11 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators.extrema import arg_extremum, extremum
-from ortgrad.graph.operators.flow import keep_where, with_slopes
-from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import is_float, rank
+from ortgrad.ops.extrema import arg_extremum, extremum
+from ortgrad.ops.flow import keep_where, with_slopes
+from ortgrad.ops.scans import running
 
 
 def axes_of(x: Value, dims: int | list[int] | None) -> list[int]:

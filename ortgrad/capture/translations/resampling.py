@@ -13,11 +13,11 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import stop_gradient, surrogate
 from ortgrad.graph.sizes import Size, dim_of, maximum
-from ortgrad.graph.taps import cubic_taps, linear_taps
 from ortgrad.graph.values import is_float, rank
 from ortgrad.graph.windows import frame, shaped
+from ortgrad.ops.flow import stop_gradient, surrogate
+from ortgrad.ops.taps import cubic_taps, linear_taps
 
 Scale = float | None
 LINEAR, NEAREST, CUBIC = range(3)

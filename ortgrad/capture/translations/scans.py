@@ -6,11 +6,11 @@ from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.elementary import is_nan
-from ortgrad.graph.operators.flow import stop_gradient
-from ortgrad.graph.operators.indexing import along
-from ortgrad.graph.operators.scans import log_cum_sum_exp, running
 from ortgrad.graph.values import is_float, rank
+from ortgrad.ops.elementary import is_nan
+from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.indexing import along
+from ortgrad.ops.scans import log_cum_sum_exp, running
 
 
 @translation(aten.cumsum.default)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ortgrad.capture.translations.indexing import scatter, scatter_operands
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.operators.flow import surrogate
 from ortgrad.graph.values import is_float
+from ortgrad.ops.flow import surrogate
 from ortgrad.torch_internals import decomposition_table
 
 

@@ -9,9 +9,9 @@ from onnx_ir import Value
 
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators.flow import surrogate
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import INT64_MAX, is_float, rank
+from ortgrad.ops.flow import surrogate
 
 adopt(aten.t, aten.tril, aten.triu)
 

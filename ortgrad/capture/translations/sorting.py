@@ -14,12 +14,12 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators.elementary import is_nan
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate
-from ortgrad.graph.operators.indexing import along
-from ortgrad.graph.operators.scans import running
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dims, is_float, rank
+from ortgrad.ops.elementary import is_nan
+from ortgrad.ops.flow import keep_where, stop_gradient, surrogate
+from ortgrad.ops.indexing import along
+from ortgrad.ops.scans import running
 
 
 def _line(op: Translator, x: Value, dim: int) -> tuple[Value, int]:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.indexing import index_add
 from ortgrad.graph.sizes import Size, maximum
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, frame, shaped
+from ortgrad.ops.indexing import index_add
 from ortgrad.torch_internals import decomposition_table
 
 for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):

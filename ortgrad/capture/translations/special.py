@@ -11,7 +11,7 @@ from onnx_ir import Value
 
 from ortgrad.capture.translations.bounds import NAN_PLACE, eager_slopes
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.operators import special
+from ortgrad.ops import special
 
 
 def _unary(function: Any, **settings: int) -> Any:

@@ -12,12 +12,12 @@ from torch import Tensor
 from ortgrad.capture.translations.reductions import axes_of, extreme, reduce
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.elimination import transposed
-from ortgrad.graph.operators.extrema import extremum
-from ortgrad.graph.operators.flow import keep_where, stop_gradient, surrogate, with_slopes
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
+from ortgrad.ops.elimination import transposed
+from ortgrad.ops.extrema import extremum
+from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, with_slopes
 
 
 def _root(op: Translator, square: Value) -> Value:

@@ -15,9 +15,9 @@ from torch import Tensor
 from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.operators.elimination import eliminate, identity_like, transposed
-from ortgrad.graph.operators.flow import stop_gradient, surrogate
 from ortgrad.graph.values import dtype, rank
+from ortgrad.ops.elimination import eliminate, identity_like, transposed
+from ortgrad.ops.flow import stop_gradient, surrogate
 
 _LARGEST = 32  # Each row is a pass over the matrix, so LAPACK soon wins by far.
 

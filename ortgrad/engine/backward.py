@@ -9,9 +9,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortgrad.passes import cpu, stages
+from ortgrad.passes import stages
 from ortgrad.passes.simplify import simplify
 from ortgrad.runtime.session import Lowered, Session
+from ortgrad.targets.cpu import rules as cpu
 
 
 def staged(device: torch.device, graph: ir.Graph, wiring: dict[str, Any]) -> list[ir.Graph]:

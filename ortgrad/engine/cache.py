@@ -22,10 +22,11 @@ import torch
 from ortgrad.autodiff.registry import templates
 from ortgrad.errors import Source
 from ortgrad.files import write_whole
+from ortgrad.graph import notes
 from ortgrad.graph.values import content
-from ortgrad.runtime.nchwc import block_size
 from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import Lowered
+from ortgrad.targets.cpu.nchwc import block_size
 
 LIMIT_BYTES = 2**28
 LIMIT_ENTRIES = 1024  # Each new entry lists them all.
@@ -122,7 +123,7 @@ def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
     outline: list[Any] = [list(map(describe, graph.inputs))]
     for node in graph:
         settings = [(name, setting(attribute)) for name, attribute in node.attributes.items()]
-        source = node.meta.get("source")  # Errors and profiles name the user's lines.
+        source = notes.SOURCE.of(node)  # Errors and profiles name the user's lines.
         wires = list(map(number, node.inputs)), list(map(describe, node.outputs))
         outline.append((node.domain, node.op_type, node.version, settings, wires, source))
     return [*outline, list(map(number, graph.outputs))]

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ortgrad import torch_internals as internals
+from ortgrad.engine.derivation import Mask
+from ortgrad.engine.program import Plan, Program
 from ortgrad.errors import OrtgradError, UnsupportedError
-from ortgrad.module.derivation import Mask
-from ortgrad.module.program import Plan, Program
 
 # A small model spends a third of its step in this file, hence `map` in place of comprehensions.
 _NONES = itertools.repeat(None)

@@ -11,7 +11,6 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, expand
-from ortgrad.graph.operators.activations import normal_cdf
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import (
     attribute,
@@ -25,13 +24,14 @@ from ortgrad.graph.values import (
     rank,
 )
 from ortgrad.graph.windows import shaped
-from ortgrad.passes import providers
-from ortgrad.passes.cpu_recurrent import guarded_layer
+from ortgrad.ops.activations import normal_cdf
 from ortgrad.passes.lower import final
 from ortgrad.passes.row_index import RowIndex, row_indices
 from ortgrad.passes.simplify import RESHAPES, Rule
 from ortgrad.passes.sparse_rows import carry_rows
 from ortgrad.passes.split import estimated_size
+from ortgrad.targets import providers
+from ortgrad.targets.cpu.recurrent import guarded_layer
 
 # Below this many elements, an If costs more than the slow kernel that it avoids.
 _SMALL = 1024

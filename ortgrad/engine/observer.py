@@ -16,10 +16,10 @@ import onnx_ir as ir
 import torch
 
 from ortgrad.capture.piece import Piece
+from ortgrad.engine import progress
+from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError
 from ortgrad.files import write_whole
-from ortgrad.module import progress
-from ortgrad.module.options import LogLevel, Options
 from ortgrad.runtime.session import Session
 
 

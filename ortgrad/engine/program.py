@@ -10,14 +10,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import onnx_ir as ir
 import torch
 
-from ortgrad.module import cache
-from ortgrad.module.backward import Backward, staged
-from ortgrad.module.derivation import Derivation, Mask, Wired
-from ortgrad.module.lookahead import Lookahead
-from ortgrad.module.observer import Observer
-from ortgrad.module.options import LogLevel
-from ortgrad.module.targets import lowered, readable
+from ortgrad.engine import cache
+from ortgrad.engine.backward import Backward, staged
+from ortgrad.engine.derivation import Derivation, Mask, Wired
+from ortgrad.engine.lookahead import Lookahead
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.options import LogLevel
 from ortgrad.runtime.session import Lowered, Session
+from ortgrad.targets.devices import lowered, readable
 
 T = TypeVar("T")
 CPU = torch.device("cpu")

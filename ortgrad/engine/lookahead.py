@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ortgrad.module.derivation import Mask
+from ortgrad.engine.derivation import Mask
 from ortgrad.runtime.session import Session
 
 _REPEATS = 2

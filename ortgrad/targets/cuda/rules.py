@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.values import (
@@ -20,8 +21,10 @@ from ortgrad.graph.values import (
     is_float,
     rank,
 )
-from ortgrad.passes import half, providers
+from ortgrad.passes import half
+from ortgrad.passes.legalize import first_extreme
 from ortgrad.passes.simplify import Rule
+from ortgrad.targets import providers
 
 # Half precision is kept by what rounds once, and by the products, which accumulate in float32.
 IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
@@ -41,7 +44,7 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
     data = (0, 2) if scatters else (0,)
     operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
     result: Any = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
-    result.producer().meta["any_order"] = True
+    notes.ANY_ORDER.set(result.producer(), True)
     return op.cast_like(result, y)
 
 
@@ -86,7 +89,7 @@ def _size(op: Builder, node: Node) -> Any:
 RULES: dict[str, Rule] = {
     **providers.RULES,
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
-    **dict.fromkeys(("ArgMax", "ArgMin"), providers.first_extreme),
+    **dict.fromkeys(("ArgMax", "ArgMin"), first_extreme),
     # cuDNN's form would rearrange weights that are no constants at every call.
     **dict.fromkeys(("GRU", "LSTM", "RNN"), expand),
     "ScatterElements": _integers_as_doubles,

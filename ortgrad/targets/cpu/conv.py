@@ -19,8 +19,8 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size, maximum, minimum, product
 from ortgrad.graph.values import attribute, inputs
 from ortgrad.graph.windows import Window, declared_window, entries, frame, shaped
-from ortgrad.passes.blocked import Blocked
 from ortgrad.passes.simplify import Rule
+from ortgrad.targets.cpu.blocked import Blocked
 
 # A strided input gradient is a convolution for each phase of the strides.
 MOST_PHASES = 16

@@ -25,8 +25,8 @@ from ortgrad.capture.symbolic import SYMBOLIC, Layout
 from ortgrad.capture.tracer import Tracer
 from ortgrad.capture.translator import DECOMPOSITIONS, aten
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.names import listed
 from ortgrad.graph.values import is_float, made_by
+from ortgrad.names import listed
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree
 
 WRAPPER = "No file can hold that, but ORTModule can run it."

@@ -13,7 +13,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
-from ortgrad.graph.operators.elementary import log1p, polynomial, tan, with_sign_of
+from ortgrad.ops.elementary import log1p, polynomial, tan, with_sign_of
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
 _SHIFT = 10  # From here up, eight terms of Stirling's series give every digit.

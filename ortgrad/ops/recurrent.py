@@ -12,7 +12,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
-from ortgrad.graph.operators.activations import gate
+from ortgrad.ops.activations import gate
 
 
 def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:

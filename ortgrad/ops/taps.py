@@ -9,11 +9,11 @@ from typing import NamedTuple
 from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.flow import keep_where
-from ortgrad.graph.operators.indexing import spread
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import frame, shaped
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.indexing import spread
 
 
 class Taps(NamedTuple):

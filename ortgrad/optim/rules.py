@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.names import nearest, unknown
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.operators.norms import widen
+from ortgrad.names import nearest, unknown
+from ortgrad.ops.norms import widen
 
 Settings = Mapping[str, Any]
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
-from ortgrad.export.optimizers import Rule, clipped, update
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import tensor
-from ortgrad.module.step_state import Bucket
+from ortgrad.optim.rules import Rule, clipped, update
+from ortgrad.optim.step_state import Bucket
 
 
 class Outline(NamedTuple):

@@ -10,16 +10,21 @@ import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import cpu, cuda, half, placement, repairs, training_kernels
-from ortgrad.passes.cpu_conv import conv_rules
+from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule, simplify
-from ortgrad.runtime.defects import defective_kernels
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.lowered import Lowered, needs_of
-from ortgrad.runtime.nchwc import block_size
 from ortgrad.runtime.ort import is_training_build
+from ortgrad.targets import training_kernels
+from ortgrad.targets.cpu import rules as cpu
+from ortgrad.targets.cpu.conv import conv_rules
+from ortgrad.targets.cpu.nchwc import block_size
+from ortgrad.targets.cuda import placement
+from ortgrad.targets.cuda import rules as cuda
+from ortgrad.targets.workarounds import repairs
+from ortgrad.targets.workarounds.defects import defective_kernels
 
 
 def lowered(graph: ir.Graph, device: torch.device) -> Lowered:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, behind, constant, content, inputs, made_by
@@ -100,7 +100,7 @@ def place(graph: Graph) -> None:
         if made_by(y, "Constant") or (y in on_host and content(y) is None):
             y = graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
         if y not in on_host:
-            y.meta.pop("content", None)  # It is no size that can be read without a wait.
+            notes.CONTENT.set(y, None)  # It is no size that can be read without a wait.
     walk.prune(graph)
     for body in walk.all_graphs(graph):
         for x in body.inputs:

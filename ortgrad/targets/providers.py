@@ -9,8 +9,8 @@ from onnx_ir import DataType, Node
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.operators.activations import exact_sigmoid
-from ortgrad.graph.values import attribute, attributes, inputs, made_by, rank
+from ortgrad.graph.values import inputs, made_by, rank
+from ortgrad.ops.activations import exact_sigmoid
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
 
@@ -25,15 +25,6 @@ def fused_matmul(dtypes: Container[DataType], op: Builder, node: Node) -> Any:
         if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
             operands[i], flags[f"trans{'AB'[i]}"] = inputs(flip)[0], 1
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
-
-
-def first_extreme(op: Builder, node: Node) -> Any:
-    """ArgMax or ArgMin of int64, which some builds have no kernel for."""
-    x = inputs(node)[0]
-    if x.dtype != DataType.INT64:
-        return None
-    best = op.emit(node.op_type.replace("Arg", "Reduce"), x, [attribute(node, "axis", 0)])
-    return op.ArgMax(op.cast(op.Equal(x, best), DataType.FLOAT), **attributes(node))
 
 
 RULES: dict[str, Rule] = {

@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.export.optimizers import DEFAULTS
+from ortgrad.optim.rules import DEFAULTS
 
 REMEDY = "Train with ORTModule, which takes any optimizer."
 _KINDS = {SGD: "sgd", Adam: "adam", AdamW: "adamw"}

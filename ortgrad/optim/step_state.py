@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.export.optimizers import Rule
-from ortgrad.export.sharing import overlapping
-from ortgrad.export.torch_optimizers import REMEDY, steps_done
+from ortgrad.optim.rules import Rule
+from ortgrad.optim.sharing import overlapping
+from ortgrad.optim.torch_optimizers import REMEDY, steps_done
 
 # Small parameters share their nodes, each of which costs as much as a few thousand elements.
 _JOINED = 2**14

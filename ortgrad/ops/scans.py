@@ -9,8 +9,8 @@ from onnx_ir import DataType, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import repeat
-from ortgrad.graph.operators.elementary import log_add_exp
 from ortgrad.graph.values import INT64_MAX, rank
+from ortgrad.ops.elementary import log_add_exp
 
 _DISTANCES = [2**k for k in range(62)]
 

@@ -1,0 +1,44 @@
+"""Typed facts that passes attach to nodes, values, graphs and models. Copies keep them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import onnx_ir as ir
+
+from ortgrad.errors import Source
+
+T = TypeVar("T")
+Owner = ir.Node | ir.Value | ir.Graph | ir.Model
+
+
+class Note(Generic[T]):
+    def __init__(self, key: str, default: T) -> None:
+        self._key, self._default = f"ortgrad.{key}", default
+
+    def of(self, owner: Owner) -> T:
+        return owner.meta.get(self._key, self._default)
+
+    def set(self, owner: Owner, fact: T) -> None:
+        owner.meta[self._key] = fact
+
+
+# Of a node.
+SOURCE = Note[Source | None]("source", None)  # The user's operation that it came from.
+FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again.
+SHARED = Note("shared", False)  # It stands for several equal nodes.
+ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of the terms.
+FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
+
+# Of a value.
+CONTENT = Note[list[int | ir.SymbolicDim] | None]("content", None)  # Its elements, as sizes.
+OUTLINE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
+
+# Of a graph.
+INFERRED = Note("inferred", False)  # A builder has already inferred its shapes.
+CHECKED = Note("checked", False)  # Its last output tells whether every index was in range.
+
+# Of a model.
+FILES = Note[list[Path]]("files", [])  # What it was read from.
+NARROW_OPERATORS = Note[set[str]]("narrow", set())  # Those it had in bfloat16 or 8-bit floats.

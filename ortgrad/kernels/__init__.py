@@ -1,0 +1,1 @@
+"""Generated kernels: their language, their schedules, and the fusion that chooses them."""

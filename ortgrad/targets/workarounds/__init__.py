@@ -1,0 +1,1 @@
+"""Ways around the wrong kernels of particular ONNX Runtime releases."""
