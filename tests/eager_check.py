@@ -1,12 +1,14 @@
 """Checking a wrapped module against eager PyTorch."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves
 
 import ortgrad
+from tests.rounding import largest, noise
 
 HALF = [torch.float16, torch.bfloat16]
 
@@ -60,20 +62,28 @@ def _tolerances(dtype):
     return (1e-10, 1e-11) if dtype == torch.float64 else (1e-4, 1e-5)
 
 
-def assert_same(actual, expected, precision=None):
-    """Equal but for rounding, which in a sum goes by the largest term rather than the result.
+def assert_same(actual, expected, precision=None, again=None):
+    """Equal but for rounding, relative to the largest element of each tensor.
 
-    `precision` is the narrowest type on the way, where results have a wider one.
+    `precision` is the narrowest type on the way, where results have a wider one. A tensor whose
+    terms cancel has no scale of its own: if `again` computes `expected` anew, such a tensor is
+    allowed the noise that eager is measured to have in it.
     """
     (left, structure), (right, wanted) = tree_flatten(actual), tree_flatten_with_path(expected)
     assert structure == wanted
-    for a, (path, b) in zip(left, right, strict=True):
-        sizes = b.detach().double().abs().nan_to_num(0, 0).flatten() if torch.is_tensor(b) else []
-        scale = max([1.0, *([sizes.max().item()] if len(sizes) else [])])
+    measured = functools.cache(lambda: noise(again))
+    for position, (a, (path, b)) in enumerate(zip(left, right, strict=True)):
         rtol, atol = _tolerances(precision or getattr(b, "dtype", None))
-        torch.testing.assert_close(
-            a, b, rtol=rtol, atol=atol * scale, equal_nan=True, msg=keystr(path).__add__
+        close = functools.partial(
+            torch.testing.assert_close, a, b, rtol=rtol, equal_nan=True, msg=keystr(path).__add__
         )
+        try:
+            close(atol=atol * largest(b))
+        except AssertionError:
+            if again is None:
+                raise
+            # Noise beyond that of terms of size 1 comes from crossing a kink, and excuses nothing.
+            close(atol=max(atol * largest(b), min(measured()[position], atol)))
 
 
 def pair(model, fallback="never"):
@@ -82,8 +92,13 @@ def pair(model, fallback="never"):
     return ortgrad.ORTModule(model, fallback=fallback), copy.deepcopy(model)
 
 
+def assert_same_step(wrapped, eager, args, kwargs=None, precision=None):
+    actual, expected = (step(model, args, kwargs or {}) for model in (wrapped, eager))
+    assert_same(actual, expected, precision, lambda: step(copy.deepcopy(eager), args, kwargs or {}))
+
+
 def compare(wrapped, eager, *args, **kwargs):
-    assert_same(step(wrapped, args, kwargs), step(eager, args, kwargs))
+    assert_same_step(wrapped, eager, args, kwargs)
 
 
 def check(model, *args, fallback="never", **kwargs):

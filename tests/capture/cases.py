@@ -1,5 +1,6 @@
 """Many named cases in one compiled call, each with gradients of its own."""
 
+import functools
 import math
 
 import torch
@@ -51,15 +52,21 @@ def _gradients(outputs, operands, create_graph):
     return [[next(found) for _ in given] for given in wrt]
 
 
-def check_cases(cases, *calls, symbolic=False, order=1, same=assert_same, fallback="never"):
+def check_cases(
+    cases, *calls, symbolic=False, order=1, same=None, precision=None, fallback="never"
+):
     """Compare each case's results and `order` derivatives with eager, for each tuple of tensors."""
     eager = Cases(list(cases.values()))
     wrapped, faults = ortgrad.ORTModule(eager, fallback=fallback), []
     for args in calls:
         both = (_results(model, len(cases), args, symbolic, order) for model in (wrapped, eager))
         for name, actual, expected in zip(cases, *both, strict=True):
+            alone = functools.partial(_results, Cases([cases[name]]), 1, args, False, order)
             try:
-                same(actual, expected)
+                if same:
+                    same(actual, expected)
+                else:
+                    assert_same(actual, expected, precision, alone)
             except AssertionError as error:
                 faults.append(f"{name}: {error}")
     assert not faults, "\n".join(faults)

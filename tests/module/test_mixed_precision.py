@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.capture.cases import check_cases
-from tests.eager_check import HALF, Lambda, assert_same, pair, rand, step
+from tests.eager_check import HALF, Lambda, assert_same, assert_same_step, pair, rand
 from tests.mixed_cases import LAYERS, OPERATORS, Autocast, operands
 
 pytestmark = pytest.mark.parametrize("dtype", HALF, ids=str)
@@ -21,14 +21,14 @@ def _seeded():
 
 
 def compare(wrapped, eager, dtype, *args):
-    assert_same(step(wrapped, args, {}), step(eager, args, {}), dtype)
+    assert_same_step(wrapped, eager, args, precision=dtype)
 
 
 @pytest.mark.parametrize("given", ["single", "half"])
 def test_operators_under_autocast(dtype, given):
     cases = {name: Autocast(Lambda(function), dtype) for name, function in OPERATORS.items()}
     args = operands(dtype if given == "half" else torch.float32)
-    check_cases(cases, args, same=lambda *both: assert_same(*both, dtype))
+    check_cases(cases, args, precision=dtype)
 
 
 @pytest.fixture

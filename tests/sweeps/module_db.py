@@ -97,8 +97,13 @@ def compare(batch, grad=True):
     for masks in (SameMasks(), *[contextlib.nullcontext()] * bool(told)):
         with masks:
             expected = _step(Calls(modules), calls, grad)
+
+        def again(masks=masks):
+            with type(masks)():
+                return _step(Calls(modules), calls, grad)
+
         try:
-            assert_same(actual, expected)
+            assert_same(actual, expected, again=again)
         except AssertionError as error:
             problem = brief(error)
         else:

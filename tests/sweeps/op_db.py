@@ -163,8 +163,12 @@ def _tensors(tree):
 
 def _compare(info, batch, settings):
     """The status of one compiled call, and the reasons for it."""
-    with SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext():
-        expected = _step(Calls(info.op), batch, settings._replace(symbolic=False))
+
+    def eager():
+        with SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext():
+            return _step(Calls(info.op), batch, settings._replace(symbolic=False))
+
+    expected = eager()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ortgrad.FallbackWarning)
         try:
@@ -172,16 +176,16 @@ def _compare(info, batch, settings):
         except Exception as error:
             return CRASHES, [brief(f"{type(error).__name__}: {error}")]
     told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
-    if problem := _mismatch(actual, expected, settings.precision()):
+    if problem := _mismatch(actual, expected, settings.precision(), eager):
         if not _right_where_eager_is_not(info, batch, actual, expected, settings.precision()):
             return WRONG, [problem]
         return FALLS_BACK if told else IN_ORT, [*told, EAGER_IS_OFF]
     return FALLS_BACK if told else IN_ORT, told
 
 
-def _mismatch(actual, expected, precision):
+def _mismatch(actual, expected, precision, again=None):
     try:
-        assert_same(actual, expected, precision)
+        assert_same(actual, expected, precision, again)
     except (AssertionError, TypeError) as error:
         return brief(error) or "The results differ in structure."
     return None
