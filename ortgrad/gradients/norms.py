@@ -9,25 +9,23 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, register_body
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import DOMAIN, attribute, inputs, opset, rank
+from ortgrad.graph.values import DOMAIN, attribute, dims, inputs, opset, rank
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import (
+    GROUP_AXES,
     all_but_channels,
+    axes_from,
     channel_affine,
+    group_norm_grad,
+    grouped,
     inverse_deviation,
+    layer_norm_grad,
     normalize,
     per_channel,
+    rms_norm_grad,
+    through_normalization,
     widen,
 )
-
-
-def through_normalization(
-    op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
-) -> Value:
-    """The gradient of `normal = (x - mean) * inverse`, whose statistics are those of `x`."""
-    overlap = op.ReduceMean(op.Mul(dy, normal), axes)
-    centred = op.Sub(dy, op.ReduceMean(dy, axes))
-    return op.Mul(op.Sub(centred, op.Mul(normal, overlap)), inverse)
 
 
 def _through_statistics(
@@ -86,6 +84,29 @@ def batch_norm(
     return dx, d_weight, d_bias
 
 
+def _through_saved(
+    op: Builder,
+    x: Value,
+    mean: Value,
+    inverse: Value,
+    axes: list[int],
+    d_mean: Value | None,
+    d_inverse: Value | None,
+) -> Value | None:
+    """What reaches `x` through its mean and its inverse deviation."""
+    if d_mean is None and d_inverse is None:
+        return None
+    normal = op.Mul(op.Sub(x, mean), inverse)
+    d_variance = d_inverse and op.Mul(op.cast_like(d_inverse, x), op.Mul(op.Pow(inverse, 3), -0.5))
+    d_mean = d_mean and op.cast_like(d_mean, x)
+    return _through_statistics(op, None, normal, inverse, axes, d_mean, d_variance)
+
+
+def _plus(op: Builder, a: Value | None, b: Value | None) -> Value | None:
+    return op.Add(a, b) if a and b else a or b
+
+
+@register_gradient("LayerNorm", DOMAIN)
 @register_gradient("LayerNormalization")
 def layer_normalization(
     op: Builder,
@@ -96,23 +117,46 @@ def layer_normalization(
 ) -> Gradients:
     given, scale, bias = inputs(node, 3)
     x = widen(op, given)
-    axes = list(range(attribute(node, "axis", -1) % rank(x), rank(x)))
+    axes = axes_from(x, attribute(node, "axis", -1))
     mean, inverse = optional_output(node, 1), optional_output(node, 2)
     if mean.dtype != x.dtype:  # The stashed statistics are too coarse for this input.
-        normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
+        _, mean, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
         inverse = inverse_deviation(op, variance, _epsilon(node))
-    else:
-        normal = op.Mul(op.Sub(x, mean), inverse)
-    dx = d_scale = d_variance = None
+    dx = d_scale = None
     if dy is not None:
-        wide = widen(op, dy)
-        dx = through_normalization(op, op.Mul(wide, widen(op, scale)), normal, inverse, axes)
-        d_scale = op.cast_like(op.Mul(wide, normal), scale)
+        wide, gain = widen(op, dy), widen(op, scale)
+        if scale.shape is not None and dims(scale) == dims(x)[axes[0] :]:
+            dx, d_scale = layer_norm_grad(op, wide, x, gain, mean, inverse, axis=axes[0])
+        else:  # ONNX lets the scale broadcast in any way.
+            normal = op.Mul(op.Sub(x, mean), inverse)
+            dx = through_normalization(op, op.Mul(wide, gain), normal, inverse, axes)
+            d_scale = op.Mul(wide, normal)
+    dx = _plus(op, dx, _through_saved(op, x, mean, inverse, axes, d_mean, d_inverse))
+    return dx and op.cast_like(dx, given), d_scale and op.cast_like(d_scale, scale), bias and dy
+
+
+@register_gradient("RmsNorm", DOMAIN)
+def rms_norm(op: Builder, node: Node, dy: Value | None, d_inverse: Value | None) -> Gradients:
+    (x, scale), inverse, axis = inputs(node), node.outputs[1], attribute(node, "axis")
+    dx, d_scale = rms_norm_grad(op, dy, x, scale, inverse, axis=axis) if dy else (None, None)
     if d_inverse is not None:
-        d_variance = op.Mul(op.cast_like(d_inverse, x), op.Mul(op.Pow(inverse, 3), -0.5))
-    d_mean = d_mean and op.cast_like(d_mean, x)
-    dx = _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
-    return dx and op.cast_like(dx, given), d_scale, bias and dy
+        slope = op.Div(op.Mul(d_inverse, op.Pow(inverse, 3)), product(op.sizes(x)[axis:]))
+        dx = _plus(op, dx, op.Mul(x, op.Neg(slope)))
+    return dx, d_scale
+
+
+@register_gradient("GroupNorm", DOMAIN)
+def group_norm(
+    op: Builder, node: Node, dy: Value | None, d_mean: Value | None, d_inverse: Value | None
+) -> Gradients:
+    (x, scale, bias), (_, mean, inverse) = inputs(node, 3), node.outputs
+    groups = attribute(node, "groups")
+    dx = d_scale = d_bias = None
+    if dy is not None:
+        dx, d_scale = group_norm_grad(op, dy, x, scale, mean, inverse, groups=groups)
+        d_bias = bias and op.ReduceSum(dy, all_but_channels(x), keepdims=0)
+    rest = _through_saved(op, grouped(op, x, groups), mean, inverse, GROUP_AXES, d_mean, d_inverse)
+    return _plus(op, dx, rest and op.reshape_like(rest, x)), d_scale, d_bias
 
 
 @register_body("SimplifiedLayerNormalization", "", stock=True)
@@ -152,7 +196,7 @@ def simplified_layer_normalization(
 def _inverse_root_mean_square(
     op: Builder, x: Value, axis: int, epsilon: float
 ) -> tuple[list[int], Value]:
-    axes = list(range(axis % rank(x), rank(x)))
+    axes = axes_from(x, axis)
     return axes, inverse_deviation(op, op.ReduceMean(op.Mul(x, x), axes), epsilon)
 
 

@@ -1,4 +1,4 @@
-"""The core that every normalisation layer shares."""
+"""Normalisation layers and their gradients."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
+from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import HALF, rank
+
+GROUP_AXES = [2, 3]  # Those of one group, in what `grouped` returns.
 
 
 @operator
@@ -34,6 +37,103 @@ def batch_norm(
     variance = op.ReduceMean(op.Mul(centred, centred), all_but_channels(x), keepdims=0)
     gain = op.Mul(weight, inverse_deviation(op, variance, epsilon))
     return channel_affine(op, centred, gain, bias), centred, mean, variance
+
+
+@operator
+def layer_norm(
+    op: Builder, x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float
+) -> tuple[Value, ...]:
+    """LayerNormalization with epsilon, the mean and the inverse deviation in the type of `x`."""
+    return _scaled_normal(op, x, scale, bias, axes_from(x, axis), epsilon)
+
+
+@operator
+def layer_norm_grad(
+    op: Builder, dy: Value, x: Value, scale: Value, mean: Value, inverse: Value, *, axis: int
+) -> tuple[Value, Value]:
+    """The gradients of `x` and of `scale`, which has the shape of the axes from `axis` on."""
+    normal = op.Mul(op.Sub(x, mean), inverse)
+    dx = through_normalization(op, op.Mul(dy, scale), normal, inverse, axes_from(x, axis))
+    return dx, _sum_rows(op, op.Mul(dy, normal), axis)
+
+
+@operator
+def rms_norm(
+    op: Builder, x: Value, scale: Value, *, axis: int, epsilon: float
+) -> tuple[Value, Value]:
+    """The result, and the inverse root mean square of the axes from `axis` on, axes kept."""
+    inverse = inverse_deviation(op, op.ReduceMean(op.Mul(x, x), axes_from(x, axis)), epsilon)
+    return op.Mul(op.Mul(x, inverse), scale), inverse
+
+
+@operator
+def rms_norm_grad(
+    op: Builder, dy: Value, x: Value, scale: Value, inverse: Value, *, axis: int
+) -> tuple[Value, Value]:
+    """The gradients of `x` and of `scale`."""
+    normal, d_normal = op.Mul(x, inverse), op.Mul(dy, scale)
+    overlap = op.ReduceMean(op.Mul(d_normal, normal), axes_from(x, axis))
+    dx = op.Mul(op.Sub(d_normal, op.Mul(normal, overlap)), inverse)
+    return dx, _sum_rows(op, op.Mul(dy, normal), axis)
+
+
+@operator
+def group_norm(
+    op: Builder, x: Value, scale: Value, bias: Value | None = None, *, groups: int, epsilon: float
+) -> tuple[Value, ...]:
+    """The result, then the mean and the inverse deviation as [batch, groups, 1, 1]."""
+    scale, bias = _per_group(op, scale, groups), bias and _per_group(op, bias, groups)
+    y, *statistics = _scaled_normal(op, grouped(op, x, groups), scale, bias, GROUP_AXES, epsilon)
+    return op.reshape_like(y, x), *statistics
+
+
+@operator
+def group_norm_grad(
+    op: Builder, dy: Value, x: Value, scale: Value, mean: Value, inverse: Value, *, groups: int
+) -> tuple[Value, Value]:
+    """The gradients of `x` and of `scale`."""
+    dy, normal = grouped(op, dy, groups), op.Mul(op.Sub(grouped(op, x, groups), mean), inverse)
+    d_normal = op.Mul(dy, _per_group(op, scale, groups))
+    dx = through_normalization(op, d_normal, normal, inverse, GROUP_AXES)
+    d_scale = op.ReduceSum(op.Mul(dy, normal), [0, 3], keepdims=0)
+    return op.reshape_like(dx, x), op.reshape_like(d_scale, scale)
+
+
+def _scaled_normal(
+    op: Builder, x: Value, scale: Value, bias: Value | None, axes: list[int], epsilon: float
+) -> tuple[Value, ...]:
+    mean = op.ReduceMean(x, axes)
+    centred = op.Sub(x, mean)
+    inverse = inverse_deviation(op, op.ReduceMean(op.Mul(centred, centred), axes), epsilon)
+    y = op.Mul(op.Mul(centred, inverse), scale)
+    return y if bias is None else op.Add(y, bias), mean, inverse
+
+
+def through_normalization(
+    op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
+) -> Value:
+    """The gradient of `normal = (x - mean) * inverse`, whose statistics are those of `x`."""
+    overlap = op.ReduceMean(op.Mul(dy, normal), axes)
+    centred = op.Sub(dy, op.ReduceMean(dy, axes))
+    return op.Mul(op.Sub(centred, op.Mul(normal, overlap)), inverse)
+
+
+def _sum_rows(op: Builder, x: Value, axis: int) -> Value:
+    return op.ReduceSum(x, list(range(axis)), keepdims=0) if axis else x
+
+
+def axes_from(x: Value, axis: int) -> list[int]:
+    return list(range(axis % rank(x), rank(x)))
+
+
+def grouped(op: Builder, x: Value, groups: Size) -> Value:
+    """`x` as [batch, groups, channels in a group, positions]."""
+    batch, channels, *space = op.sizes(x)
+    return op.reshape(x, [batch, groups, channels // groups, product(space)])
+
+
+def _per_group(op: Builder, vector: Value, groups: int) -> Value:
+    return op.reshape(vector, [groups, op.size(vector, 0) // groups, 1])
 
 
 def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:

@@ -20,8 +20,9 @@ from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
-    "Add", "Cast", "Gelu", "LayerNormalization", "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
+    "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
 ))  # fmt: skip
 _WORTH_DROPPING = 2**12
 _TYPICAL_SIZE = 48
@@ -107,7 +108,7 @@ def _compared(graph: Graph) -> list[Value]:
 def _cost(node: Node, costs: dict[Value, Cost], recompute: bool) -> Cost:
     """The dearest path from what backward has anyway to the node's results."""
     kind, operands = node.op_type, walk.operands(node)
-    if kind == "LayerNormalization":  # Eager saves the bias too.
+    if kind in _NORMS:  # The bias is a weight like the scale, which backward reads anyway.
         operands = operands[:2] if all(x.producer() is None for x in operands[2:]) else operands
     before = [costs.get(x, _NEVER) for x in operands]
     products, passes = (max(column) for column in zip(_NOTHING, *before, strict=True))

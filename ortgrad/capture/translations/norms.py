@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import rank
+from ortgrad.graph.values import dtype, rank
 from ortgrad.ops import norms
 from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.norms import (
+    GROUP_AXES,
     all_but_channels,
+    grouped,
     inverse_deviation,
     normalize,
     per_channel,
@@ -40,16 +42,17 @@ def layer_norm(
     eps: float,
     *_: bool,
 ) -> Value:
-    x, weight, bias = op.promote(x, weight, bias)
-    first, length = rank(x) - len(shape), product(shape)
-    if isinstance(length, int) and length <= _SHORT:
-        x, weight, bias = (v and op.cast(v, DataType.DOUBLE) for v in (x, weight, bias))
+    x, weight, bias = _operands(op, product(shape), x, weight, bias)
+    first, weight = rank(x) - len(shape), weight or op.full(shape, 1, dtype(x))
     if x.dtype == DataType.FLOAT and 0 not in shape:  # Its epsilon and statistics are float32.
-        weight = weight or op.full(shape, 1, x.dtype)
         return op.LayerNormalization(x, weight, bias, axis=first, epsilon=eps)
-    y = normalize(op, x, axes=list(range(first, rank(x))), epsilon=eps)[0]
-    y = y if weight is None else op.Mul(y, weight)
-    return y if bias is None else op.Add(y, bias)
+    return norms.layer_norm(op, x, weight, bias, axis=first, epsilon=eps)[0]
+
+
+def _operands(op: Translator, length: Size, *given: Optional) -> list[Any]:
+    """In a type that is wide enough to normalise `length` elements."""
+    short = isinstance(length, int) and length <= _SHORT
+    return [v and op.cast(v, DataType.DOUBLE) if short else v for v in op.promote(*given)]
 
 
 @translation(aten.native_layer_norm.default)
@@ -59,9 +62,9 @@ def native_layer_norm(op: Translator, x: Value, shape: list[Size], *rest: Any) -
     return [layer_norm(op, x, shape, *rest), *_saved(op, statistics, eps)]
 
 
-def _saved(op: Translator, statistics: list[Value], eps: float, live: bool = False) -> list[Value]:
+def _saved(op: Translator, statistics: list[Value], eps: float) -> list[Value]:
     """The mean and the inverse deviation, as the `native` operators return them."""
-    mean, variance = (value if live else stop_gradient(op, value) for value in statistics)
+    mean, variance = (stop_gradient(op, value) for value in statistics)
     sizes = [op.size_of(size) for size in op.results[1].shape]
     if sizes == [0]:  # Batch norm saves nothing unless it trains.
         return [op.full(sizes, 0, op.result_dtype)] * 2
@@ -72,14 +75,7 @@ def _saved(op: Translator, statistics: list[Value], eps: float, live: bool = Fal
 def group_norm(
     op: Translator, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, *_: bool
 ) -> Value:
-    grouped = _grouped(op, x, groups)
-    normal = layer_norm(op, grouped, op.sizes(grouped)[2:], None, None, eps)
-    return _affine(op, op.reshape_like(normal, x), weight, bias)
-
-
-def _grouped(op: Translator, x: Value, groups: int) -> Value:
-    batch, channels, *space = op.sizes(x)
-    return op.reshape(op.promote(x)[0], [batch, groups, channels // groups * product(space)])
+    return _group_norm(op, x, groups, weight, bias, eps)[0]
 
 
 @translation(aten.native_group_norm.default)
@@ -87,8 +83,23 @@ def native_group_norm(
     op: Translator, x: Value, weight: Optional, bias: Optional, *rest: Any
 ) -> list[Value]:
     *_, groups, eps = rest
-    _, *statistics = normalize(op, _grouped(op, x, groups), axes=[2], epsilon=eps)
-    return [group_norm(op, x, groups, weight, bias, eps), *_saved(op, statistics, eps, live=True)]
+    y, *statistics = _group_norm(op, x, groups, weight, bias, eps)
+    return [y, *(op.reshape(value, [op.size(x, 0), groups]) for value in statistics)]
+
+
+def _group_norm(
+    op: Translator, x: Value, groups: Size, weight: Optional, bias: Optional, eps: float
+) -> tuple[Value, ...]:
+    """The result, the mean and the inverse deviation."""
+    _, channels, *space = op.sizes(x)
+    x, weight, bias = _operands(op, channels // groups * product(space), x, weight, bias)
+    if isinstance(groups, int):
+        weight = weight or op.full([channels], 1, dtype(x))
+        return norms.group_norm(op, x, weight, bias, groups=groups, epsilon=eps)
+    # An attribute cannot hold a number of groups that varies.
+    normal, mean, variance = normalize(op, grouped(op, x, groups), axes=GROUP_AXES, epsilon=eps)
+    y = _affine(op, op.reshape_like(normal, x), weight, bias)
+    return y, mean, inverse_deviation(op, variance, eps)
 
 
 @translation(aten.batch_norm.default)
@@ -168,10 +179,9 @@ def _channel_norm(
 @translation(aten.rms_norm.default)
 def rms_norm(op: Translator, x: Value, shape: list[Size], weight: Optional, eps: Any) -> Value:
     x, weight = op.promote(x, weight)
-    eps = x.dtype.eps if eps is None else eps
-    square = op.ReduceMean(op.Mul(x, x), list(range(-len(shape), 0)))
-    y = op.Mul(x, inverse_deviation(op, square, eps))
-    return y if weight is None else op.Mul(y, weight)
+    eps = float(x.dtype.eps if eps is None else eps)
+    weight = weight or op.full(shape, 1, dtype(x))
+    return norms.rms_norm(op, x, weight, axis=rank(x) - len(shape), epsilon=eps)[0]
 
 
 @decomposition(aten._weight_norm_interface.default)
