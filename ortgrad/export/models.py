@@ -19,8 +19,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
 from ortgrad.passes.convert import OLDEST_OPSET, converted
 from ortgrad.passes.guard import guard_softmax
-from ortgrad.passes.lower import lower
-from ortgrad.passes.narrow_floats import narrow_operators, widen_others
+from ortgrad.passes.narrow_floats import narrow_operators
 from ortgrad.targets import portable
 
 Shapes = Mapping[str | None, ir.Shape | None]
@@ -47,9 +46,7 @@ def prepared(model: ir.Model) -> ir.Model:
 def standardize(model: ir.Model) -> None:
     """Leave, of a prepared model and its gradients, only what runs wherever the model ran."""
     InlinePass()(model)
-    lower(model.graph, portable.RULES)
-    if native := notes.NARROW_OPERATORS.of(model):
-        widen_others(Builder(model.graph), native)
+    portable.FromModel(notes.NARROW_OPERATORS.of(model)).lower(model.graph)
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in model.opset_imports.keys() - used:
         del model.opset_imports[domain]

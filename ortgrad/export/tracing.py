@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -30,17 +29,11 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import IR_VERSION, dtype
 from ortgrad.names import unknown
-from ortgrad.passes import half
-from ortgrad.passes.legalize import legalize
-from ortgrad.passes.lower import lower
-from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import remove_markers
-from ortgrad.runtime.kernels import has_kernel
 from ortgrad.targets import portable
 from ortgrad.torch_internals import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
-_CPU = torch.device("cpu")
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -140,14 +133,7 @@ class Trace:
         graph = self.graph
         declared = {v.name: self._declared(v.shape) for v in (*graph.inputs, *graph.outputs)}
         remove_markers(graph)
-        simplify(graph)
-        half.widen(graph)
-        half.narrow(graph)
-        lower(graph)
-        simplify(graph)
-        self._compute_inputs()
-        lower(graph, portable.RULES)
-        legalize(graph, functools.partial(has_kernel, _CPU))
+        portable.FromModule(self._compute_inputs).lower(graph)
         held = self.constants() | {self.inputs[name]: self.weights[name] for name in embedded}
         for number, (value, tensor) in enumerate(held.items()):
             graph.inputs.remove(value)
@@ -209,10 +195,9 @@ class Trace:
         known = {held[0]: labels.get(e) for e, v in scalars if (held := notes.CONTENT.of(v))}
         return shape and ir.Shape([d if isinstance(d, int) else known.get(d) for d in shape])
 
-    def _compute_inputs(self) -> None:
+    def _compute_inputs(self, graph: ir.Graph) -> None:
         """Have the graph make the sizes and the draws that PyTorch would have fed it."""
-        graph, translator = self.graph, self.recorder.op
-        op = Builder(graph)
+        op, translator = Builder(graph), self.recorder.op
         sizes: dict[sympy.Symbol, Value] = {}
         checks: dict[str, Value] = {}
         for (name, axis), label in self._axes.items():

@@ -1,0 +1,106 @@
+"""An exported file does not depend on the kernels of the machine that writes it."""
+
+import itertools
+import subprocess
+import sys
+
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from onnx_ir import DataType
+
+from ortgrad.graph.builder import schema, type_names
+from ortgrad.graph.values import OPSET, tensor
+from ortgrad.passes.legalize import specimen
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.targets import baseline
+
+NAMES = "float16 bfloat16 float double bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+TYPES = {f"tensor({name})": DataType[name.upper()] for name in NAMES.split()}
+# Legalizing leaves these alone.
+UNASKED = {"Constant", "If", "Loop", "Scan"}
+WINDOW = {"kernel_shape": [2]}
+LAYER = {"hidden_size": 2}
+ATTRIBUTES = {
+    "AveragePool": WINDOW, "BitShift": {"direction": "LEFT"}, "Concat": {"axis": 0},
+    "DepthToSpace": {"blocksize": 2}, "Einsum": {"equation": "i->i"}, "GRU": LAYER,
+    "LRN": {"size": 3}, "LSTM": LAYER, "LpPool": WINDOW, "MaxPool": WINDOW,
+    "MaxRoiPool": {"pooled_shape": [2, 2]}, "MaxUnpool": WINDOW, "Mod": {"fmod": 1}, "RNN": LAYER,
+    "RandomNormal": {"shape": [2]}, "RandomUniform": {"shape": [2]},
+    "SpaceToDepth": {"blocksize": 2}, "Split": {"num_outputs": 1},
+    "TfIdfVectorizer": {
+        "mode": "TF", "min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0,
+        "ngram_counts": [0], "ngram_indexes": [0], "pool_int64s": [1],
+    },
+}  # fmt: skip
+RESULT_TYPE = ("to", "dtype", "output_datatype")
+
+
+def specimens(formal):
+    """The operator's least node, with each choice of types that ONNX allows."""
+    counts = {"inputs": formal.min_input, "outputs": formal.min_output}
+    counts["inputs"] = {"QuantizeLinear": 3, "Resize": 3}.get(formal.name, counts["inputs"])
+    given, made = (type_names(formal.name, OPSET, n, kind) for kind, n in counts.items())
+    allowed = {entry.type_param_str: entry.allowed_type_strs for entry in formal.type_constraints}
+    names = list(dict.fromkeys([*given, *made]))
+    choices = [[TYPES[t] for t in allowed.get(name, [name]) if t in TYPES] for name in names]
+    for choice in itertools.product(*choices):
+        types = dict(zip(names, choice, strict=True))
+        if formal.name == "OptionalGetElement" and len(set(choice)) > 1:
+            continue  # Its two type parameters name one type.
+        settings = {key: int(types[made[0]]) for key in RESULT_TYPE if key in formal.attributes}
+        node = ir.node(
+            formal.name,
+            [tensor("x", types[name], None) for name in given],
+            settings | ATTRIBUTES.get(formal.name, {}),
+            outputs=[tensor("y", types[name], None) for name in made],
+        )
+        yield choice, specimen(node, types)
+
+
+def test_what_the_table_admits_loads():
+    names = {entry.name for entry in onnx.defs.get_all_schemas() if not entry.domain} - UNASKED
+    formals = [found for name in sorted(names) if (found := schema(name, OPSET))]
+    admitted = [
+        (formal.name, types, model)
+        for formal in formals
+        if not formal.deprecated
+        for types, model in specimens(formal)
+        if baseline.has_kernel(model)
+    ]
+    assert len(admitted) > 1000
+    cpu = torch.device("cpu")
+    assert not [(name, types) for name, types, model in admitted if not has_kernel(cpu, model)]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "dtype"),
+    [("Cos", DataType.DOUBLE), ("Exp", DataType.INT64), ("Mish", DataType.FLOAT)],
+)
+def test_what_the_oldest_runtime_lacks_is_refused(op_type, dtype):
+    node = ir.node(op_type, [tensor("x", dtype, None)], outputs=[tensor("y", dtype, None)])
+    assert not baseline.has_kernel(specimen(node, {}))
+
+
+EXPORT = """
+import sys
+sys.modules["onnxruntime"] = None  # Importing it now fails.
+import torch, ortgrad
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).cos().erf().sum()
+
+net, args = Net(3, 2).double(), (torch.randn(4, 3).double(),)
+ortgrad.export_gradients(net, args, "gradients.onnx")
+ortgrad.export_training(net, args, ".", optimizer=torch.optim.Adam(net.parameters()))
+"""
+
+
+def test_exporting_needs_no_runtime(tmp_path):
+    subprocess.run([sys.executable, "-c", EXPORT], cwd=tmp_path, check=True)
+    for name in ("gradients", "train", "eval"):
+        used = {node.op_type for node in onnx.load(tmp_path / f"{name}.onnx").graph.node}
+        assert "Sin" in used
+        assert not used & {"Cos", "Erf"}  # The oldest runtime has neither in float64.
