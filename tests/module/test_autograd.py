@@ -1,5 +1,6 @@
 """The wrapper under everything that autograd offers."""
 
+import copy
 import gc
 import weakref
 
@@ -20,11 +21,13 @@ def mlp():
 
 def same_in_both(model, scenario, fallback="never"):
     """Run a scenario on the wrapped and the eager model, and compare all that comes of it."""
-    results = []
-    for candidate in pair(model, fallback):
+
+    def run(candidate):
         torch.manual_seed(0)
-        results.append((scenario(candidate), [p.grad for p in candidate.parameters()]))
-    assert_same(*results)
+        return scenario(candidate), [p.grad for p in candidate.parameters()]
+
+    wrapped, eager = pair(model, fallback)
+    assert_same(run(wrapped), run(eager), again=lambda: run(copy.deepcopy(eager)))
 
 
 def test_several_forwards_then_accumulation_and_retain_graph():
