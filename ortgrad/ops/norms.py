@@ -104,6 +104,9 @@ def _scaled_normal(
 ) -> tuple[Value, ...]:
     mean = op.ReduceMean(x, axes)
     centred = op.Sub(x, mean)
+    if x.dtype != DataType.DOUBLE:  # A long sum of large terms drifts. What is left tells how far.
+        drift = op.ReduceMean(centred, axes)
+        mean, centred = op.Add(mean, drift), op.Sub(centred, drift)
     inverse = inverse_deviation(op, op.ReduceMean(op.Mul(centred, centred), axes), epsilon)
     y = op.Mul(op.Mul(centred, inverse), scale)
     return y if bias is None else op.Add(y, bias), mean, inverse
