@@ -90,8 +90,8 @@ def has_kernel(specimen: bytes) -> bool:
         if only is not None and kind not in only:
             return False
     if op_type in _COMBINATIONS:
-        together = " ".join(types.values())  # An optional input may add a type at the end.
-        return together.startswith(_COMBINATIONS[op_type])
+        together = " ".join(types.values()) + " "  # An optional input may add a type at the end.
+        return any(together.startswith(f"{start} ") for start in _COMBINATIONS[op_type])
     return True
 
 
