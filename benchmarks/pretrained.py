@@ -6,18 +6,8 @@ The weights are random, which changes no timing and needs no download.
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
 
-from benchmarks.workloads import Workload
-
-
-class TextClassifier(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
-        return self.model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+from benchmarks.workloads import TextLoss, Workload
 
 
 def _classifier(kind: str, batch: int, length: int, *, lora: bool = False) -> Workload:
@@ -33,7 +23,7 @@ def _classifier(kind: str, batch: int, length: int, *, lora: bool = False) -> Wo
     lengths = torch.linspace(length, length // 2, batch).long()
     mask = (torch.arange(length) < lengths[:, None]).long()
     tokens = torch.randint(1, config.vocab_size, (batch, length)) * mask
-    return TextClassifier(model), (tokens, mask, torch.randint(2, (batch,)))
+    return TextLoss(model), (tokens, mask, torch.randint(2, (batch,)))
 
 
 def distilbert() -> Workload:

@@ -27,6 +27,16 @@ def placed(name: str, device: torch.device) -> tuple[nn.Module, tuple[Tensor, ..
     return model.to(device), tuple(x.to(device) for x in batch)
 
 
+def turn_dropout_off(model: nn.Module) -> None:
+    """Attention layers may keep their rate as a number, and pass it to a function."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+        for name, value in vars(layer).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(layer, name, 0.0)
+
+
 def gradient_error(name: str, device: torch.device, dtype: torch.dtype) -> float:
     """The distance between ortgrad's gradient and eager's, over its norm, with dropout off.
 
@@ -34,9 +44,7 @@ def gradient_error(name: str, device: torch.device, dtype: torch.dtype) -> float
     by about 1e-3. A fault would show on every batch, so a failing batch is followed by another.
     """
     model, batch = placed(name, device)
-    for layer in model.modules():
-        if isinstance(layer, nn.Dropout):
-            layer.p = 0.0
+    turn_dropout_off(model)
     engines = [under_autocast(ENGINES[key](model), batch, dtype) for key in ("eager", "ortgrad")]
     parameters = [p for p in model.parameters() if p.requires_grad]
     for _ in range(10):
