@@ -56,6 +56,14 @@ def sweeps(session: nox.Session) -> None:
 
 
 @nox.session
+def programs(session: nox.Session) -> None:
+    """A thousand random programs against eager."""
+    session.install("-e", ".[cpu,test]")
+    arguments = ["-m", "slow", *PARALLEL, "tests/programs", *session.posargs]
+    session.run("pytest", *arguments, env=WORKERS)
+
+
+@nox.session
 def models(session: nox.Session) -> None:
     """Published models from huggingface.co against eager. Rewrites docs/models.md."""
     session.install("-e", ".[cpu,test]")

@@ -55,7 +55,7 @@ def step(model, args, kwargs):
     }
 
 
-def _tolerances(dtype):
+def tolerances(dtype):
     """Relative to each element, and to the largest."""
     if dtype in HALF:
         return (2 * torch.finfo(dtype).eps,) * 2
@@ -73,7 +73,7 @@ def assert_same(actual, expected, precision=None, again=None):
     assert structure == wanted
     measured = functools.cache(lambda: noise(again))
     for position, (a, (path, b)) in enumerate(zip(left, right, strict=True)):
-        rtol, atol = _tolerances(precision or getattr(b, "dtype", None))
+        rtol, atol = tolerances(precision or getattr(b, "dtype", None))
         close = functools.partial(
             torch.testing.assert_close, a, b, rtol=rtol, equal_nan=True, msg=keystr(path).__add__
         )

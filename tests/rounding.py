@@ -6,7 +6,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-TRIALS = 4
 # Another implementation sums in another order, and a few trials see less than the worst.
 MARGIN = 8
 
@@ -43,13 +42,14 @@ def largest(x):
     """The largest finite magnitude in a tensor, and 0 for anything else."""
     if not torch.is_tensor(x) or not x.numel():
         return 0.0
-    return x.detach().abs().double().nan_to_num(0, 0).max().item()
+    wide = x.detach().to(torch.complex128 if x.is_complex() else torch.float64)
+    return wide.abs().nan_to_num(0, 0).max().item()
 
 
-def noise(run):
+def noise(run, count=4):
     """For each leaf of what `run` returns, the largest error that rounding explains."""
     plain, trials = tree_leaves(run()), []
-    for trial in range(TRIALS):
+    for trial in range(count):
         with Jitter(trial):
             trials.append(tree_leaves(run()))
     return [

@@ -1,0 +1,29 @@
+"""Seeded random programs against eager. A failure prints the program."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.programs.drafting import draw
+from tests.programs.program import Input, Program
+
+QUICK, ALL = 30, 1000
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(ALL)]
+)
+def test_program(seed):
+    draw(seed).check()
+
+
+def test_a_seed_gives_one_program():
+    assert draw(3) == draw(3) != dataclasses.replace(draw(4), seed=3)
+
+
+def test_a_small_fault_is_found_and_shown():
+    x = Input("x", ((5, 17),) * 3, torch.float32, requires_grad=True)
+    line = "y = x.tanh() + (x - x.detach()) * (1e-3 if torch.compiler.is_compiling() else 0)"
+    with pytest.raises(AssertionError, match=r"(?s)derivative 1.*seed 7.*x\.tanh"):
+        Program(7, 1, (x,), (line,), ("y",)).check()
