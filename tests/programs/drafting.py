@@ -106,7 +106,7 @@ class Draft:
     def _append(self, statement):
         if isinstance(statement, Kinked):
             self._keep_clear(statement)
-        text, name = getattr(statement, "text", statement), f"v{len(self.names)}"
+        text, name = getattr(statement, "text", statement), f"v{len(self.program.lines)}"
         line = text if isinstance(statement, Edit) else f"{name} = {text}"
         self.program = replace(self.program, lines=(*self.program.lines, line))
         if isinstance(statement, Edit):  # Autograd may need what it overwrites.
