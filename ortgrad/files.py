@@ -11,10 +11,11 @@ from pathlib import Path
 from ortgrad.errors import OrtgradError
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        draft.touch(mode)
         draft.write_bytes(data)
         draft.replace(path)
     finally:

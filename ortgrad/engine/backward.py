@@ -7,24 +7,25 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor
 
+from ortgrad.engine.derivation import BackwardSignature
 from ortgrad.passes import stages
 from ortgrad.passes.simplify import simplify
-from ortgrad.runtime.session import Lowered, Session
-from ortgrad.targets.cpu import rules as cpu
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.session import Session
+from ortgrad.targets.devices import DeviceTarget
 
 
-def staged(device: torch.device, graph: ir.Graph, wiring: dict[str, Any]) -> list[ir.Graph]:
-    """Cut the graph, and add to its wiring what `Backward` must know of the parts."""
-    count = len(wiring["inner"])
+def staged(
+    target: DeviceTarget, graph: ir.Graph, signature: BackwardSignature
+) -> tuple[list[ir.Graph], BackwardSignature]:
+    count = len(signature.inner)
     simplify(graph)
-    if device.type == "cpu":  # A cut would hide a sparse gradient from the layers before it.
-        cpu.prepare(graph)
-    stages.schedule(graph, graph.inputs[count + len(wiring["feeds"]) :])
-    parts, wiring["results"] = stages.cut(graph, graph.inputs[:count])
-    wiring["reads"] = [part.reads for part in parts]
-    return [part.graph for part in parts]
+    target.prepare(graph)
+    stages.schedule(graph, graph.inputs[count + len(signature.feeds) :])
+    parts, results = stages.cut(graph, graph.inputs[:count])
+    reads = [part.reads for part in parts]
+    return [part.graph for part in parts], signature._replace(reads=reads, results=results)
 
 
 class Backward:
@@ -33,38 +34,32 @@ class Backward:
     def __init__(
         self,
         graphs: Sequence[Lowered],
-        wiring: dict[str, Any],
+        signature: BackwardSignature,
         devices: Sequence[torch.device],
         device: torch.device,
         open_session: Callable[[Lowered, list[torch.device]], Session],
     ) -> None:
         """`devices` are those of the program's inputs, and `device` that of everything else."""
-        self._inner: list[int] = wiring["inner"]
-        self.feeds: list[int] = wiring["feeds"]
+        self.inner, self.feeds, reads = signature.inner, signature.feeds, signature.reads
         # Each gradient is a cotangent, passed on, or else a result.
-        count, reads = len(self._inner), wiring.get("reads", [])
-        first = count + len(self.feeds)
-        places = [*range(first, first + wiring["cotangents"]), *wiring.get("results", [])]
-        self._gradients = [(position, places[i]) for position, i in wiring["gradients"]]
-        where = {number: devices[position] for position, number in self._gradients}
-        last = {number: stage for stage, numbers in enumerate(reads) for number in numbers}
-        self._stages, start = [], first + wiring["cotangents"]
-        for stage, (graph, numbers) in enumerate(zip(graphs, reads, strict=True)):
+        first = len(self.inner) + len(self.feeds)
+        places = [*range(first, first + signature.cotangents), *signature.results]
+        numbers = {position: places[i] for position, i in signature.gradients}
+        self._gradients = [numbers.get(position, -1) for position in range(len(devices))]
+        where = {number: devices[position] for position, number in numbers.items()}
+        last = {number: stage for stage, read in enumerate(reads) for number in read}
+        self._stages, start = [], first + signature.cotangents
+        for stage, (graph, read) in enumerate(zip(graphs, reads, strict=True)):
             made = range(start, start := start + len(graph.outputs))
             session = open_session(graph, [where.get(number, device) for number in made])
-            spent = [n for n in numbers if last[n] == stage and n not in where]
-            self._stages.append((session, numbers, sum(n < count for n in numbers), spent))
+            spent = [n for n in read if last[n] == stage and n not in where]
+            self._stages.append((session, read, spent if stage + 1 < len(graphs) else []))
 
-    def start(
-        self, inner: Sequence[Any], feeds: Sequence[Tensor], seeds: list[Tensor]
-    ) -> list[Any]:
-        return [*map(inner.__getitem__, self._inner), *feeds, *seeds]
-
-    def run(self, values: list[Any], *, held: bool) -> list[tuple[int, Tensor]]:
-        """Each input's position and gradient. With `held`, inner values are ONNX Runtime's own."""
-        for session, numbers, count, spent in self._stages:
-            inner, tensors = (numbers[:count], numbers[count:]) if held else ((), numbers)
-            values += session(map(values.__getitem__, tensors), map(values.__getitem__, inner))
+    def run(self, values: list[Any]) -> list[torch.Tensor | None]:
+        """Each input's gradient, from the inner values, the feeds and the cotangents."""
+        for session, read, spent in self._stages:
+            values += session.run(list(map(values.__getitem__, read)))
             for number in spent:
                 values[number] = None
-        return [(position, values[number]) for position, number in self._gradients]
+        values.append(None)  # For the inputs that have no gradient.
+        return list(map(values.__getitem__, self._gradients))

@@ -1,106 +1,63 @@
-"""Lowered graphs on disk, in the user's cache folder or the one that `ORTMODULE_CACHE_DIR` names.
-
-Nothing here is the user's data: an entry that is stale, damaged or unwritable costs a rebuild.
-"""
+"""Lowered graphs in the cache on disk."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import io
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-import platformdirs
-import torch
 
 from ortgrad.autodiff.registry import templates
-from ortgrad.errors import Source
-from ortgrad.files import write_whole
 from ortgrad.graph import notes
 from ortgrad.graph.values import content
-from ortgrad.runtime.ort import ort
-from ortgrad.runtime.session import Lowered
-from ortgrad.targets.cpu.nchwc import block_size
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.store import Store, digest, open_store
 
-LIMIT_BYTES = 2**28
-LIMIT_ENTRIES = 1024  # Each new entry lists them all.
-_SUFFIX = ".ortgrad"
 _LIBRARIES = ("onnx", "onnx-ir", "onnx-shape-inference", "numpy")
 
 
-class Shelf:
-    """The entries of one captured graph. Each is a checksum, a line of JSON, and ONNX models."""
+class GraphCache:
+    """The entries of one captured graph. Each is a line of JSON, and then ONNX models."""
 
-    def __init__(self, folder: Path, identity: str) -> None:
-        self._folder, self._identity = folder, identity
+    def __init__(self, store: Store, identity: str) -> None:
+        self._store, self._identity = store, identity
 
-    def load(self, key: Any) -> tuple[list[Lowered], Any] | None:
-        path = self._path(key)
-        try:
-            checksum, _, rest = path.read_bytes().partition(b"\n")
-        except OSError:
+    def load(self, key: Any) -> tuple[list[Lowered], list[Any]] | None:
+        """The graphs, and the fields of their signature."""
+        data = self._store.read(digest(self._identity, key))
+        if data is None:
             return None
-        if checksum != _digest(path.name, rest).encode():
-            return None
-        with contextlib.suppress(OSError):
-            path.touch()  # Eviction goes by last use.
-        models = io.BytesIO(rest)
-        wiring, described = json.loads(models.readline())
-        for fields in described:
-            fields["sources"] = {name: Source(*entry) for name, entry in fields["sources"].items()}
-            fields["model"] = models.read(fields["model"])
-        return [Lowered(**fields) for fields in described], wiring
+        models = io.BytesIO(data)
+        signature, described = json.loads(models.readline())
+        graphs = [Lowered.from_json([models.read(size), *rest]) for size, *rest in described]
+        return graphs, signature
 
-    def store(self, key: Any, graphs: list[Lowered], wiring: Any) -> None:
-        described = [graph._asdict() | {"model": len(graph.model)} for graph in graphs]
-        header = json.dumps([wiring, described]).encode() + b"\n"
-        path, rest = self._path(key), header + b"".join(graph.model for graph in graphs)
-        with contextlib.suppress(OSError):  # The folder is read-only, or another rank was quicker.
-            write_whole(path, _digest(path.name, rest).encode() + b"\n" + rest)
-            _evict(self._folder)
-
-    def _path(self, key: Any) -> Path:
-        return self._folder / f"{_digest(self._identity, key)}{_SUFFIX}"
+    def store(self, key: Any, graphs: list[Lowered], signature: tuple[Any, ...]) -> None:
+        described = [[len(graph.model), *graph[1:]] for graph in graphs]
+        header = json.dumps([signature, described]).encode() + b"\n"
+        data = header + b"".join(graph.model for graph in graphs)
+        self._store.write(digest(self._identity, key), data)
 
 
-def _evict(folder: Path) -> None:
-    """Remove the entries that were used longest ago."""
-    with os.scandir(folder) as listing:
-        entries = [(entry.stat(), entry.path) for entry in listing if entry.name.endswith(_SUFFIX)]
-    total = 0
-    for count, (status, path) in enumerate(sorted(entries, key=lambda pair: -pair[0].st_mtime)):
-        total += status.st_size
-        if total > LIMIT_BYTES or count >= LIMIT_ENTRIES:
-            Path(path).unlink(missing_ok=True)
-
-
-def shelf(graph: ir.Graph, device: torch.device, *options: Any) -> Shelf | None:
-    folder = os.environ.get("ORTMODULE_CACHE_DIR", platformdirs.user_cache_dir("ortgrad"))
+def open_cache(graph: ir.Graph, target: Any, *options: Any) -> GraphCache | None:
+    """`target` is the target's part of the key."""
+    store = open_store()
     rules = [(*key, rule.__module__, getattr(rule, "__name__", "")) for *key, rule in templates()]
     # A template from outside may depend on anything, so no key can stand for it.
-    if not folder or not all(str(rule[3]).startswith("ortgrad.") for rule in rules):
+    if not (store and target and all(str(rule[3]).startswith("ortgrad.") for rule in rules)):
         return None
-    return Shelf(
-        Path(folder), _digest(_environment(), device.type, options, rules, _outline(graph, {}))
-    )
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return GraphCache(store, digest(_environment(), target, options, rules, _outline(graph, {})))
 
 
 @functools.cache
 def _environment() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    runtime = ort().__version__, ort().get_build_info(), ort().get_available_providers()
-    return _digest(versions, runtime, block_size(), *(path.read_bytes() for path in files))
+    return digest(versions, *(path.read_bytes() for path in files))
 
 
 def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:

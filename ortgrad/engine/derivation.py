@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir import Value
@@ -16,11 +16,31 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import behind, content, made_by, tensor
 from ortgrad.passes.simplify import simplify
-from ortgrad.passes.split import choose_saved, remove_markers
+from ortgrad.passes.split import Costs, choose_saved, remove_markers
 
 Mask = tuple[bool, ...]
-# A graph, or None if there is nothing to compute, and how to connect it, as plain data.
-Wired = tuple[ir.Graph | None, dict[str, Any]]
+
+
+class ForwardSignature(NamedTuple):
+    """How to connect a forward graph. `Derivation` explains the positions."""
+
+    differentiable: Sequence[bool]  # For each output.
+    feeds: list[int]  # The inputs that it reads.
+    saved: list[int]  # The inputs and outputs that backward reads.
+    sizes: list[bool]  # For each inner value, whether it only holds sizes.
+
+
+class BackwardSignature(NamedTuple):
+    """A backward graph takes inner values, then inputs and outputs, then cotangents."""
+
+    inner: list[int]
+    feeds: list[int]
+    cotangents: int
+    # An input's position, and its gradient's among the cotangents and then the graph's outputs.
+    gradients: list[tuple[int, int]]
+    # Once it is cut in stages, the numbers of what each reads, and of the graph's outputs.
+    reads: Sequence[list[int]] = ()
+    results: Sequence[int] = ()
 
 
 class Derivation:
@@ -30,7 +50,9 @@ class Derivation:
     returns the inner values that backward reads.
     """
 
-    def __init__(self, graph: ir.Graph, requires_grad: Mask, *, recompute: bool) -> None:
+    def __init__(
+        self, graph: ir.Graph, requires_grad: Mask, costs: Costs, *, recompute: bool
+    ) -> None:
         self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
         simplify(joint)
         self._count = len(joint.inputs)
@@ -40,25 +62,27 @@ class Derivation:
         self._full = graph, gradients = self._sweep(self._differentiable)
         self._pool = [*graph.inputs[: self._count], *graph.outputs[: len(self._reach)]]
         outputs = self._pool[self._count :]
-        self._saved = choose_saved(graph, outputs, list(gradients.values()), recompute=recompute)
+        self._saved = choose_saved(
+            graph, outputs, list(gradients.values()), costs, recompute=recompute
+        )
         self._inner = [value for value in self._saved if value not in outputs]
 
-    def forward(self) -> Wired:
+    def forward(self) -> tuple[ir.Graph, ForwardSignature]:
         graph, gradients = self._full
         inputs, outputs = self._pool[: self._count], self._pool[self._count :]
-        used = _reads([*outputs, *self._inner], set())
-        needed = _reads(list(gradients.values()), set(self._saved))
-        wiring = {
-            "differentiable": self._differentiable,
-            "feeds": [i for i, value in enumerate(inputs) if value in used],
-            "saved": [i for i, value in enumerate(self._pool) if value in needed],
-            "sizes": list(map(_is_size, self._inner)),
-        }
+        used = _reads([*outputs, *self._inner], set()) | _sizes(graph)
+        needed = _reads(list(gradients.values()), set(self._saved)) | _sizes(graph)
+        signature = ForwardSignature(
+            self._differentiable,
+            [i for i, value in enumerate(inputs) if value in used],
+            [i for i, value in enumerate(self._pool) if value in needed],
+            list(map(_is_size, self._inner)),
+        )
         fed = [value for value in inputs if value in used]
-        return walk.extract(graph, fed, [*outputs, *self._inner]), wiring
+        return walk.extract(graph, fed, [*outputs, *self._inner]), signature
 
-    def backward(self, present: Mask) -> Wired:
-        """The graph for these cotangents. It takes inner values, then the pool's, then those."""
+    def backward(self, present: Mask) -> tuple[ir.Graph | None, BackwardSignature]:
+        """The graph for these cotangents, or None if there is nothing to compute."""
         graph, gradients = self._full if present == self._differentiable else self._sweep(present)
         names = {value.name for value in self._saved}
         saved = {value for node in graph for value in node.outputs if value.name in names}
@@ -68,26 +92,19 @@ class Derivation:
         where = {value: i for i, value in enumerate([*cotangents, *computed])}
         op = Builder(graph)
         outputs = [op.Identity(d) for d in computed]
-        used = {value.name: value for value in _reads(outputs, saved)}
+        used = {value.name: value for value in _reads(outputs, saved) | _sizes(graph)}
         inner, feeds = (
             {i: used[value.name] for i, value in enumerate(values) if value.name in used}
             for values in (self._inner, self._pool)
         )
-        wiring = {
-            "inner": list(inner),
-            "feeds": list(feeds),
-            "gradients": [(position, where[d]) for position, d in gradients.items()],
-            "cotangents": len(cotangents),
-        }
+        places = [(position, where[d]) for position, d in gradients.items()]
+        signature = BackwardSignature(list(inner), list(feeds), len(cotangents), places)
         result = walk.extract(graph, [*inner.values(), *feeds.values(), *cotangents], outputs)
-        result.name = "backward"
-        return result if computed else None, wiring
+        return result if computed else None, signature
 
-    def fused(self, present: Mask) -> Wired:
+    def joint(self, present: Mask) -> ir.Graph:
         """Outputs and gradients at once, from all the inputs and these cotangents."""
-        graph, gradients = self._sweep(present)
-        graph.name = "fused"
-        return graph, {"positions": list(gradients)}
+        return self._sweep(present)[0]
 
     def whole_backward(self, present: Mask) -> tuple[ir.Graph, list[int], list[int]]:
         """Gradients from the inputs and cotangents alone, as a graph that can be differentiated.
@@ -130,6 +147,11 @@ def _reads(values: Sequence[Value], stop: set[Value]) -> set[Value]:
     """The graph inputs, and those of `stop`, that computing `values` reads."""
     read = {*values, *(x for node in walk.ancestors(values, stop) for x in walk.operands(node))}
     return {value for value in read if value in stop or value.producer() is None}
+
+
+def _sizes(graph: ir.Graph) -> set[Value]:
+    """Every graph gets these inputs, from which kernels tell their tensors' shapes."""
+    return {value for value in graph.inputs if content(value)}
 
 
 def _is_size(value: Value) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
 
 def run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not plan.records:
-        return plan.forward([inputs[i] for i in plan.feeds])
+        return plan.forward.run([inputs[i] for i in plan.feeds])
     spares = [
         x if type(x) is Parameter else _spare(x) for x in map(inputs.__getitem__, plan.unsaved)
     ]
@@ -53,26 +53,20 @@ def _spare(x: Tensor) -> Tensor:
 class ORTFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, spares: Any, *inputs: Tensor) -> Any:
-        feeds, count = map(inputs.__getitem__, plan.feeds), len(plan.differentiable)
-        held: Any = None
-        lookahead, inner, ready = plan.lookahead, [], None
+        feeds, count = list(map(inputs.__getitem__, plan.feeds)), len(plan.differentiable)
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
         if internals.saved_tensor_hooks():
-            results = plan.forward(feeds)
-            outputs, inner, held = results[:count], results[count:], []
-        elif lookahead and (guess := lookahead.guess):
-            lookahead.guess = None
-            results = guess.session((*inputs, guess.cotangent))
-            outputs, ready = results[:count], (guess, results[count:])
+            results = plan.forward.run(feeds)
+            inner, held = results[count:], []
         else:
-            outputs, held = _run_and_hold(plan, feeds)
+            results = plan.forward.run(feeds, plan.returned)
+            inner, held = [], results[count:]
             if not plan.measured:
-                plan.measured = True
-                kept = [(*inputs, *outputs)[i] for i in plan.saved]
-                plan.program.observer.kept(*((kept, held) if plan.small else (kept + held, ())))
+                _measure(plan, inputs, results)
+        outputs = results[:count]
         pool = (*inputs, *outputs)
         ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
-        ctx.state, ctx.ready = (plan, held, spares), ready
+        ctx.state = plan, held, spares
         ctx.set_materialize_grads(False)
         if plan.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[i] for i in plan.constant_outputs])
@@ -80,7 +74,7 @@ class ORTFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved, state, ready = ctx.saved_tensors, ctx.state, ctx.ready
+        saved, state = ctx.saved_tensors, ctx.state
         if state is None:
             raise OrtgradError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True "
@@ -89,9 +83,9 @@ class ORTFunction(torch.autograd.Function):
         plan, _, spares = state
         present = tuple(map(operator.is_not, cotangents, _NONES))
         seeds: list[Any] = list(itertools.compress(cotangents, present))
-        found: Iterable[tuple[int, Tensor]]
+        found: list[Tensor | None]
         if not seeds:
-            found = ()
+            found = [None] * len(plan.program.input_devices)
         elif internals.is_batched(seeds[0]):
             raise UnsupportedError(
                 "ONNX Runtime cannot take a batch of cotangents",
@@ -99,58 +93,45 @@ class ORTFunction(torch.autograd.Function):
             )
         elif torch.is_grad_enabled():  # create_graph=True
             found = _differentiable_gradients(plan, saved, spares, present, seeds)
-        elif ready and present == ready[0].key[0] and seeds[0].item() == ready[0].key[1]:
-            plan.lookahead.guess, ctx.ready = ready[0], None
-            found = zip(ready[0].positions, ready[1], strict=True)
         else:
             found = _gradients(ctx, saved, present, seeds)
-        gradients: list[Tensor | None] = [None] * (2 + plan.input_count)
-        for position, gradient in found:
-            gradients[2 + position] = gradient
         if not internals.keeps_graph():
-            ctx.state = ctx.ready = None
-        return tuple(gradients)
+            ctx.state = None
+        return None, None, *found
 
 
 _apply = internals.direct_apply(ORTFunction)
 internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
 
 
-def _run_and_hold(plan: Plan, feeds: Iterable[Tensor]) -> tuple[list[Tensor], list[Any]]:
-    """The outputs and the inner values. Left in ONNX Runtime, those are only freed together."""
-    count = len(plan.differentiable)
-    if plan.small:
-        return plan.forward.run_and_hold(feeds, count)
-    results = plan.forward(feeds)
-    return results[:count], results[count:]
+def _measure(plan: Plan, inputs: Sequence[Tensor], results: list[Any]) -> None:
+    plan.measured, pool = True, (*inputs, *results)
+    kept = [*(pool[i] for i in plan.saved), *results[len(plan.differentiable) : plan.returned]]
+    plan.program.observer.kept(kept, sum(map(plan.forward.held_bytes, results[plan.returned :])))
 
 
 def _gradients(
     ctx: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor]
-) -> list[tuple[int, Tensor]]:
+) -> list[Tensor | None]:
     plan, held, spares = ctx.state
-    if held is None:  # The forward pass looked ahead, and guessed wrong.
-        _, held = _run_and_hold(plan, _fetch(plan, saved, spares, plan.feeds))
-    if plan.lookahead and len(seeds) == 1 and seeds[0].dim() == 0:
-        plan.lookahead.observe(present, seeds[0])
-    backward = plan.backwards[present]
-    feeds, in_runtime = saved[: len(plan.saved)], bool(held) and plan.small
+    backward, feeds = plan.backwards[present], saved[: len(plan.saved)]
     if backward.feeds != plan.saved:
         feeds = _fetch(plan, saved, spares, backward.feeds)
-    values = backward.start(held or saved[len(plan.saved) :], feeds, seeds)
+    values = [*map((held or saved[len(plan.saved) :]).__getitem__, backward.inner), *feeds, *seeds]
     if not internals.keeps_graph():  # Now each stage can free what it has read.
         ctx.state = None
         held.clear()
-    return backward.run(values, held=in_runtime)
+    return backward.run(values)
 
 
 def _differentiable_gradients(
     plan: Plan, saved: Sequence[Tensor], spares: Any, present: Mask, seeds: list[Tensor]
-) -> Iterable[tuple[int, Tensor]]:
+) -> list[Tensor | None]:
     second = plan.second_order[present]
     inputs = _fetch(plan, saved, spares, second.feeds) + seeds
     results = run(plan_for(second.program, inputs), inputs) if second.positions else ()
-    return zip(second.positions, results, strict=True)
+    found = dict(zip(second.positions, results, strict=True))
+    return list(map(found.get, range(len(plan.program.input_devices))))
 
 
 def _fetch(plan: Plan, saved: Sequence[Tensor], spares: Any, positions: list[int]) -> list[Tensor]:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import onnx_ir as ir
 import torch
 
 from ortgrad.capture.piece import Piece
@@ -21,19 +18,25 @@ from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError
 from ortgrad.files import write_whole
 from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
+from ortgrad.targets.devices import DeviceTarget
 
 
 class Observer:
-    def __init__(self, options: Options, files: Counter[str] | None = None) -> None:
-        """`files` counts the graphs of each kind that the wrapper has saved."""
+    def __init__(
+        self, options: Options, files: Counter[str], choose: Callable[..., DeviceTarget]
+    ) -> None:
+        """`files` counts the graphs of each kind that have been saved. `choose` picks a target."""
         self.options, self.recompute = options.debug, options.recompute
-        self._files = Counter[str]() if files is None else files
+        self._files, self._choose, self._kernels = files, choose, options.kernels
+        self.obstacle = ""  # Why its kernels are not generated.
         # Weak, since a piece that fails to compile drops the sessions that it had opened.
-        self.sessions = weakref.WeakKeyDictionary[Session, str]()
+        self.sessions = weakref.WeakKeyDictionary[Session, Role]()
         self.pieces: list[Piece] = []
         self.reason = ""  # Why no earlier graph would do.
         self.seconds, self._depth = 0.0, 0
         self._saved: dict[int, int] = {}
+        self._held = 0
 
     @contextlib.contextmanager
     def compiling(self, stage: str) -> Iterator[None]:
@@ -47,22 +50,23 @@ class Observer:
             self._depth -= 1
             self.seconds += 0 if self._depth else time.perf_counter() - start
 
-    def opened(self, kind: str, session: Session) -> None:
-        """Note a session of the kind "forward", "backward" or "fused"."""
-        self.sessions[session] = kind
+    def target(self, devices: Iterable[torch.device]) -> DeviceTarget:
+        """The target for a graph whose inputs and outputs are on these devices."""
+        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        target = self._choose(device, self._kernels)
+        self.obstacle = self.obstacle or target.obstacle
+        return target
 
-    def kept(self, tensors: Iterable[torch.Tensor], held: Iterable[Any]) -> None:
-        """Note what a forward pass saved in PyTorch, and what it held in ONNX Runtime."""
+    def kept(self, tensors: Iterable[torch.Tensor], held: int = 0) -> None:
+        """Note what a forward pass saved in PyTorch, and the bytes that it held in ONNX Runtime."""
         for tensor in tensors:
             if not isinstance(tensor, torch.nn.Parameter):
                 self._saved[tensor.data_ptr()] = tensor.nbytes
-        for value in held:
-            width = ir.DataType(value.element_type()).bitwidth
-            self._saved[value.data_ptr()] = math.prod(value.shape()) * width // 8
+        self._held += held
 
     @property
     def saved_bytes(self) -> int:
-        return sum(self._saved.values())
+        return sum(self._saved.values()) + self._held
 
     def log(self, level: LogLevel, message: str) -> None:
         if level >= self.options.log_level:

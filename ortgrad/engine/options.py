@@ -56,11 +56,14 @@ class Options:
     debug: DebugOptions = field(default_factory=DebugOptions)
     fallback: str = "warn"
     recompute: bool = False
+    kernels: str = "generated"
 
     def __post_init__(self) -> None:
         if not isinstance(self.debug, DebugOptions):
             raise TypeError(f"debug_options must be a DebugOptions, not {self.debug!r}")
         if self.fallback not in ("warn", "never"):
             raise ValueError(f'fallback must be "warn" or "never", not {self.fallback!r}')
+        if self.kernels not in ("generated", "standard"):
+            raise ValueError(f'kernels must be "generated" or "standard", not {self.kernels!r}')
         if not isinstance(self.recompute, bool):
             raise TypeError(f"recompute must be True or False, not {self.recompute!r}")

@@ -10,15 +10,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import onnx_ir as ir
 import torch
 
-from ortgrad.engine import cache
 from ortgrad.engine.backward import Backward, staged
-from ortgrad.engine.derivation import Derivation, Mask, Wired
-from ortgrad.engine.lookahead import Lookahead
+from ortgrad.engine.cache import open_cache
+from ortgrad.engine.derivation import BackwardSignature, Derivation, ForwardSignature, Mask
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel
-from ortgrad.runtime.session import Lowered, Session
-from ortgrad.targets.devices import lowered, readable
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
+from ortgrad.targets.devices import DeviceTarget, readable, serialized
 
+S = TypeVar("S", bound=tuple[Any, ...])
 T = TypeVar("T")
 CPU = torch.device("cpu")
 _compiling = threading.RLock()
@@ -43,49 +45,64 @@ class Program:
         graph: ir.Graph,
         inputs: Sequence[torch.device],
         outputs: Sequence[torch.device],
+        target: DeviceTarget,
         observer: Observer,
-        *,
-        repeatable: bool = True,
     ) -> None:
-        """`repeatable` says that the inputs outlive a call unchanged, so it can be run again."""
-        self.graph, self.observer, self.repeatable = graph, observer, repeatable
+        self.graph, self.target, self.observer = graph, target, observer
         self.input_devices, self.output_devices = list(inputs), list(outputs)
-        self.device = next((d for d in (*inputs, *outputs) if d.type != "cpu"), CPU)
         self.plans: Lazy[Plan] = Lazy(functools.partial(Plan, self))
-        self._shelf = None
+        self._cache = None
         if not observer.options.save_onnx:
-            self._shelf = cache.shelf(graph, self.device, observer.recompute)
+            self._cache = open_cache(graph, target.key(), observer.recompute)
 
-    def compile(self, key: Any, derive: Callable[[], Wired]) -> tuple[list[Lowered], Any]:
-        """A derived graph's stages, lowered for the device, with its wiring."""
-        if self._shelf and (found := self._shelf.load(key)):
+    def derivation(self, requires_grad: Mask) -> Derivation:
+        costs, recompute = self.target.costs, self.observer.recompute
+        return Derivation(self.graph, requires_grad, costs, recompute=recompute)
+
+    def compile(
+        self,
+        role: Role,
+        key: Any,
+        kind: Callable[..., S],
+        derive: Callable[[], tuple[ir.Graph | None, S]],
+    ) -> tuple[list[Lowered], S]:
+        """A derived graph's stages, lowered for the target, and its signature, which is a `kind`."""
+        if self._cache and (found := self._cache.load([role, key])):
             self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
-            return found
+            return found[0], kind(*found[1])
         with self.observer.compiling("differentiating"):
-            graph, wiring = derive()
-        results = [] if graph is None else self._lower(graph, wiring)
-        if self._shelf:
-            self._shelf.store(key, results, wiring)
-        return results, wiring
+            graph, signature = derive()
+        results, signature = (
+            ([], signature) if graph is None else self._lower(role, graph, signature)
+        )
+        if self._cache:
+            self._cache.store([role, key], results, signature)
+        return results, signature
 
-    def _lower(self, graph: ir.Graph, wiring: dict[str, Any]) -> list[Lowered]:
-        name, saving = str(graph.name), self.observer.options.save_onnx
+    def _lower(self, role: Role, graph: ir.Graph, signature: Any) -> tuple[list[Lowered], Any]:
+        observer, parts = self.observer, [graph]
+        saving, graph.name = observer.options.save_onnx, str(role)
+
+        def dump(name: str, graph: ir.Graph) -> None:
+            if saving and observer.options.log_level == LogLevel.VERBOSE:
+                observer.save(f"{role}_after_{name.replace(' ', '_')}", serialized(graph))
+
         if saving:
-            self.observer.save(name, readable(graph))
-        with self.observer.compiling(f"optimising the {name} graph"):
-            parts = staged(self.device, graph, wiring) if name == "backward" else [graph]
-            results = [lowered(part, self.device) for part in parts]
+            observer.save(role, readable(graph))
+        with observer.compiling(f"optimising the {role} graph"):
+            if role is Role.BACKWARD:
+                parts, signature = staged(self.target, graph, signature)
+            results = [self.target.compile(part, role, dump) for part in parts]
         for result in results if saving else ():
-            self.observer.save(f"{name}_optimized", result.model)
-        count = sum(map(len, parts))
-        self.observer.log(LogLevel.DEVINFO, f"built a {name} graph of {count} nodes")
-        return results
+            observer.save(f"{role}_optimized", result.model)
+        observer.log(LogLevel.DEVINFO, f"built a {role} graph of {sum(map(len, parts))} nodes")
+        return results, signature
 
-    def open(self, kind: str, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
+    def open(self, role: Role, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
         """A session that the report knows of."""
-        with self.observer.compiling(f"loading the {kind} graph"):
-            session = Session(graph, self.device, outputs)
-        self.observer.opened(kind, session)
+        with self.observer.compiling(f"loading the {role} graph"):
+            session = self.target.open(graph, outputs)
+        self.observer.sessions[session] = role
         return session
 
 
@@ -106,37 +123,36 @@ class Plan:
 
     def __init__(self, program: Program, requires_grad: Mask) -> None:
         self.program, self._requires_grad = program, requires_grad
-        (graph,), wiring = program.compile([requires_grad], lambda: self._derivation.forward())
-        self.input_count = len(program.input_devices)
-        self.differentiable: Mask = tuple(wiring["differentiable"])
-        self.records, self.small = any(self.differentiable), graph.small
+        (graph,), signature = program.compile(
+            Role.FORWARD, requires_grad, ForwardSignature, lambda: self._derivation.forward()
+        )
+        self.differentiable: Mask = tuple(signature.differentiable)
+        self.records, self.feeds, self.saved = (
+            any(self.differentiable),
+            signature.feeds,
+            signature.saved,
+        )
+        # A small graph's inner values stay in ONNX Runtime. Others can be freed stage by stage.
+        self.returned = len(self.differentiable) if graph.small else len(graph.outputs)
         self.constant_outputs = [i for i, moves in enumerate(self.differentiable) if not moves]
-        self.feeds: list[int] = wiring["feeds"]
-        self.saved: list[int] = wiring["saved"]
-        self.unsaved = sorted(set(range(self.input_count)) - set(self.saved))
-        inner = [CPU if is_size else program.device for is_size in wiring["sizes"]]
-        self.forward = program.open("forward", graph, program.output_devices + inner)
+        self.unsaved = sorted(set(range(len(program.input_devices))) - set(self.saved))
+        inner = [CPU if is_size else program.target.device for is_size in signature.sizes]
+        self.forward = program.open(Role.FORWARD, graph, program.output_devices + inner)
         self.measured = False  # Whether the report knows how much a call saves.
         self.backwards: Lazy[Backward] = Lazy(self._backward)
         self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)
-        worthwhile = graph.small and program.device == CPU and program.repeatable
-        self.lookahead = Lookahead(Lazy(self._fused).__getitem__) if worthwhile else None
 
     @functools.cached_property
     def _derivation(self) -> Derivation:
-        recompute = self.program.observer.recompute
-        return Derivation(self.program.graph, self._requires_grad, recompute=recompute)
+        return self.program.derivation(self._requires_grad)
 
     def _backward(self, present: Mask) -> Backward:
         program, key = self.program, [self._requires_grad, present]
-        graphs, wiring = program.compile(key, lambda: self._derivation.backward(present))
-        opener = functools.partial(program.open, "backward")
-        return Backward(graphs, wiring, program.input_devices, program.device, opener)
-
-    def _fused(self, present: Mask) -> tuple[Session, list[int]]:
-        program, key = self.program, [self._requires_grad, present, "fused"]
-        (graph,), wiring = program.compile(key, lambda: self._derivation.fused(present))
-        return program.open("fused", graph, [CPU] * len(graph.outputs)), wiring["positions"]
+        graphs, signature = program.compile(
+            Role.BACKWARD, key, BackwardSignature, lambda: self._derivation.backward(present)
+        )
+        opener = functools.partial(program.open, Role.BACKWARD)
+        return Backward(graphs, signature, program.input_devices, program.target.device, opener)
 
     def _second_order(self, present: Mask) -> SecondOrder:
         graph, feeds, positions = self._derivation.whole_backward(present)
@@ -144,5 +160,5 @@ class Plan:
         seeds = [d for d, given in zip(outer.output_devices, present, strict=True) if given]
         inputs, outputs = ([outer.input_devices[i] for i in part] for part in (feeds, positions))
         return SecondOrder(
-            Program(graph, inputs + seeds, outputs, outer.observer), feeds, positions
+            Program(graph, inputs + seeds, outputs, outer.target, outer.observer), feeds, positions
         )

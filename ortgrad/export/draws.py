@@ -68,7 +68,7 @@ class _Noise:
 
 
 _DRAWS: dict[str, Callable[[_Noise, dict[str, Any]], Value]] = {
-    "_mask_bits": lambda noise, _: noise.bits(),
+    "mask_bits": lambda noise, _: noise.bits(),
     "rand": lambda noise, _: noise.uniform(),
     "randn": lambda noise, _: noise.normal(),
     "randperm": lambda noise, _: noise.permutation(),

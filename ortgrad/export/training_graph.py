@@ -19,7 +19,9 @@ from ortgrad.export.onnx_files import StrPath, save
 from ortgrad.files import drafts
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
-from ortgrad.optim.rules import Number, Rule, Settings, clipped, coefficients, update
+from ortgrad.ops.norms import widen
+from ortgrad.ops.updates import Rule, updated
+from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients
 
 State = dict[str, np.ndarray]
 FORMAT = "1"
@@ -67,7 +69,9 @@ def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | Non
 
     weights = [inputs[weight.name] for group in groups for weight in group.weights]
     gradients = _gradients(op, weights)
-    gradients = dict(zip(gradients, clipped(op, [*gradients.values()], max_grad_norm), strict=True))
+    if clip := clipping_factor(op, [*gradients.values()], max_grad_norm):
+        wide = {x: widen(op, g) for x, g in gradients.items()}
+        gradients = {x: op.Mul(g, op.cast_like(clip, g)) for x, g in wide.items()}
     most = max(weight.done for group in groups for weight in group.weights)
     step = declare(f"{OPTIMIZER}step", np.array(most, np.int64))
     precise = any(x.dtype == DataType.DOUBLE for x in weights)
@@ -87,7 +91,8 @@ def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | Non
                 for slot in rule.slots
             ]
             start = edited.get(f"{x.name}.next", x)
-            results = update(op, rule, scalars[weight.done], gradients[x], [start, *slots])
+            own = {name: getattr(c, "value", c) for name, c in scalars[weight.done].items()}
+            results = updated(op, rule, own, gradients[x], [start, *slots])
             for old, new in zip([x, *slots], results, strict=True):
                 advance(old, new)
     advance(step, op.Add(step, 1))

@@ -1,4 +1,4 @@
-"""Attention, as a body of other operators.
+"""Our own attention's template, and ONNX's Attention as a body of other operators.
 
 ONNX's own body takes the softmax of a fully masked row, whose NaN then spoils every gradient.
 """
@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Value
 
+from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import register_body
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import dtype, rank
+from ortgrad.graph.values import DOMAIN, attributes, dtype, inputs, rank
+from ortgrad.ops.attention import attend_grad
 from ortgrad.ops.flow import keep_where
 
 
@@ -120,3 +122,11 @@ def _softmax(op: Builder, scores: Value, bias: Value | None, precision: DataType
     seeing = op.Not(op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
     finite = op.Add(scores, keep_where(op, bias, seeing))
     return op.Mul(_softmax(op, finite, None, precision), op.cast_like(seeing, scores))
+
+
+@register_gradient("Attend", DOMAIN)
+def attend(op: Builder, node: Node, dy: Value) -> Gradients:
+    """A mask that is added has the gradient of the scores."""
+    of_scores = op.wants(inputs(node, 4)[3])
+    found = attend_grad(op, dy, *node.inputs, **attributes(node), of_scores=of_scores)
+    return *found[:3], op.cast_like(found[3], inputs(node)[3]) if of_scores else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
@@ -24,7 +24,16 @@ class Note(Generic[T]):
         owner.meta[self._key] = fact
 
 
+class Generated(NamedTuple):
+    """A generated kernel."""
+
+    code: str  # In LLVM's text.
+    threaded: bool  # Whether it may have enough work for a second thread.
+    nodes: tuple[tuple[str, Source], ...]  # The operators that it took, and where each came from.
+
+
 # Of a node.
+GENERATED = Note[Generated | None]("generated", None)
 SOURCE = Note[Source | None]("source", None)  # The user's operation that it came from.
 FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again.
 SHARED = Note("shared", False)  # It stands for several equal nodes.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import time
 from collections import Counter
@@ -14,23 +15,28 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.attention import keep_fused_attention
-from ortgrad.capture.partition import partition
+from ortgrad.capture.partition import Partition, partition
 from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError
 from ortgrad.module.fallback import Policy, graph_break
+from ortgrad.module.profile import profile_step
+from ortgrad.module.report import GraphReport, Report
 from ortgrad.module.runner import Runner
 from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
+from ortgrad.targets.choice import target_for
+from ortgrad.targets.devices import DeviceTarget
 
 
 class Backend:
     """Compiles the graphs that Dynamo captures from one model."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, choose: Callable[..., DeviceTarget] = target_for) -> None:
         ort()
-        self.options = options
+        self.options, self._choose = options, choose
         self.policy = Policy(options.fallback)
         self.graphs: list[Observer] = []
         self._files = Counter[str]()
@@ -38,15 +44,11 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         # Errors and warnings wait for the call: raised here, Dynamo would wrap or swallow them.
-        observer = Observer(self.options, self._files)
+        observer = Observer(self.options, self._files, self._choose)
         start, reason = internals.capture_so_far()
-        compiler = functools.partial(Runner, policy=self.policy, observer=observer)
-        if self.policy.fallback != "never":
-            for choice in keep_fused_attention(module):
-                self.policy.note(choice)
         try:
             with observer.compiling("translating to ONNX"):
-                result = partition(module, internals.detect_fake_mode(examples), compiler)
+                result = self._partition(module, internals.detect_fake_mode(examples), observer)
         except OrtgradError as error:
             return functools.partial(_raise, error)
         ending = getattr(module, "compile_subgraph_reason", None)
@@ -67,6 +69,13 @@ class Backend:
 
         return call
 
+    def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
+        if self.policy.fallback != "never":
+            for choice in keep_fused_attention(module):
+                self.policy.note(choice)
+        compiler = functools.partial(Runner, policy=self.policy, observer=observer)
+        return partition(module, fake_mode, compiler)
+
     def _conclude(self, number: int, starts: list[float]) -> None:
         observer = self.graphs[number]
         with contextlib.suppress(IndexError):  # Another thread was quicker.
@@ -75,8 +84,17 @@ class Backend:
             cause = f", because {observer.reason}" if observer.reason else ""
             observer.log(LogLevel.INFO, f"compiled a graph ({took}){cause}")
 
-    def sessions(self) -> dict[Session, str]:
-        return {session: kind for g in self.graphs for session, kind in list(g.sessions.items())}
+    def report(
+        self, profile: Callable[[], object] | None, trace: str | os.PathLike[str] | None
+    ) -> Report:
+        if not (callable(profile) or (profile is None and trace is None)):
+            raise TypeError(f"profile must be a function that takes one step, not {profile!r}")
+        found = None if profile is None else profile_step(profile, self._sessions, trace)
+        graphs = tuple(map(GraphReport._of, self.graphs))
+        return Report(graphs, tuple(map(str, self.policy.left.values())), found)
+
+    def _sessions(self) -> dict[Session, Role]:
+        return {session: role for g in self.graphs for session, role in list(g.sessions.items())}
 
     def close(self) -> None:
         """Free the sessions and their threads. Dynamo's caches outlive the model."""
@@ -102,6 +120,6 @@ def torch_compile_backend(
 ) -> Callable[..., Any]:
     """`torch.compile(module, backend="ortgrad", options={"fallback": "never"})`."""
     options = options or {}
-    if unknown := options.keys() - {"fallback", "recompute"}:
+    if unknown := options.keys() - {"fallback", "kernels", "recompute"}:
         raise ValueError(f"the ortgrad backend has no option {unknown.pop()!r}")
     return Backend(Options(**options))(module, examples)

@@ -77,7 +77,7 @@ def _ms(seconds: float) -> str:
 
 def profile_step(
     step: Callable[[], object],
-    sessions: Callable[[], dict[Session, str]],
+    sessions: Callable[[], Mapping[Session, str]],
     trace: str | os.PathLike[str] | None,
 ) -> Profile:
     """`sessions` lists those that are open, with their kinds. `step` may open more."""
@@ -134,7 +134,7 @@ def _kernels(
     """The nodes of the session's last runs, moved into the spans that PyTorch saw them in."""
     spans = [event for event in _spans(events, "user_annotation") if event["name"] == label]
     runs = [event for event in _spans(log, "Session") if event["name"] == "model_run"]
-    parents = dict(_parents(onnx.load_model_from_string(session.model).graph))
+    parents = dict(_parents(onnx.load_model_from_string(session.graph.model).graph))
     nodes = [(e["name"].removesuffix("_kernel_time"), e) for e in _spans(log, "Node")]
     # A node and the first of its body may start within one microsecond.
     order = {name: position for position, name in enumerate(parents)}
@@ -145,7 +145,7 @@ def _kernels(
         for name, event in nodes:
             if name in parents and run["ts"] <= event["ts"] <= run["ts"] + run["dur"]:
                 kernel = event["args"]["op_name"]
-                source = session.sources.get(name) or Source(kernel)
+                source = session.graph.sources.get(name) or Source(kernel)
                 details = {"operator": source.operator, "module": source.module, "kernel": kernel}
                 details |= {"line": source.line, "inputs": event["args"].get("input_type_shape")}
                 place = {"pid": span["pid"], "tid": span["tid"], "ts": event["ts"] + shift}

@@ -11,8 +11,36 @@ import onnx
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.engine.observer import Observer
 from ortgrad.module.profile import Profile
+from ortgrad.runtime.lowered import KernelNode
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
 
-_COMMONEST = 8
+_COMMONEST, _KERNELS_SHOWN = 8, 24
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One generated kernel.
+
+    Attributes:
+        graph: "forward", "backward" or, in a `TrainStep`, "step".
+        kind: its schedule, such as "Product", "Pointwise", "Reduction" or "Attention".
+        nodes: the ONNX nodes that it took, in order.
+        operators: the PyTorch operators that those came from.
+        source: the line that its main node came from.
+    """
+
+    graph: str
+    kind: str
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...]
+    source: str
+
+    @classmethod
+    def _of(cls, session: Session, role: Role, node: KernelNode) -> KernelReport:
+        operators = dict.fromkeys(source.operator for _, source in node.took)
+        nodes, where = tuple(name for name, _ in node.took), session.graph.sources[node.name]
+        return cls(str(role), node.kind, nodes, tuple(operators), str(where))
 
 
 @dataclass(frozen=True)
@@ -21,12 +49,15 @@ class GraphReport:
 
     Attributes:
         pieces: the calls into ONNX Runtime that it became.
-        forward: how many nodes of each type ONNX Runtime was given for the forward pass.
+        forward: how many nodes of each type ONNX Runtime has for the forward pass. A generated
+            kernel counts as the nodes that it took.
         backward: likewise for the backward passes that have been built.
         compile_seconds: from the start of capture to open sessions, later additions included.
         saved_bytes: what its first call kept for backward, parameters aside. Nothing that goes to
             a checkpoint or to other saved-tensor hooks is counted.
         reason: why no earlier graph would do. Empty if it is the first for its code.
+        kernels: the generated kernels, in the order that they run.
+        obstacle: why it has only standard kernels, though generated ones were asked for.
     """
 
     pieces: int
@@ -35,19 +66,22 @@ class GraphReport:
     compile_seconds: float
     saved_bytes: int
     reason: str
+    kernels: tuple[KernelReport, ...] = ()
+    obstacle: str = ""
 
     @classmethod
     def _of(cls, observer: Observer) -> GraphReport:
-        nodes = {kind: Counter[str]() for kind in ("forward", "backward")}
-        for session, kind in list(observer.sessions.items()):
-            if kind in nodes:
-                graph = onnx.load_model_from_string(session.model).graph
-                nodes[kind].update(
-                    node.op_type for node in graph.node if node.op_type != "Constant"
-                )
-        forward, backward = (dict(counts.most_common()) for counts in nodes.values())
+        forward, backward, kernels = Counter[str](), Counter[str](), []
+        for session, role in list(observer.sessions.items()):
+            took = {node.name: [name for name, _ in node.took] for node in session.graph.kernels}
+            nodes = onnx.load_model_from_string(session.graph.model).graph.node
+            names = (name for node in nodes for name in took.get(node.name, [node.op_type]))
+            counts = backward if role is Role.BACKWARD else forward
+            counts.update(name for name in names if name != "Constant")
+            kernels += [KernelReport._of(session, role, node) for node in session.graph.kernels]
+        counted = (dict(counts.most_common()) for counts in (forward, backward))
         facts = observer.seconds, observer.saved_bytes, observer.reason
-        return cls(len(observer.pieces), forward, backward, *facts)
+        return cls(len(observer.pieces), *counted, *facts, tuple(kernels), observer.obstacle)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,12 +106,28 @@ class Report(Displayed):
             rows = [_cells(number, graph) for number, graph in enumerate(self.graphs, 1)]
             yield Table([*headings, "compile time>", "compiled again because"], rows)
             yield "\n".join(filter(None, map(self._commonest, ("forward", "backward"))))
+            yield from self._kernels()
         if self.fallbacks:
             yield "\n".join(["Left to PyTorch:", *(f"- {left}" for left in self.fallbacks)])
         elif self.graphs:
             yield "Nothing was left to PyTorch."
         if self.profile:
             yield from self.profile._blocks()
+
+    def _kernels(self) -> Iterator[str | Table]:
+        for obstacle in dict.fromkeys(graph.obstacle for graph in self.graphs if graph.obstacle):
+            yield f"It runs on standard kernels, not generated ones: {obstacle}."
+        kernels = (kernel for graph in self.graphs for kernel in graph.kernels)
+        alike = Counter(
+            (k.graph, k.kind, " ".join(k.nodes), ", ".join(k.operators)) for k in kernels
+        )
+        rows = [[graph, kind, str(count), *rest] for (graph, kind, *rest), count in alike.items()]
+        if rows:
+            yield Table(
+                ["graph", "generated kernel", "count>", "nodes", "from"], rows[:_KERNELS_SHOWN]
+            )
+        if rest := sum(list(alike.values())[_KERNELS_SHOWN:]):
+            yield f"And {plural(rest, 'other kernel')}: see `graphs[0].kernels`."
 
     def _commonest(self, kind: str) -> str:
         counts = sum((Counter(getattr(graph, kind)) for graph in self.graphs), Counter[str]())

@@ -17,6 +17,7 @@ from ortgrad.capture.symbolic import substitute
 from ortgrad.engine.function import plan_for, run
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import Plan, Program
+from ortgrad.engine.seeds import with_seeds
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
 from ortgrad.runtime.session import RunError
@@ -28,7 +29,8 @@ class Runner:
     __name__ = "run_in_onnx_runtime"  # FX names the call after it.
 
     def __init__(self, piece: Piece, policy: Policy, observer: Observer) -> None:
-        self.piece, self.policy = piece, policy
+        self.piece, self.program = piece, _ = compile_piece(piece, observer)
+        self.policy = policy
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
         records = any(piece.modes[node].grad for node in piece.nodes)
         self._enables_grad = records and not piece.modes[piece.nodes[0]].grad
@@ -37,10 +39,8 @@ class Runner:
         self._only_tensors = piece.tensors == list(range(count))
         plain = [Alias(len(piece.tensors) + i, ()) for i in range(len(piece.graph.outputs))]
         self._returns_outputs = piece.returns == plain and not piece.edits
-        self.program: Program | None = None
-        if piece.graph.outputs:  # Or else it only takes views.
-            devices = piece.input_devices, piece.output_devices
-            self.program = Program(piece.graph, *devices, observer, repeatable=not piece.edits)
+        self._only_views = not piece.graph.outputs
+        if not self._only_views:
             # Compiled now, what is missing can still be left to PyTorch an operator at a time.
             others = [False] * (len(piece.draws) + len(piece.scalars))
             plan = self.program.plans[(*piece.requires_grad, *others) if records else ()]
@@ -56,7 +56,7 @@ class Runner:
         piece = self.piece
         draws, scalars, returns = self._bind(sizes)
         tensors = operands if self._only_tensors else tuple([operands[i] for i in piece.tensors])
-        if self.program is None:
+        if self._only_views:
             return [rebuild(entry, tensors) for entry in returns]
         inputs: Sequence[Tensor] = tensors
         if draws or scalars:
@@ -86,6 +86,14 @@ class Runner:
         where = first._replace(operator=f"the graph that starts with {first.operator}")
         self.policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
         return results
+
+
+def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:
+    """The piece as its target wants it fed, and its program."""
+    devices = piece.input_devices, piece.output_devices
+    target = observer.target([*devices[0], *devices[1]])
+    piece = with_seeds(piece) if target.seeds_dropout else piece
+    return piece, Program(piece.graph, *devices, target, observer)
 
 
 def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,16 +18,16 @@ from ortgrad import torch_internals as internals
 from ortgrad.autodiff.sweep import connections
 from ortgrad.capture.piece import Piece
 from ortgrad.capture.symbolic import DTYPES
-from ortgrad.engine import progress
-from ortgrad.engine.derivation import Derivation
+from ortgrad.engine.observer import Observer
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.module.runner import apply_edits, bind_sizes, edits_overlap, rebuild
-from ortgrad.optim.rules import Rule, coefficients
+from ortgrad.module.runner import apply_edits, bind_sizes, compile_piece, edits_overlap, rebuild
+from ortgrad.ops.updates import Rule
+from ortgrad.optim.rules import coefficients
 from ortgrad.optim.step_graph import Outline, add_update
 from ortgrad.optim.step_state import StepState
 from ortgrad.optim.torch_optimizers import REMEDY, check_optimizer
 from ortgrad.runtime.session import RunError, Session
-from ortgrad.targets.devices import lowered
+from ortgrad.targets.base import Role
 
 CPU = torch.device("cpu")
 WHERE = Source("TrainStep")
@@ -48,9 +49,9 @@ class Updater:
         if groups != self._groups or not (self.state and self.state.is_current()):
             self._groups, self.state = groups, None
 
-    def state_for(self, parameters: list[Tensor]) -> StepState:
+    def state_for(self, parameters: list[Tensor], fused: bool) -> StepState:
         if self.state is None or not self.state.is_for(parameters):
-            self.state = StepState(self.optimizer, parameters)
+            self.state = StepState(self.optimizer, parameters, fused)
         return self.state
 
     def coefficients(self, state: StepState) -> list[dict[str, float]]:
@@ -64,8 +65,9 @@ class Updater:
 class StepRunner:
     __name__ = "step_in_onnx_runtime"  # FX names the call after it.
 
-    def __init__(self, piece: Piece, updater: Updater) -> None:
-        self.piece, self.updater = piece, updater
+    def __init__(self, piece: Piece, updater: Updater, observer: Observer) -> None:
+        self.piece, self.program = piece, _ = compile_piece(piece, observer)
+        self.updater = updater
         self.loss = 0  # Which of the graph's outputs it is.
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
         self._sessions: dict[tuple[tuple[int, ...], Outline], Session] = {}
@@ -94,7 +96,7 @@ class StepRunner:
         fed = [*itertools.compress(tensors, self._fed), *[draw() for draw in draws], *scalars]
         state.before_step()
         try:
-            outputs = self._session.run_into(self._targets, fed, self._held)
+            outputs = self._session.run(self._held + fed, targets=self._targets)
         except RunError:
             self._explain(operands)
             raise
@@ -109,20 +111,21 @@ class StepRunner:
     def _prepare(self, tensors: list[Tensor]) -> StepState:
         piece, updater = self.piece, self.updater
         positions = self._trained(tensors)
-        state = updater.state_for([tensors[i] for i in positions])
+        state = updater.state_for(
+            [tensors[i] for i in positions], self.program.target.fuses_updates
+        )
         names = [tuple(found) for found in updater.coefficients(state)]
         cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
         precise = any(x.dtype == torch.float64 for x in state.vectors)
         kind = torch.float64 if precise else torch.float32
         key = positions, Outline(tuple(state.buckets), cohorts, updater.max_grad_norm, DTYPES[kind])
         if key not in self._sessions:
-            with progress.showing("compiling the step"):
-                self._sessions[key] = self._compile(*key, state)
+            self._sessions[key] = self._compile(*key, state)
         self._session = session = self._sessions[key]
         numbers = torch.empty(sum(map(len, names)), dtype=kind, device=CPU)
         self._numbers = numbers.numpy()
         self._targets = session.hold(state.vectors)
-        self._held = [*session.hold([self._one, *state.dense, numbers]), *self._targets]
+        self._held = session.hold([self._one, *state.dense, numbers, *state.inputs])
         self._fed = [i not in positions for i in range(len(tensors))]
         edits = [edit for edit in piece.edits if edit.input not in positions]
         self._edits = dataclasses.replace(piece, edits=edits)
@@ -145,23 +148,31 @@ class StepRunner:
         raise OrtgradError("The loss depends on none of the optimizer's parameters.")
 
     def _compile(self, positions: tuple[int, ...], outline: Outline, state: StepState) -> Session:
+        piece, key = self.piece, [positions, outline, self.loss, self.piece.edits]
+        (graph,), _ = self.program.compile(
+            Role.STEP, key, tuple, lambda: (self._derive(positions, outline), ())
+        )
+        dtype = next(
+            key for key, kind in DTYPES.items() if kind == piece.graph.outputs[self.loss].dtype
+        )
+        self._one = torch.ones((), dtype=dtype, device=piece.output_devices[self.loss])
+        devices = [*(x.device for x in state.vectors), *piece.output_devices]
+        return self.program.open(Role.STEP, graph, devices)
+
+    def _derive(self, positions: tuple[int, ...], outline: Outline) -> ir.Graph:
         piece, count = self.piece, len(self.piece.graph.outputs)
         wanted = tuple(i in positions for i in range(len(piece.graph.inputs)))
-        present = tuple(i == self.loss for i in range(count))
-        graph, _ = Derivation(piece.graph, wanted, recompute=False).fused(present)
-        assert graph is not None
+        graph = self.program.derivation(wanted).joint(tuple(i == self.loss for i in range(count)))
         # The cotangent stays an input: folded, it could leave one weight as another's gradient.
         *inputs, cotangent = graph.inputs
         outputs, gradients = graph.outputs[:count], graph.outputs[count:]
         edits = {edit.input: outputs[edit.output] for edit in piece.edits}
-        given = add_update(graph, outline, gradients, list(map(edits.get, positions)), outputs)
+        given = add_update(
+            graph, outline, gradients, [edits.get(i, inputs[i]) for i in positions], outputs
+        )
         others = [x for i, x in enumerate(inputs) if i not in positions]
         graph.inputs[:] = [cotangent, *(inputs[i] for i in positions), *given, *others]
-        device = next((d for d in piece.input_devices if d.type != "cpu"), CPU)
-        devices = [*(x.device for x in state.vectors), *piece.output_devices]
-        dtype = next(key for key, kind in DTYPES.items() if kind == cotangent.dtype)
-        self._one = torch.ones((), dtype=dtype, device=piece.output_devices[self.loss])
-        return Session(lowered(graph, device), device, devices)
+        return graph
 
     def _explain(self, operands: Sequence[Any]) -> None:
         """If the batch is at fault, PyTorch raises its own, clearer error."""

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import os
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.calls import loss_of
+from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
+from ortgrad.module.report import Report
 from ortgrad.module.step_runner import StepRunner, Updater
 from ortgrad.optim.rules import check_max_norm
 from ortgrad.optim.torch_optimizers import check_optimizer
-from ortgrad.runtime.ort import ort
 
 _REMEDY = "TrainStep needs the whole model as one graph. ORTModule leaves such parts to PyTorch."
 
@@ -37,10 +40,16 @@ class TrainStep:
         module: a module that returns its loss: alone, first in a tuple, or under the name `loss`.
         optimizer: a `torch.optim` SGD, Adam or AdamW.
         max_grad_norm: clip gradients to this total norm, as `clip_grad_norm_` does.
+        kernels: as for `ORTModule`.
     """
 
     def __init__(
-        self, module: nn.Module, optimizer: Optimizer, *, max_grad_norm: float | None = None
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        *,
+        max_grad_norm: float | None = None,
+        kernels: Literal["generated", "standard"] = "generated",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"TrainStep takes a torch.nn.Module, not {type(module).__name__}")
@@ -51,9 +60,9 @@ class TrainStep:
             if shared or type(layer).__module__.startswith("torch.distributed"):
                 reason = "one graph cannot share gradients between processes"
                 raise UnsupportedError(reason, Source(type(layer).__name__), "Use ORTModule.")
-        ort()
         self._forward, self._updater = Forward(module), Updater(optimizer, max_grad_norm)
-        self._compiled = CompiledCall(_Refusal("never"), _Backend(self._updater))
+        self._backend = _StepBackend(Options(fallback="never", kernels=kernels), self._updater)
+        self._compiled = CompiledCall(self._backend.policy, self._backend)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Train on one batch, and return its loss from before the update."""
@@ -67,8 +76,18 @@ class TrainStep:
             raise OrtgradError("TrainStep made no update: compilation is off, or it met no tensor.")
         return loss
 
+    def report(
+        self,
+        *,
+        profile: Callable[[], object] | None = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Report:
+        """As `ORTModule.report`. Each step is one graph, which counts as the forward one."""
+        return self._backend.report(profile, trace)
+
     def __reduce__(self) -> Any:
-        make = functools.partial(TrainStep, max_grad_norm=self._updater.max_grad_norm)
+        clip, kernels = self._updater.max_grad_norm, self._backend.options.kernels
+        make = functools.partial(TrainStep, max_grad_norm=clip, kernels=kernels)
         return make, (self._forward.module, self._updater.optimizer)
 
 
@@ -87,31 +106,29 @@ class _Refusal(Policy):
         ) from None
 
 
-class _Backend:
-    def __init__(self, updater: Updater) -> None:
-        self._updater = updater
-        self._functions: list[Callable[..., Any]] = []
+class _StepBackend(Backend):
+    def __init__(self, options: Options, updater: Updater) -> None:
+        super().__init__(options)
+        self.policy, self._updater = _Refusal("never"), updater
 
-    def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
         loss = _detach_outputs(module.graph)
         runners: list[StepRunner] = []
 
         def compiler(piece: Piece) -> StepRunner:
-            runners.append(StepRunner(piece, self._updater))
+            runners.append(StepRunner(piece, self._updater, observer))
             return runners[-1]
 
-        result = partition(module, internals.detect_fake_mode(examples), compiler)
-        if problem := _obstacle(result, module):  # Raised here, Dynamo would wrap it.
-            return lambda *_: _Refusal("never").fall_back(problem)
+        result = partition(module, fake_mode, compiler)
+        if problem := _obstacle(result, module):
+            self.policy.fall_back(problem)
         piece = runners[0].piece
         runners[0].loss = piece.returns[piece.results.index(loss)].position - len(piece.tensors)
-        number = len(self._functions)
-        self._functions.append(result.module.forward)
-        return lambda *args: self._functions[number](*args)
+        return result
 
     def close(self) -> None:
         """Dynamo's caches outlive the step, and must not keep the optimizer."""
-        self._functions.clear()
+        super().close()
         del self._updater
 
 

@@ -16,8 +16,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from ortgrad.engine.options import DebugOptions, Options
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
-from ortgrad.module.profile import profile_step
-from ortgrad.module.report import GraphReport, Report
+from ortgrad.module.report import Report
 
 # The wrapper holds these very objects, so names, keys and later changes are the module's own.
 _SHARED = (
@@ -69,6 +68,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         fallback: what to do with an operator that ONNX Runtime cannot run, or a break in the
             captured graph. "warn" leaves it to PyTorch and warns once; "never" raises.
         recompute: whether to save less for the backward pass, which then computes more again.
+        kernels: "generated" runs the CPU's work in kernels that are made for this model and this
+            processor. "standard" uses only ONNX Runtime's own.
     """
 
     module: nn.Module
@@ -81,11 +82,12 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         *,
         fallback: Literal["warn", "never"] = "warn",
         recompute: bool = False,
+        kernels: Literal["generated", "standard"] = "generated",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
         debug = DebugOptions() if debug_options is None else debug_options
-        options = Options(debug, fallback, recompute)
+        options = Options(debug, fallback, recompute, kernels)
         super().__init__()
         del self.__dict__["training"]
         module = module.module if isinstance(module, ORTModule) else module
@@ -125,12 +127,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
                 or until it compiles nothing more, and then once under the profilers.
             trace: a file to write that step's timeline to. Perfetto and chrome://tracing open it.
         """
-        if not (callable(profile) or (profile is None and trace is None)):
-            raise TypeError(f"profile must be a function that takes one step, not {profile!r}")
-        backend = self._backend
-        found = None if profile is None else profile_step(profile, backend.sessions, trace)
-        graphs = tuple(map(GraphReport._of, backend.graphs))
-        return Report(graphs, tuple(map(str, backend.policy.left.values())), found)
+        return self._backend.report(profile, trace)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -1,11 +1,11 @@
-"""SGD, Adam and AdamW as graphs, by the formulas of `torch.optim`."""
+"""The settings of SGD, Adam and AdamW, and the coefficients of their updates."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx_ir import DataType, Value
 
@@ -13,6 +13,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.graph.builder import Builder
 from ortgrad.names import nearest, unknown
 from ortgrad.ops.norms import widen
+from ortgrad.ops.updates import Rule
 
 Settings = Mapping[str, Any]
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
@@ -48,33 +49,6 @@ def checked_settings(options: Settings) -> Settings:
     return settings
 
 
-class Rule(NamedTuple):
-    """All that decides which nodes an update has. The numbers are its `coefficients`."""
-
-    slots: tuple[str, ...]  # The state of each parameter, by `torch.optim`'s names.
-    adaptive: bool
-    decays: bool
-    decoupled: bool
-    nesterov: bool
-    maximize: bool
-
-    @classmethod
-    def of(cls, settings: Settings) -> Rule:
-        adaptive = "betas" in settings and "dampening" not in settings
-        if adaptive:
-            slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(settings["amsgrad"])]
-        else:
-            slots = ("momentum_buffer",) * bool(settings["momentum"])
-        return cls(
-            slots,
-            adaptive,
-            bool(settings["weight_decay"]),
-            adaptive and bool(settings["decoupled_weight_decay"]),
-            not adaptive and bool(settings["nesterov"]),
-            bool(settings["maximize"]),
-        )
-
-
 def coefficients(rule: Rule, settings: Settings, lr: Any, done: Any) -> dict[str, Any]:
     """The scalars of an update after `done` earlier ones, from floats or from `Number`s."""
     decay = float(settings["weight_decay"])
@@ -95,41 +69,15 @@ def coefficients(rule: Rule, settings: Settings, lr: Any, done: Any) -> dict[str
     }
 
 
-def update(
-    op: Builder, rule: Rule, scalars: Mapping[str, Any], gradient: Value, state: Sequence[Value]
-) -> list[Value]:
-    """The next parameter and slots, from the present ones. Half precision is rounded once."""
-    g, p, *slots = (widen(op, x) for x in (gradient, *state))
-    c = {
-        name: op.cast_like(x.value if isinstance(x, Number) else x, p)
-        for name, x in scalars.items()
-    }
-    g = op.Neg(g) if rule.maximize else g
-    if rule.decays and rule.decoupled:
-        p = op.Mul(p, c["decay"])
-    elif rule.decays:
-        g = op.Add(g, op.Mul(p, c["decay"]))
-    if rule.adaptive:
-        slots[0] = op.Add(slots[0], op.Mul(op.Sub(g, slots[0]), c["gain"]))
-        slots[1] = op.Add(op.Mul(slots[1], c["beta2"]), op.Mul(op.Mul(g, c["gain2"]), g))
-        slots[2:] = [op.Max(largest, slots[1]) for largest in slots[2:]]
-        g = op.Div(slots[0], op.Add(op.Sqrt(slots[-1]), c["eps"]))
-    elif slots:
-        slots[0] = op.Add(op.Mul(slots[0], c["momentum"]), op.Mul(g, c["gain"]))
-        g = op.Add(g, op.Mul(slots[0], c["momentum"])) if rule.nesterov else slots[0]
-    results = op.Sub(p, op.Mul(g, c["rate"])), *slots
-    return [op.cast_like(new, old) for new, old in zip(results, state, strict=True)]
-
-
-def clipped(op: Builder, gradients: Sequence[Value], max_norm: float | None) -> list[Value]:
-    """As `torch.nn.utils.clip_grad_norm_` leaves them."""
+def clipping_factor(
+    op: Builder, gradients: Sequence[Value], max_norm: float | None
+) -> Value | None:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies them by, in float64."""
     if max_norm is None:
-        return list(gradients)
-    wide = [widen(op, g) for g in gradients]
-    total = op.Sum(*(_sum_of_squares(op, g) for g in wide))
+        return None
+    total = op.Sum(*(_sum_of_squares(op, widen(op, g)) for g in gradients))
     scale = op.Div(float(max_norm), op.Add(op.Sqrt(total), 1e-6))
-    scale = op.Where(op.Greater(scale, 1), 1, scale)  # Unlike Min, it keeps NaN in every runtime.
-    return [op.Mul(g, op.cast_like(scale, g)) for g in wide]
+    return op.Where(op.Greater(scale, 1), 1, scale)  # Unlike Min, it keeps NaN in every runtime.
 
 
 def _sum_of_squares(op: Builder, x: Value) -> Value:

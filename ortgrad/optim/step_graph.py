@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import tensor
-from ortgrad.optim.rules import Rule, clipped, update
+from ortgrad.ops.updates import Rule, update
+from ortgrad.optim.rules import clipping_factor
 from ortgrad.optim.step_state import Bucket
 
 
@@ -29,58 +31,49 @@ def add_update(
     graph: Graph,
     outline: Outline,
     gradients: Sequence[Value],
-    edited: Sequence[Value | None],
+    parameters: Sequence[Value],
     others: Sequence[Value],
 ) -> list[Value]:
     """End the graph with the new `StepState.vectors`, then `others`.
 
-    Returns its further inputs: a vector of every cohort's coefficients, then `StepState.vectors`.
-    A parameter that forward has `edited` is updated from that value.
+    Returns its further inputs: a vector of every cohort's coefficients, then `StepState.inputs`.
+    `parameters` are the graph's inputs, or for one that forward has edited, its value after that.
     """
     op = Builder(graph)
-    count = sum(len(names) for _, names in outline.cohorts)
-    given = [tensor(walk.fresh_name("coefficients"), outline.precision, [count])]
-    flat = [_flat(op, g) for g in gradients]
-    joined = [op.Concat(*(flat[i] for i in bucket.members), axis=0) for bucket in outline.buckets]
+    firsts = list(itertools.accumulate((len(names) for _, names in outline.cohorts), initial=0))
+    given = [tensor(walk.fresh_name("coefficients"), outline.precision, firsts[-1:])]
     # Adding zero makes a copy, where the new value might be another parameter's very memory.
-    starts = {i: op.Add(_flat(op, x), 0) for i, x in enumerate(edited) if x is not None}
-    ready = _after(op, given[0], [*joined, *starts.values(), *others])
-    numbers = iter(_split(op, ready, [1] * count))
-    scalars = [{name: next(numbers) for name in names} for _, names in outline.cohorts]
+    starts = [x if x.is_graph_input() else op.Add(x, 0) for x in parameters]
+    # A lone update reads every gradient, and so waits for them anyway.
+    lone = len(outline.buckets) == 1 and len(outline.buckets[0].parts) == 1
+    ready = _after(op, given[0], others if lone else [*gradients, *starts, *others])
+    clip = clipping_factor(op, gradients, outline.max_grad_norm)
 
     def declare(like: Value, lengths: Sequence[int]) -> list[Value]:
         given.extend(tensor(walk.fresh_name("state"), like.dtype, [n]) for n in lengths)
         return given[-len(lengths) :]
 
     results: list[Value] = []
-    for bucket, g in zip(outline.buckets, clipped(op, joined, outline.max_grad_norm), strict=True):
-        (rule, _), like = outline.cohorts[bucket.cohort], flat[bucket.members[0]]
-        lengths = [int(op.numel(flat[i])) for i in bucket.members]  # type: ignore[arg-type]
-        if len(lengths) > 1:
-            own = zip(bucket.members, declare(like, lengths), strict=True)
-            parts = [op.Concat(*(starts.get(i, x) for i, x in own), axis=0)]
-        else:
-            parts = declare(like, bucket.parts)
-            if (start := starts.get(bucket.members[0])) is not None:
-                parts = _split(op, start, bucket.parts)
+    for bucket in outline.buckets:
+        (rule, names), like = outline.cohorts[bucket.cohort], starts[bucket.members[0]]
+        work = [[[x[i] for i in bucket.members]] for x in (gradients, starts)]
+        if len(bucket.parts) > 1:
+            own = declare(like, bucket.parts)
+            parts = own if like.is_graph_input() else _split(op, like, bucket.parts)
+            work = [[[x] for x in xs] for xs in (_split(op, *work[0][0], bucket.parts), parts)]
         slots = [declare(like, bucket.parts) for _ in rule.slots]
-        work = zip(_split(op, g, bucket.parts), parts, *slots, strict=True)
-        new = [update(op, rule, scalars[bucket.cohort], dx, state) for dx, *state in work]
-        parts, *slots = map(list, zip(*new, strict=True))
-        results += _split(op, parts[0], lengths) if len(lengths) > 1 else parts
-        results += [part for slot in slots for part in slot]
+        settings = {"names": list(names), "first": firsts[bucket.cohort], **rule._asdict()}
+        new = [
+            as_tuple(update(op, ready, clip, *g, *p, *state, **settings))
+            for g, p, *state in zip(*work, *slots, strict=True)
+        ]
+        results += [y for same in zip(*new, strict=True) for y in same]
     graph.outputs[:] = [*map(op.Identity, results), *others]
     return given
 
 
-def _flat(op: Builder, x: Value) -> Value:
-    return op.reshape(x, [op.numel(x)])
-
-
 def _split(op: Builder, x: Value, lengths: Sequence[int]) -> list[Value]:
-    if len(lengths) == 1:
-        return [x]
-    return list(as_tuple(op.Split(x, list(lengths), _outputs=len(lengths))))
+    return list(op.Split(op.reshape(x, [op.numel(x)]), list(lengths), _outputs=len(lengths)))
 
 
 def _after(op: Builder, x: Value, values: Sequence[Value]) -> Value:

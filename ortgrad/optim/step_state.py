@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.optim.rules import Rule
+from ortgrad.ops.updates import Rule
 from ortgrad.optim.sharing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY, steps_done
 
-# Small parameters share their nodes, each of which costs as much as a few thousand elements.
+# For an update in one pass: how many parameters one node takes.
+_MOST_MEMBERS = 256
+# For an update of standard operators. Small parameters share their nodes, each of which costs as
+# much as a few thousand elements.
 _JOINED = 2**14
 # A larger one is cut, so that the update's temporaries stay in the cache.
 _CUT = 2**19
@@ -40,10 +43,10 @@ class Cohort:
 class StepState:
     """The optimizer's own state becomes views of the buckets, so both always see the same."""
 
-    def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor], fused: bool) -> None:
         _check(parameters)
         self.optimizer, self.parameters = optimizer, list(parameters)
-        self.cohorts, self.buckets = _arrange(optimizer, parameters)
+        self.cohorts, self.buckets = _arrange(optimizer, parameters, fused)
         # The graph's memory for each parameter: its own, unless that is strided.
         self.dense = [p.detach().contiguous() for p in parameters]
         self._staged = [i for i, p in enumerate(parameters) if not p.is_contiguous()]
@@ -52,11 +55,16 @@ class StepState:
         self._steps = torch.tensor([float(state.get("step", 0)) for state in known], device="cpu")
         self._counts, self._version = self._steps.numpy(), internals.versions([self._steps])
         self._entries: list[dict[str, Tensor]] = [{} for _ in parameters]
-        self.vectors = [x for bucket in self.buckets for x in self._vectors(bucket, known)]
+        # What the graph overwrites, and which of those it reads besides the parameters.
+        self.vectors, self.inputs = list[Tensor](), list[Tensor]()
+        for bucket in self.buckets:
+            vectors = list(self._vectors(bucket, known))
+            self.vectors += vectors
+            self.inputs += vectors[len(bucket.members) * (len(bucket.parts) == 1) :]
         self._published: list[dict[str, Any]] | None = None
 
     def _vectors(self, bucket: Bucket, known: list[dict[str, Any]]) -> Iterator[Tensor]:
-        """What the graph overwrites: the parameters or parts, then each slot's parts."""
+        """The parameters or parts, then each slot's parts."""
         rule, members = self.cohorts[bucket.cohort].rule, bucket.members
         flat = [self.dense[i].view(-1) for i in members]
         yield from flat if len(flat) > 1 else flat[0].split(bucket.parts)
@@ -124,7 +132,7 @@ def _check(parameters: Sequence[Tensor]) -> None:
 
 
 def _arrange(
-    optimizer: Optimizer, parameters: Sequence[Tensor]
+    optimizer: Optimizer, parameters: Sequence[Tensor], fused: bool
 ) -> tuple[list[Cohort], list[Bucket]]:
     groups = optimizer.param_groups
     homes = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
@@ -135,7 +143,11 @@ def _arrange(
     cohorts = [Cohort(group, Rule.of(groups[group]), done) for group, done, *_ in alike]
     buckets = []
     for cohort, members in enumerate(alike.values()):
-        for run in _runs({i: parameters[i].numel() for i in members}):
+        sizes = {i: parameters[i].numel() for i in members}
+        for start in range(0, len(members), _MOST_MEMBERS) if fused else ():
+            chosen = tuple(members[start : start + _MOST_MEMBERS])
+            buckets.append(Bucket(cohort, chosen, (sum(map(sizes.__getitem__, chosen)),)))
+        for run in () if fused else _runs(sizes):
             whole, rest = divmod(sum(run.values()), _CUT)
             parts = (_CUT,) * whole + (rest,) * bool(rest or not whole)
             buckets.append(Bucket(cohort, tuple(run), parts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from onnx_ir import DataType, Graph, Node
@@ -30,16 +30,18 @@ from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
 
 
-def lower(graph: Graph, kernels: Mapping[str, Rule] | None = None) -> None:
+def lower(
+    graph: Graph, kernels: Mapping[str, Rule] | None = None, kept: Container[str] = ()
+) -> None:
     """Leave no `ortgrad` operator, none of the training build and no node of an older opset.
 
     `kernels` has rules, by operator, that are tried first. They may emit any operator that the
     runtime has (a foreign one that has a body stays only if marked `final`), and are applied again
-    to what they emit.
+    to what they emit. Our operators of the types in `kept` stay, for a later call to lower.
     """
     walk.prune(graph)
     op = Builder(graph)
-    _lower(op, kernels or {})
+    _lower(op, kernels or {}, kept)
     graph.opset_imports.pop(DOMAIN, None)
     graph.opset_imports[""] = op.opset
     for node in graph.all_nodes():
@@ -47,17 +49,18 @@ def lower(graph: Graph, kernels: Mapping[str, Rule] | None = None) -> None:
     walk.prune(graph)
 
 
-def _lower(op: Builder, kernels: Mapping[str, Rule]) -> None:
+def _lower(op: Builder, kernels: Mapping[str, Rule], kept: Container[str]) -> None:
     for node in op.graph:
         rules: list[Rule | None] = []
         if node.domain in ("", DOMAIN) and not notes.FINAL.of(node):
             rules = [upgrade, kernels.get(node.op_type), _SAFER.get(node.op_type)]
-        if needs_lowering(node) and not (notes.FINAL.of(node) and node.domain != DOMAIN):
+        stays = node.op_type in kept if node.domain == DOMAIN else notes.FINAL.of(node)
+        if needs_lowering(node) and not stays:
             rules.append(expand)
         if not any(rule and rewrite(op, node, rule) for rule in rules):
             node.version = node.version if node.domain else op.opset
             for body in walk.subgraphs(node):
-                _lower(Builder(body, op), kernels)
+                _lower(Builder(body, op), kernels, kept)
 
 
 def final(value: Any) -> Any:

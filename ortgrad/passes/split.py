@@ -15,7 +15,17 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.inference import expression
 from ortgrad.graph.outlines import is_tensor
-from ortgrad.graph.values import DOMAIN, HALF, Dim, constant, content, inputs, is_float
+from ortgrad.graph.values import (
+    DOMAIN,
+    HALF,
+    Dim,
+    behind,
+    constant,
+    content,
+    inputs,
+    is_float,
+    made_by,
+)
 from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -36,8 +46,15 @@ class Cost(NamedTuple):
 
 
 _NOTHING, _NEVER = Cost(0, 0), Cost(math.inf, math.inf)
-# With one product allowed, a transformer keeps just its residual stream.
-_USUAL, _FRUGAL = Cost(0, 1), Cost(1, 24)
+
+
+class Costs(NamedTuple):
+    """What a target is willing to do again in backward, to save less."""
+
+    usual: Cost = Cost(0, 1)
+    # With `recompute`. With one product allowed, a transformer keeps just its residual stream.
+    frugal: Cost = Cost(1, 24)
+    free_views: bool = False  # Whether its kernels read a transposed or split tensor where it lies.
 
 
 def remove_markers(graph: Graph) -> None:
@@ -50,14 +67,20 @@ def remove_markers(graph: Graph) -> None:
 
 
 def choose_saved(
-    graph: Graph, outputs: Sequence[Value], gradients: Sequence[Value], *, recompute: bool = False
+    graph: Graph,
+    outputs: Sequence[Value],
+    gradients: Sequence[Value],
+    prices: Costs,
+    *,
+    recompute: bool = False,
 ) -> list[Value]:
     """The values, other than graph inputs, that must pass from forward to backward."""
     forward, free = walk.ancestors(outputs), free_values(graph)
-    read = _frontier(gradients, forward, free)
+    views = _views(graph, outputs) if prices.free_views else set()
+    read = _frontier(gradients, forward, free, views)
     saved = {value for value in read if value.producer()}
-    pinned = {*outputs, *_frontier(_compared(graph), forward, free)}
-    limit = _FRUGAL if recompute else _USUAL
+    pinned = {*outputs, *_frontier(_compared(graph), forward, free, views)}
+    limit = prices.frugal if recompute else prices.usual
     # To read one more input would make an edit to it in place an error.
     costs = dict.fromkeys([*free, *(graph.inputs if recompute else read - saved)], _NOTHING)
     for node in filter(forward.__contains__, graph):
@@ -70,7 +93,9 @@ def choose_saved(
     return [value for node in graph for value in node.outputs if value in saved]
 
 
-def _frontier(values: Sequence[Value], forward: set[Node], free: set[Value]) -> set[Value]:
+def _frontier(
+    values: Sequence[Value], forward: set[Node], free: set[Value], views: set[Node]
+) -> set[Value]:
     """The graph inputs and forward values that computing `values` reads."""
     found: set[Value] = set()
     seen: set[Value] = set()
@@ -84,7 +109,7 @@ def _frontier(values: Sequence[Value], forward: set[Node], free: set[Value]) -> 
         if node is None:
             keep = True
         elif node in forward:
-            keep = value not in free and not _is_trivial(node, free)
+            keep = value not in free and node not in views and not _is_trivial(node, free)
         else:  # A shape is far smaller than the tensor that it is read from.
             keep = node.op_type in ("Shape", "Size") and inputs(node)[0].producer() in forward
         if keep:
@@ -92,6 +117,15 @@ def _frontier(values: Sequence[Value], forward: set[Node], free: set[Value]) -> 
         elif node is not None:
             pending += walk.operands(node)
     return found
+
+
+def _views(graph: Graph, outputs: Sequence[Value]) -> set[Node]:
+    """The transposes, and the splits for attention, of tensors that the user cannot edit."""
+    exposed = {behind(y, "Identity", *RESHAPES, "Transpose") for y in (*graph.inputs, *outputs)}
+    attended = (x for node in graph if node.op_type == "Attend" for x in inputs(node, 3))
+    splits = (made_by(behind(x, *RESHAPES), "Split") for x in attended)
+    found = [*filter(None, splits), *(node for node in graph if node.op_type == "Transpose")]
+    return {n for n in found if behind(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
 
 
 def _compared(graph: Graph) -> list[Value]:
@@ -152,5 +186,5 @@ def _is_trivial(node: Node, free: set[Value]) -> bool:
         return True
     if node.op_type == "Cast" and inputs(node)[0].dtype in HALF:
         return True
-    inputs_only = all(x in free or x.producer() is None for x in walk.operands(node))
-    return inputs_only and node.op_type in _COMPARISONS
+    drawn = (x in free or not x.producer() or made_by(x, "RandomBits") for x in walk.operands(node))
+    return all(drawn) and node.op_type in (*_COMPARISONS, "RandomBits")

@@ -65,7 +65,7 @@ def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
         outputs += [y for y in graph.outputs if y in free] * (end == len(nodes))
         needed = walk.ancestors(outputs, stop=numbers)
         read = {x for node in needed for x in walk.operands(node)}
-        given = [x for x in numbers if x in read]
+        given = [x for x in numbers if x in read or (x.is_graph_input() and x in free)]
         stages.append(Stage(walk.extract(graph, given, outputs), [numbers[x] for x in given]))
         numbers.update(zip(outputs, itertools.count(len(numbers))))
     return stages, [numbers[y] for y in graph.outputs]

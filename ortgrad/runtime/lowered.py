@@ -10,7 +10,9 @@ import onnx_ir as ir
 from ortgrad.errors import Source
 from ortgrad.graph import notes
 from ortgrad.graph.values import IR_VERSION, attribute, content, source
+from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.allocation import output_plan
+from ortgrad.runtime.custom_operators import NUMBER
 
 _SMALL_TENSOR = 2**14
 _CUDNN = {"Conv": "conv", "ConvTranspose": "conv"}
@@ -27,6 +29,14 @@ class Needs(NamedTuple):
     unordered: str  # The name of a node that adds floats in no fixed order, if any.
 
 
+class KernelNode(NamedTuple):
+    """A node that runs a generated kernel."""
+
+    name: str
+    kind: str
+    took: list[tuple[str, Source]]  # The operators that it does the work of.
+
+
 class Lowered(NamedTuple):
     model: bytes
     inputs: list[str]
@@ -34,6 +44,8 @@ class Lowered(NamedTuple):
     flags: list[int]  # The outputs that are bool.
     small: bool
     sources: dict[str, Source]  # By node name.
+    kernels: list[KernelNode]
+    code: list[str]  # The source of each distinct kernel.
     needs: Any = None  # The fields of `Needs`, in a graph for a GPU.
 
     @classmethod
@@ -42,6 +54,12 @@ class Lowered(NamedTuple):
         # Short names need no allocation, and each call copies and hashes them all.
         for number, value in enumerate((*graph.inputs, *graph.outputs)):
             value.name = f"v{number}"
+        kernels, code = [], dict[str, int]()
+        for node in graph.all_nodes():
+            if generated := notes.GENERATED.of(node):
+                number = code.setdefault(generated.code, len(code))
+                node.attributes.add(ir.AttrInt64(NUMBER, number))
+                kernels.append(KernelNode(str(node.name), node.op_type, list(generated.nodes)))
         # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
         for value in (value for node in graph for value in node.outputs):
             value.shape = None
@@ -52,11 +70,26 @@ class Lowered(NamedTuple):
             [i for i, value in enumerate(graph.outputs) if value.dtype == ir.DataType.BOOL],
             small,
             {str(node.name): source(node) for node in graph.all_nodes()},
+            kernels,
+            list(code),
             needs,
         )
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Lowered:
+        """JSON has turned its tuples into lists."""
+        graph = cls(*fields)
+        sources = {name: Source(*entry) for name, entry in graph.sources.items()}
+        kernels = [
+            KernelNode(name, kind, [(operator, Source(*entry)) for operator, entry in took])
+            for name, kind, took in graph.kernels
+        ]
+        return graph._replace(
+            sources=sources, kernels=kernels, needs=graph.needs and Needs(*graph.needs)
+        )
 
-def needs_of(graph: ir.Graph, checked: bool) -> Needs:
+
+def needs_of(graph: ir.Graph) -> Needs:
     nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
     single = {node.op_type for node in nodes if node.outputs[0].dtype == ir.DataType.FLOAT}
     kinds = dict.fromkeys(_PRODUCTS, "matmul") | _CUDNN
@@ -69,12 +102,24 @@ def needs_of(graph: ir.Graph, checked: bool) -> Needs:
     ]
     products = sorted({kinds[op_type] for op_type in single & kinds.keys()})
     computed = [i for i, y in enumerate(graph.outputs) if content(y) is None]
-    return Needs(output_plan(graph), computed, checked, products, unordered[0] if unordered else "")
+    return Needs(
+        output_plan(graph),
+        computed,
+        notes.CHECKED.of(graph),
+        products,
+        unordered[0] if unordered else "",
+    )
 
 
 def _is_small(graph: ir.Graph) -> bool:
     """Whether every node is done before a second thread could be woken to share it."""
     for node in graph.all_nodes():
+        if generated := notes.GENERATED.of(node):
+            if generated.threaded:
+                return False
+            continue
+        if node.op_type in RESHAPES:
+            continue
         shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
         if not all(shape is not None and shape.is_static() for shape in shapes):
             return False

@@ -1,64 +1,53 @@
-"""Lowering a graph for a device."""
+"""What the targets that the engine runs graphs on have in common."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
-from ortgrad.passes import half
-from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
-from ortgrad.passes.simplify import Rule, simplify
-from ortgrad.runtime.kernels import has_kernel
-from ortgrad.runtime.lowered import Lowered, needs_of
-from ortgrad.runtime.ort import is_training_build
+from ortgrad.passes.simplify import Rule
+from ortgrad.passes.split import Costs
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.ort import is_training_build, ort
+from ortgrad.runtime.session import Session
 from ortgrad.targets import training_kernels
-from ortgrad.targets.cpu import rules as cpu
-from ortgrad.targets.cpu.conv import conv_rules
-from ortgrad.targets.cpu.nchwc import block_size
-from ortgrad.targets.cuda import placement
-from ortgrad.targets.cuda import rules as cuda
-from ortgrad.targets.workarounds import repairs
-from ortgrad.targets.workarounds.defects import defective_kernels
+from ortgrad.targets.base import Role, Target
 
 
-def lowered(graph: ir.Graph, device: torch.device) -> Lowered:
-    """Rewrite the graph with the best kernels that this build has for the device."""
-    return (for_cpu if device.type == "cpu" else for_cuda)(graph, device)
+class DeviceTarget(Target):
+    device: torch.device
+    costs = Costs()
+    # Whether kernels draw dropout's masks from a seed. If not, PyTorch draws a number for each.
+    seeds_dropout = False
+    # Whether an optimizer's update takes one pass, however many parameters it has.
+    fuses_updates = False
+    # Why the kernels are not generated, though the user asked for those.
+    obstacle = ""
+
+    def key(self) -> Any:
+        """All that lowering depends on, besides the graph. None if that cannot be told."""
+        return self.name, ort().__version__, ort().get_build_info(), ort().get_available_providers()
+
+    def prepare(self, graph: ir.Graph) -> None:
+        """The rewrites that span many nodes, and so must see a graph before it is cut in stages."""
+
+    def compile(
+        self, graph: ir.Graph, role: Role, after: Callable[[str, ir.Graph], object] | None = None
+    ) -> Lowered:
+        self.lower(graph, role, after)
+        return Lowered.of(graph)
+
+    def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
+        raise NotImplementedError
 
 
-def for_cpu(graph: ir.Graph, device: torch.device) -> Lowered:
-    simplify(graph)
-    cpu.prepare(graph)
-    half.widen(graph)
-    half.narrow(graph)
-    mended = {op_type: repairs.RULES[op_type] for op_type in defective_kernels()}
-    lower(graph, {**cpu.RULES, **conv_rules(block_size()), **_fused_gradients(), **mended})
-    simplify(graph)
-    legalize(graph, functools.partial(has_kernel, device))
-    return Lowered.of(graph)
-
-
-def for_cuda(graph: ir.Graph, device: torch.device) -> Lowered:
-    simplify(graph)
-    # A backward graph uses the indices that its forward graph has checked.
-    checked = graph.name != "backward" and placement.check_indices(graph)
-    half.widen(graph, cuda.IN_HALF)
-    lower(graph, {**cuda.RULES, **_fused_gradients()})
-    simplify(graph)
-    half.narrow(graph, half.ROUNDED_ONCE)
-    legalize(graph, functools.partial(has_kernel, device))
-    placement.fold_constants(graph)
-    placement.place(graph)
-    return Lowered.of(graph, needs_of(graph, checked))
-
-
-def _fused_gradients() -> Mapping[str, Rule]:
+def fused_gradients() -> Mapping[str, Rule]:
     return training_kernels.RULES if is_training_build() else {}
 
 
@@ -66,4 +55,8 @@ def readable(graph: ir.Graph) -> bytes:
     """A copy in standard operators, with its shapes, for people to look at."""
     graph = walk.extract(graph, graph.inputs, graph.outputs)
     lower(graph)
+    return serialized(graph)
+
+
+def serialized(graph: ir.Graph) -> bytes:
     return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()

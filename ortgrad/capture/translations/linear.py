@@ -6,16 +6,16 @@ import math
 from typing import Any
 
 import torch
-from onnx_ir import DataType, Value
+from onnx_ir import Value
 from torch import Tensor
 from torch.nn import functional
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.capture.translations.random import drop
+from ortgrad.capture.translations.random import kept
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import rank
-from ortgrad.ops.elimination import transposed
+from ortgrad.graph.values import dims, rank
+from ortgrad.ops.attention import attend, composed, repeat_heads, swap_heads
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import widen
 
@@ -67,47 +67,23 @@ def attention(
     enable_gqa: bool,
 ) -> Value:
     query, key, value = (widen(op, x) for x in (query, key, value))
-    if enable_gqa:
-        key, value = (_repeat_heads(op, x, query) for x in (key, value))
     width = op.size(query, -1)
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(max(width, 1))
-    factor = op.Reciprocal(op.Sqrt(op.cast_like(width, query))) if scale is None else scale
-    query = op.Mul(query, factor)  # It is smaller than the scores, unless the keys are few.
-    scores = op.MatMul(query, transposed(op, key))
-    attends = None
-    if causal:
-        future = op.full([op.size(query, -2), op.size(key, -2)], -math.inf, scores.dtype)
-        scores = op.Add(scores, op.Trilu(future, 1))
-    if mask is not None:
-        bias, attends = _bias(op, mask, scores)
-        scores = op.Add(scores, bias)
-    weights = op.Softmax(scores, axis=-1)
+    elif scale is None:
+        query, scale = op.Div(query, op.Sqrt(op.cast_like(width, query))), 1
+    keep, boost = None, 0.0 if dropout == 1 else 1 / (1 - dropout)
     if dropout:
-        weights = drop(op, weights, dropout, (*op.result.shape[:-1], op.arguments[1].shape[-2]))
-    y = op.MatMul(weights, value)
-    return y if attends is None else op.Mul(y, op.cast_like(attends, y))
-
-
-def _bias(op: Translator, mask: Value, scores: Value) -> tuple[Value, Value]:
-    """A mask as a term to add, and which of its rows attend to anything.
-
-    PyTorch gives zeros for a row that is wholly masked, where Softmax would give NaN.
-    """
-    if mask.dtype == DataType.BOOL:
-        allowed, bias = mask, op.Where(mask, op.cast_like(0, scores), -math.inf)
-    else:
-        bias = op.cast_like(mask, scores)
-        allowed = op.Not(op.Equal(bias, -math.inf))
-    attends = op.Greater(op.ReduceSum(op.cast_like(allowed, scores), [-1]), 0)
-    return op.Where(attends, bias, 0), attends
-
-
-def _repeat_heads(op: Translator, x: Value, query: Value) -> Value:
-    *batch, heads, length, width = op.sizes(x)
-    wanted = op.size(query, -3)
-    grouped = op.Expand(op.Unsqueeze(x, [-3]), [*batch, heads, wanted // heads, length, width])
-    return op.reshape(grouped, [*batch, wanted, length, width])
+        keep = kept(op, dropout, (*op.result.shape[:-1], op.arguments[1].shape[-2]))
+    settings: dict[str, Any] = {"scale": float(scale), "causal": causal, "boost": boost}
+    leading = [dims(x)[: -3 if enable_gqa else -2] for x in (query, key, value)]
+    if len(set(leading)) > 1 or dims(key)[:-1] != dims(value)[:-1] or rank(query) not in (3, 4):
+        if enable_gqa:
+            key, value = (repeat_heads(op, x, query) for x in (key, value))
+        return composed(op, query, key, value, mask, keep, **settings)
+    with_heads = (x if rank(x) == 4 else op.Unsqueeze(x, [0]) for x in (query, key, value))
+    y = attend(op, *(swap_heads(op, x) for x in with_heads), mask, keep, **settings)
+    return op.reshape(swap_heads(op, y), op.result_sizes)
 
 
 @decomposition(aten._native_multi_head_attention.default)

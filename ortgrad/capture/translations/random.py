@@ -22,6 +22,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.ops.dropout import SEED_WORDS
 from ortgrad.ops.flow import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
@@ -118,13 +119,17 @@ def drop(
     """Dropout on `x`, whose sizes in PyTorch's terms are `shape`, stored in this order of axes."""
     if p == 1:
         return op.Mul(x, 0)
+    return scale_where(op, x, kept(op, p, shape, order), scale=1 / (1 - p))
+
+
+def kept(op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | None = None) -> Value:
+    """Which elements dropout keeps."""
     dtype = torch.int16 if _RARE <= p <= 1 - _RARE else torch.int32
     layout = Layout(shape, (), dtype, op.result.device)
     eager = p, order or list(range(len(shape))), op.result.dtype
-    bits = op.draw(Call.of(_mask_bits, list(shape), dtype, layout.device, *eager), layout)
+    bits = op.draw(Call.of(mask_bits, list(shape), dtype, layout.device, *eager), layout)
     span = 2 ** (8 * dtype.itemsize)
-    keep = op.Greater(bits, max(round(p * span), 1) - span // 2 - 1)
-    return scale_where(op, x, keep, scale=1 / (1 - p))
+    return op.Greater(bits, max(round(p * span), 1) - span // 2 - 1)
 
 
 @contextlib.contextmanager
@@ -139,7 +144,7 @@ def eager_masks() -> Iterator[None]:
         _as_eager.reset(token)
 
 
-def _mask_bits(
+def mask_bits(
     shape: list[int],
     dtype: torch.dtype,
     device: torch.device,
@@ -152,6 +157,14 @@ def _mask_bits(
     ones = torch.empty_permuted(shape, order, dtype=floats, device=device).fill_(1)
     limits = torch.iinfo(dtype)
     return torch.where(torch.dropout(ones, p, True) != 0, limits.max, limits.min).to(dtype)
+
+
+def mask_key(*description: Any) -> torch.Tensor:
+    """The key from which `ops.dropout.random_bits` makes what `mask_bits` would."""
+    if not _as_eager.get():
+        return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32, device="cpu")
+    spelt = mask_bits(*description).flatten().int()
+    return torch.cat([spelt.new_zeros(SEED_WORDS), spelt])
 
 
 def random_bits(shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -33,7 +33,7 @@ _FOLDED = frozenset((
 _KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def check_indices(graph: Graph) -> bool:
+def check_indices(graph: Graph) -> None:
     """Add an output that tells whether every index is in range, if any could be out of it.
 
     The CUDA kernels skip such an index in silence, where the CPU's fail.
@@ -51,7 +51,7 @@ def check_indices(graph: Graph) -> bool:
         faults.append(op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0))
     if faults:
         graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
-    return bool(faults)
+    notes.CHECKED.set(graph, bool(faults))
 
 
 def _within(indices: np.ndarray, size: int) -> bool:

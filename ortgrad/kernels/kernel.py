@@ -1,0 +1,195 @@
+"""One kernel being written: its tensors, its sizes, its threads and its scratch memory."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.graph.values import dtype
+from ortgrad.kernels import polynomial
+from ortgrad.kernels.language import (
+    BITS,
+    I32,
+    I64,
+    PTR,
+    Int,
+    Module,
+    Type,
+    Var,
+    ceil_div,
+    least,
+    most,
+    round_up,
+)
+from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.polynomial import Size
+from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.sizes import Sizes
+
+DOMAIN, ENTRY = "ortgrad.kernels", "kernel"
+MOST_INPUTS = 1024
+# Less work than this, in elements of a simple formula, is done before a second thread joins in.
+GRAIN = 2**14
+_STACK_BYTES = 2**16
+
+
+class Slot(enum.IntEnum):
+    """The table of 8-byte entries that `int kernel(table)` is called with."""
+
+    INPUTS = 0  # The address of each input's data.
+    THREADS = 1
+    OUTPUT = 2  # output(table, position, sizes, rank) allocates one, and returns its data.
+    PARALLEL = 3  # parallel(table, task, count, argument) calls task(argument, i) for each i.
+    SCRATCH = 4  # scratch(table, bytes) returns memory for this call. It may be asked once.
+    COUNT = 5  # count(table, position) returns how many elements an input has.
+    STATUS = 6  # Not null once one of these has failed.
+
+
+class Outcome(enum.IntEnum):
+    DONE = 0
+    BAD_INDEX = 1
+    BAD_SIZE = 2
+
+
+class Kernel(Module):
+    """The body goes in `with kernel.body():`. A tensor becomes an input when it is first read."""
+
+    def __init__(self, processor: Processor, sizes: Sizes, is_trusted: Callable[[Value], bool]):
+        """A tensor that is not trusted has its size checked at each call."""
+        super().__init__()
+        self.processor, self.sizes, self._is_trusted = processor, sizes, is_trusted
+        self.inputs: dict[Value, Pointer] = {}
+        self.outputs: dict[Value, Pointer] = {}
+        self.threaded = False
+        self._sizes: dict[Size, Var] = {}
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        with self.function(ENTRY, I32, call=PTR) as (call,):
+            self._main, self._call = self.current, Pointer(call, PTR)
+            with self._at_start():
+                self._outcome = Pointer.on_stack(self, I32, 1)
+                self._outcome.store(Outcome.DONE)
+            yield
+            self.finish(self._outcome.load())
+
+    def read(self, tensor: Value) -> Pointer:
+        if tensor not in self.inputs:
+            with self._at_start():
+                position = len(self.inputs)
+                address = Pointer(self._call[Slot.INPUTS], PTR)[position]
+                self.inputs[tensor] = Pointer(address, dtype(tensor))
+                expected = self.sizes.count(tensor)
+                if expected is not None and not self._is_trusted(tensor):
+                    count = self._service(Slot.COUNT, I64, position)
+                    with self.when(count.differs(self.size(expected))):
+                        self.finish(self.constant(Outcome.BAD_SIZE, I32))
+        return self.inputs[tensor]
+
+    def count(self, tensor: Value) -> Var:
+        """How many elements an input really has."""
+        self.read(tensor)
+        with self._at_start():
+            return self._service(Slot.COUNT, I64, list(self.inputs).index(tensor))
+
+    def write(self, tensor: Value, shape: Sequence[Size] | None = None) -> Pointer:
+        """An output, in the tensor's own shape unless given another."""
+        if tensor not in self.outputs:
+            shape = self.sizes.shape(tensor) if shape is None else shape
+            with self._at_start():
+                table = Pointer.on_stack(self, I64, max(len(shape), 1))
+                for axis, size in enumerate(shape):
+                    table[axis] = self.size(size)
+                address = self._service(
+                    Slot.OUTPUT, PTR, len(self.outputs), table.address, len(shape)
+                )
+                self.outputs[tensor] = Pointer(address, dtype(tensor))
+        return self.outputs[tensor]
+
+    def size(self, size: Size) -> Any:
+        """An int, or the value in this call."""
+        if isinstance(size, int):
+            return size
+        if size not in self._sizes:
+            with self._at_start():
+                self._sizes[size] = sum(  # type: ignore[assignment]
+                    functools.reduce(operator.mul, map(self._variable, monomial), coefficient)
+                    for monomial, coefficient in polynomial.terms(size)
+                )
+        return self._sizes[size]
+
+    def _variable(self, number: int) -> Var:
+        return self.read(self.sizes.holder(number))[0]
+
+    def fail_if(self, condition: Var) -> None:
+        """Report a bad index once the kernel ends. It goes on, so the read must be masked too."""
+        with self.when(condition.any()):
+            self._outcome.store(Outcome.BAD_INDEX)
+
+    def workers(self, units: Int, work: Int, per_thread: int = 1) -> Int:
+        """How many tasks should share so many units, which are so much work in all."""
+        if isinstance(wanted := least(units, work // GRAIN), int) and wanted < 2:
+            return 1
+        threads = self._call.of(I64)[Slot.THREADS]
+        return most(least(wanted, threads * per_thread), 1)
+
+    def parallel(self, workers: Int) -> Iterator[Int]:
+        """Run the body on ONNX Runtime's threads, once for each worker."""
+        if isinstance(workers, int):
+            yield from self.loop(workers)
+            return
+        self.threaded, name = True, f"task{self.name()[1:]}"
+        with self.function(name, "void", table=PTR, worker=I64) as (_, worker):
+            task = self.current
+            yield worker
+        table = self.allocate(I64, max(len(task.captured), 1))
+        for position, x in enumerate(task.captured):
+            slot = (Pointer(table, I64) + position).address
+            self.line(f"store {x.typed}, {slot.typed}")
+        self._service(Slot.PARALLEL, PTR, self.symbol(name), workers, table)
+
+    def share(self, units: Int, work: Int) -> Iterator[Int]:
+        """A loop over units that do not depend on each other, on as many threads as is useful."""
+        workers = self.workers(units, work, per_thread=4)
+        for worker in self.parallel(workers):
+            start, stop = portion(units, worker, workers)
+            yield from self.loop(stop, start=start)
+
+    def scratch(self, kind: str, workers: Int, *counts: Int) -> Callable[[Int], list[Pointer]]:
+        """A function from a worker to its own arrays, which have these lengths."""
+        width = BITS[kind] // 8
+        lengths = [round_up(count, 64 // width) for count in counts]
+        each: Any = sum(lengths)
+        if isinstance(total := each * workers, int) and total * width <= _STACK_BYTES:
+            memory = Pointer.on_stack(self, kind, max(total, 1))
+        else:
+            memory = Pointer(self._service(Slot.SCRATCH, PTR, total * width), kind)
+        return lambda worker: [
+            memory + (worker * each + sum(lengths[:i])) for i in range(len(counts))
+        ]
+
+    def _service(self, slot: Slot, result: str, *arguments: Int) -> Var:
+        found = self.call(self._call[slot], Type(result), self._call.address, *arguments)
+        with self.when(self._call.of(I64)[Slot.STATUS].differs(0)):
+            self.finish(self.constant(Outcome.DONE, I32))
+        return found
+
+    @contextlib.contextmanager
+    def _at_start(self) -> Iterator[None]:
+        """Emit before the body, so that every loop and task can use the result."""
+        main = self._main
+        saved = self.current, main.lines
+        self.current, main.lines = main, main.prologue
+        yield
+        self.current, main.lines = saved
+
+
+def portion(units: Int, worker: Int, workers: Int) -> tuple[Any, Any]:
+    """Where a worker's run of the units starts and stops."""
+    return ceil_div(units * worker, workers), ceil_div(units * (worker + 1), workers)

@@ -1,0 +1,128 @@
+"""Emitting expressions at one vector of points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Load, Position
+from ortgrad.kernels.indexing import Axis, Index, loops
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.language import BITS, I32, I64, SCALAR, Cell, Int, Lanes, Var
+from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.polynomial import Size, divides
+from ortgrad.ops.dropout import MIXING, SEED_WORDS
+
+Coordinates = dict[Axis, Int]
+# How to get the values that the kernel itself computes, which are not loaded.
+Locals = Mapping[Value, Callable[["Point"], Var]]
+
+
+class Point:
+    """The lanes run along the axis `along`, from that axis's coordinate on."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        coordinates: Coordinates,
+        along: Axis | None = None,
+        lanes: Lanes = SCALAR,
+        local: Locals | None = None,
+    ) -> None:
+        self.k, self.coordinates, self.along, self.lanes = k, coordinates, along, lanes
+        self._local = local or {}
+        self._emitted: dict[Expression, Var] = {}
+
+    def value(self, x: Expression) -> Var:
+        """A scalar, if the lanes cannot differ."""
+        if x not in self._emitted:
+            self._emitted[x] = self._emit(x)
+        return self._emitted[x]
+
+    def vector(self, x: Expression) -> Var:
+        return self.value(x).spread(self.lanes.count)
+
+    def offset(self, index: Index) -> Any:
+        """Where the first lane is, picks aside."""
+        steps = ((at, self.k.size(index.step(axis))) for axis, at in self.coordinates.items())
+        moves = (at * step for at, step in steps if isinstance(step, Var) or step)
+        return sum(moves, self.k.size(index.offset))
+
+    def _emit(self, x: Expression) -> Var:
+        if isinstance(x, Apply):
+            return x.formula(*map(self.value, x.operands))
+        if isinstance(x, Constant):
+            return self.k.constant(x.number, x.kind)
+        if isinstance(x, Fault):
+            self.k.fail_if(self.lanes.within(self.value(x.condition)).mask)  # type: ignore[arg-type]
+            return self.value(x.result)
+        if isinstance(x, Position):
+            return self._position(x.index, I64)
+        if isinstance(x, Draw):
+            return self._draw(x)
+        if x.tensor in self._local:
+            return self._local[x.tensor](self)
+        return self._load(self.k.read(x.tensor), x.index, x.guard and self.value(x.guard))
+
+    def _step(self, index: Index) -> Any:
+        return self.k.size(index.step(self.along)) if self.along and self.lanes.count else 0
+
+    def _position(self, index: Index, kind: str) -> Var:
+        position, step = self.k.index(self.offset(index)).to(kind), self._step(index)
+        if isinstance(step, Var) or step:
+            position += self.k.vector(range(self.lanes.count), kind) * self.k.index(step).to(kind)
+        for pick, _, multiple in index.picks:
+            position += (self.value(pick) * self.k.size(multiple)).to(kind)
+        return position
+
+    def _load(self, memory: Pointer, index: Index, guard: Var | None) -> Var:
+        k, lanes, step = self.k, self.lanes.within(guard), self._step(index)
+        picks = [self.value(pick) * k.size(multiple) for pick, _, multiple in index.picks]
+        if isinstance(step, Var) or any(pick.lanes for pick in picks):
+            return (memory + self._position(index, I64).spread(lanes.count)).load(lanes)
+        first = memory + sum(picks, self.offset(index))
+        if step == 0:
+            return first.load(Lanes(0, None if guard is None else lanes.mask.any()))  # type: ignore[union-attr]
+        if step == 1:
+            return first.load(lanes)
+        kind = I32 if abs(step) * lanes.count < 2**31 else I64
+        return (first + k.vector([i * step for i in range(lanes.count)], kind)).load(lanes)
+
+    def _draw(self, x: Draw) -> Var:
+        k, key = self.k, self.k.read(x.key)
+        spelt = k.count(x.key) > SEED_WORDS
+        result = Cell(k.constant(0, I32, self.lanes.count))
+        bits = self._position(x.index, I32)
+        guard = x.guard and self.value(x.guard)
+        with k.when(~spelt):
+            for word in range(SEED_WORDS):
+                bits ^= key[word]
+                for shift, factor in MIXING:
+                    bits = (bits ^ bits >> shift) * factor
+            result.value = (bits >> 32 - BITS[x.kind]) - 2 ** (BITS[x.kind] - 1)
+        with k.when(spelt):
+            result.value = self._load(key + SEED_WORDS, x.index, guard)
+        return result.value.to(x.kind)
+
+
+def digits(k: Kernel, number: Int, axes: list[Axis]) -> Coordinates:
+    """A count through several axes, innermost first, as a coordinate on each."""
+    found: Coordinates = {}
+    for axis in axes[:-1]:
+        found[axis], number = number % k.size(axis.extent), number // k.size(axis.extent)
+    return found | dict.fromkeys(axes[-1:], number)
+
+
+def divided(k: Kernel, axis: Axis, number: Int, cuts: Iterable[Size]) -> Coordinates:
+    """A coordinate, as one for each part of its axis between the cuts."""
+    inside = [cut for cut in cuts if divides(axis.stride, cut) and divides(cut, axis.span)]
+    parts = loops([axis.stride, *inside], axis.span)
+    assert parts is not None
+    return digits(k, number, [part for part in parts if axis.holds(part)])
+
+
+def prefetch(point: Point, loads: Iterable[Load]) -> None:
+    for load in loads:
+        (point.k.read(load.tensor) + point.offset(load.index)).prefetch(2)

@@ -1,0 +1,42 @@
+"""The processors that kernels are generated for."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from ortgrad.kernels.language import BITS
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+    vector_bits: int
+    registers: int
+    cache_bytes: int  # What one core can count on keeping in its second level.
+
+    def lanes(self, kind: str) -> int:
+        return self.vector_bits // BITS[kind]
+
+
+NEON = Processor("aarch64-unknown-linux-gnu", "generic", "+neon", 128, 32, 2**18)
+
+
+@functools.cache
+def host_variants() -> tuple[Processor, ...]:
+    """Each vector width that this machine can run, the widest first. None if it is too old."""
+    triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith(("aarch64", "arm64")):
+        return (NEON._replace(triple=triple, name=name),)
+    features = llvm.get_host_cpu_features()
+    if not triple.startswith("x86_64") or not all(map(features.get, ("avx2", "fma", "f16c"))):
+        return ()
+    widest = Processor(triple, name, features.flatten(), 512, 32, 2**19)
+    has_512 = all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
+    if has_512:
+        features.update({key: False for key in features if key.startswith(("avx512", "avx10"))})
+    narrow = [Processor(triple, name, features.flatten(), bits, 16, 2**18) for bits in (256, 128)]
+    return (*[widest] * has_512, *narrow)

@@ -1,0 +1,263 @@
+"""The loops of a kernel that has only formulas and reductions.
+
+Axes are kept or reduced. A unit of work is a tile of the kept ones, which one thread sweeps once for
+each layer of reductions while it lies in the cache. That makes one kernel of a softmax or a norm.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.graph.values import dtype
+from ortgrad.kernels.indexing import Axis, identity, loops
+from ortgrad.kernels.kernel import Kernel, portion
+from ortgrad.kernels.language import (
+    F32,
+    F64,
+    I64,
+    SCALAR,
+    Cell,
+    Int,
+    Lanes,
+    Var,
+    ceil_div,
+    least,
+    most,
+)
+from ortgrad.kernels.members import Member
+from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.points import Coordinates, Point, digits
+from ortgrad.kernels.pointwise import COSTLY
+from ortgrad.kernels.polynomial import product
+from ortgrad.kernels.reducers import Accumulator, Reducer
+
+_TILE, _REDUCING_TILE = 4096, 256
+# With fewer tiles than this, a long reduction is cut in chunks. Only sizes decide, never threads.
+_FEW_TILES, _CHUNK, _MOST_CHUNKS = 8, 2**14, 64
+
+
+class Plan:
+    """How members share a domain. Full ones have a value at each point, the others for each row."""
+
+    def __init__(self, members: Sequence[Member], lead: Member, axes: list[Axis]) -> None:
+        self.members, self.total, self.store, self.axes = members, lead.total, lead.store, axes
+        self.reductions = [member for member in members if member.reducer]
+        self.reduced = [a for a in axes if self.store.step(a) == 0 and a.extent != 1]
+        self.kept = [axis for axis in axes if axis not in self.reduced]
+        self.rows = product(axis.extent for axis in self.kept)
+        self.levels: dict[Member, int] = {}  # How many layers of reductions each must wait for.
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> Plan | None:
+        """None if the members cannot be one kernel."""
+        lead = next((m for m in members if m.reducer), members[0])
+        full = [member for member in members if member.total == lead.total]
+        axes = loops(set().union(*(member.cuts for member in full)), lead.total)
+        if axes is None:
+            return None
+        plan = cls(members, lead, axes)
+        return plan if plan._is_consistent() else None
+
+    def _is_consistent(self) -> bool:
+        makers = {y: member for member in self.members for y in member.outputs}
+        for member in self.members:
+            is_full = member.total == self.total
+            if member.reducer and not (is_full and member.store == self.store):
+                return False
+            if not is_full and (member.total != self.rows or member.cuts - {1, self.rows}):
+                return False
+            self.levels[member] = 0
+            for load in (load for load in member.loads if load.tensor in makers):
+                maker = makers[load.tensor]
+                by_row = bool(maker.reducer) or maker.total != self.total
+                own = (self.store if is_full else identity(self.rows)) if by_row else maker.store
+                if load.index != own or load.guard or not (is_full or by_row):
+                    return False
+                if maker.schedule and load.tensor is not maker.outputs[0]:
+                    return False
+                level = self.levels[maker] + bool(maker.reducer)
+                self.levels[member] = max(self.levels[member], level)
+            if is_full and self.levels[member] and self.is_chunked:
+                return False
+        return True
+
+    @property
+    def tile(self) -> int:
+        """How many rows are side by side in the lanes. 0 if the lanes run along a reduced axis."""
+        return 0 if self.axes[0] in self.reduced else _REDUCING_TILE if self.reduced else _TILE
+
+    @functools.cached_property
+    def is_chunked(self) -> bool:
+        if not self.reduced or not isinstance(rows := self.rows, int):
+            return False
+        width = self.axes[0].extent if self.tile else 1
+        assert isinstance(width, int)
+        tiles = rows // width * ceil_div(width, self.tile or 1)
+        return tiles < _FEW_TILES and not (isinstance(self.total, int) and self.total < 4 * _CHUNK)
+
+
+def lane_count(k: Kernel, members: Sequence[Member]) -> int:
+    values = [x for m in members for x in (*m.outputs, *(load.tensor for load in m.loads))]
+    return k.processor.lanes(F64 if any(x.dtype == DataType.DOUBLE for x in values) else F32)
+
+
+def formulas(members: Sequence[Member]) -> dict[Value, Any]:
+    """For `Point`: how each of these members' values is computed where it is read."""
+    plain = (member for member in members if not (member.reducer or member.schedule))
+    return {m.outputs[0]: functools.partial(Point.value, x=m.operands[0]) for m in plain}
+
+
+def store(point: Point, member: Member) -> None:
+    value = point.value(member.operands[0])
+    (point.k.write(member.outputs[0]) + point.offset(member.store)).store(value, point.lanes)
+
+
+class Sweeps:
+    def __init__(self, k: Kernel, plan: Plan, needed: Container[Value]) -> None:
+        self.k, self.plan, self.needed, self.inner = k, plan, needed, plan.axes[0]
+        self.lanes = lane_count(k, plan.members)
+        while isinstance(self.inner.extent, int) and self.lanes // 2 >= max(self.inner.extent, 2):
+            self.lanes //= 2
+        self.full = [m for m in plan.members if m.total == plan.total and not m.reducer]
+        self.by_row = [member for member in plan.members if member.total != plan.total]
+        self.room = plan.tile or self.lanes
+
+    def write(self) -> None:
+        k, plan = self.k, self.plan
+        width = k.size(self.inner.extent)
+        across = ceil_div(width, plan.tile) if plan.tile else 1
+        outer = plan.kept[bool(plan.tile) :]
+        units = across * k.size(product(axis.extent for axis in outer))
+        total, chunks, partials = k.size(plan.total), 1, {}
+        if plan.is_chunked:
+            chunks = most(least(total // _CHUNK, _MOST_CHUNKS // units), 1)
+            parts = [k.size(plan.rows) * _MOST_CHUNKS // units + k.size(plan.rows)] * 2
+            arrays = iter(k.scratch(I64, 1, *parts * len(plan.reductions))(0))
+            for member in plan.reductions:
+                own = [next(arrays), next(arrays)]
+                partials[member] = Accumulator(_reducer(member), own[: len(_reducer(member).start)])
+        costly = sum(node.op_type in COSTLY for member in plan.members for node in member.taken)
+        for unit in k.share(units * chunks, total * (1 + costly + len(plan.reductions))):
+            unit, self.chunk, self.chunks = unit // chunks, unit % chunks if partials else 0, chunks
+            whole = isinstance(across, int) and across == 1
+            self.start = 0 if whole else unit % across * plan.tile
+            self.width = width if whole else least(width - self.start, plan.tile)
+            self.at = digits(k, unit // across, outer)
+            first = {self.inner: self.start} if plan.tile else {}
+            self.row = Point(k, self.at | first).offset(plan.store)
+            self._unit(partials)
+        if partials:
+            self._combine(partials, chunks)
+
+    def _unit(self, partials: dict[Member, Accumulator]) -> None:
+        k, plan = self.k, self.plan
+        by_row = [y for member in (*plan.reductions, *self.by_row) for y in member.outputs]
+        self.results = {y: Pointer.on_stack(k, I64, plan.tile or 1).of(dtype(y)) for y in by_row}
+        for level in range(1 if partials else max(plan.levels.values()) + 1):
+            due = [member for member in plan.members if plan.levels[member] == level]
+            if ready := [member for member in due if member in self.by_row]:
+                for j, lanes in self._rows():
+                    point = self._row_point(self.row + j, lanes, self._kept_values(j, lanes))
+                    for member in ready:
+                        self._keep(member.outputs, [point.value(member.operands[0])], j, lanes)
+            sums = {m: Accumulator.on_stack(k, m.reducer, self.room) for m in due if m.reducer}
+            stored = [m for m in due if m in self.full and m.outputs[0] in self.needed]
+            if sums or stored:
+                self._sweep(sums, stored)
+            for j, lanes in self._rows() if sums else ():
+                for member, accumulator in sums.items():
+                    state = accumulator.get(j, Lanes(self.lanes))
+                    state = state if plan.tile else accumulator.reducer.across_lanes(state)
+                    if partials:
+                        place = self.chunk * k.size(plan.rows) + self.row + j
+                        partials[member].put(place, lanes, state)
+                    else:
+                        self._keep(member.outputs, accumulator.reducer.results(k, state), j, lanes)
+
+    def _sweep(self, sums: dict[Member, Accumulator], stored: Sequence[Member]) -> None:
+        for j, _ in self._rows() if sums else ():
+            for accumulator in sums.values():
+                accumulator.clear(j, Lanes(self.lanes))
+        for at, j, lanes in self._points(self.at, self.plan.reduced[::-1]):
+            local = formulas(self.full) | self._kept_values(j, lanes if self.plan.tile else SCALAR)
+            point = Point(self.k, at, self.inner, lanes, local)
+            for member in stored:  # Every load comes before the first store, which might alias it.
+                point.value(member.operands[0])
+            for member, accumulator in sums.items():
+                accumulator.add(j, lanes, *map(point.vector, member.operands))
+            for member in stored:
+                store(point, member)
+
+    def _points(
+        self, at: Coordinates, axes: list[Axis]
+    ) -> Iterator[tuple[Coordinates, Int, Lanes]]:
+        """Every vector of the unit, with its place among the tile's rows."""
+        if not axes:
+            for j, lanes in self._rows():
+                yield at | {self.inner: self.start + j}, j, lanes
+            return
+        k, axis = self.k, axes[0]
+        start, stop = 0, k.size(axis.extent)
+        if axis == self.plan.reduced[-1] and self.plan.is_chunked:
+            grain = self.lanes if axis == self.inner else 1
+            first, last = portion(ceil_div(stop, grain), self.chunk, self.chunks)
+            start, stop = least(first * grain, stop), least(last * grain, stop)
+        if axis == self.inner:
+            for i, lanes in self._vectors(stop - start):
+                yield at | {axis: start + i}, 0, lanes
+        else:
+            for i in k.loop(stop, start=start):
+                yield from self._points(at | {axis: i}, axes[1:])
+
+    def _vectors(self, length: Int) -> Iterator[tuple[Int, Lanes]]:
+        if isinstance(self.inner.extent, int) and self.inner.extent % self.lanes == 0:
+            return ((i, Lanes(self.lanes)) for i in self.k.loop(length, step=self.lanes))
+        return self.k.vectors(length, self.lanes)
+
+    def _rows(self) -> Iterator[tuple[Int, Lanes]]:
+        return self._vectors(self.width) if self.plan.tile else iter([(0, SCALAR)])
+
+    def _kept_values(self, j: Int, lanes: Lanes) -> dict[Value, Any]:
+        def loader(array: Pointer) -> Any:
+            return lambda _: (array + j).load(Lanes(lanes.count))
+
+        return {y: loader(array) for y, array in self.results.items()}
+
+    def _row_point(self, row: Int, lanes: Lanes, local: dict[Value, Any]) -> Point:
+        axis = Axis(1, self.plan.rows)
+        return Point(self.k, {axis: row}, axis, lanes, local)
+
+    def _keep(self, outputs: Sequence[Value], values: Sequence[Var], j: Int, lanes: Lanes) -> None:
+        for y, value in zip(outputs, values, strict=False):
+            (self.results[y] + j).store(value, Lanes(lanes.count))
+            if y in self.needed:
+                (self.k.write(y) + (self.row + j)).store(value, lanes)
+
+    def _combine(self, partials: dict[Member, Accumulator], chunks: Int) -> None:
+        """Merge the chunks in order, and finish what waited for them."""
+        k, rows = self.k, self.k.size(self.plan.rows)
+        for row, lanes in k.vectors(rows, self.lanes):
+            found: dict[Value, Var] = {}
+            for member, accumulator in partials.items():
+                cells = list(map(Cell, accumulator.get(row, lanes)))
+                for chunk in k.loop(chunks, start=1):
+                    part = accumulator.get(chunk * rows + row, lanes)
+                    merged = accumulator.reducer.merge([cell.value for cell in cells], part)
+                    for cell, value in zip(cells, merged, strict=True):
+                        cell.value = value
+                results = accumulator.reducer.results(k, [cell.value for cell in cells])
+                found.update(zip(member.outputs, results, strict=False))
+            local = {y: lambda _, x=x: x for y, x in found.items()} | formulas(self.by_row)
+            point = self._row_point(row, lanes, local)
+            found.update((m.outputs[0], point.value(m.operands[0])) for m in self.by_row)
+            for y in filter(self.needed.__contains__, found):
+                (k.write(y) + row).store(found[y], lanes)
+
+
+def _reducer(member: Member) -> Reducer:
+    assert member.reducer
+    return member.reducer

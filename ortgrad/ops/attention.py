@@ -1,0 +1,130 @@
+"""Scaled dot-product attention and its gradient, kept whole so that no scores need be saved.
+
+The operators take queries, keys and values as [batch, length, heads, width], the order in which
+projections make them. Masks broadcast to [batch, heads, queries, keys].
+"""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ir import DataType, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+from ortgrad.graph.values import dims
+from ortgrad.ops.activations import softmax_grad
+from ortgrad.ops.elimination import transposed
+from ortgrad.ops.flow import scale_where
+
+
+def swap_heads(op: Builder, x: Value) -> Value:
+    return op.Transpose(x, perm=[0, 2, 1, 3])
+
+
+@operator
+def attend(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    keep: Value | None = None,
+    *,
+    scale: float,
+    causal: int,
+    boost: float,
+) -> Value:
+    """`keep` is dropout's mask, and `boost` its factor. Several query heads may share a key's."""
+    query, key, value = (swap_heads(op, x) for x in (query, key, value))
+    key, value = (repeat_heads(op, x, query) for x in (key, value))
+    return swap_heads(op, composed(op, query, key, value, mask, keep, scale, causal, boost))
+
+
+@operator
+def attend_grad(
+    op: Builder,
+    dy: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    keep: Value | None = None,
+    *,
+    scale: float,
+    causal: int,
+    boost: float,
+    of_scores: int,
+) -> tuple[Value, ...]:
+    """The gradients of the query, the key and the value. With `of_scores`, the scores' too."""
+    dy, q, *given = (swap_heads(op, x) for x in (dy, query, key, value))
+    k, v = (repeat_heads(op, x, q) for x in given)
+    q = op.Mul(q, scale)
+    weights, attends = _weights(op, q, k, mask, causal)
+    dy = dy if attends is None else op.Mul(dy, op.cast_like(attends, dy))
+    d_weights = _dropped(op, op.MatMul(dy, transposed(op, v)), keep, boost)
+    d_scores = softmax_grad(op, d_weights, weights, axis=-1)
+    dk = op.MatMul(transposed(op, d_scores), q)
+    dv = op.MatMul(transposed(op, _dropped(op, weights, keep, boost)), dy)
+    dk, dv = (_sum_heads(op, d, x) for d, x in zip((dk, dv), given, strict=True))
+    results = (swap_heads(op, d) for d in (op.Mul(op.MatMul(d_scores, k), scale), dk, dv))
+    return *map(op.like, results, (query, key, value)), *[d_scores] * of_scores
+
+
+def composed(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    keep: Value | None,
+    scale: float | Value,
+    causal: int,
+    boost: float,
+) -> Value:
+    """Attention on [..., length, width], whose leading axes may broadcast."""
+    weights, attends = _weights(op, op.Mul(query, scale), key, mask, causal)
+    y = op.MatMul(_dropped(op, weights, keep, boost), value)
+    return y if attends is None else op.Mul(y, op.cast_like(attends, y))
+
+
+def _weights(
+    op: Builder, query: Value, key: Value, mask: Value | None, causal: int
+) -> tuple[Value, Value | None]:
+    """The softmax, and which of its rows attend to anything.
+
+    PyTorch gives zeros for a row that is wholly masked, where Softmax would give NaN.
+    """
+    scores, bias = op.MatMul(query, transposed(op, key)), None
+    if causal:
+        bias = op.Trilu(op.full([op.size(query, -2), op.size(key, -2)], -math.inf, scores.dtype), 1)
+    if mask is None:
+        return op.Softmax(scores if bias is None else op.Add(scores, bias), axis=-1), None
+    if mask.dtype == DataType.BOOL:
+        mask = op.Where(mask, op.cast_like(0, scores), -math.inf)
+    mask = op.cast_like(mask, scores)
+    bias = mask if bias is None else op.Add(bias, mask)
+    allowed = op.cast_like(op.Not(op.Equal(bias, -math.inf)), scores)
+    attends = op.Greater(op.ReduceSum(allowed, [-1]), 0)
+    return op.Softmax(op.Add(scores, op.Where(attends, bias, 0)), axis=-1), attends
+
+
+def _dropped(op: Builder, x: Value, keep: Value | None, boost: float) -> Value:
+    return x if keep is None else scale_where(op, x, keep, scale=boost)
+
+
+def repeat_heads(op: Builder, x: Value, query: Value) -> Value:
+    if dims(x)[-3] == dims(query)[-3]:
+        return x
+    *batch, heads, length, width = op.sizes(x)
+    wanted = op.size(query, -3)
+    grouped = op.Expand(op.Unsqueeze(x, [-3]), [*batch, heads, wanted // heads, length, width])
+    return op.reshape(grouped, [*batch, wanted, length, width])
+
+
+def _sum_heads(op: Builder, gradient: Value, x: Value) -> Value:
+    if dims(x)[1] == dims(gradient)[1]:
+        return gradient
+    batch, heads, length, width = op.sizes(x)
+    grouped = op.reshape(gradient, [batch, heads, op.size(gradient, 1) // heads, length, width])
+    return op.ReduceSum(grouped, [2], keepdims=0)

@@ -1,0 +1,33 @@
+"""Dropout's random integers, from a counter-based generator: any one can be made again alone."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+
+SEED_WORDS = 2
+# Wellons's lowbias32, a bijection in which each input bit flips each output bit half the time.
+MIXING = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
+_WORD = 2**32
+
+
+@operator
+def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
+    """Uniform int16 or int32. `key` is a seed of two int32.
+
+    A longer key spells the results out after the seed. That is how `check` gives the very same
+    kernels the masks that eager drew.
+    """
+    key, kind = op.cast(key, DataType.INT64), DataType(to)
+    counter = op.Range(0, op.ReduceProd(shape, keepdims=0), 1)
+    x = counter
+    for word in range(SEED_WORDS):
+        x = op.Mod(op.BitwiseXor(x, op.Gather(key, word)), _WORD)
+        for shift, factor in MIXING:
+            x = op.Mod(op.Mul(op.BitwiseXor(x, op.Div(x, 2**shift)), factor), _WORD)
+    drawn = op.Sub(op.Div(x, 2 ** (32 - kind.bitwidth)), 2 ** (kind.bitwidth - 1))
+    spelt = op.Greater(op.Size(key), SEED_WORDS)
+    given = op.Gather(key, op.Where(spelt, op.Add(counter, SEED_WORDS), 0))
+    return op.Reshape(op.cast(op.Where(spelt, given, drawn), kind), shape, allowzero=1)

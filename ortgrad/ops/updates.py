@@ -1,0 +1,99 @@
+"""An optimizer's update, by the formulas of `torch.optim`, kept whole so that it takes one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple, operator
+from ortgrad.ops.norms import widen
+
+
+class Rule(NamedTuple):
+    """All that decides which nodes an update has. The numbers are its coefficients."""
+
+    slots: tuple[str, ...]  # The state of each parameter, by `torch.optim`'s names.
+    adaptive: bool
+    decays: bool
+    decoupled: bool
+    nesterov: bool
+    maximize: bool
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Rule:
+        adaptive = "betas" in settings and "dampening" not in settings
+        if adaptive:
+            slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(settings["amsgrad"])]
+        else:
+            slots = ("momentum_buffer",) * bool(settings["momentum"])
+        return cls(
+            slots,
+            adaptive,
+            bool(settings["weight_decay"]),
+            adaptive and bool(settings["decoupled_weight_decay"]),
+            not adaptive and bool(settings["nesterov"]),
+            bool(settings["maximize"]),
+        )
+
+
+def formula(op: Any, rule: Rule, c: Mapping[str, Any], g: Any, p: Any, *state: Any) -> list[Any]:
+    """The next parameter and slots. `op` makes nodes, or the instructions of a kernel."""
+    slots = list(state)
+    g = op.Neg(g) if rule.maximize else g
+    if rule.decays and rule.decoupled:
+        p = op.Mul(p, c["decay"])
+    elif rule.decays:
+        g = op.Add(g, op.Mul(p, c["decay"]))
+    if rule.adaptive:
+        slots[0] = op.Add(slots[0], op.Mul(op.Sub(g, slots[0]), c["gain"]))
+        slots[1] = op.Add(op.Mul(slots[1], c["beta2"]), op.Mul(op.Mul(g, c["gain2"]), g))
+        slots[2:] = [op.Max(largest, slots[1]) for largest in slots[2:]]
+        g = op.Div(slots[0], op.Add(op.Sqrt(slots[-1]), c["eps"]))
+    elif slots:
+        slots[0] = op.Add(op.Mul(slots[0], c["momentum"]), op.Mul(g, c["gain"]))
+        g = op.Add(g, op.Mul(slots[0], c["momentum"])) if rule.nesterov else slots[0]
+    return [op.Sub(p, op.Mul(g, c["rate"])), *slots]
+
+
+def updated(
+    op: Builder, rule: Rule, scalars: Mapping[str, Any], gradient: Value, state: Sequence[Value]
+) -> list[Value]:
+    """The next parameter and slots, from the present ones. Half precision is rounded once."""
+    g, p, *slots = (widen(op, x) for x in (gradient, *state))
+    c = {name: op.cast_like(x, p) for name, x in scalars.items()}
+    results = formula(op, rule, c, g, p, *slots)
+    return [op.cast_like(new, old) for new, old in zip(results, state, strict=True)]
+
+
+@operator
+def update(
+    op: Builder,
+    coefficients: Value,
+    clip: Value | None,
+    *tensors: Value,
+    names: list[str],
+    first: int,
+    **settings: Any,
+) -> tuple[Value, ...]:
+    """Each parameter's next value as a vector, then each slot's.
+
+    `tensors` are gradients, their parameters, and one vector for each slot, which serves them all.
+    The coefficients called `names` start at `first`, and `clip` scales the gradients.
+    The other attributes are the fields of a `Rule`.
+    """
+    rule = rule_of(settings)
+    count = (len(tensors) - len(rule.slots)) // 2
+    flat = [op.reshape(x, [op.numel(x)]) for x in tensors[: 2 * count]]
+    g, p = (op.Concat(*flat[i : i + count], axis=0) for i in (0, count))
+    g = g if clip is None else op.Mul(widen(op, g), op.cast_like(clip, widen(op, g)))
+    scalars = {name: op.Slice(coefficients, [i], [i + 1]) for i, name in enumerate(names, first)}
+    p, *slots = updated(op, rule, scalars, g, [p, *tensors[2 * count :]])
+    lengths = [op.size(x, 0) for x in flat[count:]]
+    return *(as_tuple(op.Split(p, lengths, _outputs=count)) if count > 1 else [p]), *slots
+
+
+def rule_of(settings: Mapping[str, Any]) -> Rule:
+    return Rule(tuple(settings["slots"]), *(bool(settings[name]) for name in Rule._fields[1:]))

@@ -1,0 +1,72 @@
+"""Loading the generated code that joins PyTorch, ONNX Runtime's C API and our kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+
+from ortgrad.kernels.compiler import addresses
+from ortgrad.kernels.processor import host_variants
+from ortgrad.runtime import c_api, custom_operators, exchange, native
+from ortgrad.runtime.session import RunError, make_plain
+
+_Object, _Address = ctypes.py_object, ctypes.c_void_p
+_DESCRIBE, _ADOPT = 5, 4  # Their places in DLPackExchangeAPI.
+
+
+@functools.cache
+def obstacle() -> str:
+    """Why this process cannot run generated code, if it cannot."""
+    if os.name != "posix":
+        return "they are not generated for this operating system"
+    if not host_variants():
+        return "this processor has neither AVX2 nor NEON"
+    if c_api.library_path() is None:
+        return "this build of ONNX Runtime has no C library"
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        return "this PyTorch lacks DLPack's C interface"
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this host forbids executable memory"
+    return ""
+
+
+def source() -> str:
+    k = native.Native()
+    custom_operators.write(k)
+    exchange.write(k)
+    return str(k)
+
+
+class Bridge:
+    def __init__(self) -> None:
+        names = [native.SETUP, *custom_operators.EXPORTS, *exchange.EXPORTS]
+        self.functions = dict(
+            zip(names, addresses(source(), host_variants()[0], names), strict=True)
+        )
+        opened = ctypes.PYFUNCTYPE(ctypes.POINTER(_Address), _Object, ctypes.c_char_p)
+        capsule = torch.Tensor.__dlpack_c_exchange_api__
+        dlpack = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+        found: dict[str, Any] = {
+            name: ctypes.cast(getattr(ctypes.pythonapi, name), _Address) for name in native.PYTHON
+        }
+        found |= {"api": c_api.api().address, "memory": c_api.api().memory}
+        found |= {"describe": dlpack[_DESCRIBE], "adopt": dlpack[_ADOPT]}
+        found |= {"make_plain": id(make_plain), "error": id(RunError)}
+        table = (_Address * len(found))(*map(found.get, native.ADDRESSES))
+        # Tensors that are freed as the interpreter ends still read the table.
+        ctypes.pythonapi.Py_IncRef(_Object(table))
+        ctypes.CFUNCTYPE(None, _Address)(self.functions[native.SETUP])(table)
+        count = ctypes.c_int64
+        run = ctypes.PYFUNCTYPE(_Object, _Address, _Object, count, _Object, count)
+        self.run = run(self.functions["run"])
+        self.hold = ctypes.PYFUNCTYPE(_Object, _Object)(self.functions["hold"])
+
+
+bridge = functools.cache(Bridge)

@@ -1,0 +1,86 @@
+"""ONNX Runtime's stable C API, from the library that its wheels ship beside the Python module."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+from ortgrad.runtime.ort import ort
+
+VERSION = 18
+# Positions in OrtApi, a table of functions that only ever grows.
+SLOTS = {
+    "CreateStatus": 0, "GetErrorMessage": 2, "CreateEnv": 3, "DisableTelemetryEvents": 6,
+    "CreateSessionFromArray": 8, "Run": 9, "CreateSessionOptions": 10, "EnableProfiling": 14,
+    "DisableMemPattern": 17, "SetSessionLogSeverityLevel": 22,
+    "SetSessionGraphOptimizationLevel": 23, "SetIntraOpNumThreads": 24, "CreateCustomOpDomain": 26,
+    "CustomOpDomain_Add": 27, "AddCustomOpDomain": 28, "CreateTensorWithDataAsOrtValue": 49,
+    "GetTensorMutableData": 51, "GetTensorElementType": 60, "GetDimensionsCount": 61,
+    "GetDimensions": 62, "GetTensorShapeElementCount": 64, "GetTensorTypeAndShape": 65,
+    "CreateCpuMemoryInfo": 69, "AllocatorAlloc": 75, "AllocatorFree": 76,
+    "GetAllocatorWithDefaultOptions": 78, "KernelInfoGetAttribute_int64": 86,
+    "KernelContext_GetInputCount": 88, "KernelContext_GetInput": 90, "KernelContext_GetOutput": 91,
+    "ReleaseStatus": 93, "ReleaseSession": 95, "ReleaseValue": 96,
+    "ReleaseTensorTypeAndShapeInfo": 99, "ReleaseSessionOptions": 100, "ReleaseCustomOpDomain": 101,
+    "SessionEndProfiling": 110, "AddSessionConfigEntry": 130, "ReleaseAllocator": 132,
+    "CreateAndRegisterAllocator": 144, "KernelContext_GetAllocator": 253,
+    "KernelContext_ParallelFor": 274,
+}  # fmt: skip
+FATAL = 4  # The level of logging: errors reach the user as exceptions.
+_ARENA, _DEFAULT_MEMORY = 1, 0
+Handle = ctypes.c_void_p
+
+
+class Api:
+    def __init__(self, path: Path) -> None:
+        library = ctypes.CDLL(str(path))
+        library.OrtGetApiBase.restype = ctypes.POINTER(Handle)
+        get = ctypes.CFUNCTYPE(Handle, ctypes.c_uint32)(library.OrtGetApiBase()[0])
+        self.address: int = get(VERSION)
+        self._table = ctypes.cast(self.address, ctypes.POINTER(Handle))
+        self.environment = self.create("CreateEnv", FATAL, b"ortgrad")
+        self.call("DisableTelemetryEvents", self.environment)
+        self.memory = self.create("CreateCpuMemoryInfo", _ARENA, _DEFAULT_MEMORY)
+        # All sessions share one arena. If the application has registered its own, that will do.
+        self._raw("CreateAndRegisterAllocator", Handle, self.environment, self.memory, None)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := Handle(self._raw(name, Handle, *arguments)):
+            message = self._raw("GetErrorMessage", ctypes.c_char_p, status)
+            self.release("Status", status)
+            raise RuntimeError(message.decode(errors="replace"))
+
+    def create(self, name: str, *arguments: Any) -> Handle:
+        """Call a function whose last parameter receives its result."""
+        self.call(name, *arguments, ctypes.byref(result := Handle()))
+        return result
+
+    def release(self, kind: str, handle: Handle) -> None:
+        self._raw(f"Release{kind}", None, handle)
+
+    def _raw(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Integers pass as 64 bits, which serves narrower parameters too."""
+        wide = [ctypes.c_int64(x) if isinstance(x, int) else x for x in arguments]
+        return ctypes.CFUNCTYPE(result, *[_type_of(x) for x in wide])(self._table[SLOTS[name]])(
+            *wide
+        )
+
+
+def _type_of(argument: Any) -> Any:
+    return ctypes.c_int64 if isinstance(argument, ctypes.c_int64) else Handle
+
+
+def library_path() -> Path | None:
+    folder = Path(str(ort().__file__)).parent / "capi"
+    return next(
+        (path for end in ("so*", "*dylib") for path in folder.glob(f"libonnxruntime.{end}")), None
+    )
+
+
+@functools.cache
+def api() -> Api:
+    path = library_path()
+    assert path is not None
+    return Api(path)

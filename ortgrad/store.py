@@ -1,0 +1,80 @@
+"""The cache on disk, in the user's cache folder or the one that `ORTMODULE_CACHE_DIR` names.
+
+Nothing here is the user's data: an entry that is stale, damaged or unwritable costs a rebuild.
+Entries hold code, so only those that nobody but this user could have written are read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ortgrad.files import write_whole
+
+LIMIT_BYTES = 2**28
+LIMIT_ENTRIES = 2048  # Each new entry lists them all.
+_SUFFIX = ".ortgrad"
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def open_store() -> Store | None:
+    folder = os.environ.get("ORTMODULE_CACHE_DIR", platformdirs.user_cache_dir("ortgrad"))
+    return Store(Path(folder)) if folder else None
+
+
+class Store:
+    """Each entry starts with a checksum of its key and its data."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read(self, key: str) -> bytes | None:
+        path = self._folder / f"{key}{_SUFFIX}"
+        try:
+            with path.open("rb") as file:
+                if not _is_private(os.fstat(file.fileno())):
+                    return None
+                checksum, _, data = file.read().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(key, data):
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()  # Eviction goes by last use.
+        return data
+
+    def write(self, key: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # The folder is read-only, or another rank was quicker.
+            write_whole(
+                self._folder / f"{key}{_SUFFIX}", _checksum(key, data) + b"\n" + data, 0o600
+            )
+            self._evict()
+
+    def _evict(self) -> None:
+        """Remove the entries that were used longest ago."""
+        with os.scandir(self._folder) as listing:
+            entries = [(e.stat(), e.path) for e in listing if e.name.endswith(_SUFFIX)]
+        total = 0
+        for count, (status, path) in enumerate(sorted(entries, key=lambda pair: -pair[0].st_mtime)):
+            total += status.st_size
+            if total > LIMIT_BYTES or count >= LIMIT_ENTRIES:
+                Path(path).unlink(missing_ok=True)
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).hexdigest().encode()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if os.name != "posix":  # Windows has no such bits, and runs no generated code.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -1,0 +1,92 @@
+"""The CPU's targets: with generated kernels, and with ONNX Runtime's own alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnx_ir import Graph, Node
+
+from ortgrad.kernels.fusion import fuse
+from ortgrad.kernels.inlining import OPERATORS
+from ortgrad.kernels.processor import Processor, host_variants
+from ortgrad.passes import half
+from ortgrad.passes.legalize import legalize
+from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import Rule, simplify
+from ortgrad.passes.sparse_rows import carry_rows
+from ortgrad.passes.split import Costs
+from ortgrad.runtime import bridge
+from ortgrad.runtime.c_session import CSession
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.python_session import PythonSession
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Pass
+from ortgrad.targets.cpu import fusible, rules
+from ortgrad.targets.cpu.conv import conv_rules
+from ortgrad.targets.cpu.nchwc import block_size
+from ortgrad.targets.devices import DeviceTarget, fused_gradients
+from ortgrad.targets.workarounds import repairs
+from ortgrad.targets.workarounds.defects import defective_kernels
+
+
+class StandardCpu(DeviceTarget):
+    name, device = "cpu", torch.device("cpu")
+
+    def key(self) -> Any:
+        return super().key(), block_size()
+
+    def prepare(self, graph: Graph) -> None:
+        carry_rows(graph)
+
+    def passes(self) -> Sequence[Pass]:
+        runs = functools.partial(has_kernel, self.device)
+        return [
+            Pass("simplify", simplify),
+            Pass("carry rows", self.prepare),
+            Pass("widen", half.widen),
+            Pass("narrow", half.narrow),
+            *self._generate(),
+            Pass("lower", lambda graph: lower(graph, self._stock_rules())),
+            Pass("simplify bodies", simplify),
+            Pass("legalize", lambda graph: legalize(graph, runs)),
+        ]
+
+    def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
+        if bridge.obstacle():
+            return PythonSession(graph, self.device, output_devices)
+        return CSession(graph, host_variants()[0])
+
+    def _generate(self) -> Sequence[Pass]:
+        return ()
+
+    def _stock_rules(self) -> dict[str, Rule]:
+        mended = {op_type: repairs.RULES[op_type] for op_type in defective_kernels()}
+        return {**rules.RULES, **conv_rules(block_size()), **fused_gradients(), **mended}
+
+
+class GeneratedCpu(StandardCpu):
+    """What no generated kernel takes is lowered as for the standard target."""
+
+    costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
+
+    def __init__(self, processor: Processor, permits: Callable[[Node], bool] | None = None) -> None:
+        """`permits` can keep nodes out of the kernels, to find one that is at fault."""
+        self.processor, self._permits = processor, permits
+
+    def key(self) -> Any:
+        return None if self._permits else (super().key(), self.processor)
+
+    def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
+        return CSession(graph, self.processor)
+
+    def _generate(self) -> Sequence[Pass]:
+        opened = {**fusible.RULES, **conv_rules(block_size())}
+        return [
+            Pass("open", lambda graph: lower(graph, opened, kept=OPERATORS)),
+            Pass("simplify opened", simplify),
+            Pass("fuse", lambda graph: fuse(graph, self.processor, self._permits)),
+        ]

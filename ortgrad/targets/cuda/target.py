@@ -1,0 +1,52 @@
+"""The target for NVIDIA's GPUs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from onnx_ir import Graph
+
+from ortgrad.passes import half
+from ortgrad.passes.legalize import legalize
+from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import simplify
+from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.lowered import Lowered, needs_of
+from ortgrad.runtime.python_session import CudaSession
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Pass, Role
+from ortgrad.targets.cuda import placement, rules
+from ortgrad.targets.devices import DeviceTarget, fused_gradients
+
+
+class Cuda(DeviceTarget):
+    name = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def passes(self) -> Sequence[Pass]:
+        runs = functools.partial(has_kernel, self.device)
+        return [
+            Pass("simplify", simplify),
+            # A backward graph uses the indices that its forward graph has checked.
+            Pass("check indices", placement.check_indices, (Role.FORWARD, Role.STEP)),
+            Pass("widen", lambda graph: half.widen(graph, rules.IN_HALF)),
+            Pass("lower", lambda graph: lower(graph, {**rules.RULES, **fused_gradients()})),
+            Pass("simplify bodies", simplify),
+            Pass("narrow", lambda graph: half.narrow(graph, half.ROUNDED_ONCE)),
+            Pass("legalize", lambda graph: legalize(graph, runs)),
+            Pass("fold constants", placement.fold_constants),
+            Pass("place", placement.place),
+        ]
+
+    def compile(
+        self, graph: Graph, role: Role, after: Callable[[str, Graph], object] | None = None
+    ) -> Lowered:
+        self.lower(graph, role, after)
+        return Lowered.of(graph, needs_of(graph))
+
+    def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
+        return CudaSession(graph, self.device, output_devices)
