@@ -62,13 +62,17 @@ def train_with_trainer(wrapper, folder, resume=None):
 
 def test_trainer_with_evaluation_a_checkpoint_and_a_resume(tmp_path):
     expected, loss = train_with_trainer(bare, tmp_path / "bare")
+
+    def again():  # The key's bias has a gradient of zero, so it holds only noise.
+        return dict(train_with_trainer(bare, tmp_path / "again")[0].state_dict())
+
     for resume in (None, str(tmp_path / "ours" / "checkpoint-2")):
         model, actual = train_with_trainer(wrap, tmp_path / "ours", resume)
         assert model.report().graphs
-        assert_same(dict(model.state_dict()), dict(expected.state_dict()))
+        assert_same(dict(model.state_dict()), dict(expected.state_dict()), again=again)
         assert actual == pytest.approx(loss, rel=1e-4)
     loaded = type(expected).from_pretrained(tmp_path / "ours" / "checkpoint-4")
-    assert_same(dict(loaded.state_dict()), dict(expected.state_dict()))
+    assert_same(dict(loaded.state_dict()), dict(expected.state_dict()), again=again)
 
 
 def fine_tune(model, batches, backward=torch.Tensor.backward, optimizer=None):
