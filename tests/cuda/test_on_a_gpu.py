@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.workloads import WORKLOADS
 from tests.cuda.checks import CUDA
-from tests.eager_check import HALF, Lambda, assert_same, pair, step
+from tests.eager_check import HALF, Lambda, assert_same, assert_same_step, pair, step
 from tests.mixed_cases import LAYERS, OPERATORS, Autocast, operands
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +25,7 @@ def _seeded_and_without_tf32(precision):
 def check(model, args, dtype=None, fallback="never"):
     args = [x.detach().to(CUDA).requires_grad_(x.is_floating_point()) for x in args]
     both = [Autocast(m, dtype, dtype is not None) for m in pair(model.to(CUDA), fallback)]
-    assert_same(*(step(m, args, {}) for m in both), dtype)
+    assert_same_step(*both, args, precision=dtype)
 
 
 @pytest.mark.parametrize("dtype", [None, *HALF], ids=str)
