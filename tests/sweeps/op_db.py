@@ -177,7 +177,7 @@ def _compare(info, batch, settings):
             return CRASHES, [brief(f"{type(error).__name__}: {error}")]
     told = [brief(w.message) for w in caught if w.category is ortgrad.FallbackWarning]
     if problem := _mismatch(actual, expected, settings.precision(), eager):
-        if not _right_where_eager_is_not(info, batch, actual, expected, settings.precision()):
+        if not _right_where_eager_is_not(info, batch, actual, eager, settings.precision()):
             return WRONG, [problem]
         return FALLS_BACK if told else IN_ORT, [*told, EAGER_IS_OFF]
     return FALLS_BACK if told else IN_ORT, told
@@ -191,20 +191,27 @@ def _mismatch(actual, expected, precision, again=None):
     return None
 
 
-def _right_where_eager_is_not(info, batch, actual, expected, precision):
+def _right_where_eager_is_not(info, batch, actual, eager, precision):
     """Whether each tensor that differs matches eager's float64 result, at the same tolerance."""
 
     def widened(x):
         return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
+    def exact():
+        return tree_leaves(_step(Calls(info.op), tree_map_only(torch.Tensor, widened, batch)))
+
     try:
-        exact = _step(Calls(info.op), tree_map_only(torch.Tensor, widened, batch))
-        triples = list(zip(*map(tree_leaves, (actual, expected, exact)), strict=True))
+        triples = list(zip(tree_leaves(actual), tree_leaves(eager()), exact(), strict=True))
     except (RuntimeError, ValueError):
         return False
-    differing = [(a, b, c) for a, b, c in triples if _mismatch(a, b, precision)]
+    differing = {
+        i: (a, b, c)
+        for i, (a, b, c) in enumerate(triples)
+        if _mismatch(a, b, precision, lambda i=i: tree_leaves(eager())[i])
+    }
     return bool(differing) and all(
-        torch.is_tensor(b) and not _mismatch(a, c.to(b.dtype), precision) for a, b, c in differing
+        torch.is_tensor(b) and not _mismatch(a, c.to(b.dtype), precision, lambda i=i: exact()[i])
+        for i, (a, b, c) in differing.items()
     )
 
 
