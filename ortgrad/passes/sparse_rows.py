@@ -14,6 +14,7 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand, rewrite
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
@@ -34,6 +35,7 @@ LEAST_WORK = 2**22
 _BOUND = 1e24
 _MASKS = ("KeepWhere", "ReluGrad", "ScaleWhere")
 _SLOPES = ("GeluGrad", "SigmoidGrad", "SiluGrad", "TanhGrad")
+_NORMS = ("LayerNormGrad", "RmsNormGrad")
 _SUMS = ("Add", "Neg", "Sub", "Sum")
 
 
@@ -42,10 +44,19 @@ def carry_rows(graph: Graph) -> None:
     for source in [node for node in graph if _is_sparse(node)]:
         if known_sizes(op, source.outputs[0]) is None:
             continue
-        region = _Region(op, source)
+        region = _through_norms(op, source)
         if any(map(_is_dear, region.nodes)):
             region.replace()
     walk.prune(graph)
+
+
+def _through_norms(op: Builder, source: Node) -> _Region:
+    """A norm's gradient that the rows reach gives way to its body, which they can pass."""
+    while True:
+        region = _Region(op, source)
+        reached = [n for n in region.followers if n.op_type in _NORMS]
+        if not [n for n in reached if n.inputs[0] in region.sparse and rewrite(op, n, expand)]:
+            return region
 
 
 def _is_sparse(node: Node) -> bool:

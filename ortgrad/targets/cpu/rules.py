@@ -131,10 +131,15 @@ def _gemm(op: Builder, node: Node) -> Any:
 
 def _no_terms(op: Builder, node: Node) -> Any:
     """The weight gradient of an empty batch, which older kernels refuse or leave unwritten."""
-    (a, _, bias), y = inputs(node, 3), node.outputs[0]
+    (a, b, bias), y = inputs(node, 3), node.outputs[0]
     if a.shape is None or y.shape is None or dims(a)[-1 - attribute(node, "transA", 0)] != 0:
         return None
-    zeros = op.full(op.sizes(y), 0, a.dtype)
+    # The result cannot be asked for its own sizes.
+    known = {dim: op.size(x, i) for x in (a, b) for i, dim in enumerate(x.shape or ())}
+    sizes = [known.get(dim, op.resolve(dim)) for dim in dims(y)]
+    if any(size is None for size in sizes):
+        return None
+    zeros = op.full(sizes, 0, a.dtype)
     return zeros if bias is None else op.Add(zeros, op.Mul(bias, attribute(node, "beta", 1)))
 
 
