@@ -59,6 +59,7 @@ def _fuse(
             for y in (y for member in members for y in member.outputs if y in needed):
                 k.write(y, sizes.shape(shown[y]))
             name = _write(k, lead, members, needed)
+        assert not any(y in k.inputs for member in members for y in member.outputs)
         outputs = [walk.twin(shown[y]) for y in k.outputs]
         node = Node(DOMAIN, name, list(k.inputs), outputs=outputs, name=walk.fresh_name(name))
         taken = sorted({n for member in members for n in member.taken}, key=order.__getitem__)

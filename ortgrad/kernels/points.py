@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Load, Position
+from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Position
 from ortgrad.kernels.indexing import Axis, Index, loops
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import BITS, I32, I64, SCALAR, Cell, Int, Lanes, Var
@@ -32,7 +32,7 @@ class Point:
         local: Locals | None = None,
     ) -> None:
         self.k, self.coordinates, self.along, self.lanes = k, coordinates, along, lanes
-        self._local = local or {}
+        self._local = {} if local is None else local
         self._emitted: dict[Expression, Var] = {}
 
     def value(self, x: Expression) -> Var:
@@ -121,8 +121,3 @@ def divided(k: Kernel, axis: Axis, number: Int, cuts: Iterable[Size]) -> Coordin
     parts = loops([axis.stride, *inside], axis.span)
     assert parts is not None
     return digits(k, number, [part for part in parts if axis.holds(part)])
-
-
-def prefetch(point: Point, loads: Iterable[Load]) -> None:
-    for load in loads:
-        (point.k.read(load.tensor) + point.offset(load.index)).prefetch(2)

@@ -13,15 +13,25 @@ from ortgrad.kernels.definitions import broadcasts
 from ortgrad.kernels.expressions import Load
 from ortgrad.kernels.indexing import Axis, broadcast, identity, loops
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import BITS, Cell, Int, Lanes, ceil_div, least, most, round_up
+from ortgrad.kernels.language import BITS, Cell, Int, Lanes, ceil_div, least, most, round_up, where
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
-from ortgrad.kernels.points import Point, divided, prefetch
+from ortgrad.kernels.points import Point, divided
 from ortgrad.kernels.polynomial import Size, divides, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Extreme, Sum
 from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.sweeps import Plan, formulas, store
-from ortgrad.kernels.tiles import RUN, Matrix, Tile, multiply, pack, pack_turned, runs_along
+from ortgrad.kernels.tiles import (
+    RUN,
+    Matrix,
+    Stream,
+    Tile,
+    multiply,
+    pack,
+    pack_turned,
+    runs_along,
+    streams,
+)
 
 _BAND = 48  # The rows of the left operand that are packed at once: whole tiles of any height.
 _SLIVER = 8  # The lanes that one step of a tile's rows takes up, when packed.
@@ -99,6 +109,10 @@ class Product(Schedule):
 def _shapes(sizes: Sizes, node: Node) -> list[list[Size]]:
     pairs = zip(inputs(node, 2), ("transA", "transB"), strict=True)
     return [sizes.shape(x)[:: -1 if attribute(node, name) else 1] for x, name in pairs]
+
+
+def _is_large(count: Size) -> bool:
+    return estimate(count) >= 2**15
 
 
 def _run(plan: Plan) -> Size:
@@ -194,11 +208,12 @@ class _Writer:
         return parts // best.value, best.value
 
     def _rectangle(self, rows: tuple[Int, Int], left: Int, right: Int) -> None:
-        k = self.k
-        for self.left in k.loop(right, start=left, step=self.block_width):
-            self.width = least(right - self.left, self.block_width)
+        k, self.right, self.top = self.k, right, rows[0]
+        for column in k.loop(right, start=left, step=self.block_width):
+            self.left, self.width = column, least(right - column, self.block_width)
             if not self.is_deep:
                 self._pack_right(0, self.depth)
+                self.ahead = self._right_ahead(0, right)
             for top, bottom in self._runs(*rows):
                 if not self.is_deep and len(self.p.outputs) == 1:
                     self._rows(top, bottom)
@@ -235,6 +250,7 @@ class _Writer:
                 depth = self.block_depth
             if self.is_deep:
                 self._pack_right(start, depth)
+                self.ahead = self._right_ahead(start, self.right)
             is_last = start + self.block_depth >= self.depth
             for band in k.loop(bottom, start=top, step=_BAND):
                 height = least(bottom - band, _BAND)
@@ -243,6 +259,7 @@ class _Writer:
                 for total in self.p.outputs[1:]:
                     with k.when(k.index(self.left).equals(0)):
                         self._sum_left(total, band, band - top, height, start, depth, is_last)
+                ahead = self.ahead + self._left_ahead(band, top, bottom, start)
                 for i in k.loop(height, step=tile.rows):
                     a = self._left_rows(band, i, start)
                     for j in k.loop(self.width, step=tile.columns):
@@ -251,10 +268,18 @@ class _Writer:
                         if self.is_deep:
                             c += (band - top + i) * self.block_width + j * tile.rows
                         count = least(height - i, tile.rows)
-                        with k.when(is_last):
-                            self._prefetch(band + i, self.left + j)
+                        ending = self._end_ahead(band + i, self.left + j, where(is_last, count, 0))
                         for vectors in tile.widths(k, self.width - j, self.p.columns):
-                            multiply(tile, vectors, depth, a, b, (c, tile.columns), start > 0)
+                            multiply(
+                                tile,
+                                vectors,
+                                depth,
+                                a,
+                                b,
+                                (c, tile.columns),
+                                start > 0,
+                                ahead + ending,
+                            )
                         with k.when(is_last):
                             self._end(c, band + i, count, j)
 
@@ -339,24 +364,44 @@ class _Writer:
         at = divided(self.k, every, self.item * self.rows + row, self.cuts) | {along: column}
         return Point(self.k, at, along, lanes, local)
 
-    def _prefetch(self, row: Int, column: Int) -> None:
-        """Fetch what the tile's ending will read and write, while its products are computed."""
-        k, tile, made = self.k, self.tile, {y for member in self.ends for y in member.outputs}
-        total = self.p.batch * self.p.rows * self.p.columns
-        if estimate(total) < 2**15:
-            return
-        made.add(self.p.outputs[0])
+    def _right_ahead(self, start: Int, right: Int) -> list[Stream]:
+        """The block of the right operand that will be packed next."""
+        if not _is_large(self.p.depth * self.p.columns):
+            return []
+        deeper = start + self.block_depth < self.depth
+        start = where(deeper, start + self.block_depth, 0)
+        left = where(deeper, self.left, self.left + self.block_width)
+        rows = start, least(self.depth - start, self.block_depth)
+        columns = left, most(least(right - left, self.block_width), 0)
+        return self.b.streams(rows, columns, self.p.by_row[1], 2)
+
+    def _left_ahead(self, band: Int, top: Int, bottom: Int, start: Int) -> list[Stream]:
+        """The next band of the left operand. After the last comes the first, one block deeper."""
+        if not _is_large(self.p.rows * self.p.depth):
+            return []
+        lower, deeper = band + _BAND < bottom, start + self.block_depth < self.depth
+        band = where(lower, band + _BAND, top)
+        start = where(lower, start, where(deeper, start + self.block_depth, 0))
+        rows, columns = (
+            (band, least(bottom - band, _BAND)),
+            (start, least(self.depth - start, self.block_depth)),
+        )
+        panels = self.block_width // self.tile.columns if isinstance(self.block_width, int) else 4
+        return self.a.streams(
+            rows, columns, self.p.by_row[0], ceil_div(self.tile.rows, max(panels // 2, 2))
+        )
+
+    def _end_ahead(self, row: Int, column: Int, count: Int) -> list[Stream]:
+        """What the tile's ending will read and write."""
+        total, y = self.p.batch * self.p.rows * self.p.columns, self.p.outputs[0]
+        if not _is_large(total):
+            return []
+        made = [y, *formulas(self.ends)]
         loads = {x.tensor: x for m in self.ends for x in m.loads if x.tensor not in made}
-        large = [
-            x for x in loads.values() if k.sizes.count(x.tensor) == total and not x.index.picks
-        ]
-        full = [y for y in (self.p.outputs[0], *formulas(self.ends)) if y in self.needed]
-        for i in k.loop(tile.rows):
-            for j in range(0, tile.columns, 64 * 8 // BITS[self.p.kind]):
-                point = self._point(row + i, column + j, Lanes())
-                prefetch(point, large)
-                for y in full:
-                    (k.write(y) + point.offset(identity(total))).prefetch(2)
+        large = [x for x in loads.values() if self.k.sizes.count(x.tensor) == total]
+        large += [Load(y, identity(total)) for y in made if y in self.needed]
+        ends = [self._point(row + i, column, Lanes()) for i in range(2)]
+        return streams(ends, large, count, self.tile.columns, 2)
 
     def _end(self, sums: Pointer, top: Int, count: Int, j: Int) -> None:
         k, p, tile = self.k, self.p, self.tile

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ortgrad.kernels import expressions
 from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Axis
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import Cell, Int, Lanes, Var, ceil_div, fma, least, most, where
+from ortgrad.kernels.language import BITS, Cell, Int, Lanes, Var, ceil_div, fma, least, most, where
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.points import Coordinates, Point, divided
 from ortgrad.kernels.polynomial import Size, estimate, product
 
 # So many products at most are summed in one register, which bounds the rounding error.
 RUN = 256
+TURN = 16  # The steps of a product between two turns of its streams.
+_UNROLL = 4
 # From a row and a column of a block to that element's address.
 Place = Callable[[Int, Int], Pointer]
 
@@ -39,7 +41,7 @@ class Tile(NamedTuple):
 
         def cycles(height: int, vectors: int) -> float:
             """Two multiplications a cycle, eight in flight, and a little for each load."""
-            return (max(height * vectors, 8) + (height + 2 * vectors) / 4) / 2 if vectors else 0
+            return (max(height * vectors, 8) + (height + vectors) / 4) / 2 if vectors else 0
 
         def total(shape: tuple[int, int]) -> float:
             whole, rest = divmod(width, shape[1])
@@ -64,6 +66,27 @@ class Tile(NamedTuple):
                 yield option
 
 
+class Stream:
+    """Fetches a block of memory into the cache, a few lines at a time, while products run."""
+
+    def __init__(self, first: Pointer, step: Int, rows: Int, columns: Int, rate: int) -> None:
+        """`step` leads from one row to the next, and `rate` is the lines that a turn fetches."""
+        k, self._rate, self._line = first.k, rate, 512 // BITS[first.kind]
+        self._first, self._lines = first, ceil_div(columns, self._line)
+        self._skip = step - (self._lines - 1) * self._line
+        self._left = Cell(k.index(rows * self._lines))
+        self._offset, self._in_row = Cell(k.index(0)), Cell(k.index(self._lines))
+
+    def turn(self) -> None:
+        with self._first.k.when(self._left.value > 0):
+            self._left.value -= self._rate
+            for _ in range(self._rate):
+                (self._first + self._offset.value).prefetch(2)
+                ends = self._in_row.value.equals(1)
+                self._offset.value += where(ends, self._skip, self._line)
+                self._in_row.value = where(ends, self._lines, self._in_row.value - 1)
+
+
 def multiply(
     tile: Tile,
     vectors: int,
@@ -72,21 +95,37 @@ def multiply(
     b: tuple[Pointer, Int],
     c: tuple[Pointer, Int],
     adds: Var | bool = False,
+    streams: Sequence[Stream] = (),
 ) -> None:
     """`c = a @ b`, or `c += a @ b`, for one tile.
 
-    `a` is its rows and the step along them. `b` and `c` are their first rows and the step to the next.
+    `a` is its rows and the step along them. `b` and `c` are their first rows and the step down.
     """
     k, lanes = b[0].k, Lanes(tile.lanes)
     zero = k.constant(0, b[0].kind, tile.lanes)
-    for start in k.loop(most(depth, 1), step=RUN):
-        sums = [[Cell(zero) for _ in range(vectors)] for _ in range(tile.rows)]
-        for step in k.loop(least(start + RUN, depth), start=start):
-            right = [(b[0] + step * b[1] + v * tile.lanes).load(lanes) for v in range(vectors)]
-            for row, cells in zip(a[0], sums, strict=True):
+
+    def accumulate(sums: list[list[Cell]], first: Int, count: int) -> None:
+        rows, line = [row + first * a[1] for row in a[0]], b[0] + first * b[1]
+        for step in range(count):
+            right = [(line + (step * b[1] + v * tile.lanes)).load(lanes) for v in range(vectors)]
+            for row, cells in zip(rows, sums, strict=True):
                 left = row[step * a[1]]
                 for cell, factor in zip(cells, right, strict=True):
                     cell.value = fma(left, factor, cell.value)
+
+    for start in k.loop(most(depth, 1), step=RUN):
+        sums = [[Cell(zero) for _ in range(vectors)] for _ in range(tile.rows)]
+        stop, unroll = least(start + RUN, depth), _UNROLL if vectors == tile.vectors else 1
+        exact = unroll == 1 or (isinstance(depth, int) and depth % unroll == 0)
+        whole = stop if exact else stop - stop % unroll
+        for step in k.loop(whole, start=start, step=unroll):
+            if streams:
+                with k.when((k.index(step) % TURN).equals(0)):
+                    for stream in streams:
+                        stream.turn()
+            accumulate(sums, step, unroll)
+        for step in () if exact else k.loop(stop, start=whole):
+            accumulate(sums, step, 1)
         places = [
             (c[0] + i * c[1] + v * tile.lanes, cell)
             for i, cells in enumerate(sums)
@@ -128,9 +167,33 @@ class Matrix:
         point = self._point(self._rows, row, self._columns, 0, Lanes())
         return self.k.read(self.x.tensor) + point.offset(self.x.index)
 
+    def streams(
+        self, rows: tuple[Int, Int], columns: tuple[Int, Int], by_row: bool, rate: int
+    ) -> list[Stream]:
+        """For a block, given by its start and its length each way."""
+        (fixed, (place, count)), (along, (start, length)) = [
+            (self._rows, rows),
+            (self._columns, columns),
+        ][:: 1 if by_row else -1]
+        ends = [self._point(fixed, place + i, along, start, Lanes()) for i in range(2)]
+        return streams(ends, expressions.leaves([self.x]), count, length, rate)
+
     def _point(self, fixed: Axis, place: Int, along: Axis, start: Int, lanes: Lanes) -> Point:
         at = self._at | divided(self.k, fixed, place, self._cuts) | {along: start}
         return Point(self.k, at, along, lanes)
+
+
+def streams(
+    ends: Sequence[Point], loads: Iterable[Any], rows: Int, columns: Int, rate: int
+) -> list[Stream]:
+    """One for each load. `ends` are the starts of a block's first two rows."""
+    found = []
+    for load in (x for x in loads if isinstance(x, Load) and not x.index.picks):
+        first, second = (point.offset(load.index) for point in ends)
+        k = ends[0].k
+        memory = k.outputs.get(load.tensor) or k.read(load.tensor)
+        found.append(Stream(memory + first, second - first, rows, columns, rate))
+    return found
 
 
 def runs_along(x: Expression, shape: Sequence[Size], axis: int) -> bool:
