@@ -36,6 +36,7 @@ DOMAIN, ENTRY = "ortgrad.kernels", "kernel"
 MOST_INPUTS = 1024
 # Less work than this, in elements of a simple formula, is done before a second thread joins in.
 GRAIN = 2**14
+_WORTH_WAKING = 8 * GRAIN  # Threads that sleep take far longer.
 _STACK_BYTES = 2**16
 
 
@@ -134,6 +135,7 @@ class Kernel(Module):
 
     def workers(self, units: Int, work: Int, per_thread: int = 1) -> Int:
         """How many tasks should share so many units, which are so much work in all."""
+        self.threaded |= not isinstance(work, int) or work >= _WORTH_WAKING
         if isinstance(wanted := least(units, work // GRAIN), int) and wanted < 2:
             return 1
         threads = self._call.of(I64)[Slot.THREADS]
@@ -144,7 +146,7 @@ class Kernel(Module):
         if isinstance(workers, int):
             yield from self.loop(workers)
             return
-        self.threaded, name = True, f"task{self.name()[1:]}"
+        name = f"task{self.name()[1:]}"
         with self.function(name, "void", table=PTR, worker=I64) as (_, worker):
             task = self.current
             yield worker

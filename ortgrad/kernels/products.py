@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from ortgrad.kernels.points import Point, divided
 from ortgrad.kernels.polynomial import Size, divides, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Extreme, Sum
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.sweeps import Plan, formulas, store
+from ortgrad.kernels.sweeps import Plan, formulas, interleaving, store
 from ortgrad.kernels.tiles import (
     RUN,
     Matrix,
@@ -404,25 +405,16 @@ class _Writer:
         return streams(ends, large, count, self.tile.columns, 2)
 
     def _end(self, sums: Pointer, top: Int, count: Int, j: Int) -> None:
-        k, p, tile = self.k, self.p, self.tile
-        width, y = least(self.width - j, tile.columns), p.outputs[0]
-        is_static = isinstance(self.columns, int)
-        if is_static and (self.columns <= tile.columns or self.columns % tile.columns == 0):
-            width = min(self.columns, tile.columns)
+        k, p, tile, y = self.k, self.p, self.tile, self.p.outputs[0]
         stored = [m for m in self.ends if not m.reducer and m.outputs[0] in self.needed]
         for i in k.loop(count):
-            whole = ((n, Lanes(tile.lanes)) for n in k.loop(width, step=tile.lanes))
-            for n, lanes in (
-                whole
-                if is_static and self.columns % tile.lanes == 0
-                else k.vectors(width, tile.lanes)
-            ):
+            for n, lanes in self._end_vectors(j):
                 local = formulas(self.ends)
                 point = self._point(top + i, self.left + j + n, lanes, local)
-                result = (sums + (i * tile.columns + n)).load(Lanes(tile.lanes))
+                result = (sums + (i * tile.columns + n)).load(Lanes(lanes.count))
                 result = result if p.alpha == 1 else result * p.alpha
                 if p.bias and p.beta:
-                    result += point.value(p.bias) if p.beta == 1 else point.value(p.bias) * p.beta
+                    result += point.value(p.bias) * p.beta
                 local[y] = lambda _, result=result: result
                 if y in self.needed:
                     place = (self.item * self.rows + top + i) * self.columns + self.left + j + n
@@ -430,4 +422,17 @@ class _Writer:
                 for member in stored:
                     store(point, member)
                 for member, state in self.states.items():
-                    state.add(j + n, Lanes(tile.lanes), *map(point.vector, member.operands))
+                    state.add(j + n, Lanes(lanes.count), *map(point.vector, member.operands))
+
+    def _end_vectors(self, j: Int) -> Iterator[tuple[Int, Lanes]]:
+        """The vectors of one row of the tile that starts at column `j` of the block."""
+        k, columns = self.k, self.tile.columns
+        lanes = self.tile.lanes * math.gcd(self.tile.vectors, interleaving(k, self.ends))
+        width = least(self.width - j, columns)
+        if not isinstance(self.columns, int):
+            return k.vectors(width, lanes)
+        if self.columns <= columns or self.columns % columns == 0:
+            return k.vectors(min(self.columns, columns), lanes)
+        if self.columns % lanes:
+            return k.vectors(width, lanes)
+        return ((n, Lanes(lanes)) for n in k.loop(width, step=lanes))

@@ -102,7 +102,14 @@ class Plan:
 
 def lane_count(k: Kernel, members: Sequence[Member]) -> int:
     values = [x for m in members for x in (*m.outputs, *(load.tensor for load in m.loads))]
-    return k.processor.lanes(F64 if any(x.dtype == DataType.DOUBLE for x in values) else F32)
+    lanes = k.processor.lanes(F64 if any(x.dtype == DataType.DOUBLE for x in values) else F32)
+    return lanes * interleaving(k, members)
+
+
+def interleaving(k: Kernel, members: Sequence[Member]) -> int:
+    """How many vectors to compute side by side. Alone, a long formula waits on its own results."""
+    costly = sum(node.op_type in COSTLY for member in members for node in member.taken)
+    return 1 if not 0 < costly < 4 else k.processor.registers // 8
 
 
 def formulas(members: Sequence[Member]) -> dict[Value, Any]:
