@@ -57,7 +57,7 @@ class ORTFunction(torch.autograd.Function):
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
         if internals.saved_tensor_hooks():
             results = plan.forward.run(feeds)
-            inner, held = results[count:], []
+            inner, held = results[count:], list[Any]()
         else:
             results = plan.forward.run(feeds, plan.returned)
             inner, held = [], results[count:]

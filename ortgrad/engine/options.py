@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 class LogLevel(enum.IntEnum):
@@ -56,7 +57,7 @@ class Options:
     debug: DebugOptions = field(default_factory=DebugOptions)
     fallback: str = "warn"
     recompute: bool = False
-    kernels: str = "generated"
+    kernels: Literal["generated", "standard"] = "generated"
 
     def __post_init__(self) -> None:
         if not isinstance(self.debug, DebugOptions):

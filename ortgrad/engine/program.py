@@ -66,7 +66,7 @@ class Program:
         kind: Callable[..., S],
         derive: Callable[[], tuple[ir.Graph | None, S]],
     ) -> tuple[list[Lowered], S]:
-        """A derived graph's stages, lowered for the target, and its signature, which is a `kind`."""
+        """A derived graph's stages, lowered for the target, and its signature of type `kind`."""
         if self._cache and (found := self._cache.load([role, key])):
             self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
             return found[0], kind(*found[1])

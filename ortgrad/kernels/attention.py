@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from onnx_ir import DataType, Node, Value
 
@@ -25,18 +25,20 @@ from ortgrad.kernels.language import (
     round_up,
     where,
 )
+from ortgrad.kernels.matrices import Matrix, pack, pack_turned
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.polynomial import variable
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import Matrix, Tile, block_product, pack, pack_turned
+from ortgrad.kernels.tiles import Tile, block_product
 
 _BAND = 48  # Whole tiles of any height.
 _ANY_WIDTH = variable(0)
 
 
 class Attention(Schedule):
-    name, rereads = "Attention", (0, 1, 2)
+    name = "Attention"
+    rereads: ClassVar[Sequence[int]] = (0, 1, 2)
 
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
@@ -192,7 +194,7 @@ class _Writer:
     def _go_to(self, item: Int, head: Int) -> None:
         for name, matrix in self.given.items():
             own = head // (self.heads // self.key_heads) if name in ("key", "value") else head
-            matrix.at({0: item, 1 if name in ("mask", "keep") else 2: own})
+            matrix.move({0: item, 1 if name in ("mask", "keep") else 2: own})
 
     def _band(self, start: Int) -> tuple[Int, Int]:
         """How many queries the band has, and how many keys they see."""
@@ -219,7 +221,12 @@ class _Writer:
     def _over_keys(self, rows: Int, seen: Int, depth: Int, a: Any, b: Pointer, c: Pointer) -> None:
         tile = Tile.best(self.k, self.kind, _BAND, self.key_count)
         block_product(
-            tile, (rows, seen, depth), self.key_count, (*a, 1), (b, self.line), (c, self.line)
+            tile,
+            (rows, seen, depth),
+            self.key_count,
+            (a[0], a[1], 1),
+            (b, self.line),
+            (c, self.line),
         )
 
     def _over_width(

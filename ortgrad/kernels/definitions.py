@@ -209,7 +209,7 @@ def _split(r: Reader, node: Node) -> Definition | None:
     source, start = _around(r.sizes.shape(x), axis), 0
     starts: dict[Value, Any] = {}
     for y in node.outputs:
-        starts[y], start = start, start + r.sizes.shape(y)[axis]  # type: ignore[assignment]
+        starts[y], start = start, start + r.sizes.shape(y)[axis]
 
     def element(y: Value, index: Index, guard: Guard) -> Expression:
         outer, rest = unflatten(index, [source[0], r.sizes.shape(y)[axis] * source[2]])

@@ -11,10 +11,10 @@ from ortgrad.graph.values import attribute, dims, dtype, inputs, rank
 from ortgrad.kernels.definitions import checked
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import SCALAR
+from ortgrad.kernels.matrices import Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import Matrix
 from ortgrad.passes.row_index import row_indices
 
 

@@ -107,4 +107,4 @@ def _fits(members: Sequence[Member]) -> bool:
     first, *others = scheduled
     if others or any(load.tensor in made for load in first.loads):
         return False
-    return isinstance(first.schedule, Product) and first.schedule.can_end_with(members)
+    return isinstance(first.schedule, Product) and first.schedule.result.can_end_with(members)

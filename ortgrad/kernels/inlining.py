@@ -66,6 +66,9 @@ class Inliner:
         self._hosted = set(self._guests.values())
         self._stored: set[Value] = set()
         self._choose_stored()
+        # For the member being built: its expressions so far, and the nodes that they came from.
+        self._found: dict[Any, Expression] = {}
+        self._taken: dict[Node, None] = {}
 
     def members(self) -> list[Member]:
         """Readers go first, since one may find that it needs an operand in memory after all."""
@@ -80,8 +83,8 @@ class Inliner:
         return found[::-1]
 
     def base(self, value: Value) -> Value:
-        while (node := value.producer()) in self.nodes and node.op_type in ALIASES:  # type: ignore[union-attr]
-            value = node.inputs[0]  # type: ignore[union-attr, assignment]
+        while (node := value.producer()) in self.nodes and node.op_type in ALIASES:
+            value = inputs(node)[0]
         return value
 
     def demands(self, value: Value) -> list[Value]:
@@ -129,7 +132,7 @@ class Inliner:
         return Load(value, index, guard)
 
     def _member(self, node: Node, outputs: list[Value]) -> Member:
-        self._found: dict[Any, Expression] = {}
+        self._found = {}
         self._taken = {node: None} | ({self._guests[node]: None} if node in self._guests else {})
         member = self._build(node, outputs)
         if not member.schedule and loops(member.cuts, member.total) is None:
@@ -205,12 +208,13 @@ class Inliner:
         for other in x.consumers() if node.op_type in ("GatherElements", "ReduceSum") else ():
             if other not in self.nodes or other.inputs[0] is not x or other in self._guests:
                 continue
-            if other.op_type == "ArgExtremum" and node.inputs[1] is other.outputs[0]:
-                if node.op_type == "GatherElements" and _reduced_axes(other) == _reduced_axes(node):
-                    return other
-            elif other.op_type == "Gemm" and attribute(other, "transA"):
-                if node.op_type == "ReduceSum" and _reduced_axes(node) == [0]:
-                    return other
+            if node.op_type == "GatherElements":
+                fits = other.op_type == "ArgExtremum" and node.inputs[1] is other.outputs[0]
+                axes = _reduced_axes(other) if fits else None
+            else:
+                axes = [0] if other.op_type == "Gemm" and attribute(other, "transA") else None
+            if axes and axes == _reduced_axes(node):
+                return other
         return None
 
     def _choose_stored(self) -> None:

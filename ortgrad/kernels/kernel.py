@@ -68,7 +68,7 @@ class Kernel(Module):
         self.inputs: dict[Value, Pointer] = {}
         self.outputs: dict[Value, Pointer] = {}
         self.threaded = False
-        self._sizes: dict[Size, Var] = {}
+        self._sizes: dict[Size, Int] = {}
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
@@ -119,10 +119,11 @@ class Kernel(Module):
             return size
         if size not in self._sizes:
             with self._at_start():
-                self._sizes[size] = sum(  # type: ignore[assignment]
+                parts: list[Any] = [
                     functools.reduce(operator.mul, map(self._variable, monomial), coefficient)
                     for monomial, coefficient in polynomial.terms(size)
-                )
+                ]
+                self._sizes[size] = sum(parts)
         return self._sizes[size]
 
     def _variable(self, number: int) -> Var:

@@ -189,13 +189,13 @@ def round_up(a: Any, step: Any) -> Any:
 class Lanes(NamedTuple):
     """How many elements a load or a store covers, and which of them are real."""
 
-    count: int = 0
+    width: int = 0
     mask: Var | None = None
 
     def within(self, condition: Var | None) -> Lanes:
         if condition is None:
             return self
-        return Lanes(self.count, condition if self.mask is None else self.mask & condition)
+        return Lanes(self.width, condition if self.mask is None else self.mask & condition)
 
 
 SCALAR = Lanes()
@@ -340,10 +340,10 @@ class Module:
         self.line(f"br label {after}\n{after[1:]}:")
 
     def loop(self, stop: Int, *, start: Int = 0, step: Int = 1) -> Iterator[Any]:
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if len(trips := range(start, stop, step)) < 2:
-                yield from trips
-                return
+        static = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if static and start + step >= stop:
+            yield from [start] * bool(start < stop)
+            return
         counter = Cell(self.index(start))
         head, body, after = self.name(), self.name(), self.name()
         self.line(f"br label {head}\n{head[1:]}:")

@@ -76,25 +76,25 @@ class Pointer:
         """Lanes that are masked off read nothing, and hold zero. A vector of addresses gathers."""
         k, address = self.k, self.address
         if lanes.mask is None and not address.lanes:
-            kind = Type(self.kind, lanes.count)
+            kind = Type(self.kind, lanes.width)
             return self._unpacked(k.emit(kind, f"load {kind}, {address.typed}, {self._alignment}"))
-        count = address.lanes or lanes.count or 1
+        count = address.lanes or lanes.width or 1
         mask = k.constant(True, BOOL, count) if lanes.mask is None else lanes.mask.spread(count)
         kind = Type(self.kind, count)
         name = f"gather.{kind.suffix}.v{count}p0" if address.lanes else f"load.{kind.suffix}.p0"
         zeros = k.constant(0, self.kind, count)
         x = k.intrinsic(f"masked.{name}", kind, address, self._bytes, mask, zeros)
-        return self._unpacked(x if address.lanes or lanes.count else x.lane(0))
+        return self._unpacked(x if address.lanes or lanes.width else x.lane(0))
 
     def store(self, value: Any, lanes: Lanes = SCALAR) -> None:
         k = self.k
         if not isinstance(value, Var):
             value = k.constant(value, REGISTERS.get(self.element, self.kind))  # type: ignore[arg-type]
-        value = self._packed(value).spread(lanes.count)
+        value = self._packed(value).spread(lanes.width)
         if lanes.mask is None:
             k.line(f"store {value.typed}, {self.address.typed}, {self._alignment}")
         else:
-            operands = value, self.address, self._bytes, lanes.mask.spread(lanes.count)
+            operands = value, self.address, self._bytes, lanes.mask.spread(lanes.width)
             k.intrinsic(f"masked.store.{value.type.suffix}.p0", None, *operands)
 
     def prefetch(self, level: int = 1) -> None:

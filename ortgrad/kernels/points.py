@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Position
+from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Load, Position
 from ortgrad.kernels.indexing import Axis, Index, loops
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import BITS, I32, I64, SCALAR, Cell, Int, Lanes, Var
@@ -42,7 +42,7 @@ class Point:
         return self._emitted[x]
 
     def vector(self, x: Expression) -> Var:
-        return self.value(x).spread(self.lanes.count)
+        return self.value(x).spread(self.lanes.width)
 
     def offset(self, index: Index) -> Any:
         """Where the first lane is, picks aside."""
@@ -64,15 +64,18 @@ class Point:
             return self._draw(x)
         if x.tensor in self._local:
             return self._local[x.tensor](self)
-        return self._load(self.k.read(x.tensor), x.index, x.guard and self.value(x.guard))
+        return self._load(self.k.read(x.tensor), x.index, self._guard(x))
+
+    def _guard(self, x: Load | Draw) -> Var | None:
+        return None if x.guard is None else self.value(x.guard)
 
     def _step(self, index: Index) -> Any:
-        return self.k.size(index.step(self.along)) if self.along and self.lanes.count else 0
+        return self.k.size(index.step(self.along)) if self.along and self.lanes.width else 0
 
     def _position(self, index: Index, kind: str) -> Var:
         position, step = self.k.index(self.offset(index)).to(kind), self._step(index)
         if isinstance(step, Var) or step:
-            position += self.k.vector(range(self.lanes.count), kind) * self.k.index(step).to(kind)
+            position += self.k.vector(range(self.lanes.width), kind) * self.k.index(step).to(kind)
         for pick, _, multiple in index.picks:
             position += (self.value(pick) * self.k.size(multiple)).to(kind)
         return position
@@ -81,21 +84,21 @@ class Point:
         k, lanes, step = self.k, self.lanes.within(guard), self._step(index)
         picks = [self.value(pick) * k.size(multiple) for pick, _, multiple in index.picks]
         if isinstance(step, Var) or any(pick.lanes for pick in picks):
-            return (memory + self._position(index, I64).spread(lanes.count)).load(lanes)
+            return (memory + self._position(index, I64).spread(lanes.width)).load(lanes)
         first = memory + sum(picks, self.offset(index))
         if step == 0:
             return first.load(Lanes(0, None if guard is None else lanes.mask.any()))  # type: ignore[union-attr]
         if step == 1:
             return first.load(lanes)
-        kind = I32 if abs(step) * lanes.count < 2**31 else I64
-        return (first + k.vector([i * step for i in range(lanes.count)], kind)).load(lanes)
+        kind = I32 if abs(step) * lanes.width < 2**31 else I64
+        return (first + k.vector([i * step for i in range(lanes.width)], kind)).load(lanes)
 
     def _draw(self, x: Draw) -> Var:
         k, key = self.k, self.k.read(x.key)
         spelt = k.count(x.key) > SEED_WORDS
-        result = Cell(k.constant(0, I32, self.lanes.count))
+        result = Cell(k.constant(0, I32, self.lanes.width))
         bits = self._position(x.index, I32)
-        guard = x.guard and self.value(x.guard)
+        guard = self._guard(x)
         with k.when(~spelt):
             for word in range(SEED_WORDS):
                 bits ^= key[word]

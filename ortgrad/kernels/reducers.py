@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import F32, F64, I32, I64, Lanes, Var, where
+from ortgrad.kernels.language import F32, F64, I32, I64, Cell, Lanes, Var, where
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.pointwise import is_nan, maximum, minimum
 from ortgrad.kernels.polynomial import Size
@@ -18,14 +18,22 @@ State = Sequence[Var]
 class Reducer:
     start: Sequence[tuple[Any, str]]  # Each part of the empty state, and its type.
 
-    def add(self, state: State, *element: Var) -> State:
+    def add(self, state: State, element: State) -> State:
         raise NotImplementedError
 
     def merge(self, a: State, b: State) -> State:
-        return self.add(a, *b)
+        return self.add(a, b)
 
     def results(self, k: Kernel, state: State) -> State:
         return state
+
+    def fold(self, start: State, parts: Iterable[State], step: Callable[..., State]) -> State:
+        """Go through `parts`, which may come from a loop of the kernel, by `add` or `merge`."""
+        cells = list(map(Cell, start))
+        for part in parts:
+            for cell, new in zip(cells, step([cell.value for cell in cells], part), strict=True):
+                cell.value = new
+        return [cell.value for cell in cells]
 
     def across_lanes(self, state: State) -> State:
         while (half := state[0].lanes // 2) > 0:
@@ -41,7 +49,7 @@ class Sum(Reducer):
         self.kind, self.divisor = kind, divisor
         self.start = [(0, F64)] * (1 if kind == F32 else 2)
 
-    def add(self, state: State, *element: Var) -> State:
+    def add(self, state: State, element: State) -> State:
         x = element[0].to(F64)
         total = state[0] + x
         if self.kind == F32:
@@ -62,7 +70,7 @@ class Extreme(Reducer):
     def __init__(self, kind: str, largest: bool) -> None:
         self.largest, self.start = largest, [(-math.inf if largest else math.inf, kind)]
 
-    def add(self, state: State, *element: Var) -> State:
+    def add(self, state: State, element: State) -> State:
         return [(maximum if self.largest else minimum)(*element, *state)]
 
 
@@ -77,7 +85,7 @@ class FirstExtreme(Extreme):
     def _beats(self, x: Var, best: Var) -> Var:
         return ~(x <= best if self.largest else x >= best) & ~is_nan(best)
 
-    def add(self, state: State, *element: Var) -> State:
+    def add(self, state: State, element: State) -> State:
         wins = self._beats(element[0], state[0])
         return [where(wins, new.to(old.kind), old) for new, old in zip(element, state, strict=True)]
 
@@ -108,13 +116,13 @@ class Accumulator:
             (array + at).store(part, lanes)
 
     def clear(self, at: Any, lanes: Lanes) -> None:
-        self.put(at, Lanes(lanes.count), [number for number, _ in self.reducer.start])
+        self.put(at, Lanes(lanes.width), [number for number, _ in self.reducer.start])
 
     def add(self, at: Any, lanes: Lanes, *element: Var) -> None:
         """The row must have room for whole vectors."""
-        whole = Lanes(lanes.count)
+        whole = Lanes(lanes.width)
         old = self.get(at, whole)
-        new = self.reducer.add(old, *element)
+        new = self.reducer.add(old, element)
         if lanes.mask is not None:
             new = [where(lanes.mask, *pair) for pair in zip(new, old, strict=True)]
         self.put(at, whole, new)

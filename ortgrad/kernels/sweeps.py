@@ -1,7 +1,7 @@
 """The loops of a kernel that has only formulas and reductions.
 
-Axes are kept or reduced. A unit of work is a tile of the kept ones, which one thread sweeps once for
-each layer of reductions while it lies in the cache. That makes one kernel of a softmax or a norm.
+Axes are kept or reduced. A unit of work is a tile of the kept ones, which one thread sweeps once
+for each layer of reductions while it is in the cache. That makes one kernel of a softmax or a norm.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from ortgrad.kernels.language import (
     F64,
     I64,
     SCALAR,
-    Cell,
     Int,
     Lanes,
     Var,
@@ -230,7 +229,7 @@ class Sweeps:
 
     def _kept_values(self, j: Int, lanes: Lanes) -> dict[Value, Any]:
         def loader(array: Pointer) -> Any:
-            return lambda _: (array + j).load(Lanes(lanes.count))
+            return lambda _: (array + j).load(Lanes(lanes.width))
 
         return {y: loader(array) for y, array in self.results.items()}
 
@@ -240,7 +239,7 @@ class Sweeps:
 
     def _keep(self, outputs: Sequence[Value], values: Sequence[Var], j: Int, lanes: Lanes) -> None:
         for y, value in zip(outputs, values, strict=False):
-            (self.results[y] + j).store(value, Lanes(lanes.count))
+            (self.results[y] + j).store(value, Lanes(lanes.width))
             if y in self.needed:
                 (self.k.write(y) + (self.row + j)).store(value, lanes)
 
@@ -250,13 +249,9 @@ class Sweeps:
         for row, lanes in k.vectors(rows, self.lanes):
             found: dict[Value, Var] = {}
             for member, accumulator in partials.items():
-                cells = list(map(Cell, accumulator.get(row, lanes)))
-                for chunk in k.loop(chunks, start=1):
-                    part = accumulator.get(chunk * rows + row, lanes)
-                    merged = accumulator.reducer.merge([cell.value for cell in cells], part)
-                    for cell, value in zip(cells, merged, strict=True):
-                        cell.value = value
-                results = accumulator.reducer.results(k, [cell.value for cell in cells])
+                reducer, first = accumulator.reducer, accumulator.get(row, lanes)
+                rest = (accumulator.get(i * rows + row, lanes) for i in k.loop(chunks, start=1))
+                results = reducer.results(k, reducer.fold(first, rest, reducer.merge))
                 found.update(zip(member.outputs, results, strict=False))
             local = {y: lambda _, x=x: x for y, x in found.items()} | formulas(self.by_row)
             point = self._row_point(row, lanes, local)

@@ -1,25 +1,31 @@
-"""What products and attention are built from: packing operands, and a product held in registers."""
+"""The inner loop of products and attention: one tile of a product, held in registers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ortgrad.kernels import expressions
-from ortgrad.kernels.expressions import Expression, Load
-from ortgrad.kernels.indexing import Axis
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import BITS, Cell, Int, Lanes, Var, ceil_div, fma, least, most, where
+from ortgrad.kernels.language import (
+    BITS,
+    Cell,
+    Int,
+    Lanes,
+    Module,
+    Var,
+    ceil_div,
+    fma,
+    least,
+    most,
+    where,
+)
 from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.points import Coordinates, Point, divided
-from ortgrad.kernels.polynomial import Size, estimate, product
+from ortgrad.kernels.polynomial import Size, estimate
 
 # So many products at most are summed in one register, which bounds the rounding error.
 RUN = 256
 TURN = 16  # The steps of a product between two turns of its streams.
 _UNROLL = 4
-# From a row and a column of a block to that element's address.
-Place = Callable[[Int, Int], Pointer]
 
 
 class Tile(NamedTuple):
@@ -50,7 +56,7 @@ class Tile(NamedTuple):
         height, vectors = min([*shapes, (8, 1)], key=total)
         return cls(height, min(vectors, width), lanes)
 
-    def widths(self, k: Kernel, left: Int, whole: Size) -> Iterator[int]:
+    def widths(self, k: Module, left: Int, whole: Size) -> Iterator[int]:
         """Branch on how many vectors cover `left` columns, out of `whole` that are cut in tiles."""
         if isinstance(whole, int):
             last = ceil_div(whole % self.columns, self.lanes) or self.vectors
@@ -138,106 +144,6 @@ def multiply(
                     cell.value += place.load(lanes)
         for place, cell in places:
             place.store(cell.value, lanes)
-
-
-class Matrix:
-    """The last two axes of an operand, or any two that are chosen, at one place in the others."""
-
-    def __init__(self, k: Kernel, x: Expression, shape: Sequence[Size], axes: tuple[int, int]):
-        self.k, self.x, self._cuts = k, x, expressions.cuts([x])
-        self._axes = [Axis(product(shape[i + 1 :]), size) for i, size in enumerate(shape)]
-        self._rows, self._columns = (self._axes[axis] for axis in axes)
-        self._at: Coordinates = {}
-
-    def at(self, places: dict[int, Int]) -> Matrix:
-        """Set the other axes."""
-        self._at = {}
-        for axis, place in places.items():
-            self._at |= divided(self.k, self._axes[axis], place, self._cuts)
-        return self
-
-    def along_row(self, row: Int, column: Int, lanes: Lanes) -> Var:
-        return self._point(self._rows, row, self._columns, column, lanes).vector(self.x)
-
-    def along_column(self, row: Int, column: Int, lanes: Lanes) -> Var:
-        return self._point(self._columns, column, self._rows, row, lanes).vector(self.x)
-
-    def row_in_memory(self, row: Int) -> Pointer:
-        assert isinstance(self.x, Load)
-        point = self._point(self._rows, row, self._columns, 0, Lanes())
-        return self.k.read(self.x.tensor) + point.offset(self.x.index)
-
-    def streams(
-        self, rows: tuple[Int, Int], columns: tuple[Int, Int], by_row: bool, rate: int
-    ) -> list[Stream]:
-        """For a block, given by its start and its length each way."""
-        (fixed, (place, count)), (along, (start, length)) = [
-            (self._rows, rows),
-            (self._columns, columns),
-        ][:: 1 if by_row else -1]
-        ends = [self._point(fixed, place + i, along, start, Lanes()) for i in range(2)]
-        return streams(ends, expressions.leaves([self.x]), count, length, rate)
-
-    def _point(self, fixed: Axis, place: Int, along: Axis, start: Int, lanes: Lanes) -> Point:
-        at = self._at | divided(self.k, fixed, place, self._cuts) | {along: start}
-        return Point(self.k, at, along, lanes)
-
-
-def streams(
-    ends: Sequence[Point], loads: Iterable[Any], rows: Int, columns: Int, rate: int
-) -> list[Stream]:
-    """One for each load. `ends` are the starts of a block's first two rows."""
-    found = []
-    for load in (x for x in loads if isinstance(x, Load) and not x.index.picks):
-        first, second = (point.offset(load.index) for point in ends)
-        k = ends[0].k
-        memory = k.outputs.get(load.tensor) or k.read(load.tensor)
-        found.append(Stream(memory + first, second - first, rows, columns, rate))
-    return found
-
-
-def runs_along(x: Expression, shape: Sequence[Size], axis: int) -> bool:
-    """Whether its loads are contiguous along that axis."""
-    line = Axis(product(shape[axis:][1:]), shape[axis])
-    loads = [leaf for leaf in expressions.leaves([x]) if isinstance(leaf, Load)]
-    return line.extent != 1 and all(load.index.step(line) in (0, 1) for load in loads)
-
-
-Reader = Callable[[Int, Int, Lanes], Var]
-
-
-def pack(k: Kernel, place: Place, read: Reader, rows: Int, columns: Int, lanes: int) -> None:
-    """Copy a block whose rows are contiguous. Zeros fill each row's last vector."""
-    for i in k.loop(rows):
-        for j, active in k.vectors(columns, lanes):
-            x = read(i, j, active)
-            place(i, j).store(x if active.mask is None else where(active.mask, x, 0), Lanes(lanes))
-
-
-def pack_turned(k: Kernel, place: Place, read: Reader, rows: Int, columns: Int, lanes: int) -> None:
-    """Copy a block whose columns are contiguous. It writes whole squares of `lanes` a side."""
-    exact = isinstance(columns, int) and columns % lanes == 0
-    for j in k.loop(columns, step=lanes):
-        picks = [j + n if exact else least(j + n, columns - 1) for n in range(lanes)]
-        for i in k.loop(rows, step=lanes):
-            whole = isinstance(rows, int) and rows % lanes == 0
-            active = Lanes(lanes) if whole else k.first(rows - i, lanes)
-            square = transposed([read(i, column, active) for column in picks])
-            for n, line in enumerate(square):
-                place(i + n, j).store(line, Lanes(lanes))
-
-
-def transposed(square: list[Var]) -> list[Var]:
-    """Exchange the blocks off the diagonal, then those within each block, down to elements."""
-    count = half = len(square)
-    square = list(square)
-    while half := half // 2:
-        low = [i + count - half if i & half else i for i in range(count)]
-        high = [i + count if i & half else i + half for i in range(count)]
-        for i in (i for i in range(count) if not i & half):
-            a, b = square[i], square[i + half]
-            square[i], square[i + half] = a.shuffle(b, low), a.shuffle(b, high)
-    return square
 
 
 def block_product(

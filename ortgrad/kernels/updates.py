@@ -13,7 +13,7 @@ from ortgrad.graph.values import attribute, attributes, dtype, inputs
 from ortgrad.kernels.expressions import Load
 from ortgrad.kernels.indexing import Index
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import I64, PTR, Int, least, most
+from ortgrad.kernels.language import I64, PTR, least, most
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer, converted
 from ortgrad.kernels.pointwise import FORMULAS
@@ -49,14 +49,14 @@ class Update(Schedule):
         own = [*map(k.read, tensors[: 2 * count]), *map(k.write, self.outputs[:count])]
         for i, pointer in enumerate(own):
             table[i] = pointer.address
-        for i, start in enumerate(itertools.accumulate(lengths, initial=0)):
-            starts[i] = start
+        for i, before in enumerate(itertools.accumulate(lengths, initial=0)):
+            starts[i] = before
         slots = list(map(k.read, tensors[2 * count :])), list(map(k.write, self.outputs[count:]))
         workers = k.workers(sum(lengths), sum(lengths) // 2, per_thread=4)
         for worker in k.parallel(workers):
             low, high = portion(sum(lengths), worker, workers)
             for member in k.loop(count):
-                start: Int = starts[member]
+                start = starts[member]
                 begin, end = most(low, start), least(high, starts[member + 1])
                 g, p, new = (
                     Pointer(table[member + i * count], stored) + (begin - start) for i in range(3)

@@ -79,9 +79,9 @@ class GraphReport:
             counts = backward if role is Role.BACKWARD else forward
             counts.update(name for name in names if name != "Constant")
             kernels += [KernelReport._of(session, role, node) for node in session.graph.kernels]
-        counted = (dict(counts.most_common()) for counts in (forward, backward))
-        facts = observer.seconds, observer.saved_bytes, observer.reason
-        return cls(len(observer.pieces), *counted, *facts, tuple(kernels), observer.obstacle)  # type: ignore[arg-type]
+        counted = dict(forward.most_common()), dict(backward.most_common())
+        facts = observer.seconds, observer.saved_bytes, observer.reason, tuple(kernels)
+        return cls(len(observer.pieces), counted[0], counted[1], *facts, observer.obstacle)
 
 
 @dataclass(frozen=True, repr=False)

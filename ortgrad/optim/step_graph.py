@@ -60,7 +60,7 @@ def add_update(
         if len(bucket.parts) > 1:
             own = declare(like, bucket.parts)
             parts = own if like.is_graph_input() else _split(op, like, bucket.parts)
-            work = [[[x] for x in xs] for xs in (_split(op, *work[0][0], bucket.parts), parts)]
+            work = [[[x] for x in xs] for xs in (_split(op, work[0][0][0], bucket.parts), parts)]
         slots = [declare(like, bucket.parts) for _ in rule.slots]
         settings = {"names": list(names), "first": firsts[bucket.cohort], **rule._asdict()}
         new = [

@@ -43,7 +43,7 @@ class CSession(Session):
             api().create(f"GetTensor{x}", info) for x in ("ShapeElementCount", "ElementType")
         )
         api().release("TensorTypeAndShapeInfo", info)
-        return math.ceil((count.value or 0) * DataType(kind.value).itemsize)
+        return math.ceil((count.value or 0) * DataType(kind.value or 0).itemsize)
 
     def _run(self, values: list[Any], count: int, targets: list[Any]) -> list[Any]:
         if self.threads > 1:

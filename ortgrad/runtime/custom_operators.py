@@ -17,8 +17,8 @@ from ortgrad.runtime.native import Native, is_set
 NUMBER = "kernel"  # The attribute that tells which of its session's kernels a node runs.
 # OrtCustomOp's functions. Each operator takes and gives any number of tensors of any types.
 _CALLBACKS = (
-    None, "name", "zero", "zero", "one", "zero", "one", None, "zero", "variadic", "variadic", "zero",
-    "zero", "zero", "one", "zero", "create", "compute", None, "one", "one", None, None, None, None,
+    None, "name", "zero", "zero", "one", "zero", "one", None, "zero", "variadic", "variadic",
+    "zero", "zero", "zero", "one", "zero", "create", "compute", None, "one", "one", *[None] * 4,
 )  # fmt: skip
 EXPORTS = sorted(set(filter(None, _CALLBACKS)))
 _NAME, _KERNELS = len(_CALLBACKS) + 1, len(_CALLBACKS) + 2  # Our fields, which follow those.
@@ -46,8 +46,8 @@ def write(k: Native) -> None:
     with k.function("name", PTR, operator=PTR) as (op,):
         k.finish(Pointer(op, PTR)[_NAME])
     with k.function("create", PTR, operator=PTR, api=PTR, info=PTR, out=PTR) as (op, _, info, out):
-        number = k.get("KernelInfoGetAttribute_int64", I64, info, k.string(NUMBER))
-        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[_KERNELS], PTR) + 2 * number).address)
+        which = k.get("KernelInfoGetAttribute_int64", I64, info, k.string(NUMBER))
+        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[_KERNELS], PTR) + 2 * which).address)
         k.finish(k.null)
     _services(k)
     with k.function("compute", PTR, kernel=PTR, context=PTR) as (kernel, context):
@@ -101,8 +101,8 @@ def _services(k: Native) -> None:
         attempt(call, "AllocatorAlloc", call[_ALLOCATOR], size + 64, memory)
         k.finish((call[_SCRATCH].bits_as(I64) + 63 & -64).bits_as(PTR))
     with k.function("count", I64, call=PTR, i=I64) as (address, i):
-        value = k.get("KernelContext_GetInput", PTR, Pointer(address, PTR)[_CONTEXT], i)
-        info = k.get("GetTensorTypeAndShape", PTR, value)
+        tensor = k.get("KernelContext_GetInput", PTR, Pointer(address, PTR)[_CONTEXT], i)
+        info = k.get("GetTensorTypeAndShape", PTR, tensor)
         count = k.get("GetTensorShapeElementCount", I64, info)
         k.ort("ReleaseTensorTypeAndShapeInfo", info)
         k.finish(count)

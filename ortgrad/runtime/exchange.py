@@ -1,6 +1,6 @@
 """A whole run in one generated function, from a list of PyTorch's tensors to another.
 
-Tensors cross by DLPack's C interface, without a copy. A value that stays in ONNX Runtime is a capsule.
+Tensors cross by DLPack's C interface, with no copy. A value held in ONNX Runtime is a capsule.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ EXPORTS = ["run", "hold"]
 # DLPack's code for each type, with its width in the next byte.
 _CODES = {
     DataType.INT8: 0, DataType.INT16: 0, DataType.INT32: 0, DataType.INT64: 0, DataType.UINT8: 1,
-    DataType.FLOAT16: 2, DataType.FLOAT: 2, DataType.DOUBLE: 2, DataType.BFLOAT16: 4, DataType.BOOL: 6,
+    DataType.FLOAT16: 2, DataType.FLOAT: 2, DataType.DOUBLE: 2, DataType.BFLOAT16: 4,
+    DataType.BOOL: 6,
 }  # fmt: skip
 _TYPES = {kind: code | kind.bitwidth << 8 for kind, code in _CODES.items()}
 _CPU = 1
@@ -63,7 +64,7 @@ def write(k: Native) -> None:
 
 
 def _run(k: Native, plan: Pointer, values: Var, count: Var, targets: Var, bound: Var) -> Var:
-    """The first `bound` outputs go into `targets`. Of the rest, the first `count` become tensors."""
+    """The first `bound` outputs go into `targets`. The next `count` become tensors."""
     inputs, outputs = plan.of(I64)[Plan.INPUTS], plan.of(I64)[Plan.OUTPUTS]
     memory = _allocate(k, 3 * inputs + outputs + 1)
     feeds, borrowed, copies, fetches = (memory + i * inputs for i in range(4))

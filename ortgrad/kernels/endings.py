@@ -1,0 +1,153 @@
+"""What is done to each tile of a product as it leaves the registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from onnx_ir import Value
+
+from ortgrad.kernels import expressions
+from ortgrad.kernels.expressions import Expression, Load
+from ortgrad.kernels.indexing import Axis, broadcast, identity, loops
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.language import SCALAR, Int, Lanes, least
+from ortgrad.kernels.matrices import Block, streams
+from ortgrad.kernels.members import Member
+from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.points import Locals, Point, divided
+from ortgrad.kernels.polynomial import Size, divides, estimate, product
+from ortgrad.kernels.reducers import Accumulator, Extreme
+from ortgrad.kernels.sweeps import Plan, formulas, interleaving, store
+from ortgrad.kernels.tiles import Stream, Tile
+
+_ENOUGH_EXTREMES = 256  # A run of rows stays on one thread, so there must be runs to share.
+
+
+class Result(NamedTuple):
+    """`alpha * product + beta * bias`, in the shape [batch, rows, columns]."""
+
+    value: Value
+    batch: Size
+    rows: Size
+    columns: Size
+    alpha: float
+    beta: float
+    bias: Expression | None
+
+    @property
+    def total(self) -> Size:
+        return self.batch * self.rows * self.columns
+
+    def cuts(self, members: Sequence[Member]) -> set[Size]:
+        return expressions.cuts(filter(None, [self.bias])).union(*(m.cuts for m in members))
+
+    def can_end_with(self, members: Sequence[Member]) -> bool:
+        """Formulas fit, and so do extremes over runs of rows."""
+        plan, cuts = Plan.of(members), self.cuts(members) - {1}
+        if plan is None or any(m.total != self.total or plan.levels[m] for m in members):
+            return False
+        if self.columns == 1 or not all(divides(self.columns, cut) for cut in cuts):
+            return False
+        if loops({*cuts, self.columns, self.rows * self.columns}, self.total) is None:
+            return False
+        if not plan.reductions:
+            return True
+        runs, run = product(axis.extent for axis in plan.kept[1:]), _run(plan)
+        kept = broadcast(identity(self.total), [runs, run, self.columns], [runs, 1, self.columns])
+        extremes = all(isinstance(member.reducer, Extreme) for member in plan.reductions)
+        regular = plan.store == kept and divides(run, self.rows)
+        return extremes and regular and estimate(plan.rows) >= _ENOUGH_EXTREMES
+
+
+def _run(plan: Plan) -> Size:
+    return product(axis.extent for axis in plan.reduced)
+
+
+class Ending:
+    """Rows count through the whole batch."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        result: Result,
+        tile: Tile,
+        members: Sequence[Member],
+        needed: Container[Value],
+    ) -> None:
+        self.k, self.result, self.tile, self.needed = k, result, tile, needed
+        self.members = [member for member in members if not member.schedule]
+        self.reducers = {member: member.reducer for member in members if member.reducer}
+        self._cuts, self._columns = result.cuts(members), k.size(result.columns)
+        plan = Plan.of(members)
+        # How many rows each extreme covers, if there are any.
+        self.run: Int | None = k.size(_run(plan)) if plan and self.reducers else None
+
+    def runs(self, block: Block, arrays: Sequence[Pointer], first: Int) -> Iterator[Block]:
+        """The block's runs of rows, counted from the row `first`. Each extreme has two arrays."""
+        k, lanes = self.k, Lanes(self.tile.lanes)
+        self._states = {
+            member: Accumulator(reducer, arrays[2 * i : 2 * i + len(reducer.start)])
+            for i, (member, reducer) in enumerate(self.reducers.items())
+        }
+        if self.run is None:
+            yield block
+            return
+        for top in k.loop(block.bottom, start=block.top, step=self.run):
+            for j in k.loop(block.width, step=lanes.width):
+                for state in self._states.values():
+                    state.clear(j, lanes)
+            yield block._replace(top=top, height=self.run)
+            place = (first + top) // self.run * self._columns + block.left
+            for j, active in k.vectors(block.width, lanes.width):
+                for member, state in self._states.items():
+                    results = state.reducer.results(k, state.get(j, lanes))
+                    for y, found in zip(member.outputs, results, strict=False):
+                        if y in self.needed:
+                            (k.write(y) + (place + j)).store(found, active)
+
+    def streams(self, row: Int, column: Int, rows: Int) -> list[Stream]:
+        """What a tile's ending will read and write."""
+        total, made = self.result.total, [self.result.value, *formulas(self.members)]
+        loads = {x.tensor: x for m in self.members for x in m.loads if x.tensor not in made}
+        large = [x for x in loads.values() if self.k.sizes.count(x.tensor) == total]
+        large += [Load(y, identity(total)) for y in made if y in self.needed]
+        ends = [self._point(row + i, column, SCALAR, {}) for i in range(2)]
+        return streams(ends, large, rows, self.tile.columns, 2)
+
+    def write(self, sums: Pointer, tile: Block, j: Int) -> None:
+        """`tile` reaches to the end of its block, in which it starts at column `j`."""
+        k, result = self.k, self.result
+        stored = [m for m in self.members if not m.reducer and m.outputs[0] in self.needed]
+        for i in k.loop(tile.height):
+            for n, lanes in self._vectors(tile.width):
+                local = formulas(self.members)
+                point = self._point(tile.top + i, tile.left + n, lanes, local)
+                y = (sums + (i * self.tile.columns + n)).load(Lanes(lanes.width)) * result.alpha
+                if result.bias and result.beta:
+                    y += point.value(result.bias) * result.beta
+                local[result.value] = lambda _, y=y: y
+                if result.value in self.needed:
+                    (k.write(result.value) + point.offset(identity(result.total))).store(y, lanes)
+                for member in stored:
+                    store(point, member)
+                for member, state in self._states.items():
+                    state.add(j + n, Lanes(lanes.width), *map(point.vector, member.operands))
+
+    def _vectors(self, left: Int) -> Iterator[tuple[Int, Lanes]]:
+        k, whole, columns = self.k, self._columns, self.tile.columns
+        together = (
+            1 if self.reducers else math.gcd(self.tile.vectors, interleaving(k, self.members))
+        )
+        lanes, width = self.tile.lanes * together, least(left, columns)
+        if isinstance(whole, int) and (whole <= columns or whole % columns == 0):
+            return k.vectors(min(whole, columns), lanes)
+        if isinstance(whole, int) and whole % lanes == 0:
+            return ((n, Lanes(lanes)) for n in k.loop(width, step=lanes))
+        return k.vectors(width, lanes)
+
+    def _point(self, row: Int, column: Int, lanes: Lanes, local: Locals) -> Point:
+        batch, rows, columns = self.result[1:4]
+        at = divided(self.k, Axis(columns, batch * rows), row, self._cuts)
+        return Point(self.k, at | {Axis(1, columns): column}, Axis(1, columns), lanes, local)
