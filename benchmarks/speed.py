@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ortgrad
 from benchmarks.catalogue import ALL, DEFAULTS, check_names
+from benchmarks.peak import fma_peak
 from benchmarks.timing import ENGINES, adamw, make_step, race, turn, under_autocast
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -70,8 +71,10 @@ def products(model: nn.Module, batch: tuple[Tensor, ...]) -> int:
 
 
 def peak(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second in a large matrix product, by the faster of the two libraries."""
-    size = 2048 if device.type == "cpu" else 8192
+    """Operations a second: the cores' limit, or a GPU's best in a large product."""
+    if device.type == "cpu":
+        return fma_peak()
+    size = 8192
     x = torch.randn(size, size, device=device)
     layer = nn.Linear(size, size, bias=False, device=device).requires_grad_(False)
     calls = [under_autocast(ENGINES[key](layer), (x,), dtype) for key in ("eager", "ortgrad")]
@@ -122,6 +125,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25, help="turns that each engine takes")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--recompute", action="store_true", help="also time recompute=True")
+    parser.add_argument("--standard", action="store_true", help='also time kernels="standard"')
     parser.add_argument("--json", type=Path, help="write the figures here, for benchmarks.plot")
     args = parser.parse_args()
     check_names(parser, args.workloads)
@@ -132,6 +136,7 @@ def main() -> None:
     engines = [
         "ortgrad",
         *["recompute"] * args.recompute,
+        *["standard"] * args.standard,
         *["torch.compile"] * (not args.no_compile),
     ]
     names = args.workloads or DEFAULTS[device.type]

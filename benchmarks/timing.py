@@ -14,6 +14,7 @@ ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
     "ortgrad": lambda model: ortgrad.ORTModule(model, fallback="never"),
     "recompute": lambda model: ortgrad.ORTModule(model, fallback="never", recompute=True),
+    "standard": lambda model: ortgrad.ORTModule(model, fallback="never", kernels="standard"),
     "torch.compile": lambda model: torch.compile(model),  # type: ignore[dict-item]
 }
 TURN_SECONDS = 0.05

@@ -7,10 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.evaluator
-import onnxscript.function_libs.torch_lib.ops
 from onnx_ir import DataType, Value
-from onnxscript.function_libs.torch_lib.registration import default_registry
 
 from ortgrad.capture.translator import Translator, overloads, translation
 from ortgrad.errors import UnsupportedError
@@ -26,8 +23,7 @@ def adopt(*operators: OpOverload | OpOverloadPacket, promote: int = 0, unify: in
     `promote` leading arguments are first cast to the result's type, or `unify` to a common one.
     """
     for func in overloads(operators):
-        if func.name() in default_registry and default_registry[func.name()].overloads:
-            translation(func)(_translation(func, promote, unify))
+        translation(func)(_translation(func, promote, unify))
 
 
 def _translation(func: OpOverload, promote: int, unify: int) -> Callable[..., Any]:
@@ -40,6 +36,13 @@ def _translation(func: OpOverload, promote: int, unify: int) -> Callable[..., An
 
 def stock(op: Translator, func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Emit onnxscript's translation of `func`."""
+    # These take half a second to import, which many models never need.
+    import onnxscript.evaluator
+    import onnxscript.function_libs.torch_lib.ops
+    from onnxscript.function_libs.torch_lib.registration import default_registry
+
+    if func.name() not in default_registry or not default_registry[func.name()].overloads:
+        raise UnsupportedError(f"{func} has no translation to ONNX")
     recorder = _Recorder(op)
     function = default_registry[func.name()].overloads[0]
     plain = getattr(function, "func", None) or function.function
