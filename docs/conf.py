@@ -22,7 +22,7 @@ CONTENTS = {
     "ONNX files": ["differentiate", "gradient-files", "training-files", "templates"],
     "Notebooks": ["../examples/*"],
     "Reference": ["api", "commands", "operators", "models", "performance", "limits"],
-    "Development": ["contributing", "architecture"],
+    "Development": ["contributing", "architecture", "kernels"],
 }
 
 
