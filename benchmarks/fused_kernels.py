@@ -1,6 +1,6 @@
 """Race the training build's gradient kernels with ours: `python -m benchmarks.fused_kernels`.
 
-Each graph is one operator, forward and backward. `passes/training_kernels.py` has the winners.
+Each graph is one operator, forward and backward. `targets/training_kernels.py` has the winners.
 """
 
 import functools
@@ -19,9 +19,9 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.values import OPSET, tensor
 from ortgrad.ops.activations import silu
 from ortgrad.runtime.ort import is_training_build
-from ortgrad.runtime.session import Session
 from ortgrad.targets import training_kernels
-from ortgrad.targets.devices import lowered
+from ortgrad.targets.base import Role
+from ortgrad.targets.cpu.target import StandardCpu
 
 CPU = torch.device("cpu")
 WIDTHS = (16, 256, 1024)
@@ -80,9 +80,10 @@ def step(name: str, width: int, fused: bool) -> Any:
     else:
         gradients = backward(op, [(ys[0], dy)], xs)
     op.graph.outputs.extend(map(op.Identity, (ys[0], *gradients)))
-    session = Session(lowered(op.graph, CPU), CPU, [CPU] * (1 + len(xs)))
+    target = StandardCpu()
+    session = target.open(target.compile(op.graph, Role.STEP), [CPU] * (1 + len(xs)))
     torch.manual_seed(0)
-    return functools.partial(session, [torch.randn(shape) for shape in (*shapes, shapes[0])])
+    return functools.partial(session.run, [torch.randn(shape) for shape in (*shapes, shapes[0])])
 
 
 def main() -> None:

@@ -31,6 +31,20 @@ def cuda_detour(monkeypatch):
     detour.install(monkeypatch)
 
 
+@pytest.fixture
+def standard_kernels(monkeypatch):
+    """Every model on the CPU runs as with `kernels="standard"`."""
+    from ortgrad.targets import choice
+
+    monkeypatch.setattr(choice, "GeneratedCpu", lambda _: choice.StandardCpu())
+
+
+@pytest.fixture(params=["generated", "standard"])
+def either_kernels(request):
+    if request.param == "standard":
+        request.getfixturevalue("standard_kernels")
+
+
 def pytest_configure(config):
     for marker, reason in _NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {reason}")

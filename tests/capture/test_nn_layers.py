@@ -79,6 +79,7 @@ def test_recurrent_layers_without_gradients(layer, dtype):
         check(layer(3, 4, bidirectional=True, dtype=dtype), x)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_dropout_between_recurrent_layers():
     wrapped, eager = pair(nn.GRU(3, 4, 3, dropout=0.4, batch_first=True))
     x = rand(2, 5, 3)

@@ -17,7 +17,6 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from ortgrad.engine import program
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
@@ -28,9 +27,11 @@ from ortgrad.passes.legalize import legalize
 from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.kernels import has_kernel
-from ortgrad.runtime.session import RunError, Session
-from ortgrad.targets import devices as targets
-from ortgrad.torch_internals import from_dlpack
+from ortgrad.runtime.python_session import CudaSession, PythonSession
+from ortgrad.runtime.session import RunError
+from ortgrad.targets import choice
+from ortgrad.targets.base import Role
+from ortgrad.targets.cuda.target import Cuda
 from tests import onnx_check
 from tests.cuda import standins
 from tests.cuda.checks import CUDA, disturbances, placement, streams
@@ -49,8 +50,8 @@ _sizes = {}  # For each lowered model, which of its inputs are sizes.
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(program, "lowered", lowered)
-    monkeypatch.setattr(program, "Session", Detour)
+    for name in ("GeneratedCpu", "StandardCpu"):
+        monkeypatch.setattr(choice, name, lambda *_: Through())
     twins = list(HALF) if standins.are_loaded() else []
     run = functools.partial(_run_gradients, onnx_check.run_gradients, twins)
     monkeypatch.setattr(onnx_check, "run_gradients", run)
@@ -63,11 +64,24 @@ def _assert_indices(in_range):
         raise RunError("an index is out of range")
 
 
-def lowered(graph, _=None):
-    sizes = [content(x) is not None for x in graph.inputs]
-    result = targets.for_cuda(graph, CUDA if torch.cuda.is_available() else CPU)
-    _sizes[result.model] = sizes
-    return result
+class Through(Cuda):
+    """Lowers for CUDA, but takes and gives tensors on the CPU."""
+
+    def __init__(self):
+        super().__init__(CPU)
+        self._cuda = Cuda(CUDA if torch.cuda.is_available() else CPU)
+
+    def key(self):
+        return None  # A graph from the cache would be missing from `_sizes`.
+
+    def compile(self, graph, role=Role.FORWARD, after=None):
+        sizes = [content(x) is not None for x in graph.inputs]
+        result = self._cuda.compile(graph, role, after)
+        _sizes[result.model] = sizes
+        return result
+
+    def open(self, graph, output_devices):
+        return Detour(graph, output_devices)
 
 
 def _on_cpu(graph):
@@ -80,18 +94,17 @@ def _on_cpu(graph):
     return graph._replace(model=ir.to_proto(model).SerializeToString(), needs=None)
 
 
-class Detour(Session):
-    def __new__(cls, *_):
-        return object.__new__(cls)
+class Detour(PythonSession):
+    """The values that it holds are tensors too."""
 
-    def __init__(self, graph, _, outputs):
+    def __init__(self, graph, outputs):
         outputs = outputs[: len(graph.outputs) - graph.needs.checked]
         self._needs, self._count, self._sizes = graph.needs, len(outputs), _sizes[graph.model]
         self._is_real = torch.cuda.is_available() and not standins.are_loaded()
         self._gpu, self._runs_on_gpu = None, self._is_real
         if torch.cuda.is_available():
             places = [CUDA if i in graph.needs.computed else CPU for i in range(len(outputs))]
-            self._gpu = Session(graph, CUDA, places)
+            self._gpu = CudaSession(graph, CUDA, places)
         if standins.are_loaded():
             found = placement(graph.model)
             assert not found.faults()
@@ -101,60 +114,54 @@ class Detour(Session):
         super().__init__(_on_cpu(graph), CPU, [CPU] * len(graph.outputs))
         self._allocate = Allocator(graph.needs.plan, [CPU] * len(graph.outputs))
 
-    def __call__(self, tensors, held=()):
-        return super().__call__(tensors, held)[: self._count]
+    def hold(self, tensors):
+        return list(tensors)
 
-    def run_and_hold(self, tensors, count):
-        results, held = super().run_and_hold(tensors, count)
-        return results, held[: self._count - count]
+    def held_bytes(self, value):
+        return value.nbytes
 
-    def run(self, tensors, held=()):
-        tensors = [*map(_as_tensor, held), *(x.detach() for x in tensors)]
+    def _run(self, values, count, targets):
+        tensors = [x.detach() for x in values]
         results = None if self._is_real else self._run_on_cpu(tensors)
         if self._runs_on_gpu:
             moved = [
                 x if size else x.to(CUDA) for x, size in zip(tensors, self._sizes, strict=True)
             ]
-            found = self._gpu(moved) if self._is_real else self._run_on_standins(moved)
+            found = self._gpu.run(moved) if self._is_real else self._run_on_standins(moved)
             results = [y.cpu() for y in found] if self._is_real else results
-        fetches = self._vector()
-        self._push(fetches, [*results, *[torch.tensor(True)] * self._needs.checked])
-        return fetches
+        for target, y in zip(targets, results, strict=False):
+            target.detach().copy_(y)
+        return results[len(targets) :]
 
     def _run_on_cpu(self, tensors):
-        feeds = self._vector()
-        self._push(feeds, tensors)
-        results = list(map(_as_tensor, super().run(tensors)))
-        for planned, y in zip(self._allocate(feeds), results, strict=True):
+        results = super()._run(tensors, len(self.graph.outputs), [])
+        for planned, y in zip(self._allocate(self._gathered(tensors)), results, strict=True):
             assert planned is None or (planned.shape, planned.dtype) == (y.shape, y.dtype)
         assert all(results[self._count :]), "indices that are in range were taken for faults"
         return results[: self._count]
 
     def _run_on_standins(self, tensors):
         with standins.logged() as calls:
-            self._gpu(tensors)
+            self._gpu.run(tensors)
         # Kernels and allocators set themselves up in a first run.
         if disturbances(calls):
             with standins.logged() as calls:
-                self._gpu(tensors)
+                self._gpu.run(tensors)
         assert not disturbances(calls)
         assert streams(calls) <= {(0, 0)}
 
 
-def _as_tensor(value):
-    tensor = from_dlpack(value.to_dlpack())
-    return tensor.view(torch.bool) if value.element_type() == ir.DataType.BOOL else tensor
-
-
 def _run_gradients(on_cpu, twins, model, feeds):
     """A differentiated model's outputs. A test's first is also loaded in each of `twins`."""
+    target = Through()
     try:
         while twins:
-            assert not placement(lowered(_in_half(_graph(model), twins.pop())).model).faults()
+            twin = target.compile(_in_half(_graph(model), twins.pop()))
+            assert not placement(twin.model).faults()
         graph = _graph(model)
         given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
-        session = Detour(lowered(graph), CPU, [CPU] * len(names))
-        results = session([torch.from_numpy(np.array(feeds[name], order="C")) for name in given])
+        session = target.open(target.compile(graph), [CPU] * len(names))
+        results = session.run([torch.from_numpy(np.array(feeds[x], order="C")) for x in given])
     except (UnsupportedError, RunError) as error:
         # Resize's inference and its kernel round a scale differently.
         resizes = any(node.op_type == "Resize" for node in model.graph.node)

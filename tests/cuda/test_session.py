@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import ortgrad
 from ortgrad.runtime import cuda
-from ortgrad.runtime.session import CudaSession
+from ortgrad.runtime.python_session import CudaSession
 from tests.cuda import standins
 from tests.cuda.checks import CUDA, disturbances, streams
 from tests.eager_check import HALF, Lambda

@@ -41,7 +41,7 @@ def test_several_forwards_then_accumulation_and_retain_graph():
     same_in_both(mlp(), scenario)
 
 
-def test_a_steady_loop_takes_one_run_a_step_and_any_change_is_still_right(monkeypatch):
+def test_a_steady_loop_takes_one_run_a_pass_and_any_change_is_still_right(monkeypatch):
     runs, run = [], Session.run
     monkeypatch.setattr(Session, "run", lambda *args: runs.append(1) or run(*args))
 
@@ -54,7 +54,7 @@ def test_a_steady_loop_takes_one_run_a_step_and_any_change_is_still_right(monkey
         results = [step() for _ in range(4)]
         runs.clear()
         results += [step()]
-        assert len(runs) == isinstance(model, ortgrad.ORTModule)
+        assert len(runs) == 2 * isinstance(model, ortgrad.ORTModule)
         results += [step(scale) for scale in (0.25, 0.25, 0.25, 0.0, 1, 1)]
         *_, loss, x = step(retain_graph=True)
         results += [grad(loss, x), step(), step()]
@@ -103,6 +103,7 @@ def test_gradient_penalty_of_a_cnn():
     same_in_both(nn.Sequential(*layers), scenario)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_second_derivatives_use_the_first_pass_s_dropout_mask():
     model = ortgrad.ORTModule(
         Lambda(lambda x: nn.functional.dropout(x, 0.5) ** 3), fallback="never"
@@ -213,6 +214,7 @@ def test_checkpoints_inside_run_in_onnx_runtime_and_save_memory(reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.usefixtures("either_kernels")
 def test_a_checkpoint_replays_dropout(reentrant, inside):
     def block(x):
         return nn.functional.dropout(x, 0.5).square()
@@ -258,9 +260,10 @@ def test_a_dropped_graph_is_freed_without_the_collector():
 def sessions():
     while gc.collect():
         pass
-    return sum(type(thing) is Session for thing in gc.get_objects())
+    return sum(issubclass(type(thing), Session) for thing in gc.get_objects())
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_a_deleted_wrapper_frees_its_module_and_its_sessions():
     wrapped, eager = pair(mlp())
     compare(wrapped, eager, rand(3, 4))

@@ -7,9 +7,9 @@ from torch import nn
 
 import ortgrad
 import ortgrad.gradients
-from ortgrad import DebugOptions, LogLevel
+from ortgrad import DebugOptions, LogLevel, store
 from ortgrad.autodiff import registry
-from ortgrad.engine import cache, program
+from ortgrad.targets.devices import DeviceTarget
 from tests.eager_check import Lambda, check, compare, pair, rand
 
 
@@ -62,8 +62,13 @@ def test_the_environment_can_disable_the_fallback(monkeypatch):
 def builds(tmp_path, monkeypatch):
     """Turn the cache on, and list the graphs that are built rather than found."""
     monkeypatch.setenv("ORTMODULE_CACHE_DIR", str(tmp_path / "cache"))
-    built, lowered = [], program.lowered
-    monkeypatch.setattr(program, "lowered", lambda g, d: built.append(g.name) or lowered(g, d))
+    built, compile = [], DeviceTarget.compile
+
+    def recording(target, graph, role, after):
+        built.append(role)
+        return compile(target, graph, role, after)
+
+    monkeypatch.setattr(DeviceTarget, "compile", recording)
     return built
 
 
@@ -99,7 +104,7 @@ def test_a_damaged_or_unwritable_cache_costs_a_rebuild(builds, tmp_path, monkeyp
 
 
 def test_the_cache_is_bounded(builds, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 4000)
+    monkeypatch.setattr(store, "LIMIT_BYTES", 4000)
     for rows in range(2, 6):
         check(net(), rand(rows, 4))
     assert 0 < sum(entry.stat().st_size for entry in (tmp_path / "cache").iterdir()) <= 4000

@@ -190,6 +190,7 @@ def test_no_update_to_a_repeated_index_is_lost():
 
 
 @pytest.mark.parametrize("p", [0.3, 0.001, 0.999])
+@pytest.mark.usefixtures("either_kernels")
 def test_dropout(p):
     model = ortgrad.ORTModule(
         Lambda(lambda x: (F.dropout(x, p), F.dropout(x, p))), fallback="never"
@@ -208,6 +209,7 @@ def test_dropout(p):
     assert torch.equal(model(x)[0], first)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_dropout_acts_without_gradients_and_only_in_training():
     model, x = ortgrad.ORTModule(nn.Dropout(0.5), fallback="never"), torch.ones(100)
     with torch.no_grad():

@@ -1,5 +1,6 @@
 """The report, the profile and the progress line."""
 
+import copy
 import io
 import json
 import sys
@@ -11,7 +12,8 @@ from torch import nn
 
 import ortgrad
 from ortgrad.engine import progress
-from tests.eager_check import Lambda, compare, pair, rand
+from ortgrad.runtime import bridge
+from tests.eager_check import Lambda, compare, rand
 
 
 def net():
@@ -45,28 +47,34 @@ def test_each_recompilation_has_its_reason():
     assert model.report().graphs[-1].saved_bytes == 0
 
 
-def test_a_profile_by_operator_and_submodule(tmp_path, capfd):
-    model, eager = pair(net())
+@pytest.mark.parametrize("kernels", ["generated", "standard"])
+def test_a_profile_by_operator_and_submodule(kernels, tmp_path, capfd):
+    eager = copy.deepcopy(module := net())
+    model = ortgrad.ORTModule(module, fallback="never", kernels=kernels)
     x, trace = torch.randn(100, 4), tmp_path / "step.json"
     profile = model.report(profile=lambda: model(x).sum().backward(), trace=trace).profile
-    assert profile.operators.keys() == {"linear", "tanh"}
-    assert profile.modules.keys() == {"0", "1", "2.0"}
-    assert "Tanh" in profile.kernels and "sum" in profile.pytorch
+    # Tanh and its gradient are the ends of products, which get their time.
+    fused = kernels == "generated" and not bridge.obstacle()
+    assert profile.operators.keys() == ({"linear"} if fused else {"linear", "tanh"})
+    assert profile.modules.keys() == ({"0", "2.0"} if fused else {"0", "1", "2.0"})
+    assert ("Product" if fused else "Tanh") in profile.kernels and "sum" in profile.pytorch
     assert not {"addmm", "linear", "tanh"} & profile.pytorch.keys()
     assert "2.0" in str(profile) and capfd.readouterr() == ("", "")
     events = json.loads(trace.read_text())["traceEvents"]
     for kind in ("forward", "backward"):
         (span,) = (e for e in events if e["name"].startswith(f"ONNX Runtime {kind}"))
-        kernels = [e for e in events if e.get("cat") == kind]
-        assert {e["name"] for e in kernels} >= getattr(model.report().graphs[0], kind).keys()
-        assert all(span["ts"] <= e["ts"] <= span["ts"] + span["dur"] for e in kernels)
+        ran = [e for e in events if e.get("cat") == kind]
+        nodes = getattr(model.report().graphs[0], kind).keys()
+        assert {e["name"] for e in ran} >= ({"Product"} if fused else nodes)
+        assert all(span["ts"] <= e["ts"] <= span["ts"] + span["dur"] for e in ran)
     compare(model, eager, x)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_a_loop_s_body_is_counted_once():
     model, x = ortgrad.ORTModule(nn.GRU(4, 8), fallback="never"), rand(50, 2, 4)
     profile = model.report(profile=lambda: model(x)[0].sum().backward()).profile
-    assert {"Scan", "Gemm"} <= profile.kernels.keys()
+    assert "Scan" in profile.kernels and profile.kernels.keys() & {"Gemm", "Product"}
     assert 0 < sum(map(sum, profile.kernels.values())) <= profile.seconds
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 import ortgrad
-from ortgrad.graph import walk
-from ortgrad.module import step_runner
+from ortgrad.graph import notes, walk
 from ortgrad.optim import step_state
+from ortgrad.targets.devices import DeviceTarget
 from tests.eager_check import assert_same
 from tests.export.hosts import OPTIMIZERS, Net, batch, eager_step, grouped
 
 ADAMW = torch.optim.AdamW
+EITHER_KERNELS = pytest.mark.parametrize("kernels", ["generated", "standard"])
 
 
 @pytest.fixture(autouse=True)
@@ -28,11 +29,19 @@ def _seeded():
 class Pair:
     """A module and its optimizer under TrainStep, and copies of both in eager."""
 
-    def __init__(self, net, make=lambda net: ADAMW(net.parameters(), lr=0.01), max_grad_norm=None):
+    def __init__(
+        self,
+        net,
+        make=lambda net: ADAMW(net.parameters(), lr=0.01),
+        max_grad_norm=None,
+        kernels="generated",
+    ):
         self.nets = net, copy.deepcopy(net)
         self.optimizers = tuple(map(make, self.nets))
         self.max_grad_norm = max_grad_norm
-        self.train = ortgrad.TrainStep(net, self.optimizers[0], max_grad_norm=max_grad_norm)
+        self.train = ortgrad.TrainStep(
+            net, self.optimizers[0], max_grad_norm=max_grad_norm, kernels=kernels
+        )
 
     def step(self, *data):
         data = data or batch().values()
@@ -51,11 +60,12 @@ class Pair:
         assert_same(*({i: dict(sorted(s.items())) for i, s in sorted(x.items())} for x in states))
 
 
+@EITHER_KERNELS
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_fifty_steps_equal_torch_optim(name):
+def test_fifty_steps_equal_torch_optim(name, kernels):
     kind, options = OPTIMIZERS[name]
     clips = 0.5 if name in ("nesterov", "adamw") else None
-    pair = Pair(Net(), lambda net: grouped(kind, net, **options), clips)
+    pair = Pair(Net(), lambda net: grouped(kind, net, **options), clips, kernels)
     # It moves the momentum or the first beta too.
     schedule = torch.optim.lr_scheduler.OneCycleLR
     cycles = name != "sgd"
@@ -113,9 +123,10 @@ CHANGES = {
 }
 
 
+@EITHER_KERNELS
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_between_steps_takes_effect(name):
-    pair = Pair(Net())
+def test_a_change_between_steps_takes_effect(name, kernels):
+    pair = Pair(Net(), kernels=kernels)
     pair.step()
     pair.both(CHANGES[name])
     pair.step()
@@ -154,14 +165,14 @@ FUNCTIONS = {
 }
 
 
+@EITHER_KERNELS
 @pytest.mark.parametrize("joined", [2**14, 1])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_weights_are_overwritten_only_after_their_last_use(name, joined, monkeypatch):
+def test_weights_are_overwritten_only_after_their_last_use(name, joined, kernels, monkeypatch):
     monkeypatch.setattr(step_state, "_JOINED", joined)
     monkeypatch.setattr(step_state, "_CUT", 2**14 if joined > 1 else 3)
-    pair = Pair(
-        Function(FUNCTIONS[name], 5, 5), lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9)
-    )
+    net = Function(FUNCTIONS[name], 5, 5)
+    pair = Pair(net, lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9), kernels=kernels)
     for _ in range(3):
         data = batch()
         eager = eager_step(pair.nets[1], pair.optimizers[1], *data.values())
@@ -170,21 +181,34 @@ def test_weights_are_overwritten_only_after_their_last_use(name, joined, monkeyp
     assert_same(*(getattr(net, "kept", None) for net in pair.nets))
 
 
-def test_every_write_waits_for_the_whole_backward_pass(monkeypatch):
+@EITHER_KERNELS
+def test_every_write_waits_for_the_whole_backward_pass(kernels, monkeypatch):
     """The runtime may order nodes as it likes, so only the graph's edges can promise this."""
-    graphs, lowered = [], step_runner.lowered
-    monkeypatch.setattr(step_runner, "lowered", lambda g, d: graphs.append(g) or lowered(g, d))
-    Pair(Net()).step()
+    graphs, compile = [], DeviceTarget.compile
+
+    def recording(target, graph, *rest):
+        graphs.append(graph)
+        return compile(target, graph, *rest)
+
+    def took(node):
+        generated = notes.GENERATED.of(node)
+        return {kind for kind, _ in generated.nodes} if generated else {node.op_type}
+
+    monkeypatch.setattr(DeviceTarget, "compile", recording)
+    Pair(Net(), kernels=kernels).step()
     (graph,) = graphs
-    products = {n for n in graph if "Gemm" in n.op_type or "MatMul" in n.op_type}
-    writes = [y for y in graph.outputs if y.producer().op_type == "Split"]
+    products = {n for n in graph if took(n) & {"Gemm", "MatMul", "FusedMatMul"}}
+    writes = [y for y in graph.outputs if took(y.producer()) & {"Split", "Update"}]
     assert len(products) >= 5
-    assert len(writes) == 5
+    assert len(writes) in (5, 7)  # The parameters, and the two moments if one kernel writes all.
     assert all(products < walk.ancestors([y]) for y in writes)
 
 
-def test_a_step_that_fails_changes_nothing():
-    pair = Pair(Net(), lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9, dampening=0.5))
+@EITHER_KERNELS
+def test_a_step_that_fails_changes_nothing(kernels):
+    pair = Pair(
+        Net(), lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9, 0.5), kernels=kernels
+    )
     for _ in range(2):
         with pytest.raises(IndexError, match="out of bounds"):
             pair.train(torch.randn(8, 5), torch.full([8], 3))
@@ -212,7 +236,8 @@ def test_autograd_sees_that_the_weights_changed():
         loss.backward()
 
 
-def test_convolutions_dropout_and_mixed_types():
+@EITHER_KERNELS
+def test_convolutions_dropout_and_mixed_types(kernels):
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
@@ -225,16 +250,18 @@ def test_convolutions_dropout_and_mixed_types():
 
     net, x = Mixed(), torch.randn(4, 2, 4, 4)
     twin = copy.deepcopy(net)
-    step, optimizer = ortgrad.TrainStep(net, ADAMW(net.parameters())), ADAMW(twin.parameters())
+    step = ortgrad.TrainStep(net, ADAMW(net.parameters()), kernels=kernels)
+    optimizer = ADAMW(twin.parameters())
     for _ in range(3):
         assert_same(step(x), eager_step(lambda x: twin(x)["loss"], optimizer, x))
     torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
 
 
-def test_dropout_follows_the_seed():
+@EITHER_KERNELS
+def test_dropout_follows_the_seed(kernels):
     net = Function(lambda self, x: nn.functional.dropout(x * self.w[0]).sum())
-    step, data = ortgrad.TrainStep(net, torch.optim.SGD(net.parameters(), lr=0)), batch()
-    losses = []
+    step = ortgrad.TrainStep(net, torch.optim.SGD(net.parameters(), lr=0), kernels=kernels)
+    data, losses = batch(), []
     for seed in (1, 2, 1):
         torch.manual_seed(seed)
         losses.append(step(**data))

@@ -12,7 +12,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
-from ortgrad.runtime.session import Lowered, Session
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.targets.cpu.target import StandardCpu
 from ortgrad.targets.cuda.placement import check_indices, fold_constants
 from tests.capture.cases import check_cases
 from tests.eager_check import HALF, rand
@@ -38,7 +39,7 @@ def graph_of(build, *given):
 
 
 def run(graph, *tensors):
-    return Session(Lowered.of(graph), CPU, [CPU] * len(graph.outputs))(tensors)
+    return StandardCpu().open(Lowered.of(graph), [CPU] * len(graph.outputs)).run(list(tensors))
 
 
 @pytest.mark.usefixtures("cuda_detour")

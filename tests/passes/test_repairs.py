@@ -5,10 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ortgrad.targets import devices as targets
+from ortgrad.targets.cpu import target as targets
 from ortgrad.targets.workarounds import repairs
 from tests.capture.cases import INF, NAN, check_cases
 from tests.eager_check import rand
+
+pytestmark = pytest.mark.usefixtures("standard_kernels")
 
 
 def test_repairs_keep_results(monkeypatch):

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ortgrad.passes import sparse_rows
 from tests.eager_check import check, compare, pair, rand
 
+pytestmark = pytest.mark.usefixtures("either_kernels")
 PICKS = {
     "max": lambda h: h.max(1).values,
     "min of the batch": lambda h: h.min(0).values,

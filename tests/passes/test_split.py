@@ -51,6 +51,7 @@ def small_tensors_count(monkeypatch):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("build", [language_model, convolutions, recurrent])
+@pytest.mark.usefixtures("either_kernels")
 def test_gradients_are_eager_s(build, recompute):
     torch.manual_seed(0)
     model, batch = build()
@@ -62,6 +63,7 @@ def test_gradients_are_eager_s(build, recompute):
         assert_same(step(wrapped, args, {}), step(eager, args, {}))
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_how_much_is_saved():
     model, batch = language_model()
     args = batch(4)
@@ -84,6 +86,7 @@ def test_a_maximum_finds_its_winner_again(activation, special):
     assert_same(step(wrapped, args, {}), step(model, args, {}))
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_recomputed_dropout_keeps_its_mask():
     model = Lambda(lambda x, w: functional.dropout(x.tanh() @ w, 0.5).square())
     args = rand(30, 8), rand(8, 20)
