@@ -36,6 +36,7 @@ DOMAIN, ENTRY = "ortgrad.kernels", "kernel"
 MOST_INPUTS = 1024
 # Less work than this, in elements of a simple formula, is done before a second thread joins in.
 GRAIN = 2**14
+_WORTH_WAKING = 8 * GRAIN  # Threads that sleep take far longer.
 _STACK_BYTES = 2**16
 
 
@@ -67,7 +68,7 @@ class Kernel(Module):
         self.inputs: dict[Value, Pointer] = {}
         self.outputs: dict[Value, Pointer] = {}
         self.threaded = False
-        self._sizes: dict[Size, Var] = {}
+        self._sizes: dict[Size, Int] = {}
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
@@ -118,10 +119,11 @@ class Kernel(Module):
             return size
         if size not in self._sizes:
             with self._at_start():
-                self._sizes[size] = sum(  # type: ignore[assignment]
+                parts: list[Any] = [
                     functools.reduce(operator.mul, map(self._variable, monomial), coefficient)
                     for monomial, coefficient in polynomial.terms(size)
-                )
+                ]
+                self._sizes[size] = sum(parts)
         return self._sizes[size]
 
     def _variable(self, number: int) -> Var:
@@ -134,6 +136,7 @@ class Kernel(Module):
 
     def workers(self, units: Int, work: Int, per_thread: int = 1) -> Int:
         """How many tasks should share so many units, which are so much work in all."""
+        self.threaded |= not isinstance(work, int) or work >= _WORTH_WAKING
         if isinstance(wanted := least(units, work // GRAIN), int) and wanted < 2:
             return 1
         threads = self._call.of(I64)[Slot.THREADS]
@@ -144,7 +147,7 @@ class Kernel(Module):
         if isinstance(workers, int):
             yield from self.loop(workers)
             return
-        self.threaded, name = True, f"task{self.name()[1:]}"
+        name = f"task{self.name()[1:]}"
         with self.function(name, "void", table=PTR, worker=I64) as (_, worker):
             task = self.current
             yield worker
