@@ -55,6 +55,8 @@ class Result(NamedTuple):
         if not plan.reductions:
             return True
         runs, run = product(axis.extent for axis in plan.kept[1:]), _run(plan)
+        if runs * run * self.columns != self.total:  # It reduces within each row.
+            return False
         kept = broadcast(identity(self.total), [runs, run, self.columns], [runs, 1, self.columns])
         extremes = all(isinstance(member.reducer, Extreme) for member in plan.reductions)
         regular = plan.store == kept and divides(run, self.rows)
