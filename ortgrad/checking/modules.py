@@ -8,9 +8,11 @@ from torch import nn
 
 from ortgrad.checking.comparison import Comparison
 from ortgrad.checking.experiment import Experiment
-from ortgrad.checking.result import CheckResult
+from ortgrad.checking.kernels import KernelSearch
+from ortgrad.checking.result import WAY_OUT, CheckResult
 from ortgrad.checking.search import Search
 from ortgrad.engine import progress
+from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError
 from ortgrad.module.wrapper import ORTModule
 
@@ -28,7 +30,8 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
         **kwargs: likewise.
 
     Returns:
-        A result that is true if the two agree. If not, it names the first operator that differs.
+        A result that is true if the two agree. If not, it names the first operator that differs,
+        and the generated kernel if that is at fault.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"check takes a torch.nn.Module, not {type(module).__name__}")
@@ -39,21 +42,38 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     experiment.expected  # noqa: B018  If the call is at fault, eager raises its own error.
     actual = experiment.run(lambda _, args, kwargs: wrapper._forward(*args, **kwargs))
     comparison = Comparison(experiment, actual)
-    notes = [f"In PyTorch on both sides: {left}" for left in wrapper.report().fallbacks]
+    report, options = wrapper.report(), wrapper._backend.options
+    notes = [f"In PyTorch on both sides: {left}" for left in report.fallbacks]
     if not any(row.kind == "gradient" for row in comparison.rows):
         notes.append("No gradient was compared, since no output has one.")
-    search = Search(experiment, wrapper._backend.options.recompute)
+    search = Search(experiment, options)
     comparison.allow_for_rounding()
     if not comparison.is_close():
         with progress.showing("looking for the operator that differs"):
-            notes += _explain(comparison, search, experiment)
+            has_kernels = any(graph.kernels for graph in report.graphs)
+            notes += _explain(comparison, search, experiment, options if has_kernels else None)
     return CheckResult(tuple(comparison.rows), search.culprit, tuple(notes))
 
 
-def _explain(comparison: Comparison, search: Search, experiment: Experiment) -> list[str]:
+def _explain(
+    comparison: Comparison, search: Search, experiment: Experiment, generated: Options | None
+) -> list[str]:
+    """`generated` is the wrapper's options, if it has generated kernels."""
     captured = Comparison(experiment, search.try_operators())
     comparison.allow_for_rounding(search.precision)
-    if search.culprit or comparison.agrees():
+    is_within_noise = comparison.agrees()
+    if is_within_noise and not search.culprit:
+        return []
+
+    def passes(other: Comparison) -> bool:
+        other.allow_for_rounding(search.precision)
+        return other.is_close() if is_within_noise else other.agrees()
+
+    if generated and (kernels := KernelSearch(experiment, generated, passes)).standard_passes():
+        found = kernels.culprit()
+        search.culprit = found or search.culprit
+        return [] if found else [WAY_OUT]
+    if search.culprit:
         return []
     if not Comparison(experiment, experiment.run_eagerly()).agrees():
         return ["Eager itself differs from call to call, so something in it cannot be repeated."]

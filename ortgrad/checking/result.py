@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.errors import Source
+from ortgrad.module.report import KernelReport
 
 _SHOWN = 20
+WAY_OUT = 'It agrees with kernels="standard", so pass that to the wrapper.'
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Culprit:
         differs: "output" or "gradient".
         error: by how much, as in a row.
         templates: the gradient templates that it uses, if the gradient differs. Yours come first.
+        kernel: the generated kernel that it is in, if the results agree on standard kernels.
     """
 
     operator: str
@@ -58,12 +61,19 @@ class Culprit:
     differs: str
     error: float
     templates: tuple[str, ...] = ()
+    kernel: KernelReport | None = None
 
     def __str__(self) -> str:
         place = f"{Source(self.operator, self.line)}{f', in {self.module}' * bool(self.module)}"
         by = f" by {self.error:.1e}" if math.isfinite(self.error) else ""
         text = f"The first operator that differs is {place}: "
         text += f"its {self.differs} is off{by}."
+        if kernel := self.kernel:
+            text += (
+                f"\nThe fault is in a generated kernel: the {kernel.kind} kernel of the "
+                f"{kernel.graph} graph that takes {' '.join(kernel.nodes)}, from {kernel.source}."
+                f"\n{WAY_OUT}"
+            )
         return "\n".join([text, *(f"It uses {template}." for template in self.templates)])
 
 

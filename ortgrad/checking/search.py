@@ -32,8 +32,9 @@ Values = dict[fx.Node, Any]
 
 
 class Search:
-    def __init__(self, experiment: Experiment, recompute: bool) -> None:
-        self._experiment, self._options = experiment, Options(recompute=recompute)
+    def __init__(self, experiment: Experiment, options: Options) -> None:
+        self._experiment = experiment
+        self._options = Options(recompute=options.recompute, kernels=options.kernels)
         self._capture = in_parts(self._backend, dynamic=False)
         self._compiled: dict[Any, tuple[fx.GraphModule, Backend, CompiledCall]] = {}
         self._examine: Callable[[fx.Node, Values], Culprit | None] | None = None
