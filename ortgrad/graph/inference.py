@@ -298,7 +298,9 @@ def _correct(context: _Context, node: Node) -> None:
         _describe(output, x, outline(x))
         return
     shapes: list[Any] = [None if value is None else value.shape for value in node.inputs]
-    if node.op_type == "ConstantOfShape" and output.shape is None:
+    if node.op_type == "ConstantOfShape" and (sizes := content(inputs(node)[0])):
+        output.shape = ir.Shape(sizes)
+    elif node.op_type == "ConstantOfShape" and output.shape is None:
         output.shape = _unknown_shape(_length(inputs(node)[0]))
     if not shapes or shapes[0] is None:
         return
