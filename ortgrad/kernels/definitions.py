@@ -322,6 +322,15 @@ def checked(position: Expression, length: Size, guard: Guard) -> tuple[Expressio
     return Fault(_both(guard, Apply(operator.invert, valid)), position), _both(guard, valid)
 
 
+def _picked(
+    r: Reader, x: Value, shape: Sequence[Size], place: tuple[Index, Expression, Index], guard: Guard
+) -> Expression:
+    """The pick is an operand, so that it is checked even where `x` is the same at every one."""
+    row, pick, column = place
+    index = flatten([row, Index(picks=((pick, shape[1], 1),)), column], shape)
+    return Apply(lambda _, element: element, pick, r.at(x, index, guard))
+
+
 @_defines("Gather")
 def _gather(r: Reader, node: Node) -> Definition | None:
     x, indices = inputs(node)
@@ -333,7 +342,7 @@ def _gather(r: Reader, node: Node) -> Definition | None:
         if fixed is not None and isinstance(length, int) and -length <= fixed < length:
             return r.at(x, flatten([row, Index(offset=fixed % length), column], source), guard)
         pick, guard = checked(r.at(indices, place, guard), length, guard)
-        return r.at(x, flatten([row, Index(picks=((pick, length, 1),)), column], source), guard)
+        return _picked(r, x, source, (row, pick, column), guard)
 
     return element if product(shape) == r.sizes.count(node.outputs[0]) else None
 
@@ -351,7 +360,7 @@ def _gather_elements(r: Reader, node: Node) -> Definition | None:
     def element(_: Value, index: Index, guard: Guard) -> Expression:
         row, _place, column = unflatten(index, shape)
         pick, guard = checked(r.at(indices, index, guard), source[1], guard)
-        return r.at(x, flatten([row, Index(picks=((pick, source[1], 1),)), column], source), guard)
+        return _picked(r, x, source, (row, pick, column), guard)
 
     return element if _differ_only_along(*shapes, axis) else None
 
