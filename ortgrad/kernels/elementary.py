@@ -100,8 +100,8 @@ def tanh(x: Var) -> Var:
     return (less_one / (less_one + 2)).apply("copysign", x)
 
 
-def sigmoid(x: Var) -> Var:
-    e = exp_of_negative(-abs(x))
+def sigmoid(x: Var, *, to_subnormals: bool = False) -> Var:
+    e = (exp if to_subnormals else exp_of_negative)(-abs(x))
     return where(x < 0, e, 1) / (e + 1)
 
 

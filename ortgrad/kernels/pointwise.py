@@ -96,6 +96,7 @@ REAL: dict[str, Callable[..., Any]] = {
     "Div": operator.truediv,
     "Exp": exp,
     "Floor": lambda x: x.apply("floor"),
+    "Gate": sigmoid,
     "HardSwish": lambda x: x * where(x < -3, 0, where(x > 3, 6, x + 3)) / 6,
     "IsInf": is_inf,
     "IsNaN": is_nan,
@@ -106,7 +107,7 @@ REAL: dict[str, Callable[..., Any]] = {
     "ReluGrad": lambda dy, y: where(y.equals(0), 0, dy),
     "Round": lambda x: x.apply("roundeven"),
     "ScaleWhere": lambda x, mask, scale: x * where(mask, x.k.constant(scale, x.kind), 0),
-    "Sigmoid": sigmoid,
+    "Sigmoid": functools.partial(sigmoid, to_subnormals=True),
     "SigmoidGrad": lambda dy, y: dy * (y * (1 - y)),
     "Silu": lambda x: x * sigmoid(x),
     "SiluGrad": silu_grad,
@@ -114,7 +115,6 @@ REAL: dict[str, Callable[..., Any]] = {
     "Tanh": tanh,
     "TanhGrad": lambda dy, y: dy * (1 - y * y),
 }
-REAL["Gate"] = REAL["Sigmoid"]
 # For float32 alone.
 SINGLE: dict[str, Callable[..., Any]] = {"Erf": elementary.erf, "Gelu": gelu, "GeluGrad": gelu_grad}
 FORMULAS = ARITHMETIC | LOGIC | REAL | SINGLE
