@@ -35,6 +35,7 @@ from ortgrad.targets.workarounds.defects import defective_kernels
 
 class StandardCpu(DeviceTarget):
     name, device = "cpu", torch.device("cpu")
+    _half_operators = half.EXACT  # Those that take half precision as it is.
 
     def key(self) -> Any:
         return super().key(), block_size()
@@ -47,7 +48,7 @@ class StandardCpu(DeviceTarget):
         return [
             Pass("simplify", simplify),
             Pass("carry rows", self.prepare),
-            Pass("widen", half.widen),
+            Pass("widen", lambda graph: half.widen(graph, self._half_operators)),
             Pass("narrow", half.narrow),
             *self._generate(),
             Pass("lower", lambda graph: lower(graph, self._stock_rules())),
@@ -72,6 +73,7 @@ class GeneratedCpu(StandardCpu):
     """What no generated kernel takes is lowered as for the standard target."""
 
     costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
+    _half_operators = half.EXACT | {"Update"}
 
     def __init__(self, processor: Processor, permits: Callable[[Node], bool] | None = None) -> None:
         """`permits` can keep nodes out of the kernels, to find one that is at fault."""
