@@ -138,7 +138,9 @@ class _Writer:
         k, self.first_row = self.k, item * self.rows
         for factor in (self.a, self.b):
             factor.matrix.move({0: item})
-        for left in k.loop(whole.right, start=whole.left, step=self.block_width):
+        # The sums are due even from a product with no columns, which then has one empty block.
+        stop = most(whole.right, 1) if self.p.sums else whole.right
+        for left in k.loop(stop, start=whole.left, step=self.block_width):
             block = whole._replace(left=left, width=least(whole.right - left, self.block_width))
             ahead = [] if self.is_deep else self._prepare_right(block, 0, self.depth, whole.right)
             for run in self.ending.runs(block, self.states, self.first_row):
