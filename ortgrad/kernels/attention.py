@@ -22,6 +22,7 @@ from ortgrad.kernels.language import (
     ceil_div,
     fma,
     least,
+    most,
     round_up,
     where,
 )
@@ -132,7 +133,7 @@ class _Writer:
 
     def backward(self) -> None:
         k, wide, line = self.k, self.wide, self.line
-        units, group = self.batch * self.key_heads, self.heads // self.key_heads
+        units, group = self.batch * self.key_heads, self.heads // most(self.key_heads, 1)
         workers = k.workers(units, 2 * self.work)
         sizes = [line * wide[name] for name in ("query", "query", "query", "value", "value")]
         sizes += [_BAND * n for n in (wide["query"], wide["query"], wide["value"], line, line)]
