@@ -64,6 +64,13 @@ def programs(session: nox.Session) -> None:
 
 
 @nox.session
+def kernels(session: nox.Session) -> None:
+    """Every generated kernel in each type and vector width, with static and varying sizes."""
+    session.install("-e", ".[cpu,test]")
+    session.run("pytest", "-m", "", *PARALLEL, "tests/kernels", *session.posargs, env=WORKERS)
+
+
+@nox.session
 def models(session: nox.Session) -> None:
     """Published models from huggingface.co against eager. Rewrites docs/models.md."""
     session.install("-e", ".[cpu,test]")

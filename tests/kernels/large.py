@@ -1,0 +1,37 @@
+"""One case for each way in which work is shared, with enough of it for sixteen threads."""
+
+from tests.kernels import (
+    test_attention, test_definitions, test_products, test_reductions, test_updates,
+)  # fmt: skip
+from tests.kernels.graphs import Case, Input, indices
+
+
+def _sum(shape, axes):
+    return Case(lambda op, x: op.ReduceSum(x, axes), [Input(*shape)]), {"n": 300_007 // 67}
+
+
+def _product(name, m, k, n):
+    return test_products.CASES[name], {"m": m, "k": k, "n": n, "b": 3}
+
+
+_ROWS = [Input("v", "n"), Input("m", "n"), indices("m", below="v")]
+LARGE = {
+    "pointwise": (Case(lambda op, x: op.Tanh(x), [Input("n")]), {"n": 300_007}),
+    "gather": (test_definitions.CASES["Gather"], {"m": 301, "n": 131}),
+    "sum of all": _sum(["n", 67], [0, 1]),
+    "sum of rows": _sum(["n", 67], [1]),
+    "sum of columns": _sum(["n", 67], [0]),
+    "first extremes": (
+        Case(test_reductions.extremes([0]), [Input("n", draw=test_reductions.ties)]),
+        {"n": 300_007},
+    ),
+    "layer norm": (test_reductions.LAYERS["layer norm"], {"a": 5, "b": 211, "c": 301}),
+    "product": _product("dropout and residual", 211, 150, 301),
+    "deep product": _product("bias's gradient", 101, 1300, 131),
+    "batched product": _product("batch", 101, 130, 171),
+    "max over rows": (test_products.CASES["first max over rows"], {"b": 9, "m": 701}),
+    "attention": (test_attention.CASES["causal and additive"], {"b": 9, "q": 101, "k": 77}),
+    "grouped attention": (test_attention.CASES["grouped"], {"b": 3, "q": 101, "k": 101}),
+    "added rows": (Case(test_definitions.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
+    "update": (test_updates.case_for(test_updates.RULES["adam"][3], True, [(3,), (600_011,)]), {}),
+}
