@@ -106,6 +106,24 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
     return {} if hooks is None else hooks
 
 
+@contextlib.contextmanager
+def recording_saved(record: Callable[[torch.Tensor], object]) -> Iterator[None]:
+    """Show `record` each tensor that autograd saves, also while Dynamo is capturing."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(record, lambda x: x),
+            enable_python_dispatcher(),
+        ):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -137,7 +155,7 @@ def forget_dispatch(func: OpOverload) -> None:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it is one of vmap's wrappers, which have no data of their own."""
-    return not torch._C._has_storage(tensor)
+    return not torch._C._has_storage(tensor) and tensor.layout == torch.strided
 
 
 def in_forward_mode() -> bool:

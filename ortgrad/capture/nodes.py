@@ -19,11 +19,13 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PURE_PYTHON = ("_operator", "operator", "math", "builtins")
 _TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
 _CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
+_ASSIGNS_DATA = "_lower_version_count_by_1"  # Dynamo writes `x.data = y` as `set_`, and then this.
 # These tell autograd or Python something, and compute nothing.
 _NOTICES = {
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
     "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
+    _ASSIGNS_DATA,
 }  # fmt: skip
 _TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
 STAYS = "ortgrad.stays"  # In a node's `meta`, it keeps the node in PyTorch.
@@ -100,7 +102,9 @@ def is_observed(node: fx.Node) -> bool:
 def is_notice(node: fx.Node) -> bool:
     """Whether the node stays in PyTorch with no warning: it computes nothing, or was chosen to."""
     moves = len(devices(node)) > 1 and name_of(node) in _TRANSFERS
-    return name_of(node) in _NOTICES or not touches_tensors(node) or moves or STAYS in node.meta
+    assigns = any(name_of(user) == _ASSIGNS_DATA for user in node.users)
+    idle = name_of(node) in _NOTICES or not touches_tensors(node) or moves or assigns
+    return idle or STAYS in node.meta
 
 
 def devices(node: fx.Node) -> set[torch.device]:

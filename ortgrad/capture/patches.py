@@ -82,7 +82,8 @@ def _recurrent(
         return stock(x, hx, weights, *flags)
     *_, bidirectional, batch_first = flags
     states = hx if isinstance(hx, list | tuple) else [hx]
-    link = torch.stack([t.sum() for t in (x, *states, *weights)]).sum()  # For `requires_grad`.
+    # Like the layer, it passes `requires_grad` on, and saves its operands.
+    link = torch.stack([(t * t).sum() for t in (x, *states, *weights)]).sum()
     steps = x.transpose(0, 1) if batch_first else x
     y = x.new_empty(*steps.shape[:2], states[0].shape[2] * (1 + bidirectional)) + link
     results = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.eager_saves import Saves, eager_saves
 from ortgrad.capture.memory import Memory
 from ortgrad.capture.modes import SWITCHES, Modes, restored
 from ortgrad.capture.symbolic import DTYPES, SYMBOLIC, Call, Layout, free_symbols
@@ -37,6 +39,10 @@ class Edit(NamedTuple):
     input: int
     output: int
     tracked: bool
+    counted: (
+        bool  # Whether eager counts it in the tensor's version, as it does not through `.data`.
+    )
+    early: bool  # Whether eager makes it before it saves its last tensor.
 
 
 @dataclass
@@ -56,6 +62,8 @@ class Piece:
     edits: list[Edit]
     returns: list[Any]  # For each result, a tree of aliases, expressions and constants.
     symbols: list[sympy.Symbol]
+    # The graph's inputs and outputs, counted in turn, that the user may edit before backward runs.
+    editable: frozenset[int]
 
     def run_in_pytorch(self, operands: Sequence[Any]) -> list[Any]:
         env = dict(zip(self.operands, operands, strict=True))
@@ -80,6 +88,7 @@ def trace_piece(
     env = {node: kinds.example(node) for node in operands}
     pending = set(tensors)
     order: list[fx.Node] = []
+    editors: dict[Memory, tuple[int, fx.Node]] = {}  # Each input's count of edits, and the last.
     with restored(), fake_mode, internals.below_autograd():
         for node in nodes:
             if node.target in SWITCHES or (kinds.is_bookkeeping(node) and not node.users):
@@ -93,7 +102,12 @@ def trace_piece(
                 env[node] = _trace_node(tracer, node, env, modes[node])
             except Exception as error:
                 raise _blame(error, tracer) from error
-    return _finish(tracer, nodes, modes, operands, order, results, [env[node] for node in results])
+            for block in (block for block in tracer.memories if block.edits):
+                if editors.get(block, (0,))[0] != block.edits:
+                    editors[block] = block.edits, node
+    saves = eager_saves(nodes, operands, modes, fake_mode)
+    early = {block for block, (_, node) in editors.items() if saves.last and node <= saves.last}
+    return _finish(tracer, nodes, modes, operands, order, results, env, saves, early)
 
 
 def _strided(node: fx.Node) -> list[torch.Tensor]:
@@ -136,7 +150,9 @@ def _finish(
     operands: list[fx.Node],
     tensors: list[fx.Node],
     results: list[fx.Node],
-    values: list[Any],
+    env: Mapping[fx.Node, Any],
+    saves: Saves,
+    early: set[Memory],
 ) -> Piece:
     op = tracer.op
     outputs: dict[Memory, tuple[int, tuple[Call, ...]]] = {}
@@ -168,15 +184,30 @@ def _finish(
         position, views = export(view.memory)
         return Alias(len(tensors) + position, (*views, *calls))
 
-    returns = pytree.tree_map(describe, [_plain(value) for value in values])
+    returns = pytree.tree_map(describe, [_plain(env[node]) for node in results])
     edited = [(i, block) for i, block in enumerate(tracer.memories) if block.edits]
-    edits = [Edit(i, export(block)[0], block.autograd_saw_edit) for i, block in edited]
+    counts = internals.versions([env[node] for node in tensors])
+    edits = [
+        Edit(i, export(block)[0], block.autograd_saw_edit, counts[i] > 0, block in early)
+        for i, block in edited
+    ]
     scalars = [_scalar_tensor(expr, value) for expr, value in op.scalars.items()]
     given = [value for value in op.graph.inputs if value not in {*op.draws, *op.scalars.values()}]
     op.graph.inputs.clear()
     op.graph.inputs.extend([*given, *op.draws, *op.scalars.values()])
     draws = list(op.draws.values())
     devices = [block.layout.device for block in tracer.memories] + op.draw_devices
+    editable = {i for i, node in enumerate(tensors) if not saves.includes(saves.values.get(node))}
+    exposed, safe = set(), set()
+    for node in results:
+        mine, eager = (pytree.tree_leaves(_plain(x.get(node))) for x in (env, saves.values))
+        for leaf, own in itertools.zip_longest(mine, eager):
+            if isinstance(leaf, torch.Tensor) and (block := tracer.view(leaf).memory).input is None:
+                (safe if saves.includes(own) else exposed).add(
+                    len(op.graph.inputs) + outputs[block][0]
+                )
+    # An input that the piece itself edits is cloned for each call.
+    editable = (editable - {edit.input for edit in edits}) | (exposed - safe)
     return Piece(
         nodes=nodes,
         modes=modes,
@@ -192,6 +223,7 @@ def _finish(
         edits=edits,
         returns=returns,
         symbols=sorted(free_symbols([draws, scalars, returns]), key=str),
+        editable=frozenset(editable),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from ortgrad.autodiff.sweep import backward, connections
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import behind, content, made_by, tensor
+from ortgrad.ops.flow import recalled
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import Costs, choose_saved, remove_markers
 
@@ -51,7 +52,13 @@ class Derivation:
     """
 
     def __init__(
-        self, graph: ir.Graph, requires_grad: Mask, costs: Costs, *, recompute: bool
+        self,
+        graph: ir.Graph,
+        requires_grad: Mask,
+        costs: Costs,
+        editable: Collection[int],
+        *,
+        recompute: bool,
     ) -> None:
         self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
         simplify(joint)
@@ -63,7 +70,12 @@ class Derivation:
         self._pool = [*graph.inputs[: self._count], *graph.outputs[: len(self._reach)]]
         outputs = self._pool[self._count :]
         self._saved = choose_saved(
-            graph, outputs, list(gradients.values()), costs, recompute=recompute
+            graph,
+            outputs,
+            list(gradients.values()),
+            costs,
+            {self._pool[i] for i in editable},
+            recompute=recompute,
         )
         self._inner = [value for value in self._saved if value not in outputs]
 
@@ -106,17 +118,33 @@ class Derivation:
         """Outputs and gradients at once, from all the inputs and these cotangents."""
         return self._sweep(present)[0]
 
-    def whole_backward(self, present: Mask) -> tuple[ir.Graph, list[int], list[int]]:
-        """Gradients from the inputs and cotangents alone, as a graph that can be differentiated.
+    def whole_backward(
+        self, present: Mask, known: Sequence[int]
+    ) -> tuple[ir.Graph, list[int], list[int]]:
+        """The backward pass as a graph that can be differentiated, down to the program's inputs.
 
-        Also returns the positions of the inputs that it takes, and of those it has gradients for.
+        It takes those inputs, then the data of the values at `known`, then the cotangents. Past the
+        pool, positions count on through the inner values. It also returns the positions of the
+        inputs whose data it still reads, and of those that it has gradients for.
         """
         graph, positions = self._extend(present)
-        gradients = graph.outputs[len(self._reach) :]
-        used = _reads(gradients, set())
-        feeds = [i for i, x in enumerate(graph.inputs[: self._count]) if x in used]
-        given = [*(graph.inputs[i] for i in feeds), *graph.inputs[self._count :]]
-        return walk.extract(graph, given, gradients), feeds, positions
+        op, values = Builder(graph), [*self._pool, *self._inner]
+        named = {x.name: x for x in (*graph.inputs, *(y for node in graph for y in node.outputs))}
+        records = [
+            tensor(walk.fresh_name("saved"), values[i].dtype, values[i].shape) for i in known
+        ]
+        for position, record in zip(known, records, strict=True):
+            if value := named.get(values[position].name):
+                readers = list(value.uses())
+                marked = recalled(op, value, record)
+                for node, index in readers:
+                    node.replace_input_with(index, marked)
+        graph.sort()
+        given = [*graph.inputs[: self._count], *records, *graph.inputs[self._count :]]
+        result = walk.extract(graph, given, graph.outputs[len(self._reach) :])
+        bare = walk.extract(result, result.inputs, result.outputs)
+        remove_markers(bare)
+        return result, [i for i, x in enumerate(bare.inputs[: self._count]) if x.uses()], positions
 
     def _sweep(self, present: Mask) -> tuple[ir.Graph, dict[int, Value]]:
         """A simplified copy with gradients, in which forward values keep their names."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,17 @@ from ortgrad.errors import OrtgradError, UnsupportedError
 # A small model spends a third of its step in this file, hence `map` in place of comprehensions.
 _NONES = itertools.repeat(None)
 _requires_grad = operator.attrgetter("requires_grad")
+Gradients = Sequence[Tensor | None]
+
+
+class Replay(Protocol):
+    """The way out of a backward graph that fails."""
+
+    def give_way(self, reason: str) -> None:
+        """Warn, or raise if nothing may be left to PyTorch."""
+
+    def outputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """The program's outputs, computed in PyTorch. Only their order of elements need agree."""
 
 
 def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
@@ -27,46 +38,69 @@ def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
     return program.plans[tuple(map(_requires_grad, inputs))]
 
 
-def run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def run(
+    plan: Plan,
+    inputs: Sequence[Tensor],
+    replay: Replay,
+    before_saving: Callable[[Sequence[Tensor]], object] | None = None,
+) -> Sequence[Tensor]:
+    """`before_saving` sees the outputs before saved-tensor hooks see anything."""
     if not plan.records:
-        return plan.forward.run([inputs[i] for i in plan.feeds])
-    spares = [
-        x if type(x) is Parameter else _spare(x) for x in map(inputs.__getitem__, plan.unsaved)
+        outputs = plan.forward.run([inputs[i] for i in plan.feeds])
+        if before_saving:
+            before_saving(outputs)
+        return outputs
+    unsaved = [
+        x if type(x) is Parameter else _link(x) for x in map(inputs.__getitem__, plan.unsaved)
     ]
-    return _apply(plan, (spares, internals.versions(spares)), *inputs)
+    return _apply((plan, [], unsaved, internals.versions(unsaved), replay), before_saving, *inputs)
 
 
-def _spare(x: Tensor) -> Tensor:
-    """Hold an input that the usual backward pass does not read, but a second derivative may.
+def _link(x: Tensor) -> Tensor:
+    """Hold an input that is not saved, since a second derivative must reach its history.
 
     Saving it would make an edit in place an error, where eager allows one. Holding the tensor
     itself would make a cycle of references out of `x += module(x)`.
     """
-    if not x.is_floating_point():
-        return x
-    spare = x.detach()  # It counts edits to `x`, but has no history.
-    if x.requires_grad:
-        spare.connected = internals.untracked_view(x, x.shape)  # type: ignore[attr-defined]
-    return spare
+    if not x.requires_grad:
+        return x.detach() if x.is_floating_point() else x
+    link = x.detach()  # It counts edits to `x`, but has no history.
+    link.connected = internals.untracked_view(x, x.shape)  # type: ignore[attr-defined]
+    return link
+
+
+class _Record(NamedTuple):
+    """What a forward pass leaves for the backward pass, besides its saved tensors."""
+
+    plan: Plan
+    held: list[Any]  # The inner values, unless hooks have them.
+    unsaved: list[Tensor]
+    versions: list[int]
+    replay: Replay
 
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, spares: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, state: Any, before_saving: Any, *inputs: Tensor) -> Any:
+        plan, held = state[:2]
         feeds, count = list(map(inputs.__getitem__, plan.feeds)), len(plan.differentiable)
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
-        if internals.saved_tensor_hooks():
-            results = plan.forward.run(feeds)
-            inner, held = results[count:], list[Any]()
+        hooked = internals.saved_tensor_hooks()
+        results = plan.forward.run(feeds) if hooked else plan.forward.run(feeds, plan.returned)
+        outputs, inner = results[:count], results[count:]
+        saved = list(map((*inputs, *outputs).__getitem__, plan.saved))
+        for i in plan.copied:
+            saved[i] = saved[i].clone()
+        if before_saving:
+            before_saving(outputs)
+        if hooked:
+            saved += inner
         else:
-            results = plan.forward.run(feeds, plan.returned)
-            inner, held = [], results[count:]
+            held += inner
             if not plan.measured:
-                _measure(plan, inputs, results)
-        outputs = results[:count]
-        pool = (*inputs, *outputs)
-        ctx.save_for_backward(*map(pool.__getitem__, plan.saved), *inner)
-        ctx.state = plan, held, spares
+                plan.measure(saved, inner)
+        ctx.save_for_backward(*saved)
+        ctx.state = state
         ctx.set_materialize_grads(False)
         if plan.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[i] for i in plan.constant_outputs])
@@ -80,23 +114,27 @@ class ORTFunction(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Specify retain_graph=True "
                 "in the earlier backward pass."
             )
-        plan, _, spares = state
         present = tuple(map(operator.is_not, cotangents, _NONES))
         seeds: list[Any] = list(itertools.compress(cotangents, present))
-        found: list[Tensor | None]
+        is_last = not internals.keeps_graph()
+        if is_last:
+            ctx.state = None
         if not seeds:
-            found = [None] * len(plan.program.input_devices)
-        elif internals.is_batched(seeds[0]):
+            return (None,) * (2 + len(state[0].program.input_devices))
+        if internals.is_batched(seeds[0]):
             raise UnsupportedError(
                 "ONNX Runtime cannot take a batch of cotangents",
                 remedy="Pass vectorize=False or is_grads_batched=False, and use no vmap.",
             )
-        elif torch.is_grad_enabled():  # create_graph=True
-            found = _differentiable_gradients(plan, saved, spares, present, seeds)
-        else:
-            found = _gradients(ctx, saved, present, seeds)
-        if not internals.keeps_graph():
-            ctx.state = None
+        try:
+            if torch.is_grad_enabled():  # create_graph=True
+                return None, None, *_differentiable(_Record(*state), saved, present, seeds)
+            return None, None, *_gradients(state, saved, present, seeds, is_last)
+        except OrtgradError as error:
+            record, reason = _Record(*state), str(error)
+            inputs = _inputs(record, saved, range(len(record.plan.program.input_devices)), error)
+        record.replay.give_way(reason)
+        found = _in_pytorch(record.replay, inputs, present, seeds)
         return None, None, *found
 
 
@@ -104,44 +142,89 @@ _apply = internals.direct_apply(ORTFunction)
 internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
 
 
-def _measure(plan: Plan, inputs: Sequence[Tensor], results: list[Any]) -> None:
-    plan.measured, pool = True, (*inputs, *results)
-    kept = [*(pool[i] for i in plan.saved), *results[len(plan.differentiable) : plan.returned]]
-    plan.program.observer.kept(kept, sum(map(plan.forward.held_bytes, results[plan.returned :])))
-
-
 def _gradients(
-    ctx: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor]
-) -> list[Tensor | None]:
-    plan, held, spares = ctx.state
-    backward, feeds = plan.backwards[present], saved[: len(plan.saved)]
+    state: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor], is_last: bool
+) -> Gradients:
+    plan, held = state[:2]
+    backward, count = plan.backwards[present], len(plan.saved)
+    feeds = saved[:count]
     if backward.feeds != plan.saved:
-        feeds = _fetch(plan, saved, spares, backward.feeds)
-    values = [*map((held or saved[len(plan.saved) :]).__getitem__, backward.inner), *feeds, *seeds]
-    if not internals.keeps_graph():  # Now each stage can free what it has read.
-        ctx.state = None
+        found = dict(zip(plan.saved, saved, strict=False))
+        others = [position for position in backward.feeds if position not in found]
+        found.update(zip(others, _inputs(_Record(*state), saved, others), strict=True))
+        feeds = [found[position] for position in backward.feeds]
+    values = [*map((held or saved[count:]).__getitem__, backward.inner), *feeds, *seeds]
+    if is_last:  # Now each stage can free what it has read.
         held.clear()
     return backward.run(values)
 
 
-def _differentiable_gradients(
-    plan: Plan, saved: Sequence[Tensor], spares: Any, present: Mask, seeds: list[Tensor]
-) -> list[Tensor | None]:
-    second = plan.second_order[present]
-    inputs = _fetch(plan, saved, spares, second.feeds) + seeds
-    results = run(plan_for(second.program, inputs), inputs) if second.positions else ()
-    found = dict(zip(second.positions, results, strict=True))
-    return list(map(found.get, range(len(plan.program.input_devices))))
+def _differentiable(
+    record: _Record, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor]
+) -> Gradients:
+    plan, second = record.plan, record.plan.second_order[present]
+    everything = range(len(plan.program.input_devices))
+    values = [*saved, *map(plan.as_tensor, record.held)]
+    known = [values[i].detach() for i in second.known]
+    inputs = [*_inputs(record, saved, everything, checked=second.reads), *known, *seeds]
+    results: Sequence[Tensor] = ()
+    if second.positions:
+        replay = _GradientReplay(record, present, second.positions, len(seeds))
+        results = run(plan_for(second.program, inputs), inputs, replay)
+    return list(map(dict(zip(second.positions, results, strict=True)).get, everything))
 
 
-def _fetch(plan: Plan, saved: Sequence[Tensor], spares: Any, positions: list[int]) -> list[Tensor]:
-    """The inputs and outputs at these positions, as they were in the forward pass."""
-    found = dict(zip(plan.saved, saved, strict=False))
-    for position, spare, version in zip(plan.unsaved, *spares, strict=True):
-        if position in positions and internals.versions([spare]) != [version]:
+def _inputs(
+    record: _Record,
+    saved: Sequence[Tensor],
+    positions: Sequence[int],
+    cause: Exception | None = None,
+    checked: Sequence[int] | None = None,
+) -> list[Tensor]:
+    """The inputs at these positions, with their history. Those `checked` must be unedited."""
+    found = dict(zip(record.plan.saved, saved, strict=False))
+    for position, x, version in zip(record.plan.unsaved, *record[2:4], strict=True):
+        wanted = position in (positions if checked is None else checked)
+        if wanted and internals.versions([x]) != [version]:
             raise OrtgradError(
                 "One of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: an input of shape {list(spare.shape)}. Edit a clone instead."
-            )
-        found[position] = getattr(spare, "connected", spare)
+                f"inplace operation: an input of shape {list(x.shape)}. Edit a clone instead."
+            ) from cause
+        found[position] = getattr(x, "connected", x)
     return [found[position] for position in positions]
+
+
+def _in_pytorch(
+    replay: Replay, inputs: Sequence[Tensor], present: Mask, seeds: Sequence[Tensor]
+) -> Gradients:
+    nested = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each gets a node of its own, so that no gradient flows from one input on to another.
+        own = [x.view_as(x) if x.requires_grad else x for x in inputs]
+        outputs = itertools.compress(replay.outputs(own), present)
+        pairs = [
+            (y.reshape(dy.shape), dy)
+            for y, dy in zip(outputs, seeds, strict=True)
+            if y is not None and y.requires_grad
+        ]
+    wanted = [x for x in own if x.requires_grad]
+    ys, dys = zip(*pairs, strict=True) if pairs else ((), ())
+    found = iter(torch.autograd.grad(ys, wanted, dys, allow_unused=True, create_graph=nested))
+    return [next(found) if x.requires_grad else None for x in own]
+
+
+class _GradientReplay:
+    """The way out for the backward pass of a backward pass."""
+
+    def __init__(self, record: _Record, present: Mask, positions: list[int], seeds: int) -> None:
+        self._outer, self._count = record.replay, len(record.plan.program.input_devices)
+        self._present, self._positions, self._seeds = present, positions, seeds
+
+    def give_way(self, reason: str) -> None:
+        self._outer.give_way(reason)
+
+    def outputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        found = _in_pytorch(
+            self._outer, inputs[: self._count], self._present, inputs[-self._seeds :]
+        )
+        return [found[position] for position in self._positions]

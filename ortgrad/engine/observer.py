@@ -7,7 +7,7 @@ import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -35,8 +35,7 @@ class Observer:
         self.pieces: list[Piece] = []
         self.reason = ""  # Why no earlier graph would do.
         self.seconds, self._depth = 0.0, 0
-        self._saved: dict[int, int] = {}
-        self._held = 0
+        self.saved_bytes = 0
 
     @contextlib.contextmanager
     def compiling(self, stage: str) -> Iterator[None]:
@@ -57,16 +56,10 @@ class Observer:
         self.obstacle = self.obstacle or target.obstacle
         return target
 
-    def kept(self, tensors: Iterable[torch.Tensor], held: int = 0) -> None:
-        """Note what a forward pass saved in PyTorch, and the bytes that it held in ONNX Runtime."""
-        for tensor in tensors:
-            if not isinstance(tensor, torch.nn.Parameter):
-                self._saved[tensor.data_ptr()] = tensor.nbytes
-        self._held += held
-
-    @property
-    def saved_bytes(self) -> int:
-        return sum(self._saved.values()) + self._held
+    def kept(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Note what a forward pass saved."""
+        own = {x.data_ptr(): x.nbytes for x in tensors if not isinstance(x, torch.nn.Parameter)}
+        self.saved_bytes += sum(own.values())
 
     def log(self, level: LogLevel, message: str) -> None:
         if level >= self.options.log_level:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import onnx_ir as ir
@@ -47,17 +47,20 @@ class Program:
         outputs: Sequence[torch.device],
         target: DeviceTarget,
         observer: Observer,
+        editable: Collection[int],
     ) -> None:
+        """`editable` are the inputs and outputs that the user may edit before backward runs."""
+        self.editable = sorted(editable)
         self.graph, self.target, self.observer = graph, target, observer
         self.input_devices, self.output_devices = list(inputs), list(outputs)
         self.plans: Lazy[Plan] = Lazy(functools.partial(Plan, self))
         self._cache = None
         if not observer.options.save_onnx:
-            self._cache = open_cache(graph, target.key(), observer.recompute)
+            self._cache = open_cache(graph, target.key(), observer.recompute, self.editable)
 
     def derivation(self, requires_grad: Mask) -> Derivation:
         costs, recompute = self.target.costs, self.observer.recompute
-        return Derivation(self.graph, requires_grad, costs, recompute=recompute)
+        return Derivation(self.graph, requires_grad, costs, self.editable, recompute=recompute)
 
     def compile(
         self,
@@ -107,11 +110,12 @@ class Program:
 
 
 class SecondOrder(NamedTuple):
-    """A backward pass as a program of its own, from the inputs at `feeds` and the cotangents."""
+    """A backward pass as a program of its own, from the inputs, saved values and cotangents."""
 
     program: Program
-    feeds: list[int]
-    positions: list[int]
+    known: list[int]  # The saved values that it takes, counted through `saved` and the inner ones.
+    reads: list[int]  # The inputs whose data it reads.
+    positions: list[int]  # The inputs that it gives gradients for.
 
 
 class Plan:
@@ -135,12 +139,25 @@ class Plan:
         # A small graph's inner values stay in ONNX Runtime. Others can be freed stage by stage.
         self.returned = len(self.differentiable) if graph.small else len(graph.outputs)
         self.constant_outputs = [i for i, moves in enumerate(self.differentiable) if not moves]
-        self.unsaved = sorted(set(range(len(program.input_devices))) - set(self.saved))
-        inner = [CPU if is_size else program.target.device for is_size in signature.sizes]
+        # Backward gets copies of what eager would not have saved, by their places in `saved`.
+        self.copied = [i for i, position in enumerate(self.saved) if position in program.editable]
+        shared = set(self.saved) - set(program.editable)
+        self.unsaved = sorted(set(range(len(program.input_devices))) - shared)
+        self._inner = inner = [
+            CPU if is_size else program.target.device for is_size in signature.sizes
+        ]
         self.forward = program.open(Role.FORWARD, graph, program.output_devices + inner)
         self.measured = False  # Whether the report knows how much a call saves.
         self.backwards: Lazy[Backward] = Lazy(self._backward)
         self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)
+
+    def measure(self, saved: Sequence[torch.Tensor], inner: Sequence[Any]) -> None:
+        """Tell the report how much a call keeps."""
+        self.measured = True
+        self.program.observer.kept([*saved, *map(self.as_tensor, inner)])
+
+    def as_tensor(self, inner: Any) -> torch.Tensor:
+        return inner if isinstance(inner, torch.Tensor) else self.forward.as_tensor(inner)
 
     @functools.cached_property
     def _derivation(self) -> Derivation:
@@ -155,10 +172,16 @@ class Plan:
         return Backward(graphs, signature, program.input_devices, program.target.device, opener)
 
     def _second_order(self, present: Mask) -> SecondOrder:
-        graph, feeds, positions = self._derivation.whole_backward(present)
-        outer = self.program
-        seeds = [d for d, given in zip(outer.output_devices, present, strict=True) if given]
-        inputs, outputs = ([outer.input_devices[i] for i in part] for part in (feeds, positions))
-        return SecondOrder(
-            Program(graph, inputs + seeds, outputs, outer.target, outer.observer), feeds, positions
+        outer, count = self.program, len(self.program.input_devices)
+        devices = [*outer.input_devices, *outer.output_devices, *self._inner]
+        saved = [*self.saved, *range(len(devices) - len(self._inner), len(devices))]
+        known = [i for i, at in enumerate(saved) if at >= count or at in outer.editable]
+        graph, reads, positions = self._derivation.whole_backward(
+            present, [saved[i] for i in known]
         )
+        seeds = [d for d, given in zip(outer.output_devices, present, strict=True) if given]
+        inputs = [*outer.input_devices, *(devices[saved[i]] for i in known), *seeds]
+        outputs = [outer.input_devices[i] for i in positions]
+        editable = [*self.unsaved, *range(len(inputs), len(inputs) + len(outputs))]
+        program = Program(graph, inputs, outputs, outer.target, outer.observer, editable)
+        return SecondOrder(program, known, reads, positions)

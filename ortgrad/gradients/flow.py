@@ -22,10 +22,12 @@ register_zero("StopGradient", domain=DOMAIN)
 register_carriers("StopGradient", (), DOMAIN)
 register_carriers("Surrogate", (1,), DOMAIN)
 register_carriers("WithSlopes", (1, 3, 5), DOMAIN)
+register_carriers("Recalled", (0,), DOMAIN)
 register_carriers("ArgExtremum", (), DOMAIN)
 
 
 @register_gradient("Identity")
+@register_gradient("Recalled", DOMAIN)
 def identity(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 

@@ -24,7 +24,7 @@ from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
 from ortgrad.module.runner import Runner
-from ortgrad.runtime.ort import ort
+from ortgrad.runtime.bridge import prepare_runtime
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
 from ortgrad.targets.choice import target_for
@@ -35,7 +35,7 @@ class Backend:
     """Compiles the graphs that Dynamo captures from one model."""
 
     def __init__(self, options: Options, choose: Callable[..., DeviceTarget] = target_for) -> None:
-        ort()
+        prepare_runtime()
         self.options, self._choose = options, choose
         self.policy = Policy(options.fallback)
         self.graphs: list[Observer] = []

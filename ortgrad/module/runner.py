@@ -12,14 +12,15 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
-from ortgrad.capture.piece import Alias, Piece
+from ortgrad.capture.piece import Alias, Edit, Piece
 from ortgrad.capture.symbolic import substitute
 from ortgrad.engine.function import plan_for, run
 from ortgrad.engine.observer import Observer
-from ortgrad.engine.program import Plan, Program
+from ortgrad.engine.program import Program
 from ortgrad.engine.seeds import with_seeds
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
+from ortgrad.module.replay import PieceReplay
 from ortgrad.runtime.session import RunError
 
 
@@ -39,6 +40,8 @@ class Runner:
         self._only_tensors = piece.tensors == list(range(count))
         plain = [Alias(len(piece.tensors) + i, ()) for i in range(len(piece.graph.outputs))]
         self._returns_outputs = piece.returns == plain and not piece.edits
+        self._edited = {edit.input for edit in piece.edits}
+        self._replay = PieceReplay(piece, policy, [None] * count, ())
         self._only_views = not piece.graph.outputs
         if not self._only_views:
             # Compiled now, what is missing can still be left to PyTorch an operator at a time.
@@ -62,19 +65,29 @@ class Runner:
         if draws or scalars:
             inputs = [*tensors, *[draw() for draw in draws], *scalars]
         plan = plan_for(self.program, inputs)
-        if piece.edits:
+        replay, edits, early = self._replay, piece.edits, None
+        if draws or not self._only_tensors:
+            others = [None if isinstance(x, Tensor) else x for x in operands]
+            replay = PieceReplay(piece, self.policy, others, draws)
+        if edits:
             if edits_overlap(tensors, piece):
                 reason = "it edits a tensor that shares memory with another input"
                 return self._fall_back(reason, operands)
-            inputs = _protected(inputs, piece, plan)
+            if plan.records:  # Backward may need them as they were.
+                inputs = [x.clone() if i in self._edited else x for i, x in enumerate(inputs)]
+            if internals.saved_tensor_hooks():
+                # A checkpoint stops its second run at the last tensor that is saved.
+                first = [edit for edit in edits if edit.early and not edit.tracked]
+                early = functools.partial(apply_edits, first, tensors)
+                edits = [edit for edit in edits if edit not in first]
         try:
-            outputs = run(plan, inputs)
+            outputs = run(plan, inputs, replay, early)
         except RunError as error:
             failure = str(error)
         else:
             if self._returns_outputs:
                 return outputs
-            apply_edits(piece, tensors, outputs)
+            apply_edits(edits, tensors, outputs)
             pool = (*tensors, *outputs)
             return [rebuild(entry, pool) for entry in returns]
         # If the input is at fault, PyTorch raises its own, clearer error.
@@ -93,7 +106,7 @@ def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:
     devices = piece.input_devices, piece.output_devices
     target = observer.target([*devices[0], *devices[1]])
     piece = with_seeds(piece) if target.seeds_dropout else piece
-    return piece, Program(piece.graph, *devices, target, observer)
+    return piece, Program(piece.graph, *devices, target, observer, piece.editable)
 
 
 def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -104,27 +117,29 @@ def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def edits_overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
-    storages = [internals.storage_id(tensor) for tensor in tensors]
-    if len(set(storages)) == len(storages):
-        return False
-    return any(storages.count(storages[edit.input]) > 1 for edit in piece.edits)
+    """It goes by addresses, since tensors from NumPy can overlap and yet have storages of their own."""
+    edited = {edit.input for edit in piece.edits}
+    storages = (x.untyped_storage() for x in tensors)
+    spans = sorted((s.data_ptr(), s.nbytes(), i in edited) for i, s in enumerate(storages))
+    end = edited_end = 0
+    for start, size, is_edited in spans:
+        if size and start < (end if is_edited else edited_end):
+            return True
+        end = max(end, start + size)
+        edited_end = max(edited_end, (start + size) * is_edited)
+    return False
 
 
-def _protected(inputs: Sequence[Tensor], piece: Piece, plan: Plan) -> list[Tensor]:
-    """The inputs, with a clone for each that backward needs as it was before the edit."""
-    edited = {e.input for e in piece.edits if e.tracked or e.input not in plan.unsaved}
-    return [x.clone() if plan.records and i in edited else x for i, x in enumerate(inputs)]
-
-
-def apply_edits(piece: Piece, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    for edit in piece.edits:
+def apply_edits(
+    edits: Sequence[Edit], tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
+    for edit in edits:
         if edit.tracked:
             tensors[edit.input].copy_(outputs[edit.output])
-    if quiet := [edit for edit in piece.edits if not edit.tracked]:
-        with torch.no_grad():
-            internals.copy_all(
-                [tensors[e.input] for e in quiet], [outputs[e.output] for e in quiet]
-            )
+    if quiet := [edit for edit in edits if not edit.tracked]:
+        # Unlike `no_grad`, this has no mode that an interrupt could leave on.
+        targets = [tensors[e.input].detach() if e.counted else tensors[e.input].data for e in quiet]
+        internals.copy_all(targets, [outputs[edit.output].detach() for edit in quiet])
 
 
 def rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:

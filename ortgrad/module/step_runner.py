@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -26,7 +25,7 @@ from ortgrad.optim.rules import coefficients
 from ortgrad.optim.step_graph import Outline, add_update
 from ortgrad.optim.step_state import StepState
 from ortgrad.optim.torch_optimizers import REMEDY, check_optimizer
-from ortgrad.runtime.session import RunError, Session
+from ortgrad.runtime.session import Receipt, RunError, Session
 from ortgrad.targets.base import Role
 
 CPU = torch.device("cpu")
@@ -95,18 +94,27 @@ class StepRunner:
         self._numbers[:] = [x for found in updater.coefficients(state) for x in found.values()]
         fed = [*itertools.compress(tensors, self._fed), *[draw() for draw in draws], *scalars]
         state.before_step()
+        receipt, counts = Receipt(), state.next_counts()
         try:
-            outputs = self._session.run(self._held + fed, targets=self._targets)
+            outputs = self._session.run(self._held + fed, targets=self._targets, receipt=receipt)
+            self._conclude(state, counts, tensors, outputs)
         except RunError:
             self._explain(operands)
             raise
-        state.after_step()
+        except BaseException:  # An interrupt leaves the step whole, or else not taken at all.
+            if receipt:
+                self._conclude(state, counts, tensors, receipt.outputs())
+            raise
         updater.steps += 1
-        internals.tell_schedulers_of_step(updater.optimizer)
-        if self._edits.edits:
-            apply_edits(self._edits, tensors, outputs)
         pool = (*tensors, *outputs)
         return [rebuild(entry, pool) for entry in returns]
+
+    def _conclude(self, state: StepState, counts: Any, tensors: list[Tensor], outputs: Any) -> None:
+        """All that follows the graph's own writes. To do it twice does no harm."""
+        state.after_step(counts)
+        internals.tell_schedulers_of_step(self.updater.optimizer)
+        if self._edits:
+            apply_edits(self._edits, tensors, outputs)
 
     def _prepare(self, tensors: list[Tensor]) -> StepState:
         piece, updater = self.piece, self.updater
@@ -127,8 +135,7 @@ class StepRunner:
         self._targets = session.hold(state.vectors)
         self._held = session.hold([self._one, *state.dense, numbers, *state.inputs])
         self._fed = [i not in positions for i in range(len(tensors))]
-        edits = [edit for edit in piece.edits if edit.input not in positions]
-        self._edits = dataclasses.replace(piece, edits=edits)
+        self._edits = [edit for edit in piece.edits if edit.input not in positions]
         return state
 
     def _trained(self, tensors: list[Tensor]) -> tuple[int, ...]:

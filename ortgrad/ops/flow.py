@@ -20,6 +20,12 @@ def surrogate(op: Builder, value: Value, proxy: Value) -> Value:
 
 
 @operator
+def recalled(op: Builder, value: Value, record: Value) -> Value:
+    """`value`, which is differentiated as ever, but never computed: `record` holds its data."""
+    return value
+
+
+@operator
 def keep_where(op: Builder, x: Value, mask: Value) -> Value:
     """`x` where the mask holds and zero elsewhere, even where `x` is not finite."""
     return op.Where(mask, x, 0)

@@ -96,13 +96,16 @@ class StepState:
         for i in self._staged:
             self.dense[i].copy_(self.parameters[i].detach())
 
-    def after_step(self) -> None:
+    def next_counts(self) -> tuple[Any, list[int]]:
+        return self._counts + 1, [cohort.done + 1 for cohort in self.cohorts]
+
+    def after_step(self, counts: tuple[Any, list[int]]) -> None:
         for i in self._staged:
             self.parameters[i].detach().copy_(self.dense[i])
         torch.autograd.graph.increment_version(self.parameters)
-        self._counts += 1
-        for cohort in self.cohorts:
-            cohort.done += 1
+        self._counts[:] = counts[0]
+        for cohort, done in zip(self.cohorts, counts[1], strict=True):
+            cohort.done = done
         if self._published is None:  # Only now, so that a first step that fails leaves no trace.
             self._publish()
 
@@ -111,14 +114,15 @@ class StepState:
             (p, entry) for p, entry in zip(self.parameters, self._entries, strict=True) if entry
         ]
         self._owners = [p for p, _ in pairs]
-        self._published = [self.optimizer.state[p] for p in self._owners]
-        for state, (_, entry) in zip(self._published, pairs, strict=True):
+        published = [self.optimizer.state[p] for p in self._owners]
+        for state, (_, entry) in zip(published, pairs, strict=True):
             state.update(entry)
         self._dicts = [self.optimizer.state[p] for p, entry in pairs for _ in entry]
         self._keys = [key for _, entry in pairs for key in entry]
         self._tensors = [x for _, entry in pairs for x in entry.values()]
         self._watched = [*self.parameters, *self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._watched))
+        self._published = published
 
 
 def _identity(parameters: Sequence[Tensor]) -> list[Any]:

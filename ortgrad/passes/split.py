@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from onnx_ir import Graph, Node, Value
@@ -34,7 +34,7 @@ _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
 ))  # fmt: skip
-_WORTH_DROPPING = 2**12
+_WORTH_DROPPING, _WORTH_COPYING = 2**12, 2**16
 _TYPICAL_SIZE = 48
 
 
@@ -63,6 +63,11 @@ def remove_markers(graph: Graph) -> None:
     for node in graph:
         if node.domain == DOMAIN and node.op_type in ("StopGradient", "Surrogate", "WithSlopes"):
             rewrite(op, node, lambda op, node: node.inputs[0])
+    for node in [node for node in graph if made_by(node.outputs[0], "Recalled")]:
+        value, record = inputs(node)
+        rewrite(op, node, lambda op, node: node.inputs[1])
+        if value is not record and not value.is_graph_output():
+            value.replace_all_uses_with(record)
     walk.prune(graph)
 
 
@@ -71,18 +76,24 @@ def choose_saved(
     outputs: Sequence[Value],
     gradients: Sequence[Value],
     prices: Costs,
+    editable: Container[Value],
     *,
     recompute: bool = False,
 ) -> list[Value]:
-    """The values, other than graph inputs, that must pass from forward to backward."""
+    """The values, other than graph inputs, that must pass from forward to backward.
+
+    To read an input that is `editable` costs a copy of it.
+    """
     forward, free = walk.ancestors(outputs), free_values(graph)
     views = _views(graph, outputs) if prices.free_views else set()
     read = _frontier(gradients, forward, free, views)
     saved = {value for value in read if value.producer()}
     pinned = {*outputs, *_frontier(_compared(graph), forward, free, views)}
     limit = prices.frugal if recompute else prices.usual
-    # To read one more input would make an edit to it in place an error.
-    costs = dict.fromkeys([*free, *(graph.inputs if recompute else read - saved)], _NOTHING)
+    cheap_inputs = (
+        x for x in graph.inputs if x not in editable or estimated_bytes(x) < _WORTH_COPYING
+    )
+    costs = dict.fromkeys([*free, *(read - saved), *(cheap_inputs if recompute else ())], _NOTHING)
     for node in filter(forward.__contains__, graph):
         cost = _cost(node, costs, recompute)
         for value in node.outputs:

@@ -13,7 +13,8 @@ import torch
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.processor import host_variants
 from ortgrad.runtime import c_api, custom_operators, exchange, native
-from ortgrad.runtime.session import RunError, make_plain
+from ortgrad.runtime.ort import ort
+from ortgrad.runtime.session import RunError, is_lazy, make_plain
 
 _Object, _Address = ctypes.py_object, ctypes.c_void_p
 _DESCRIBE, _ADOPT = 5, 4  # Their places in DLPackExchangeAPI.
@@ -37,6 +38,12 @@ def obstacle() -> str:
     return ""
 
 
+def prepare_runtime() -> None:
+    """Raise if ONNX Runtime is missing. Its Python module is imported only where it is needed."""
+    if obstacle():
+        ort()
+
+
 def source() -> str:
     k = native.Native()
     custom_operators.write(k)
@@ -58,7 +65,12 @@ class Bridge:
         }
         found |= {"api": c_api.api().address, "memory": c_api.api().memory}
         found |= {"describe": dlpack[_DESCRIBE], "adopt": dlpack[_ADOPT]}
-        found |= {"make_plain": id(make_plain), "error": id(RunError)}
+        found |= {
+            "make_plain": id(make_plain),
+            "is_lazy": id(is_lazy),
+            "false": id(False),
+            "error": id(RunError),
+        }
         table = (_Address * len(found))(*map(found.get, native.ADDRESSES))
         # Tensors that are freed as the interpreter ends still read the table.
         ctypes.pythonapi.Py_IncRef(_Object(table))
@@ -66,6 +78,7 @@ class Bridge:
         count = ctypes.c_int64
         run = ctypes.PYFUNCTYPE(_Object, _Address, _Object, count, _Object, count)
         self.run = run(self.functions["run"])
+        self.own_session = ctypes.PYFUNCTYPE(_Object, _Address)(self.functions["own_session"])
         self.hold = ctypes.PYFUNCTYPE(_Object, _Object)(self.functions["hold"])
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ortgrad.runtime.ort import ort
+from ortgrad.runtime.ort import package_folder
 
 VERSION = 18
 # Positions in OrtApi, a table of functions that only ever grows.
 SLOTS = {
-    "CreateStatus": 0, "GetErrorMessage": 2, "CreateEnv": 3, "DisableTelemetryEvents": 6,
+    "CreateStatus": 0, "GetErrorMessage": 2, "CreateEnv": 3, "SetOptimizedModelFilePath": 11,
     "CreateSessionFromArray": 8, "Run": 9, "CreateSessionOptions": 10, "EnableProfiling": 14,
     "DisableMemPattern": 17, "SetSessionLogSeverityLevel": 22,
     "SetSessionGraphOptimizationLevel": 23, "SetIntraOpNumThreads": 24, "CreateCustomOpDomain": 26,
@@ -29,6 +33,7 @@ SLOTS = {
     "KernelContext_ParallelFor": 274,
 }  # fmt: skip
 FATAL = 4  # The level of logging: errors reach the user as exceptions.
+_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _ARENA, _DEFAULT_MEMORY = 1, 0
 Handle = ctypes.c_void_p
 
@@ -41,7 +46,6 @@ class Api:
         self.address: int = get(VERSION)
         self._table = ctypes.cast(self.address, ctypes.POINTER(Handle))
         self.environment = self.create("CreateEnv", FATAL, b"ortgrad")
-        self.call("DisableTelemetryEvents", self.environment)
         self.memory = self.create("CreateCpuMemoryInfo", _ARENA, _DEFAULT_MEMORY)
         # All sessions share one arena. If the application has registered its own, that will do.
         self._raw("CreateAndRegisterAllocator", Handle, self.environment, self.memory, None)
@@ -73,14 +77,26 @@ def _type_of(argument: Any) -> Any:
 
 
 def library_path() -> Path | None:
-    folder = Path(str(ort().__file__)).parent / "capi"
-    return next(
-        (path for end in ("so*", "*dylib") for path in folder.glob(f"libonnxruntime.{end}")), None
-    )
+    folder = package_folder()
+    found = (folder.glob(f"capi/libonnxruntime.{end}") for end in ("so*", "*dylib") if folder)
+    return next(itertools.chain(*found), None)
+
+
+@contextlib.contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """This copy of the library is ours alone, and reads the variable once, as it starts."""
+    asked = _TELEMETRY in os.environ
+    os.environ.setdefault(_TELEMETRY, "1")
+    try:
+        yield
+    finally:
+        if not asked:
+            del os.environ[_TELEMETRY]
 
 
 @functools.cache
 def api() -> Api:
     path = library_path()
     assert path is not None
-    return Api(path)
+    with _without_telemetry():
+        return Api(path)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
-from onnx_ir import DataType
 
+from ortgrad.capture.symbolic import DTYPES
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import DOMAIN, ENTRY
 from ortgrad.kernels.processor import Processor
 from ortgrad.runtime import custom_operators
 from ortgrad.runtime.bridge import bridge
 from ortgrad.runtime.c_api import FATAL, Handle, api
+from ortgrad.runtime.exchange import Plan
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.runtime.session import Session
 from ortgrad.runtime.threads import torch_thread_pauser
@@ -35,21 +35,28 @@ class CSession(Session):
     def hold(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return list(map(bridge().hold, tensors))
 
-    def held_bytes(self, value: Any) -> int:
-        opened = ctypes.PYFUNCTYPE(Handle, ctypes.py_object, Handle)
-        inside = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(value, None)
-        info = api().create("GetTensorTypeAndShape", Handle(inside))
-        count, kind = (
-            api().create(f"GetTensor{x}", info) for x in ("ShapeElementCount", "ElementType")
+    def as_tensor(self, value: Any) -> torch.Tensor:
+        c, opened = api(), ctypes.PYFUNCTYPE(Handle, ctypes.py_object, Handle)
+        inside = Handle(opened(("PyCapsule_GetPointer", ctypes.pythonapi))(value, None))
+        info = c.create("GetTensorTypeAndShape", inside)
+        rank, kind = (
+            c.create(x, info).value or 0 for x in ("GetDimensionsCount", "GetTensorElementType")
         )
-        api().release("TensorTypeAndShapeInfo", info)
-        return math.ceil((count.value or 0) * DataType(kind.value or 0).itemsize)
+        c.call("GetDimensions", info, shape := (ctypes.c_int64 * rank)(), rank)
+        c.release("TensorTypeAndShapeInfo", info)
+        dtype = next(key for key, own in DTYPES.items() if own == kind)
+        copy = torch.empty(list(shape), dtype=dtype, device=self.device)
+        ctypes.memmove(copy.data_ptr(), c.create("GetTensorMutableData", inside), copy.nbytes)
+        return copy
 
-    def _run(self, values: list[Any], count: int, targets: list[Any]) -> list[Any]:
+    def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
         if self.threads > 1:
             torch_thread_pauser()()
         opened = self._opened.get(None) or self._open(None)
-        return self._native(opened.address, values, count, targets, len(targets))
+        arguments = opened.address, values, count, targets, len(targets)
+        if receipt is None:
+            return self._native(*arguments)
+        return receipt.call(self._native, arguments, list)
 
     def _load(self, settings: None) -> Any:
         return _Loaded(self.graph, self._processor, self.threads, self._profile_prefix)
@@ -64,37 +71,26 @@ class _Loaded:
             ctypes.create_string_buffer(name.encode()) for name in {k.kind for k in graph.kernels}
         ]
         operators = [custom_operators.operator(bridge().functions, name, table) for name in names]
-        model = _for_its_own_order(graph.model)
-        options, domain = (
-            c.create("CreateSessionOptions"),
-            c.create("CreateCustomOpDomain", DOMAIN.encode()),
-        )
-        with contextlib.ExitStack() as stack:
-            stack.callback(c.release, "SessionOptions", options)
+        domain = c.create("CreateCustomOpDomain", DOMAIN.encode())
+        with _options(threads) as options:
             for operator in operators:
                 c.call("CustomOpDomain_Add", domain, operator)
             if operators:
                 c.call("AddCustomOpDomain", options, domain)
-            c.call("SetSessionGraphOptimizationLevel", options, 0)
-            c.call("SetIntraOpNumThreads", options, threads)
-            c.call("SetSessionLogSeverityLevel", options, FATAL)
-            for key, setting in _SETTINGS.items():
-                c.call("AddSessionConfigEntry", options, key, setting)
             if not graph.small:  # It saves calls to the allocator, but not memory.
                 c.call("DisableMemPattern", options)
             if profile:
                 c.call("EnableProfiling", options, os.fsencode(profile))
-            self._session = c.create(
-                "CreateSessionFromArray", c.environment, model, len(model), options
-            )
+            self._session = _create(_for_its_own_order(graph.model), options)
         ends = [
             (ctypes.c_char_p * len(x))(*map(str.encode, x)) for x in (graph.inputs, graph.outputs)
         ]
         fields = [field for names in ends for field in (ctypes.addressof(names), len(names))]
-        plan = (Handle * 5)(self._session, *fields)
+        kept: list[Any] = [table, names, operators, ends]
+        kept.append(plan := (Handle * len(Plan))(self._session, *fields, domain, id(kept)))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         self.address = Handle(ctypes.addressof(plan))
-        kept = table, names, operators, ends, plan
-        weakref.finalize(self, _release, os.getpid(), self._session, domain, kept).atexit = False
+        self._owner = bridge().own_session(self.address)
 
     def end_profiling(self) -> str:
         allocator = api().create("GetAllocatorWithDefaultOptions")
@@ -104,10 +100,29 @@ class _Loaded:
         return path
 
 
-def _release(process: int, session: Handle, domain: Handle, kept: Any) -> None:
-    if os.getpid() == process:  # A forked child would wait for threads that it does not have.
-        api().release("Session", session)
-        api().release("CustomOpDomain", domain)
+def save_as_loaded(model: bytes, path: Path) -> None:
+    """Load a model, and write what ONNX Runtime has made of it."""
+    with _options(1) as options:
+        api().call("SetOptimizedModelFilePath", options, os.fsencode(path))
+        api().release("Session", _create(model, options))
+
+
+@contextlib.contextmanager
+def _options(threads: int) -> Iterator[Handle]:
+    c, options = api(), api().create("CreateSessionOptions")
+    try:
+        c.call("SetSessionGraphOptimizationLevel", options, 0)
+        c.call("SetIntraOpNumThreads", options, threads)
+        c.call("SetSessionLogSeverityLevel", options, FATAL)
+        for key, setting in _SETTINGS.items():
+            c.call("AddSessionConfigEntry", options, key, setting)
+        yield options
+    finally:
+        c.release("SessionOptions", options)
+
+
+def _create(model: bytes, options: Handle) -> Handle:
+    return api().create("CreateSessionFromArray", api().environment, model, len(model), options)
 
 
 def _for_its_own_order(model: bytes) -> bytes:

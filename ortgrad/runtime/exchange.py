@@ -13,7 +13,7 @@ from ortgrad.kernels.language import BOOL, I16, I32, I64, PTR, Cell, Var, where
 from ortgrad.kernels.memory import Pointer
 from ortgrad.runtime.native import Native, is_set
 
-EXPORTS = ["run", "hold"]
+EXPORTS = ["run", "hold", "own_session"]
 # DLPack's code for each type, with its width in the next byte.
 _CODES = {
     DataType.INT8: 0, DataType.INT16: 0, DataType.INT32: 0, DataType.INT64: 0, DataType.UINT8: 1,
@@ -33,6 +33,8 @@ class Plan(enum.IntEnum):
     INPUTS = 2
     OUTPUT_NAMES = 3
     OUTPUTS = 4
+    DOMAIN = 5
+    KEPT = 6  # A reference to the Python objects that own this table, and all that it points to.
 
 
 class _DLTensor:
@@ -49,6 +51,14 @@ def write(k: Native) -> None:
     with k.function("drop_tensor", "void", managed=PTR) as (managed,):
         k.ort("ReleaseValue", Pointer(managed, PTR)[1])
         k.python("PyMem_RawFree", None, managed)
+    with k.function("drop_session", "void", capsule=PTR) as (capsule,):
+        fields = Pointer(_inside(k, capsule), PTR)
+        k.ort("ReleaseSession", fields[Plan.SESSION])
+        k.ort("ReleaseCustomOpDomain", fields[Plan.DOMAIN])
+        k.python("Py_DecRef", None, fields[Plan.KEPT])
+    # A finalizer in Python would swallow a KeyboardInterrupt that came while threads were joined.
+    with k.function("own_session", PTR, plan=PTR) as (plan,):
+        k.finish(k.python("PyCapsule_New", PTR, plan, k.null, k.symbol("drop_session")))
     with k.function("borrow", PTR, tensor=PTR) as (tensor,):
         k.finish(_borrow(k, tensor))
     with k.function("as_tensor", PTR, value=PTR) as (value,):
@@ -130,8 +140,16 @@ def _results(k: Native, values: Pointer, length: Var, count: Var) -> Var:
 
 
 def _borrow(k: Native, tensor: Var) -> Var:
-    """An OrtValue over the tensor's memory, or null unless that is dense and on the CPU."""
+    """An OrtValue over the tensor's memory, or null unless that holds its values in order.
+
+    Every tensor passes here before its pointer crosses.
+    """
     described = _DLTensor(Pointer.on_stack(k, I64, 6))
+    lazy = k.python("PyObject_CallOneArg", PTR, k.address("is_lazy"), tensor)
+    k.python("Py_DecRef", None, lazy)
+    with k.when(lazy.bits_as(I64).differs(k.address("false").bits_as(I64))):
+        k.python("PyErr_Clear", None)
+        k.finish(k.null)
     with k.when(k.python("describe", I32, tensor, described.address).differs(0)):
         k.python("PyErr_Clear", None)
         k.finish(k.null)

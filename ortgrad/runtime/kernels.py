@@ -14,25 +14,36 @@ import onnx
 import torch
 
 from ortgrad.errors import OrtgradError
+from ortgrad.runtime import bridge
+from ortgrad.runtime.c_session import save_as_loaded
 from ortgrad.runtime.ort import PROVIDERS, guarded, load, provider, session_options
 
 
 @functools.lru_cache(maxsize=4096)
 def has_kernel(device: torch.device, model: bytes) -> bool:
     """Whether the model's one node runs as it is, on the device's own provider."""
-    options = session_options()
-    if provider(device) != PROVIDERS["cpu"]:
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    with tempfile.TemporaryDirectory() as folder, guarded(device):
-        options.optimized_model_filepath = path = str(Path(folder, "loaded.onnx"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "loaded.onnx")
         try:
-            load(model, device, options)
+            if device.type == "cpu" and not bridge.obstacle():
+                save_as_loaded(model, path)
+            else:
+                _save_as_loaded(device, model, path)
         except OrtgradError:
             raise
         except Exception:  # ONNX Runtime's errors have no base class of their own.
             return False
         # With no kernel, it may still load as a function's body, or between casts.
-        return _operators(Path(path).read_bytes()) == _operators(model)
+        return _operators(path.read_bytes()) == _operators(model)
+
+
+def _save_as_loaded(device: torch.device, model: bytes, path: Path) -> None:
+    options = session_options()
+    options.optimized_model_filepath = str(path)
+    if provider(device) != PROVIDERS["cpu"]:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with guarded(device):
+        load(model, device, options)
 
 
 def _operators(model: bytes) -> list[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -70,7 +72,21 @@ def installed_builds() -> list[str]:
 
 
 def is_training_build() -> bool:
-    return hasattr(native(), "TrainingAgent")
+    folder = package_folder()
+    return folder is not None and (folder / "training" / "ortmodule").is_dir()
+
+
+def package_folder() -> Path | None:
+    """Found without an import, which would start the Python module's telemetry."""
+    spec = importlib.util.find_spec("onnxruntime")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+@functools.cache
+def build_identity() -> list[tuple[str, int, int]]:
+    """What changes when another build or release is installed."""
+    files = sorted((package_folder() or Path()).glob("capi/*onnxruntime*"))
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def reinstall(wanted: str) -> str:

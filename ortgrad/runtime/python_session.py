@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.lowered import Lowered, Needs
 from ortgrad.runtime.ort import guarded, load, native, ort, session_options, share_cpu_arena
-from ortgrad.runtime.session import RunError, Session
+from ortgrad.runtime.session import Receipt, RunError, Session, is_lazy, make_plain
 from ortgrad.runtime.threads import torch_thread_pauser
 from ortgrad.torch_internals import from_dlpack, to_dlpack
 
@@ -33,16 +32,23 @@ class PythonSession(Session):
     def hold(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return list(map(self._gathered(tensors).__getitem__, range(len(tensors))))
 
-    def held_bytes(self, value: Any) -> int:
-        return math.ceil(math.prod(value.shape()) * DataType(value.element_type()).itemsize)
+    def as_tensor(self, value: Any) -> torch.Tensor:
+        tensor = from_dlpack(self._gathered([value]).dlpack_at(0))
+        return tensor.view(torch.bool) if value.element_type() == DataType.BOOL else tensor
 
-    def _run(self, values: list[Any], count: int, targets: list[Any]) -> list[Any]:
+    def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
         rest = range(len(targets), len(self.graph.outputs))
+        session = self._opened.get(None) or self._open(None)
         fetches = self._gathered([*targets, *[self._blank] * len(rest)] if targets else ())
+
+        def outputs(_: None) -> list[Any]:
+            return [self._tensor(fetches, i) for i in rest[:count]] + [
+                fetches[i] for i in rest[count:]
+            ]
+
         if self.threads > 1:
             torch_thread_pauser()()
-        self._execute(self._opened.get(None) or self._open(None), self._gathered(values), fetches)
-        return [self._tensor(fetches, i) for i in rest[:count]] + [fetches[i] for i in rest[count:]]
+        return self._execute(session, self._gathered(values), fetches, outputs, receipt)
 
     @functools.cached_property
     def _blank(self) -> Any:
@@ -56,23 +62,26 @@ class PythonSession(Session):
         for x in values:
             if not isinstance(x, torch.Tensor):
                 vector.push_back(x)
-            elif self._flagged:
-                flag = x.dtype == torch.bool
-                vector.push_back(to_dlpack((x.view(torch.uint8) if flag else x).contiguous()), flag)
+                continue
+            plain = (
+                x.layout == torch.strided and x.is_contiguous() and x.data_ptr() and not is_lazy(x)
+            )
+            x, flag = x if plain else make_plain(x), x.dtype == torch.bool
+            if self._flagged:
+                vector.push_back(to_dlpack(x.view(torch.uint8) if flag else x), flag)
             else:
-                vector.push_back(dlpack_tensor=to_dlpack(x.contiguous()))  # By name, it is quicker.
+                vector.push_back(dlpack_tensor=to_dlpack(x))  # By name, it is quicker.
         return vector
 
     def _tensor(self, fetches: Any, position: int) -> torch.Tensor:
         tensor = from_dlpack(fetches.dlpack_at(position))
         return tensor.view(torch.bool) if position in self.graph.flags else tensor
 
-    def _execute(self, session: Any, feeds: Any, fetches: Any) -> None:
-        names = self.graph.inputs, self.graph.outputs
+    def _execute(self, session: Any, feeds: Any, fetches: Any, outputs: Any, receipt: Any) -> Any:
+        graph, receipt = self.graph, Receipt() if receipt is None else receipt
+        arguments = self._options, graph.inputs, feeds, graph.outputs, fetches, self._devices
         try:
-            session.run_with_ortvaluevector(
-                self._options, names[0], feeds, names[1], fetches, self._devices
-            )
+            return receipt.call(session.run_with_ortvaluevector, arguments, outputs)
         except Exception as error:
             raise RunError(str(error)) from None
 
@@ -107,30 +116,34 @@ class CudaSession(PythonSession):
         if not any(devices[i].type == "cpu" for i in needs.computed):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-    def _run(self, values: list[Any], count: int, targets: list[Any]) -> list[Any]:
+    def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
         feeds = self._gathered(values)
         made: list[Any] = self._allocate(feeds, skip=len(targets))
         fetches = self._gathered(
             [*targets, *(self._blank if y is None else y for y in made[len(targets) :])]
         )
-        settings = self._settings()
+        settings, rest = self._settings(), range(len(targets), self._count)
         session = self._opened.get(settings) or self._open(settings)
+
+        def outputs(_: None) -> list[Any]:
+            # A copy, since `record_stream` protects only memory that is PyTorch's own.
+            tensors = [
+                self._tensor(fetches, i).clone() if made[i] is None else made[i]
+                for i in rest[:count]
+            ]
+            return tensors + [fetches[i] for i in rest[count:]]
+
         with guarded(self.device):
             try:
-                self._execute(session, feeds, fetches)
+                results = self._execute(session, feeds, fetches, outputs, receipt)
             except RunError as error:
                 if targets or "Failed to allocate" not in str(error):  # It may have written some.
                     raise
                 torch.cuda.empty_cache()  # PyTorch may hold the free memory.
-                self._execute(session, feeds, fetches)
+                results = self._execute(session, feeds, fetches, outputs, receipt)
         if self._needs.checked:
             cuda.assert_indices(made[-1])
-        rest = range(len(targets), self._count)
-        # A copy, since `record_stream` protects only memory that is PyTorch's own.
-        tensors = [
-            self._tensor(fetches, i).clone() if made[i] is None else made[i] for i in rest[:count]
-        ]
-        return tensors + [fetches[i] for i in rest[count:]]
+        return results
 
     def _settings(self) -> cuda.Settings:
         return cuda.Settings.current(self.device, self._needs.products)

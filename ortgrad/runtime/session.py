@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.runtime import forks
 from ortgrad.runtime.lowered import Lowered
 
 _NO_TARGETS: list[Any] = []
@@ -22,9 +24,32 @@ class RunError(OrtgradError):
     """ONNX Runtime failed while it ran a graph."""
 
 
+# Whether a tensor's values are the negatives of its bytes. Only complex ones have the other flag.
+is_lazy = torch.Tensor.is_neg
+
+
 def make_plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in dense memory."""
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    """The same values in dense memory, from a tensor that is strided, sparse, lazy or has none."""
+    return tensor.detach().to_dense().clone(memory_format=torch.contiguous_format)
+
+
+class Receipt:
+    """Proof that a run has ended, which no KeyboardInterrupt can come ahead of."""
+
+    def __init__(self) -> None:
+        self._results: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._results)
+
+    def call(self, run: Any, arguments: tuple[Any, ...], outputs: Callable[[Any], Any]) -> Any:
+        """`outputs` makes the list of outputs from what `run`, a C function, returns."""
+        self._outputs = outputs
+        self._results.extend(itertools.starmap(run, [arguments]))  # No bytecode runs in between.
+        return self.outputs()
+
+    def outputs(self) -> list[Any]:
+        return self._outputs(self._results[0])
 
 
 class Session:
@@ -34,9 +59,14 @@ class Session:
         self._opened: dict[Hashable, Any] = {}
         self._profile_prefix = ""
         self._open(self._settings())
+        forks.watch(self)
 
     def run(
-        self, values: list[Any], count: int = sys.maxsize, targets: list[Any] = _NO_TARGETS
+        self,
+        values: list[Any],
+        count: int = sys.maxsize,
+        targets: list[Any] = _NO_TARGETS,
+        receipt: Receipt | None = None,
     ) -> list[Any]:
         """Run on tensors, and on values that are held in ONNX Runtime.
 
@@ -44,7 +74,7 @@ class Session:
         returned: `count` of them as tensors, and the rest held, which spares them the trip.
         """
         try:
-            return self._run(values, count, targets)
+            return self._run(values, count, targets, receipt)
         except RunError as error:
             where = f" in {culprit}" if (culprit := self._blame(error)) else ""
             raise RunError(f"ONNX Runtime failed{where}: {error}") from None
@@ -53,8 +83,14 @@ class Session:
         """Values that share the memory of contiguous tensors, which the caller must keep."""
         raise NotImplementedError
 
-    def held_bytes(self, value: Any) -> int:
+    def as_tensor(self, value: Any) -> torch.Tensor:
+        """An output that was held."""
         raise NotImplementedError
+
+    def forget(self) -> Any:
+        """Hand over all that is open. The next run opens its own."""
+        opened, self._opened = self._opened, {}
+        return opened
 
     @contextlib.contextmanager
     def profiled(self, label: str) -> Iterator[list[dict[str, Any]]]:
@@ -98,7 +134,7 @@ class Session:
     def _load(self, settings: Any) -> Any:
         raise NotImplementedError
 
-    def _run(self, values: list[Any], count: int, targets: list[Any]) -> list[Any]:
+    def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
         raise NotImplementedError
 
     def _blame(self, error: Exception) -> Source | None:

@@ -14,7 +14,7 @@ from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.split import Costs
 from ortgrad.runtime.lowered import Lowered
-from ortgrad.runtime.ort import is_training_build, ort
+from ortgrad.runtime.ort import build_identity, is_training_build
 from ortgrad.runtime.session import Session
 from ortgrad.targets import training_kernels
 from ortgrad.targets.base import Role, Target
@@ -32,7 +32,7 @@ class DeviceTarget(Target):
 
     def key(self) -> Any:
         """All that lowering depends on, besides the graph. None if that cannot be told."""
-        return self.name, ort().__version__, ort().get_build_info(), ort().get_available_providers()
+        return self.name, build_identity()
 
     def prepare(self, graph: ir.Graph) -> None:
         """The rewrites that span many nodes, and so must see a graph before it is cut in stages."""

@@ -12,7 +12,17 @@ from ortgrad.kernels.processor import host_variants
 from ortgrad.ops.indexing import index_add, spread
 from ortgrad.runtime.session import RunError
 from tests.kernels.graphs import (
-    F32, Case, Compiled, Input, Setting, compare, crossed, generated, indices, sized, special,
+    F32,
+    Case,
+    Compiled,
+    Input,
+    Setting,
+    compare,
+    crossed,
+    generated,
+    indices,
+    sized,
+    special,
     whole,
 )  # fmt: skip
 from tests.kernels.guarded import guarded

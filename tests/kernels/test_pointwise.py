@@ -5,7 +5,19 @@ import torch
 from ortgrad.kernels import pointwise
 from ortgrad.ops import activations, flow
 from tests.kernels.graphs import (
-    BF16, F16, F32, FLOATS, TYPES, Case, Input, compare, crossed, flags, sized, special, whole,
+    BF16,
+    F16,
+    F32,
+    FLOATS,
+    TYPES,
+    Case,
+    Input,
+    compare,
+    crossed,
+    flags,
+    sized,
+    special,
+    whole,
 )  # fmt: skip
 
 SIZES = sized("mn", (7, 67), (1, 3), (1, 1), (0, 5), (5, 0), (3, 16), (2, 4099))

@@ -6,7 +6,14 @@ import torch
 
 from ortgrad.ops.updates import Rule, update
 from tests.kernels.graphs import (
-    F64, Case, Compiled, Input, assert_close, compare, crossed, normal,
+    F64,
+    Case,
+    Compiled,
+    Input,
+    assert_close,
+    compare,
+    crossed,
+    normal,
 )  # fmt: skip
 from tests.kernels.guarded import guarded
 

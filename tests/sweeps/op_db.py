@@ -24,8 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ortgrad
-from ortgrad.capture.translations.random import mask_key, random_bits
-from ortgrad.ops.dropout import MIXING
+from ortgrad.capture.symbolic import Call
+from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
 from ortgrad.targets.choice import target_for
 from tests.eager_check import assert_same
 from tests.sweeps import journal
@@ -93,21 +93,12 @@ class SameMasks(TorchDispatchMode):
         if func is not torch.ops.aten.bernoulli_.float:
             return func(*args, **(kwargs or {}))
         mask, keep = args[0], args[1] if len(args) > 1 else 0.5
-        if target_for(mask.device, "generated").seeds_dropout:
-            bits = _from_a_seed(mask.numel()).view(mask.shape)
-        else:
-            bits = random_bits(list(mask.shape), torch.int16, mask.device).long() + 2**15
-        return mask.copy_(bits >= round((1 - keep) * 2**16))
-
-
-def _from_a_seed(count):
-    """The top 16 bits of the counter-based generator's first numbers."""
-    x = torch.arange(count)
-    for word in mask_key().tolist():
-        x = (x ^ word) % 2**32
-        for shift, factor in MIXING:
-            x = (x ^ x >> shift) * factor % 2**32
-    return x >> 16
+        draw = mask_key if target_for(mask.device, "generated").seeds_dropout else mask_bits
+        order = list(range(mask.dim()))
+        call = Call.of(
+            draw, list(mask.shape), torch.int16, mask.device, 1 - keep, order, mask.dtype
+        )
+        return mask.copy_(drawn_mask(call, call()))
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.ops.dropout import SEED_WORDS
+from ortgrad.ops.dropout import MIXING, SEED_WORDS
 from ortgrad.ops.flow import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
@@ -128,8 +128,27 @@ def kept(op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | No
     layout = Layout(shape, (), dtype, op.result.device)
     eager = p, order or list(range(len(shape))), op.result.dtype
     bits = op.draw(Call.of(mask_bits, list(shape), dtype, layout.device, *eager), layout)
+    return op.Greater(bits, _threshold(p, dtype))
+
+
+def _threshold(p: float, dtype: torch.dtype) -> int:
     span = 2 ** (8 * dtype.itemsize)
-    return op.Greater(bits, max(round(p * span), 1) - span // 2 - 1)
+    return max(round(p * span), 1) - span // 2 - 1
+
+
+def drawn_mask(call: Call, drawn: torch.Tensor) -> torch.Tensor:
+    """The elements that a graph keeps, when a call of `mask_bits` or `mask_key` has drawn this."""
+    shape, dtype, _, p, *_ = call.args
+    if call.func is mask_key and len(drawn) > SEED_WORDS:
+        drawn = drawn[SEED_WORDS:]
+    elif call.func is mask_key:
+        x = torch.arange(math.prod(shape), device=drawn.device)
+        for word in drawn.tolist():
+            x = (x ^ word) % 2**32
+            for shift, factor in MIXING:
+                x = (x ^ x >> shift) * factor % 2**32
+        drawn = (x >> 32 - 8 * dtype.itemsize) + torch.iinfo(dtype).min
+    return drawn.view(shape) > _threshold(p, dtype)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from onnx_ir import Graph, Node
 
 from ortgrad.kernels.fusion import fuse
 from ortgrad.kernels.inlining import OPERATORS
-from ortgrad.kernels.processor import Processor, host_variants
+from ortgrad.kernels.processor import Processor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
@@ -22,7 +22,7 @@ from ortgrad.runtime import bridge
 from ortgrad.runtime.c_session import CSession
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.lowered import Lowered
-from ortgrad.runtime.python_session import PythonSession
+from ortgrad.runtime.probes import standard_session
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Pass
 from ortgrad.targets.cpu import fusible, rules
@@ -38,7 +38,7 @@ class StandardCpu(DeviceTarget):
     _half_operators = half.EXACT  # Those that take half precision as it is.
 
     def key(self) -> Any:
-        return super().key(), block_size()
+        return super().key(), block_size(), bridge.obstacle()
 
     def prepare(self, graph: Graph) -> None:
         carry_rows(graph)
@@ -57,9 +57,7 @@ class StandardCpu(DeviceTarget):
         ]
 
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
-        if bridge.obstacle():
-            return PythonSession(graph, self.device, output_devices)
-        return CSession(graph, host_variants()[0])
+        return standard_session(graph, output_devices)
 
     def _generate(self) -> Sequence[Pass]:
         return ()

@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 
 import numpy as np
-import onnx.parser
-import torch
 
-from ortgrad.runtime.ort import load, session_options
+from ortgrad.runtime.probes import run_once
 
 _PROBE = """<ir_version: 10, opset_import: ["": 20]>
 g (float[64] far, float[64] ones, float[64] inf, float[64] nan)
@@ -24,9 +22,7 @@ def defective_kernels() -> frozenset[str]:
     signs = np.array([-1, 1] * 32, np.float32)
     ones, inf, nan = (np.full_like(signs, fill) for fill in (1, np.inf, np.nan))
     expected = {"LayerNormalization": signs, "Sqrt": inf, "Erf": nan}
-    model = onnx.parser.parse_model(_PROBE).SerializeToString()
-    session = load(model, torch.device("cpu"), session_options())
-    found = session.run(list(expected), {"far": signs + 8191, "ones": ones, "inf": inf, "nan": nan})
+    found = run_once(_PROBE, *(x.tolist() for x in (signs + 8191, ones, inf, nan)))
     pairs = zip(expected.items(), found, strict=True)
     return frozenset(
         name for (name, right), y in pairs if not np.allclose(y, right, atol=1e-2, equal_nan=True)

@@ -1,0 +1,59 @@
+"""What eager's autograd would save for a run of nodes. The user may edit everything else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+from ortgrad.capture.modes import SWITCHES, Modes, restored
+
+
+class Saves(NamedTuple):
+    values: dict[fx.Node, Any]  # Each node's result, as fake tensors.
+    storages: set[int]
+    last: fx.Node | None  # The last node that saves anything.
+
+    def includes(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and internals.storage_id(value) in self.storages
+
+
+def eager_saves(
+    nodes: Sequence[fx.Node],
+    operands: Sequence[fx.Node],
+    modes: Mapping[fx.Node, Modes],
+    fake_mode: Any,
+) -> Saves:
+    """Run the nodes under autograd, on fake tensors."""
+    saved: list[Tensor] = []  # Holding them keeps their storages' identities apart.
+    if not any(map(kinds.requires_grad, nodes)):
+        return Saves({}, set(), None)
+    last = None
+    with restored(), fake_mode, internals.recording_saved(saved.append):
+        torch.set_grad_enabled(True)
+        values = {node: _stand_in(kinds.example(node)) for node in operands}
+        for node in nodes:
+            if node.target not in SWITCHES and (node.users or not kinds.is_bookkeeping(node)):
+                modes[node].apply()
+                count, values[node] = len(saved), kinds.execute(node, values)
+                last = node if len(saved) > count else last
+    return Saves(values, set(map(internals.storage_id, saved)), last)
+
+
+class _NoLeaf(torch.autograd.Function):
+    """A tensor of the same layout that requires a gradient, and yet may be edited in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def _stand_in(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    fresh = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    return _NoLeaf.apply(fresh.requires_grad_()) if x.requires_grad else fresh

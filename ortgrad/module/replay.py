@@ -1,0 +1,87 @@
+"""Computing a piece's outputs again in PyTorch, for when its backward graph fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+from ortgrad.capture.piece import Alias, Piece
+from ortgrad.capture.symbolic import Call
+from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
+from ortgrad.capture.translator import aten
+from ortgrad.errors import UnsupportedError
+from ortgrad.module.fallback import Policy
+from ortgrad.torch_internals import pytree
+
+
+class PieceReplay:
+    """One call of a piece. `operands` has None for the tensors, which `outputs` is given."""
+
+    def __init__(
+        self, piece: Piece, policy: Policy, operands: Sequence[Any], draws: Sequence[Call]
+    ) -> None:
+        self._piece, self._policy, self._operands, self._draws = piece, policy, operands, draws
+
+    def give_way(self, reason: str) -> None:
+        first = kinds.source_of(self._piece.nodes[0])
+        where = first._replace(operator=f"the backward pass of the graph from {first.operator} on")
+        self._policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
+
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        piece, operands = self._piece, list(self._operands)
+        tensors, found = list(inputs[: len(piece.tensors)]), dict[int, Tensor]()
+        for edit in piece.edits:
+            found[edit.output] = tensors[edit.input] = tensors[edit.input].clone()
+        for position, tensor in zip(piece.tensors, tensors, strict=True):
+            operands[position] = tensor
+        with _SameDraws(zip(self._draws, inputs[len(tensors) :], strict=False)):
+            results = piece.run_in_pytorch(operands)
+        aliases = pytree.tree_leaves(piece.returns, lambda leaf: isinstance(leaf, Alias))
+        for alias, result in zip(aliases, pytree.tree_leaves(results), strict=True):
+            if isinstance(alias, Alias) and alias.position >= len(tensors) and result.requires_grad:
+                found[alias.position - len(tensors)] = _memory_of(result)
+        return list(map(found.get, range(len(piece.graph.outputs))))
+
+
+def _memory_of(view: Tensor) -> Tensor:
+    """A graph's output is all the memory behind a result, in the order that it is stored."""
+    base = internals.base_of(view)
+    return base.permute(sorted(range(base.dim()), key=lambda axis: -base.stride(axis)))
+
+
+class _SameDraws(internals.TorchDispatchMode):
+    """Gives each random operator the numbers that the forward pass had."""
+
+    def __init__(self, draws: Iterator[tuple[Call, Tensor]]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _draws(func):
+            return func(*args, **kwargs or {})
+        drawn: Any
+        call, drawn = next(self._draws, (None, None))
+        if call is not None and call.func in (mask_bits, mask_key):
+            keep = drawn_mask(call, drawn)
+            if func is aten.bernoulli_.float and args[0].numel() == keep.numel():
+                return args[0].copy_(keep.view(args[0].shape))
+            if func is aten.native_dropout.default and args[0].shape == keep.shape:
+                return args[0] * keep / (1 - args[1]), keep
+        elif call is not None and _family(call.func) == _family(func):
+            return args[0].copy_(drawn) if internals.schema(func).is_mutable else drawn
+        raise UnsupportedError(f"PyTorch cannot draw the same numbers again for {func}")
+
+
+def _draws(func: Any) -> bool:
+    """Fused attention is tagged as random even with no dropout, and on the CPU has none."""
+    return torch.Tag.nondeterministic_seeded in func.tags and "_for_cpu" not in func.name()
+
+
+def _family(func: Any) -> tuple[str, bool]:
+    name = func.overloadpacket.__name__.removesuffix("_functional").rstrip("_")
+    return name, "Tensor" in func.name()
