@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
 from ortgrad.passes import half
@@ -71,7 +72,8 @@ def test_casts_go_only_where_no_bit_changes(factor, casts):
 @pytest.mark.parametrize(("index", "in_range"), [(-4, False), (-3, True), (2, True), (3, False)])
 def test_the_check_of_indices(index, in_range):
     graph = graph_of(lambda op, x, i: op.Gather(x, i, axis=1), (FLOAT, [5, 3]), (INT64, [2]))
-    assert check_indices(graph)
+    check_indices(graph)
+    assert notes.CHECKED.of(graph)
     graph.remove(graph.outputs.pop(0).producer())  # On the CPU, Gather itself would fail.
     assert run(graph, torch.ones(5, 3), torch.tensor([0, index]))[0].item() is in_range
 

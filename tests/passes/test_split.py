@@ -1,7 +1,7 @@
 """What is saved, what is computed again, and when it is freed."""
 
 import math
-import weakref
+import sys
 
 import pytest
 import torch
@@ -95,15 +95,18 @@ def test_recomputed_dropout_keeps_its_mask():
 
 
 @pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.usefixtures("either_kernels")
 def test_each_stage_frees_what_it_has_read(retain, monkeypatch):
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(9)))
     wrapped = ortgrad.ORTModule(layers, fallback="never")
     y = wrapped(torch.randn(4096, 8)).sum()
-    held = list(map(weakref.ref, y.grad_fn.next_functions[0][0].state[1]))
+    # A capsule takes no weak reference, so each is compared with an object that is only here.
+    held = [object(), *y.grad_fn.next_functions[0][0].state[1]]
     alive, run = [], Session.run
 
     def counting(*args):
-        alive.append(sum(ref() is not None for ref in held))
+        alone, *counts = map(sys.getrefcount, held)
+        alive.append(sum(count > alone for count in counts))
         return run(*args)
 
     monkeypatch.setattr(Session, "run", counting)
