@@ -44,6 +44,8 @@ _SEQUENCE_OPERATORS = frozenset((
     "SequenceInsert", "SplitToSequence",
 ))  # fmt: skip
 
+_MOST_SIZES = 64  # A longer vector is data, and no shape.
+
 _unknowns = itertools.count()
 library.registry.collect()
 
@@ -91,7 +93,7 @@ class _Context(library.ShapeInferenceContext):
     def get_symbolic_value(self, value: Value) -> list[Dim] | None:
         if value.dtype != DataType.INT64:  # Sizes cast to floats no longer divide as integers.
             return None
-        if value.const_value is not None and value.const_value.size > 64:
+        if value.const_value is not None and value.const_value.size > _MOST_SIZES:
             return None
         return content(value) or super().get_symbolic_value(value)
 
@@ -109,6 +111,8 @@ def infer(node: Node) -> None:
     if not node.domain and node.op_type in _CONTROL_FLOW:
         _CONTROL_FLOW[node.op_type](node)
         return
+    if not node.domain and node.op_type == "Concat" and _join_long_vectors(node):
+        return
     context = _Context({node.domain: opset(node)}, policy="override")
     for body in subgraphs(node):
         _infer_body(body, [static_part(outline(value)) for value in body.inputs])
@@ -121,6 +125,19 @@ def infer(node: Node) -> None:
     for value in node.outputs:
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([canonical(dim) for dim in value.shape])
+
+
+def _join_long_vectors(node: Node) -> bool:
+    """The library would name each of their elements, which takes seconds for a million."""
+    shapes = [x.shape for x in inputs(node)]
+    if not all(shape is not None and len(shape) == 1 for shape in shapes):
+        return False
+    if sum(shape[0] for shape in shapes if isinstance(shape[0], int)) <= _MOST_SIZES:
+        return False
+    y, total = node.outputs[0], sum(expression(canonical(shape[0])) for shape in shapes)
+    kind = next(filter(None, (x.dtype for x in inputs(node))), None)
+    y.type, y.shape = ir.TensorType(kind) if kind else None, ir.Shape([to_dim(total)])
+    return True
 
 
 def infer_graph(graph: Graph) -> None:
