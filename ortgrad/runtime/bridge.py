@@ -59,6 +59,7 @@ class Bridge:
         found |= {"api": c_api.api().address, "memory": c_api.api().memory}
         found |= {"describe": dlpack[_DESCRIBE], "adopt": dlpack[_ADOPT]}
         found |= {"make_plain": id(make_plain), "error": id(RunError)}
+        found |= {"is_neg": id(torch.Tensor.is_neg), "false": id(False)}
         table = (_Address * len(found))(*map(found.get, native.ADDRESSES))
         # Tensors that are freed as the interpreter ends still read the table.
         ctypes.pythonapi.Py_IncRef(_Object(table))

@@ -144,6 +144,13 @@ def _borrow(k: Native, tensor: Var) -> Var:
         count.value *= size
     with k.when(~(dense.value | count.value.equals(0)) | described.device.load().differs(_CPU)):
         k.finish(k.null)
+    # DLPack drops the sign that `z.conj().imag` defers. With more elements, that is not dense.
+    with k.when(count.value.equals(1)):
+        negated = k.python("PyObject_CallOneArg", PTR, k.address("is_neg"), tensor)
+        k.python("Py_DecRef", None, negated)
+        with k.when(negated.differs(k.address("false"))):
+            k.python("PyErr_Clear", None)
+            k.finish(k.null)
     kind = k.constant(0, I32)
     for option, own in _TYPES.items():
         kind = where(code.equals(own), option, kind)

@@ -60,7 +60,8 @@ class PythonSession(Session):
                 flag = x.dtype == torch.bool
                 vector.push_back(to_dlpack((x.view(torch.uint8) if flag else x).contiguous()), flag)
             else:
-                vector.push_back(dlpack_tensor=to_dlpack(x.contiguous()))  # By name, it is quicker.
+                # By name, it is quicker.
+                vector.push_back(dlpack_tensor=to_dlpack(x.contiguous().resolve_neg()))
         return vector
 
     def _tensor(self, fetches: Any, position: int) -> torch.Tensor:
