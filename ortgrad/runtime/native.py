@@ -12,7 +12,17 @@ PYTHON = (
     "PyErr_SetString", "PyEval_RestoreThread", "PyEval_SaveThread", "PyList_GetItem", "PyList_New",
     "PyList_SetItem", "PyMem_RawCalloc", "PyMem_RawFree", "PyObject_CallOneArg", "Py_DecRef",
 )  # fmt: skip
-ADDRESSES = (*PYTHON, "api", "memory", "describe", "adopt", "make_plain", "is_neg", "false", "error")
+ADDRESSES = (
+    *PYTHON,
+    "api",
+    "memory",
+    "describe",
+    "adopt",
+    "make_plain",
+    "is_neg",
+    "false",
+    "error",
+)
 SETUP = "setup"
 
 
