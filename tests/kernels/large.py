@@ -1,7 +1,11 @@
 """One case for each way in which work is shared, with enough of it for sixteen threads."""
 
 from tests.kernels import (
-    test_attention, test_definitions, test_products, test_reductions, test_updates,
+    test_attention,
+    test_definitions,
+    test_products,
+    test_reductions,
+    test_updates,
 )  # fmt: skip
 from tests.kernels.graphs import Case, Input, indices
 

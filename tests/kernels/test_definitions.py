@@ -12,7 +12,17 @@ from ortgrad.kernels.processor import host_variants
 from ortgrad.ops.indexing import index_add, spread
 from ortgrad.runtime.session import RunError
 from tests.kernels.graphs import (
-    F32, Case, Compiled, Input, Setting, compare, crossed, generated, indices, sized, special,
+    F32,
+    Case,
+    Compiled,
+    Input,
+    Setting,
+    compare,
+    crossed,
+    generated,
+    indices,
+    sized,
+    special,
     whole,
 )  # fmt: skip
 from tests.kernels.guarded import guarded
@@ -56,7 +66,8 @@ def concats(op, x, y):
 def pads(op, x):
     return [
         op.Pad(x, [0, 1, 2, 0, 2, 3]), op.Pad(op.Exp(x), [1, 0, 0, 2, 0, 0], 1.5),
-        op.Pad(x, [0, -1, 0, 0, 2, 1]), op.Pad(op.Transpose(x, perm=[2, 1, 0]), [0, 2, 1, 0, -3, 0]),
+        op.Pad(x, [0, -1, 0, 0, 2, 1]),
+        op.Pad(op.Transpose(x, perm=[2, 1, 0]), [0, 2, 1, 0, -3, 0]),
     ]  # fmt: skip
 
 
@@ -120,7 +131,9 @@ CASES = {
         [CUBE, indices(19, below="n"), indices(2, "m", below=6, dtype=torch.int32)], FILLED,
     ),
     "GatherElements": Case(
-        negated(lambda op, x, i, j: [op.GatherElements(x, i, axis=2), op.GatherElements(x, j, axis=1)]),
+        negated(lambda op, x, i, j: [
+            op.GatherElements(x, i, axis=2), op.GatherElements(x, j, axis=1)
+        ]),
         [CUBE, indices("m", 6, 3, below="n"), indices("m", 7, "n", below=6)], FILLED,
     ),
     "ScatterElements": Case(

@@ -10,7 +10,15 @@ from ortgrad.graph.values import dims, rank
 from ortgrad.kernels.processor import host_variants
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (
-    F64, Case, Compiled, Input, assert_close, indices, run_guarded, sized, whole,
+    F64,
+    Case,
+    Compiled,
+    Input,
+    assert_close,
+    indices,
+    run_guarded,
+    sized,
+    whole,
 )  # fmt: skip
 
 SIZES = sized("mn", (5, 19), (1, 1), (8, 2), (1, 35))
@@ -40,13 +48,17 @@ def step(op, draw, x, values, picks):
         lambda: op.Concat(x, draw.choice([y for y in values if dims(y) == dims(x)]), axis=axis),
         lambda: op.Pad(x, padding, 1),
         lambda: op.Slice(x, [-1], [-(2**40)], [axis], [-1]),
-        lambda: op.Slice(x, [draw.randint(0, 1)], [2**40], [axis], [draw.randint(1, 2)])
-        if length > 1
-        else None,
+        lambda: (
+            op.Slice(x, [draw.randint(0, 1)], [2**40], [axis], [draw.randint(1, 2)])
+            if length > 1
+            else None
+        ),
         lambda: op.Gather(x, picks, axis=axis) if length > 1 else None,
-        lambda: op.reshape(x, [*sizes[:axis], parts[0], length // parts[0], *sizes[axis + 1 :]])
-        if parts
-        else None,
+        lambda: (
+            op.reshape(x, [*sizes[:axis], parts[0], length // parts[0], *sizes[axis + 1 :]])
+            if parts
+            else None
+        ),
         *[lambda: op.MatMul(x, draw.choice(factors)) if factors and rank(x) > 1 else None] * 3,
         lambda: op.MatMul(op.Transpose(x), x) if rank(x) == 2 else None,
     ]
@@ -77,7 +89,10 @@ def largest(y):
 def test_random_graph(seed):
     case, processor = random_case(seed), random.Random(seed).choice(host_variants())
     fixed = SIZES[seed % 3 * 2 % 4] if seed % 2 else None
-    compiled, standard = Compiled(case.graph(F64, fixed), processor), Compiled(case.graph(F64, fixed))
+    compiled, standard = (
+        Compiled(case.graph(F64, fixed), processor),
+        Compiled(case.graph(F64, fixed)),
+    )
     assert compiled.kinds
     sessions = compiled.open(), standard.open()
     for sizes in [fixed] if fixed else SIZES:

@@ -5,7 +5,19 @@ import torch
 from ortgrad.kernels import pointwise
 from ortgrad.ops import activations, flow
 from tests.kernels.graphs import (
-    BF16, F16, F32, FLOATS, TYPES, Case, Input, compare, crossed, flags, sized, special, whole,
+    BF16,
+    F16,
+    F32,
+    FLOATS,
+    TYPES,
+    Case,
+    Input,
+    compare,
+    crossed,
+    flags,
+    sized,
+    special,
+    whole,
 )  # fmt: skip
 
 SIZES = sized("mn", (7, 67), (1, 3), (1, 1), (0, 5), (5, 0), (3, 16), (2, 4099))
@@ -25,7 +37,10 @@ OURS = {
     "IsInf": lambda op, x, y, a, b: [
         op.IsInf(x), op.IsInf(x, detect_negative=0), op.IsInf(x, detect_positive=0)
     ],
-    "LeakyRelu": lambda op, x, y, a, b: [op.LeakyRelu(x), op.LeakyRelu(x, alpha=0.3)],
+    # A stock kernel's attributes are rounded to float32, where a generated one's are exact.
+    "LeakyRelu": lambda op, x, y, a, b: [
+        op.LeakyRelu(x, alpha=0.375), op.LeakyRelu(op.cast(x, TYPES[F32]))
+    ],
     "Not": lambda op, x, y, a, b: op.Not(a),
     "PRelu": lambda op, x, y, a, b: op.PRelu(x, finite(op, y)),
     "Sum": lambda op, x, y, a, b: op.Sum(x, y, x),
@@ -35,7 +50,7 @@ BINARY = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul Sub"
 
 
 def finite(op, x):
-    """Stock kernels differ from PyTorch in which of these products are zero times infinity."""
+    """A factor for a term that may round to zero, which would turn an infinity into NaN."""
     return op.Where(op.Less(op.Abs(x), 100), x, 2)
 
 
@@ -66,7 +81,17 @@ def test_formulas(name, setting):
 
 @crossed(["SINGLE"], (F32, F16, BF16))
 def test_formulas_for_float32(name, setting):
-    check(list(getattr(pointwise, name)), setting, special)
+    """The reference is float64, since the stock sigmoid is too coarse for GELU's gradient."""
+
+    def exact(x, y, *_):
+        dtype, x, y, ways = x.dtype, x.double(), y.double(), ("none", "tanh")
+        dy = x.where(x.abs() < 100, 2)
+        found = [x.erf(), *(torch.nn.functional.gelu(x, approximate=how) for how in ways)]
+        found += [torch.ops.aten.gelu_backward(dy, y, approximate=how) for how in ways]
+        return [result.to(dtype) for result in found]
+
+    names = list(getattr(pointwise, name))
+    assert compare(case_for(names)._replace(exact=exact), setting).took >= set(names)
 
 
 @crossed(["PRelu"])

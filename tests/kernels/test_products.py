@@ -58,12 +58,14 @@ CASES = {
     "crossed batches": matmul(["b", 1], [3]),
     "heads": Case(heads, [Input(2, "m", 3, "k"), Input(2, "n", 3, "k")], FILLED, ONE),
     "views": Case(
-        lambda op, a, b: op.MatMul(op.Slice(a, [1], [40], [1], [2]), op.Slice(b, [-1], [-99], [0], [-1])),
+        lambda op, a, b: op.MatMul(
+            op.Slice(a, [1], [40], [1], [2]), op.Slice(b, [-1], [-99], [0], [-1])
+        ),
         [Input("m", 41), Input(20, "n")], FILLED, ONE,
     ),
     "infinities": Case(
-        lambda op, a, b: op.MatMul(a, b), [Input("m", 2, draw=special), Input(2, "n", draw=special)],
-        FILLED, ONE,
+        lambda op, a, b: op.MatMul(a, b),
+        [Input("m", 2, draw=special), Input(2, "n", draw=special)], FILLED, ONE,
     ),
     "bias": Case(
         lambda op, *given: op.Gemm(*given), [A, B, Input("n")], SIZES, ONE,

@@ -9,7 +9,18 @@ from ortgrad.kernels.processor import host_variants
 from ortgrad.ops import activations, norms
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (
-    F32, F64, Case, Input, Setting, compare, crossed, generated, indices, normal, sized, whole,
+    F32,
+    F64,
+    Case,
+    Input,
+    Setting,
+    compare,
+    crossed,
+    generated,
+    indices,
+    normal,
+    sized,
+    whole,
 )  # fmt: skip
 
 AXES = {"inner": [2], "outer": [0], "middle": [1], "ends": [0, 2], "all": [0, 1, 2]}

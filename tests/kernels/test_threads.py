@@ -1,7 +1,14 @@
 """That the number of threads never changes a bit."""
 
 from tests.kernels.graphs import (
-    F32, F64, Compiled, assert_close, assert_same_bits, crossed, generated, run_guarded,
+    F32,
+    F64,
+    Compiled,
+    assert_close,
+    assert_same_bits,
+    crossed,
+    generated,
+    run_guarded,
 )  # fmt: skip
 from tests.kernels.large import LARGE
 

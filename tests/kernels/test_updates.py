@@ -4,9 +4,17 @@ import itertools
 
 import torch
 
+from ortgrad.graph import inference
 from ortgrad.ops.updates import Rule, update
 from tests.kernels.graphs import (
-    F64, Case, Compiled, Input, assert_close, compare, crossed, normal,
+    F64,
+    Case,
+    Compiled,
+    Input,
+    assert_close,
+    compare,
+    crossed,
+    normal,
 )  # fmt: skip
 from tests.kernels.guarded import guarded
 
@@ -65,3 +73,11 @@ def test_an_empty_parameter_among_others(name, setting):
         pair = Compiled(graphs[0], setting.processor), Compiled(graphs[1])
         for actual, wanted in zip(*(x.open().run(given) for x in pair), strict=True):
             assert_close(actual, wanted, case.scale)
+
+
+def test_a_large_update_names_no_size_for_each_element(monkeypatch):
+    unknown, made = inference.unknown, []
+    monkeypatch.setattr(inference, "unknown", lambda: made.append(1) or unknown())
+    graph = case_for(RULES["adam"][0], True, [(100, 100), (300,)]).graph()
+    assert [y.shape[0] for y in graph.outputs] == [10_000, 300, 10_300, 10_300]
+    assert len(made) < 100
