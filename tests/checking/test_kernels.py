@@ -56,7 +56,7 @@ def test_a_fault_that_needs_two_operators_in_one_kernel_is_named(monkeypatch):
 
     def faulty(self, k, members, needed):
         if any(node.op_type == "Tanh" for member in members for node in member.taken):
-            self.alpha = 1.1
+            self.result = self.result._replace(alpha=1.1)
         write(self, k, members, needed)
 
     monkeypatch.setattr(products.Product, "write", faulty)
