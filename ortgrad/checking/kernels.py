@@ -14,7 +14,7 @@ from onnx_ir import Node
 from ortgrad.checking.comparison import Comparison
 from ortgrad.checking.experiment import Experiment
 from ortgrad.checking.result import Culprit
-from ortgrad.engine.options import DebugOptions, Options
+from ortgrad.engine.options import DebugOptions, Kernels, Options
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError
 from ortgrad.graph import notes
 from ortgrad.graph.values import source
@@ -67,7 +67,7 @@ class KernelSearch:
         differs = "gradient" if worst.kind == "gradient" else "output"
         return Culprit(where.operator, where.line, where.module, differs, worst.error, (), kernel)
 
-    def _try(self, kernels: str, limit: int | None = None, varying: bool = False) -> _Trial:
+    def _try(self, kernels: Kernels, limit: int | None = None, varying: bool = False) -> _Trial:
         """Compile afresh, with only the first `limit` nodes in kernels."""
         offered = 0
 

@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+Kernels = Literal["generated", "standard"]
+
 
 class LogLevel(enum.IntEnum):
     """From the most talkative to the least: VERBOSE, DEVINFO, INFO, WARNING, ERROR and FATAL."""
@@ -57,7 +59,7 @@ class Options:
     debug: DebugOptions = field(default_factory=DebugOptions)
     fallback: str = "warn"
     recompute: bool = False
-    kernels: Literal["generated", "standard"] = "generated"
+    kernels: Kernels = "generated"
 
     def __post_init__(self) -> None:
         if not isinstance(self.debug, DebugOptions):

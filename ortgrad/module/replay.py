@@ -51,7 +51,8 @@ class PieceReplay:
 def _memory_of(view: Tensor) -> Tensor:
     """A graph's output is all the memory behind a result, in the order that it is stored."""
     base = internals.base_of(view)
-    return base.permute(sorted(range(base.dim()), key=lambda axis: -base.stride(axis)))
+    strides = base.stride()
+    return base.permute(sorted(range(base.dim()), key=lambda axis: -strides[axis]))
 
 
 class _SameDraws(internals.TorchDispatchMode):

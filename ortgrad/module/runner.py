@@ -117,7 +117,7 @@ def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def edits_overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
-    """It goes by addresses, since tensors from NumPy can overlap and yet have storages of their own."""
+    """It goes by addresses, since tensors from NumPy can overlap and share no storage."""
     edited = {edit.input for edit in piece.edits}
     storages = (x.untyped_storage() for x in tensors)
     spans = sorted((s.data_ptr(), s.nbytes(), i in edited) for i, s in enumerate(storages))

@@ -21,7 +21,6 @@ def normalize(op: Builder, x: Value, *, axes: list[int], epsilon: float) -> tupl
     return op.Mul(centred, inverse_deviation(op, variance, epsilon)), mean, variance
 
 
-@operator
 def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
     """`x` times one vector, plus another, along axis 1."""
     return op.Add(op.Mul(x, per_channel(op, gain, x)), per_channel(op, bias, x))

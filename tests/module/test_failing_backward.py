@@ -52,7 +52,7 @@ def test_pytorch_gives_the_gradients_that_the_graph_would_have(name, kernels, fa
     sound, wrapped = (
         ortgrad.ORTModule(m, kernels=kernels) for m in (copy.deepcopy(module), module)
     )
-    with pytest.warns(ortgrad.FallbackWarning, match="backward pass.*it broke") as caught:
+    with pytest.warns(ortgrad.FallbackWarning, match=r"backward pass.*it broke") as caught:
         for rows in (6, 8):
             args = [rand(rows, 4)]
             expected = step(sound, args, {})
@@ -62,7 +62,7 @@ def test_pytorch_gives_the_gradients_that_the_graph_would_have(name, kernels, fa
 
 
 def test_it_raises_where_nothing_may_fall_back(failing):
-    with failing(), pytest.raises(ortgrad.UnsupportedError, match="backward pass.*it broke"):
+    with failing(), pytest.raises(ortgrad.UnsupportedError, match=r"backward pass.*it broke"):
         check(net(), rand(6, 4))
 
 
