@@ -120,6 +120,21 @@ def recording_saved(record: Callable[[torch.Tensor], object]) -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+@contextlib.contextmanager
+def around_fake_kernels(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make each call on fake tensors as `wrapper(stock, mode, func, args, kwargs)`."""
+    stock = FakeTensorMode.dispatch
+
+    def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return wrapper(lambda: stock(mode, func, types, args, kwargs), mode, func, args, kwargs or {})
+
+    FakeTensorMode.dispatch = dispatch  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        FakeTensorMode.dispatch = stock  # type: ignore[method-assign]
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

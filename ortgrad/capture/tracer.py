@@ -15,6 +15,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import memory
 from ortgrad.capture.autocast import RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
+from ortgrad.capture.scalars import refuse_overflow
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
 from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
 from ortgrad.errors import UnsupportedError
@@ -79,6 +80,7 @@ class Tracer(internals.TorchDispatchMode):
             raise UnsupportedError("it calls a custom autograd.Function")
         if func is aten.lift_fresh.default:
             return self._constant(args[0])
+        refuse_overflow(func, args, kwargs)
         if func is aten.as_strided.default:
             self._check_offset(*args, **kwargs)
         if func in DECOMPOSITIONS:

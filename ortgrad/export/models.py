@@ -40,6 +40,8 @@ def prepared(model: ir.Model) -> ir.Model:
     settle_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))
+    for node in model.graph.all_nodes():  # The model's own results must not change.
+        notes.PLAIN_SUM.set(node, True)
     return model
 
 

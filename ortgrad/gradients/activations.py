@@ -82,13 +82,16 @@ def prelu(op: Builder, node: Node, dy: Value) -> Gradients:
 def elu(op: Builder, node: Node, dy: Value) -> Gradients:
     x = inputs(node)[0]
     alpha, gamma = (1.0, 1.0) if node.op_type == "Elu" else (1.67326319217681, 1.05070102214813)
+    x = op.Where(op.Equal(x, x), x, 1)  # As in PyTorch, a NaN counts as positive.
     slope = op.Mul(_leaky_slope(op, x, attribute(node, "alpha", alpha)), op.Exp(op.Min(x, 0)))
     return op.Mul(dy, op.Mul(slope, attribute(node, "gamma", gamma)))
 
 
 @register_gradient("Celu")
 def celu(op: Builder, node: Node, dy: Value) -> Gradients:
-    return op.Mul(dy, op.Exp(op.Div(op.Min(node.inputs[0], 0), attribute(node, "alpha", 1.0))))
+    x = node.inputs[0]
+    low = keep_where(op, x, op.Less(x, 0))
+    return op.Mul(dy, op.Exp(op.Div(low, attribute(node, "alpha", 1.0))))
 
 
 @register_gradient("Softplus")

@@ -38,11 +38,9 @@ def mul(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Div")
 def div(op: Builder, node: Node, dy: Value) -> Gradients:
     (a, b), y = node.inputs, node.outputs[0]
-    da = op.Div(dy, b)
-    if not op.wants(b):
-        return da, None
-    # Sharing the quotient saves a pass, and lets the two cancel exactly in x / |x|.
-    return da, op.Neg(op.Mul(da, y) if op.wants(a) else op.Mul(dy, op.Div(y, b)))
+    # The two share no quotient: dy / b may overflow where y is 0.
+    db = op.Neg(op.Mul(dy, op.Div(y, b))) if op.wants(b) else None
+    return op.Div(dy, b) if op.wants(a) else None, db
 
 
 @register_gradient("Mod")

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, integers, rank
+from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs, integers, rank
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
 from ortgrad.ops.scans import log_cum_sum_exp
@@ -73,21 +73,6 @@ def reduce_extreme(op: Builder, node: Node, dy: Value) -> Gradients:
     return keep_where(op, share, wins) if nan_is_tie else op.Mul(share, mask)
 
 
-@register_gradient("ReduceProd")
-def reduce_prod(op: Builder, node: Node, dy: Value) -> Gradients:
-    """The product of the other elements, with no division by a zero."""
-    r = Reduction(op, node)
-    zero = op.Equal(r.x, 0)
-    flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, r.x)
-    others = op.Div(r.again("ReduceProd", nonzero), nonzero)
-    # A single zero among the others is worth 0 but has a slope, which a second derivative needs.
-    zeros = keep_where(op, r.x, zero)
-    other_zero = op.Sub(r.again("ReduceSum", zeros), zeros)
-    count = op.Sub(r.again("ReduceSum", flags), flags)
-    factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
-    return op.Mul(r.restore(dy), op.Mul(others, factor))
-
-
 @register_gradient("ReduceSumSquare")
 def reduce_sum_square(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
@@ -124,22 +109,6 @@ def reduce_log_sum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
 def cumsum(op: Builder, node: Node, dy: Value) -> Gradients:
     reverse, exclusive = attribute(node, "reverse", 0), attribute(node, "exclusive", 0)
     return op.CumSum(dy, node.inputs[1], reverse=not reverse, exclusive=exclusive)
-
-
-@register_gradient("CumProd")
-def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Each factor gets the products that it is in, without itself, and no division by a zero."""
-    x, axis = inputs(node)
-    zero, settings = op.Equal(x, 0), attributes(node)
-    nonzero, zeros = op.Where(zero, 1, x), keep_where(op, x, zero)
-    quotient = op.Div(cumsum(op, node, op.Mul(dy, node.outputs[0])), nonzero)
-    rest = op.Mul(dy, op.CumProd(nonzero, axis, **settings))
-    count = op.CumSum(op.cast(zero, DataType.INT64), axis, **settings)
-    alone, paired = (keep_where(op, rest, op.Equal(count, n)) for n in (1, 2))
-    # The other zero of a pair is worth 0 but has a slope, which a second derivative needs.
-    both = op.Mul(paired, op.CumSum(zeros, axis, **settings))
-    at_zero = op.Sub(cumsum(op, node, op.Add(alone, both)), op.Mul(zeros, cumsum(op, node, paired)))
-    return op.Where(zero, at_zero, quotient)
 
 
 @register_gradient("LogCumSumExp", DOMAIN)

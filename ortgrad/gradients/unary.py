@@ -20,6 +20,8 @@ FORMULAS: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Sqrt": lambda op, dy, x, y: op.Div(dy, op.Mul(y, 2)),
     "Exp": lambda op, dy, x, y: op.Mul(dy, y),
     "Log": lambda op, dy, x, y: op.Div(dy, x),
+    "Expm1": lambda op, dy, x, y: op.Mul(dy, op.Exp(x)),
+    "Log1p": lambda op, dy, x, y: op.Div(dy, op.Add(x, 1)),
     "Erf": lambda op, dy, x, y: op.Mul(
         dy, op.Mul(op.Exp(op.Neg(op.Mul(x, x))), 2 / math.sqrt(math.pi))
     ),

@@ -38,6 +38,7 @@ SOURCE = Note[Source | None]("source", None)  # The user's operation that it cam
 FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again.
 SHARED = Note("shared", False)  # It stands for several equal nodes.
 ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of the terms.
+PLAIN_SUM = Note("plain_sum", False)  # Its sum is short, or rough will do, or it is the user's.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
+from ortgrad.ops.sums import rough_squares
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, operator
 from ortgrad.graph.sizes import Size
@@ -53,7 +54,7 @@ def window_max(
     else:
         quick, exact = op.subgraph(), op.subgraph()
         pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
-        total = op.ReduceSumSquare(x, keepdims=0)
+        total = rough_squares(op, x)
         results = op.If(
             op.IsNaN(op.Sub(total, total)),
             then_branch=exact.finish(*_exact(exact, x, window, counts)[:outputs]),

@@ -39,6 +39,17 @@ def running(
 
 
 @operator
+def running_product(op: Builder, x: Value, *, axis: int) -> Value:
+    return running(op, x, axis, lambda op, a, b: op.Mul(a, b))
+
+
+@operator
+def prod(op: Builder, x: Value, *, axis: int, whole: int) -> Value:
+    """The product along an axis, which is kept. `whole` says that no axis was named."""
+    return op.ReduceProd(x, [axis])
+
+
+@operator
 def log_cum_sum_exp(op: Builder, x: Value, *, axis: int, reverse: int) -> Value:
     def ordered(x: Value) -> Value:
         return op.Slice(x, [-1], [-INT64_MAX], [axis], [-1]) if reverse else x

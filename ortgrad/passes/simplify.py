@@ -95,7 +95,8 @@ def _identity_of(node: Node) -> Hashable | None:
     version = (
         None if node.domain else getattr(schema(node.op_type, opset(node)), "since_version", 0)
     )
-    return node.domain, node.op_type, version, *operands, *settings, present
+    rough = node.op_type.startswith("Reduce") and notes.PLAIN_SUM.of(node)
+    return node.domain, node.op_type, version, rough, *operands, *settings, present
 
 
 def _fold(op: Builder, node: Node) -> Any:

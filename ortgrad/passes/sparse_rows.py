@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx_ir import DataType, Graph, Node, Value
 
+from ortgrad.ops.sums import rough_squares
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
@@ -195,7 +196,7 @@ class _Region:
     def _is_finite(self) -> Value:
         op = self.op
         squares = (
-            op.ReduceSumSquare(op.Reciprocal(x) if inverted else x, keepdims=0)
+            rough_squares(op, op.Reciprocal(x) if inverted else x)
             for x, inverted in dict.fromkeys(self.checks)
         )
         return op.Less(op.Sum(*squares), _BOUND)

@@ -7,7 +7,9 @@ from typing import Any
 from onnx_ir import Node
 
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import attributes, inputs, opset, source
 
 # Attributes that became the second input, and the opset in which they did.
@@ -32,7 +34,7 @@ def upgrade(op: Builder, node: Node) -> Any:
         settings["num_outputs"] = len(node.outputs)
     elif op_type in ("Softmax", "LogSoftmax", "Hardmax") and version < 13:
         rows = op.emit(op_type, op.Flatten(operands[0], axis=settings.get("axis", 1)), axis=1)
-        return op.reshape_like(rows, operands[0])
+        return op.reshape_like(_in_place_of(node, rows), operands[0])
     elif op_type == "Dropout" and "ratio" in settings:
         del settings["ratio"]  # Before opset 12 there is no training mode.
     elif op_type == "BatchNormalization" and version < 14 and len(node.outputs) > 1:
@@ -53,4 +55,9 @@ def upgrade(op: Builder, node: Node) -> Any:
         operands = [*inputs(node, 2), settings.pop("axis", 1)]
     else:
         return None
-    return op.emit(op_type, *operands, _outputs=len(node.outputs), **settings)
+    return _in_place_of(node, op.emit(op_type, *operands, _outputs=len(node.outputs), **settings))
+
+
+def _in_place_of(node: Node, results: Any) -> Any:
+    notes.PLAIN_SUM.set(as_tuple(results)[0].producer(), notes.PLAIN_SUM.of(node))
+    return results

@@ -7,10 +7,13 @@ from typing import Any
 
 from onnx_ir import Graph, Node
 
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import inputs
+from ortgrad.ops.sums import plain
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
+from ortgrad.passes.long_sums import shorten_sums
 from ortgrad.passes.lower import lower
 from ortgrad.passes.narrow_floats import widen_others
 from ortgrad.passes.simplify import Rule, simplify
@@ -22,7 +25,7 @@ class Portable(Target):
     name = "portable"
 
     def passes(self) -> Sequence[Pass]:
-        return [Pass("lower", lambda graph: lower(graph, RULES))]
+        return [Pass("lower", lambda graph: lower(graph, RULES)), Pass("sums", shorten_sums)]
 
 
 class FromModule(Portable):
@@ -66,7 +69,8 @@ def _matmul(op: Builder, node: Node) -> Any:
     a, b = inputs(node)
     if a.shape is None or b.shape is None or len(b.shape) != 1 or len(a.shape) < 2:
         return None
-    return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [-1])
+    column = op.MatMul(a, op.Unsqueeze(b, [1]))
+    return op.Squeeze(plain(column) if notes.PLAIN_SUM.of(node) else column, [-1])
 
 
 # Forms that ONNX Runtime's graph optimizer, which is on where files run, leaves correct.

@@ -64,7 +64,7 @@ def elu(
     (x,), rate = op.promote(x), rate or inner
     if x.dtype != DataType.DOUBLE and inner > 0:
         return op.Mul(op.Elu(op.Mul(x, inner), alpha=alpha * inner), scale / inner)
-    positive, low = op.Greater(x, 0), op.Min(x, 0)
+    positive, low = op.Not(op.LessOrEqual(x, 0)), op.Min(x, 0)
     y = op.Where(positive, x, op.Mul(expm1(op, op.Mul(low, inner)), alpha))
     slope = op.Where(positive, 1, op.Mul(op.Exp(op.Mul(low, rate)), alpha * rate))
     return op.Mul(with_slopes(op, y, x, slope), scale)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
+from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype, rank
@@ -84,7 +86,21 @@ def native_group_norm(
 ) -> list[Value]:
     *_, groups, eps = rest
     y, *statistics = _group_norm(op, x, groups, weight, bias, eps)
+    if not eager_differentiates_statistics():
+        statistics = [stop_gradient(op, value) for value in statistics]
     return [y, *(op.reshape(value, [op.size(x, 0), groups]) for value in statistics)]
+
+
+@functools.cache
+def eager_differentiates_statistics() -> bool:
+    """PyTorch's releases differ on whether a group's mean and inverse deviation have a gradient."""
+
+    def ask() -> bool:
+        x = torch.tensor([[[0.0, 1.0]]], requires_grad=True)
+        mean = torch.native_group_norm(x, None, None, 1, 1, 2, 1, 1e-5)[1]
+        return mean.requires_grad
+
+    return outside_capture(ask)
 
 
 def _group_norm(

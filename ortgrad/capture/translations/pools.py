@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx_ir import DataType, Value
 
+from ortgrad.ops.sums import rough_squares
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translations.resampling import blend
 from ortgrad.capture.translations.spatial import per_axis
@@ -126,7 +127,7 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
         weights = exact.expand_like(share, taps)
         sparse = blend(exact, sparse, axis, taps, weights, exact.Less(taps, ends))
     # Products with matrices are far quicker, but their zeros spread a NaN.
-    finite = op.Less(op.ReduceSumSquare(dense, keepdims=0), math.inf)
+    finite = op.Less(rough_squares(op, dense), math.inf)
     y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
     return surrogate(op, _result(op, y), _result(op, dense))
 

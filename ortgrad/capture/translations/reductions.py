@@ -11,9 +11,9 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import is_float, rank
+from ortgrad.ops import scans
 from ortgrad.ops.extrema import arg_extremum, extremum
 from ortgrad.ops.flow import keep_where, with_slopes
-from ortgrad.ops.scans import running
 
 
 def axes_of(x: Value, dims: int | list[int] | None) -> list[int]:
@@ -50,11 +50,15 @@ def mean(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool 
 @translation(aten.prod.default, aten.prod.dim_int)
 def prod(op: Translator, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     (x,) = op.promote(x)
+    if is_float(x) and rank(x):
+        x = op.reshape(x, [op.numel(x)]) if dim is None else x
+        y = scans.prod(op, x, axis=(dim or 0) % rank(x), whole=dim is None)
+        return op.reshape(y, op.result_sizes)
     if is_float(x):
-        return reduce(op, "ReduceProd", x, dim)
+        return x
     wide = op.cast(x, DataType.INT64)
     return _by_scans(
-        op, wide, dim, 1, lambda x, i: running(op, x, i, lambda op, a, b: op.Mul(a, b))
+        op, wide, dim, 1, lambda x, i: scans.running_product(op, x, axis=i)
     )
 
 

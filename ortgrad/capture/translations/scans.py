@@ -10,7 +10,7 @@ from ortgrad.graph.values import is_float, rank
 from ortgrad.ops.elementary import is_nan
 from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import along
-from ortgrad.ops.scans import log_cum_sum_exp, running
+from ortgrad.ops.scans import log_cum_sum_exp, running, running_product
 
 
 @translation(aten.cumsum.default)
@@ -21,11 +21,11 @@ def cumsum(op: Translator, x: Value, dim: int) -> Value:
 @translation(aten.cumprod.default)
 def cumprod(op: Translator, x: Value, dim: int) -> Value:
     (x,) = op.promote(x)
-    if rank(x) == 0:
+    if rank(x) == 0 or op.size(x, dim) == 1:
         return x
     # A stretch of the factors may overflow where no product from the start does.
     wide = op.cast(x, DataType.DOUBLE) if is_float(x) else x
-    return running(op, wide, dim % rank(x), lambda op, a, b: op.Mul(a, b))
+    return running_product(op, wide, axis=dim % rank(x))
 
 
 @translation(aten.logcumsumexp.default)

@@ -14,6 +14,7 @@ from ortgrad.kernels.inlining import OPERATORS
 from ortgrad.kernels.processor import Processor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
+from ortgrad.passes.long_sums import shorten_sums
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule, simplify
 from ortgrad.passes.sparse_rows import carry_rows
@@ -53,6 +54,7 @@ class StandardCpu(DeviceTarget):
             *self._generate(),
             Pass("lower", lambda graph: lower(graph, self._stock_rules())),
             Pass("simplify bodies", simplify),
+            Pass("sums", lambda graph: shorten_sums(graph, float64=True)),
             Pass("legalize", lambda graph: legalize(graph, runs)),
         ]
 

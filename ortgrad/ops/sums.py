@@ -1,0 +1,125 @@
+"""Sums in short blocks. ONNX Runtime keeps one running total, whose error grows with its length."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from onnx_ir import DataType, Shape, Value
+
+from ortgrad.graph import notes
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.inference import unknown
+from ortgrad.graph.loops import counters, parameter
+from ortgrad.graph.sizes import Size, Symbolic, maximum, product
+from ortgrad.graph.values import rank
+from ortgrad.graph.windows import shaped
+
+BLOCK = 64
+_LEVELS = 4  # Of a length that varies. They keep the blocks near `BLOCK` up to 2e7 values.
+
+
+def plain(value: Value) -> Value:
+    """Mark the value's node as one whose sum is to stay as it is."""
+    node = value.producer()
+    assert node is not None
+    notes.PLAIN_SUM.set(node, True)
+    return value
+
+
+def rough_squares(op: Builder, x: Value) -> Value:
+    """The sum of all squares, for telling in one pass whether `x` is finite."""
+    return plain(op.ReduceSumSquare(x, keepdims=0))
+
+
+def blocked_sum(op: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The sum over axes that are not empty, which are kept."""
+    sizes = op.sizes(x)
+    for summed, group in itertools.groupby(reversed(range(rank(x))), axes.__contains__):
+        run = list(group)
+        start, end = run[-1], run[0] + 1
+        if summed:
+            parts = sizes[:start], sizes[start:end], sizes[end:]
+            x = _sum_middle(op, x, *map(product, parts))
+            sizes[start:end] = [1] * len(run)
+    return op.reshape(x, sizes)
+
+
+def blocked_sum_at_run_time(op: Builder, x: Value, axes: Value) -> Value:
+    """The same, for a rank or axes that only the run can tell."""
+    shape, (trip, condition) = op.Shape(x), counters()
+    flat, sizes = parameter(x, (None,)), parameter(shape, (None,))
+    body = op.subgraph([trip, condition, flat, sizes])
+    count = body.Size(sizes)
+    offsets = body.Sub(body.Range(0, count, 1), body.Mod(body.Gather(axes, trip), count))
+    sides = (body.emit(test, offsets, 0) for test in ("Less", "Equal", "Greater"))
+    parts = (Symbolic(body, body.ReduceProd(body.Where(side, sizes, 1))) for side in sides)
+    total = body.Reshape(_sum_middle(body, flat, *parts), [-1])
+    graph = body.finish(condition, total, body.Where(body.Equal(offsets, 0), 1, sizes))
+    states = op.Reshape(x, [-1]), shape
+    return op.Reshape(*op.Loop(op.Size(axes), True, *states, body=graph, _outputs=2), allowzero=1)
+
+
+def _sum_middle(op: Builder, x: Value, outer: Size, length: Size, inner: Size) -> Value:
+    """Of `x` seen as [outer, length, inner]."""
+    if isinstance(length, int):
+        while length > BLOCK:
+            block = next((n for n in range(BLOCK, 7, -1) if length % n == 0), BLOCK)
+            x, count = _in_blocks(op, x, outer, length, inner, [block])
+            x, length = _sum(op, x, 2), count
+            assert isinstance(length, int)
+        return _sum(op, op.reshape(x, [outer, length, inner]), 1)
+    x, _ = _in_blocks(op, x, outer, length, inner, [_root(op, length)] * (_LEVELS - 1))
+    for axis in range(_LEVELS, 0, -1):
+        x = _sum(op, x, axis)
+    return x
+
+
+def _sum(op: Builder, x: Value, axis: int) -> Value:
+    return plain(op.ReduceSum(x, [axis], keepdims=0))
+
+
+def _root(op: Builder, length: Symbolic) -> Size:
+    root = op.cast(op.Pow(op.cast(length.value, DataType.FLOAT), 1 / _LEVELS), DataType.INT64)
+    return Symbolic(op, root)
+
+
+def _opaque(op: Builder, size: Value) -> Symbolic:
+    """Inference has no use for this size's formula, and would be slow to simplify it."""
+    notes.CONTENT.set(size, [unknown()])
+    size.shape = Shape([1])
+    return Symbolic(op, size)
+
+
+def _in_blocks(
+    op: Builder, x: Value, outer: Size, length: Size, inner: Size, block: list[Size]
+) -> tuple[Value, Size]:
+    """`x` as [outer, count, *block, inner], with zeros to fill the last block; and that count."""
+    size = product(block)
+    if isinstance(length, int) and isinstance(size, int):
+        count: Size = -(-length // size)
+    else:
+        count = _opaque(op, op.Div([length + size - 1], [size]))
+    if (missing := count * size - length) != 0:
+        x = op.Pad(op.reshape(x, [outer, length, inner]), [0, 0, 0, 0, missing, 0])
+    return op.reshape(x, [outer, count, *block, inner]), count
+
+
+def blocked_running_sum(op: Builder, x: Value, axis: int, exclusive: int, reverse: int) -> Value:
+    """CumSum along an axis that is not empty: within blocks, plus the totals of earlier ones."""
+    sizes = op.sizes(x)
+    outer, length, inner = product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])
+    if isinstance(length, int):
+        levels = next(n for n in itertools.count(1) if BLOCK**n >= length)
+        block: list[Size] = [round(length ** (1 / levels))] * (levels - 1)
+    else:
+        block = [maximum(_root(op, length), 1)] * (_LEVELS - 1)
+    x, count = _in_blocks(op, x, outer, length, inner, block)
+    last = len(block) + 1
+    y, earlier = plain(op.CumSum(x, last, exclusive=exclusive, reverse=reverse)), None
+    for level in range(last - 1, 0, -1):
+        x = plain(op.ReduceSum(x, [level + 1]))
+        totals = plain(op.CumSum(x, level, exclusive=1, reverse=reverse))
+        earlier = totals if earlier is None else op.Add(earlier, totals)
+    y = op.reshape(op.Add(y, earlier), [outer, count * product(block), inner])
+    return op.reshape(shaped(op.Slice(y, [0], [length], [1]), [outer, length, inner]), sizes)
