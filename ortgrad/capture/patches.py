@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.autocast import RECURRENT, UPSAMPLING, result_types, upsampled
+from ortgrad.capture.fake_errors import contain_errors
 from ortgrad.capture.strides import correct_strides
 
 aten = torch.ops.aten
@@ -50,6 +51,7 @@ class _Patches:
         entered |= _HEAVY_LAYERS
         self._wrap(internals.fake_kernels, aten.masked_select.default, _masked_select)
         correct_strides(self._undo)
+        contain_errors(self._undo)
         for func in RECURRENT:
             self._undo.callback(internals.forget_dispatch, func)
             shapes = functools.partial(_recurrent, func)

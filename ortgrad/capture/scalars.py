@@ -49,11 +49,11 @@ def _range(dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 def _complaint(func: OpOverload, given: dict[str, Any]) -> str | None:
-    """Eager's error about an overflow, when it is given tensors of at most one element."""
+    """Eager's error about an overflow, when it is given tensors of a few elements."""
 
     def small(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
-            sizes = [min(internals.size_hint(size), 1) for size in x.shape]
+            sizes = [min(internals.size_hint(size), 2) for size in x.shape]
             return torch.zeros(sizes, dtype=x.dtype, device=x.device)
         return internals.size_hint(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
 

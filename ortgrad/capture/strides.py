@@ -18,8 +18,8 @@ from ortgrad.torch_internals import OpOverload, pytree
 _NAMES = """
     _batch_norm_no_update _batch_norm_with_update _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm
-    binary_cross_entropy channel_shuffle copysign floor_divide heaviside ldexp logaddexp logaddexp2
-    logical_and logical_or logical_xor max_unpool2d max_unpool3d native_batch_norm
+    binary_cross_entropy cat channel_shuffle copysign floor_divide heaviside ldexp logaddexp
+    logaddexp2 logical_and logical_or logical_xor max_unpool2d max_unpool3d native_batch_norm
     native_dropout_backward nll_loss2d_forward normal reflection_pad2d reflection_pad3d
     replication_pad2d replication_pad3d roll special_xlog1py xlogy
 """
@@ -34,13 +34,10 @@ def correct_strides(undo: contextlib.ExitStack) -> None:
     undo.enter_context(internals.around_fake_kernels(_dispatch))
 
 
-def _dispatch(stock: Callable[..., Any], mode: Any, func: OpOverload, args: Any, kwargs: Any) -> Any:
+def _dispatch(stock: Callable[[], Any], mode: Any, func: OpOverload, args: Any, kwargs: Any) -> Any:
     if func not in _MISLAID and getattr(func, "overloadpacket", None) not in _MISLAID:
         return stock()
     given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if func is aten.roll.default and any(size == 0 for size in _hints(given[0].shape)):
-        with mode:  # Eager does not even look at the axes.
-            return given[0].clone() if given[0].numel() == 0 else stock()
     result = stock()
     if any(a.is_out for a in internals.schema(func).arguments):
         return result

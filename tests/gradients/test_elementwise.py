@@ -1,5 +1,8 @@
 import numpy as np
+import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
+import ortgrad
 
 import ortgrad
 from tests.onnx_check import check_node, gradients, node_model, normal
@@ -21,6 +24,20 @@ UNARY = {
 @pytest.mark.parametrize("op_type", UNARY)
 def test_unary(op_type):
     check_node(op_type, UNARY[op_type], forms=["static", "symbolic"])
+
+
+@pytest.mark.skipif(not onnx.defs.has("Expm1"), reason="this onnx has no opset 29")
+@pytest.mark.parametrize(("op_type", "slope"), [("Expm1", np.exp), ("Log1p", lambda x: 1 / (1 + x))])
+def test_unary_of_opset_29(op_type, slope):
+    """ONNX Runtime does not load that opset yet."""
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 29]>
+        g (double[4] x) => (double[4] y) {{ y = {op_type}(x) }}"""
+    )
+    x, dy = np.array([-0.9, 1e-20, 0.5, 30]), np.array([1.0, -2, 3, 4])
+    evaluator = ReferenceEvaluator(ortgrad.differentiate(model))
+    (dx,) = evaluator.run(["x.grad"], {"x": x, "y.grad": dy})
+    np.testing.assert_allclose(dx, dy * slope(x), rtol=1e-14)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,8 @@ def block_diag(tensors: list[Tensor]) -> Tensor:
 
 @translation(aten.roll.default)
 def roll(op: Translator, x: Value, shifts: list[Size], dims: list[int]) -> Value:
+    if 0 in op.sizes(x):
+        return x
     y = x if dims and rank(x) else op.reshape(x, [op.numel(x)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
         cut = -shift % maximum(op.size(y, dim), 1)
