@@ -126,7 +126,9 @@ def around_fake_kernels(wrapper: Callable[..., Any]) -> Iterator[None]:
     stock = FakeTensorMode.dispatch
 
     def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return wrapper(lambda: stock(mode, func, types, args, kwargs), mode, func, args, kwargs or {})
+        return wrapper(
+            lambda: stock(mode, func, types, args, kwargs), mode, func, args, kwargs or {}
+        )
 
     FakeTensorMode.dispatch = dispatch  # type: ignore[method-assign, assignment]
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder

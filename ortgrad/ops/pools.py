@@ -7,12 +7,12 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.ops.sums import rough_squares
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, operator
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import is_float, rank
 from ortgrad.graph.windows import Window, shaped
+from ortgrad.ops.sums import rough_squares
 
 
 def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:

@@ -12,7 +12,6 @@ from typing import Any
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.ops.sums import rough_squares
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
@@ -27,6 +26,7 @@ from ortgrad.graph.values import (
     rank,
 )
 from ortgrad.graph.windows import shaped
+from ortgrad.ops.sums import rough_squares
 from ortgrad.passes.row_index import RowIndex, known_sizes, row_indices
 from ortgrad.passes.simplify import RESHAPES
 

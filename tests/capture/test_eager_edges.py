@@ -46,7 +46,18 @@ def test_elu_takes_a_nan_for_positive(dtype):
 
 
 def test_products_with_an_empty_operand():
-    shapes = [(0,), (3,), (0, 3), (3, 0), (2, 3), (0, 0), (2, 0, 3), (2, 3, 0), (0, 3, 2), (1, 3, 2)]
+    shapes = [
+        (0,),
+        (3,),
+        (0, 3),
+        (3, 0),
+        (2, 3),
+        (0, 0),
+        (2, 0, 3),
+        (2, 3, 0),
+        (0, 3, 2),
+        (1, 3, 2),
+    ]
     pairs = [(a, b) for a in shapes for b in shapes if 0 in a + b and _multiply(a, b)]
     cases = {"matmul": lambda *xs: [a @ b for a, b in zip(xs[::2], xs[1::2], strict=True)]}
     check_cases(cases, [rand(*shape) for pair in pairs for shape in pair], order=2)
@@ -138,7 +149,9 @@ LAYOUTS = {
     "copysign": lambda x: x.copysign(x[0, 0].contiguous()),
     "xlogy": lambda x: x.xlogy(x[0, 0].contiguous().abs()),
     "floor_divide": lambda x: x.div(x[0, 0].contiguous(), rounding_mode="floor"),
-    "bce": lambda x: F.binary_cross_entropy(x.sigmoid(), x.contiguous().sigmoid(), reduction="none"),
+    "bce": lambda x: F.binary_cross_entropy(
+        x.sigmoid(), x.contiguous().sigmoid(), reduction="none"
+    ),
 }
 
 

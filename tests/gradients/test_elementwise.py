@@ -2,7 +2,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-import ortgrad
 
 import ortgrad
 from tests.onnx_check import check_node, gradients, node_model, normal
@@ -27,7 +26,9 @@ def test_unary(op_type):
 
 
 @pytest.mark.skipif(not onnx.defs.has("Expm1"), reason="this onnx has no opset 29")
-@pytest.mark.parametrize(("op_type", "slope"), [("Expm1", np.exp), ("Log1p", lambda x: 1 / (1 + x))])
+@pytest.mark.parametrize(
+    ("op_type", "slope"), [("Expm1", np.exp), ("Log1p", lambda x: 1 / (1 + x))]
+)
 def test_unary_of_opset_29(op_type, slope):
     """ONNX Runtime does not load that opset yet."""
     model = onnx.parser.parse_model(

@@ -86,7 +86,9 @@ def test_a_module_s_file(axes, tmp_path):
     ortgrad.export_gradients(module, (x,), path, dynamic_axes=axes)
     model = onnx.load(path)
     assert axes or not has_float64(model)  # A file checks its dynamic sizes in float64.
-    seeds = {v.name: np.ones(y.shape, "f") for v, y in zip(model.graph.input[1:], every(x), strict=True)}
+    seeds = {
+        v.name: np.ones(y.shape, "f") for v, y in zip(model.graph.input[1:], every(x), strict=True)
+    }
     assert_all_accurate(list(host(path)({"x": x} | seeds).values())[: len(CASES)], x)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from onnx_ir import DataType, Value
 
-from ortgrad.ops.sums import rough_squares
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translations.resampling import blend
 from ortgrad.capture.translations.spatial import per_axis
@@ -20,6 +19,7 @@ from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, frame, shaped
 from ortgrad.ops.flow import surrogate
 from ortgrad.ops.pools import largest, window_max, winners
+from ortgrad.ops.sums import rough_squares
 
 
 def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:

@@ -57,9 +57,7 @@ def prod(op: Translator, x: Value, dim: int | None = None, keepdim: bool = False
     if is_float(x):
         return x
     wide = op.cast(x, DataType.INT64)
-    return _by_scans(
-        op, wide, dim, 1, lambda x, i: scans.running_product(op, x, axis=i)
-    )
+    return _by_scans(op, wide, dim, 1, lambda x, i: scans.running_product(op, x, axis=i))
 
 
 @translation(aten.any.default, aten.any.dim, aten.any.dims)

@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx_ir import DataType, Node
 
-from ortgrad.ops.sums import rough_squares
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, expand
 from ortgrad.graph.values import attributes, inputs, is_float
+from ortgrad.ops.sums import rough_squares
 from ortgrad.passes.lower import final
 
 
