@@ -138,4 +138,6 @@ def tidy(model: ir.Model, declared: Shapes) -> None:
     for node in (node for graph in graphs for node in graph):
         if not node.name or node.name.startswith(walk.PREFIX):
             node.name = f"{walk.PREFIX}{node.op_type}.{next(numbers)}"
+    for graph in (graph for graph in graphs if str(graph.name).startswith(walk.PREFIX)):
+        graph.name = f"{walk.PREFIX}body.{next(numbers)}"
     model.ir_version = max(model.ir_version, IR_VERSION)

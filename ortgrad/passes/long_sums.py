@@ -146,7 +146,7 @@ def _running_sum(op: Builder, node: Node) -> Any:
         return blocked_running_sum(op, widen(op, x), axis, **_directions(node))
 
     if axis is not None:
-        return _if_long(op, node, op.size(x, axis), lambda op: along(op, axis))
+        return _if_long(op, node, op.size(x, axis), functools.partial(along, axis=axis))
     if x.shape is not None and x.shape.is_static() and max(x.shape.numpy()) <= SHORT:
         return None
     # The axis is an input, so the sizes on each side of it are found at run time.
@@ -219,10 +219,10 @@ def _thin_product(op: Builder, node: Node) -> Any:
     rows = op.size(a, flip_a - 2) if rank(a) > 1 else 1
     columns = op.size(b, -1 - flip_b) if rank(b) > 1 else 1
     if 1 not in (rows, columns):
-        varying = [size for size in (rows, columns) if not isinstance(size, int)]
-        if not varying or not isinstance(length, int) or length <= _SHORT_PRODUCT:
+        fixed = isinstance(rows, int) and isinstance(columns, int)
+        if fixed or not isinstance(length, int) or length <= _SHORT_PRODUCT:
             return None
-        thin = op.Equal(op.value([functools.reduce(minimum, varying)]), 1)
+        thin = op.Equal(op.value([minimum(rows, columns)]), 1)
         length = Symbolic(op, op.cast(thin, DataType.INT64)) * length
 
     def accurate(op: Builder) -> Value:
