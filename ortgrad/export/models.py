@@ -139,5 +139,5 @@ def tidy(model: ir.Model, declared: Shapes) -> None:
         if not node.name or node.name.startswith(walk.PREFIX):
             node.name = f"{walk.PREFIX}{node.op_type}.{next(numbers)}"
     for graph in (graph for graph in graphs if str(graph.name).startswith(walk.PREFIX)):
-        graph.name = f"{walk.PREFIX}body.{next(numbers)}"
+        graph.name = f"{str(graph.name).rpartition('_')[0]}_{next(numbers)}"
     model.ir_version = max(model.ir_version, IR_VERSION)

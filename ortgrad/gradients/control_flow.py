@@ -13,10 +13,12 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.autodiff.contract import checked_gradients
+from ortgrad.autodiff.registry import Gradients, find_template, register_gradient
 from ortgrad.autodiff.replay import Fetch, Replay
 from ortgrad.autodiff.sweep import backward, connections
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.inference import set_outline
@@ -32,14 +34,17 @@ from ortgrad.graph.outlines import (
     unstacked,
 )
 from ortgrad.graph.values import Dim, attribute, dtype, inputs, rank
-from ortgrad.graph.walk import captures, fresh_name, subgraphs
+from ortgrad.graph.walk import PREFIX, captures, fresh_name, subgraphs
 from ortgrad.ops.sequences import add, empty_like, extend, zeros_like
+from ortgrad.ops.sums import IN_BLOCKS
 from ortgrad.passes.simplify import simplify
 
 
 @register_gradient("If")
 def if_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     outer = captures(node)
+    if (direct := _through_long_sum(op, node, dys)) is not None:
+        return [None, *map(direct.get, outer)]
     wrt = [x for x in outer if op.wants(x)]
     branches = {}
     for name in ("then_branch", "else_branch"):
@@ -57,6 +62,23 @@ def if_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     graphs = {name: inner.graph for name, (inner, _, _) in branches.items()}
     results = as_tuple(op.If(node.inputs[0], _outputs=len(reached), **graphs))
     return [None, *map(dict(zip(reached, results, strict=True)).get, outer)]
+
+
+def _through_long_sum(
+    op: Builder, node: Node, dys: Sequence[Value | None]
+) -> dict[Value, Value] | None:
+    """An If that only chooses how one node adds has that node's gradient."""
+    blocked, stock = attribute(node, "then_branch"), attribute(node, "else_branch")
+    if not str(blocked.name).startswith(PREFIX + IN_BLOCKS) or len(stock) != 1:
+        return None
+    if list(stock.outputs) != list(stock[0].outputs) or not (template := find_template(stock[0])):
+        return None
+    (same,) = op.copy(stock, {})
+    notes.PLAIN_SUM.set(same, False)
+    found: dict[Value, Value] = {}
+    for x, gradient in checked_gradients(op, same, template, dys):
+        found[x] = op.Add(found[x], gradient) if x in found else gradient
+    return found
 
 
 @register_gradient("Scan", since=9)

@@ -16,6 +16,7 @@ from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 
 BLOCK = 64
+IN_BLOCKS = "in_blocks"  # In a file too, it names a branch that adds up what the other does.
 _LEVELS = 4  # Of a length that varies. They keep the blocks near `BLOCK` up to 2e7 values.
 
 

@@ -17,7 +17,14 @@ from ortgrad.graph.values import HALF, attribute, dims, inputs, integers, rank, 
 from ortgrad.graph.windows import declared_window, frame
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.norms import axes_from, inverse_deviation, widen
-from ortgrad.ops.sums import BLOCK, blocked_running_sum, blocked_sum, blocked_sum_at_run_time, plain
+from ortgrad.ops.sums import (
+    BLOCK,
+    IN_BLOCKS,
+    blocked_running_sum,
+    blocked_sum,
+    blocked_sum_at_run_time,
+    plain,
+)
 from ortgrad.passes.simplify import Rule
 
 # The most terms that a running total may take.
@@ -61,6 +68,7 @@ def _if_long(
     for output in same.outputs:
         output.name = output.name or walk.fresh_name("unused")
     plain(same.outputs[0])
+    long.graph.name = walk.fresh_name(IN_BLOCKS)
     return op.If(
         op.Greater(length.value, short),
         then_branch=long.finish(*results(long)),
