@@ -108,6 +108,10 @@ def _reduction(op: Builder, node: Node) -> Any:
     return _if_long(op, node, count, accurate)
 
 
+def _average(op: Builder, x: Value, add: Callable[..., Value], _: Any, count: Size) -> Value:
+    return op.Div(add(x), count)
+
+
 def _log_sum_exp(op: Builder, x: Value, add: Callable[..., Value], axes: Any, _: Size) -> Value:
     top = op.ReduceMax(x, axes)
     top = op.Where(op.Less(op.Abs(top), math.inf), top, 0)
@@ -117,7 +121,7 @@ def _log_sum_exp(op: Builder, x: Value, add: Callable[..., Value], axes: Any, _:
 # Each takes the builder, the operand, a function that adds over the axes, those, and their size.
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": lambda op, x, add, *_: add(x),
-    "ReduceMean": lambda op, x, add, _, count: op.Div(add(x), count),
+    "ReduceMean": _average,
     "ReduceSumSquare": lambda op, x, add, *_: add(op.Mul(x, x)),
     "ReduceL1": lambda op, x, add, *_: add(op.Abs(x)),
     "ReduceL2": lambda op, x, add, *_: op.Sqrt(add(op.Mul(x, x))),

@@ -20,7 +20,7 @@ def _no_terms(op: Builder, node: Node) -> Any:
         return None
     # The result cannot be asked for its own sizes.
     known = {dim: op.size(x, i) for x in (a, b) for i, dim in enumerate(x.shape or ())}
-    sizes = [known.get(dim, op.resolve(dim)) for dim in dims(y)]
+    sizes: list[Any] = [known.get(dim, op.resolve(dim)) for dim in dims(y)]
     if any(size is None for size in sizes):
         return None
     zeros = op.full(sizes, 0, a.dtype)
