@@ -40,6 +40,8 @@ def prepared(model: ir.Model) -> ir.Model:
     settle_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))
+    for node in model.graph.all_nodes():  # The model's own results must not change.
+        notes.PLAIN_SUM.set(node, True)
     return model
 
 
@@ -136,4 +138,6 @@ def tidy(model: ir.Model, declared: Shapes) -> None:
     for node in (node for graph in graphs for node in graph):
         if not node.name or node.name.startswith(walk.PREFIX):
             node.name = f"{walk.PREFIX}{node.op_type}.{next(numbers)}"
+    for graph in (graph for graph in graphs if str(graph.name).startswith(walk.PREFIX)):
+        graph.name = f"{str(graph.name).rpartition('_')[0]}_{next(numbers)}"
     model.ir_version = max(model.ir_version, IR_VERSION)

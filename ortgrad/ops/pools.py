@@ -12,6 +12,7 @@ from ortgrad.graph.functions import as_tuple, operator
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import is_float, rank
 from ortgrad.graph.windows import Window, shaped
+from ortgrad.ops.sums import rough_squares
 
 
 def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
@@ -53,7 +54,7 @@ def window_max(
     else:
         quick, exact = op.subgraph(), op.subgraph()
         pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
-        total = op.ReduceSumSquare(x, keepdims=0)
+        total = rough_squares(op, x)
         results = op.If(
             op.IsNaN(op.Sub(total, total)),
             then_branch=exact.finish(*_exact(exact, x, window, counts)[:outputs]),

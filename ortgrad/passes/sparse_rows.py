@@ -26,6 +26,7 @@ from ortgrad.graph.values import (
     rank,
 )
 from ortgrad.graph.windows import shaped
+from ortgrad.ops.sums import rough_squares
 from ortgrad.passes.row_index import RowIndex, known_sizes, row_indices
 from ortgrad.passes.simplify import RESHAPES
 
@@ -195,7 +196,7 @@ class _Region:
     def _is_finite(self) -> Value:
         op = self.op
         squares = (
-            op.ReduceSumSquare(op.Reciprocal(x) if inverted else x, keepdims=0)
+            rough_squares(op, op.Reciprocal(x) if inverted else x)
             for x, inverted in dict.fromkeys(self.checks)
         )
         return op.Less(op.Sum(*squares), _BOUND)

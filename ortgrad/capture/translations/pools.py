@@ -19,6 +19,7 @@ from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, frame, shaped
 from ortgrad.ops.flow import surrogate
 from ortgrad.ops.pools import largest, window_max, winners
+from ortgrad.ops.sums import rough_squares
 
 
 def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
@@ -126,7 +127,7 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
         weights = exact.expand_like(share, taps)
         sparse = blend(exact, sparse, axis, taps, weights, exact.Less(taps, ends))
     # Products with matrices are far quicker, but their zeros spread a NaN.
-    finite = op.Less(op.ReduceSumSquare(dense, keepdims=0), math.inf)
+    finite = op.Less(rough_squares(op, dense), math.inf)
     y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
     return surrogate(op, _result(op, y), _result(op, dense))
 
