@@ -5,11 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -36,11 +34,6 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
         return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
     return {k: value for k, value in after.items() if k not in before or not same(before[k], value)}
-
-
-def python_random_state() -> tuple[Any, ...]:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
 @contextlib.contextmanager

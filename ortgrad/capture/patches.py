@@ -23,17 +23,20 @@ _HEAVY_LAYERS = {
 }
 
 
-class _Patches:
+class Patches:
     """Changes to tables that all threads share, in force while any thread is capturing."""
 
-    def __init__(self) -> None:
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self._install = install
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
+            if self._users == 0:
+                with contextlib.ExitStack() as undo:
+                    self._install(undo)
+                    self._undo = undo.pop_all()
             self._users += 1
-            if self._users == 1:
-                self._install()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -41,32 +44,36 @@ class _Patches:
             if self._users == 0:
                 self._undo.close()
 
-    def _install(self) -> None:
-        # After a break in a loop, Dynamo starts again at each function that the loop calls, except
-        # PyTorch's own. The layers that do the heavy work must be among them.
-        entered = internals.files_that_dynamo_enters()
-        self._undo.callback(entered.difference_update, _HEAVY_LAYERS - entered)
-        entered |= _HEAVY_LAYERS
-        self._wrap(internals.fake_kernels, aten.masked_select.default, _masked_select)
-        for func in RECURRENT:
-            self._undo.callback(internals.forget_dispatch, func)
-            shapes = functools.partial(_recurrent, func)
-            self._wrap(internals.decomposition_table, func, shapes)
-            for key in func.py_kernels:
-                self._wrap(func.py_kernels, key, shapes)
-            internals.forget_dispatch(func)
-        for func in UPSAMPLING:
-            self._undo.callback(internals.forget_dispatch, func)
-            for key in func.py_kernels:
-                self._wrap(func.py_kernels, key, upsampled)
-            internals.forget_dispatch(func)
 
-    def _wrap(self, table: dict[Any, Any], key: Any, wrapper: Callable[..., Any]) -> None:
-        self._undo.callback(table.__setitem__, key, table[key])
-        table[key] = functools.partial(wrapper, table[key])
+def _install(undo: contextlib.ExitStack) -> None:
+    # After a break in a loop, Dynamo starts again at each function that the loop calls, except
+    # PyTorch's own. The layers that do the heavy work must be among them.
+    entered = internals.files_that_dynamo_enters()
+    undo.callback(entered.difference_update, _HEAVY_LAYERS - entered)
+    entered |= _HEAVY_LAYERS
+    _wrap(undo, internals.fake_kernels, aten.masked_select.default, _masked_select)
+    for func in RECURRENT:
+        undo.callback(internals.forget_dispatch, func)
+        shapes = functools.partial(_recurrent, func)
+        _wrap(undo, internals.decomposition_table, func, shapes)
+        for key in func.py_kernels:
+            _wrap(undo, func.py_kernels, key, shapes)
+        internals.forget_dispatch(func)
+    for func in UPSAMPLING:
+        undo.callback(internals.forget_dispatch, func)
+        for key in func.py_kernels:
+            _wrap(undo, func.py_kernels, key, upsampled)
+        internals.forget_dispatch(func)
 
 
-patches = _Patches()
+def _wrap(
+    undo: contextlib.ExitStack, table: dict[Any, Any], key: Any, wrapper: Callable[..., Any]
+) -> None:
+    undo.callback(table.__setitem__, key, table[key])
+    table[key] = functools.partial(wrapper, table[key])
+
+
+patches = Patches(_install)
 
 
 def _masked_select(stock: Callable[..., Any], mode: Any, func: Any, x: Tensor, mask: Tensor) -> Any:

@@ -14,7 +14,7 @@ from onnx_ir import DataType, Value
 from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture import effects
+from ortgrad.capture import effects, generators
 from ortgrad.capture.modes import restored
 from ortgrad.capture.patches import patches
 from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
@@ -94,19 +94,19 @@ class Trace:
         recorder.check_edits(list(self.graph.outputs))
 
     def call(self) -> Any:
-        recorder, before = self.recorder, effects.python_random_state()
+        recorder = self.recorder
         fakes = (self._fakes[name] for name in self.examples)
         arguments = pytree.tree_map_only(Tensor, lambda _: next(fakes), dict(self._call.arguments))
         call = inspect.BoundArguments(self._call.signature, arguments)
         try:
-            with recorder, Calls(recorder):
+            with generators.watched(self.module, arguments) as drew, recorder, Calls(recorder):
                 result = self.module(*call.args, **call.kwargs)
         except UnsupportedError as error:
             error.source = error.source or recorder.op.source
             raise
         if recorder.refusal:
             raise recorder.refusal
-        if effects.python_random_state() != before:
+        if drew():
             reason = "it draws from Python's or NumPy's generator, and a file would keep one draw"
             raise UnsupportedError(reason, Source(type(self.module).__name__), "Draw with PyTorch.")
         return result

@@ -13,17 +13,20 @@ from typing import Any
 
 from torch import fx
 
+from ortgrad import dynamo_internals
 from ortgrad import torch_internals as internals
+from ortgrad.capture import backward_code
+from ortgrad.capture import nodes as kinds
 from ortgrad.capture.attention import keep_fused_attention
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel, Options
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
-from ortgrad.module.runner import Runner
+from ortgrad.module.restart import Recovery, RestartableRunner
 from ortgrad.runtime.bridge import prepare_runtime
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -57,7 +60,9 @@ class Backend:
         observer.pieces, observer.reason = result.pieces, _readable(reason)
         self.graphs.append(observer)
         number, untold, starts = len(self._functions), list(result.fallbacks), [start]
-        self._functions.append(result.module.forward)
+        _ = result.module.code  # Or FX writes it at the first call, and prints that call's errors.
+        recovery = Recovery(module, result)
+        self._functions.append(recovery.around(result.module.forward))
 
         def call(*args: Any) -> Any:
             if starts:  # Only now has Dynamo built its guards.
@@ -65,7 +70,11 @@ class Backend:
             while untold:
                 self.policy.fall_back(untold[0])
                 del untold[:1]
-            return self._functions[number](*args)
+            try:
+                return self._functions[number](*args)
+            except BaseException as error:
+                recovery.after(error)
+                raise
 
         return call
 
@@ -73,7 +82,7 @@ class Backend:
         if self.policy.fallback != "never":
             for choice in keep_fused_attention(module):
                 self.policy.note(choice)
-        compiler = functools.partial(Runner, policy=self.policy, observer=observer)
+        compiler = functools.partial(RestartableRunner, policy=self.policy, observer=observer)
         return partition(module, fake_mode, compiler)
 
     def _conclude(self, number: int, starts: list[float]) -> None:
@@ -111,7 +120,7 @@ def _readable(reason: str) -> str:
     return guard if not guard or "mismatch" in guard else f"this no longer holds: {guard}"
 
 
-def _raise(error: OrtgradError, *args: Any) -> None:
+def _raise(error: Exception, *args: Any) -> None:
     raise error
 
 
@@ -122,4 +131,13 @@ def torch_compile_backend(
     options = options or {}
     if unknown := options.keys() - {"fallback", "kernels", "recompute"}:
         raise ValueError(f"the ortgrad backend has no option {unknown.pop()!r}")
-    return Backend(Options(**options))(module, examples)
+    backend = Backend(Options(**options))
+    graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if backward_code.is_traced(node)):
+        reason = "its backward is Python code, so the function around it stays too"
+        try:
+            backend.policy.fall_back(UnsupportedError(reason, kinds.source_of(node)))
+        except (OrtgradError, Warning) as error:
+            return functools.partial(_raise, error)
+        dynamo_internals.skip_frame(reason)
+    return backend(module, examples)

@@ -13,10 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ortgrad import dynamo_internals
 from ortgrad import torch_internals as internals
 from ortgrad.engine import progress
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.module import dynamo
+from ortgrad.module import dynamo, restart
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.torch_internals import set_eval_frame
 
@@ -77,10 +78,11 @@ class CompiledCall:
     """Captures whole graphs until it meets a break, which it reports before it allows any.
 
     Capturing a whole graph fails before any of it has run, so the call can always start again.
+    With `restarts`, it also starts again in eager after an error in a whole graph.
     """
 
-    def __init__(self, policy: Policy, backend: Compiler) -> None:
-        self.policy, self.backend = policy, backend
+    def __init__(self, policy: Policy, backend: Compiler, *, restarts: bool = False) -> None:
+        self.policy, self.backend, self._restarts = policy, backend, restarts
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None
@@ -93,12 +95,18 @@ class CompiledCall:
         prior = set_eval_frame(False)
         try:
             result = self._whole(module, args, kwargs)
+        except Exception as error:
+            problem = self._undo(error, module)
+        else:
+            if result is not _NOT_COMPILED:
+                return result
+            problem = None
         finally:
             set_eval_frame(prior)
-        if result is not _NOT_COMPILED:
-            return result
+        if problem:
+            return self._call_eager(problem, module, args, kwargs)
         if self._in_parts:
-            return self._in_parts(module, args, kwargs)
+            return self._call_in_parts(module, args, kwargs)
         with progress.showing("compiling the model"):
             return self._call_whole(module, args, kwargs)
 
@@ -116,17 +124,31 @@ class CompiledCall:
             problem = graph_break(str(error), getattr(error, "real_stack", None))
             raised = str(error).startswith("Observed exception")
             breaks = not raised and not isinstance(error, internals.TRACING_FAILED)
-        except RuntimeError as error:
-            if "found no compiled frames" not in str(error):
-                raise
-            problem = _skipped(module)
+        except Exception as error:
+            skipped = "found no compiled frames" in str(error)
+            problem = _skipped(module) if skipped else self._undo(error, module)
         if breaks:
             self.policy.fall_back(problem)
-            self._in_parts = in_parts(self.backend)
-            return self._in_parts(module, args, kwargs)
+            return self._call_in_parts(module, args, kwargs)
+        return self._call_eager(problem, module, args, kwargs)
+
+    def _call_in_parts(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        self._in_parts = self._in_parts or in_parts(self.backend)
+        if (layer := dynamo_internals.with_legacy_backward_hook(module)) is not None:
+            return self._call_eager(_legacy_hook(layer), module, args, kwargs)
+        return self._in_parts(module, args, kwargs)
+
+    def _call_eager(self, why: UnsupportedError, module: Any, args: Args, kwargs: Kwargs) -> Any:
         result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
-        self.policy.fall_back(problem)
+        self.policy.fall_back(why)
         return result
+
+    def _undo(self, error: Exception, module: Any) -> UnsupportedError:
+        """Why the call starts again in eager. If it cannot, the error goes on."""
+        if not (self._restarts and restart.undo(error)):
+            raise error
+        reason = f"its graph raised {type(error).__name__}, which only its own code can handle"
+        return UnsupportedError(reason, Source(type(module).__name__))
 
 
 def _release(backend: Compiler, function: Callable[..., Any]) -> None:
@@ -137,6 +159,14 @@ def _release(backend: Compiler, function: Callable[..., Any]) -> None:
 def _skipped(module: Any) -> UnsupportedError:
     reason = "Dynamo is disabled, or a dispatch mode is active"
     return UnsupportedError(reason, Source(type(module).__name__))
+
+
+def _legacy_hook(layer: Any) -> UnsupportedError:
+    return UnsupportedError(
+        "its backward hook reads the gradients of PyTorch's last operator, so the model stays too",
+        Source(type(layer).__name__),
+        "Use register_full_backward_hook.",
+    )
 
 
 def _restless(module: Any) -> UnsupportedError:

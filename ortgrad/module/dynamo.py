@@ -12,6 +12,7 @@ import torch
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.patches import patches
+from ortgrad.module.corrections import corrections
 
 
 @contextlib.contextmanager
@@ -23,6 +24,7 @@ def settings(*, whole: bool) -> Iterator[None]:
     wanted = {
         "allow_rnn": True,
         "trace_autograd_ops": True,
+        "use_numpy_random_stream": True,  # Or NumPy's draws come from PyTorch's generator.
         "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
         "skip_fsdp_guards": False,
         "use_recursive_dict_tags_for_guards": False,
@@ -38,7 +40,7 @@ def settings(*, whole: bool) -> Iterator[None]:
         "optimize_ddp": False,  # The partition cuts for DDP itself, whatever the bucket's size.
         "ignore_logger_methods": {*config.ignore_logger_methods, *once},
     }
-    with config.patch(wanted), patches, _without_advice():
+    with config.patch(wanted), patches, corrections(whole=whole), _without_advice():
         yield
 
 

@@ -97,7 +97,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def _attach(self, module: nn.Module, options: Options) -> None:
         backend = Backend(options)
-        compiled = CompiledCall(backend.policy, backend)
+        compiled = CompiledCall(backend.policy, backend, restarts=True)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or is_exporting():  # Something else is capturing it.
@@ -113,6 +113,13 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Global hooks see the module's call, and must not see it again as the wrapper's."""
+        before = self._forward_pre_hooks or self._backward_pre_hooks
+        if before or self._forward_hooks or self._backward_hooks:
+            return nn.Module._call_impl(self, *args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def report(
         self,

@@ -1,0 +1,221 @@
+"""The private parts of Dynamo's tracer that ortgrad corrects. Each is looked up when it is used.
+
+`tx` is the translator of the frame that Dynamo is tracing, and a *variable* stands for a value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+APPLY_FUNCTION = "variables.misc:AutogradFunctionVariable.call_apply"
+REGISTER_HOOK = "variables.tensor:TensorVariable._method_register_hook"
+WRITE_HOOKS = "side_effects:SideEffects.codegen_hooks"
+DRAW = "variables.user_defined:call_random_fn"
+MAKE_GENERATOR = "variables.misc:RandomClassVariable.call_function"
+USE_GENERATOR = "variables.misc:RandomVariable.call_method"
+FIND_METHOD = "variables.user_defined:UserDefinedObjectVariable.get_source_by_walking_mro"
+CALL_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.call_function"
+ADD_NODE = "output_graph:SubgraphTracer.create_node"
+RUN_NODE = "utils:run_node"
+
+_GLOBAL_HOOKS = [
+    f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_guarded: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def locate(path: str) -> tuple[Any, str]:
+    """The module or class that holds a name, and the name. A LookupError if it is gone."""
+    module, _, names = path.partition(":")
+    *owners, name = names.split(".")
+    try:
+        owner = functools.reduce(
+            getattr, owners, importlib.import_module(f"torch._dynamo.{module}")
+        )
+        vars(owner)[name]
+    except (ImportError, AttributeError, KeyError):
+        raise LookupError(f"torch._dynamo.{module}.{names}") from None
+    return owner, name
+
+
+def _get(path: str) -> Any:
+    return getattr(*locate(path))
+
+
+def break_graph(reason: str) -> NoReturn:
+    _get("exc:unimplemented")(gb_type=reason, context="", explanation="", hints=[])
+    raise AssertionError(reason)
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From a backend: have the function that it was given run as it was written."""
+    raise _get("exc:SkipFrame")(reason)
+
+
+def call(tx: Any, function: Callable[..., Any], *constants: Any) -> Any:
+    """Trace a call that the user did not write."""
+    build = _get("variables.base:VariableTracker").build
+    return build(tx, function).call_function(tx, [build(tx, x) for x in constants], {})
+
+
+def set_grad_enabled(tx: Any, enabled: bool) -> None:
+    call(tx, torch._C._set_grad_enabled, enabled)
+
+
+def requires_grad(variables: Any) -> bool:
+    found: list[Any] = []
+    _get("variables.base:VariableTracker").visit(found.append, variables)
+    tensor = _get("variables.tensor:TensorVariable")
+    return any(isinstance(x, tensor) and x.requires_grad for x in found)
+
+
+def in_transform() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active()
+
+
+def in_subgraph(tx: Any) -> bool:
+    return tx.output.current_tracer.parent is not None
+
+
+def defer_hook(tx: Any, tensor: Any, listen: Callable[..., Any], method: str, hook: Any) -> Any:
+    """Add `listen(tensor, method)` to the graph, and keep the hook for `write_hooks`."""
+    proxy = tx.output.create_proxy("call_function", listen, (tensor.as_proxy(), method), {})
+    token = _get("variables.builder:wrap_fx_proxy")(tx, proxy)
+    new = _get("variables.base:ValueMutationNew")()
+    handle = _get("variables.user_defined:RemovableHandleVariable")(mutation_type=new)
+    tx.output.side_effects.register_hook(token, hook, handle, method)
+    return handle
+
+
+def write_hooks(effects: Any, code: Any, bind: Callable[..., Any]) -> None:
+    """After the graph, call `bind(token, hook)` for each hook. That gives its handle."""
+    for token, hook, handle, _ in effects.tensor_hooks.values():
+        code.add_push_null(lambda: code.load_import_from(bind.__module__, bind.__name__))
+        code.foreach([token, hook])
+        code.call_function(2, False)
+        code.add_cache(handle)
+
+
+def frames(tracer: Any) -> Iterator[Any]:
+    """The translators of the calls in progress, from the innermost."""
+    tx = tracer.output_graph.current_tx
+    while tx is not None:
+        yield tx
+        tx = tx.parent
+
+
+def handles_errors(tx: Any) -> bool:
+    """Whether an error here would meet an `except`, a `finally` or an unknown `__exit__`."""
+    entry = tx.current_instruction.exn_tab_entry
+    while entry is not None:
+        start = tx.indexof[entry.target]
+        steps = [step.opname for step in tx.instructions[start : start + 2]]
+        if steps[0] == "PUSH_EXC_INFO" and "WITH_EXCEPT_START" not in steps:
+            return True
+        entry = entry.target.exn_tab_entry
+    return bool(tx.active_generic_context_managers)
+
+
+def file_of(tx: Any) -> str:
+    return tx.f_code.co_filename
+
+
+def _is_new(tx: Any, key: Any) -> bool:
+    """Whether the graph in progress has no guard yet for this key."""
+    seen = _guarded.setdefault(tx.output.root_tracer, set())
+    return not (key in seen or seen.add(key))  # type: ignore[func-returns-value]
+
+
+def _guard(source: Any, kind: str, **details: Any) -> None:
+    check = getattr(_get("guards:GuardBuilder"), kind)
+    check = functools.partial(check, **details) if details else check
+    _get("guards:install_guard")(source.make_guard(check))
+
+
+def guard_methods(tx: Any, instance: Any, names: Sequence[str]) -> None:
+    """Compile again if the instance's class comes to have other code under these names."""
+    owner, source = type(instance.value), instance.cls_source
+    for name in names:
+        if source is None or not _is_new(tx, (owner, name)):
+            continue
+        if inspect.isfunction(inspect.getattr_static(owner, name, None)):
+            _guard(_get("source:AttrSource")(source, name), "CLOSURE_MATCH")
+        elif name not in vars(owner):  # Dynamo watches every class for an override but this one.
+            _guard(_get("source:TypeDictSource")(source), "DICT_NOT_CONTAINS", key=name)
+
+
+def guard_global_hooks(tx: Any) -> None:
+    if _is_new(tx, "global hooks"):
+        module = tx.import_source("torch.nn.modules.module")
+        for name in _GLOBAL_HOOKS:
+            _guard(_get("source:AttrSource")(module, name), "SEQUENCE_LENGTH")
+
+
+def guard_forward_mode() -> None:
+    _guard(_get("source:GlobalStateSource")(), "DUAL_LEVEL")
+
+
+def fix_value(number: Any) -> Any:
+    """A symbolic number's present value. The graph is compiled again for any other."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
+def is_negative(number: Any) -> bool:
+    """The graph is compiled again if that changes. False if it depends on the data."""
+    return torch.fx.experimental.symbolic_shapes.guard_or_false(number < 0)
+
+
+def with_legacy_backward_hook(module: Any) -> torch.nn.Module | None:
+    """A layer with a hook from `register_backward_hook`, if there is one."""
+    layers = module.modules() if isinstance(module, torch.nn.Module) else ()
+    shared = torch.nn.modules.module
+    everywhere = shared._global_backward_hooks and shared._global_is_full_backward_hook is False
+    for layer in layers:
+        if everywhere or (layer._backward_hooks and layer._is_full_backward_hook is False):
+            return layer
+    return None
+
+
+def other_modes(graph: fx.Graph) -> Callable[[], None]:
+    """A function that ends the transforms and rarer modes that a failed run of `graph` left on."""
+    last = {getattr(node.target, "__name__", ""): node for node in graph.nodes}
+    undo: list[Callable[[], object]] = []
+    with contextlib.suppress(AttributeError):
+        if any(name.endswith("_increment_nesting") for name in last):
+            transforms = torch._C._functorch
+            depth = transforms.get_dynamic_layer_stack_depth()
+            undo.append(lambda: transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth))
+    # The last call of each of these is the one that puts the mode back.
+    for name in _SETTERS:
+        if name in last:
+            undo.append(functools.partial(_evaluate, last[name]))
+
+    def restore() -> None:
+        for step in undo:
+            with contextlib.suppress(RuntimeError):  # The run had not reached that mode.
+                step()
+
+    return restore
+
+
+_SETTERS = (
+    "_sdpa_kernel", "_set_fwd_grad_enabled", "_saved_tensors_hooks_enable",
+    "set_inplace_requires_grad_allowed", "_set_deterministic_algorithms", "_exit_dual_level",
+)  # fmt: skip
+
+
+def _evaluate(node: Any) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _evaluate)
+    return node.target(*args, **kwargs)

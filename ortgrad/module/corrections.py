@@ -1,0 +1,112 @@
+"""Where Dynamo's tracer departs from Python, and what ortgrad has it do in place of that."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from ortgrad import dynamo_internals as dynamo
+from ortgrad.capture import arithmetic, backward_code
+from ortgrad.capture.patches import Patches
+from ortgrad.module.restart import HANDLED
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Whether this thread captures one whole graph. None while it is not capturing for ortgrad.
+_whole = contextvars.ContextVar[bool | None]("whole", default=None)
+_told: set[str] = set()
+
+
+@contextlib.contextmanager
+def corrections(*, whole: bool) -> Iterator[None]:
+    token = _whole.set(whole)
+    try:
+        with _patches:
+            yield
+    finally:
+        _whole.reset(token)
+
+
+def _draw(*_: Any) -> NoReturn:
+    """Dynamo would freeze the draw, or make it out of turn and pass it as a tensor."""
+    dynamo.break_graph("a draw from Python's random generator")
+
+
+def _find_method(stock: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
+    dynamo.guard_methods(tx, instance, [name])
+    return stock(instance, tx, name)
+
+
+def _call_module(stock: Callable[..., Any], module: Any, tx: Any, *arguments: Any) -> Any:
+    dynamo.guard_global_hooks(tx)
+    result = stock(module, tx, *arguments)  # A lazy module has its final class only after this.
+    dynamo.guard_methods(tx, module, ["__call__", "forward"])
+    return result
+
+
+def _add_node(stock: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = stock(tracer, *args, **kwargs)
+    if not node.op.startswith("call_"):
+        return node
+    backward_code.check_order(node)
+    own = (tx for tx in dynamo.frames(tracer) if not dynamo.file_of(tx).startswith(_TORCH))
+    if any(map(dynamo.handles_errors, own)):
+        if not _whole.get():  # A call that has partly run cannot start again after an error.
+            dynamo.break_graph("an operator inside a try block")
+        node.meta[HANDLED] = True
+    return node
+
+
+# What each group is for, and its replacements. Each is given the function that it replaces.
+_GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
+    "a custom autograd.Function": {dynamo.APPLY_FUNCTION: backward_code.apply_function},
+    "a tensor hook that forward registers": {
+        dynamo.REGISTER_HOOK: backward_code.defer_hook,
+        dynamo.WRITE_HOOKS: backward_code.write_hooks,
+    },
+    "Python's random numbers": dict.fromkeys(
+        (dynamo.DRAW, dynamo.MAKE_GENERATOR, dynamo.USE_GENERATOR), _draw
+    ),
+    "a method that is replaced later": {dynamo.FIND_METHOD: _find_method},
+    "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
+    "an error inside a try block": {dynamo.ADD_NODE: _add_node},
+    "arithmetic on a size that varies": {dynamo.RUN_NODE: arithmetic.run_node},
+}
+
+
+def _install(undo: contextlib.ExitStack) -> None:
+    for subject, group in _GROUPS.items():
+        try:
+            places = [dynamo.locate(path) for path in group]
+        except LookupError as missing:
+            if subject not in _told:
+                _told.add(subject)
+                text = f"This PyTorch has no {missing}, so {subject} may not act as in eager."
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+            continue
+        for (owner, name), replacement in zip(places, group.values(), strict=True):
+            stock = vars(owner)[name]
+            undo.callback(setattr, owner, name, stock)
+            setattr(owner, name, _only_for_us(stock, replacement))
+
+
+@functools.cache
+def _only_for_us(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Another thread may be compiling for another backend."""
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if _whole.get() is None:
+            return stock(*args, **kwargs)
+        return replacement(stock, *args, **kwargs)
+
+    return either
+
+
+_patches = Patches(_install)
