@@ -23,6 +23,7 @@ DRAW = "variables.user_defined:call_random_fn"
 MAKE_GENERATOR = "variables.misc:RandomClassVariable.call_function"
 USE_GENERATOR = "variables.misc:RandomVariable.call_method"
 FIND_METHOD = "variables.user_defined:UserDefinedObjectVariable.get_source_by_walking_mro"
+FIND_IN_SUPER = "variables.misc:SuperVariable._resolved_getattr_and_source"
 CALL_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.call_function"
 ADD_NODE = "output_graph:SubgraphTracer.create_node"
 RUN_NODE = "utils:run_node"
@@ -150,10 +151,32 @@ def guard_methods(tx: Any, instance: Any, names: Sequence[str]) -> None:
     for name in names:
         if source is None or not _is_new(tx, (owner, name)):
             continue
-        if inspect.isfunction(inspect.getattr_static(owner, name, None)):
-            _guard(_get("source:AttrSource")(source, name), "CLOSURE_MATCH")
+        found, attribute = inspect.getattr_static(owner, name, None), _get("source:AttrSource")
+        if inspect.isfunction(found):
+            _guard(attribute(source, name), "CLOSURE_MATCH")
+        elif isinstance(found, classmethod):
+            _guard(attribute(attribute(source, name), "__func__"), "CLOSURE_MATCH")
         elif name not in vars(owner):  # Dynamo watches every class for an override but this one.
             _guard(_get("source:TypeDictSource")(source), "DICT_NOT_CONTAINS", key=name)
+
+
+def guard_super(tx: Any, parent: Any, name: str) -> None:
+    """Compile again if a class that `super()` passed over comes to have the name."""
+    instance, start = parent.objvar, parent.typevar.as_python_constant()
+    owner = instance.python_type()
+    if instance.source and start in owner.__mro__ and _is_new(tx, (owner, start, name)):
+        order = _get("source:TypeMROSource")(_get("source:TypeSource")(instance.source))
+        for index in range(owner.__mro__.index(start) + 1, len(owner.__mro__)):
+            if name in vars(owner.__mro__[index]):
+                return
+            names = _get("source:TypeDictSource")(_get("source:GetItemSource")(order, index))
+            _guard(names, "DICT_NOT_CONTAINS", key=name)
+
+
+def guard_tensor_method(tx: Any, name: str) -> None:
+    if inspect.isroutine(getattr(torch.Tensor, name, None)) and _is_new(tx, name):
+        attribute = _get("source:AttrSource")
+        _guard(attribute(attribute(tx.import_source("torch"), "Tensor"), name), "ID_MATCH")
 
 
 def guard_global_hooks(tx: Any) -> None:

@@ -44,6 +44,12 @@ def _find_method(stock: Callable[..., Any], instance: Any, tx: Any, name: str) -
     return stock(instance, tx, name)
 
 
+def _find_in_super(stock: Callable[..., Any], parent: Any, tx: Any, name: str) -> Any:
+    found = stock(parent, tx, name)
+    dynamo.guard_super(tx, parent, name)
+    return found
+
+
 def _call_module(stock: Callable[..., Any], module: Any, tx: Any, *arguments: Any) -> Any:
     dynamo.guard_global_hooks(tx)
     result = stock(module, tx, *arguments)  # A lazy module has its final class only after this.
@@ -56,6 +62,8 @@ def _add_node(stock: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: 
     if not node.op.startswith("call_"):
         return node
     backward_code.check_order(node)
+    if node.op == "call_method":
+        dynamo.guard_tensor_method(next(dynamo.frames(tracer)), str(node.target))
     own = (tx for tx in dynamo.frames(tracer) if not dynamo.file_of(tx).startswith(_TORCH))
     if any(map(dynamo.handles_errors, own)):
         if not _whole.get():  # A call that has partly run cannot start again after an error.
@@ -75,6 +83,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
         (dynamo.DRAW, dynamo.MAKE_GENERATOR, dynamo.USE_GENERATOR), _draw
     ),
     "a method that is replaced later": {dynamo.FIND_METHOD: _find_method},
+    "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
     "arithmetic on a size that varies": {dynamo.RUN_NODE: arithmetic.run_node},

@@ -89,7 +89,10 @@ class Recovery:
                         value.__exit__(None, None, None)
         self._other_modes()
         self._modes.apply()
-        vars(error)[_RESTARTS] = self._restarts and not isinstance(error, OrtgradError | Warning)
+        # A checkpoint raises to end its second run early.
+        signal = type(error).__module__ == "torch.utils.checkpoint"
+        ours = isinstance(error, OrtgradError | Warning)
+        vars(error)[_RESTARTS] = self._restarts and not (signal or ours)
 
 
 def undo(error: Exception) -> bool:

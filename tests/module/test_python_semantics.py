@@ -143,10 +143,15 @@ def test_an_error_leaves_no_mode_on(function):
         assert modes() == before
 
 
+class Sum(nn.ModuleList):
+    def forward(self, x):
+        return sum(layer(x) for layer in self)
+
+
 def family():
     class Base(nn.Module):
         def forward(self, x):
-            return self.helper(x) + self.fixed(x) + self.amount
+            return self.helper(x) + self.fixed(x) + self.amount + self.shared(x)
 
         def helper(self, x):
             return x.sin()
@@ -155,6 +160,10 @@ def family():
         def fixed(x):
             return x * 2
 
+        @classmethod
+        def shared(cls, x):
+            return x.abs()
+
         @property
         def amount(self):
             return 1
@@ -162,7 +171,14 @@ def family():
     class Child(Base):
         pass
 
-    return nn.Sequential(Base(), Child(), nn.Tanh())
+    class Middle(Base):
+        pass
+
+    class Last(Middle):
+        def forward(self, x):
+            return super().forward(x)
+
+    return Sum([Base(), Child(), Last(), nn.Tanh()])
 
 
 def other(self, x):
@@ -179,19 +195,22 @@ CHANGES = {
     "static": lambda put, net: put(type(net[0]), "fixed", staticmethod(torch.cos)),
     "static override": lambda put, net: put(type(net[1]), "fixed", staticmethod(torch.cos)),
     "property": lambda put, net: put(type(net[0]), "amount", property(lambda _: -2)),
+    "classmethod": lambda put, net: put(type(net[0]), "shared", classmethod(other)),
+    "super": lambda put, net: put(type(net[2]).__base__, "forward", other),
+    "tensor": lambda put, net: put(torch.Tensor, "abs", torch.cos),
     "layer": lambda put, net: put(nn.Tanh, "forward", other),
     "function": lambda put, net: put(torch, "tanh", torch.cos),
 }
 
 
 def test_replaced_code_takes_effect():
-    net, x = family(), torch.randn(3) / 9
+    net, x = family(), torch.randn(3)
     model = ortgrad.ORTModule(net, fallback="never")
-    for name, change in CHANGES.items():
+    for change in CHANGES.values():
         assert_same(model(x), net(x))
         with pytest.MonkeyPatch.context() as patch:
             change(patch.setattr, net)
-            assert torch.allclose(model(x), net(x), atol=1e-5), name
+            assert_same(model(x), net(x))
 
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
