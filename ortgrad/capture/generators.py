@@ -71,7 +71,7 @@ def _parts(value: Any) -> list[Any]:
         return _parts_of_function(value)
     if issubclass(kind, type):
         return [] if _in_library(value.__module__) else [*vars(value).values(), *value.__bases__]
-    parts = [kind]
+    parts: list[Any] = [kind]
     if issubclass(kind, dict):
         parts += dict.values(value)
     elif issubclass(kind, list | tuple | set | frozenset | collections.deque):

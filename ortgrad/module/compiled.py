@@ -96,7 +96,7 @@ class CompiledCall:
         try:
             result = self._whole(module, args, kwargs)
         except Exception as error:
-            problem = self._undo(error, module)
+            problem: UnsupportedError | None = self._undo(error, module)
         else:
             if result is not _NOT_COMPILED:
                 return result

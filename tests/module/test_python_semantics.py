@@ -197,7 +197,7 @@ CHANGES = {
     "property": lambda put, net: put(type(net[0]), "amount", property(lambda _: -2)),
     "classmethod": lambda put, net: put(type(net[0]), "shared", classmethod(other)),
     "super": lambda put, net: put(type(net[2]).__base__, "forward", other),
-    "tensor": lambda put, net: put(torch.Tensor, "abs", torch.cos),
+    "tensor": lambda put, net: put(torch.Tensor, "abs", lambda x: x * 9),
     "layer": lambda put, net: put(nn.Tanh, "forward", other),
     "function": lambda put, net: put(torch, "tanh", torch.cos),
 }
