@@ -1,4 +1,7 @@
-"""The private PyTorch APIs that ortgrad depends on. No other file touches one."""
+"""The private PyTorch APIs that ortgrad depends on.
+
+Each is looked up by its path, with the features that need it or with a substitute. None is imported.
+"""
 
 from __future__ import annotations
 
@@ -6,67 +9,169 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
-import torch._dynamo.exc
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._export.utils import _compiling_state_context
-from torch._guards import detect_fake_mode
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-from torch._subclasses.fake_impls import op_implementations_dict
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = [
-    "FakeTensor",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "decomposition_table",
-    "detect_fake_mode",
-    "pytree",
-]
+from ortgrad.private_names import Absent, Feature, absent, needed, optional
 
-_Key = torch._C.DispatchKey
+_tracer = functools.partial(needed, features=Feature.TRACER)
+_dynamo = functools.partial(needed, features=Feature.DYNAMO)
+_export = functools.partial(needed, features=Feature.EXPORT)
+_step = functools.partial(needed, features=Feature.TRAIN_STEP)
 
-to_dlpack = torch._C._to_dlpack
-from_dlpack = torch._C._from_dlpack
-copy_all = torch._foreach_copy_
-set_versions = torch._C._autograd._unsafe_set_version_counter
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-real_tensors = unset_fake_temporarily
-set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
-untracked_view = torch.ops.aten._unsafe_view.default
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload, OpOverloadPacket = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
+    FakeTensor = _tracer("torch._subclasses.fake_tensor.FakeTensor")
+    TorchDispatchMode = _tracer("torch.utils._python_dispatch.TorchDispatchMode")
+    pytree = _tracer("torch.utils._pytree")
 
-dynamo_config: Any = torch._dynamo.config
-forget_compiled = torch._dynamo.eval_frame.remove_from_cache
-fake_kernels = op_implementations_dict
-files_that_dynamo_enters = torch._dynamo.trace_rules.get_legacy_mod_inlinelist
+__all__ = ["FakeTensor", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
 
-ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+class _Operators:
+    """`torch.ops.aten`. A private operator that is gone needs no translation."""
+
+    def __getattr__(self, name: str) -> Any:
+        private = name.startswith("_") and not name.startswith("__")
+        if private and not hasattr(torch.ops.aten, name):
+            return absent(f"torch.ops.aten.{name}")
+        return getattr(torch.ops.aten, name)
+
+
+def _copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def _assert_now(condition: torch.Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+aten: Any = _Operators()
+
+# Short cuts. Their substitutes are slower or keep memory for longer, with the same results.
+to_dlpack = optional("torch._C._to_dlpack", torch.utils.dlpack.to_dlpack)
+from_dlpack = optional("torch._C._from_dlpack", torch.from_dlpack)
+copy_all = optional("torch._foreach_copy_", _copy_each)
+assert_on_device = optional("torch._assert_async", _assert_now)
+keeps_graph = optional("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
+saved_tensor_hooks = functools.partial(
+    optional("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: True), False
+)
+_unsafe_view = optional("torch.ops.aten._unsafe_view", None)
+untracked_view = _unsafe_view.default if _unsafe_view else lambda x, _: x.clone()
+set_eval_frame = optional("torch._C._dynamo.eval_frame.set_eval_frame", _nothing)
+
+forget_compiled = optional(
+    "torch._dynamo.eval_frame.remove_from_cache", _nothing, "a dropped model leaves its guards"
+)
+files_that_dynamo_enters = optional(
+    "torch._dynamo.trace_rules.get_legacy_mod_inlinelist",
+    set,
+    "more layers stay in PyTorch after a graph break in a loop",
+)
+_active_ddp = optional(
+    "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
+    _nothing,
+    "all-reduce does not overlap the backward pass",
+)
+_metrics = optional(
+    "torch._dynamo.utils.get_metrics_context", _nothing, "reports do not say why a graph recompiled"
+)
+
+decomposition_table = _tracer("torch._decomp.decomposition_table")
+fake_kernels = _tracer("torch._subclasses.fake_impls.op_implementations_dict")
+real_tensors = _tracer("torch._subclasses.fake_tensor.unset_fake_temporarily")
+_python_dispatcher = _tracer("torch._dispatch.python.enable_python_dispatcher")
+_below_autograd = _tracer("torch._C._AutoDispatchBelowAutograd")
+_elementwise_dtypes = _tracer("torch._prims_common.elementwise_dtypes")
+_PROMOTION = _tracer("torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND")
+_forward_grad_enabled = _tracer("torch._C._is_fwd_grad_enabled")
+_set_forward_grad = _tracer("torch.autograd.forward_ad._set_fwd_grad_enabled")
+_Key = _tracer("torch._C.DispatchKey")
+_has_kernel = _tracer("torch._C._dispatch_has_kernel_for_dispatch_key")
+_excluding = _tracer("torch._C._SetExcludeDispatchKeyGuard")
+
+HigherOrderOperator = _dynamo("torch._ops.HigherOrderOperator")
+detect_fake_mode = _dynamo("torch._guards.detect_fake_mode")
+dynamo_config = _dynamo("torch._dynamo.config")
+_has_storage = _dynamo("torch._C._has_storage")
+_set_hooks_tracing = _dynamo("torch._C._autograd._saved_tensors_hooks_set_tracing")
+_set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", None)
+_Strategy = optional("torch._dynamo.types.FrameExecStrategy", None)
+_SKIP = optional("torch._dynamo.types.FrameAction.SKIP", None)
+
+ENTER_AUTOCAST = _dynamo("torch.amp.autocast_mode._enter_autocast")
+EXIT_AUTOCAST = _dynamo("torch.amp.autocast_mode._exit_autocast")
+SET_GRAD_ENABLED = _dynamo("torch._C._set_grad_enabled")
 
 GRAPH_BREAKS = (
-    torch._dynamo.exc.Unsupported,
-    torch._dynamo.exc.UserError,
-    torch._dynamo.exc.InternalTorchDynamoError,
-    torch._dynamo.exc.UncapturedHigherOrderOpError,
+    _dynamo("torch._dynamo.exc.Unsupported"),
+    _dynamo("torch._dynamo.exc.UserError"),
+    _dynamo("torch._dynamo.exc.InternalTorchDynamoError"),
+    _dynamo("torch._dynamo.exc.UncapturedHigherOrderOpError"),
 )
-TOO_MANY_COMPILATIONS = torch._dynamo.exc.FailOnRecompileLimitHit
-TRACING_FAILED = torch._dynamo.exc.TorchRuntimeError
+TOO_MANY_COMPILATIONS = _dynamo("torch._dynamo.exc.FailOnRecompileLimitHit")
+TRACING_FAILED = _dynamo("torch._dynamo.exc.TorchRuntimeError")
+
+set_versions = needed("torch._C._autograd._unsafe_set_version_counter", Feature.CHECK)
+
+symbolic_tensor = _export("torch._refs.tensor")
+_FakeMode = _export("torch._subclasses.fake_tensor.FakeTensorMode")
+_ShapeEnv = _export("torch.fx.experimental.symbolic_shapes.ShapeEnv")
+_DYNAMIC = _export("torch.fx.experimental.symbolic_shapes.DimDynamic.DYNAMIC")
+_ConstantSource = _export("torch._dynamo.source.ConstantSource")
+_as_if_compiling = _export("torch._export.utils._compiling_state_context")
+_shape_config = _export("torch.fx.experimental._config")
+
+# The attributes that the functions below read as they run.
+_optimizer = torch.optim.Optimizer([torch.empty(0, device="cpu")], {})
+_tracer("torch.Tensor._version")
+_tracer("torch.UntypedStorage._cdata")
+_tracer("torch._ops.OpOverload._schema", sample=aten.add.Tensor)
+_tracer("torch._ops.OpOverload._can_decompose", sample=aten.add.Tensor)
+_tracer("torch._ops.OpOverload._dispatch_cache", sample=aten.add.Tensor)
+_tracer("torch._ops.OpOverload.py_kernels", sample=aten.add.Tensor)
+_dynamo("torch.Tensor._base")
+_dynamo("torch.autograd.forward_ad._current_level")
+_export("torch.fx.experimental._config.backed_size_oblivious")
+_export("torch.nn.Module._get_backward_hooks")
+_export("torch.nn.Module._get_backward_pre_hooks")
+needed("torch.Tensor._backward_hooks", Feature.TRAIN_STEP | Feature.EXPORT)
+needed("torch.Tensor._post_accumulate_grad_hooks", ~Feature.WRAPPER)
+_step("torch.optim.optimizer._global_optimizer_pre_hooks")
+_step("torch.optim.optimizer._global_optimizer_post_hooks")
+_step("torch.optim.Optimizer._optimizer_step_pre_hooks", sample=_optimizer)
+_step("torch.optim.Optimizer._optimizer_step_post_hooks", sample=_optimizer)
+
+
+def _registries() -> tuple[str, ...]:
+    """Found by filling them, since even a wrapper that cannot capture must share them."""
+    probe = torch.nn.Module()
+    probe.register_parameter("parameter", None)
+    probe.register_buffer("buffer", None, persistent=False)
+    probe.register_module("child", None)
+    probe.register_load_state_dict_post_hook(_nothing)
+    return tuple(k for k, held in vars(probe).items() if isinstance(held, dict | set) and held)
+
+
+# Where a module keeps its parameters, buffers, children and the hooks that follow loading.
+MODULE_REGISTRIES = _registries()
+# The private methods by which a parent moves and loads its children.
+MODULE_METHODS = ("_apply", "_load_from_state_dict")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -76,16 +181,23 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def never_capture(function: Callable[..., Any]) -> None:
     """Keep Dynamo out of a function and all that it calls, at no cost to the call."""
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+    if None not in (_set_strategy, _Strategy, _SKIP):
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+        return
+    # The public way makes a new function, which must take the place of this one.
+    *path, name = function.__qualname__.split(".")
+    owner = functools.reduce(getattr, path, sys.modules[function.__module__])
+    disabled = torch.compiler.disable(function)
+    is_static = isinstance(vars(owner)[name], staticmethod)
+    setattr(owner, name, staticmethod(disabled) if is_static else disabled)
 
 
 def capture_so_far() -> tuple[float, str]:
     """When Dynamo began the compilation in progress, and which guard failed to bring it about."""
-    context = torch._dynamo.utils.get_metrics_context()
-    if not context.in_progress():
-        return time.time(), ""
-    return context._start_time_ns / 1e9, context._metrics.get("recompile_reason") or ""
+    with contextlib.suppress(AttributeError):  # Only the report reads them.
+        if (context := _metrics()).in_progress():
+            return context._start_time_ns / 1e9, context._metrics.get("recompile_reason") or ""
+    return time.time(), ""
 
 
 def schema(func: OpOverload) -> torch.FunctionSchema:
@@ -109,15 +221,15 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
 @contextlib.contextmanager
 def recording_saved(record: Callable[[torch.Tensor], object]) -> Iterator[None]:
     """Show `record` each tensor that autograd saves, also while Dynamo is capturing."""
-    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    was_tracing = _set_hooks_tracing(False)
     try:
         with (
             torch.autograd.graph.saved_tensors_hooks(record, lambda x: x),
-            enable_python_dispatcher(),
+            _python_dispatcher(),
         ):
             yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        _set_hooks_tracing(was_tracing)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -140,8 +252,7 @@ def size_hint(size: Any) -> int:
 
 
 def common_dtype(*operands: Any) -> torch.dtype:
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
-    return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+    return _elementwise_dtypes(*operands, type_promotion_kind=_PROMOTION.DEFAULT)[1]
 
 
 def is_composite(func: OpOverload) -> bool:
@@ -155,7 +266,7 @@ def forget_dispatch(func: OpOverload) -> None:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it is one of vmap's wrappers, which have no data of their own."""
-    return not torch._C._has_storage(tensor) and tensor.layout == torch.strided
+    return not _has_storage(tensor) and tensor.layout == torch.strided
 
 
 def in_forward_mode() -> bool:
@@ -164,49 +275,43 @@ def in_forward_mode() -> bool:
 
 def inside_custom_function() -> bool:
     """Whether the caller is the forward of a `torch.autograd.Function`."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
     """Let a dispatch mode see composite operators whole, with symbolic sizes."""
-    outside_function = torch.autograd.forward_ad._set_fwd_grad_enabled(True)
-    with outside_function, enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
+    with _set_forward_grad(True), _python_dispatcher(), _below_autograd():
         yield
 
 
 def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractContextManager[Any]:
     """Turn autocast back on for the parts of a composite that has no autocast rule of its own."""
     key = _Key.AutocastCUDA if device_type == "cuda" else _Key.AutocastCPU
-    ruled = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
-    return torch._C._SetExcludeDispatchKeyGuard(key, ruled)
+    return _excluding(key, _has_kernel(func.name(), key))
 
 
 def ddp_bucket_bytes() -> float:
     """The size of the gradient buckets of the DistributedDataParallel that is calling, if any."""
-    active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    active = _active_ddp()
     return active.bucket_bytes_cap if active is not None else float("inf")
 
 
 @contextlib.contextmanager
-def exporting() -> Iterator[FakeTensorMode]:
+def exporting() -> Iterator[Any]:
     """A fresh fake mode, whose symbolic sizes are not assumed to be over 1."""
-    config: Any = shape_config
-    with config.patch(backed_size_oblivious=True), _compiling_state_context():
-        shapes = ShapeEnv(
+    with _shape_config.patch(backed_size_oblivious=True), _as_if_compiling():
+        shapes = _ShapeEnv(
             specialize_zero_one=False, duck_shape=False, assume_static_by_default=True
         )
-        yield FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+        yield _FakeMode(shape_env=shapes, allow_non_fake_inputs=True)
 
 
-def new_size(shapes: ShapeEnv, hint: int) -> torch.SymInt:
+def new_size(shapes: Any, hint: int) -> torch.SymInt:
     """A symbolic size of 1 or more."""
-    source = ConstantSource(f"size{len(shapes.var_to_range)}")
-    expr = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-    return shapes.create_symintnode(expr, hint=hint, source=source)  # type: ignore[return-value]
-
-
-symbolic_tensor = torch._refs.tensor
+    source = _ConstantSource(f"size{len(shapes.var_to_range)}")
+    expr = shapes.create_symbol(hint, source, _DYNAMIC)
+    return shapes.create_symintnode(expr, hint=hint, source=source)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
@@ -231,3 +336,84 @@ def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
 
 def tell_schedulers_of_step(optimizer: Any) -> None:
     optimizer._opt_called = True
+
+
+_HIGHER_ORDER = "torch._dynamo.variables.higher_order_ops"
+_Checkpoint = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable")
+_trace_checkpoint = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable._call_function")
+_trace_body = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable.create_wrapped_node")
+_lift = _dynamo("torch._dynamo.output_graph.SubgraphTracer.maybe_lift_tracked_freevar_to_input")
+_break_graph = _dynamo("torch._dynamo.exc.unimplemented")
+_reorder_cache = optional(
+    "torch._C._dynamo.eval_frame._set_lru_cache",
+    _nothing,
+    "a checkpoint around the wrapper may fail after a change of shape",
+)
+# From then on Dynamo tries its graphs in a fixed order, so a call that is repeated finds the same.
+keep_cache_order = functools.partial(_reorder_cache, False)
+
+
+class CheckpointCall:
+    """A call of `torch.utils.checkpoint.checkpoint` that Dynamo has come to."""
+
+    def __init__(self, operator: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._operator, self._tx, self._args, self.kwargs = operator, tx, args, kwargs
+
+    def constant(self, keyword: str) -> Any:
+        return self.kwargs[keyword].guard_as_python_constant()
+
+    def tensors(self) -> list[torch.fx.Node]:
+        """The tensors among the function's positional arguments."""
+        tracer = self._tx.output.current_tracer
+        proxies = [arg.as_proxy() for arg in self._args[1:] if arg.is_tensor()]
+        return [(_lift(tracer, x) if tracer.parent else x).node for x in proxies]
+
+    def trace(self) -> tuple[Any, torch.fx.Node]:
+        """Add the call to the graph. Its node takes the body, and then the body's operands."""
+        kwargs = {name: value for name, value in self.kwargs.items() if name != "context_fn"}
+        result = _trace_checkpoint(self._operator, self._tx, self._args, kwargs)
+        nodes = reversed(self._tx.output.graph.nodes)
+        return result, next(node for node in nodes if node.target is self._operator.value)
+
+    def rehearse(self) -> list[torch.fx.Node]:
+        """The arguments that the node would have, with nothing added that runs."""
+        function, *args = self._args
+        traced = _trace_body(self._operator, self._tx, function, args, {}, "a checkpoint")
+        return [proxy.node for proxy in traced[0]]
+
+    def body(self, node: torch.fx.Node) -> torch.fx.Graph | None:
+        return getattr(self._tx.output.nn_modules.get(node.target), "graph", None)
+
+    def is_flat(self, result: Any) -> bool:
+        """Whether `autograd.Function` would see every tensor in the result, and return it as it is."""
+        items = result.items if result.python_type() is tuple else [result]
+        return all(item.is_tensor() or item.python_type() in _SCALARS for item in items)
+
+    def refuse(self, reason: str) -> None:
+        """Break the graph. PyTorch then runs the checkpoint, and all inside it, uncompiled."""
+        _break_graph(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+_SCALARS = (type(None), bool, int, float, str, torch.SymInt)
+
+
+def capture_checkpoints(capture: Callable[[CheckpointCall], Any]) -> None:
+    """Have Dynamo hand over each checkpoint in a graph for ortgrad. Other backends see no change.
+
+    It stays in force, since `torch.compile` calls a backend only when it has traced.
+    """
+
+    def trace(operator: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not _is_ours(tx.output.compiler_fn):
+            return _trace_checkpoint(operator, tx, args, kwargs)
+        return capture(CheckpointCall(operator, tx, args, kwargs))
+
+    if not isinstance(_trace_checkpoint, Absent):
+        _Checkpoint._call_function = trace
+
+
+def _is_ours(backend: Any) -> bool:
+    for name in ("_torchdynamo_orig_backend", "compiler_fn"):
+        if inner := getattr(backend, name, None):
+            return _is_ours(inner)
+    return getattr(backend, "__module__", "").startswith("ortgrad.module.")

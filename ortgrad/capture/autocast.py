@@ -21,6 +21,7 @@ UPSAMPLING = [
         *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
         *(f"_upsample_{kind}_aa" for kind in ("bilinear2d", "bicubic2d")),
     )
+    if hasattr(aten, name)
 ]
 
 

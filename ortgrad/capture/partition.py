@@ -8,15 +8,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch import fx
-from torch.utils.checkpoint import checkpoint
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.checkpoints import checkpoint
 from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
 from ortgrad.capture.symbolic import SYMBOLIC
@@ -147,7 +147,7 @@ class _Cutter:
 
     def _keep(self, node: fx.Node) -> None:
         self.env[node] = self.graph.node_copy(node, self.env.__getitem__)
-        if kinds.name_of(node) == "tag_activation_checkpoint":
+        if node.target is checkpoint:
             self._checkpoint(node)
         elif node in self.refused:
             self.result.fallbacks.append(self.refused[node])
@@ -158,26 +158,22 @@ class _Cutter:
                 self.origins.setdefault(internals.expression(size), (node, axis))
 
     def _checkpoint(self, node: fx.Node) -> None:
-        """Compile a checkpoint's body, and have PyTorch's own checkpoint run it twice.
-
-        Dynamo's operator would not restore the random state for the second run.
-        """
+        """Compile a checkpoint's body."""
         body = getattr(self.module, str(node.all_input_nodes[0].target))
         with restored():
             self.modes[node].apply()
+            if node.kwargs.get("use_reentrant") is not False:
+                given = cast(list[fx.Node], node.kwargs["given"])
+                torch.set_grad_enabled(self.modes[node].grad and any(map(kinds.requires_grad, given)))
             inner = partition(body, self.fake_mode, self.compiler)
         self.result.pieces += inner.pieces
         self.result.fallbacks += inner.fallbacks
-        replays_random = node.kwargs.get("preserve_rng_state", True)
 
-        def checkpointed(*args: Any) -> Any:
-            function = inner.module.forward
-            return checkpoint(
-                function, *args, use_reentrant=False, preserve_rng_state=replays_random
-            )
+        def checkpointed(*operands: Any, **options: Any) -> Any:
+            return checkpoint(inner.module.forward, *operands, **options)
 
         call = self.env[node]
-        call.target, call.args, call.kwargs = checkpointed, call.args[1:], {}
+        call.target, call.args = checkpointed, call.args[1:]
 
     def _read(self, node: fx.Node, axis: int | None) -> fx.Node:
         kept = self.env[node]

@@ -10,6 +10,7 @@ import sympy
 import torch
 from onnx_ir import DataType, Value
 
+from ortgrad import torch_internals as internals
 from ortgrad.capture.symbolic import Call, Layout, onnx_dtype
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
@@ -19,7 +20,7 @@ from ortgrad.graph.values import HALF, OPSET, Dim, tensor
 from ortgrad.graph.walk import fresh_name
 from ortgrad.torch_internals import OpOverload, OpOverloadPacket, common_dtype, expression, schema
 
-aten = torch.ops.aten
+aten = internals.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 TRANSLATIONS: dict[OpOverload, Callable[..., Any]] = {}

@@ -14,10 +14,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ortgrad.torch_internals import MODULE_REGISTRIES
+
 PLAIN = (bool, int, float, complex, str, type(None))
 # Enough for a cache of layers that hold tensors. More would reach a trainer's data set.
 _HOPS = 2
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 def contents(root: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +55,7 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any, int]]:
     """Each part, with the suffix of its name and the hops that it takes to get there."""
     if isinstance(thing, Attributes):
         for key, part in list(thing.table.items()):
-            yield ("", Attributes(part), 0) if key in _REGISTRIES else (f".{key}", part, 0)
+            yield ("", Attributes(part), 0) if key in MODULE_REGISTRIES and isinstance(part, dict) else (f".{key}", part, 0)
     elif isinstance(thing, dict):
         yield from ((f"[{key!r}]", part, 0) for key, part in list(thing.items()))
     elif isinstance(thing, list | tuple | deque):

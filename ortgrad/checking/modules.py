@@ -15,6 +15,7 @@ from ortgrad.engine import progress
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError
 from ortgrad.module.wrapper import ORTModule
+from ortgrad.private_names import Feature, require
 
 
 def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
@@ -35,6 +36,7 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"check takes a torch.nn.Module, not {type(module).__name__}")
+    require(Feature.CHECK, "check")
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise OrtgradError("The module has lazy parameters. Call it once before you check it.")
     wrapper = module if isinstance(module, ORTModule) else ORTModule(module)

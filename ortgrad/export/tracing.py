@@ -31,6 +31,7 @@ from ortgrad.graph.values import IR_VERSION, dtype
 from ortgrad.names import unknown
 from ortgrad.passes.split import remove_markers
 from ortgrad.targets import portable
+from ortgrad.private_names import Feature, require
 from ortgrad.torch_internals import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
@@ -53,6 +54,7 @@ class Trace:
     """One module's graph. Inside `recording`, `call` runs the module and `output` adds results."""
 
     def __init__(self, module: nn.Module, args: Any, dynamic_axes: DynamicAxes | None) -> None:
+        require(Feature.EXPORT, "the exporter")
         self.module, self._call = module, bind(module, args)
         self.examples, self.weights = named_inputs(self._call), weights_of(module)
         self._axes = _labelled(dynamic_axes or {}, self.examples)

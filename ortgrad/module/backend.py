@@ -24,6 +24,7 @@ from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
 from ortgrad.module.runner import Runner
+from ortgrad.private_names import Feature, obstacle
 from ortgrad.runtime.bridge import prepare_runtime
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -122,4 +123,8 @@ def torch_compile_backend(
     options = options or {}
     if unknown := options.keys() - {"fallback", "kernels", "recompute"}:
         raise ValueError(f"the ortgrad backend has no option {unknown.pop()!r}")
-    return Backend(Options(**options))(module, examples)
+    backend = Backend(Options(**options))
+    if problem := obstacle(Feature.WRAPPER, "the captured graph"):
+        backend.policy.fall_back(problem)
+        return module.forward
+    return backend(module, examples)

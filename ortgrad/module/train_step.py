@@ -25,6 +25,7 @@ from ortgrad.module.report import Report
 from ortgrad.module.step_runner import StepRunner, Updater
 from ortgrad.optim.rules import check_max_norm
 from ortgrad.optim.torch_optimizers import check_optimizer
+from ortgrad.private_names import Feature, require
 
 _REMEDY = "TrainStep needs the whole model as one graph. ORTModule leaves such parts to PyTorch."
 
@@ -53,6 +54,7 @@ class TrainStep:
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"TrainStep takes a torch.nn.Module, not {type(module).__name__}")
+        require(Feature.TRAIN_STEP, "TrainStep")
         check_optimizer(optimizer)
         check_max_norm(max_grad_norm)
         for layer in module.modules():

@@ -17,15 +17,8 @@ from ortgrad.engine.options import DebugOptions, Options
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.report import Report
-
-# The wrapper holds these very objects, so names, keys and later changes are the module's own.
-_SHARED = (
-    "_parameters",
-    "_buffers",
-    "_non_persistent_buffers_set",
-    "_modules",
-    "_load_state_dict_post_hooks",
-)
+from ortgrad.private_names import Feature, obstacle
+from ortgrad.torch_internals import MODULE_METHODS, MODULE_REGISTRIES
 
 
 def _delegate(name: str) -> Callable[..., Any]:
@@ -54,6 +47,18 @@ def _variant(base: type, stands_for: type) -> type:
 
 def _blank(base: type, stands_for: type) -> Any:
     return object.__new__(_variant(base, stands_for))
+
+
+def _caller(backend: Backend, name: str) -> Callable[..., Any]:
+    problem = obstacle(Feature.WRAPPER, name)
+    if problem is None:
+        return CompiledCall(backend.policy, backend)
+
+    def in_pytorch(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        backend.policy.fall_back(problem)
+        return module(*args, **kwargs)
+
+    return in_pytorch
 
 
 class ORTModule(nn.Module, metaclass=_StandsIn):
@@ -97,7 +102,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def _attach(self, module: nn.Module, options: Options) -> None:
         backend = Backend(options)
-        compiled = CompiledCall(backend.policy, backend)
+        compiled = _caller(backend, type(module).__name__)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or is_exporting():  # Something else is capturing it.
@@ -106,7 +111,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
         with contextlib.suppress(ValueError):  # Trainers read it to see which columns to pass.
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-        self.__dict__.update({name: module.__dict__[name] for name in _SHARED})
+        # It holds these very objects, so names, keys and later changes are the module's own.
+        self.__dict__.update({name: module.__dict__[name] for name in MODULE_REGISTRIES})
         self.__dict__.update(module=module, _backend=backend, _forward=forward)
         if type(self).forward is ORTModule.forward:
             self.__dict__["forward"] = forward
@@ -190,8 +196,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
 # A module may override any of these, so they must be its own.
 for _name in (
-    "train", "apply", "_apply", "to", "cpu", "cuda", "half", "float", "double", "bfloat16",
-    "state_dict", "load_state_dict", "_load_from_state_dict", "register_state_dict_pre_hook",
-    "register_state_dict_post_hook", "register_load_state_dict_pre_hook",
+    "train", "apply", "to", "cpu", "cuda", "half", "float", "double", "bfloat16",
+    "state_dict", "load_state_dict", "register_state_dict_pre_hook",
+    "register_state_dict_post_hook", "register_load_state_dict_pre_hook", *MODULE_METHODS,
 ):  # fmt: skip
     setattr(ORTModule, _name, _delegate(_name))

@@ -10,6 +10,7 @@ import torch
 from torch.backends import cudnn
 
 from ortgrad.runtime.ort import PROVIDERS, arena, guarded, ort
+from ortgrad.torch_internals import assert_on_device
 
 # ONNX Runtime takes 0, PyTorch's default stream, for "none". CUDA knows that stream as 1 too.
 _DEFAULT_STREAM = 1
@@ -66,4 +67,4 @@ def shares_arena(device: torch.device, stream: int) -> bool:
 
 def assert_indices(in_range: torch.Tensor) -> None:
     """Fail as PyTorch's own kernels do: by an assertion on the device, which needs no wait."""
-    torch.ops.aten._assert_async.msg(in_range, "ortgrad: an index is out of range")
+    assert_on_device(in_range, "ortgrad: an index is out of range")

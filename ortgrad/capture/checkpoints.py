@@ -1,0 +1,109 @@
+"""Capturing `torch.utils.checkpoint`, so that PyTorch's own runs the body as it does in eager.
+
+Dynamo's node mixes the user's arguments with all that the function closes over, drops unused
+results, and is never reentrant. In a graph for ortgrad, `checkpoint` below takes its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import nodes as kinds
+
+_OPTIONS = ("use_reentrant", "preserve_rng_state", "early_stop", "determinism_check")
+
+
+def checkpoint(
+    body: Callable[..., Any],
+    *operands: Any,
+    given: Sequence[Tensor],
+    places: Sequence[int | None],
+    **options: Any,
+) -> Any:
+    """`given` are the user's tensor arguments, and `places` their positions among the operands."""
+    if options.get("use_reentrant") is not False and any(x.requires_grad for x in given):
+        # The inner backward pass would free all that an earlier piece has saved. As an argument,
+        # a tensor with a history gets its gradient in the outer pass.
+        computed = [i for i, x in enumerate(operands) if i not in places and _has_history(x)]
+        given = [*given, *(internals.untracked_view(operands[i], operands[i].shape) for i in computed)]
+        places = [*places, *computed]
+    # Only the checkpoint may hold its arguments, or hooks could not move or drop them.
+    enclosed = [None if i in places else x for i, x in enumerate(operands)]
+
+    def function(*args: Tensor) -> Any:
+        passed = dict(zip(places, args, strict=True))
+        return body(*(passed.get(i, x) for i, x in enumerate(enclosed)))
+
+    return torch.utils.checkpoint.checkpoint(function, *given, **options)
+
+
+def _has_history(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.grad_fn is not None
+
+
+def _capture(call: internals.CheckpointCall) -> Any:
+    options = {name: call.constant(name) for name in _OPTIONS if name in call.kwargs}
+    reentrant = options.get("use_reentrant") is not False
+    if "context_fn" in call.kwargs and call.constant("context_fn") is not _NO_CONTEXT:
+        call.refuse("a checkpoint's context_fn may change what its second run does")
+    extra = call.kwargs.keys() - {*_OPTIONS, "context_fn", "debug"}
+    if reentrant and (extra or ("debug" in call.kwargs and call.constant("debug"))):
+        call.refuse("a reentrant checkpoint takes no such keyword")
+    given = call.tensors()
+    if not reentrant or not torch.is_grad_enabled():
+        result, node = call.trace()
+    elif any(map(kinds.requires_grad, given)):
+        result, node = _trace_both_runs(call)
+    else:
+        with torch.no_grad():  # There will be no second run.
+            result, node = call.trace()
+    operands = node.args[1:]
+    places = [operands.index(x) if x in operands else None for x in given]
+    node.target, node.kwargs = checkpoint, {"given": given, "places": places, **options}
+    return result
+
+
+def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
+    """A reentrant checkpoint first runs without gradients. One graph must serve for both runs."""
+    with torch.no_grad():
+        first = _outline(call.rehearse(), call.body)
+    result, node = call.trace()
+    if _outline(node.args, call.body) != first:
+        call.refuse("a reentrant checkpoint's function does something else without gradients")
+    if not call.is_flat(result):
+        call.refuse("a reentrant checkpoint returns neither a tensor nor a tuple of them")
+    if any(y.is_floating_point() and not y.requires_grad for y in kinds.tensors_of(node)):
+        call.refuse("a reentrant checkpoint returns a tensor that has no gradient")
+    return result, node
+
+
+def _outline(args: Sequence[Any], body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
+    """What a body computes from its operands, whatever the grad mode."""
+    graph = body(args[0])
+    assert graph is not None
+    return [*args[1:], *_steps(graph, body)]
+
+
+def _steps(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
+    nodes = [node for node in graph.nodes if node.target is not internals.SET_GRAD_ENABLED]
+    # The first run of a nested checkpoint leaves a body that nothing calls.
+    nodes = [node for node in nodes if node.op != "get_attr" or node.users]
+    names = {node: f"%{i}" for i, node in enumerate(nodes)}
+
+    def step(node: fx.Node) -> Any:
+        if node.op == "get_attr" and (inner := body(node)):
+            return _steps(inner, body)
+        target = None if node.op == "placeholder" else node.target
+        return target, repr(fx.map_arg((node.args, node.kwargs), names.__getitem__))
+
+    return list(map(step, nodes))
+
+
+_NO_CONTEXT = torch.utils.checkpoint.noop_context_fn
+internals.capture_checkpoints(_capture)
