@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -107,7 +108,7 @@ _excluding = _tracer("torch._C._SetExcludeDispatchKeyGuard")
 
 HigherOrderOperator = _dynamo("torch._ops.HigherOrderOperator")
 detect_fake_mode = _dynamo("torch._guards.detect_fake_mode")
-dynamo_config = _dynamo("torch._dynamo.config")
+_config = _dynamo("torch._dynamo.config")
 _has_storage = _dynamo("torch._C._has_storage")
 _set_hooks_tracing = _dynamo("torch._C._autograd._saved_tensors_hooks_set_tracing")
 _set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", None)
@@ -172,6 +173,48 @@ def _registries() -> tuple[str, ...]:
 MODULE_REGISTRIES = _registries()
 # The private methods by which a parent moves and loads its children.
 MODULE_METHODS = ("_apply", "_load_from_state_dict")
+
+
+def _setting(name: str, value: Any, cost: str | None = None) -> dict[str, Any]:
+    """Without a `cost`, Dynamo's own choice would give wrong results."""
+    path = f"torch._dynamo.config.{name}"
+    found = _dynamo(path) if cost is None else optional(path, absent(path), cost)
+    return {} if isinstance(found, Absent) else {name: value}
+
+
+_SETTINGS = {
+    **_setting("allow_rnn", True, "recurrent layers may break the graph"),
+    **_setting("trace_autograd_ops", True, "autograd.grad may break the graph"),
+    **_setting("use_numpy_random_stream", True),  # Or NumPy draws from PyTorch's generator.
+    **_setting("skip_nnmodule_hook_guards", False),  # Or a hook that is added later never runs.
+    **_setting("skip_fsdp_guards", False),
+    **_setting("use_recursive_dict_tags_for_guards", False),
+    # In older releases, this short cut overlooks that a parameter was frozen.
+    **_setting("skip_tensor_guards_with_matching_dict_tags", torch.__version__ >= "2.13"),
+    **_setting("allow_unspec_int_on_nn_module", True, "a step counter recompiles at every call"),
+    **_setting("recompile_limit", 64, "fewer signatures are compiled"),
+    # It counts every model of a class together.
+    **_setting("accumulated_recompile_limit", 2**20, "fewer models of a class are compiled"),
+    **_setting("suppress_errors", False),
+    **_setting("record_runtime_overhead", False, "each call may be slower"),
+    # The partition cuts for DDP itself, whatever the bucket's size.
+    **_setting("optimize_ddp", False, "Dynamo may cut a graph for DDP too"),
+}
+_WHOLE = _setting("fail_on_recompile_limit_hit", True)
+_LOGGING = _setting("ignore_logger_methods", None, "a logger's notice breaks the graph")
+
+
+def dynamo_settings(whole: bool, ignored: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """How Dynamo captures for the wrapper. It skips calls of the `ignored` methods of loggers."""
+    # A call that has partly run cannot start again, so there Dynamo's own warning must do.
+    limit = dict.fromkeys(_WHOLE, whole)
+    quiet = {name: {*getattr(_config, name), *ignored} for name in _LOGGING}
+    return _config.patch(_SETTINGS | limit | quiet)
+
+
+def tensor_logger() -> logging.Logger:
+    """Where Dynamo advises on calls of tensors' methods."""
+    return logging.getLogger("torch._dynamo.variables.tensor")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -338,12 +381,16 @@ def tell_schedulers_of_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-_HIGHER_ORDER = "torch._dynamo.variables.higher_order_ops"
-_Checkpoint = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable")
-_trace_checkpoint = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable._call_function")
-_trace_body = _dynamo(f"{_HIGHER_ORDER}.CheckpointHigherOrderVariable.create_wrapped_node")
-_lift = _dynamo("torch._dynamo.output_graph.SubgraphTracer.maybe_lift_tracked_freevar_to_input")
-_break_graph = _dynamo("torch._dynamo.exc.unimplemented")
+_HANDLER = "torch._dynamo.variables.higher_order_ops.CheckpointHigherOrderVariable"
+_Checkpoint = optional(_HANDLER, None)
+_trace_checkpoint = optional(f"{_HANDLER}._call_function", None)
+_trace_body = optional(f"{_HANDLER}.create_wrapped_node", None)
+_lift = optional(
+    "torch._dynamo.output_graph.SubgraphTracer.maybe_lift_tracked_freevar_to_input", None
+)
+_break_graph = optional("torch._dynamo.exc.unimplemented", None)
+_Skipped = optional("torch._dynamo.variables.functions.SkipFunctionVariable", None)
+_Function = optional("torch._dynamo.variables.functions.UserFunctionVariable", None)
 _reorder_cache = optional(
     "torch._C._dynamo.eval_frame._set_lru_cache",
     _nothing,
@@ -364,9 +411,11 @@ class CheckpointCall:
 
     def tensors(self) -> list[torch.fx.Node]:
         """The tensors among the function's positional arguments."""
+        return [self._node(arg.as_proxy()) for arg in self._args[1:] if arg.is_tensor()]
+
+    def _node(self, proxy: Any) -> torch.fx.Node:
         tracer = self._tx.output.current_tracer
-        proxies = [arg.as_proxy() for arg in self._args[1:] if arg.is_tensor()]
-        return [(_lift(tracer, x) if tracer.parent else x).node for x in proxies]
+        return (_lift(tracer, proxy) if tracer.parent else proxy).node
 
     def trace(self) -> tuple[Any, torch.fx.Node]:
         """Add the call to the graph. Its node takes the body, and then the body's operands."""
@@ -379,7 +428,7 @@ class CheckpointCall:
         """The arguments that the node would have, with nothing added that runs."""
         function, *args = self._args
         traced = _trace_body(self._operator, self._tx, function, args, {}, "a checkpoint")
-        return [proxy.node for proxy in traced[0]]
+        return list(map(self._node, traced[0]))
 
     def body(self, node: torch.fx.Node) -> torch.fx.Graph | None:
         return getattr(self._tx.output.nn_modules.get(node.target), "graph", None)
@@ -408,8 +457,21 @@ def capture_checkpoints(capture: Callable[[CheckpointCall], Any]) -> None:
             return _trace_checkpoint(operator, tx, args, kwargs)
         return capture(CheckpointCall(operator, tx, args, kwargs))
 
-    if not isinstance(_trace_checkpoint, Absent):
+    if None not in (_trace_checkpoint, _trace_body, _lift, _break_graph):
         _Checkpoint._call_function = trace
+
+
+def trace_instead(skipped: Callable[..., Any], substitute: Callable[..., Any]) -> None:
+    """In a graph for ortgrad, have Dynamo trace `substitute` where it would break the graph."""
+    stock: Any = getattr(_Skipped, "call_function", None)
+
+    def call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if variable.value is skipped and _is_ours(tx.output.compiler_fn):
+            return _Function(substitute).call_function(tx, args, kwargs)
+        return stock(variable, tx, args, kwargs)
+
+    if stock and _Function:
+        _Skipped.call_function = call
 
 
 def _is_ours(backend: Any) -> bool:

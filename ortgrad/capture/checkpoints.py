@@ -6,6 +6,7 @@ results, and is never reentrant. In a graph for ortgrad, `checkpoint` below take
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from torch import Tensor, fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.errors import UnsupportedError
 
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "early_stop", "determinism_check")
+_NO_CONTEXT = torch.utils.checkpoint.noop_context_fn
 
 
 def checkpoint(
@@ -31,7 +34,10 @@ def checkpoint(
         # The inner backward pass would free all that an earlier piece has saved. As an argument,
         # a tensor with a history gets its gradient in the outer pass.
         computed = [i for i, x in enumerate(operands) if i not in places and _has_history(x)]
-        given = [*given, *(internals.untracked_view(operands[i], operands[i].shape) for i in computed)]
+        given = [
+            *given,
+            *(internals.untracked_view(operands[i], operands[i].shape) for i in computed),
+        ]
         places = [*places, *computed]
     # Only the checkpoint may hold its arguments, or hooks could not move or drop them.
     enclosed = [None if i in places else x for i, x in enumerate(operands)]
@@ -41,6 +47,15 @@ def checkpoint(
         return body(*(passed.get(i, x) for i, x in enumerate(enclosed)))
 
     return torch.utils.checkpoint.checkpoint(function, *given, **options)
+
+
+def adopt(node: fx.Node) -> UnsupportedError:
+    """Dynamo's own node, where it could not be replaced. It would not restore the random state."""
+    preserves = node.kwargs.get("preserve_rng_state", True)
+    options = {"use_reentrant": False, "preserve_rng_state": preserves}
+    node.target, node.kwargs = checkpoint, {"given": [], "places": [], **options}
+    reason = "Dynamo did not show its arguments, so its second run may differ from eager's"
+    return UnsupportedError(reason, kinds.source_of(node))
 
 
 def _has_history(x: Any) -> bool:
@@ -105,5 +120,28 @@ def _steps(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[
     return list(map(step, nodes))
 
 
-_NO_CONTEXT = torch.utils.checkpoint.noop_context_fn
+def _sequential(
+    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **options: Any
+) -> Any:
+    """`checkpoint_sequential`, which Dynamo does not enter. Its last segment is a plain call."""
+    if options.keys() - {"preserve_rng_state"}:
+        raise ValueError("PyTorch words this error, once the call has been left to it")
+    layers = list(functions.children() if isinstance(functions, torch.nn.Sequential) else functions)
+    size = len(layers) // segments
+    rest = size * (segments - 1)
+    for start in range(0, rest, size):
+        segment = functools.partial(_chain, layers[start : start + size])
+        input = torch.utils.checkpoint.checkpoint(
+            segment, input, use_reentrant=use_reentrant, **options
+        )
+    return _chain(layers[rest:], input)
+
+
+def _chain(layers: Sequence[Callable[[Any], Any]], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
 internals.capture_checkpoints(_capture)
+internals.trace_instead(torch.utils.checkpoint.checkpoint_sequential, _sequential)

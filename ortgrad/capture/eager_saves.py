@@ -17,9 +17,22 @@ class Saves(NamedTuple):
     values: dict[fx.Node, Any]  # Each node's result, as fake tensors.
     storages: set[int]
     last: fx.Node | None  # The last node that saves anything.
+    readers: set[Any]  # The nodes of autograd's graph that the saving nodes made.
 
     def includes(self, value: Any) -> bool:
         return isinstance(value, Tensor) and internals.storage_id(value) in self.storages
+
+    def are_read_from(self, value: Any) -> bool:
+        """Whether a backward pass from this value reads any saved tensor."""
+        pending: list[Any] = [getattr(value, "grad_fn", None)]
+        seen = {None}
+        while pending:
+            if (step := pending.pop()) in self.readers:
+                return True
+            if step not in seen:
+                seen.add(step)
+                pending += [earlier for earlier, _ in step.next_functions]
+        return False
 
 
 def eager_saves(
@@ -31,8 +44,8 @@ def eager_saves(
     """Run the nodes under autograd, on fake tensors."""
     saved: list[Tensor] = []  # Holding them keeps their storages' identities apart.
     if not any(map(kinds.requires_grad, nodes)):
-        return Saves({}, set(), None)
-    last = None
+        return Saves({}, set(), None, set())
+    last, readers = None, set()
     with restored(), fake_mode, internals.recording_saved(saved.append):
         torch.set_grad_enabled(True)
         values = {node: _stand_in(kinds.example(node)) for node in operands}
@@ -40,8 +53,15 @@ def eager_saves(
             if node.target not in SWITCHES and (node.users or not kinds.is_bookkeeping(node)):
                 modes[node].apply()
                 count, values[node] = len(saved), kinds.execute(node, values)
-                last = node if len(saved) > count else last
-    return Saves(values, set(map(internals.storage_id, saved)), last)
+                if len(saved) > count:
+                    last = node
+                    made = [
+                        y
+                        for y in internals.pytree.tree_leaves(values[node])
+                        if isinstance(y, Tensor)
+                    ]
+                    readers |= {y.grad_fn for y in (*made, *map(internals.base_of, made))} - {None}
+    return Saves(values, set(map(internals.storage_id, saved)), last, readers)
 
 
 class _NoLeaf(torch.autograd.Function):

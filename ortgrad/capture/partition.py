@@ -16,7 +16,7 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
-from ortgrad.capture.checkpoints import checkpoint
+from ortgrad.capture.checkpoints import adopt, checkpoint
 from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
 from ortgrad.capture.symbolic import SYMBOLIC
@@ -149,6 +149,8 @@ class _Cutter:
         self.env[node] = self.graph.node_copy(node, self.env.__getitem__)
         if node.target is checkpoint:
             self._checkpoint(node)
+        elif kinds.name_of(node) == "tag_activation_checkpoint":
+            self.result.fallbacks.append(adopt(self.env[node]))
         elif node in self.refused:
             self.result.fallbacks.append(self.refused[node])
         value = kinds.example(node)
@@ -164,7 +166,9 @@ class _Cutter:
             self.modes[node].apply()
             if node.kwargs.get("use_reentrant") is not False:
                 given = cast(list[fx.Node], node.kwargs["given"])
-                torch.set_grad_enabled(self.modes[node].grad and any(map(kinds.requires_grad, given)))
+                torch.set_grad_enabled(
+                    self.modes[node].grad and any(map(kinds.requires_grad, given))
+                )
             inner = partition(body, self.fake_mode, self.compiler)
         self.result.pieces += inner.pieces
         self.result.fallbacks += inner.fallbacks

@@ -43,6 +43,7 @@ class Edit(NamedTuple):
         bool  # Whether eager counts it in the tensor's version, as it does not through `.data`.
     )
     early: bool  # Whether eager makes it before it saves its last tensor.
+    split: bool  # Whether eager makes one part of it before that, and another after.
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Piece:
     symbols: list[sympy.Symbol]
     # The graph's inputs and outputs, counted in turn, that the user may edit before backward runs.
     editable: frozenset[int]
+    reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
 
     def run_in_pytorch(self, operands: Sequence[Any]) -> list[Any]:
         env = dict(zip(self.operands, operands, strict=True))
@@ -89,6 +91,7 @@ def trace_piece(
     pending = set(tensors)
     order: list[fx.Node] = []
     editors: dict[Memory, tuple[int, fx.Node]] = {}  # Each input's count of edits, and the last.
+    first: dict[Memory, fx.Node] = {}
     with restored(), fake_mode, internals.below_autograd():
         for node in nodes:
             if node.target in SWITCHES or (kinds.is_bookkeeping(node) and not node.users):
@@ -105,9 +108,11 @@ def trace_piece(
             for block in (block for block in tracer.memories if block.edits):
                 if editors.get(block, (0,))[0] != block.edits:
                     editors[block] = block.edits, node
+                    first.setdefault(block, node)
     saves = eager_saves(nodes, operands, modes, fake_mode)
     early = {block for block, (_, node) in editors.items() if saves.last and node <= saves.last}
-    return _finish(tracer, nodes, modes, operands, order, results, env, saves, early)
+    begun = {block for block, node in first.items() if saves.last and node <= saves.last}
+    return _finish(tracer, nodes, modes, operands, order, results, env, saves, early, begun - early)
 
 
 def _strided(node: fx.Node) -> list[torch.Tensor]:
@@ -153,6 +158,7 @@ def _finish(
     env: Mapping[fx.Node, Any],
     saves: Saves,
     early: set[Memory],
+    split: set[Memory],
 ) -> Piece:
     op = tracer.op
     outputs: dict[Memory, tuple[int, tuple[Call, ...]]] = {}
@@ -188,7 +194,14 @@ def _finish(
     edited = [(i, block) for i, block in enumerate(tracer.memories) if block.edits]
     counts = internals.versions([env[node] for node in tensors])
     edits = [
-        Edit(i, export(block)[0], block.autograd_saw_edit, counts[i] > 0, block in early)
+        Edit(
+            i,
+            export(block)[0],
+            block.autograd_saw_edit,
+            counts[i] > 0,
+            block in early,
+            block in split,
+        )
         for i, block in edited
     ]
     scalars = [_scalar_tensor(expr, value) for expr, value in op.scalars.items()]
@@ -199,6 +212,7 @@ def _finish(
     devices = [block.layout.device for block in tracer.memories] + op.draw_devices
     editable = {i for i, node in enumerate(tensors) if not saves.includes(saves.values.get(node))}
     exposed, safe = set(), set()
+    reading = {edit.output for edit in edits if saves.last}
     for node in results:
         mine, eager = (pytree.tree_leaves(_plain(x.get(node))) for x in (env, saves.values))
         for leaf, own in itertools.zip_longest(mine, eager):
@@ -206,6 +220,8 @@ def _finish(
                 (safe if saves.includes(own) else exposed).add(
                     len(op.graph.inputs) + outputs[block][0]
                 )
+                if saves.are_read_from(own):
+                    reading.add(outputs[block][0])
     # An input that the piece itself edits is cloned for each call.
     editable = (editable - {edit.input for edit in edits}) | (exposed - safe)
     return Piece(
@@ -224,6 +240,7 @@ def _finish(
         returns=returns,
         symbols=sorted(free_symbols([draws, scalars, returns]), key=str),
         editable=frozenset(editable),
+        reading=frozenset(reading),
     )
 
 

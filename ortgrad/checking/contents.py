@@ -55,7 +55,11 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any, int]]:
     """Each part, with the suffix of its name and the hops that it takes to get there."""
     if isinstance(thing, Attributes):
         for key, part in list(thing.table.items()):
-            yield ("", Attributes(part), 0) if key in MODULE_REGISTRIES and isinstance(part, dict) else (f".{key}", part, 0)
+            yield (
+                ("", Attributes(part), 0)
+                if key in MODULE_REGISTRIES and isinstance(part, dict)
+                else (f".{key}", part, 0)
+            )
     elif isinstance(thing, dict):
         yield from ((f"[{key!r}]", part, 0) for key, part in list(thing.items()))
     elif isinstance(thing, list | tuple | deque):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -32,6 +33,15 @@ class Replay(Protocol):
         """The program's outputs, computed in PyTorch. Only their order of elements need agree."""
 
 
+class Watcher(Protocol):
+    """Follows a run that edits tensors under saved-tensor hooks, where a checkpoint may repeat it."""
+
+    reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
+
+    def before_saving(self, outputs: Sequence[Tensor]) -> None:
+        """It sees the outputs before the hooks see anything."""
+
+
 def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
     if not torch.is_grad_enabled():
         return program.plans[()]
@@ -39,21 +49,18 @@ def plan_for(program: Program, inputs: Sequence[Tensor]) -> Plan:
 
 
 def run(
-    plan: Plan,
-    inputs: Sequence[Tensor],
-    replay: Replay,
-    before_saving: Callable[[Sequence[Tensor]], object] | None = None,
+    plan: Plan, inputs: Sequence[Tensor], replay: Replay, watcher: Watcher | None = None
 ) -> Sequence[Tensor]:
-    """`before_saving` sees the outputs before saved-tensor hooks see anything."""
     if not plan.records:
         outputs = plan.forward.run([inputs[i] for i in plan.feeds])
-        if before_saving:
-            before_saving(outputs)
+        if watcher:
+            watcher.before_saving(outputs)
         return outputs
     unsaved = [
         x if type(x) is Parameter else _link(x) for x in map(inputs.__getitem__, plan.unsaved)
     ]
-    return _apply((plan, [], unsaved, internals.versions(unsaved), replay), before_saving, *inputs)
+    apply = _apply_watched if watcher else _apply
+    return apply((plan, [], unsaved, internals.versions(unsaved), replay), watcher, *inputs)
 
 
 def _link(x: Tensor) -> Tensor:
@@ -81,7 +88,7 @@ class _Record(NamedTuple):
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: Any, before_saving: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, state: Any, watcher: Any, *inputs: Tensor) -> Any:
         plan, held = state[:2]
         feeds, count = list(map(inputs.__getitem__, plan.feeds)), len(plan.differentiable)
         # Only hooks, such as a checkpoint's, can tell whether inner values were saved as tensors.
@@ -91,10 +98,15 @@ class ORTFunction(torch.autograd.Function):
         saved = list(map((*inputs, *outputs).__getitem__, plan.saved))
         for i in plan.copied:
             saved[i] = saved[i].clone()
-        if before_saving:
-            before_saving(outputs)
+        if watcher:
+            watcher.before_saving(outputs)
         if hooked:
             saved += inner
+            internals.keep_cache_order()
+            if watcher:
+                ctx.reading = watcher.reading
+                if watcher.reading and not saved:  # Or a checkpoint would not repeat the edits.
+                    saved.append(torch.empty(0))
         else:
             held += inner
             if not plan.measured:
@@ -138,7 +150,25 @@ class ORTFunction(torch.autograd.Function):
         return None, None, *found
 
 
-_apply = internals.direct_apply(ORTFunction)
+class _WatchedORTFunction(ORTFunction):
+    """Reading a saved tensor starts a checkpoint's second run, so it reads only if eager does."""
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        seeds = {i: dy for i, dy in enumerate(cotangents) if dy is not None}
+        plain = (
+            seeds and not torch.is_grad_enabled() and not internals.is_batched(seeds[min(seeds)])
+        )
+        if ctx.state and plain and ctx.reading.isdisjoint(seeds):
+            with contextlib.suppress(OrtgradError):  # The usual way has a way out.
+                backward = ctx.state[0].backwards[tuple(dy is not None for dy in cotangents)]
+                if not backward.inner and not backward.feeds:
+                    return None, None, *backward.run(list(seeds.values()))
+        return ORTFunction.backward(ctx, *cotangents)
+
+
+_apply, _apply_watched = map(internals.direct_apply, (ORTFunction, _WatchedORTFunction))
+internals.never_capture(_WatchedORTFunction.backward)
 internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
 
 

@@ -17,28 +17,9 @@ from ortgrad.capture.patches import patches
 @contextlib.contextmanager
 def settings(*, whole: bool) -> Iterator[None]:
     """Capture in one graph, or in parts."""
-    config = internals.dynamo_config
     # transformers adds these to Logger. A one-off notice must not break the graph for good.
     once = [method for name, method in vars(logging.Logger).items() if name.endswith("_once")]
-    wanted = {
-        "allow_rnn": True,
-        "trace_autograd_ops": True,
-        "skip_nnmodule_hook_guards": False,  # Or a hook added after the first call never runs.
-        "skip_fsdp_guards": False,
-        "use_recursive_dict_tags_for_guards": False,
-        # In older releases, this short cut overlooks that a parameter was frozen.
-        "skip_tensor_guards_with_matching_dict_tags": torch.__version__ >= "2.13",
-        "allow_unspec_int_on_nn_module": True,  # Or a step counter recompiles at every call.
-        "recompile_limit": 64,
-        "accumulated_recompile_limit": 2**20,  # It counts every model of a class together.
-        # A call that has partly run cannot start again, so there Dynamo's own warning must do.
-        "fail_on_recompile_limit_hit": whole,
-        "suppress_errors": False,
-        "record_runtime_overhead": False,
-        "optimize_ddp": False,  # The partition cuts for DDP itself, whatever the bucket's size.
-        "ignore_logger_methods": {*config.ignore_logger_methods, *once},
-    }
-    with config.patch(wanted), patches, _without_advice():
+    with internals.dynamo_settings(whole, once), patches, _without_advice():
         yield
 
 
@@ -49,7 +30,7 @@ def _without_advice() -> Iterator[None]:
     def passes(record: logging.LogRecord) -> bool:
         return "Graph break from `Tensor.item()`" not in str(record.msg)
 
-    logger = logging.getLogger("torch._dynamo.variables.tensor")
+    logger = internals.tensor_logger()
     logger.addFilter(passes)
     try:
         yield

@@ -76,14 +76,19 @@ class Runner:
             if plan.records:  # Backward may need them as they were.
                 inputs = [x.clone() if i in self._edited else x for i, x in enumerate(inputs)]
             if internals.saved_tensor_hooks():
-                # A checkpoint stops its second run at the last tensor that is saved.
-                first = [edit for edit in edits if edit.early and not edit.tracked]
-                early = functools.partial(apply_edits, first, tensors)
-                edits = [edit for edit in edits if edit not in first]
+                if plan.records and any(edit.split for edit in edits):
+                    reason = "a checkpoint may stop between two of its edits of one tensor"
+                    return self._fall_back(reason, operands)
+                early = _EarlyEdits(piece, tensors)
+                edits = early.later
         try:
             outputs = run(plan, inputs, replay, early)
         except RunError as error:
             failure = str(error)
+        except Exception:
+            if early:
+                early.stopped()
+            raise
         else:
             if self._returns_outputs:
                 return outputs
@@ -99,6 +104,26 @@ class Runner:
         where = first._replace(operator=f"the graph that starts with {first.operator}")
         self.policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
         return results
+
+
+class _EarlyEdits:
+    """A checkpoint stops its second run by an exception, when the last tensor is saved."""
+
+    def __init__(self, piece: Piece, tensors: Sequence[Tensor]) -> None:
+        self.reading, self._tensors = piece.reading, tensors
+        self._first = [edit for edit in piece.edits if edit.early and not edit.tracked]
+        self.later = [edit for edit in piece.edits if edit not in self._first]
+        self._outputs: Sequence[Tensor] = ()
+
+    def before_saving(self, outputs: Sequence[Tensor]) -> None:
+        self._outputs = outputs
+        apply_edits(self._first, self._tensors, outputs)
+
+    def stopped(self) -> None:
+        """Edits under autograd have waited for the outputs' history, which now never comes."""
+        if self._outputs:
+            due = [edit._replace(tracked=False) for edit in self.later if edit.early]
+            apply_edits(due, self._tensors, self._outputs)
 
 
 def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:

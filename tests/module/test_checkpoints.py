@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkpoint_early_stop
 
 import ortgrad
+from ortgrad.module.backend import torch_compile_backend
 from tests.eager_check import assert_same, compare, pair, rand, step
 
 pytestmark = [
@@ -132,8 +133,10 @@ def test_a_reentrant_second_run_is_whole(body):
 
 
 def test_a_buffer_that_is_edited_on_both_sides_of_the_stop():
-    same(inside(stopping, edits_twice))
-    same(edits_twice, around=stopping)
+    with pytest.warns(ortgrad.FallbackWarning, match="between two of its edits"):
+        same(inside(stopping, edits_twice), fallback="warn")
+    with pytest.raises(ortgrad.UnsupportedError, match="between two of its edits"):
+        same(edits_twice, around=stopping)
 
 
 def test_a_buffer_that_is_edited_under_autograd():
@@ -242,8 +245,18 @@ def test_the_backend_of_torch_compile(run):
     compare(model, eager, rand(5, 3))
 
 
+def test_behind_a_backend_of_the_users_own_it_warns_and_replays_dropout():
+    def forward(x):
+        return stopping(lambda y: nn.functional.dropout(y).square(), x)
+
+    x = torch.ones(100, requires_grad=True)
+    with pytest.warns(ortgrad.FallbackWarning, match="second run may differ"):
+        y = torch.compile(forward, backend=lambda *args: torch_compile_backend(*args))(x)
+    y.sum().backward()
+    assert_same(x.grad, 2 * y)
+
+
 def test_other_backends_get_dynamos_own_node():
-    ortgrad.ORTModule(nn.Identity())
     graphs = []
 
     def backend(module, _):
@@ -284,6 +297,11 @@ def _with_context(m, x):
     return stopping(m.norm, x, context_fn=lambda: (contextlib.nullcontext(), frozen()))
 
 
+def _without_early_stop(m, x):
+    with set_checkpoint_early_stop(False):
+        return stopping(edits, m, x)
+
+
 def _counts_in_python(m, x):
     m.before = m.before + 1
     return m.a(x).sin()
@@ -296,9 +314,10 @@ def _counts_in_python(m, x):
         lambda m, x: reentrant(lambda y: [m.a(y)], x),
         lambda m, x: reentrant(lambda y: (m.a(y), y.detach() + 1), x),
         _with_context,
+        _without_early_stop,
         inside(stopping, _counts_in_python),
     ],
-    ids=["grad mode", "list", "constant", "context", "assignment"],
+    ids=["grad mode", "list", "constant", "context", "early stop", "assignment"],
 )
 def test_what_one_graph_cannot_do_runs_in_pytorch(forward):
     with pytest.raises(ortgrad.UnsupportedError):
