@@ -1,4 +1,4 @@
-"""Looking up PyTorch's private names, so that a missing one costs only the features that need it."""
+"""Looking up PyTorch's private names, so that a missing one costs only what needs it."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The private PyTorch APIs that ortgrad depends on.
 
-Each is looked up by its path, with the features that need it or with a substitute. None is imported.
+Each is looked up by its path, with the features that need it or with a substitute.
 """
 
 from __future__ import annotations
@@ -115,8 +115,8 @@ _set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", N
 _Strategy = optional("torch._dynamo.types.FrameExecStrategy", None)
 _SKIP = optional("torch._dynamo.types.FrameAction.SKIP", None)
 
-ENTER_AUTOCAST = _dynamo("torch.amp.autocast_mode._enter_autocast")
-EXIT_AUTOCAST = _dynamo("torch.amp.autocast_mode._exit_autocast")
+ENTER_AUTOCAST: Callable[..., Any] = _dynamo("torch.amp.autocast_mode._enter_autocast")
+EXIT_AUTOCAST: Callable[..., Any] = _dynamo("torch.amp.autocast_mode._exit_autocast")
 SET_GRAD_ENABLED = _dynamo("torch._C._set_grad_enabled")
 
 GRAPH_BREAKS = (
@@ -417,6 +417,14 @@ class CheckpointCall:
         tracer = self._tx.output.current_tracer
         return (_lift(tracer, proxy) if tracer.parent else proxy).node
 
+    def separate_arguments(self) -> None:
+        """Or an argument that the function returns would stand for that result from then on."""
+        function, *args = self._args
+        twins = {
+            id(x): x.realize().clone(source=None, mutation_type=None) for x in args if x.is_tensor()
+        }
+        self._args = [function, *(twins.get(id(x), x) for x in args)]
+
     def trace(self) -> tuple[Any, torch.fx.Node]:
         """Add the call to the graph. Its node takes the body, and then the body's operands."""
         kwargs = {name: value for name, value in self.kwargs.items() if name != "context_fn"}
@@ -434,7 +442,7 @@ class CheckpointCall:
         return getattr(self._tx.output.nn_modules.get(node.target), "graph", None)
 
     def is_flat(self, result: Any) -> bool:
-        """Whether `autograd.Function` would see every tensor in the result, and return it as it is."""
+        """Whether `autograd.Function` would see every tensor in the result, and keep its type."""
         items = result.items if result.python_type() is tuple else [result]
         return all(item.is_tensor() or item.python_type() in _SCALARS for item in items)
 

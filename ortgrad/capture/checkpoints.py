@@ -74,7 +74,7 @@ def _capture(call: internals.CheckpointCall) -> Any:
     if not reentrant or not torch.is_grad_enabled():
         result, node = call.trace()
     elif any(map(kinds.requires_grad, given)):
-        result, node = _trace_both_runs(call)
+        result, node = _trace_both_runs(call, given)
     else:
         with torch.no_grad():  # There will be no second run.
             result, node = call.trace()
@@ -84,8 +84,9 @@ def _capture(call: internals.CheckpointCall) -> Any:
     return result
 
 
-def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
+def _trace_both_runs(call: internals.CheckpointCall, given: list[fx.Node]) -> tuple[Any, fx.Node]:
     """A reentrant checkpoint first runs without gradients. One graph must serve for both runs."""
+    call.separate_arguments()
     with torch.no_grad():
         first = _outline(call.rehearse(), call.body)
     result, node = call.trace()
@@ -95,6 +96,9 @@ def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
         call.refuse("a reentrant checkpoint returns neither a tensor nor a tuple of them")
     if any(y.is_floating_point() and not y.requires_grad for y in kinds.tensors_of(node)):
         call.refuse("a reentrant checkpoint returns a tensor that has no gradient")
+    enclosed = [kinds.example(x) for x in node.all_input_nodes if x not in given]
+    if not set(map(id, enclosed)).isdisjoint(map(id, kinds.tensors_of(node))):
+        call.refuse("a reentrant checkpoint returns a tensor that it closes over")
     return result, node
 
 
@@ -124,9 +128,9 @@ def _sequential(
     functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **options: Any
 ) -> Any:
     """`checkpoint_sequential`, which Dynamo does not enter. Its last segment is a plain call."""
-    if options.keys() - {"preserve_rng_state"}:
-        raise ValueError("PyTorch words this error, once the call has been left to it")
     layers = list(functions.children() if isinstance(functions, torch.nn.Sequential) else functions)
+    if not 0 < segments <= len(layers) or options.keys() - {"preserve_rng_state"}:
+        raise ValueError("this leaves the call to PyTorch, which has its own error")
     size = len(layers) // segments
     rest = size * (segments - 1)
     for start in range(0, rest, size):

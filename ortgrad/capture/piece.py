@@ -211,7 +211,7 @@ def _finish(
     draws = list(op.draws.values())
     devices = [block.layout.device for block in tracer.memories] + op.draw_devices
     editable = {i for i, node in enumerate(tensors) if not saves.includes(saves.values.get(node))}
-    exposed, safe = set(), set()
+    exposed, safe = set[int](), set[int]()
     reading = {edit.output for edit in edits if saves.last}
     for node in results:
         mine, eager = (pytree.tree_leaves(_plain(x.get(node))) for x in (env, saves.values))

@@ -34,7 +34,7 @@ class Replay(Protocol):
 
 
 class Watcher(Protocol):
-    """Follows a run that edits tensors under saved-tensor hooks, where a checkpoint may repeat it."""
+    """Follows a run that edits tensors under saved-tensor hooks: a checkpoint may repeat it."""
 
     reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
 

@@ -13,6 +13,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor, nn
 
+from ortgrad import private_names
 from ortgrad import torch_internals as internals
 from ortgrad.capture import effects
 from ortgrad.capture.modes import restored
@@ -31,7 +32,6 @@ from ortgrad.graph.values import IR_VERSION, dtype
 from ortgrad.names import unknown
 from ortgrad.passes.split import remove_markers
 from ortgrad.targets import portable
-from ortgrad.private_names import Feature, require
 from ortgrad.torch_internals import pytree
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
@@ -54,7 +54,7 @@ class Trace:
     """One module's graph. Inside `recording`, `call` runs the module and `output` adds results."""
 
     def __init__(self, module: nn.Module, args: Any, dynamic_axes: DynamicAxes | None) -> None:
-        require(Feature.EXPORT, "the exporter")
+        private_names.require(private_names.Feature.EXPORT, "the exporter")
         self.module, self._call = module, bind(module, args)
         self.examples, self.weights = named_inputs(self._call), weights_of(module)
         self._axes = _labelled(dynamic_axes or {}, self.examples)

@@ -179,6 +179,15 @@ def test_an_unused_result(run):
     same(lambda m, x: run(lambda x: (m.a(x), None, m.b(x), x.argmax()), x)[0])
 
 
+def test_an_argument_that_is_returned_stays_apart_from_the_result():
+    def forward(m, x):
+        h = m.a(x)
+        reentrant(lambda y: (m.norm(y), y), h)
+        return h.sin(), reentrant(lambda y: (m.b(y), y), x)[1]
+
+    same(forward)
+
+
 def test_no_second_run_for_a_result_that_needs_no_saved_tensor():
     def body(m, x):
         return m.norm(x), x + 1
@@ -208,7 +217,7 @@ def test_a_reentrant_checkpoint_closes_over_a_computed_tensor(needs_grad):
 @both_kinds
 def test_only_arguments_are_checked_for_edits(run):
     x, gradients = rand(5, 3), []
-    for model in pair(Net(lambda m, x: run(lambda y: m.a(y * m.before).sin(), x))):
+    for model in pair(Net(lambda m, x: run(lambda h: m.a(h * m.before).sin(), x))):
         y = model(x)
         with torch.no_grad():
             model.before.add_(1)
@@ -313,11 +322,12 @@ def _counts_in_python(m, x):
         inside(reentrant, _by_grad_mode),
         lambda m, x: reentrant(lambda y: [m.a(y)], x),
         lambda m, x: reentrant(lambda y: (m.a(y), y.detach() + 1), x),
+        lambda m, x: reentrant(lambda y: (m.a(y), m.b.weight), x),
         _with_context,
         _without_early_stop,
         inside(stopping, _counts_in_python),
     ],
-    ids=["grad mode", "list", "constant", "context", "early stop", "assignment"],
+    ids=["grad mode", "list", "constant", "enclosed", "context", "early stop", "assignment"],
 )
 def test_what_one_graph_cannot_do_runs_in_pytorch(forward):
     with pytest.raises(ortgrad.UnsupportedError):
