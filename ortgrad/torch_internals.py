@@ -303,6 +303,11 @@ def is_composite(func: OpOverload) -> bool:
     return func._can_decompose()
 
 
+def stock_decomposition(func: OpOverload) -> Callable[..., Any]:
+    """PyTorch's decomposition, or one that declines if there is none."""
+    return decomposition_table.get(func, lambda *_, **__: NotImplemented)
+
+
 def forget_dispatch(func: OpOverload) -> None:
     func._dispatch_cache.clear()
 

@@ -62,10 +62,13 @@ def without(path):
         finally:
             setattr(owner, name, value)
     elif owner is torch.ops.aten:
-        stock, _ = type(owner).__getattr__, vars(owner).pop(name, None)
+        value, stock = getattr(owner, name), type(owner).__getattr__
+        delattr(owner, name)
         type(owner).__getattr__ = lambda ns, op: stock(ns, "gone" if op == name else op)
+        importlib.import_module("ortgrad.capture.translations")  # Or it is loaded at first use.
         yield
         type(owner).__getattr__ = stock
+        setattr(owner, name, value)
     else:
         private_names.getattr = read
         yield

@@ -74,7 +74,7 @@ def _capture(call: internals.CheckpointCall) -> Any:
     if not reentrant or not torch.is_grad_enabled():
         result, node = call.trace()
     elif any(map(kinds.requires_grad, given)):
-        result, node = _trace_both_runs(call, given)
+        result, node = _trace_both_runs(call)
     else:
         with torch.no_grad():  # There will be no second run.
             result, node = call.trace()
@@ -84,7 +84,7 @@ def _capture(call: internals.CheckpointCall) -> Any:
     return result
 
 
-def _trace_both_runs(call: internals.CheckpointCall, given: list[fx.Node]) -> tuple[Any, fx.Node]:
+def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
     """A reentrant checkpoint first runs without gradients. One graph must serve for both runs."""
     call.separate_arguments()
     with torch.no_grad():
@@ -96,9 +96,6 @@ def _trace_both_runs(call: internals.CheckpointCall, given: list[fx.Node]) -> tu
         call.refuse("a reentrant checkpoint returns neither a tensor nor a tuple of them")
     if any(y.is_floating_point() and not y.requires_grad for y in kinds.tensors_of(node)):
         call.refuse("a reentrant checkpoint returns a tensor that has no gradient")
-    enclosed = [kinds.example(x) for x in node.all_input_nodes if x not in given]
-    if not set(map(id, enclosed)).isdisjoint(map(id, kinds.tensors_of(node))):
-        call.refuse("a reentrant checkpoint returns a tensor that it closes over")
     return result, node
 
 

@@ -322,12 +322,11 @@ def _counts_in_python(m, x):
         inside(reentrant, _by_grad_mode),
         lambda m, x: reentrant(lambda y: [m.a(y)], x),
         lambda m, x: reentrant(lambda y: (m.a(y), y.detach() + 1), x),
-        lambda m, x: reentrant(lambda y: (m.a(y), m.b.weight), x),
         _with_context,
         _without_early_stop,
         inside(stopping, _counts_in_python),
     ],
-    ids=["grad mode", "list", "constant", "enclosed", "context", "early stop", "assignment"],
+    ids=["grad mode", "list", "constant", "context", "early stop", "assignment"],
 )
 def test_what_one_graph_cannot_do_runs_in_pytorch(forward):
     with pytest.raises(ortgrad.UnsupportedError):

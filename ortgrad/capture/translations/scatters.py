@@ -13,7 +13,7 @@ from ortgrad.capture.translations.indexing import scatter, scatter_operands
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.values import is_float
 from ortgrad.ops.flow import surrogate
-from ortgrad.torch_internals import decomposition_table
+from ortgrad.torch_internals import stock_decomposition
 
 
 @translation(aten.scatter.reduce, aten.scatter.value_reduce)
@@ -115,4 +115,4 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 decomposition(aten._unsafe_index_put.default)(aten.index_put.default)
 for _func in (aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate):
-    decomposition(_func.default)(decomposition_table[_func.default])
+    decomposition(_func.default)(stock_decomposition(_func.default))

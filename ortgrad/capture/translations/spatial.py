@@ -15,10 +15,10 @@ from ortgrad.graph.sizes import Size, maximum
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, frame, shaped
 from ortgrad.ops.indexing import index_add
-from ortgrad.torch_internals import decomposition_table
+from ortgrad.torch_internals import stock_decomposition
 
 for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):
-    decomposition(_func.default)(decomposition_table[_func.default])
+    decomposition(_func.default)(stock_decomposition(_func.default))
 
 
 def per_axis(values: list[Any], count: int) -> list[Any]:
