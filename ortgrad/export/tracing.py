@@ -13,6 +13,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor, nn
 
+from ortgrad import private_names
 from ortgrad import torch_internals as internals
 from ortgrad.capture import effects, generators
 from ortgrad.capture.modes import restored
@@ -53,6 +54,7 @@ class Trace:
     """One module's graph. Inside `recording`, `call` runs the module and `output` adds results."""
 
     def __init__(self, module: nn.Module, args: Any, dynamic_axes: DynamicAxes | None) -> None:
+        private_names.require(private_names.Feature.EXPORT, "the exporter")
         self.module, self._call = module, bind(module, args)
         self.examples, self.weights = named_inputs(self._call), weights_of(module)
         self._axes = _labelled(dynamic_axes or {}, self.examples)

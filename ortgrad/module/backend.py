@@ -27,6 +27,7 @@ from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
 from ortgrad.module.restart import Recovery, RestartableRunner
+from ortgrad.private_names import Feature, obstacle
 from ortgrad.runtime.bridge import prepare_runtime
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -132,6 +133,9 @@ def torch_compile_backend(
     if unknown := options.keys() - {"fallback", "kernels", "recompute"}:
         raise ValueError(f"the ortgrad backend has no option {unknown.pop()!r}")
     backend = Backend(Options(**options))
+    if problem := obstacle(Feature.WRAPPER, "the captured graph"):
+        backend.policy.fall_back(problem)
+        return module.forward
     graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
     for node in (node for graph in graphs for node in graph.nodes if backward_code.is_traced(node)):
         reason = "its backward is Python code, so the function around it stays too"
