@@ -81,7 +81,7 @@ def _explain(
     if not captured.agrees():
         return [
             "The captured graph differs even in PyTorch. Look for code that asks "
-            "torch.compiler.is_compiling(), or draws random numbers with NumPy."
+            "torch.compiler.is_compiling()."
         ]
     search.try_combinations()
     if search.culprit:
