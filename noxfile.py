@@ -50,7 +50,8 @@ def tests(session: nox.Session) -> None:
 def sweeps(session: nox.Session) -> None:
     """PyTorch's op_db and module_db, and ONNX's node tests. Rewrites docs/operators.md."""
     session.install("-e", ".[cpu,test]")
-    arguments = ["-m", "slow", *PARALLEL, "tests/sweeps", *session.posargs]
+    arguments = ["-m", "slow", *PARALLEL, "tests/sweeps", "tests/test_private_names.py"]
+    arguments += session.posargs
     session.run("pytest", *arguments, env=WORKERS)
     session.run("python", "-m", "tests.tables")
 

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -37,6 +38,13 @@ def corrections(*, whole: bool) -> Iterator[None]:
 def _draw(*_: Any) -> NoReturn:
     """Dynamo would freeze the draw, or make it out of turn and pass it as a tensor."""
     dynamo.break_graph("a draw from Python's random generator")
+
+
+def _draw_from_module(stock: Callable[..., Any], tx: Any, function: Any, *arguments: Any) -> Any:
+    """Before one whole graph the draws are made in turn, and an integer loses nothing."""
+    if _whole.get() and function in (random.randint, random.randrange):
+        return stock(tx, function, *arguments)
+    _draw()
 
 
 def _find_method(stock: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
@@ -79,9 +87,11 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
         dynamo.REGISTER_HOOK: backward_code.defer_hook,
         dynamo.WRITE_HOOKS: backward_code.write_hooks,
     },
-    "Python's random numbers": dict.fromkeys(
-        (dynamo.DRAW, dynamo.MAKE_GENERATOR, dynamo.USE_GENERATOR), _draw
-    ),
+    "Python's random numbers": {
+        dynamo.DRAW: _draw_from_module,
+        dynamo.MAKE_GENERATOR: _draw,
+        dynamo.USE_GENERATOR: _draw,
+    },
     "a method that is replaced later": {dynamo.FIND_METHOD: _find_method},
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},

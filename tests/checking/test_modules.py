@@ -19,9 +19,9 @@ from ortgrad.engine import derivation
 from tests.eager_check import Lambda, rand
 
 
-def agreed(module, *args, fallback="never", **kwargs):
+def agreed(module, *args, **kwargs):
     module = module if isinstance(module, nn.Module) else Lambda(module)
-    result = ortgrad.check(ortgrad.ORTModule(module, fallback=fallback), *args, **kwargs)
+    result = ortgrad.check(ortgrad.ORTModule(module, fallback="never"), *args, **kwargs)
     assert result, result
     return {str(row): row for row in result.rows}
 
@@ -221,7 +221,6 @@ class Restless(nn.Module):
         return {"memory": memory, "count": self.calls}
 
 
-@pytest.mark.filterwarnings("ignore::ortgrad.FallbackWarning")
 def test_everything_is_left_as_it_was():
     module, x, memory = Restless(), torch.randn(6, 2, 5, 5), Memory([])
     weight, accumulated = module.net[0].weight, []
@@ -230,7 +229,7 @@ def test_everything_is_left_as_it_was():
     weight.register_post_accumulate_grad_hook(accumulated.append)
     before = copy.deepcopy((module.state_dict(), x, module.average, torch.get_rng_state()))
     generators = random.getstate(), np.random.get_state()[1].tolist()
-    rows = agreed(module, x, memory=memory, fallback="warn")  # The draw breaks the graph.
+    rows = agreed(module, x, memory=memory)
     assert {"state average", "state penalty", "state argument x"} <= rows.keys()
     after = module.state_dict(), x, module.average, torch.get_rng_state()
     torch.testing.assert_close(after, before, rtol=0, atol=0)

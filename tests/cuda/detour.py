@@ -120,7 +120,7 @@ class Detour(PythonSession):
     def held_bytes(self, value):
         return value.nbytes
 
-    def _run(self, values, count, targets):
+    def _run(self, values, count, targets, receipt):
         tensors = [x.detach() for x in values]
         results = None if self._is_real else self._run_on_cpu(tensors)
         if self._runs_on_gpu:
@@ -134,7 +134,7 @@ class Detour(PythonSession):
         return results[len(targets) :]
 
     def _run_on_cpu(self, tensors):
-        results = super()._run(tensors, len(self.graph.outputs), [])
+        results = super()._run(tensors, len(self.graph.outputs), [], None)
         for planned, y in zip(self._allocate(self._gathered(tensors)), results, strict=True):
             assert planned is None or (planned.shape, planned.dtype) == (y.shape, y.dtype)
         assert all(results[self._count :]), "indices that are in range were taken for faults"

@@ -73,6 +73,14 @@ def test_the_wrapper_draws_what_eager_does(draw):
     assert_same(actual, calls(Drawing(draw)))
 
 
+def test_integers_of_the_random_module_stay_in_a_whole_graph():
+    def draw(_):
+        return random.randint(1, 99) - random.randrange(2, 50, 2)
+
+    actual = calls(ortgrad.ORTModule(Drawing(draw), fallback="never"))
+    assert_same(actual, calls(Drawing(draw)))
+
+
 @pytest.mark.parametrize("draw", UNSEEDED.values(), ids=UNSEEDED)
 def test_an_unseeded_generator_is_new_at_each_call(draw):
     model = ortgrad.ORTModule(Drawing(draw))
