@@ -75,7 +75,7 @@ def test_the_wrapper_draws_what_eager_does(draw):
 
 def test_integers_of_the_random_module_stay_in_a_whole_graph():
     def draw(_):
-        return random.randint(1, 99) - random.randrange(2, 50, 2)
+        return torch.tensor([1, 2]) * random.randint(1, 99) - random.randrange(2, 50, 2)
 
     actual = calls(ortgrad.ORTModule(Drawing(draw), fallback="never"))
     assert_same(actual, calls(Drawing(draw)))
