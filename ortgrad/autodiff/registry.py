@@ -77,6 +77,13 @@ def find_template(node: Node) -> Template | None:
     return None if since is None else versions[since]
 
 
+def has_users_template(node: Node) -> bool:
+    """If so, a rewrite before the sweep must leave the node as it is."""
+    template = find_template(node)
+    module = getattr(getattr(template, "func", template), "__module__", None) or ""
+    return template is not None and not module.startswith("ortgrad.")
+
+
 def templates() -> Iterator[tuple[str, str, int, Template]]:
     """Every template, with its domain, operator and first opset."""
     for (domain, op_type), versions in sorted(_templates.items()):

@@ -17,7 +17,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import behind, content, made_by, tensor
 from ortgrad.ops.flow import recalled
 from ortgrad.passes.simplify import simplify
-from ortgrad.passes.split import Costs, choose_saved, remove_markers
+from ortgrad.passes.split import choose_saved, remove_markers
+from ortgrad.targets.devices import DeviceTarget
 
 Mask = tuple[bool, ...]
 
@@ -55,13 +56,14 @@ class Derivation:
         self,
         graph: ir.Graph,
         requires_grad: Mask,
-        costs: Costs,
+        target: DeviceTarget,
         editable: Collection[int],
         *,
         recompute: bool,
     ) -> None:
         self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
         simplify(joint)
+        target.arrange(joint)
         self._count = len(joint.inputs)
         self._wrt = [i for i, wanted in enumerate(requires_grad) if wanted]
         self._reach = connections(joint, joint.outputs, [joint.inputs[i] for i in self._wrt])
@@ -73,7 +75,7 @@ class Derivation:
             graph,
             outputs,
             list(gradients.values()),
-            costs,
+            target.costs,
             {self._pool[i] for i in editable},
             recompute=recompute,
         )

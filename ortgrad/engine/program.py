@@ -59,8 +59,10 @@ class Program:
             self._cache = open_cache(graph, target.key(), observer.recompute, self.editable)
 
     def derivation(self, requires_grad: Mask) -> Derivation:
-        costs, recompute = self.target.costs, self.observer.recompute
-        return Derivation(self.graph, requires_grad, costs, self.editable, recompute=recompute)
+        recompute = self.observer.recompute
+        return Derivation(
+            self.graph, requires_grad, self.target, self.editable, recompute=recompute
+        )
 
     def compile(
         self,

@@ -57,6 +57,22 @@ def normalize_(
     return _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
 
 
+@register_gradient("Moments", DOMAIN)
+def moments(op: Builder, node: Node, d_mean: Value | None, d_variance: Value | None) -> Gradients:
+    x, mean = inputs(node)[0], node.outputs[0]
+    count = product([op.size(x, axis) for axis in attribute(node, "axes")])
+    spread = d_variance and op.Mul(op.Sub(x, mean), op.Div(op.Mul(d_variance, 2), count))
+    return _plus(op, spread, d_mean and op.expand_like(op.Div(d_mean, count), x))
+
+
+@register_gradient("Rescale", DOMAIN)
+def rescale(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Two sums give the gradients of all three vectors."""
+    (x, mean, gain, bias), axes = inputs(node, 4), attribute(node, "axes")
+    total, overlap = (op.ReduceSum(d, axes) for d in (dy, op.Mul(dy, op.Sub(x, mean))))
+    return op.Mul(dy, gain), op.Neg(op.Mul(total, gain)), overlap, bias and total
+
+
 @register_gradient("BatchNorm", DOMAIN)
 def batch_norm(
     op: Builder,

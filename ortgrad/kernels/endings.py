@@ -71,6 +71,37 @@ class Ending:
     """Rows count through the whole batch."""
 
     def __init__(
+        self, k: Kernel, result: Result, members: Sequence[Member], needed: Container[Value]
+    ) -> None:
+        self.k, self.result, self.needed = k, result, needed
+        self.members = [member for member in members if not member.schedule]
+        self._cuts = result.cuts(members)
+
+    def finish(self, sums: Pointer, row: Int, column: Int, lanes: Lanes) -> Point:
+        """Take one vector of the product through the formulas, and store what is needed."""
+        result, local = self.result, formulas(self.members)
+        point = self._point(row, column, lanes, local)
+        y = sums.load(Lanes(lanes.width)) * result.alpha
+        if result.bias and result.beta:
+            y += point.value(result.bias) * result.beta
+        local[result.value] = lambda _: y
+        if result.value in self.needed:
+            (self.k.write(result.value) + point.offset(identity(result.total))).store(y, lanes)
+        for member in self.members:
+            if not member.reducer and member.outputs[0] in self.needed:
+                store(point, member)
+        return point
+
+    def _point(self, row: Int, column: Int, lanes: Lanes, local: Locals) -> Point:
+        batch, rows, columns = self.result[1:4]
+        at = divided(self.k, Axis(columns, batch * rows), row, self._cuts)
+        return Point(self.k, at | {Axis(1, columns): column}, Axis(1, columns), lanes, local)
+
+
+class TileEnding(Ending):
+    """For a product whose tiles are runs of adjacent rows. It can also find their extremes."""
+
+    def __init__(
         self,
         k: Kernel,
         result: Result,
@@ -78,10 +109,9 @@ class Ending:
         members: Sequence[Member],
         needed: Container[Value],
     ) -> None:
-        self.k, self.result, self.tile, self.needed = k, result, tile, needed
-        self.members = [member for member in members if not member.schedule]
+        super().__init__(k, result, members, needed)
+        self.tile, self._columns = tile, k.size(result.columns)
         self.reducers = {member: member.reducer for member in members if member.reducer}
-        self._cuts, self._columns = result.cuts(members), k.size(result.columns)
         plan = Plan.of(members)
         # How many rows each extreme covers, if there are any.
         self.run: Int | None = k.size(_run(plan)) if plan and self.reducers else None
@@ -120,20 +150,10 @@ class Ending:
 
     def write(self, sums: Pointer, tile: Block, j: Int) -> None:
         """`tile` reaches to the end of its block, in which it starts at column `j`."""
-        k, result = self.k, self.result
-        stored = [m for m in self.members if not m.reducer and m.outputs[0] in self.needed]
-        for i in k.loop(tile.height):
+        for i in self.k.loop(tile.height):
             for n, lanes in self._vectors(tile.width):
-                local = formulas(self.members)
-                point = self._point(tile.top + i, tile.left + n, lanes, local)
-                y = (sums + (i * self.tile.columns + n)).load(Lanes(lanes.width)) * result.alpha
-                if result.bias and result.beta:
-                    y += point.value(result.bias) * result.beta
-                local[result.value] = lambda _, y=y: y
-                if result.value in self.needed:
-                    (k.write(result.value) + point.offset(identity(result.total))).store(y, lanes)
-                for member in stored:
-                    store(point, member)
+                at = sums + (i * self.tile.columns + n)
+                point = self.finish(at, tile.top + i, tile.left + n, lanes)
                 for member, state in self._states.items():
                     state.add(j + n, Lanes(lanes.width), *map(point.vector, member.operands))
 
@@ -148,8 +168,3 @@ class Ending:
         if isinstance(whole, int) and whole % lanes == 0:
             return ((n, Lanes(lanes)) for n in k.loop(width, step=lanes))
         return k.vectors(width, lanes)
-
-    def _point(self, row: Int, column: Int, lanes: Lanes, local: Locals) -> Point:
-        batch, rows, columns = self.result[1:4]
-        at = divided(self.k, Axis(columns, batch * rows), row, self._cuts)
-        return Point(self.k, at | {Axis(1, columns): column}, Axis(1, columns), lanes, local)

@@ -9,7 +9,6 @@ from onnx_ir import Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.kernels.inlining import Inliner
 from ortgrad.kernels.members import Member
-from ortgrad.kernels.products import Product
 from ortgrad.kernels.sweeps import Plan
 
 # Past these, a kernel runs out of registers and takes long to compile.
@@ -107,4 +106,4 @@ def _fits(members: Sequence[Member]) -> bool:
     first, *others = scheduled
     if others or any(load.tensor in made for load in first.loads):
         return False
-    return isinstance(first.schedule, Product) and first.schedule.result.can_end_with(members)
+    return first.schedule is not None and first.schedule.can_end_with(members)

@@ -30,11 +30,11 @@ from ortgrad.kernels.members import Member
 from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.pointwise import COSTLY
 from ortgrad.kernels.polynomial import Size, product
-from ortgrad.kernels.reducers import Extreme, FirstExtreme, Reducer, Sum
+from ortgrad.kernels.reducers import Extreme, FirstExtreme, Moments, Reducer, Sum
 from ortgrad.kernels.sizes import Sizes
 
 REDUCTIONS = (
-    "ArgExtremum", "Extremum", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum",
+    "ArgExtremum", "Extremum", "Moments", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum",
     "ReduceSumSquare",
 )  # fmt: skip
 OPERATORS = frozenset((*RULES, *REDUCTIONS, *SCHEDULES))
@@ -163,6 +163,8 @@ class Inliner:
         reducer: Reducer = Sum(kind, length if name == "ReduceMean" else 1)
         if name == "ReduceSumSquare":
             operands = [Apply(lambda x: x * x, *operands)]
+        elif name == "Moments":
+            reducer = Moments(length)
         elif name == "ArgExtremum":
             around = [product(shape[: axes[0]]), length, product(shape[axes[0] + 1 :])]
             operands.append(Position(unflatten(everywhere, around)[1]))

@@ -129,6 +129,10 @@ class Kernel(Module):
     def _variable(self, number: int) -> Var:
         return self.read(self.sizes.holder(number))[0]
 
+    def table(self, numbers: Sequence[int]) -> Pointer:
+        """Constants that the kernel looks up."""
+        return Pointer(self.array(numbers, I64), I64)
+
     def fail_if(self, condition: Var) -> None:
         """Report a bad index once the kernel ends. It goes on, so the read must be masked too."""
         with self.when(condition.any()):

@@ -289,6 +289,12 @@ class Module:
         self._parts.append(f'@{SYMBOL}{name} = private constant [{len(data) // 3} x i8] c"{data}"')
         return self.symbol(name)
 
+    def array(self, numbers: Sequence[Any], kind: str) -> Var:
+        data = ", ".join(f"{kind} {_literal(number, kind)}" for number in numbers)
+        name = f"array{next(self._numbers)}"
+        self._parts.append(f"@{SYMBOL}{name} = private constant [{len(numbers)} x {kind}] [{data}]")
+        return self.symbol(name)
+
     def index(self, number: Int) -> Var:
         return number if isinstance(number, Var) else self.constant(number, I64)
 

@@ -1,6 +1,7 @@
 """The operators that have a schedule of their own."""
 
 from ortgrad.kernels.attention import Attention, AttentionGrad
+from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
 from ortgrad.kernels.embeddings import AddRows
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.products import Product
@@ -9,6 +10,10 @@ from ortgrad.kernels.updates import Update
 SCHEDULES: dict[str, type[Schedule]] = {
     "Attend": Attention,
     "AttendGrad": AttentionGrad,
+    "ChannelsLastConv": Conv,
+    "ChannelsLastMaxPool": MaxPool,
+    "ChannelsLastMaxPoolGrad": MaxPoolGrad,
+    "ChannelsLastWeightGrad": WeightGrad,
     "Gemm": Product,
     "MatMul": Product,
     "Spread": AddRows,

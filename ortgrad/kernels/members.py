@@ -30,7 +30,7 @@ class Operands(Reader, Protocol):
 class Schedule:
     """A kernel that is written for one operator."""
 
-    name: ClassVar[str]
+    name: str
     # The inputs that it reads many times over, so that only views may be folded into it.
     rereads: ClassVar[Sequence[int]] = ()
     operands: list[Expression]
@@ -41,6 +41,10 @@ class Schedule:
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
         raise NotImplementedError
+
+    def can_end_with(self, members: Sequence[Member]) -> bool:
+        """Whether it can be one kernel with the others, which it is among."""
+        return False
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
         """`members` starts with its own. Only the values in `needed` must reach memory."""

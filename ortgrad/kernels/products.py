@@ -13,7 +13,7 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, dtype, inputs, rank
 from ortgrad.kernels.definitions import broadcasts
-from ortgrad.kernels.endings import Ending, Result
+from ortgrad.kernels.endings import Result, TileEnding
 from ortgrad.kernels.factors import BAND, Factor, Left, Right
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import BITS, Cell, Int, Lanes, ceil_div, least, most, round_up, where
@@ -23,11 +23,10 @@ from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.polynomial import Size, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Sum
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import RUN, Stream, Tile, multiply
+from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, RUN, Stream, Tile, multiply
 
 _MOST_ROWS = 11 * BAND  # Of partial results, while a long sum goes through its blocks.
 _PACKING = 24  # Packing an element takes as long as this many rows or columns of multiplications.
-_MULTIPLICATIONS_PER_ELEMENT = 24  # They take as long as one element of a simple formula.
 
 
 class Product(Schedule):
@@ -59,6 +58,9 @@ class Product(Schedule):
         self.result = Result(y, product(batch), rows, columns, *scales, added)
         self.operands = [self.a.expression, self.b.expression, *filter(None, [added])]
 
+    def can_end_with(self, members: Sequence[Member]) -> bool:
+        return self.result.can_end_with(members)
+
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
         _Writer(self, k, members, needed).write()
 
@@ -79,7 +81,7 @@ class _Writer:
         self.rows, self.columns, self.depth = map(k.size, (result.rows, result.columns, p.depth))
         self.tile = tile = Tile.best(k, p.kind, result.rows, result.columns)
         self.a, self.b = Left(k, p.a, tile), Right(k, p.b, tile, result.rows)
-        self.ending = Ending(k, result, tile, members, needed)
+        self.ending = TileEnding(k, result, tile, members, needed)
         cache = k.processor.cache_bytes
         deepest = cache // (512 if self.a.in_place else 1024)
         # A deep product goes through blocks of its depth, and keeps partial results between them.
@@ -97,7 +99,7 @@ class _Writer:
         k, tile, batch = self.k, self.tile, self.k.size(self.p.result.batch)
         grain = tile.rows if self.ending.run is None else most(self.ending.run, 1)
         down, across = ceil_div(self.rows, grain), ceil_div(self.columns, tile.columns)
-        work = batch * self.rows * self.columns * (self.depth + 16) // _MULTIPLICATIONS_PER_ELEMENT
+        work = batch * self.rows * self.columns * (self.depth + 16) // MULTIPLICATIONS_PER_ELEMENT
         workers = k.workers(batch * down * across, work)
         tall, wide = self._grid(ceil_div(workers, most(batch, 1)), down, grain, across)
         height = round_up(least(self.rows, _MOST_ROWS), BAND)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import F32, F64, I32, I64, Cell, Lanes, Var, where
+from ortgrad.kernels.language import F32, F64, I32, I64, Cell, Lanes, Var, fma, where
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.pointwise import is_nan, maximum, minimum
 from ortgrad.kernels.polynomial import Size
@@ -64,6 +64,27 @@ class Sum(Reducer):
         if self.divisor != 1:
             total /= k.index(k.size(self.divisor)).to(F64)
         return [total.to(self.kind)]
+
+
+class Moments(Reducer):
+    """The mean and the biased variance of float32, from sums in float64."""
+
+    start = ((0, F64), (0, F64))
+
+    def __init__(self, count: Size) -> None:
+        self.count = count
+
+    def add(self, state: State, element: State) -> State:
+        x = element[0].to(F64)
+        return [state[0] + x, fma(x, x, state[1])]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0], a[1] + b[1]]
+
+    def results(self, k: Kernel, state: State) -> State:
+        mean, square = (total / k.index(k.size(self.count)).to(F64) for total in state)
+        variance = square - mean * mean
+        return [mean.to(F32), where(variance < 0, 0, variance).to(F32)]
 
 
 class Extreme(Reducer):

@@ -25,6 +25,7 @@ from ortgrad.kernels.polynomial import Size, estimate
 # So many products at most are summed in one register, which bounds the rounding error.
 RUN = 256
 TURN = 16  # The steps of a product between two turns of its streams.
+MULTIPLICATIONS_PER_ELEMENT = 24  # They take as long as one element of a simple formula.
 _UNROLL = 4
 
 
@@ -153,7 +154,7 @@ def block_product(
     a: tuple[Pointer, Int, Int],
     b: tuple[Pointer, Int],
     c: tuple[Pointer, Int],
-    adds: bool = False,
+    adds: Var | bool = False,
 ) -> None:
     """A product in scratch memory, of `sizes` rows, columns and depth, rounded up to whole tiles.
 

@@ -21,6 +21,23 @@ def normalize(op: Builder, x: Value, *, axes: list[int], epsilon: float) -> tupl
     return op.Mul(centred, inverse_deviation(op, variance, epsilon)), mean, variance
 
 
+@operator
+def moments(op: Builder, x: Value, *, axes: list[int]) -> tuple[Value, Value]:
+    """The mean and the biased variance over `axes`, which are kept."""
+    mean = op.ReduceMean(x, axes)
+    centred = op.Sub(x, mean)
+    return mean, op.ReduceMean(op.Mul(centred, centred), axes)
+
+
+@operator
+def rescale(
+    op: Builder, x: Value, mean: Value, gain: Value, bias: Value | None = None, *, axes: list[int]
+) -> Value:
+    """`(x - mean) * gain + bias`, where only `x` varies along `axes`."""
+    y = op.Mul(op.Sub(x, mean), gain)
+    return y if bias is None else op.Add(y, bias)
+
+
 def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
     """`x` times one vector, plus another, along axis 1."""
     return op.Add(op.Mul(x, per_channel(op, gain, x)), per_channel(op, bias, x))

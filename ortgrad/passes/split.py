@@ -29,7 +29,7 @@ from ortgrad.graph.values import (
 from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_PRODUCTS = ("ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
@@ -155,6 +155,9 @@ def _cost(node: Node, costs: dict[Value, Cost], recompute: bool) -> Cost:
     kind, operands = node.op_type, walk.operands(node)
     if kind in _NORMS:  # The bias is a weight like the scale, which backward reads anyway.
         operands = operands[:2] if all(x.producer() is None for x in operands[2:]) else operands
+    if kind == "Rescale" and all(x.producer() is None for x in operands[3:]):
+        # It joins the pass that reads it, and its bias is a weight.
+        return max(costs.get(x, _NEVER) for x in operands[:3])
     before = [costs.get(x, _NEVER) for x in operands]
     products, passes = (max(column) for column in zip(_NOTHING, *before, strict=True))
     known = node.domain in ("", DOMAIN) and kind not in RANDOM and not kind.endswith("Steps")

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import attribute, attributes, inputs, integers, rank
+from ortgrad.graph.functions import expand
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, rank
+from ortgrad.graph.windows import entries
 from ortgrad.ops.extrema import extremum
-from ortgrad.ops.norms import axes_from, inverse_deviation
+from ortgrad.ops.norms import axes_from, inverse_deviation, moments
+from ortgrad.passes.lower import final
+from ortgrad.passes.split import estimated_size
 from ortgrad.passes.simplify import Rule
 
 
@@ -61,9 +67,49 @@ def _norm(op: Builder, node: Node) -> Any:
     return op.Sqrt(op.ReduceSumSquare(x, axes, **settings))
 
 
+def _moments(op: Builder, node: Node) -> Any:
+    """One pass finds both. Measured from an element, a large mean does not swamp the variance."""
+    x, axes = inputs(node)[0], attribute(node, "axes")
+    if x.dtype != DataType.FLOAT or not _is_real(x):
+        return expand(op, node)
+    first = op.like(op.Slice(x, [0] * len(axes), [1] * len(axes), axes), node.outputs[0])
+    offset, variance = moments(op, op.Sub(x, first), axes=axes)
+    return op.Add(first, final(offset)), variance
+
+
+def _is_pointwise(node: Node, kernel: Sequence[Any]) -> bool:
+    strides, pads = attribute(node, "strides"), attribute(node, "pads")
+    return {*kernel, *strides, attribute(node, "group")} == {1} and not any(pads)
+
+
+def _rows(op: Builder, x: Value) -> Value:
+    return op.reshape(x, [product(op.sizes(x)[:-1]), op.size(x, -1)])
+
+
+def _pointwise_conv(op: Builder, node: Node) -> Any:
+    x, w, shape, bias = inputs(node, 4)
+    if not _is_pointwise(node, dims(w)[2:]):
+        return None
+    matrix = op.reshape(w, op.sizes(w)[:2])
+    y = op.Gemm(_rows(op, x), matrix, bias, transB=not attribute(node, "transposed"))
+    return op.reshape(y, entries(op, shape, rank(x)))
+
+
+def _pointwise_weight_grad(op: Builder, node: Node) -> Any:
+    """A product shares out its result. With few channels, it is the pixels that must be shared."""
+    (x, dy, shape), sizes = inputs(node), dims(node.outputs[0])
+    pixels = math.prod(map(estimated_size, dims(x)[:-1]))
+    if not _is_pointwise(node, sizes[2:]) or pixels > 8 * min(map(estimated_size, sizes[:2])):
+        return None
+    return op.Reshape(op.Gemm(_rows(op, dy), _rows(op, x), transA=1), shape)
+
+
 RULES: dict[str, Rule] = {
+    "ChannelsLastConv": _pointwise_conv,
+    "ChannelsLastWeightGrad": _pointwise_weight_grad,
     "LayerNormalization": _layer_normalization,
     "LogSoftmax": _softmax,
+    "Moments": _moments,
     "ReduceL1": _norm,
     "ReduceL2": _norm,
     "ReduceLogSumExp": _log_sum_exp,

@@ -28,6 +28,7 @@ from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Pass
 from ortgrad.targets.cpu import fusible, rules
 from ortgrad.targets.cpu.conv import conv_rules
+from ortgrad.targets.cpu.layout import channels_last
 from ortgrad.targets.cpu.nchwc import block_size
 from ortgrad.targets.devices import DeviceTarget, fused_gradients
 from ortgrad.targets.workarounds import repairs
@@ -85,10 +86,12 @@ class GeneratedCpu(StandardCpu):
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
         return CSession(graph, self.processor)
 
+    def arrange(self, graph: Graph) -> None:
+        channels_last(graph)
+
     def _generate(self) -> Sequence[Pass]:
-        opened = {**fusible.RULES, **conv_rules(block_size())}
         return [
-            Pass("open", lambda graph: lower(graph, opened, kept=OPERATORS)),
+            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=OPERATORS)),
             Pass("simplify opened", simplify),
             Pass("fuse", lambda graph: fuse(graph, self.processor, self._permits)),
         ]

@@ -1,0 +1,1 @@
+"""Convolutions and pools on channels-last images."""

@@ -1,0 +1,129 @@
+"""The channels-last operators as schedules, and the choice of a method for each."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.values import attribute, dtype, inputs
+from ortgrad.kernels.conv import depthwise, direct, pools, winograd
+from ortgrad.kernels.conv.stencils import Geometry
+from ortgrad.kernels.endings import Ending, Result
+from ortgrad.kernels.expressions import Load
+from ortgrad.kernels.indexing import identity
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.members import Member, Operands, Schedule
+from ortgrad.kernels.memory import REGISTERS, Pointer
+from ortgrad.kernels.polynomial import product
+from ortgrad.kernels.sizes import Sizes
+
+
+class _Windowed(Schedule):
+    """Its first `tensors` inputs are read many times over, from memory."""
+
+    tensors = 2
+
+    @classmethod
+    def accepts(cls, sizes: Sizes, node: Node) -> bool:
+        return inputs(node)[0].dtype in (DataType.FLOAT, DataType.DOUBLE)
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        self.outputs, self.kind = outputs, REGISTERS[dtype(outputs[0])]
+        self._loads = [
+            Load(r.in_memory(x), identity(product(r.sizes.shape(x))))
+            for x in inputs(node, self.tensors)
+        ]
+        self.operands = list(self._loads)
+
+    def _memory(self, k: Kernel) -> list[Pointer]:
+        return [k.read(load.tensor) for load in self._loads]
+
+    def _method(self, k: Kernel, g: Geometry) -> Any:
+        if g.depth == g.filters == 1 < g.groups:
+            self.name += "Depthwise"
+            return depthwise
+        if winograd.is_quicker(g, self.kind, k.processor.lanes(self.kind)):
+            self.name += "Winograd"
+            return winograd
+        return direct
+
+
+def _geometry(
+    r: Operands, node: Node, source: Value, result: Value, kernel: Any, transposed: bool
+) -> Geometry:
+    window = (attribute(node, name) for name in ("strides", "dilations", "pads"))
+    strides, dilations, pads = window
+    shapes, groups = map(r.sizes.shape, (source, result)), attribute(node, "group", 1)
+    return Geometry(*shapes, kernel, strides, dilations, pads[: len(kernel)], groups, transposed)
+
+
+class _Image(_Windowed):
+    """Its result is an image, which formulas can take on before it reaches memory."""
+
+    geometry: Geometry
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        super().__init__(r, node, outputs)
+        *pixels, channels = shape = r.sizes.shape(outputs[0])
+        bias = inputs(node, 4)[3]
+        added = bias and r.operand(bias, shape, [-1])
+        self.operands += filter(None, [added])
+        self.result = Result(outputs[0], 1, product(pixels), channels, 1, 1, added)
+
+    def can_end_with(self, members: Sequence[Member]) -> bool:
+        return not any(m.reducer for m in members) and self.result.can_end_with(members)
+
+
+class Conv(_Image):
+    name = "Conv"
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        super().__init__(r, node, outputs)
+        (x, w), transposed = inputs(node, 2), bool(attribute(node, "transposed"))
+        self.geometry = _geometry(r, node, x, outputs[0], r.sizes.shape(w)[2:], transposed)
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
+        ending = Ending(k, self.result, members, needed)
+        self._method(k, self.geometry).convolve(k, self.geometry, *self._memory(k), ending)
+
+
+class WeightGrad(_Windowed):
+    name = "WeightGrad"
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        super().__init__(r, node, outputs)
+        x, dy = inputs(node, 2)
+        self.geometry = _geometry(r, node, x, dy, r.sizes.shape(outputs[0])[2:], False)
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
+        method, dw = self._method(k, self.geometry), k.write(self.outputs[0])
+        method.weight_gradient(k, self.geometry, *self._memory(k), dw)
+
+
+class MaxPool(_Image):
+    name, tensors = "MaxPool", 1
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        super().__init__(r, node, outputs)
+        kernel = attribute(node, "kernel")
+        self.geometry = _geometry(r, node, inputs(node)[0], outputs[0], kernel, False)
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
+        (x,), ending = self._memory(k), Ending(k, self.result, members, needed)
+        winners = k.write(self.outputs[1]) if self.outputs[1] in needed else None
+        pools.maxima(k, self.geometry, x, winners, ending)
+
+
+class MaxPoolGrad(_Image):
+    name = "MaxPoolGrad"
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        super().__init__(r, node, outputs)
+        kernel = attribute(node, "kernel")
+        self.geometry = _geometry(r, node, inputs(node)[0], outputs[0], kernel, True)
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
+        dy, winners = self._memory(k)
+        pools.gradient(k, self.geometry, dy, winners, Ending(k, self.result, members, needed))

@@ -1,0 +1,282 @@
+"""One channels-last layout through a graph's convolutions, and all that lies between them.
+
+Each convolution is put between two Transposes. The one after it then sinks through the nodes that
+read it, until it meets the next convolution's and the two cancel. This runs before the reverse
+sweep, so gradients and saved values have the same layout.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.autodiff.registry import has_users_template
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple, rewrite
+from ortgrad.graph.inference import BROADCASTING
+from ortgrad.graph.resized import setting
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.values import (
+    DOMAIN,
+    attribute,
+    attributes,
+    dims,
+    dtype,
+    inputs,
+    integers,
+    is_float,
+    made_by,
+    rank,
+)
+from ortgrad.graph.windows import Window, declared_window, entries, shaped
+from ortgrad.kernels.pointwise import FORMULAS
+from ortgrad.ops.channels_last import channels_last_conv, channels_last_max_pool, to_first, to_last
+from ortgrad.ops.norms import inverse_deviation, moments, rescale
+from ortgrad.passes.simplify import Rule, simplify
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_ELEMENTWISE = (
+    *FORMULAS, *BROADCASTING, "Cast", "Celu", "Clip", "Cos", "Elu", "Expm1", "HardSigmoid",
+    "Identity", "Log1p", "Mish", "Selu", "Sin", "Softplus", "StopGradient", "Surrogate",
+    "WithSlopes",
+)  # fmt: skip
+_MOST_TAPS = 2**14  # A kernel's source lists them.
+_MOST_AVERAGED = 256  # They add up in one register.
+
+
+def channels_last(graph: Graph) -> None:
+    if not any(node.op_type in _CONVOLUTIONS for node in graph):
+        return
+    op = Builder(graph)
+    for node in list(graph):
+        rule = _RULES.get(node.op_type) if node.domain in ("", DOMAIN) else None
+        values = [x for x in (*node.inputs, *node.outputs) if x is not None]
+        known = all(x.shape is not None and 0 not in x.shape for x in values)
+        due = node.op_type in _CONVOLUTIONS or any(map(_source, node.inputs))
+        if rule and known and due and not has_users_template(node):
+            rewrite(op, node, rule)
+    simplify(graph)
+
+
+def _source(x: Value | None) -> Value | None:
+    """The channels-last tensor of which `x` is a Transpose."""
+    node = made_by(x, "Transpose")
+    if x is None or node is None or x.shape is None or rank(x) < 3:
+        return None
+    return node.inputs[0] if attribute(node, "perm") == to_first(rank(x)) else None
+
+
+def _last(op: Builder, x: Value, count: int | None = None) -> Value:
+    """`x`, which broadcasts to a tensor of the rank `count`, with that one's channels last."""
+    count = count or rank(x)
+    if rank(x) < count:
+        if all(dim == 1 for dim in dims(x)):
+            return x
+        x = op.Unsqueeze(x, list(range(count - rank(x))))
+    return _source(x) or op.Transpose(x, perm=to_last(count))
+
+
+def _first(op: Builder, new: Value, old: Value) -> Value:
+    """What stands for `old`, given its channels-last form."""
+    shaped(new, [dims(old)[axis] for axis in to_last(rank(old))])
+    return op.like(op.Transpose(new, perm=to_first(rank(old))), old)
+
+
+def _axis(x: Value, axis: int) -> int:
+    return to_first(rank(x))[axis]
+
+
+def _result_shape(op: Builder, y: Value, computed: list[Size]) -> Value:
+    """The sizes that the graph has for `y` are preferred, since others are provably equal."""
+    found = [op.resolve(dim) for dim in dims(y)]
+    sizes = [own if size is None else size for size, own in zip(found, computed, strict=True)]
+    return op.value([sizes[axis] for axis in to_last(rank(y))], DataType.INT64)
+
+
+def _counts(op: Builder, x: Value, window: Window) -> list[Size]:
+    extents = window.covered([1] * len(window.kernel))
+    axes = zip(op.sizes(x)[2:], window.before, window.after, extents, window.strides, strict=True)
+    return [(n + before + after - extent) // step + 1 for n, before, after, extent, step in axes]
+
+
+def _conv(op: Builder, node: Node) -> Any:
+    (x, w, bias), y, group = inputs(node, 3), node.outputs[0], attribute(node, "group", 1)
+    explicit = attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+    if not explicit or "output_shape" in node.attributes or not w.shape.is_static():
+        return None
+    if not is_float(x) or math.prod(w.shape[2:]) > _MOST_TAPS or dims(x)[1] != _channels(node):
+        return None
+    window, transposed = declared_window(node, w.shape[2:]), node.op_type == "ConvTranspose"
+    if transposed:
+        extra = attribute(node, "output_padding") or [0] * len(window.kernel)
+        axes = zip(window.covered(op.sizes(x)[2:]), extra, window.before, window.after, strict=True)
+        sizes = [w.shape[1] * group, *(n + e - before - after for n, e, before, after in axes)]
+    else:
+        sizes = [w.shape[0], *_counts(op, x, window)]
+    shape = _result_shape(op, y, [op.size(x, 0), *sizes])
+    settings = {"transposed": transposed, "group": group, **window.settings()}
+    return _first(op, channels_last_conv(op, _last(op, x), w, shape, bias, **settings), y)
+
+
+def _channels(node: Node) -> int:
+    """How many a convolution's weight expects."""
+    filters, depth = inputs(node)[1].shape[:2]
+    return depth * attribute(node, "group", 1) if node.op_type == "Conv" else filters
+
+
+def _elementwise(op: Builder, node: Node) -> Any:
+    y = node.outputs[0]
+    if not any(_source(x) and rank(x) == rank(y) for x in node.inputs):
+        return None
+    (new,) = op.copy([node], {x: _last(op, x, rank(y)) for x in inputs(node) if x is not None})
+    return _first(op, new.outputs[0], y)
+
+
+def _along_axis(op: Builder, node: Node) -> Any:
+    """Concat, Split and the softmaxes."""
+    x, *rest = inputs(node)
+    axis = attribute(node, "axis", -1 if node.op_type.endswith("Softmax") else 0)
+    rest = [_last(op, part) for part in rest] if node.op_type == "Concat" else rest
+    settings = attributes(node) | {"axis": _axis(x, axis), "_outputs": len(node.outputs)}
+    results = as_tuple(op.emit(node.op_type, _last(op, x), *rest, **settings))
+    return [_first(op, *pair) for pair in zip(results, node.outputs, strict=True)]
+
+
+def _slice(op: Builder, node: Node) -> Any:
+    (x, starts, ends, _, steps), axes = inputs(node, 5), integers(node, "axes", 3)
+    if not isinstance(axes, list):
+        return None
+    y = op.Slice(_last(op, x), starts, ends, [_axis(x, axis) for axis in axes], steps)
+    return _first(op, y, node.outputs[0])
+
+
+def _pad(op: Builder, node: Node) -> Any:
+    (x, pads, fill), axes = inputs(node, 3), integers(node, "axes", 3)
+    if isinstance(axes, Value):
+        return None
+    if axes:
+        axes = [_axis(x, axis) for axis in axes]
+    else:
+        given = entries(op, pads, 2 * rank(x))
+        pads = [given[side + axis] for side in (0, rank(x)) for axis in to_last(rank(x))]
+    return _first(op, op.Pad(_last(op, x), pads, fill, axes, **attributes(node)), node.outputs[0])
+
+
+def _reduction(op: Builder, node: Node) -> Any:
+    x, axes = inputs(node)[0], integers(node, "axes", 1)
+    if not isinstance(axes, list) or not axes:
+        return None
+    found = op.emit(node.op_type, _last(op, x), sorted(_axis(x, axis) for axis in axes))
+    return op.reshape_like(op.Transpose(found, perm=to_first(rank(x))), node.outputs[0])
+
+
+def _batch_norm(op: Builder, node: Node) -> Any:
+    (given, weight, bias), (y, centred, *_) = inputs(node), node.outputs
+    if centred.uses() or centred.is_graph_output():
+        return None
+    x, axes = _last(op, given), list(range(rank(given) - 1))
+    mean, variance = moments(op, x, axes=axes)
+    gain = op.Mul(weight, inverse_deviation(op, variance, attribute(node, "epsilon")))
+    vectors = (op.reshape_like(value, weight) for value in (mean, variance))
+    return _first(op, rescale(op, x, mean, gain, bias, axes=axes), y), None, *vectors
+
+
+def _normalize(op: Builder, node: Node) -> Any:
+    given = inputs(node)[0]
+    x, axes = _last(op, given), sorted(_axis(given, axis) for axis in attribute(node, "axes"))
+    mean, variance = moments(op, x, axes=axes)
+    gain = inverse_deviation(op, variance, attribute(node, "epsilon"))
+    results = rescale(op, x, mean, gain, axes=axes), mean, variance
+    return [_first(op, *pair) for pair in zip(results, node.outputs, strict=True)]
+
+
+def _group_norm(op: Builder, node: Node) -> Any:
+    """A group has too few channels to fill a vector, so its moments follow from each channel's."""
+    (given, scale, bias), groups = inputs(node, 3), attribute(node, "groups")
+    x, axes = _last(op, given), list(range(1, rank(given) - 1))
+    batch, *_, channels = op.sizes(x)
+    grouped = [batch, groups, channels // groups, 1]
+    means, variances = (op.reshape(value, grouped) for value in moments(op, x, axes=axes))
+    offsets = op.Sub(means, mean := op.ReduceMean(means, [2]))
+    variance = op.ReduceMean(op.Add(variances, op.Mul(offsets, offsets)), [2])
+    inverse = inverse_deviation(op, variance, attribute(node, "epsilon"))
+    centre, gain = (
+        op.reshape(op.Expand(value, grouped), [batch, *[1] * len(axes), channels])
+        for value in (mean, inverse)
+    )
+    y = rescale(op, x, centre, op.Mul(gain, scale), bias, axes=axes)
+    return _first(op, y, node.outputs[0]), mean, inverse
+
+
+def _max_pool(op: Builder, node: Node) -> Any:
+    x, y, kernel = inputs(node)[0], node.outputs[0], attribute(node, "kernel")
+    if len(node.outputs) > 1 or not is_float(x) or math.prod(kernel) > _MOST_TAPS:
+        return None
+    window = declared_window(node, kernel)
+    shape = _result_shape(op, y, [*op.sizes(x)[:2], *_counts(op, x, window)])
+    maxima, _ = channels_last_max_pool(op, _last(op, x), shape, kernel=kernel, **window.settings())
+    return _first(op, maxima, y)
+
+
+def _average_pool(op: Builder, node: Node) -> Any:
+    """A depthwise convolution with ones."""
+    x, y, kernel = inputs(node)[0], node.outputs[0], attribute(node, "kernel_shape")
+    window, channels = declared_window(node, kernel), dims(x)[1]
+    if attribute(node, "ceil_mode") or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return None
+    if list(dims(x)[2:]) == kernel and not any(window.pads):
+        return _first(op, op.ReduceMean(_last(op, x), list(range(1, rank(x) - 1))), y)
+    if not isinstance(channels, int) or math.prod(kernel) > _MOST_AVERAGED:
+        return None
+    sizes = entries(op, _result_shape(op, y, [*op.sizes(x)[:2], *_counts(op, x, window)]), rank(y))
+
+    def sums(image: Value, batch: Size, group: int) -> Value:
+        ones = op.full([group, 1, *kernel], 1, dtype(x))
+        shape = op.value([batch, *sizes[1:-1], group], DataType.INT64)
+        settings = window.settings()
+        return channels_last_conv(op, image, ones, shape, transposed=0, group=group, **settings)
+
+    divisor: Any = math.prod(kernel)
+    if any(window.pads) and not attribute(node, "count_include_pad"):
+        divisor = sums(op.full([1, *op.sizes(x)[2:], 1], 1, dtype(x)), 1, 1)
+    return _first(op, op.Div(sums(_last(op, x), sizes[0], channels), divisor), y)
+
+
+def _resize(op: Builder, node: Node) -> Any:
+    (x, _, scales, sizes), y = inputs(node, 4), node.outputs[0]
+    mode, factors = attribute(node, "mode", "nearest"), scales and setting(scales)
+    if "axes" in node.attributes or attribute(node, "antialias") or dims(x)[:2] != dims(y)[:2]:
+        return None
+    if mode == "linear" and rank(x) == 4 and sizes is not None:
+        moved = [entries(op, sizes, 4)[axis] for axis in to_last(4)]
+        return _first(op, op.Resize(_last(op, x), None, None, moved, **attributes(node)), y)
+    rounding = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
+    if (mode, *rounding) != ("nearest", "asymmetric", "floor") or factors is None:
+        return None
+    if not all(float(factor).is_integer() for factor in factors):
+        return None
+    # Each pixel is repeated, which a kernel reads as a view.
+    batch, channels, *image = op.sizes(x)
+    pairs = [(size, int(factor)) for size, factor in zip(image, factors[2:], strict=True)]
+    single = [batch, *(n for size, _ in pairs for n in (size, 1)), channels]
+    repeated = [batch, *(n for pair in pairs for n in pair), channels]
+    whole = shaped(op.Expand(op.reshape(_last(op, x), single), repeated), repeated)
+    return _first(op, op.reshape(whole, [batch, *(size * n for size, n in pairs), channels]), y)
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(_CONVOLUTIONS, _conv),
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(("Concat", "LogSoftmax", "Softmax", "Split"), _along_axis),
+    **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
+    "AveragePool": _average_pool,
+    "BatchNorm": _batch_norm,
+    "GroupNorm": _group_norm,
+    "Normalize": _normalize,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
+    "WindowMax": _max_pool,
+}
