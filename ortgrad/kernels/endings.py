@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_ir import Value
 
@@ -12,7 +12,7 @@ from ortgrad.kernels import expressions
 from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Axis, broadcast, identity, loops
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import SCALAR, Int, Lanes, least
+from ortgrad.kernels.language import SCALAR, Int, Lanes, ceil_div, least
 from ortgrad.kernels.matrices import Block, streams
 from ortgrad.kernels.members import Member
 from ortgrad.kernels.memory import Pointer
@@ -92,6 +92,15 @@ class Ending:
                 store(point, member)
         return point
 
+    def finish_run(self, sums: Pointer, row: Int, column: Int, length: Int, whole: Any) -> None:
+        """`length` elements of a row, out of `whole` that are cut at multiples of a vector."""
+        k, lanes = self.k, self.k.processor.lanes(sums.kind)
+        if isinstance(length, int):
+            lanes *= math.gcd(ceil_div(length, lanes), interleaving(k, self.members))
+            whole = length
+        for j, active in k.vectors(length, lanes, whole):
+            self.finish(sums + j, row, column + j, active)
+
     def _point(self, row: Int, column: Int, lanes: Lanes, local: Locals) -> Point:
         batch, rows, columns = self.result[1:4]
         at = divided(self.k, Axis(columns, batch * rows), row, self._cuts)
@@ -165,6 +174,4 @@ class TileEnding(Ending):
         lanes, width = self.tile.lanes * together, least(left, columns)
         if isinstance(whole, int) and (whole <= columns or whole % columns == 0):
             return k.vectors(min(whole, columns), lanes)
-        if isinstance(whole, int) and whole % lanes == 0:
-            return ((n, Lanes(lanes)) for n in k.loop(width, step=lanes))
-        return k.vectors(width, lanes)
+        return k.vectors(width, lanes, whole)

@@ -359,9 +359,12 @@ class Module:
         counter.value = self.emit(i.type, f"add nsw {i.typed}, {self.index(step).text}")
         self.line(f"br label {head}\n{after[1:]}:")
 
-    def vectors(self, length: Int, lanes: int) -> Iterator[tuple[Any, Lanes]]:
-        """Cover `length` elements. The body runs for whole vectors, then for a last, short one."""
-        rest = length % lanes
+    def vectors(self, length: Int, lanes: int, like: Any = None) -> Iterator[tuple[Any, Lanes]]:
+        """Cover `length` elements. The body runs for whole vectors, then for a last, short one.
+
+        If `like` is an int that is whole vectors, `length` is taken to be so too.
+        """
+        rest = 0 if isinstance(like, int) and like % lanes == 0 else length % lanes
         whole = length - rest
         for i in self.loop(whole, step=lanes):
             yield i, Lanes(lanes)

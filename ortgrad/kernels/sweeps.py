@@ -220,9 +220,7 @@ class Sweeps:
                 yield from self._points(at | {axis: i}, axes[1:])
 
     def _vectors(self, length: Int) -> Iterator[tuple[Int, Lanes]]:
-        if isinstance(self.inner.extent, int) and self.inner.extent % self.lanes == 0:
-            return ((i, Lanes(self.lanes)) for i in self.k.loop(length, step=self.lanes))
-        return self.k.vectors(length, self.lanes)
+        return self.k.vectors(length, self.lanes, self.inner.extent)
 
     def _rows(self) -> Iterator[tuple[Int, Lanes]]:
         return self._vectors(self.width) if self.plan.tile else iter([(0, SCALAR)])

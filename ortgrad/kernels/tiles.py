@@ -57,6 +57,12 @@ class Tile(NamedTuple):
         height, vectors = min([*shapes, (8, 1)], key=total)
         return cls(height, min(vectors, width), lanes)
 
+    def used(self, whole: int, first: Int) -> Any:
+        """How many of `whole` columns a tile has, if it starts at the column `first`."""
+        if whole <= self.columns or whole % self.columns == 0:
+            return min(whole, self.columns)
+        return least(whole - first, self.columns)
+
     def widths(self, k: Module, left: Int, whole: Size) -> Iterator[int]:
         """Branch on how many vectors cover `left` columns, out of `whole` that are cut in tiles."""
         if isinstance(whole, int):

@@ -1,4 +1,8 @@
-"""Convolutions with one channel in each group. The lanes run along the channels."""
+"""Convolutions whose groups are narrower than a vector, such as depthwise ones.
+
+The lanes run along the result's channels, through several groups. A shuffle brings each lane the
+channels of its own group, one after another.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import Any
 
 from ortgrad.kernels.conv.panels import allocate, even_blocks, fill
 from ortgrad.kernels.conv.stencils import Geometry, Phase, Stencil, unravel, within
-from ortgrad.kernels.conv.weights import PartialSums, read_taps
+from ortgrad.kernels.conv.weights import PartialSums, filter_taps, lane_numbers, read_taps
 from ortgrad.kernels.endings import Ending
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import (
@@ -26,21 +30,30 @@ from ortgrad.kernels.language import (
 )
 from ortgrad.kernels.memory import Pointer
 
-_LONGEST_LINE = 15  # A line is unrolled.
+_LONGEST_LINE = 15  # A line is unrolled, and so are a group's channels.
+_DEEPEST, _MOST_TERMS = 8, 64
+
+
+def applies(g: Geometry, lanes: int) -> bool:
+    """Whether a vector holds whole groups of the result, which read at most two vectors."""
+    narrow = g.groups > 1 and g.filters < lanes and lanes % g.filters == 0
+    return narrow and g.depth <= min(2 * g.filters, _DEEPEST)
 
 
 class _Strips:
     """A strip is a few adjacent results. They stay in registers, and share the pixels they read."""
 
     def __init__(self, k: Kernel, g: Geometry, x: Pointer) -> None:
-        self.k, self.x, self.channels, self.lanes = k, x, g.groups, k.processor.lanes(x.kind)
-        self.stencil = stencil = Stencil(k, g, _LONGEST_LINE)
-        self.room, width = round_up(g.groups, self.lanes), stencil.grid[-1]
+        self.k, self.g, self.x, self.lanes = k, g, x, k.processor.lanes(x.kind)
+        self.stencil = stencil = Stencil(k, g, min(_LONGEST_LINE, _MOST_TERMS // g.depth))
+        self.channels, self.filters = g.groups * g.depth, g.groups * g.filters
+        self.room, width = round_up(self.filters, self.lanes), stencil.grid[-1]
+        self.zeros_room = max(self.room, self.channels)
         longest = 8 if k.processor.registers > 16 else 6
         self.length = even_blocks(width, longest, 1) if isinstance(width, int) else longest
         self.grid = [*stencil.grid[:-1], ceil_div(width, self.length)]
         self.count = math.prod(self.grid)
-        self.work = k.size(g.pixels) * self.room * (1 + stencil.lines * stencil.span // 8)
+        self.work = k.size(g.pixels) * self.room * (1 + g.depth * stencil.lines * stencil.span // 8)
         # For each pixel that a line of the strip reads, the results and the taps that read it.
         self.readers: dict[int, list[tuple[int, int]]] = {}
         for i in range(self.length):
@@ -63,87 +76,104 @@ class _Strips:
                 address = where(inside, (first + offset * self.channels).address, zeros.address)
                 self._table[line * len(self.readers) + n] = address
 
-    def terms(self, line: Int, channel: Int, lanes: Lanes) -> Iterator[tuple[Var, int, int]]:
-        """Each pixel of a line, with a result and a tap that it belongs to."""
+    def terms(
+        self, line: Int, first: Any, lanes: Lanes, channel: int
+    ) -> Iterator[tuple[Var, int, int]]:
+        """Each pixel of a line, with a result and a tap that it belongs to.
+
+        The lanes are the filters from `first` on. Each gets one `channel` of its own group.
+        """
+        g, width = self.g, self.lanes // self.g.filters * self.g.depth
+        count = width if lanes.mask is None else self.filters % self.lanes // g.filters * g.depth
+        read = self.k.first(count, self.lanes if width <= self.lanes else 2 * self.lanes)
+        picks = [lane // g.filters * g.depth + channel for lane in range(self.lanes)]
         for n, readers in enumerate(self.readers.values()):
             start = Pointer(self._table[line * len(self.readers) + n], self.x.kind)
-            pixel = (start + channel).load(lanes)
+            pixel = (start + first // g.filters * g.depth).load(read)
+            pixel = pixel.shuffle(pixel, picks)
             yield from ((pixel, i, tap) for i, tap in readers)
-
-
-def _as_one_group(g: Geometry) -> Geometry:
-    """The same weight, seen as filters of one channel."""
-    return g._replace(source=[*g.source[:-1], 1], groups=1, transposed=False)
 
 
 def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> None:
     strips = _Strips(k, g, x)
     stencil, room, whole = strips.stencil, strips.room, Lanes(strips.lanes)
     workers, zero = k.workers(strips.count, strips.work), k.constant(0, x.kind, strips.lanes)
-    lengths = strips.table_room, room, strips.length * room
-    packed, arrays = allocate(k, x.kind, g.taps * room, workers, *lengths)
-    for j in k.loop(g.groups, step=strips.lanes):
-        top = packed + j * g.taps
-        read_taps(
-            w, _as_one_group(g), (0, 0, j), lambda tap: top + stencil.slots[tap] * whole.width
-        )  # noqa: B023
+    lengths = strips.table_room, strips.zeros_room, strips.length * room
+    packed, arrays = allocate(k, x.kind, g.taps * g.depth * room, workers, *lengths)
+
+    def weights(first: Any, slot: Any, channel: Any) -> Pointer:
+        return packed + (first * (g.taps * g.depth) + (slot * g.depth + channel) * whole.width)
+
+    for j in k.loop(strips.filters, step=strips.lanes):
+        numbers = lane_numbers(j, strips.lanes, strips.filters)
+        for c in k.loop(g.depth):
+            filters = [filter_taps(w, g, n // g.filters, c, n % g.filters) for n in numbers]
+            for tap, vector in read_taps(filters, g.taps):
+                weights(j, stencil.slots[tap], c).store(vector, whole)
     for worker in k.parallel(workers):
         table, zeros, results = arrays(worker)
-        fill(k, zeros, room, strips.lanes)
+        fill(k, zeros, strips.zeros_room, strips.lanes)
         first, last = portion(strips.count, worker, workers)
         for strip in k.loop(last, start=first):
             point = strips.point(strip)
             for phase in stencil.phases():
                 strips.locate(point, phase, table, zeros)
-                for j, active in k.vectors(g.groups, strips.lanes):
+                for j, active in k.vectors(strips.filters, strips.lanes):
                     sums = [Cell(zero) for _ in range(strips.length)]
                     for line in k.loop(phase.last - phase.first):
-                        own = packed + (
-                            j * g.taps + (phase.first + line) * stencil.span * whole.width
-                        )
-                        taps = [(own + n * whole.width).load(whole) for n in range(stencil.span)]
-                        for pixel, i, tap in strips.terms(line, j, active):
-                            sums[i].value = fma(pixel, taps[tap], sums[i].value)
+                        slots = [
+                            (phase.first + line) * stencil.span + n for n in range(stencil.span)
+                        ]
+                        for c in range(g.depth):
+                            taps = [weights(j, slot, c).load(whole) for slot in slots]
+                            for pixel, i, tap in strips.terms(line, j, active, c):
+                                sums[i].value = fma(pixel, taps[tap], sums[i].value)
                     for i, cell in enumerate(sums):
                         (results + (i * room + j)).store(cell.value, whole)
                 for i in k.loop(least(stencil.grid[-1] - point[-1], strips.length)):
                     pixel, exists = stencil.target([*point[:-1], point[-1] + i], phase)
                     with k.when(exists):
-                        for j, active in k.vectors(g.groups, strips.lanes):
-                            ending.finish(results + (i * room + j), pixel, j, active)
+                        ending.finish_run(results + i * room, pixel, 0, *[strips.filters] * 2)
 
 
 def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer) -> None:
     strips = _Strips(k, g, x)
     stencil, room, whole = strips.stencil, strips.room, Lanes(strips.lanes)
-    partial = PartialSums(k, _as_one_group(g), strips.lanes, 1, strips.count // 16)
+    one_group = g._replace(source=[*g.source[:-1], g.depth], groups=1)  # The weight is alike.
+    partial = PartialSums(k, one_group, strips.lanes, 1, strips.count // 16)
     workers, zero = k.workers(partial.chunks, strips.work), k.constant(0, x.kind, strips.lanes)
-    memory, arrays = allocate(k, x.kind, partial.size, workers, strips.table_room, room)
+    memory, arrays = allocate(
+        k, x.kind, partial.size, workers, strips.table_room, strips.zeros_room
+    )
     (phase,) = stencil.phases()
     for worker in k.parallel(workers):
         table, zeros = arrays(worker)
-        fill(k, zeros, room, strips.lanes)
+        fill(k, zeros, strips.zeros_room, strips.lanes)
         first, last = portion(partial.chunks, worker, workers)
         for chunk in k.loop(last, start=first):
             totals = partial.row(memory, chunk, 0, 0)
-            fill(k, totals, g.taps * room, strips.lanes)
+            fill(k, totals, g.taps * g.depth * room, strips.lanes)
             start, stop = portion(strips.count, chunk, partial.chunks)
             for strip in k.loop(stop, start=start):
                 point = strips.point(strip)
                 strips.locate(point, phase, table, zeros)
-                own = dy + stencil.target(point, phase)[0] * g.groups
+                own = dy + stencil.target(point, phase)[0] * strips.filters
                 real = [k.index(point[-1] + i) < stencil.grid[-1] for i in range(strips.length)]
                 rows = [
-                    Pointer(where(exists, (own + i * g.groups).address, zeros.address), x.kind)
+                    Pointer(
+                        where(exists, (own + i * strips.filters).address, zeros.address), x.kind
+                    )
                     for i, exists in enumerate(real)
                 ]
-                for j, active in k.vectors(g.groups, strips.lanes):
+                for j, active in k.vectors(strips.filters, strips.lanes):
                     slopes = [(row + j).load(active) for row in rows]
                     for line in k.loop(stencil.lines):
-                        sums = [zero] * stencil.span
-                        for pixel, i, tap in strips.terms(line, j, active):
-                            sums[tap] = fma(pixel, slopes[i], sums[tap])
-                        for tap, part in enumerate(sums):
-                            total = totals + ((line * stencil.span + tap) * room + j)
-                            total.store(total.load(whole) + part, whole)
+                        for c in range(g.depth):
+                            sums = [zero] * stencil.span
+                            for pixel, i, tap in strips.terms(line, j, active, c):
+                                sums[tap] = fma(pixel, slopes[i], sums[tap])
+                            for tap, part in enumerate(sums):
+                                row = (line * stencil.span + tap) * g.depth + c
+                                total = totals + (row * room + j)
+                                total.store(total.load(whole) + part, whole)
     partial.finish(memory, dw)

@@ -12,10 +12,9 @@ from ortgrad.kernels.conv.panels import (
     fill,
     panel_product,
     staggered,
-    vectors,
 )
 from ortgrad.kernels.conv.stencils import Geometry, Stencil, unravel
-from ortgrad.kernels.conv.weights import PartialSums, read_taps
+from ortgrad.kernels.conv.weights import PartialSums, filter_taps, lane_numbers, read_taps
 from ortgrad.kernels.endings import Ending
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import I32, Int, Lanes, ceil_div, least, most, round_up, where
@@ -78,8 +77,11 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
         group, channel = unravel(unit, [g.groups, g.depth])
         for j in k.loop(g.filters, step=tile.lanes):
             top = panel(group, j - j % tile.columns) + (channel * tile.columns + j % tile.columns)
-            step = g.depth * tile.columns
-            read_taps(w, g, (group, channel, j), lambda tap: top + stencil.slots[tap] * step)  # noqa: B023
+            numbers = lane_numbers(j, tile.lanes, g.filters)
+            filters = [filter_taps(w, g, group, channel, n) for n in numbers]
+            for tap, vector in read_taps(filters, g.taps):
+                place = top + stencil.slots[tap] * (g.depth * tile.columns)
+                place.store(vector, Lanes(tile.lanes))
     for worker in k.parallel(workers):
         gathered, sums = arrays(worker)
         first, last = portion(blocks * g.groups, worker, workers)
@@ -99,10 +101,8 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
                     for i in k.loop(count):
                         pixel, exists = stencil.target(unravel(top + i, stencil.grid), phase)
                         with k.when(exists):
-                            used = least(g.filters - j, tile.columns)
-                            for n, lanes in vectors(k, used, g.filters, tile.lanes):
-                                at = sums + (i * tile.columns + n)
-                                ending.finish(at, pixel, group * g.filters + j + n, lanes)
+                            place = pixel, group * g.filters + j, tile.used(g.filters, j)
+                            ending.finish_run(sums + i * tile.columns, *place, g.filters)
 
 
 def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer) -> None:
@@ -139,7 +139,7 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
                     point = unravel(top + i, stencil.grid)
                     patches.copy(gathered + i * room, point, group, line, end)
                     source = dy + ((top + i) * g.result[-1] + group * g.filters + left)
-                    for j, active in vectors(k, used, g.filters, tile.lanes):
+                    for j, active in k.vectors(used, tile.lanes, g.filters):
                         (slopes + (i * step + j)).store((source + j).load(active), whole)
                 sizes: tuple[Int, Int, Int] = (end - line) * patches.run, used, count
                 operands = (gathered, 1, room), (slopes, step), (sums, step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ortgrad.kernels.kernel import Kernel
@@ -31,13 +31,6 @@ def even_blocks(count: Any, longest: Any, grain: int) -> Any:
     """The length of blocks that cover `count` evenly: a multiple of `grain`."""
     blocks = most(ceil_div(count, longest), 1)
     return most(round_up(ceil_div(count, blocks), grain), grain)
-
-
-def vectors(k: Kernel, width: Int, whole: Any, lanes: int) -> Iterator[tuple[Any, Lanes]]:
-    """Cover a part of `whole` channels. Every other part is whole vectors."""
-    if isinstance(whole, int) and whole % lanes == 0:
-        return ((j, Lanes(lanes)) for j in k.loop(width, step=lanes))
-    return k.vectors(width, lanes)
 
 
 def fill(k: Kernel, memory: Pointer, length: Int, lanes: int, number: float = 0) -> None:

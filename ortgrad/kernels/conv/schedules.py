@@ -41,10 +41,11 @@ class _Windowed(Schedule):
         return [k.read(load.tensor) for load in self._loads]
 
     def _method(self, k: Kernel, g: Geometry) -> Any:
-        if g.depth == g.filters == 1 < g.groups:
+        lanes = k.processor.lanes(self.kind)
+        if depthwise.applies(g, lanes):
             self.name += "Depthwise"
             return depthwise
-        if winograd.is_quicker(g, self.kind, k.processor.lanes(self.kind)):
+        if winograd.is_quicker(g, self.kind, lanes):
             self.name += "Winograd"
             return winograd
         return direct

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ortgrad.kernels.conv.stencils import Geometry
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import Cell, Int, Lanes, ceil_div, least, most, round_up
+from ortgrad.kernels.language import Cell, Int, Lanes, Var, ceil_div, least, most, round_up
 from ortgrad.kernels.matrices import transposed
 from ortgrad.kernels.memory import Pointer
 
 _MOST_CHUNKS, _MOST_PARTIAL_SUMS = 64, 2**20
 
 
-def read_taps(
-    w: Pointer, g: Geometry, at: tuple[Any, Any, Any], place: Callable[[Any], Pointer]
-) -> None:
-    """Store a vector at `place(tap)` for each tap. `at` is a group, a channel and a first filter."""
-    k: Any = w.k
-    (group, channel, first), lanes = at, k.processor.lanes(w.kind)
+def filter_taps(w: Pointer, g: Geometry, group: Any, channel: Any, number: Any) -> Pointer:
+    """Where a filter's taps for one channel are."""
     if g.transposed:
-        w, step = w + ((group * g.depth + channel) * g.filters + first) * g.taps, g.taps
-    else:
-        w, step = w + ((group * g.filters + first) * g.depth + channel) * g.taps, g.depth * g.taps
-    # The last filter stands for any that are missing.
-    rows = [n if g.filters % lanes == 0 else least(n, g.filters - 1 - first) for n in range(lanes)]
-    for tap, active in k.vectors(g.taps, lanes):
-        square = transposed([(w + (row * step + tap)).load(active) for row in rows])
-        for n, vector in enumerate(square[: lanes if active.mask is None else g.taps % lanes]):
-            place(tap + n).store(vector, Lanes(lanes))
+        return w + ((group * g.depth + channel) * g.filters + number) * g.taps
+    return w + ((group * g.filters + number) * g.depth + channel) * g.taps
+
+
+def lane_numbers(first: Any, lanes: int, count: int) -> list[Any]:
+    """A vector's filters, out of `count`. The last one stands for any that are missing."""
+    return [first + n if count % lanes == 0 else least(first + n, count - 1) for n in range(lanes)]
+
+
+def read_taps(filters: Sequence[Pointer], taps: int) -> Iterator[tuple[Any, Var]]:
+    """Each tap's number, and a vector that has a lane for each of the filters."""
+    lanes = len(filters)
+    for tap, active in filters[0].k.vectors(taps, lanes):
+        square = transposed([(first + tap).load(active) for first in filters])
+        for n, vector in enumerate(square[: lanes if active.mask is None else taps % lanes]):
+            yield tap + n, vector
 
 
 class PartialSums:

@@ -18,10 +18,9 @@ from ortgrad.kernels.conv.panels import (
     fill,
     panel_product,
     staggered,
-    vectors,
 )
 from ortgrad.kernels.conv.stencils import Geometry, unravel, within
-from ortgrad.kernels.conv.weights import PartialSums, read_taps
+from ortgrad.kernels.conv.weights import PartialSums, filter_taps, lane_numbers, read_taps
 from ortgrad.kernels.endings import Ending
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import (
@@ -170,7 +169,7 @@ class _Tiles:
         starts = Pointer.on_stack(k, PTR, side * side)
         for n, (pixel, exists) in enumerate(self.pixels(tile, side)):
             starts[n] = where(exists, (image + pixel * whole).address, zeros.address)
-        for j, active in vectors(k, channels, whole, self.lanes):
+        for j, active in k.vectors(channels, self.lanes, whole):
             _both_ways(
                 _source if side == 6 else _result_gradient,
                 side,
@@ -207,8 +206,9 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
         number, channel = unravel(unit, [panels, g.depth])
         taps, left = Pointer.on_stack(k, F32, 9 * lanes), number * tile.columns
         for j in k.loop(least(g.filters - left, tile.columns), step=lanes):
-            order = _strided(taps + 8 * lanes, -lanes) if g.transposed else _strided(taps, lanes)
-            read_taps(w, g, (0, channel, left + j), order)
+            numbers = lane_numbers(left + j, lanes, g.filters)
+            for tap, vector in read_taps([filter_taps(w, g, 0, channel, n) for n in numbers], 9):
+                (taps + (8 - tap if g.transposed else tap) * lanes).store(vector, Lanes(lanes))
             out = _strided(panel(left) + (channel * tile.columns + j), filter_step)
             _both_ways(_filter, 3, _loads(taps, lanes, lanes), out)
     for worker in k.parallel(workers):
@@ -229,7 +229,7 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
                         panel_product(
                             tile, width, count, g.depth, (a, room), b, sums + plane * sum_step
                         )
-                used = least(g.filters - j, tile.columns)
+                used = tile.used(g.filters, j)
                 for i in k.loop(count):
                     for n in k.loop(used, step=lanes):
                         read = _loads(sums + (i * tile.columns + n), sum_step, lanes)
@@ -245,8 +245,8 @@ def _write_tile(
     for i in k.loop(least(height - row * 4, 4)):
         for j in k.loop(least(width - column * 4, 4)):
             pixel = (image * height + row * 4 + i) * width + column * 4 + j
-            for n, lanes in vectors(k, used, tiles.g.filters, tiles.lanes):
-                ending.finish(results[0] + ((i * 4 + j) * results[1] + n), pixel, left + n, lanes)
+            sums = results[0] + (i * 4 + j) * results[1]
+            ending.finish_run(sums, pixel, left, used, tiles.g.filters)
 
 
 def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer) -> None:
