@@ -24,6 +24,7 @@ from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, Tile, block_produ
 _PIXELS = 48  # In a block of the result: whole tiles of any height.
 # A block of the weight's gradient: the pixels that are summed at once, its rows and its columns.
 _SUMMED, _ROWS, _COLUMNS = 128, 384, 192
+_SHORT_ROW = 192
 
 
 class _Patches:
@@ -123,6 +124,9 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
         k, x.kind, partial.size, workers, _SUMMED * room, _SUMMED * step, rows * step
     )
     whole = Lanes(tile.lanes)
+    # Short rows are read where they lie, if no tile would reach past their ends.
+    dy_in_place = g.filters % tile.lanes == 0 and g.groups * g.filters <= _SHORT_ROW
+    x_in_place = g.is_pointwise and g.depth % tile.rows == 0 and g.groups * g.depth <= _SHORT_ROW
     for worker in k.parallel(workers):
         gathered, slopes, sums = arrays(worker)
         fill(k, gathered, _SUMMED * room, tile.lanes)  # Rows to spare must not be subnormal.
@@ -135,15 +139,21 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
             fill(k, sums, rows * step, tile.lanes)
             for top in k.loop(stop, start=start, step=_SUMMED):
                 count = least(stop - top, _SUMMED)
-                for i in k.loop(count):
-                    point = unravel(top + i, stencil.grid)
-                    patches.copy(gathered + i * room, point, group, line, end)
-                    source = dy + ((top + i) * g.result[-1] + group * g.filters + left)
-                    for j, active in k.vectors(used, tile.lanes, g.filters):
-                        (slopes + (i * step + j)).store((source + j).load(active), whole)
+                a = x + (top * g.source[-1] + group * g.depth), 1, g.groups * g.depth
+                b = dy + (top * g.result[-1] + group * g.filters + left), g.groups * g.filters
+                if not x_in_place:
+                    a = gathered, 1, room
+                    for i in k.loop(count):
+                        point = unravel(top + i, stencil.grid)
+                        patches.copy(gathered + i * room, point, group, line, end)
+                if not dy_in_place:
+                    for i in k.loop(count):
+                        for j, active in k.vectors(used, tile.lanes, g.filters):
+                            row = (b[0] + (i * b[1] + j)).load(active)
+                            (slopes + (i * step + j)).store(row, whole)
+                    b = slopes, step
                 sizes: tuple[Int, Int, Int] = (end - line) * patches.run, used, count
-                operands = (gathered, 1, room), (slopes, step), (sums, step)
-                block_product(tile, sizes, g.filters, *operands, adds=True)
+                block_product(tile, sizes, g.filters, a, b, (sums, step), adds=True)
             for i in k.loop((end - line) * patches.run):
                 target = partial.row(memory, chunk, group, line * patches.run + i) + left
                 for j in k.loop(used, step=tile.lanes):

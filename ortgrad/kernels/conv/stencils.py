@@ -45,6 +45,11 @@ class Geometry(NamedTuple):
         return math.prod(self.kernel)
 
     @property
+    def is_pointwise(self) -> bool:
+        same = self.source[:-1] == self.result[:-1]
+        return same and {*self.kernel, *self.strides} == {1} and not any(self.pads)
+
+    @property
     def pixels(self) -> Size:
         return product(self.result[:-1])
 
