@@ -19,12 +19,14 @@ from ortgrad.kernels.endings import Ending
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import I32, Int, Lanes, ceil_div, least, most, round_up, where
 from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.polynomial import estimate
 from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, Tile, block_product
 
 _PIXELS = 48  # In a block of the result: whole tiles of any height.
 # A block of the weight's gradient: the pixels that are summed at once, its rows and its columns.
 _SUMMED, _ROWS, _COLUMNS = 128, 384, 192
 _SHORT_ROW = 192
+_FEWEST_FILTERS = 192  # In a share of them.
 
 
 class _Patches:
@@ -66,7 +68,12 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
     height = even_blocks(points, _PIXELS, tile.rows)
     blocks, across = ceil_div(points, height), round_up(g.filters, tile.columns)
     work = points * g.groups * across * (g.taps * g.depth + 16) // MULTIPLICATIONS_PER_ELEMENT
-    workers, length = k.workers(blocks * g.groups, work), g.taps * g.depth
+    # With few pixels the filters are shared out too, though each share gathers the patches anew.
+    shares = max(
+        min(across // _FEWEST_FILTERS, 32 * _PIXELS // max(estimate(g.pixels) * g.groups, 1)), 1
+    )
+    grid, length = [shares, blocks, g.groups], g.taps * g.depth
+    workers = k.workers(math.prod(grid), work)
     packed, arrays = allocate(
         k, x.kind, g.groups * across * length, workers, _PIXELS * room, _PIXELS * tile.columns
     )
@@ -74,20 +81,23 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
     def panel(group: Any, first: Any) -> Pointer:
         return packed + (group * across + first) * length
 
-    for unit in k.share(g.groups * g.depth, g.groups * across * length):
-        group, channel = unravel(unit, [g.groups, g.depth])
-        for j in k.loop(g.filters, step=tile.lanes):
-            top = panel(group, j - j % tile.columns) + (channel * tile.columns + j % tile.columns)
-            numbers = lane_numbers(j, tile.lanes, g.filters)
-            filters = [filter_taps(w, g, group, channel, n) for n in numbers]
-            for tap, vector in read_taps(filters, g.taps):
-                place = top + stencil.slots[tap] * (g.depth * tile.columns)
-                place.store(vector, Lanes(tile.lanes))
+    # A filter's channels are adjacent in the weight, unless it is transposed.
+    runs, run = (g.depth, g.taps) if g.transposed else (1, length)
+    parts = [g.groups, runs, ceil_div(g.filters, tile.lanes)]
+    for unit in k.share(math.prod(parts), g.groups * across * length):
+        group, channel, number = unravel(unit, parts)
+        j = number * tile.lanes
+        top = panel(group, j - j % tile.columns) + j % tile.columns
+        numbers = lane_numbers(j, tile.lanes, g.filters)
+        for i, vector in read_taps([filter_taps(w, g, group, channel, n) for n in numbers], run):
+            row = stencil.slots[i % g.taps] * g.depth + channel + i // g.taps
+            (top + row * tile.columns).store(vector, Lanes(tile.lanes))
     for worker in k.parallel(workers):
         gathered, sums = arrays(worker)
-        first, last = portion(blocks * g.groups, worker, workers)
+        first, last = portion(math.prod(grid), worker, workers)
         for unit in k.loop(last, start=first):
-            block, group = unravel(unit, [blocks, g.groups])
+            share, block, group = unravel(unit, grid)
+            left, right = (n * tile.columns for n in portion(across // tile.columns, share, shares))
             top = block * height
             count = least(points - top, height)
             for phase in stencil.phases():
@@ -95,7 +105,7 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
                     point = unravel(least(top + i, points - 1), stencil.grid)
                     patches.copy(gathered + i * room, point, group, phase.first, phase.last)
                 depth = (phase.last - phase.first) * patches.run
-                for j in k.loop(g.filters, step=tile.columns):
+                for j in k.loop(right, start=left, step=tile.columns):
                     weights = panel(group, j) + phase.first * (patches.run * tile.columns)
                     for width in tile.widths(k, g.filters - j, g.filters):
                         panel_product(tile, width, count, depth, (gathered, room), weights, sums)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import BITS, Int, Lanes, ceil_div, least, most, round_up
+from ortgrad.kernels.language import BITS, Int, Lanes, Var, ceil_div, least, most, round_up
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.tiles import RUN, Tile, multiply
 
@@ -40,9 +40,16 @@ def fill(k: Kernel, memory: Pointer, length: Int, lanes: int, number: float = 0)
 
 
 def panel_product(
-    tile: Tile, width: int, rows: Int, depth: Any, a: tuple[Pointer, Int], b: Pointer, c: Pointer
+    tile: Tile,
+    width: int,
+    rows: Int,
+    depth: Any,
+    a: tuple[Pointer, Int],
+    b: Pointer,
+    c: Pointer,
+    adds: Var | bool = False,
 ) -> None:
-    """`c = a @ b`, where `b` and `c` are as wide as a tile, and `width` vectors of that are used."""
+    """`c = a @ b`, or `c += a @ b`. `b` and `c` are a tile wide, and `width` vectors are used."""
     k, step, exact = b.k, RUN, False
     if isinstance(depth, int):
         step = even_blocks(depth, RUN, 1)
@@ -54,4 +61,4 @@ def panel_product(
             right, sums = (
                 (x, tile.columns) for x in (b + start * tile.columns, c + i * tile.columns)
             )
-            multiply(tile, width, length, (lines, 1), right, sums, start > 0)
+            multiply(tile, width, length, (lines, 1), right, sums, (start > 0) | adds)

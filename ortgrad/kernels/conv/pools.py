@@ -16,7 +16,7 @@ from ortgrad.kernels.polynomial import product
 
 
 def _windows(k: Kernel, g: Geometry) -> Iterator[tuple[Any, Any, Pointer, Var]]:
-    """Each pixel of the result: its image, its number, and the pixels that it reads, with a count."""
+    """Each pixel of the result: its image, its number, the pixels that it reads, how many."""
     stencil = Stencil(k, g)
     points = math.prod(stencil.grid)
     workers = k.workers(points, points * k.size(g.result[-1]) * g.taps)

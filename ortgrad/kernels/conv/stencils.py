@@ -106,7 +106,7 @@ class Stencil:
             yield Phase(origin, starts[i], starts[i + 1])
 
     def read(self, point: Sequence[Any], line: Int) -> tuple[Any, Var, Any]:
-        """The source's row that a line reads: its first pixel, if it exists, and the place in it."""
+        """The source's row that a line reads: its first pixel, if it exists, the place in it."""
         count = len(self.steps)
         places = [
             point[axis + 1] * step + self._offsets[line * count + axis]

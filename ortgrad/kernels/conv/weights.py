@@ -1,4 +1,4 @@
-"""Between a weight's own layout, with the taps innermost, and vectors that run along its filters."""
+"""Between a weight's own layout, with taps innermost, and vectors that run along its filters."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""3×3 convolutions by Winograd's F(4×4, 3×3): 36 multiplications for a tile, in place of 144.
+"""3x3 convolutions by Winograd's F(4x4, 3x3): 36 multiplications for a tile, in place of 144.
 
-With `d` a 6×6 tile of the source and `w` a filter, the result's 4×4 tile is
-`Aᵀ [(G w Gᵀ) ⊙ (Bᵀ d B)] A`. Summed over channels, that is a matrix product for each of 36 *planes*.
+With `d` a 6x6 tile of the source and `w` a filter, the result's 4x4 tile is
+`Aᵀ [(G w Gᵀ) ⊙ (Bᵀ d B)] A`. Summed over channels, that is a matrix product in each of 36 planes.
 The weight's gradient is `Gᵀ [(A dy Aᵀ) ⊙ (Bᵀ d B)] G`, summed over tiles.
 """
 
@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ortgrad.kernels.conv import transforms
 from ortgrad.kernels.conv.panels import (
     allocate,
     even_blocks,
@@ -20,6 +21,7 @@ from ortgrad.kernels.conv.panels import (
     staggered,
 )
 from ortgrad.kernels.conv.stencils import Geometry, unravel, within
+from ortgrad.kernels.conv.transforms import both_ways
 from ortgrad.kernels.conv.weights import PartialSums, filter_taps, lane_numbers, read_taps
 from ortgrad.kernels.endings import Ending
 from ortgrad.kernels.kernel import Kernel, portion
@@ -30,7 +32,6 @@ from ortgrad.kernels.language import (
     Lanes,
     Var,
     ceil_div,
-    fma,
     least,
     round_up,
     where,
@@ -39,81 +40,13 @@ from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import estimate
 from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, Tile, block_product
 
-# The polynomials are taken at 0, ±P, ±Q and infinity. These round far less than the usual 1 and 2.
-P, Q = 0.625, 1.5
-_AT_0, _AT_P, _AT_Q = (
-    1 / (P * Q) ** 2,
-    1 / (2 * P**2 * (P**2 - Q**2)),
-    1 / (2 * Q**2 * (Q**2 - P**2)),
-)
 _PLANES = 36
 _FEWEST_CHANNELS = 16
+_FEW_TILES = 144  # So many at most share one transform of large filters.
+_TYPICAL = 32  # A size that varies counts as this.
 _TRANSFORM = 120  # Cycles, for one vector of a tile or of a filter.
 # A block of the weight's gradient: the tiles that are summed at once, and its side.
 _SUMMED, _SIDE = 48, 128
-
-Transform = Callable[..., list[Var]]
-
-
-def _source(d0: Var, d1: Var, d2: Var, d3: Var, d4: Var, d5: Var) -> list[Var]:
-    """Bᵀ d."""
-    middle = []
-    for point, other in ((P, Q), (Q, P)):
-        even, odd = fma(d2, -(other**2), d4), fma(d1, -(other**2), d3)
-        middle += [fma(odd, point, even), fma(odd, -point, even)]
-    first, last = (
-        fma(a, (P * Q) ** 2, fma(b, -(P**2 + Q**2), c)) for a, b, c in ((d0, d2, d4), (d1, d3, d5))
-    )
-    return [first, *middle, last]
-
-
-def _filter(w0: Var, w1: Var, w2: Var) -> list[Var]:
-    """G w."""
-    middle = []
-    for point, scale in ((P, _AT_P), (Q, _AT_Q)):
-        even = fma(w2, scale * point**2, w0 * scale)
-        middle += [fma(w1, scale * point, even), fma(w1, -scale * point, even)]
-    return [w0 * _AT_0, *middle, w2]
-
-
-def _result(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> list[Var]:
-    """Aᵀ m."""
-    even_p, odd_p, even_q, odd_q = m1 + m2, m1 - m2, m3 + m4, m3 - m4
-    return [
-        m0 + even_p + even_q,
-        fma(odd_p, P, odd_q * Q),
-        fma(even_p, P**2, even_q * Q**2),
-        fma(odd_p, P**3, fma(odd_q, Q**3, m5)),
-    ]
-
-
-def _result_gradient(y0: Var, y1: Var, y2: Var, y3: Var) -> list[Var]:
-    """A dy."""
-    middle = []
-    for point in (P, Q):
-        even, odd = fma(y2, point**2, y0), fma(y3, point**2, y1)
-        middle += [fma(odd, point, even), fma(odd, -point, even)]
-    return [y0, *middle, y3]
-
-
-def _filter_gradient(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> list[Var]:
-    """Gᵀ m."""
-    even_p, even_q = (m1 + m2) * _AT_P, (m3 + m4) * _AT_Q
-    return [
-        fma(m0, _AT_0, even_p + even_q),
-        fma(m1 - m2, _AT_P * P, (m3 - m4) * (_AT_Q * Q)),
-        fma(even_p, P**2, fma(even_q, Q**2, m5)),
-    ]
-
-
-def _both_ways(
-    transform: Transform, side: int, read: Callable[[int], Var], place: Callable[[int], Pointer]
-) -> None:
-    """Transform a square's columns, then its rows. Elements are numbered row by row."""
-    columns = [transform(*(read(i * side + j) for i in range(side))) for j in range(side)]
-    for i, row in enumerate(zip(*columns, strict=True)):
-        for j, vector in enumerate(transform(*row)):
-            place(i * len(columns[0]) + j).store(vector, Lanes(vector.lanes))
 
 
 def _strided(first: Pointer, step: Int) -> Callable[[Any], Pointer]:
@@ -124,16 +57,24 @@ def _loads(first: Pointer, step: Int, lanes: int) -> Callable[[int], Var]:
     return lambda n: (first + n * step).load(Lanes(lanes))
 
 
+def _estimated_tiles(g: Geometry) -> int:
+    batch, height, width = (estimate(size, _TYPICAL) for size in g.result[:-1])
+    return batch * ceil_div(height, 4) * ceil_div(width, 4)
+
+
+def _filter_bytes(g: Geometry) -> int:
+    return _PLANES * g.depth * g.filters * 4
+
+
 def is_quicker(g: Geometry, kind: str, lanes: int) -> bool:
     """Whether it applies, and takes fewer cycles than the direct product by enough to matter."""
     plain = (g.kernel, g.strides, g.dilations, g.groups) == ([3, 3], [1, 1], [1, 1], 1)
     if not plain or kind != F32 or min(g.depth, g.filters) < _FEWEST_CHANNELS:
         return False
-    batch, height, width = (estimate(size, 32) for size in g.result[:-1])
-    tiles, across = batch * ceil_div(height, 4) * ceil_div(width, 4), ceil_div(g.filters, lanes)
-    direct = (batch * height * width + 8) * 9 * g.depth * across / 2
-    transforms = tiles * (ceil_div(g.depth, lanes) + across) + 2 * g.depth * across
-    return tiles * _PLANES * g.depth * across / 2 + transforms * _TRANSFORM < 0.9 * direct
+    tiles, across = _estimated_tiles(g), ceil_div(g.filters, lanes)
+    direct = (estimate(g.pixels, _TYPICAL) + 8) * 9 * g.depth * across / 2
+    vectors = tiles * (ceil_div(g.depth, lanes) + across) + 2 * g.depth * across
+    return tiles * _PLANES * g.depth * across / 2 + vectors * _TRANSFORM < 0.9 * direct
 
 
 class _Tiles:
@@ -144,7 +85,7 @@ class _Tiles:
         self.count = math.prod(self.grid)
 
     def pixels(self, tile: Int, side: int) -> list[tuple[Any, Var]]:
-        """The source's 6×6 pixels, or the result's 4×4, and whether each exists."""
+        """The source's 6x6 pixels, or the result's 4x4, and whether each exists."""
         k, g, (image, row, column) = self.k, self.g, unravel(tile, self.grid)
         height, width = map(k.size, (g.source if side == 6 else g.result)[1:3])
         top, left = (g.reads(axis, 0)[0][0] if side == 6 else 0 for axis in range(2))
@@ -170,83 +111,140 @@ class _Tiles:
         for n, (pixel, exists) in enumerate(self.pixels(tile, side)):
             starts[n] = where(exists, (image + pixel * whole).address, zeros.address)
         for j, active in k.vectors(channels, self.lanes, whole):
-            _both_ways(
-                _source if side == 6 else _result_gradient,
+            both_ways(
+                transforms.source if side == 6 else transforms.result_gradient,
                 side,
                 lambda n: (Pointer(starts[n], F32) + j).load(active),  # noqa: B023
                 _strided(out + j, step),
             )
 
 
-def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> None:
-    tiles, tile = _Tiles(k, g), Tile.best(k, F32, 48, g.filters)
-    lanes, room, across = (
-        tile.lanes,
-        round_up(g.depth, tile.lanes),
-        round_up(g.filters, tile.columns),
-    )
-    # Small filters stay in the cache beside a short block. Large ones want many tiles to read them.
-    longest = 24 if _PLANES * g.depth * across * 4 <= k.processor.cache_bytes else 48
-    height = even_blocks(tiles.count, longest, tile.rows)
-    blocks = ceil_div(tiles.count, height)
-    work = tiles.count * _PLANES * (g.depth + 32) * across // MULTIPLICATIONS_PER_ELEMENT
-    workers, room = k.workers(blocks, work), room if room < 256 else staggered(room, F32)
-    source_step, filter_step, sum_step = (
-        staggered(n, F32) for n in (longest * room, g.depth * tile.columns, longest * tile.columns)
-    )
-    shared = across // tile.columns * _PLANES * filter_step
-    lengths = _PLANES * source_step, _PLANES * sum_step, room
-    filters, arrays = allocate(k, F32, shared, workers, *lengths)
+class _Convolution:
+    """Transformed sources are [plane, tile, channel], filters [plane, channel, column], and their
+    products [plane, tile, column]. A panel is as many filters as a `Tile` has columns.
+    """
 
-    def panel(first: Any) -> Pointer:
-        return filters + first // tile.columns * (_PLANES * filter_step)
+    def __init__(self, k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> None:
+        self.k, self.g, self.x, self.w, self.ending = k, g, x, w, ending
+        self.tiles, self.lanes = _Tiles(k, g), k.processor.lanes(F32)
+        room = round_up(g.depth, self.lanes)
+        self.room = room if room < 256 else staggered(room, F32)
+        products = self.tiles.count * _PLANES * (g.depth + 32) * round_up(g.filters, self.lanes)
+        self.work = products // MULTIPLICATIONS_PER_ELEMENT
 
-    panels = across // tile.columns
-    for unit in k.share(panels * g.depth, shared):
-        number, channel = unravel(unit, [panels, g.depth])
-        taps, left = Pointer.on_stack(k, F32, 9 * lanes), number * tile.columns
-        for j in k.loop(least(g.filters - left, tile.columns), step=lanes):
-            numbers = lane_numbers(left + j, lanes, g.filters)
-            for tap, vector in read_taps([filter_taps(w, g, 0, channel, n) for n in numbers], 9):
+    def by_tiles(self) -> None:
+        """All filters are transformed first. Each worker then takes blocks of tiles."""
+        k, g, count = self.k, self.g, self.tiles.count
+        # Small filters stay in the cache beside a short block. Large ones want many tiles.
+        longest = 24 if _filter_bytes(g) <= k.processor.cache_bytes else 48
+        tile = self._lay_out(Tile.best(k, F32, longest, g.filters), longest, g.depth)
+        height, panels = even_blocks(count, longest, tile.rows), ceil_div(g.filters, tile.columns)
+        blocks, each = ceil_div(count, height), _PLANES * self.filter_step
+        workers = k.workers(blocks, self.work)
+        lengths = _PLANES * self.source_step, _PLANES * self.sum_step, self.room
+        filters, arrays = allocate(k, F32, panels * each, workers, *lengths)
+        for unit in k.share(panels * g.depth, panels * each):
+            number, channel = unravel(unit, [panels, g.depth])
+            out = filters + (number * each + channel * tile.columns)
+            self._transform_filters(number * tile.columns, channel, out)
+        for worker in k.parallel(workers):
+            sources, sums, zeros = arrays(worker)
+            fill(k, zeros, self.room, self.lanes)
+            first, last = portion(blocks, worker, workers)
+            for block in k.loop(last, start=first):
+                top = block * height
+                rows = least(count - top, height)
+                for i in k.loop(round_up(rows, tile.rows)):
+                    self._transform_source(top, i, zeros, sources)
+                for j in k.loop(g.filters, step=tile.columns):
+                    panel = filters + j // tile.columns * each
+                    self._multiply(j, rows, g.depth, (sources, panel, sums), False)
+                    self._write(top, rows, j, sums)
+
+    def by_filters(self) -> None:
+        """For few tiles. Filters are transformed a block at a time, and never leave the cache."""
+        k, g, count = self.k, self.g, self.tiles.count
+        tile = Tile.best(k, F32, _FEW_TILES, 2 * self.lanes)
+        depth = even_blocks(g.depth, k.processor.cache_bytes // (_PLANES * 4 * tile.columns), 1)
+        height, panels = (
+            even_blocks(count, _FEW_TILES, tile.rows),
+            ceil_div(g.filters, tile.columns),
+        )
+        self._lay_out(tile, height, depth)
+        workers = k.workers(panels, self.work)
+        lengths = _PLANES * self.filter_step, _PLANES * self.sum_step
+        zeros, arrays = allocate(k, F32, self.room + _PLANES * self.source_step, workers, *lengths)
+        fill(k, zeros, self.room, self.lanes)
+        sources = zeros + self.room
+        for top in k.loop(count, step=height):
+            rows = least(count - top, height)
+            for i in k.share(round_up(rows, tile.rows), rows * _PLANES * g.depth):
+                self._transform_source(top, i, zeros, sources)
+            for worker in k.parallel(workers):
+                filters, sums = arrays(worker)
+                first, last = (n * tile.columns for n in portion(panels, worker, workers))
+                for j in k.loop(last, start=first, step=tile.columns):
+                    for start in k.loop(g.depth, step=depth):
+                        length = least(g.depth - start, depth)
+                        for c in k.loop(length):
+                            self._transform_filters(j, start + c, filters + c * tile.columns)
+                        self._multiply(j, rows, length, (sources + start, filters, sums), start > 0)
+                    self._write(top, rows, j, sums)
+
+    def _lay_out(self, tile: Tile, height: Int, depth: int) -> Tile:
+        self.tile, planes = tile, (height * self.room, depth * tile.columns, height * tile.columns)
+        self.source_step, self.filter_step, self.sum_step = (staggered(n, F32) for n in planes)
+        return tile
+
+    def _transform_source(self, top: Int, i: Int, zeros: Pointer, sources: Pointer) -> None:
+        number, out = least(top + i, self.tiles.count - 1), sources + i * self.room
+        self.tiles.transform(number, 6, (self.x, zeros), self.g.depth, out, self.source_step)
+
+    def _transform_filters(self, first: Int, channel: Int, out: Pointer) -> None:
+        """One channel of the panel that starts at the filter `first`."""
+        g, lanes = self.g, self.lanes
+        taps = Pointer.on_stack(self.k, F32, 9 * lanes)
+        for j in self.k.loop(self.tile.used(g.filters, first), step=lanes):
+            numbers = lane_numbers(first + j, lanes, g.filters)
+            for tap, vector in read_taps(
+                [filter_taps(self.w, g, 0, channel, n) for n in numbers], 9
+            ):
                 (taps + (8 - tap if g.transposed else tap) * lanes).store(vector, Lanes(lanes))
-            out = _strided(panel(left) + (channel * tile.columns + j), filter_step)
-            _both_ways(_filter, 3, _loads(taps, lanes, lanes), out)
-    for worker in k.parallel(workers):
-        sources, sums, zeros = arrays(worker)
-        results = Pointer.on_stack(k, F32, 16 * tile.columns)
-        fill(k, zeros, room, lanes)
-        first, last = portion(blocks, worker, workers)
-        for block in k.loop(last, start=first):
-            top = block * height
-            count = least(tiles.count - top, height)
-            for i in k.loop(round_up(count, tile.rows)):
-                number = least(top + i, tiles.count - 1)
-                tiles.transform(number, 6, (x, zeros), g.depth, sources + i * room, source_step)
-            for j in k.loop(g.filters, step=tile.columns):
-                for width in tile.widths(k, g.filters - j, g.filters):
-                    for plane in k.loop(_PLANES):
-                        a, b = sources + plane * source_step, panel(j) + plane * filter_step
-                        panel_product(
-                            tile, width, count, g.depth, (a, room), b, sums + plane * sum_step
-                        )
-                used = tile.used(g.filters, j)
-                for i in k.loop(count):
-                    for n in k.loop(used, step=lanes):
-                        read = _loads(sums + (i * tile.columns + n), sum_step, lanes)
-                        _both_ways(_result, 6, read, _strided(results + n, tile.columns))
-                    _write_tile(tiles, top + i, (results, tile.columns), j, used, ending)
+            read, place = _loads(taps, lanes, lanes), _strided(out + j, self.filter_step)
+            both_ways(transforms.weight, 3, read, place)
+
+    def _multiply(
+        self, first: Int, rows: Int, depth: Int, arrays: Sequence[Pointer], adds: Var | bool
+    ) -> None:
+        steps = self.source_step, self.filter_step, self.sum_step
+        for width in self.tile.widths(self.k, self.g.filters - first, self.g.filters):
+            for plane in self.k.loop(_PLANES):
+                a, b, c = (array + plane * step for array, step in zip(arrays, steps, strict=True))
+                panel_product(self.tile, width, rows, depth, (a, self.room), b, c, adds)
+
+    def _write(self, top: Int, rows: Int, first: Int, sums: Pointer) -> None:
+        k, g, columns = self.k, self.g, self.tile.columns
+        results, used = Pointer.on_stack(k, F32, 16 * columns), self.tile.used(g.filters, first)
+        height, width = map(k.size, g.result[1:3])
+        for number in k.loop(rows):
+            for n in k.loop(used, step=self.lanes):
+                read = _loads(sums + (number * columns + n), self.sum_step, self.lanes)
+                both_ways(transforms.result, 6, read, _strided(results + n, columns))
+            image, row, column = unravel(top + number, self.tiles.grid)
+            for i in k.loop(least(height - row * 4, 4)):
+                for j in k.loop(least(width - column * 4, 4)):
+                    pixel = (image * height + row * 4 + i) * width + column * 4 + j
+                    run = results + (i * 4 + j) * columns
+                    self.ending.finish_run(run, pixel, first, used, g.filters)
 
 
-def _write_tile(
-    tiles: _Tiles, tile: Int, results: tuple[Pointer, int], left: Int, used: Int, ending: Ending
-) -> None:
-    k, (image, row, column) = tiles.k, unravel(tile, tiles.grid)
-    height, width = map(k.size, tiles.g.result[1:3])
-    for i in k.loop(least(height - row * 4, 4)):
-        for j in k.loop(least(width - column * 4, 4)):
-            pixel = (image * height + row * 4 + i) * width + column * 4 + j
-            sums = results[0] + (i * 4 + j) * results[1]
-            ending.finish_run(sums, pixel, left, used, tiles.g.filters)
+def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> None:
+    convolution = _Convolution(k, g, x, w, ending)
+    # The larger of the two operands is the one to keep out of memory.
+    if _filter_bytes(g) > 2 * k.processor.cache_bytes and _estimated_tiles(g) <= g.filters:
+        convolution.by_filters()
+    else:
+        convolution.by_tiles()
 
 
 def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer) -> None:
@@ -292,5 +290,10 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
                 for j in k.loop(used, step=lanes):
                     target = partial.row(memory, chunk, 0, channel + i) + (left + j)
                     read = _loads(sums + (i * width + j), steps[2], lanes)
-                    _both_ways(_filter_gradient, 6, read, _strided(target, g.depth * partial.step))
+                    both_ways(
+                        transforms.weight_gradient,
+                        6,
+                        read,
+                        _strided(target, g.depth * partial.step),
+                    )
     partial.finish(memory, dw)
