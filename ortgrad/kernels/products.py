@@ -16,16 +16,28 @@ from ortgrad.kernels.definitions import broadcasts
 from ortgrad.kernels.endings import Result, TileEnding
 from ortgrad.kernels.factors import BAND, Factor, Left, Right
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import BITS, Cell, Int, Lanes, ceil_div, least, most, round_up, where
+from ortgrad.kernels.language import (
+    BITS,
+    F64,
+    Cell,
+    Int,
+    Lanes,
+    ceil_div,
+    least,
+    most,
+    round_up,
+    where,
+)
 from ortgrad.kernels.matrices import Block
 from ortgrad.kernels.members import Member, Operands, Schedule
-from ortgrad.kernels.memory import REGISTERS
+from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.polynomial import Size, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Sum
 from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, RUN, Stream, Tile, multiply
 
 _MOST_ROWS = 11 * BAND  # Of partial results, while a long sum goes through its blocks.
+_STRETCH = 2**14  # Of the depth. The sums of such stretches are added up in float64.
 _PACKING = 24  # Packing an element takes as long as this many rows or columns of multiplications.
 
 
@@ -86,6 +98,7 @@ class _Writer:
         deepest = cache // (512 if self.a.in_place else 1024)
         # A deep product goes through blocks of its depth, and keeps partial results between them.
         self.is_deep = not isinstance(self.depth, int) or self.depth > deepest
+        self.is_long = self.depth > _STRETCH
         step = deepest if self.a.in_place else RUN
         self.block_depth = most(least(self.depth, step), 1) if self.is_deep else self.depth
         self.room = round_up(self.block_depth, tile.lanes)
@@ -107,12 +120,14 @@ class _Writer:
             0 if self.b.in_place else self.block_width * self.room,
             self.a.room(self.room),
             height * self.block_width if self.is_deep else tile.rows * tile.columns,
+            where(self.is_long, 2 * height * self.block_width, 0),
             *[2 * height * len(self.p.sums)] * 2,
             *[2 * self.block_width] * 2 * len(self.ending.reducers),
         ]
         arrays = k.scratch(self.p.kind, workers, *lengths)
         for worker in k.parallel(workers):
-            self.packed_b, self.packed_a, self.partial, high, low, *self.states = arrays(worker)
+            self.packed_b, self.packed_a, self.partial, self.totals, *rest = arrays(worker)
+            high, low, *self.states = rest
             total = Sum(self.p.kind)
             self.sums = Accumulator(total, [high, low][: len(total.start)])
             first, last = portion(batch * tall * wide, worker, workers)
@@ -174,18 +189,30 @@ class _Writer:
             a = self.a.tile_rows(i, aligned=self.ending.run is None)
             row, count = self.first_row + band.top + i, least(band.height - i, tile.rows)
             for j in k.loop(block.width, step=tile.columns):
-                sums, streams = self.partial, ahead
-                if self.is_deep:
-                    sums += (band.top - block.top + i) * self.block_width + j * tile.rows
+                at = (band.top - block.top + i) * self.block_width + j * tile.rows
+                sums, streams = self.partial + (at if self.is_deep else 0), ahead
                 if _is_large(self.p.result.total):
                     streams = ahead + self.ending.streams(
                         row, block.left + j, where(is_last, count, 0)
                     )
                 operands = band.width, a, self.b.panel(j), (sums, tile.columns)
                 for vectors in tile.widths(k, block.width - j, self.p.result.columns):
-                    multiply(tile, vectors, *operands, band.left > 0, streams)
+                    multiply(tile, vectors, *operands, band.left % _STRETCH > 0, streams)
+                if self.is_long is not False:
+                    self._add_stretch(band, sums, self.totals.of(F64) + at)
                 with k.when(is_last):
                     self.ending.write(sums, Block(row, block.left + j, count, block.width - j), j)
+
+    def _add_stretch(self, band: Block, sums: Pointer, totals: Pointer) -> None:
+        """If the band ends a stretch, add its sums to the totals. Both then hold the result."""
+        k, lanes = self.k, Lanes(self.tile.lanes)
+        ends = k.index(band.right % _STRETCH).equals(0) | self._is_last(band)
+        with k.when(ends & self.is_long):
+            for n in k.loop(self.tile.rows * self.tile.columns, step=lanes.width):
+                before = where(band.left >= _STRETCH, (totals + n).load(lanes), 0)
+                total = before + (sums + n).load(lanes).to(F64)
+                (totals + n).store(total, lanes)
+                (sums + n).store(total.to(self.p.kind), lanes)
 
     def _is_last(self, band: Block) -> Any:
         return band.left + self.block_depth >= self.depth

@@ -2,6 +2,7 @@
 
 from tests.kernels import (
     test_attention,
+    test_conv,
     test_definitions,
     test_products,
     test_reductions,
@@ -36,6 +37,7 @@ LARGE = {
     "max over rows": (test_products.CASES["first max over rows"], {"b": 9, "m": 701}),
     "attention": (test_attention.CASES["causal and additive"], {"b": 9, "q": 101, "k": 77}),
     "grouped attention": (test_attention.CASES["grouped"], {"b": 3, "q": 101, "k": 101}),
+    **{name: (test_conv.CASES[name], test_conv.LARGE[name]) for name in test_conv.LARGE},
     "added rows": (Case(test_definitions.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
     "update": (test_updates.case_for(test_updates.RULES["adam"][3], True, [(3,), (600_011,)]), {}),
 }

@@ -9,7 +9,7 @@ from tests.kernels.graphs import F32, F64, Case, Input, compare, crossed, sized,
 
 SIZES = sized(
     "mkn", (53, 37, 71), (7, 1100, 19), (1, 1, 1), (5, 3, 1), (1, 9, 130), (48, 16, 64),
-    (0, 3, 4), (3, 0, 4), (3, 4, 0), (601, 270, 35), (13, 40, 1100),
+    (0, 3, 4), (3, 0, 4), (3, 4, 0), (601, 270, 35), (13, 40, 1100), (9, 33_000, 7),
 )  # fmt: skip
 FILLED = tuple(sizes for sizes in SIZES if 0 not in sizes.values())
 ONE = ("Product",)
