@@ -28,6 +28,9 @@ _GPU: dict[str, Callable[[], Workload]] = {
 }
 _SCALED: dict[str, Callable[[], Workload]] = {
     "gpt_10x_batch": lambda: _repeated("gpt", 10),
+    "resnet_10x_batch": lambda: _repeated("resnet", 10),
+    "mobilenet_10x_batch": lambda: _repeated("mobilenet", 10),
+    "lstm_10x_batch": lambda: _repeated("lstm", 10),
     "gpt_10x_layers": lambda: language_model(2048, 256, 40, 8, 128),
 }
 ALL = {**_CPU, **_GPU, **_SCALED}

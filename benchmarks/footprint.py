@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from benchmarks.catalogue import ALL, check_names
 from benchmarks.timing import ENGINES, make_step, turn
+from benchmarks.workloads import Classifier
 
 CPU = torch.device("cpu")
 
@@ -48,7 +49,8 @@ def saved_mebibytes(model: nn.Module, batch: tuple[Tensor, ...]) -> float:
 
 def memory(name: str, engine: str) -> dict[str, float]:
     """The most that four steps add to a process that has loaded its libraries and the model."""
-    make_step(ENGINES[engine](nn.Linear(1, 1)), (torch.ones(1),))()
+    tiny = Classifier(nn.Conv1d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(2, 2))
+    make_step(ENGINES[engine](tiny), (torch.ones(1, 1, 1), torch.zeros(1).long()))()
     model, batch = ALL[name]()
     model = ENGINES[engine](model)
     step = make_step(model, batch)

@@ -4,8 +4,10 @@ The weights are random, which changes no timing and needs no download.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from benchmarks.workloads import TextLoss, Workload
 
@@ -41,6 +43,34 @@ def bert_base() -> Workload:
     return _classifier("bert", 32, 256)
 
 
+class _ImageLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.model(images, labels=labels).loss
+
+
+def _image_classifier(kind: str, **settings: Any) -> Workload:
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    config = AutoConfig.for_model(kind, num_labels=1000, **settings)
+    model = AutoModelForImageClassification.from_config(config).train()
+    return _ImageLoss(model), (torch.randn(8, 3, 224, 224), torch.randint(1000, (8,)))
+
+
+def resnet18() -> Workload:
+    """ResNet-18 on 8 images of 224 by 224."""
+    widths = [64, 128, 256, 512]
+    return _image_classifier("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=widths)
+
+
+def resnet50() -> Workload:
+    """ResNet-50 on the same."""
+    return _image_classifier("resnet")
+
+
 FINE_TUNING: dict[str, Callable[[], Workload]] = {
-    build.__name__: build for build in (distilbert, distilbert_lora)
+    build.__name__: build for build in (distilbert, distilbert_lora, resnet18, resnet50)
 }

@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--recompute", action="store_true", help="also time recompute=True")
     parser.add_argument("--standard", action="store_true", help='also time kernels="standard"')
+    parser.add_argument("--channels-last", action="store_true", help="also time eager that way")
     parser.add_argument("--json", type=Path, help="write the figures here, for benchmarks.plot")
     args = parser.parse_args()
     check_names(parser, args.workloads)
@@ -137,6 +138,7 @@ def main() -> None:
         "ortgrad",
         *["recompute"] * args.recompute,
         *["standard"] * args.standard,
+        *["channels-last"] * args.channels_last,
         *["torch.compile"] * (not args.no_compile),
     ]
     names = args.workloads or DEFAULTS[device.type]

@@ -12,6 +12,7 @@ import ortgrad
 Step = Callable[[], object]
 ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
+    "channels-last": lambda model: model.to(memory_format=torch.channels_last),  # type: ignore[call-overload]
     "ortgrad": lambda model: ortgrad.ORTModule(model, fallback="never"),
     "recompute": lambda model: ortgrad.ORTModule(model, fallback="never", recompute=True),
     "standard": lambda model: ortgrad.ORTModule(model, fallback="never", kernels="standard"),

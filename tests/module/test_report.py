@@ -34,6 +34,8 @@ def test_graphs_nodes_and_saved_bytes():
 
 
 def test_each_recompilation_has_its_reason():
+    # After a checkpoint in any test, Dynamo would compare with its oldest graph, not its latest.
+    torch._C._dynamo.eval_frame._set_lru_cache(True)
     model = ortgrad.ORTModule(nn.Sequential(nn.Dropout(), nn.LeakyReLU()), fallback="never")
     model(rand(3, 4))
     model(rand(5, 4))

@@ -56,7 +56,7 @@ def _geometry(
 ) -> Geometry:
     window = (attribute(node, name) for name in ("strides", "dilations", "pads"))
     strides, dilations, pads = window
-    shapes, groups = map(r.sizes.shape, (source, result)), attribute(node, "group", 1)
+    shapes, groups = (r.sizes.shape(source), r.sizes.shape(result)), attribute(node, "group", 1)
     return Geometry(*shapes, kernel, strides, dilations, pads[: len(kernel)], groups, transposed)
 
 

@@ -128,7 +128,7 @@ def _channels(node: Node) -> int:
 
 def _elementwise(op: Builder, node: Node) -> Any:
     y = node.outputs[0]
-    if not any(_source(x) and rank(x) == rank(y) for x in node.inputs):
+    if not any(_source(x) and rank(x) == rank(y) for x in inputs(node)):
         return None
     (new,) = op.copy([node], {x: _last(op, x, rank(y)) for x in inputs(node) if x is not None})
     return _first(op, new.outputs[0], y)
@@ -139,7 +139,10 @@ def _along_axis(op: Builder, node: Node) -> Any:
     x, *rest = inputs(node)
     axis = attribute(node, "axis", -1 if node.op_type.endswith("Softmax") else 0)
     rest = [_last(op, part) for part in rest] if node.op_type == "Concat" else rest
-    settings = attributes(node) | {"axis": _axis(x, axis), "_outputs": len(node.outputs)}
+    settings: dict[str, Any] = attributes(node) | {
+        "axis": _axis(x, axis),
+        "_outputs": len(node.outputs),
+    }
     results = as_tuple(op.emit(node.op_type, _last(op, x), *rest, **settings))
     return [_first(op, *pair) for pair in zip(results, node.outputs, strict=True)]
 
