@@ -89,14 +89,15 @@ class _Direction:
         product = op.Gemm(as_rows(op, self._x), self.w, bias, transB=1)
         return op.reshape(product, [self.steps, self.batch, self._gates])
 
-    def projected_columns(self) -> Value:
-        """The same as [steps, gates, batch]. The bias rides along as the weight of a constant 1."""
-        op, x, w = self.op, as_rows(self.op, self._x), self.w
-        if self.biases:
-            x = op.Concat(x, op.full([op.size(x, 0), 1], 1, dtype(x)), axis=1)
-            w = op.Concat(w, op.Unsqueeze(op.Add(*self.biases), [1]), axis=1)
-        x = op.reshape(x, [self.steps, self.batch, op.size(x, 1)])
-        return op.MatMul(w, op.Transpose(x, perm=[0, 2, 1]))
+    def reorder(self, gates: Sequence[int]) -> None:
+        """Put the weights' gates in another order."""
+
+        def moved(x: Value) -> Value:
+            parts = self.op.Split(x, [self.width] * len(gates), _outputs=len(gates))
+            return self.op.like(self.op.Concat(*(parts[i] for i in gates), axis=0), x)
+
+        self.w, self.r = moved(self.w), moved(self.r)
+        self.biases = self.biases and tuple(map(moved, self.biases))
 
     def in_order(self, x: Value) -> Value:
         """From the order of time to that of the steps, or back, with zeros past each end."""
@@ -184,14 +185,17 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
         return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
 
     if layer.usual and not coupled and not layer.peepholes:
-        op, x = layer.op, layer.projected_columns()
-        results = usual.lstm_steps(op, x, layer.r, op.Transpose(layer.h), op.Transpose(layer.c))
-        return [op.Transpose(result, perm=[0, 2, 1]) for result in results]
+        layer.reorder([0, 2, 3, 1])
+        h, c, together = usual.lstm_steps(layer.op, layer.projected(), layer.r, layer.h, layer.c)
+        i, f, g, o = split_gates(layer.op, together, 4)
+        return h, c, i, o, f, g
     return layer.run([layer.h, layer.c], layer.projected(), cell)
 
 
 def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     op, linear_first = layer.op, settings.get("linear_before_reset")
+    if layer.usual and linear_first:
+        layer.reorder([1, 0, 2])
     x, bias = layer.projected(both_biases=not linear_first), None
     if linear_first:
         bias = layer.biases[1] if layer.biases else op.full([3 * layer.width], 0, dtype(x))
@@ -209,7 +213,9 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     if not layer.usual:
         return layer.run([layer.h], x, cell)
     if linear_first:
-        return usual.gru_steps(op, x, layer.r, layer.h, bias)
+        h, together = usual.gru_steps(op, x, layer.r, layer.h, bias)
+        reset, update, new, _ = split_gates(op, together, 4)
+        return h, update, reset, new
     return usual.reset_first_gru_steps(op, x, layer.r, layer.h)
 
 

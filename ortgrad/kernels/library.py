@@ -1,6 +1,7 @@
 """The operators that have a schedule of their own."""
 
 from ortgrad.kernels.attention import Attention, AttentionGrad
+from ortgrad.kernels.cells import CELLS
 from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
 from ortgrad.kernels.embeddings import AddRows
 from ortgrad.kernels.members import Schedule
@@ -8,6 +9,7 @@ from ortgrad.kernels.products import Product
 from ortgrad.kernels.updates import Update
 
 SCHEDULES: dict[str, type[Schedule]] = {
+    **CELLS,
     "Attend": Attention,
     "AttendGrad": AttentionGrad,
     "ChannelsLastConv": Conv,

@@ -1,17 +1,21 @@
 """The recurrence of one direction of an LSTM, GRU or RNN, with its gates among the results.
 
 Each takes the input's share of the gates for all steps at once, [steps, batch, gates * hidden],
-then the recurrent weights, and gives [steps, batch, hidden] for each state and gate. ONNX's own
-operators hide the gates, so backward would have to repeat all of their products.
+then the recurrent weights, and gives [steps, batch, hidden] for each state. ONNX's own operators
+hide the gates, so backward would have to repeat all of their products. The gates are in PyTorch's
+order. With `reverse`, the steps are taken from the last.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from onnx_ir import Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
+from ortgrad.graph.values import dims
 from ortgrad.ops.activations import gate
 
 
@@ -20,42 +24,68 @@ def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
     return op.Split(x, [op.size(x, -1) // count] * count, axis=-1, _outputs=count)
 
 
-@operator
-def lstm_steps(op: Builder, x: Value, r: Value, h: Value, c: Value) -> tuple[Value, ...]:
-    """The hidden and cell states, then the input, output, forget and cell gates.
+def multiplier(
+    op: Builder, weights: Value, state: Value, *, transposed: bool = False
+) -> Callable[[Builder, Value], Value]:
+    """Multiplication by `weights` inside a Scan, of matrices with as many rows as `state`."""
+    batch = dims(state)[0]
+    if not isinstance(batch, int) or batch < 16:
+        return lambda op, x: op.Gemm(x, weights, transB=transposed)
+    # ONNX Runtime repacks the right operand at each call, so that should be the smaller one. The
+    # batch then lies along the vector registers, which it must fill.
+    flipped = weights if transposed else op.Transpose(weights)
+    return lambda op, x: op.Transpose(op.Gemm(flipped, x, transB=1))
 
-    Here the batch is the last axis throughout. Gemm repacks its right operand at each step, so that
-    should be the state rather than the weights.
-    """
+
+@operator
+def lstm_steps(
+    op: Builder,
+    x: Value,
+    r: Value,
+    h: Value,
+    c: Value,
+    projection: Value | None = None,
+    *,
+    reverse: int = 0,
+) -> tuple[Value, ...]:
+    """The hidden and cell states, then the input, forget, cell and output gates side by side."""
+    times_r = multiplier(op, r, h, transposed=True)
 
     def step(op: Builder, h: Value, c: Value, x: Value) -> tuple[Value, ...]:
-        i, o, f, g = op.Split(op.Gemm(r, h, x), [op.size(r, 1)] * 4, _outputs=4)
-        i, o, f, g = gate(op, i), gate(op, o), gate(op, f), op.Tanh(g)
-        c = op.like(op.Add(op.Mul(f, c), op.Mul(i, g)), h)
-        h = op.like(op.Mul(o, op.Tanh(c)), h)
-        return h, c, h, c, *(op.like(value, h) for value in (i, o, f, g))
+        i, f, g, o = split_gates(op, op.Add(times_r(op, h), x), 4)
+        i, f, g, o = gate(op, i), gate(op, f), op.Tanh(g), gate(op, o)
+        c = op.like(op.Add(op.Mul(f, c), op.Mul(i, g)), c)
+        shown = op.Mul(o, op.Tanh(c))
+        h = op.like(op.Gemm(shown, projection, transB=1) if projection else shown, h)
+        return h, c, h, c, op.like(op.Concat(i, f, g, o, axis=1), x)
 
-    return scan(op, [h, c], [x], step)[2:]
+    return scan(op, [h, c], [x], step, reverse=bool(reverse))[2:]
 
 
 @operator
-def gru_steps(op: Builder, x: Value, r: Value, h: Value, bias: Value) -> tuple[Value, ...]:
-    """With `linear_before_reset`: the states, three gates, and what the reset gate scales."""
+def gru_steps(
+    op: Builder, x: Value, r: Value, h: Value, bias: Value, *, reverse: int = 0
+) -> tuple[Value, ...]:
+    """With `linear_before_reset`: the states, then four things side by side.
+
+    They are the reset, update and new gates, and what the reset gate scales.
+    """
+    times_r, sizes = multiplier(op, r, h, transposed=True), [op.size(h, 0), 4 * op.size(h, 1)]
 
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
-        x_update, x_reset, x_new = split_gates(op, x, 3)
-        update, reset, linear = split_gates(op, op.Gemm(h, r, bias, transB=1), 3)
-        update, reset = gate(op, op.Add(x_update, update)), gate(op, op.Add(x_reset, reset))
+        x_reset, x_update, x_new = split_gates(op, x, 3)
+        reset, update, linear = split_gates(op, op.Add(times_r(op, h), bias), 3)
+        reset, update = gate(op, op.Add(x_reset, reset)), gate(op, op.Add(x_update, update))
         new = op.Tanh(op.Add(x_new, op.Mul(reset, linear)))
         h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
-        return h, h, *(op.like(value, h) for value in (update, reset, new, linear))
+        return h, h, op.reshape(op.Concat(reset, update, new, linear, axis=1), sizes)
 
-    return scan(op, [h], [x], step)[1:]
+    return scan(op, [h], [x], step, reverse=bool(reverse))[1:]
 
 
 @operator
 def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Value, ...]:
-    """Without `linear_before_reset`: the states, then the update, reset and new gates."""
+    """Only ONNX has this GRU, so here the order is its own: the states, update, reset and new."""
     width = op.size(r, 1)
     r_gates, r_new = op.Split(r, [2 * width, width], _outputs=2)
 
@@ -69,11 +99,13 @@ def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Va
 
 
 @operator
-def rnn_steps(op: Builder, x: Value, r: Value, h: Value, *, activation: str) -> Value:
+def rnn_steps(
+    op: Builder, x: Value, r: Value, h: Value, *, activation: str, reverse: int = 0
+) -> Value:
     """The states, under "Tanh" or "Relu"."""
 
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
         h = op.like(op.emit(activation, op.Gemm(h, r, x, transB=1)), h)
         return h, h
 
-    return scan(op, [h], [x], step)[1]
+    return scan(op, [h], [x], step, reverse=bool(reverse))[1]

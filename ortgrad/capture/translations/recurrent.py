@@ -1,9 +1,8 @@
-"""LSTM, GRU and RNN, as a node for each layer. The cells are PyTorch's own compositions."""
+"""LSTM, GRU and RNN, a layer at a time. The cells are PyTorch's own compositions."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from onnx_ir import DataType, Value
@@ -12,12 +11,10 @@ from torch import Tensor
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
-from ortgrad.graph.loops import scan
-from ortgrad.graph.values import INT64_MAX
+from ortgrad.graph.values import INT64_MAX, dtype
 from ortgrad.graph.windows import shaped
-from ortgrad.ops.recurrent import split_gates
+from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
 # Where PyTorch keeps each of ONNX's gates.
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
@@ -41,7 +38,9 @@ def recurrent(
     directions = 1 + bidirectional
     each = len(parameters) // (layers * directions)
     groups = [parameters[i : i + each] for i in range(0, len(parameters), each)]
-    run = _projected_layer if each > 2 + 2 * biased else functools.partial(_layer, kind)
+    # ONNX's operators have no projection, and hide the gates that a gradient needs.
+    in_steps = op.needs_grad or each > 2 + 2 * biased
+    run = functools.partial(_layer_in_steps if in_steps else _layer, kind)
     order = [1, 0, 2] if batch_first else [0, 1, 2]
     x, finals = op.Transpose(x, perm=order), []
     for start in range(0, len(groups), directions):
@@ -87,34 +86,29 @@ def _layer(
     return [op.reshape(y, [steps, batch, count * width]), *finals]
 
 
-def _projected_layer(
-    op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
+def _layer_in_steps(
+    kind: str, op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
 ) -> list[Value]:
-    """ONNX's LSTM has no projection."""
-    results = []
-    for direction, (w, r, *biases, projection) in enumerate(groups):
-        shares = functools.reduce(op.Add, biases, op.MatMul(x, op.Transpose(w)))
-        first = [op.Gather(state, direction) for state in states]
-        step = functools.partial(_projected_step, r, projection)
-        *last, y = scan(op, first, [_reversed(op, shares) if direction else shares], step)
-        results.append(
-            [_reversed(op, y) if direction else y, *(op.Unsqueeze(s, [0]) for s in last)]
-        )
-    parts = zip((2, 0, 0), zip(*results, strict=True), strict=True)
+    (steps, batch, features), results = op.sizes(x), []
+    rows = op.reshape(x, [steps * batch, features])
+    for reverse, (w, r, *rest) in enumerate(groups):
+        biases, projection = rest[:2] if len(rest) > 1 else [], rest[-1] if len(rest) % 2 else None
+        # A GRU's reset gate scales its second bias.
+        bias = None if not biases else biases[0] if kind == "GRU" else op.Add(*biases)
+        shares = op.reshape(op.Gemm(rows, w, bias, transB=1), [steps, batch, op.size(w, 0)])
+        operands = shares, r, *(op.Gather(state, reverse) for state in states)
+        if kind == "LSTM":
+            series = lstm_steps(op, *operands, projection, reverse=reverse)[:2]
+        elif kind == "GRU":
+            bias = biases[1] if biases else op.full([op.size(r, 0)], 0, dtype(x))
+            series = gru_steps(op, *operands, bias, reverse=reverse)[:1]
+        else:
+            series = [rnn_steps(op, *operands, activation=kind.split()[1], reverse=reverse)]
+        start, end = (0, 1) if reverse else (-1, INT64_MAX)
+        finals = (shaped(op.Slice(y, [start], [end], [0]), [1, *op.sizes(y)[1:]]) for y in series)
+        results.append([series[0], *finals])
+    parts = zip((2, 0, 0), zip(*results, strict=True), strict=False)
     return [op.Concat(*values, axis=axis) for axis, values in parts]
-
-
-def _projected_step(
-    r: Value, projection: Value, op: Builder, h: Value, c: Value, x: Value
-) -> Sequence[Value]:
-    i, f, g, o = split_gates(op, op.Gemm(h, r, x, transB=1), 4)
-    c = op.like(op.Add(op.Mul(op.Sigmoid(f), c), op.Mul(op.Sigmoid(i), op.Tanh(g))), c)
-    h = op.like(op.Gemm(op.Mul(op.Sigmoid(o), op.Tanh(c)), projection, transB=1), h)
-    return h, c, h
-
-
-def _reversed(op: Translator, x: Value) -> Value:
-    return op.like(op.Slice(x, [-1], [-INT64_MAX], [0], [-1]), x)
 
 
 _KINDS = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN Tanh", aten.rnn_relu: "RNN Relu"}
