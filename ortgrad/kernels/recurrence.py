@@ -17,10 +17,9 @@ from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size, estimate
 from ortgrad.kernels.tiles import Tile, multiply
 
-import os
 _BAND = 48  # The most rows that go through the steps together.
-_FEW_ROWS = int(os.environ.get("FEW", 12))  # With fewer, a worker would wait for the weights to arrive.
-_WORTH_MEETING = int(os.environ.get("MEET", 2**13))  # In multiplications of vectors, for each worker in each step.
+_FEW_ROWS = 12  # With fewer, a worker would wait for the weights to arrive.
+_WORTH_MEETING = 2**13  # In multiplications of vectors, for each worker in each step.
 _GATE_WORK = 24  # A gate's activation, as a depth of product.
 
 
@@ -86,22 +85,6 @@ def _best_tile(k: Kernel, kind: str, gates: int, width: int, batch: Size) -> Til
     widths = [n for n in (4, 3, 2, 1) if gates == 1 or gates % n == 0]
     tiles = (Tile(min((k.processor.registers - 1) // n - 1, 8, rows), n, lanes) for n in widths)
     return min(tiles, key=cycles)
-
-
-_AHEAD=0; _N=100; _LEVEL=2
-from ortgrad.kernels.language import Cell
-class _Ahead:
-    def __init__(self, w, strip, tile, tiles):
-        self.k=w.k
-        self.first=w.panel(strip,0)
-        self.lines=w.size//w.strips//16
-        self.per=_AHEAD
-        self.at=Cell(w.k.index(tile*(self.lines//tiles)))
-    def turn(self):
-        with self.k.when(self.at.value<self.lines):
-            p=self.first+self.at.value*16
-            for i in range(self.per): (p+16*i).prefetch(2)
-            self.at.value+=self.per
 
 
 class Place(NamedTuple):
@@ -170,18 +153,16 @@ class Recurrence:
                     strip = where((step % 2).equals(0), n, first + last - 1 - n)
                     for tile in k.loop(tiles):
                         top, bottom = portion(block.height, tile, tiles)
-                        following = where((step % 2).equals(0), least(strip + 1, last - 1), most(strip - 1, first))
-                        ahead = [_Ahead(stage.weights, following, tile, tiles)] if _AHEAD else []
-                        self._tile(stage, step, strip, block.top + top, bottom - top, ahead)
+                        self._tile(stage, step, strip, block.top + top, bottom - top)
 
-    def _tile(self, stage: Stage, step: Var, strip: Int, top: Int, height: Int, ahead) -> None:
+    def _tile(self, stage: Stage, step: Var, strip: Int, top: Int, height: Int) -> None:
         k, weights = self.k, stage.weights
         tile, line = weights.tile, weights.vectors * weights.tile.lanes
         sums, whole = Pointer.on_stack(k, self.kind, tile.rows * line), Lanes(tile.lanes)
         places = functools.partial(self._places, weights, step, strip, top, height)
         for place in places():
-            for address in stage.reads(place)[:_N]:
-                address.prefetch(_LEVEL)
+            for address in stage.reads(place):
+                address.prefetch()
         multiplies: Any = step > 0 if stage.starts_at_zero else True
         if stage.starts_at_zero:
             with k.when(~multiplies):
@@ -193,7 +174,7 @@ class Recurrence:
                 b, c = (weights.panel(strip, v), tile.columns), (sums + v * tile.lanes, line)
                 for rows in _each_height(k, height, tile.rows):
                     a = [left + i * weights.depth for i in range(rows)], 1
-                    multiply(tile._replace(rows=rows), tile.vectors, weights.depth, a, b, c, False, ahead)
+                    multiply(tile._replace(rows=rows), tile.vectors, weights.depth, a, b, c)
         for place in places():
             first = sums + ((place.row - top) * line + (place.column - strip * weights.columns))
             stage.finish(place, [(first + g * tile.lanes).load(whole) for g in range(weights.gates)])
