@@ -25,6 +25,8 @@ USE_GENERATOR = "variables.misc:RandomVariable.call_method"
 FIND_METHOD = "variables.user_defined:UserDefinedObjectVariable.get_source_by_walking_mro"
 FIND_IN_SUPER = "variables.misc:SuperVariable._resolved_getattr_and_source"
 CALL_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.call_function"
+CALL_FUNCTION = "variables.functions:UserFunctionVariable.call_function"
+CALL_SKIPPED = "variables.functions:SkipFunctionVariable.call_function"
 ADD_NODE = "output_graph:SubgraphTracer.create_node"
 RUN_NODE = "utils:run_node"
 
@@ -69,15 +71,28 @@ def call(tx: Any, function: Callable[..., Any], *constants: Any) -> Any:
     return build(tx, function).call_function(tx, [build(tx, x) for x in constants], {})
 
 
+def call_instead(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Trace a function of ours on the variables of the user's call."""
+    return _get("variables.functions:UserFunctionVariable")(function).call_function(tx, args, kwargs)
+
+
 def set_grad_enabled(tx: Any, enabled: bool) -> None:
     call(tx, torch._C._set_grad_enabled, enabled)
 
 
-def requires_grad(variables: Any) -> bool:
+def _tensors(variables: Any) -> list[Any]:
     found: list[Any] = []
     _get("variables.base:VariableTracker").visit(found.append, variables)
     tensor = _get("variables.tensor:TensorVariable")
-    return any(isinstance(x, tensor) and x.requires_grad for x in found)
+    return [x for x in found if isinstance(x, tensor)]
+
+
+def requires_grad(variables: Any) -> bool:
+    return any(x.requires_grad for x in _tensors(variables))
+
+
+def is_on_cpu(variables: Any) -> bool:
+    return all(x.device.type == "cpu" for x in _tensors(variables))
 
 
 def in_transform() -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 from ortgrad.capture.modes import Modes, outside_capture
 
 aten = torch.ops.aten
-RECURRENT = [packet.input for packet in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
+_LAYERS = aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu
+RECURRENT, PACKED = [packet.input for packet in _LAYERS], [packet.data for packet in _LAYERS]
 # CUDA's autocast runs them in float32, by a rule on the overload that eager calls next.
 UPSAMPLING = [
     getattr(aten, name).vec
@@ -36,7 +37,7 @@ def result_types(
     """Found by running eager on a small copy: they depend on whether cuDNN or oneDNN takes it."""
     biased, layers, _, train, bidirectional, _ = flags
     states, modes = hx if isinstance(hx, list | tuple) else [hx], Modes.current()
-    shapes = [[2, 1, int(weights[0].shape[1])], *([len(s), 1, int(s.shape[2])] for s in states)]
+    shapes = [[2, 2, int(weights[0].shape[1])], *([len(s), 2, int(s.shape[2])] for s in states)]
     shapes += [list(map(int, weight.shape)) for weight in weights]
     kinds = [(t.dtype, t.device) for t in (x, *states, *weights)]
 
@@ -48,6 +49,9 @@ def result_types(
         )
         first = rest[: len(states)] if states is hx else rest[0]
         settings = biased, layers, 0.0, train, bidirectional, False
+        if func in PACKED:  # The second step has fewer rows, or it would run as a plain batch.
+            given = steps.new_zeros(3, steps.shape[2]), torch.tensor([2, 1], device="cpu"), first
+            return [y.dtype for y in func(*given, rest[len(states) :], *settings[:-1])]
         return [y.dtype for y in func(steps, first, rest[len(states) :], *settings)]
 
     with warnings.catch_warnings(action="ignore"):

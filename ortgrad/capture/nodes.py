@@ -25,7 +25,7 @@ _NOTICES = {
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
     "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
-    _ASSIGNS_DATA,
+    _ASSIGNS_DATA, "rows_to_pack", "rows_to_pad",
 }  # fmt: skip
 _TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
 STAYS = "ortgrad.stays"  # In a node's `meta`, it keeps the node in PyTorch.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.autocast import RECURRENT, UPSAMPLING, result_types, upsampled
+from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING, result_types, upsampled
 from ortgrad.capture.fake_errors import contain_errors
 from ortgrad.capture.strides import correct_strides
 
@@ -56,9 +56,9 @@ def _install(undo: contextlib.ExitStack) -> None:
     _wrap(undo, internals.fake_kernels, aten.masked_select.default, _masked_select)
     correct_strides(undo)
     contain_errors(undo)
-    for func in RECURRENT:
+    for func in (*RECURRENT, *PACKED):
         undo.callback(internals.forget_dispatch, func)
-        shapes = functools.partial(_recurrent, func)
+        shapes = functools.partial(_recurrent if func in RECURRENT else _packed, func)
         _wrap(undo, internals.decomposition_table, func, shapes)
         for key in func.py_kernels:
             _wrap(undo, func.py_kernels, key, shapes)
@@ -104,3 +104,11 @@ def _recurrent(
     if not torch.is_autocast_enabled(x.device.type):
         return results
     return tuple(map(Tensor.to, results, result_types(func, x, hx, weights, *flags)))
+
+
+def _packed(func: Any, stock: Callable[..., Any], x: Tensor, sizes: Tensor, *rest: Any) -> Any:
+    """The same for a packed sequence, where PyTorch would need the lengths themselves."""
+    if not isinstance(x, internals.FakeTensor):
+        return stock(x, sizes, *rest)
+    y, *states = _recurrent(func, stock, x.unsqueeze(1), *rest, False)
+    return y.squeeze(1), *states

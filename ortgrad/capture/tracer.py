@@ -13,7 +13,7 @@ from onnx_ir import Value
 import ortgrad.capture.translations  # noqa: F401
 from ortgrad import torch_internals as internals
 from ortgrad.capture import memory
-from ortgrad.capture.autocast import RECURRENT, UPSAMPLING
+from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
 from ortgrad.capture.scalars import refuse_overflow
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
@@ -129,7 +129,8 @@ class Tracer(internals.TorchDispatchMode):
     def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         given = {id(t): self.view(t) for t in _tensors((args, kwargs))}
         values = {self._read(view): view for view in given.values()}
-        if self.autocast and func in (*RECURRENT, *UPSAMPLING):  # Their parts decide their types.
+        # Their parts decide their types.
+        if self.autocast and func in (*RECURRENT, *PACKED, *UPSAMPLING):
             with self._autocast_inside(func):
                 result = func.decompose(*args, **kwargs)
         else:

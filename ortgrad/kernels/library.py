@@ -6,6 +6,7 @@ from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGra
 from ortgrad.kernels.embeddings import AddRows
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.products import Product
+from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
 from ortgrad.kernels.updates import Update
 
 SCHEDULES: dict[str, type[Schedule]] = {
@@ -18,6 +19,9 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastWeightGrad": WeightGrad,
     "Gemm": Product,
     "MatMul": Product,
+    "ReadTaps": ReadTaps,
+    "SlideTaps": SlideTaps,
     "Spread": AddRows,
+    "SpreadTaps": SpreadTaps,
     "Update": Update,
 }

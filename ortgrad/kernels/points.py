@@ -15,6 +15,7 @@ from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size, divides
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
 
+_NEAR = 3  # The longest step between lanes that is not gathered.
 Coordinates = dict[Axis, Int]
 # How to get the values that the kernel itself computes, which are not loaded.
 Locals = Mapping[Value, Callable[["Point"], Var]]
@@ -90,6 +91,11 @@ class Point:
             return first.load(Lanes(0, None if guard is None else lanes.mask.any()))  # type: ignore[union-attr]
         if step == 1:
             return first.load(lanes)
+        if 1 < step <= _NEAR and lanes.mask is None:
+            # All that lies between is loaded too, which is quicker than a gather.
+            span = k.first((lanes.width - 1) * step + 1, lanes.width * step)
+            x = first.load(span)
+            return x.shuffle(x, range(0, lanes.width * step, step))
         kind = I32 if abs(step) * lanes.width < 2**31 else I64
         return (first + k.vector([i * step for i in range(lanes.width)], kind)).load(lanes)
 

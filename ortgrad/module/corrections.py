@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from ortgrad import dynamo_internals as dynamo
-from ortgrad.capture import arithmetic, backward_code
+from ortgrad.capture import arithmetic, backward_code, packing
 from ortgrad.capture.patches import Patches
 from ortgrad.module.restart import HANDLED
 
@@ -96,6 +96,10 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
+    "a packed sequence": {
+        dynamo.CALL_FUNCTION: packing.call_layer,
+        dynamo.CALL_SKIPPED: packing.call_skipped,
+    },
     "arithmetic on a size that varies": {dynamo.RUN_NODE: arithmetic.run_node},
 }
 

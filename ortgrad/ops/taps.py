@@ -9,9 +9,10 @@ from typing import NamedTuple
 from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import frame, shaped
+from ortgrad.graph.windows import entries, frame, shaped
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
 
@@ -51,9 +52,17 @@ class Sampling:
     The taps of each axis broadcast to [batch, *points, taps]. Here the points are flattened.
     """
 
-    def __init__(self, op: Builder, x: Value, points: Sequence[Size], axes: Sequence[Taps]) -> None:
+    def __init__(
+        self,
+        op: Builder,
+        x: Value,
+        points: Sequence[Size],
+        axes: Sequence[Taps],
+        sizes: Sequence[Size] | None = None,
+    ) -> None:
+        """Given the images' `sizes`, `x` only lends its type, and nothing can be read."""
         self.op, self.x, self.axes, self.points = op, x, axes, list(points)
-        self.batch, self.channels, *image = op.sizes(x)
+        self.batch, self.channels, *image = self.sizes = sizes or op.sizes(x)
         self.pixels, self.count = product(image), product(self.points)
         self.widths = [op.size(taps.positions, -1) for taps in axes]
         self.width = product(self.widths)
@@ -70,7 +79,7 @@ class Sampling:
         flat = op.reshape(flat, [self.batch, 1, sizes[2]])
         self.indices = shaped(op.Expand(flat, sizes), sizes)
 
-    def combine(self, operator: Callable[..., Value], factors: Sequence[Value]) -> Value:
+    def combine(self, join: Callable[..., Value], factors: Sequence[Value]) -> Value:
         """The outer combination of a factor from each axis: [batch, 1, points, taps]."""
         op, count = self.op, len(factors)
         apart = [
@@ -79,7 +88,7 @@ class Sampling:
             for others in [[rank(factor) - 1 + i for i in range(count) if i != axis]]
         ]
         whole = op.Expand(
-            functools.reduce(operator, apart), [self.batch, *self.points, *self.widths]
+            functools.reduce(join, apart), [self.batch, *self.points, *self.widths]
         )
         return op.reshape(whole, [self.batch, 1, self.count, self.width])
 
@@ -104,7 +113,7 @@ class Sampling:
         op, sizes = self.op, [self.batch, self.channels, self.pixels + 1]
         terms = op.reshape(terms, [*sizes[:2], self.count * self.width])
         flat = spread(op, terms, self.indices, op.value(sizes, DataType.INT64), axis=2)
-        return op.reshape_like(frame(op, shaped(flat, sizes), [0], [self.pixels]), self.x)
+        return op.reshape(frame(op, shaped(flat, sizes), [0], [self.pixels]), self.sizes)
 
     def coordinate_gradients(self, dy: Value) -> list[Value]:
         """For each axis [batch, 1, points, 1], given `dy` as [batch, channels, points, 1]."""
@@ -114,3 +123,34 @@ class Sampling:
             op.ReduceSum(op.Mul(d_weights, self.weights(slope_of=axis)), [3])
             for axis in range(len(self.axes))
         ]
+
+
+@operator
+def read_taps(op: Builder, x: Value, *taps: Value) -> Value:
+    """Samples of the images, [batch, channels, points].
+
+    `taps` has the positions and the weights for each axis in turn.
+    """
+    axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
+    sampling = Sampling(op, x, [op.size(taps[0], 1)], axes)
+    return op.ReduceSum(op.Mul(sampling.read(), sampling.weights()), [3], keepdims=0)
+
+
+@operator
+def spread_taps(op: Builder, dy: Value, shape: Value, *taps: Value) -> Value:
+    """The transpose of `read_taps`, for images of `shape`."""
+    axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
+    sampling = Sampling(op, dy, [op.size(dy, 2)], axes, entries(op, shape, len(axes) + 2))
+    return sampling.write(op.Mul(op.Unsqueeze(dy, [3]), sampling.weights()))
+
+
+@operator
+def slide_taps(op: Builder, dy: Value, x: Value, *taps: Value) -> Value:
+    """The gradient of the points, [batch, points, axes], with the last axis first as in a grid.
+
+    `taps` has the positions, the weights and the slopes for each axis in turn.
+    """
+    axes = [Taps(*taps[i : i + 3]) for i in range(0, len(taps), 3)]
+    batch, _, count = op.sizes(dy)
+    parts = Sampling(op, x, [count], axes).coordinate_gradients(op.Unsqueeze(dy, [3]))
+    return op.reshape(op.Concat(*reversed(parts), axis=3), [batch, count, len(axes)])

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from onnx_ir import DataType, Value
 from torch import Tensor
 
+from ortgrad.capture.translations.batches import Batch, PackedBatch
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import expand
-from ortgrad.graph.values import INT64_MAX, dtype
+from ortgrad.graph.values import dtype, rank
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
@@ -20,10 +21,28 @@ from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-def recurrent(
+def recurrent(kind: str, op: Translator, x: Value, *arguments: Any) -> list[Value]:
+    *stack, batch_first = arguments
+    order = [1, 0, 2] if batch_first else [0, 1, 2]
+    x, shape = op.Transpose(*op.promote(x), perm=order), [op.result.shape[i] for i in order]
+    y, *ends = _stack(kind, op, x, Batch(op, *op.sizes(x)[:2]), tuple(shape), *stack)
+    return [op.Transpose(y, perm=order), *ends]
+
+
+def packed(kind: str, op: Translator, x: Value, sizes: Value, *stack: Any) -> list[Value]:
+    first = stack[0][0] if kind == "LSTM" else stack[0]
+    # Past its end a sequence runs on. Under ReLU it must be held at zero, or it could overflow.
+    filler = -math.inf if kind == "RNN Relu" else 0
+    batch = PackedBatch(op, sizes, op.size(first, 1), op.size(x, 0), filler)
+    return _stack(kind, op, op.promote(x)[0], batch, op.result.shape, *stack)
+
+
+def _stack(
     kind: str,
     op: Translator,
     x: Value,
+    batch: Batch,
+    shape: tuple[Any, ...],
     initial: Value | list[Value],
     parameters: list[Value],
     biased: bool,
@@ -31,27 +50,25 @@ def recurrent(
     dropout: float,
     train: bool,
     bidirectional: bool,
-    batch_first: bool,
 ) -> list[Value]:
-    x, *parameters = op.promote(x, *parameters)
+    """`shape` is that of each layer's result, in PyTorch's terms."""
+    parameters = op.promote(*parameters)
     states = op.promote(*(initial if isinstance(initial, list) else [initial]))
     directions = 1 + bidirectional
     each = len(parameters) // (layers * directions)
     groups = [parameters[i : i + each] for i in range(0, len(parameters), each)]
     # ONNX's operators have no projection, and hide the gates that a gradient needs.
-    in_steps = op.needs_grad or each > 2 + 2 * biased
-    run = functools.partial(_layer_in_steps if in_steps else _layer, kind)
-    order = [1, 0, 2] if batch_first else [0, 1, 2]
-    x, finals = op.Transpose(x, perm=order), []
+    in_steps = op.needs_grad or each > 2 + 2 * biased or isinstance(batch, PackedBatch)
+    run = functools.partial(_layer_in_steps, batch) if in_steps else _layer
+    finals = []
     for start in range(0, len(groups), directions):
         if start and train and dropout:
-            x = drop(op, x, dropout, tuple(op.result.shape[axis] for axis in order))
+            x = drop(op, x, dropout, shape)
         own = [op.Slice(state, [start], [start + directions], [0]) for state in states]
-        own = [shaped(state, [directions, *op.sizes(x)[1:2], op.size(state, 2)]) for state in own]
-        x, *last = run(op, x, own, groups[start : start + directions])
+        own = [shaped(state, [directions, batch.size, op.size(state, 2)]) for state in own]
+        x, *last = run(kind, op, x, own, groups[start : start + directions])
         finals.append(last)
-    ends = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
-    return [op.Transpose(x, perm=order), *ends]
+    return [x, *(op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))]
 
 
 def _layer(
@@ -87,16 +104,20 @@ def _layer(
 
 
 def _layer_in_steps(
-    kind: str, op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
+    batch: Batch,
+    kind: str,
+    op: Translator,
+    x: Value,
+    states: list[Value],
+    groups: list[list[Value]],
 ) -> list[Value]:
-    (steps, batch, features), results = op.sizes(x), []
-    rows = op.reshape(x, [steps * batch, features])
-    for reverse, (w, r, *rest) in enumerate(groups):
+    rows, results = op.reshape(x, [batch.rows, op.size(x, -1)]), []
+    for direction, (w, r, *rest) in enumerate(groups):
         biases, projection = rest[:2] if len(rest) > 1 else [], rest[-1] if len(rest) % 2 else None
         # A GRU's reset gate scales its second bias.
         bias = None if not biases else biases[0] if kind == "GRU" else op.Add(*biases)
-        shares = op.reshape(op.Gemm(rows, w, bias, transB=1), [steps, batch, op.size(w, 0)])
-        operands = shares, r, *(op.Gather(state, reverse) for state in states)
+        shares, reverse = batch.to_steps(op.Gemm(rows, w, bias, transB=1), direction)
+        operands = shares, r, *(op.Gather(state, direction) for state in states)
         if kind == "LSTM":
             series = lstm_steps(op, *operands, projection, reverse=reverse)[:2]
         elif kind == "GRU":
@@ -104,16 +125,16 @@ def _layer_in_steps(
             series = gru_steps(op, *operands, bias, reverse=reverse)[:1]
         else:
             series = [rnn_steps(op, *operands, activation=kind.split()[1], reverse=reverse)]
-        start, end = (0, 1) if reverse else (-1, INT64_MAX)
-        finals = (shaped(op.Slice(y, [start], [end], [0]), [1, *op.sizes(y)[1:]]) for y in series)
-        results.append([series[0], *finals])
-    parts = zip((2, 0, 0), zip(*results, strict=True), strict=False)
+        finals = (batch.last(y, direction) for y in series)
+        results.append([batch.from_steps(series[0], direction), *finals])
+    parts = zip((rank(x) - 1, 0, 0), zip(*results, strict=True), strict=False)
     return [op.Concat(*values, axis=axis) for axis, values in parts]
 
 
 _KINDS = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN Tanh", aten.rnn_relu: "RNN Relu"}
 for _packet, _kind in _KINDS.items():
     translation(_packet.input)(functools.partial(recurrent, _kind))
+    translation(_packet.data)(functools.partial(packed, _kind))
 
 
 @decomposition(aten._thnn_fused_lstm_cell.default)
@@ -134,8 +155,3 @@ def gru_cell(
     (x_r, x_z, x_n), (h_r, h_z, h_n) = x.chunk(3, 1), hidden.chunk(3, 1)
     new = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
     return new + (x_z + h_z).sigmoid() * (h - new), h.new_zeros(h.shape[0], 5 * h.shape[1])
-
-
-@decomposition(*(packet.data for packet in _KINDS))
-def packed(*_: Any) -> Any:
-    raise UnsupportedError("the steps of a packed sequence depend on the data")

@@ -208,7 +208,7 @@ def grid_sample(
     )
     if rank(x) == 4 and (mode == CUBIC or (mode, padding) == (LINEAR, ZEROS)):
         # Here PyTorch gives NaN for a point that is not finite.
-        flaws = op.MatMul(op.Sub(grid, grid), [1, 1])
+        flaws = op.Add(*(op.Gather(op.Sub(grid, grid), axis, axis=3) for axis in range(2)))
         y = op.Add(y, stop_gradient(op, op.Unsqueeze(flaws, [1])))
     return y
 

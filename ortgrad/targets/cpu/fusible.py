@@ -18,6 +18,7 @@ from ortgrad.ops.norms import axes_from, inverse_deviation, moments
 from ortgrad.passes.lower import final
 from ortgrad.passes.split import estimated_size
 from ortgrad.passes.simplify import Rule
+from ortgrad.targets.cpu.grids import in_taps
 
 
 def _is_real(x: Value) -> bool:
@@ -107,6 +108,7 @@ def _pointwise_weight_grad(op: Builder, node: Node) -> Any:
 RULES: dict[str, Rule] = {
     "ChannelsLastConv": _pointwise_conv,
     "ChannelsLastWeightGrad": _pointwise_weight_grad,
+    "GridSample": in_taps,
     "LayerNormalization": _layer_normalization,
     "LogSoftmax": _softmax,
     "Moments": _moments,

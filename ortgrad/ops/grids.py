@@ -1,0 +1,56 @@
+"""The pixels that a GridSample reads."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.sizes import Size, maximum, product
+from ortgrad.graph.values import attribute, inputs
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.norms import widen
+from ortgrad.ops.taps import Taps, cubic_taps, linear_taps, nearest_taps
+
+
+def grid_taps(op: Builder, node: Node) -> list[Taps]:
+    """For each axis of the image. The points are flattened."""
+    x, grid = inputs(node)
+    batch, _, *image = op.sizes(x)
+    wide = op.reshape(widen(op, grid), [batch, product(op.sizes(grid)[1:-1]), len(image)])
+    # The grid lists the last axis first.
+    coordinates = [op.Gather(wide, i, axis=-1) for i in reversed(range(len(image)))]
+    return [_taps(op, node, *pair) for pair in zip(coordinates, image, strict=True)]
+
+
+def _taps(op: Builder, node: Node, coordinate: Value, size: Size) -> Taps:
+    mode = attribute(node, "mode", "linear").removeprefix("bi")
+    padding, corners = attribute(node, "padding_mode", "zeros"), attribute(node, "align_corners", 0)
+    # The order of these steps is the kernels', so that a point falls on the same side of a pixel.
+    span = op.cast_like(size - 1 if corners else size, coordinate)
+    scaled = op.Mul(op.Add(coordinate, 1), span)
+    points, rate = op.Div(scaled if corners else op.Sub(scaled, 1), 2), op.Div(span, 2)
+    if mode == "linear" and padding != "zeros":
+        points, direction = _bring_inside(op, points, size, padding, corners)
+        rate = op.Unsqueeze(op.Mul(rate, direction), [-1])
+    taps = {"nearest": nearest_taps, "linear": linear_taps, "cubic": cubic_taps}[mode](op, points)
+    if mode != "linear" and padding != "zeros":
+        taps = taps._replace(positions=_bring_inside(op, taps.positions, size, padding, corners)[0])
+    return taps._replace(slopes=taps.slopes and op.Mul(taps.slopes, rate))
+
+
+def _bring_inside(
+    op: Builder, points: Value, size: Size, padding: str, corners: int
+) -> tuple[Value, Value]:
+    """Points clamped or reflected into the image, and the slope of that: 0 on the border."""
+    direction = op.cast_like(1, points)
+    if padding == "reflection":
+        low, span = (0, maximum(size - 1, 1)) if corners else (-0.5, size)
+        shifted = op.Sub(points, low)
+        flips = op.Floor(op.Div(op.Abs(shifted), span))
+        rest = op.Sub(op.Abs(shifted), op.Mul(flips, span))
+        odd = op.Greater(flips, op.Mul(op.Floor(op.Div(flips, 2)), 2))
+        points = op.Add(op.Where(odd, op.Sub(span, rest), rest), low)
+        direction = op.Where(op.Xor(odd, op.Less(shifted, 0)), -1, direction)
+    free = op.And(op.Greater(points, 0), op.Less(points, size - 1))
+    border = op.Mul(op.cast_like(op.Greater(points, 0), points), size - 1)
+    return op.Where(free, points, border), keep_where(op, direction, free)

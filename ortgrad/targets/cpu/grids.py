@@ -1,0 +1,22 @@
+"""GridSample in a generated kernel, since the stock one is several times slower than eager's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_ir import DataType, Node
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import inputs
+from ortgrad.ops.grids import grid_taps
+from ortgrad.ops.taps import read_taps
+
+
+def in_taps(op: Builder, node: Node) -> Any:
+    x, grid = inputs(node)
+    if x.dtype != grid.dtype or x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        return None
+    if x.shape is None or grid.shape is None:
+        return None
+    y = read_taps(op, x, *(value for taps in grid_taps(op, node) for value in taps[:2]))
+    return op.reshape(y, [*op.sizes(x)[:2], *op.sizes(grid)[1:-1]])
