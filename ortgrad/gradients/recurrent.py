@@ -1,8 +1,4 @@
-"""The templates of the recurrences.
-
-The weights' gradients are taken after the loop, for all steps at once. The gates have cotangents
-of their own only in a second derivative.
-"""
+"""The templates of the recurrences. The gates have cotangents only in a second derivative."""
 
 from __future__ import annotations
 
@@ -11,15 +7,15 @@ from collections.abc import Sequence
 from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
-from ortgrad.gradients.matmul import as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs
 from ortgrad.ops.activations import sigmoid_grad, tanh_grad
-from ortgrad.ops.recurrent import multiplier, split_gates
+from ortgrad.ops.recurrent import multiplier, shares, split_gates
 from ortgrad.ops.recurrent_grads import (
     backwards,
     gru_steps_grad,
     lstm_steps_grad,
+    outer_sum,
     plus,
     previous,
     rnn_steps_grad,
@@ -30,22 +26,23 @@ from ortgrad.ops.recurrent_grads import (
 def lstm_steps(
     op: Builder, node: Node, dy: Value | None, d_cells: Value | None, d_gates: Value | None
 ) -> Gradients:
-    (_, r, h0, c0, projection), (h, c, gates) = inputs(node, 5), node.outputs
+    (x, w, _, r, h0, c0, projection), (h, c, gates) = inputs(node, 7), node.outputs
     activated, direct, reverse = split_gates(op, gates, 4), None, attribute(node, "reverse", 0)
     if d_gates is not None:
         slopes = sigmoid_grad, sigmoid_grad, tanh_grad, sigmoid_grad
         parts = zip(slopes, split_gates(op, d_gates, 4), activated, strict=True)
         direct = op.Concat(*(through(op, *pair) for through, *pair in parts), axis=2)
-    dx, dh0, dc0, *dh = lstm_steps_grad(
-        op, r, c0, c, gates, dy, d_cells, projection, direct, reverse=reverse
+    d_shares, *rest = lstm_steps_grad(
+        op, x, r, h0, h, c0, c, gates, dy, d_cells, projection, direct, reverse=reverse
     )
-    d_projection = projection and _weights(op, dh[0], op.Mul(activated[3], op.Tanh(c)))
-    return dx, _weights(op, dx, previous(op, h0, h, reverse)), dh0, dc0, d_projection
+    if projection:
+        rest[-1] = outer_sum(op, rest[-1], op.Mul(activated[3], op.Tanh(c)))
+    return _input(op, d_shares, w), *rest
 
 
 @register_gradient("GruSteps", DOMAIN)
 def gru_steps(op: Builder, node: Node, dy: Value | None, d_gates: Value | None) -> Gradients:
-    (_, r, h0, _), (h, gates) = inputs(node), node.outputs
+    (x, w, _, r, h0, _), (h, gates) = inputs(node), node.outputs
     direct, direct_x, reverse = None, None, attribute(node, "reverse", 0)
     if d_gates is not None:
         reset, update, new, linear = split_gates(op, gates, 4)
@@ -54,10 +51,8 @@ def gru_steps(op: Builder, node: Node, dy: Value | None, d_gates: Value | None) 
         d_reset = sigmoid_grad(op, op.Add(d_reset, op.Mul(d_new, linear)), reset)
         direct = op.Concat(d_reset, d_update, op.Add(d_linear, op.Mul(d_new, reset)), axis=2)
         direct_x = op.Concat(d_reset, d_update, d_new, axis=2)
-    dx, dh0, d_product = gru_steps_grad(op, r, h0, h, gates, dy, direct, reverse=reverse)
-    d_weights = _weights(op, d_product, previous(op, h0, h, reverse))
-    d_bias = op.ReduceSum(as_rows(op, d_product), [0], keepdims=0)
-    return plus(op, dx, direct_x), d_weights, dh0, d_bias
+    d_shares, *rest = gru_steps_grad(op, x, r, h0, h, gates, dy, direct, direct_x, reverse=reverse)
+    return _input(op, d_shares, w), *rest
 
 
 @register_gradient("ResetFirstGruSteps", DOMAIN)
@@ -90,20 +85,20 @@ def reset_first_gru_steps(
 
     series = [dy, direct, direct_new, update, reset, by_update, by_reset, by_new]
     dh0, dx_gates, dx_new = backwards(op, [op.zeros_like(h0)], series, step)
-    dr = _weights(op, dx_gates, before), _weights(op, dx_new, op.Mul(reset, before))
+    dr = outer_sum(op, dx_gates, before), outer_sum(op, dx_new, op.Mul(reset, before))
     return op.Concat(dx_gates, dx_new, axis=2), op.Concat(*dr, axis=0), dh0
 
 
 @register_gradient("RnnSteps", DOMAIN)
 def rnn_steps(op: Builder, node: Node, dy: Value) -> Gradients:
-    (_, r, h0), h = inputs(node), node.outputs[0]
-    dx, dh0 = rnn_steps_grad(op, r, h, dy, **attributes(node))
-    return dx, _weights(op, dx, previous(op, h0, h, attribute(node, "reverse", 0))), dh0
+    (x, w, _, r, h0), h = inputs(node), node.outputs[0]
+    d_shares, *rest = rnn_steps_grad(op, x, r, h0, h, dy, **attributes(node))
+    return _input(op, d_shares, w), *rest
 
 
 def _filled(op: Builder, cotangents: Sequence[Value | None], like: Value) -> list[Value]:
     return [dy or op.zeros_like(like) for dy in cotangents]
 
 
-def _weights(op: Builder, d_products: Value, factors: Value) -> Value:
-    return op.Gemm(as_rows(op, d_products), as_rows(op, factors), transA=1)
+def _input(op: Builder, d_shares: Value, w: Value) -> Value:
+    return shares(op, d_shares, w, None, transposed=False)

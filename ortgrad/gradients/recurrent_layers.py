@@ -13,7 +13,6 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.gradients.matmul import as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
@@ -82,12 +81,18 @@ class _Direction:
         part = x if self._count == 1 else self.op.Split(x, [1, 1], _outputs=2)[self._index]
         return self.op.reshape(part, sizes)
 
-    def projected(self, *, both_biases: bool = True) -> Value:
-        """The input's share of every gate at every step."""
-        op = self.op
-        bias = self.biases and (op.Add(*self.biases) if both_biases else self.biases[0])
-        product = op.Gemm(as_rows(op, self._x), self.w, bias, transB=1)
-        return op.reshape(product, [self.steps, self.batch, self._gates])
+    def bias(self, position: int | None = None) -> Value:
+        """The input's, the state's, or else their sum."""
+        if not self.biases:
+            return self.op.full([self._gates], 0, dtype(self.w))
+        return self.op.Add(*self.biases) if position is None else self.biases[position]
+
+    def operands(self, bias: int | None = None) -> tuple[Value, ...]:
+        """What each of the usual cells takes first."""
+        return self._x, self.w, self.bias(bias), self.r, self.h
+
+    def projected(self, bias: int | None = None) -> Value:
+        return usual.shares(self.op, self._x, self.w, self.biases and self.bias(bias))
 
     def reorder(self, gates: Sequence[int]) -> None:
         """Put the weights' gates in another order."""
@@ -186,7 +191,7 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
 
     if layer.usual and not coupled and not layer.peepholes:
         layer.reorder([0, 2, 3, 1])
-        h, c, together = usual.lstm_steps(layer.op, layer.projected(), layer.r, layer.h, layer.c)
+        h, c, together = usual.lstm_steps(layer.op, *layer.operands(), layer.c)
         i, f, g, o = split_gates(layer.op, together, 4)
         return h, c, i, o, f, g
     return layer.run([layer.h, layer.c], layer.projected(), cell)
@@ -196,9 +201,10 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     op, linear_first = layer.op, settings.get("linear_before_reset")
     if layer.usual and linear_first:
         layer.reorder([1, 0, 2])
-    x, bias = layer.projected(both_biases=not linear_first), None
-    if linear_first:
-        bias = layer.biases[1] if layer.biases else op.full([3 * layer.width], 0, dtype(x))
+        h, together = usual.gru_steps(op, *layer.operands(0), layer.bias(1))
+        reset, update, new, _ = split_gates(op, together, 4)
+        return h, update, reset, new
+    x, bias = (layer.projected(0), layer.bias(1)) if linear_first else (layer.projected(), None)
     r_new = split_gates(op, op.Transpose(layer.r), 3)[2]
 
     def cell(op: Builder, h: Value, x: Value) -> list[Value]:
@@ -212,10 +218,6 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
 
     if not layer.usual:
         return layer.run([layer.h], x, cell)
-    if linear_first:
-        h, together = usual.gru_steps(op, x, layer.r, layer.h, bias)
-        reset, update, new, _ = split_gates(op, together, 4)
-        return h, update, reset, new
     return usual.reset_first_gru_steps(op, x, layer.r, layer.h)
 
 
@@ -223,10 +225,10 @@ def _rnn(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     def cell(op: Builder, h: Value, x: Value) -> list[Value]:
         return [layer.gate(op, 0, op.Gemm(h, layer.r, x, transB=1))]
 
-    x, activation = layer.projected(), layer.names[0].title()
+    activation = layer.names[0].title()
     if layer.usual or (activation == "Relu" and layer.clip is None and not layer.padded):
-        return [usual.rnn_steps(layer.op, x, layer.r, layer.h, activation=activation)]
-    return layer.run([layer.h], x, cell)
+        return [usual.rnn_steps(layer.op, *layer.operands(), activation=activation)]
+    return layer.run([layer.h], layer.projected(), cell)
 
 
 _KINDS: dict[str, tuple[Callable[..., Sequence[Value]], list[str]]] = {

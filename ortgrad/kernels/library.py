@@ -1,7 +1,8 @@
 """The operators that have a schedule of their own."""
 
 from ortgrad.kernels.attention import Attention, AttentionGrad
-from ortgrad.kernels.cells import CELLS
+from ortgrad.kernels.cell_grads import GruGrad, LstmGrad, RnnGrad
+from ortgrad.kernels.cells import Gru, Lstm, Rnn
 from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
 from ortgrad.kernels.embeddings import AddRows
 from ortgrad.kernels.members import Schedule
@@ -10,7 +11,6 @@ from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
 from ortgrad.kernels.updates import Update
 
 SCHEDULES: dict[str, type[Schedule]] = {
-    **CELLS,
     "Attend": Attention,
     "AttendGrad": AttentionGrad,
     "ChannelsLastConv": Conv,
@@ -18,8 +18,14 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastMaxPoolGrad": MaxPoolGrad,
     "ChannelsLastWeightGrad": WeightGrad,
     "Gemm": Product,
+    "GruSteps": Gru,
+    "GruStepsGrad": GruGrad,
+    "LstmSteps": Lstm,
+    "LstmStepsGrad": LstmGrad,
     "MatMul": Product,
     "ReadTaps": ReadTaps,
+    "RnnSteps": Rnn,
+    "RnnStepsGrad": RnnGrad,
     "SlideTaps": SlideTaps,
     "Spread": AddRows,
     "SpreadTaps": SpreadTaps,

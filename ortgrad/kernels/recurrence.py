@@ -40,15 +40,19 @@ class Weights:
         self.strips = ceil_div(self.width, self.columns)
         self._room = round_up(self.depth, tile.lanes)
         self.size = self.strips * self.vectors * tile.lanes * self._room
-        self.memory: Pointer
 
     def panel(self, strip: Int, vector: Int) -> Pointer:
         """The start of a strip's vector. Panels are as wide as a tile."""
         number, (_, vectors, lanes) = strip * self.vectors + vector, self.tile
         return self.memory + (number // vectors * self._room * vectors + number % vectors) * lanes
 
-    def pack(self, strip: Int, *, turned: bool) -> None:
+    def pack(self, memory: Pointer, *, turned: bool) -> None:
         """`turned` says that the matrix is [gates * width, depth], and not [depth, width]."""
+        self.memory = memory
+        for strip in self.k.share(self.strips, self.size):
+            self._pack(strip, turned)
+
+    def _pack(self, strip: Int, turned: bool) -> None:
         k, lanes, step = self.k, self.tile.lanes, self.tile.columns
         if not turned:
             starts = [strip * self.columns + v * lanes for v in range(self.vectors)]
@@ -100,26 +104,24 @@ class Stage(NamedTuple):
     """One product of a step, and what becomes of it."""
 
     weights: Weights
-    left: Callable[[Int], Pointer]  # From a step to its left operand, [batch, depth].
+    left: Callable[[Int], tuple[Pointer, int]]  # From a step to its left operand and its stride.
     finish: Callable[[Place, list[Var]], None]  # It is given the product for each gate.
     reads: Callable[[Place], Sequence[Pointer]] = lambda _: ()  # What is worth fetching ahead.
     starts_at_zero: bool = False  # Whether the first step has no product, and zeros in its place.
 
 
 class Recurrence:
-    """Runs the stages in turn, step after step, for `turns` stages in all."""
+    """Runs the stages in turn, step after step."""
 
-    def __init__(self, k: Kernel, kind: str, stages: Sequence[Stage], batch: Int, turns: Int):
-        self.k, self.kind, self.stages, self.batch, self.turns = k, kind, stages, batch, turns
+    def __init__(self, k: Kernel, kind: str, stages: Sequence[Stage], batch: Int) -> None:
+        self.k, self.kind, self.stages, self.batch = k, kind, stages, batch
 
-    def write(self, *, turned: bool) -> None:
-        k, every = self.k, [stage.weights for stage in self.stages]
-        for weights in every:
-            for strip in k.share(weights.strips, weights.size):
-                weights.pack(strip, turned=turned)
-        tall, wide = self._grid()
-        span = most(self.turns, 1) if isinstance(wide, int) else where(wide > 1, 1, most(self.turns, 1))
-        for start in k.loop(self.turns, step=span):
+    def write(self, first_turn: Int, last_turn: Int) -> None:
+        """A turn is one stage of one step."""
+        k, turns = self.k, last_turn - first_turn
+        tall, wide = self._grid(turns)
+        span = where(wide > 1, 1, most(turns, 1))
+        for start in k.loop(last_turn, start=first_turn, step=span):
             for worker in k.parallel(tall * wide):
                 top, bottom = portion(self.batch, worker // wide, tall)
                 bands = ceil_div(bottom - top, _BAND)
@@ -128,12 +130,12 @@ class Recurrence:
                     for turn in k.loop(start + span, start=start):
                         self._turn(turn, Block(top + first, worker % wide, last - first, wide))
 
-    def _grid(self) -> tuple[Any, Any]:
+    def _grid(self, turns: Int) -> tuple[Any, Any]:
         """How many workers share the rows, and how many the columns."""
         every = [stage.weights for stage in self.stages]
         strips = min(weights.strips for weights in every)
         per_row = sum(w.strips * w.vectors * (w.depth + _GATE_WORK) for w in every) // len(every)
-        workers = self.k.workers(self.batch * strips, self.turns * self.batch * per_row)
+        workers = self.k.workers(self.batch * strips, turns * self.batch * per_row)
         if isinstance(workers, int):
             return 1, 1
         tall = most(least(self.batch // _FEW_ROWS, workers), 1)
@@ -169,11 +171,11 @@ class Recurrence:
                 for i in k.loop(tile.rows * line, step=tile.lanes):
                     (sums + i).store(0, whole)
         with k.when(multiplies):
-            left = stage.left(step) + top * weights.depth
+            left, stride = stage.left(step)
             for v in k.loop(weights.vectors, step=tile.vectors):
                 b, c = (weights.panel(strip, v), tile.columns), (sums + v * tile.lanes, line)
                 for rows in _each_height(k, height, tile.rows):
-                    a = [left + i * weights.depth for i in range(rows)], 1
+                    a = [left + top * stride + i * stride for i in range(rows)], 1
                     multiply(tile._replace(rows=rows), tile.vectors, weights.depth, a, b, c)
         for place in places():
             first = sums + ((place.row - top) * line + (place.column - strip * weights.columns))

@@ -263,16 +263,18 @@ class SpreadTaps(_Sampling):
 
     def _add(self, sums: Pointer, item: Int, block: Block) -> None:
         """`block` has some channels and some points."""
-        k, side, tables = self.k, self.side, self.tables(item, block.left, block.width)
+        k, side, lanes = self.k, self.side, self.lanes
+        tables = self.tables(item, block.left, block.width)
         dy = block.reader(self.cotangents(item).along_row)
-        turned = Pointer.on_stack(k, self.kind, _BLOCK * side)
+        turned = Pointer.on_stack(k, self.kind, _BLOCK * lanes)
 
         def read(point: Int, channel: Int, active: Lanes) -> Var:
             return dy(channel, point, active)
 
-        pack_turned(k, lambda i, _: turned + i * side, read, block.width, block.height, side)
-        for i in k.loop(block.width):
-            term = (turned + i * side).load(Lanes(side))
-            for pixels, (weights,) in tables:
+        pack_turned(k, lambda i, _: turned + i * lanes, read, block.width, block.height, lanes)
+        # A tap at a time, or each point would wait for its neighbour's sums.
+        for pixels, (weights,) in tables:
+            for i in k.loop(block.width):
+                term = (turned + i * lanes).load(Lanes(side))
                 total = sums + pixels[i].to(I64) * side
                 total.store(total.load(Lanes(side)) + term * weights[i], Lanes(side))

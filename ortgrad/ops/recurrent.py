@@ -1,9 +1,9 @@
 """The recurrence of one direction of an LSTM, GRU or RNN, with its gates among the results.
 
-Each takes the input's share of the gates for all steps at once, [steps, batch, gates * hidden],
-then the recurrent weights, and gives [steps, batch, hidden] for each state. ONNX's own operators
-hide the gates, so backward would have to repeat all of their products. The gates are in PyTorch's
-order. With `reverse`, the steps are taken from the last.
+Each takes the input, [steps, batch, features], its weights and bias, then the recurrent weights,
+and gives [steps, batch, hidden] for each state. ONNX's own operators hide the gates, so backward
+would have to repeat all of their products. The gates are in PyTorch's order. With `reverse`, the
+steps are taken from the last.
 """
 
 from __future__ import annotations
@@ -24,6 +24,13 @@ def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
     return op.Split(x, [op.size(x, -1) // count] * count, axis=-1, _outputs=count)
 
 
+def shares(op: Builder, x: Value, w: Value, bias: Value | None, *, transposed: bool = True) -> Value:
+    """The input's share of every gate at every step."""
+    steps, batch, features = op.sizes(x)
+    product = op.Gemm(op.reshape(x, [steps * batch, features]), w, bias, transB=transposed)
+    return op.reshape(product, [steps, batch, op.size(w, 1 - transposed)])
+
+
 def multiplier(
     op: Builder, weights: Value, state: Value, *, transposed: bool = False
 ) -> Callable[[Builder, Value], Value]:
@@ -41,6 +48,8 @@ def multiplier(
 def lstm_steps(
     op: Builder,
     x: Value,
+    w: Value,
+    bias: Value,
     r: Value,
     h: Value,
     c: Value,
@@ -59,12 +68,12 @@ def lstm_steps(
         h = op.like(op.Gemm(shown, projection, transB=1) if projection else shown, h)
         return h, c, h, c, op.like(op.Concat(i, f, g, o, axis=1), x)
 
-    return scan(op, [h, c], [x], step, reverse=bool(reverse))[2:]
+    return scan(op, [h, c], [shares(op, x, w, bias)], step, reverse=bool(reverse))[2:]
 
 
 @operator
 def gru_steps(
-    op: Builder, x: Value, r: Value, h: Value, bias: Value, *, reverse: int = 0
+    op: Builder, x: Value, w: Value, bias: Value, r: Value, h: Value, r_bias: Value, *, reverse: int = 0
 ) -> tuple[Value, ...]:
     """With `linear_before_reset`: the states, then four things side by side.
 
@@ -74,18 +83,18 @@ def gru_steps(
 
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
         x_reset, x_update, x_new = split_gates(op, x, 3)
-        reset, update, linear = split_gates(op, op.Add(times_r(op, h), bias), 3)
+        reset, update, linear = split_gates(op, op.Add(times_r(op, h), r_bias), 3)
         reset, update = gate(op, op.Add(x_reset, reset)), gate(op, op.Add(x_update, update))
         new = op.Tanh(op.Add(x_new, op.Mul(reset, linear)))
         h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
         return h, h, op.reshape(op.Concat(reset, update, new, linear, axis=1), sizes)
 
-    return scan(op, [h], [x], step, reverse=bool(reverse))[1:]
+    return scan(op, [h], [shares(op, x, w, bias)], step, reverse=bool(reverse))[1:]
 
 
 @operator
 def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Value, ...]:
-    """Only ONNX has this GRU, so here the order is its own: the states, update, reset and new."""
+    """Only ONNX has this GRU. It takes `shares`, and gives the states, update, reset and new."""
     width = op.size(r, 1)
     r_gates, r_new = op.Split(r, [2 * width, width], _outputs=2)
 
@@ -100,7 +109,7 @@ def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Va
 
 @operator
 def rnn_steps(
-    op: Builder, x: Value, r: Value, h: Value, *, activation: str, reverse: int = 0
+    op: Builder, x: Value, w: Value, bias: Value, r: Value, h: Value, *, activation: str, reverse: int = 0
 ) -> Value:
     """The states, under "Tanh" or "Relu"."""
 
@@ -108,4 +117,4 @@ def rnn_steps(
         h = op.like(op.emit(activation, op.Gemm(h, r, x, transB=1)), h)
         return h, h
 
-    return scan(op, [h], [x], step, reverse=bool(reverse))[1]
+    return scan(op, [h], [shares(op, x, w, bias)], step, reverse=bool(reverse))[1]

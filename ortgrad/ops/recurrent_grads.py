@@ -1,8 +1,10 @@
-"""Back-propagation through time: the part that depends on the running cotangent.
+"""Back-propagation through time.
 
-Each operator takes the recurrent weights, what its forward operator made, and the cotangents of
-the states. `reverse` is the forward operator's. `direct` is added to the gradient of each step's
-product. It comes from the gates, which have cotangents only in a second derivative.
+Each operator takes some of its forward operator's operands and results, and the cotangents of the
+states. Its first results are the gradients of the input's shares, of their weights and bias, of
+the recurrent weights and of the first state. `reverse` is the forward operator's. `direct` is added
+to the gradient of each step's product. It comes from the gates, which have cotangents only in a
+second derivative.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
-from ortgrad.graph.values import INT64_MAX
+from ortgrad.graph.values import INT64_MAX, dtype
 from ortgrad.ops.activations import relu_grad, sigmoid_grad, tanh_grad
 from ortgrad.ops.recurrent import multiplier, split_gates
 
@@ -22,7 +24,10 @@ from ortgrad.ops.recurrent import multiplier, split_gates
 @operator
 def lstm_steps_grad(
     op: Builder,
+    x: Value,
     r: Value,
+    h0: Value,
+    h: Value,
     c0: Value,
     c: Value,
     gates: Value,
@@ -33,7 +38,7 @@ def lstm_steps_grad(
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """The gradients of the input and the first two states. With a projection, of each result too."""
+    """It goes on with the gradient of the first cell state, and of each projection's result."""
     times_r = multiplier(op, r, c0)
 
     def step(op: Builder, dh: Value, dc: Value, *items: Value) -> list[Value]:
@@ -52,25 +57,28 @@ def lstm_steps_grad(
         dx = op.like(plus(op, dx, direct), gates)
         return [times_r(op, dx), op.Mul(dc, f), dx, *[dh] * bool(projection)]
 
-    zeros = [op.full([op.size(c0, 0), op.size(r, 1)], 0, c0.dtype), op.zeros_like(c0)]
+    zeros = [op.full([op.size(c0, 0), op.size(r, 1)], 0, dtype(c0)), op.zeros_like(c0)]
     series = [gates, c, previous(op, c0, c, reverse), dy, d_cells, direct]
     dh0, dc0, dx, *dh = backwards(op, zeros, series, step, reverse)
-    return dx, dh0, dc0, *dh
+    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, dc0, *dh
 
 
 @operator
 def gru_steps_grad(
     op: Builder,
+    x: Value,
     r: Value,
     h0: Value,
     h: Value,
     gates: Value,
     dy: Value | None = None,
     direct: Value | None = None,
+    direct_shares: Value | None = None,
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """The gradients of the input, of the first state, and of each step's product."""
+    """It goes on with the gradient of the second bias."""
     times_r, sizes = multiplier(op, r, h0), [op.size(h0, 0), op.size(r, 0)]
 
     def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
@@ -88,25 +96,41 @@ def gru_steps_grad(
         d_product = plus(op, d_product, direct)
         return [op.Add(times_r(op, d_product), kept), dx, d_product]
 
-    series = [gates, previous(op, h0, h, reverse), dy, direct]
+    before = previous(op, h0, h, reverse)
+    series = [gates, before, dy, direct]
     dh0, dx, d_product = backwards(op, [op.zeros_like(h0)], series, step, reverse)
-    return dx, dh0, d_product
+    dx, dr = plus(op, dx, direct_shares), outer_sum(op, d_product, before)
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, _total(op, d_product)
 
 
 @operator
 def rnn_steps_grad(
-    op: Builder, r: Value, h: Value, dy: Value, *, activation: str, reverse: int = 0
+    op: Builder, x: Value, r: Value, h0: Value, h: Value, dy: Value, *, activation: str, reverse: int = 0
 ) -> tuple[Value, ...]:
-    """The gradients of the input and of the first state."""
     through = tanh_grad if activation == "Tanh" else relu_grad
-    zeros = op.full(op.sizes(h)[1:], 0, h.dtype)
-    times_r = multiplier(op, r, zeros)
+    times_r = multiplier(op, r, h0)
 
     def step(op: Builder, dh: Value, dy: Value, h: Value) -> list[Value]:
         dx = through(op, op.Add(dh, dy), h)
         return [times_r(op, dx), dx]
 
-    return backwards(op, [zeros], [dy, h], step, reverse)[::-1]
+    dh0, dx = backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
+    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0
+
+
+def outer_sum(op: Builder, d_products: Value, factors: Value) -> Value:
+    """The gradient of the weights that multiplied `factors` at every step."""
+    return op.Gemm(_rows(op, d_products), _rows(op, factors), transA=1)
+
+
+def _total(op: Builder, series: Value) -> Value:
+    return op.ReduceSum(_rows(op, series), [0], keepdims=0)
+
+
+def _rows(op: Builder, series: Value) -> Value:
+    steps, batch, width = op.sizes(series)
+    return op.reshape(series, [steps * batch, width])
 
 
 def backwards(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import INT64_MAX
+from ortgrad.graph.values import INT64_MAX, dtype
 from ortgrad.graph.windows import shaped
+from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
 
 
@@ -15,11 +17,11 @@ class Batch:
     """Sequences of one length, as [steps, size, features]."""
 
     def __init__(self, op: Builder, steps: Size, size: Size) -> None:
-        self.op, self.steps, self.size, self.rows = op, steps, size, steps * size
+        self.op, self.steps, self.size = op, steps, size
 
-    def to_steps(self, rows: Value, direction: int) -> tuple[Value, int]:
-        """From [rows, width] to [steps, size, width], and whether to take the last step first."""
-        return self.op.reshape(rows, [self.steps, self.size, self.op.size(rows, 1)]), direction
+    def to_steps(self, x: Value, w: Value, direction: int) -> tuple[Value, Value, int]:
+        """The input in steps, its weights, and whether to take the last step first."""
+        return x, w, direction
 
     def from_steps(self, states: Value, direction: int) -> Value:
         return states
@@ -34,10 +36,10 @@ class Batch:
 class PackedBatch(Batch):
     """The rows of a PackedSequence. In both directions, each sequence starts at the first step."""
 
-    def __init__(self, op: Builder, sizes: Value, size: Size, rows: Size, filler: float) -> None:
-        """`sizes` counts the sequences at each step, and `filler` follows the end of each."""
+    def __init__(self, op: Builder, sizes: Value, size: Size, rows: Size, unbounded: bool) -> None:
+        """`sizes` counts the sequences at each step, and `unbounded` says that states can grow."""
         super().__init__(op, op.size(sizes, 0), size)
-        self.rows, self._filler, places = rows, filler, self.steps * size
+        self._unbounded, places = unbounded, self.steps * size
         times, members = op.Unsqueeze(op.arange(self.steps), [1]), op.arange(size)
         running = op.Less(members, op.Unsqueeze(sizes, [1]))
         last_times = op.Sub(op.ReduceSum(op.cast(running, DataType.INT64), [0], keepdims=0), 1)
@@ -53,9 +55,15 @@ class PackedBatch(Batch):
             found = spread(op, numbers, self._rows[-1], op.value([rows], DataType.INT64), axis=0)
             self._places.append(shaped(found, [rows]))
 
-    def to_steps(self, rows: Value, direction: int) -> tuple[Value, int]:
-        steps, _ = super().to_steps(self.op.Gather(rows, self._rows[direction]), direction)
-        return self.op.like(self.op.Where(self._running, steps, self._filler), steps), 0
+    def to_steps(self, x: Value, w: Value, direction: int) -> tuple[Value, Value, int]:
+        op, sizes = self.op, [self.steps, self.size, self.op.size(x, 1)]
+        x = keep_where(op, op.reshape(op.Gather(x, self._rows[direction]), sizes), self._running)
+        if self._unbounded:
+            # Past its end a sequence runs on, and could overflow. One more feature holds it at 0.
+            lowest = op.const(np.finfo(dtype(x).numpy()).min, dtype(x))
+            x = op.Concat(x, op.Where(self._running, op.cast_like(0, x), lowest), axis=2)
+            w = op.Concat(w, op.full([op.size(w, 0), 1], 1, dtype(w)), axis=1)
+        return x, w, 0
 
     def from_steps(self, states: Value, direction: int) -> Value:
         return self._pick(states, self._places[direction])

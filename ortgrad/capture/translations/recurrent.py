@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 from onnx_ir import DataType, Value
@@ -31,9 +30,7 @@ def recurrent(kind: str, op: Translator, x: Value, *arguments: Any) -> list[Valu
 
 def packed(kind: str, op: Translator, x: Value, sizes: Value, *stack: Any) -> list[Value]:
     first = stack[0][0] if kind == "LSTM" else stack[0]
-    # Past its end a sequence runs on. Under ReLU it must be held at zero, or it could overflow.
-    filler = -math.inf if kind == "RNN Relu" else 0
-    batch = PackedBatch(op, sizes, op.size(first, 1), op.size(x, 0), filler)
+    batch = PackedBatch(op, sizes, op.size(first, 1), op.size(x, 0), unbounded=kind == "RNN Relu")
     return _stack(kind, op, op.promote(x)[0], batch, op.result.shape, *stack)
 
 
@@ -111,18 +108,18 @@ def _layer_in_steps(
     states: list[Value],
     groups: list[list[Value]],
 ) -> list[Value]:
-    rows, results = op.reshape(x, [batch.rows, op.size(x, -1)]), []
+    results = []
     for direction, (w, r, *rest) in enumerate(groups):
         biases, projection = rest[:2] if len(rest) > 1 else [], rest[-1] if len(rest) % 2 else None
+        biases = biases or [op.full([op.size(r, 0)], 0, dtype(x))] * 2
         # A GRU's reset gate scales its second bias.
-        bias = None if not biases else biases[0] if kind == "GRU" else op.Add(*biases)
-        shares, reverse = batch.to_steps(op.Gemm(rows, w, bias, transB=1), direction)
-        operands = shares, r, *(op.Gather(state, direction) for state in states)
+        bias = biases[0] if kind == "GRU" else op.Add(*biases)
+        *given, reverse = batch.to_steps(x, w, direction)
+        operands = *given, bias, r, *(op.Gather(state, direction) for state in states)
         if kind == "LSTM":
             series = lstm_steps(op, *operands, projection, reverse=reverse)[:2]
         elif kind == "GRU":
-            bias = biases[1] if biases else op.full([op.size(r, 0)], 0, dtype(x))
-            series = gru_steps(op, *operands, bias, reverse=reverse)[:1]
+            series = gru_steps(op, *operands, biases[1], reverse=reverse)[:1]
         else:
             series = [rnn_steps(op, *operands, activation=kind.split()[1], reverse=reverse)]
         finals = (batch.last(y, direction) for y in series)
