@@ -73,7 +73,9 @@ def call(tx: Any, function: Callable[..., Any], *constants: Any) -> Any:
 
 def call_instead(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Trace a function of ours on the variables of the user's call."""
-    return _get("variables.functions:UserFunctionVariable")(function).call_function(tx, args, kwargs)
+    return _get("variables.functions:UserFunctionVariable")(function).call_function(
+        tx, args, kwargs
+    )
 
 
 def set_grad_enabled(tx: Any, enabled: bool) -> None:

@@ -53,7 +53,9 @@ def _(
 ) -> Any:
     batch = _unknown_size() if order is None else order.shape[0]
     steps = sizes.shape[0] if total_length is None else total_length
-    return sizes.new_empty((batch, steps) if batch_first else (steps, batch)), sizes.new_empty(batch)
+    return sizes.new_empty((batch, steps) if batch_first else (steps, batch)), sizes.new_empty(
+        batch
+    )
 
 
 def _unknown_size() -> Any:

@@ -30,7 +30,8 @@ class CellGrad(Series):
     def loops(self) -> None:
         k, stages = self.k, self.stages()
         room = self.span * self.batch * self.stride + OuterSums.OVERRUN
-        sums = OuterSums(k, self.kind, self.gates * self.width, self.stride, self.span * self.batch)
+        work = self.span * self.batch * (self.length("x") + self.length("h"))
+        sums = OuterSums(k, self.kind, self.gates * self.width, self.stride, work)
         self.d_shares, other, sums.memory = self.reserve(
             [stage.weights for stage in stages], room, room * self.two_gradients, sums.room
         )
@@ -53,7 +54,9 @@ class CellGrad(Series):
             total, width = self.steps * self.batch, self.length("h")
             earlier = chunk.top + row + (self.batch if self.reverse else -self.batch)
             given = earlier >= total if self.reverse else earlier < 0
-            first = self.start("h0") + (earlier - total if self.reverse else chunk.top + row) * width
+            first = (
+                self.start("h0") + (earlier - total if self.reverse else chunk.top + row) * width
+            )
             other = self.start("h") + earlier * width
             return Pointer(where(given, first.address, other.address), first.element)
 

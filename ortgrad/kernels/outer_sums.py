@@ -29,10 +29,11 @@ class OuterSums:
     OVERRUN = 8  # A last tile reads so far past the end of a left operand.
     memory: Pointer  # It must be given `room` elements.
 
-    def __init__(self, k: Kernel, kind: str, height: int, stride: int, deepest: Int) -> None:
+    def __init__(self, k: Kernel, kind: str, height: int, stride: int, work: Int) -> None:
+        """`work` is about how many multiplications a row of a result takes in one `add`."""
         self.k, self.kind, self.height, self.stride = k, kind, height, stride
         self.lanes, self.units = k.processor.lanes(kind), ceil_div(height, _GRAIN)
-        self.workers = k.workers(self.units, deepest * height * height // MULTIPLICATIONS_PER_ELEMENT)
+        self.workers = k.workers(self.units, height * work // MULTIPLICATIONS_PER_ELEMENT)
         self._panel = RUN * 4 * self.lanes
         self.room = self.workers * self._panel
 
@@ -55,7 +56,10 @@ class OuterSums:
         """`block` is of the left operand, transposed."""
         k = self.k
         for i in k.loop(block.bottom, start=block.top, step=self.lanes):
-            total, active = Cell(k.constant(0, self.kind, self.lanes)), k.first(block.bottom - i, self.lanes)
+            total, active = (
+                Cell(k.constant(0, self.kind, self.lanes)),
+                k.first(block.bottom - i, self.lanes),
+            )
             for row in k.loop(block.right, start=block.left):
                 total.value += (term.left + (row * self.stride + i)).load(Lanes(self.lanes))
             self._store(term.result + i, total.value, active, adds)
@@ -72,7 +76,10 @@ class OuterSums:
 
             pack(k, lambda i, j: panel + (i * line + j), read, block.width, width, self.lanes)
             for top in k.loop(block.bottom, start=block.top, step=tile.rows):
-                corner, rows = term.result + (top * term.width + left), least(block.bottom - top, tile.rows)
+                corner, rows = (
+                    term.result + (top * term.width + left),
+                    least(block.bottom - top, tile.rows),
+                )
                 for i in k.loop(rows):
                     for j in range(0, line, self.lanes):
                         (corner + (i * term.width + j)).prefetch(2)

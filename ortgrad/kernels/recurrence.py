@@ -7,7 +7,7 @@ share the columns too, so that each reads a part of the weights, and they meet a
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ortgrad.kernels.kernel import Kernel, portion
@@ -71,6 +71,12 @@ class Weights:
 
             pack_turned(k, lambda i, _, into=into: into + i * step, read, self.depth, lanes, lanes)
 
+    def widths(self, strip: Int) -> Iterable[int]:
+        """Branch on a tile's vectors. The last strip of a lone gate may need fewer."""
+        if self.gates > 1:
+            return [self.tile.vectors]
+        return self.tile.widths(self.k, self.width - strip * self.columns, self.width)
+
     def lanes_at(self, column: Int) -> Lanes:
         if self.width % self.columns == 0:
             return Lanes(self.tile.lanes)
@@ -82,9 +88,10 @@ def _best_tile(k: Kernel, kind: str, gates: int, width: int, batch: Size) -> Til
     lanes, rows = k.processor.lanes(kind), estimate(batch)
 
     def cycles(tile: Tile) -> float:
-        panels, passes = ceil_div(gates * ceil_div(width, lanes), tile.vectors), ceil_div(rows, tile.rows)
-        height = rows / passes
-        return panels * passes * (max(height * tile.vectors, 8) + (height + tile.vectors) / 4)
+        passes = ceil_div(rows, tile.rows)
+        whole, rest = divmod(gates * ceil_div(width, lanes), tile.vectors)
+        height, panels = rows / passes, [*[tile.vectors] * whole, *[rest] * bool(rest)]
+        return passes * sum(max(height * n, 8) + (height + n) / 4 for n in panels)
 
     widths = [n for n in (4, 3, 2, 1) if gates == 1 or gates % n == 0]
     tiles = (Tile(min((k.processor.registers - 1) // n - 1, 8, rows), n, lanes) for n in widths)
@@ -174,12 +181,15 @@ class Recurrence:
             left, stride = stage.left(step)
             for v in k.loop(weights.vectors, step=tile.vectors):
                 b, c = (weights.panel(strip, v), tile.columns), (sums + v * tile.lanes, line)
-                for rows in _each_height(k, height, tile.rows):
-                    a = [left + top * stride + i * stride for i in range(rows)], 1
-                    multiply(tile._replace(rows=rows), tile.vectors, weights.depth, a, b, c)
+                for vectors in weights.widths(strip):
+                    for rows in _each_height(k, height, tile.rows):
+                        a = [left + top * stride + i * stride for i in range(rows)], 1
+                        multiply(tile._replace(rows=rows), vectors, weights.depth, a, b, c)
         for place in places():
             first = sums + ((place.row - top) * line + (place.column - strip * weights.columns))
-            stage.finish(place, [(first + g * tile.lanes).load(whole) for g in range(weights.gates)])
+            stage.finish(
+                place, [(first + g * tile.lanes).load(whole) for g in range(weights.gates)]
+            )
 
     def _places(
         self, weights: Weights, step: Var, strip: Int, top: Int, height: Int

@@ -24,7 +24,6 @@ from ortgrad.kernels.recurrence import Place, Weights
 from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.tiles import RUN
 
-_ROWS = RUN
 # These are read once, so other nodes may be folded into them. The rest are read from memory.
 _FOLDED = ("w", "r", "projection", "dy", "d_cells")
 # Each tensor's axes: the steps, the batch, the input's features, all gates, the cell's width and
@@ -61,7 +60,9 @@ class Series(Schedule):
         if not all(isinstance(size, int) and size for size in (rows, hidden, features)):
             return False
         width = int(rows) // cls.gates
-        axes = dict(zip("tbfgpw4", (steps, batch, features, rows, hidden, width, 4 * width), strict=True))
+        axes = dict(
+            zip("tbfgpw4", (steps, batch, features, rows, hidden, width, 4 * width), strict=True)
+        )
         fits = all(shape == [axes[a] for a in _SHAPES[name]] for name, shape in shapes.items())
         fits = fits and rows == cls.gates * width and (hidden == width or "projection" in shapes)
         real = node.outputs[0].dtype in (DataType.FLOAT, DataType.DOUBLE)
@@ -95,7 +96,7 @@ class Series(Schedule):
         self.k, self._needed = k, needed
         self.steps, self.batch, _ = map(k.size, self.shapes["x"])
         # With two steps at least, none overwrites the one before it.
-        self.span = most(least(_ROWS // most(self.batch, 1), self.steps), 2)
+        self.span = most(least(RUN // most(self.batch, 1), self.steps), 2)
         self.loops()
 
     def loops(self) -> None:

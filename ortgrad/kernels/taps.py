@@ -206,7 +206,9 @@ class SlideTaps(_Sampling):
         k, whole, axes = self.k, Lanes(self.lanes), len(self.widths)
         for item, start, count in self.blocks():
             tables, dy = self.tables(item, start, count), self.cotangents(item)
-            sums, totals = ([self.column(self.kind) for _ in each] for each in (tables, self.widths))
+            sums, totals = (
+                [self.column(self.kind) for _ in each] for each in (tables, self.widths)
+            )
             for column, i in itertools.product(sums, range(0, _BLOCK, self.lanes)):
                 (column + i).store(0, whole)
             for channel in k.loop(self.channels):
@@ -253,7 +255,9 @@ class SpreadTaps(_Sampling):
                 for i, active in k.vectors(room, self.lanes):
                     (memory + i).store(0, active)
                 for start in k.loop(self.count, step=_BLOCK):
-                    self._add(sums, item, Block(top, start, height, least(self.count - start, _BLOCK)))
+                    self._add(
+                        sums, item, Block(top, start, height, least(self.count - start, _BLOCK))
+                    )
                 planes = k.write(self.y) + (item * self.channels + top) * pixels
                 for i, active in k.vectors(pixels, side):
                     square = [(sums + (i + n) * side).load(Lanes(side)) for n in range(side)]

@@ -24,7 +24,9 @@ def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
     return op.Split(x, [op.size(x, -1) // count] * count, axis=-1, _outputs=count)
 
 
-def shares(op: Builder, x: Value, w: Value, bias: Value | None, *, transposed: bool = True) -> Value:
+def shares(
+    op: Builder, x: Value, w: Value, bias: Value | None, *, transposed: bool = True
+) -> Value:
     """The input's share of every gate at every step."""
     steps, batch, features = op.sizes(x)
     product = op.Gemm(op.reshape(x, [steps * batch, features]), w, bias, transB=transposed)
@@ -73,7 +75,15 @@ def lstm_steps(
 
 @operator
 def gru_steps(
-    op: Builder, x: Value, w: Value, bias: Value, r: Value, h: Value, r_bias: Value, *, reverse: int = 0
+    op: Builder,
+    x: Value,
+    w: Value,
+    bias: Value,
+    r: Value,
+    h: Value,
+    r_bias: Value,
+    *,
+    reverse: int = 0,
 ) -> tuple[Value, ...]:
     """With `linear_before_reset`: the states, then four things side by side.
 
@@ -109,7 +119,15 @@ def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Va
 
 @operator
 def rnn_steps(
-    op: Builder, x: Value, w: Value, bias: Value, r: Value, h: Value, *, activation: str, reverse: int = 0
+    op: Builder,
+    x: Value,
+    w: Value,
+    bias: Value,
+    r: Value,
+    h: Value,
+    *,
+    activation: str,
+    reverse: int = 0,
 ) -> Value:
     """The states, under "Tanh" or "Relu"."""
 

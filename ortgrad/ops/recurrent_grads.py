@@ -105,7 +105,15 @@ def gru_steps_grad(
 
 @operator
 def rnn_steps_grad(
-    op: Builder, x: Value, r: Value, h0: Value, h: Value, dy: Value, *, activation: str, reverse: int = 0
+    op: Builder,
+    x: Value,
+    r: Value,
+    h0: Value,
+    h: Value,
+    dy: Value,
+    *,
+    activation: str,
+    reverse: int = 0,
 ) -> tuple[Value, ...]:
     through = tanh_grad if activation == "Tanh" else relu_grad
     times_r = multiplier(op, r, h0)

@@ -87,9 +87,7 @@ class Sampling:
             for axis, factor in enumerate(factors)
             for others in [[rank(factor) - 1 + i for i in range(count) if i != axis]]
         ]
-        whole = op.Expand(
-            functools.reduce(join, apart), [self.batch, *self.points, *self.widths]
-        )
+        whole = op.Expand(functools.reduce(join, apart), [self.batch, *self.points, *self.widths])
         return op.reshape(whole, [self.batch, 1, self.count, self.width])
 
     def weights(self, slope_of: int | None = None) -> Value:

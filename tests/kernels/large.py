@@ -4,7 +4,9 @@ from tests.kernels import (
     test_attention,
     test_definitions,
     test_products,
+    test_recurrent,
     test_reductions,
+    test_taps,
     test_updates,
 )  # fmt: skip
 from tests.kernels.graphs import Case, Input, indices
@@ -36,6 +38,9 @@ LARGE = {
     "max over rows": (test_products.CASES["first max over rows"], {"b": 9, "m": 701}),
     "attention": (test_attention.CASES["causal and additive"], {"b": 9, "q": 101, "k": 77}),
     "grouped attention": (test_attention.CASES["grouped"], {"b": 3, "q": 101, "k": 101}),
+    "recurrence in rows": (test_recurrent.gru(40, reverse=1), {"t": 3, "b": 211}),
+    "recurrence in columns": (test_recurrent.lstm(260, projected=257), {"t": 3, "b": 19}),
+    "samples": (test_taps.CASES["bilinear"], {"n": 5, "c": 50, "h": 20, "w": 31, "p": 701}),
     "added rows": (Case(test_definitions.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
     "update": (test_updates.case_for(test_updates.RULES["adam"][3], True, [(3,), (600_011,)]), {}),
 }

@@ -10,7 +10,15 @@ from tests.kernels.graphs import F32, F64, Case, Input, compare, crossed, normal
 
 # Steps and batch. A band has 48 rows, a tile up to 8, and a chunk of steps up to 256.
 SIZES = sized(
-    "tb", (5, 53), (1, 1), (5, 7), (3, 131), (9, 31), *((2, b) for b in (2, 3, 4, 5, 6, 8)), (0, 3), (3, 0)
+    "tb",
+    (5, 53),
+    (1, 1),
+    (5, 7),
+    (3, 131),
+    (9, 31),
+    *((2, b) for b in (2, 3, 4, 5, 6, 8)),
+    (0, 3),
+    (3, 0),
 )
 
 
@@ -67,7 +75,17 @@ def lstm(
         return h, c, gates, *lstm_steps_grad(op, *saved, *given, projection, reverse=reverse)
 
     def results(x, w, bias, r, h0, dy, c0, d_cells, *projection):
-        return dy, d_cells, *[gates_like(d_cells, 4)] * 2, w, bias, r, h0, c0, *[dy] * len(projection)
+        return (
+            dy,
+            d_cells,
+            *[gates_like(d_cells, 4)] * 2,
+            w,
+            bias,
+            r,
+            h0,
+            c0,
+            *[dy] * len(projection),
+        )
 
     inputs = operands(4 * width, projected or width, features, draw, of_weights)
     inputs += [Input("b", width, draw=draw), Input("t", "b", width, draw=draw)]

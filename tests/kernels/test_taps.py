@@ -39,7 +39,8 @@ def sampling(mode, padding="zeros", corners=0, image=("h", "w"), c="c", draw=nor
         return list(map(torch.zeros_like, (dy, x, grid)))[: 3 - (mode == "nearest")]
 
     inputs = [Input("n", c, *image, draw=draw), Input("n", "p", len(image), draw=points)]
-    return Case(build, [*inputs, Input("n", c, "p", draw=draw)], SIZES, eager=of_nothing)
+    sizes = SIZES if c == "c" else [each for each in SIZES if all(each.values())]
+    return Case(build, [*inputs, Input("n", c, "p", draw=draw)], sizes, eager=of_nothing)
 
 
 def far(shape, sizes):

@@ -16,8 +16,8 @@ from ortgrad.graph.windows import entries
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.norms import axes_from, inverse_deviation, moments
 from ortgrad.passes.lower import final
-from ortgrad.passes.split import estimated_size
 from ortgrad.passes.simplify import Rule
+from ortgrad.passes.split import estimated_size
 from ortgrad.targets.cpu.grids import in_taps
 
 
