@@ -93,7 +93,7 @@ def forward(self: Any, input: rnn.PackedSequence, hx: Any = None) -> Any:
     """A layer's own `forward` compares sizes with a number that it reads from a tensor."""
     self._update_flat_weights()
     data, sizes, forth, back = input
-    batch = sizes[0].item() if forth is None else forth.shape[0]
+    batch: Any = sizes[0].item() if forth is None else forth.shape[0]
     count, is_lstm = self.num_layers * (1 + self.bidirectional), self.mode == "LSTM"
     widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + is_lstm]
     if hx is None:

@@ -92,7 +92,7 @@ class _Direction:
         return self._x, self.w, self.bias(bias), self.r, self.h
 
     def projected(self, bias: int | None = None) -> Value:
-        return usual.shares(self.op, self._x, self.w, self.biases and self.bias(bias))
+        return usual.shares(self.op, self._x, self.w, self.bias(bias) if self.biases else None)
 
     def reorder(self, gates: Sequence[int]) -> None:
         """Put the weights' gates in another order."""

@@ -50,37 +50,38 @@ class Weights:
         """`turned` says that the matrix is [gates * width, depth], and not [depth, width]."""
         self.memory = memory
         for strip in self.k.share(self.strips, self.size):
-            self._pack(strip, turned)
+            if turned:
+                for vector in self.k.loop(self.vectors):
+                    self._pack_turned(strip, vector)
+            else:
+                self._pack(strip)
 
-    def _pack(self, strip: Int, turned: bool) -> None:
-        k, lanes, step = self.k, self.tile.lanes, self.tile.columns
-        if not turned:
-            starts = [strip * self.columns + v * lanes for v in range(self.vectors)]
-            masks = [self.lanes_at(start) for start in starts]
-            for i in k.loop(self.depth):
-                for v, (start, mask) in enumerate(zip(starts, masks, strict=True)):
-                    x = self.matrix.along_row(i, start, mask)
-                    (self.panel(strip, v) + i * step).store(x, Lanes(lanes))
-            return
-        for v in k.loop(self.vectors):
-            start, into = strip * self.columns + v // self.gates * lanes, self.panel(strip, v)
-            first = v % self.gates * self.width
+    def _pack(self, strip: Int) -> None:
+        k, lanes = self.k, self.tile.lanes
+        starts = [strip * self.columns + v * lanes for v in range(self.vectors)]
+        exact = self.width % self.columns == 0
+        masks = [Lanes(lanes) if exact else k.first(self.width - j, lanes) for j in starts]
+        for i in k.loop(self.depth):
+            for v, (start, mask) in enumerate(zip(starts, masks, strict=True)):
+                x = self.matrix.along_row(i, start, mask)
+                (self.panel(strip, v) + i * self.tile.columns).store(x, Lanes(lanes))
 
-            def read(i: Int, j: Int, active: Lanes, start: Int = start, first: Int = first) -> Var:
-                return self.matrix.along_row(first + least(start + j, self.width - 1), i, active)
+    def _pack_turned(self, strip: Int, vector: Int) -> None:
+        lanes, into = self.tile.lanes, self.panel(strip, vector)
+        start, gate = strip * self.columns + vector // self.gates * lanes, vector % self.gates
 
-            pack_turned(k, lambda i, _, into=into: into + i * step, read, self.depth, lanes, lanes)
+        def read(i: Int, j: Int, active: Lanes) -> Var:
+            row = gate * self.width + least(start + j, self.width - 1)
+            return self.matrix.along_row(row, i, active)
+
+        step = self.tile.columns
+        pack_turned(self.k, lambda i, _: into + i * step, read, self.depth, lanes, lanes)
 
     def widths(self, strip: Int) -> Iterable[int]:
         """Branch on a tile's vectors. The last strip of a lone gate may need fewer."""
         if self.gates > 1:
             return [self.tile.vectors]
         return self.tile.widths(self.k, self.width - strip * self.columns, self.width)
-
-    def lanes_at(self, column: Int) -> Lanes:
-        if self.width % self.columns == 0:
-            return Lanes(self.tile.lanes)
-        return self.k.first(self.width - column, self.tile.lanes)
 
 
 def _best_tile(k: Kernel, kind: str, gates: int, width: int, batch: Size) -> Tile:
@@ -187,9 +188,8 @@ class Recurrence:
                         multiply(tile._replace(rows=rows), vectors, weights.depth, a, b, c)
         for place in places():
             first = sums + ((place.row - top) * line + (place.column - strip * weights.columns))
-            stage.finish(
-                place, [(first + g * tile.lanes).load(whole) for g in range(weights.gates)]
-            )
+            gates = [(first + gate * tile.lanes).load(whole) for gate in range(weights.gates)]
+            stage.finish(place, gates)
 
     def _places(
         self, weights: Weights, step: Var, strip: Int, top: Int, height: Int

@@ -7,7 +7,7 @@ for those steps alone, so the gates' operands and gradients stay in the cache.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from onnx_ir import DataType, Node, Value
 
@@ -59,7 +59,7 @@ class Series(Schedule):
         (rows, hidden), (steps, batch, features) = shapes["r"], shapes["x"]
         if not all(isinstance(size, int) and size for size in (rows, hidden, features)):
             return False
-        width = int(rows) // cls.gates
+        width = cast(int, rows) // cls.gates
         axes = dict(
             zip("tbfgpw4", (steps, batch, features, rows, hidden, width, 4 * width), strict=True)
         )
@@ -85,7 +85,7 @@ class Series(Schedule):
             else:
                 self.tensors[name] = r.in_memory(self.tensors[name])
             self.operands.append(self.folded.get(name) or Load(self.tensors[name], Index()))
-        self.width = int(self.shapes["r"][0]) // self.gates
+        self.width = cast(int, self.shapes["r"][0]) // self.gates
         self.reverse = bool(attribute(node, "reverse"))
         self.descends = self.reverse != self.is_gradient
         # Rows that are an odd number of lines apart do not compete for one set of the cache.
@@ -106,11 +106,11 @@ class Series(Schedule):
         return name in self.tensors and self.tensors[name] in self._needed
 
     def length(self, name: str) -> int:
-        return int(self.shapes[name][-1])
+        return cast(int, self.shapes[name][-1])
 
     def weights(self, name: str, rows: Size | None = None) -> Weights:
         """`rows` is how many it multiplies at once, if not the batch."""
-        tall, wide = (int(size) for size in self.shapes[name])
+        tall, wide = cast(list[int], self.shapes[name])
         gates = self.gates if name == "r" else 1
         sizes = (1, tall, wide) if self.is_gradient else (gates, wide, tall // gates)
         matrix = Matrix(self.k, self.folded[name], self.shapes[name], (0, 1))

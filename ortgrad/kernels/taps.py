@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from onnx_ir import DataType, Node, Value
 
@@ -83,7 +83,7 @@ class _Sampling(Schedule):
         (images, samples), axes, self.y = self._tensors(node), self._axes(node), outputs[0]
         self.kind, self.shape = REGISTERS[dtype(samples)], r.sizes.shape(samples)
         self.image = r.sizes.shape(images)[2:]
-        self.widths = [int(r.sizes.shape(axis[0])[-1]) for axis in axes]
+        self.widths = [cast(int, r.sizes.shape(axis[0])[-1]) for axis in axes]
         self.taps = [
             [r.operand(x, self._taps_shape(i), [1]) for x in axis] for i, axis in enumerate(axes)
         ]
