@@ -13,7 +13,6 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.gradients.matmul import as_rows
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
@@ -82,21 +81,28 @@ class _Direction:
         part = x if self._count == 1 else self.op.Split(x, [1, 1], _outputs=2)[self._index]
         return self.op.reshape(part, sizes)
 
-    def projected(self, *, both_biases: bool = True) -> Value:
-        """The input's share of every gate at every step."""
-        op = self.op
-        bias = self.biases and (op.Add(*self.biases) if both_biases else self.biases[0])
-        product = op.Gemm(as_rows(op, self._x), self.w, bias, transB=1)
-        return op.reshape(product, [self.steps, self.batch, self._gates])
+    def bias(self, position: int | None = None) -> Value:
+        """The input's, the state's, or else their sum."""
+        if not self.biases:
+            return self.op.full([self._gates], 0, dtype(self.w))
+        return self.op.Add(*self.biases) if position is None else self.biases[position]
 
-    def projected_columns(self) -> Value:
-        """The same as [steps, gates, batch]. The bias rides along as the weight of a constant 1."""
-        op, x, w = self.op, as_rows(self.op, self._x), self.w
-        if self.biases:
-            x = op.Concat(x, op.full([op.size(x, 0), 1], 1, dtype(x)), axis=1)
-            w = op.Concat(w, op.Unsqueeze(op.Add(*self.biases), [1]), axis=1)
-        x = op.reshape(x, [self.steps, self.batch, op.size(x, 1)])
-        return op.MatMul(w, op.Transpose(x, perm=[0, 2, 1]))
+    def operands(self, bias: int | None = None) -> tuple[Value, ...]:
+        """What each of the usual cells takes first."""
+        return self._x, self.w, self.bias(bias), self.r, self.h
+
+    def projected(self, bias: int | None = None) -> Value:
+        return usual.shares(self.op, self._x, self.w, self.bias(bias) if self.biases else None)
+
+    def reorder(self, gates: Sequence[int]) -> None:
+        """Put the weights' gates in another order."""
+
+        def moved(x: Value) -> Value:
+            parts = self.op.Split(x, [self.width] * len(gates), _outputs=len(gates))
+            return self.op.like(self.op.Concat(*(parts[i] for i in gates), axis=0), x)
+
+        self.w, self.r = moved(self.w), moved(self.r)
+        self.biases = self.biases and tuple(map(moved, self.biases))
 
     def in_order(self, x: Value) -> Value:
         """From the order of time to that of the steps, or back, with zeros past each end."""
@@ -184,17 +190,21 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
         return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
 
     if layer.usual and not coupled and not layer.peepholes:
-        op, x = layer.op, layer.projected_columns()
-        results = usual.lstm_steps(op, x, layer.r, op.Transpose(layer.h), op.Transpose(layer.c))
-        return [op.Transpose(result, perm=[0, 2, 1]) for result in results]
+        layer.reorder([0, 2, 3, 1])
+        h, c, together = usual.lstm_steps(layer.op, *layer.operands(), layer.c)
+        i, f, g, o = split_gates(layer.op, together, 4)
+        return h, c, i, o, f, g
     return layer.run([layer.h, layer.c], layer.projected(), cell)
 
 
 def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     op, linear_first = layer.op, settings.get("linear_before_reset")
-    x, bias = layer.projected(both_biases=not linear_first), None
-    if linear_first:
-        bias = layer.biases[1] if layer.biases else op.full([3 * layer.width], 0, dtype(x))
+    if layer.usual and linear_first:
+        layer.reorder([1, 0, 2])
+        h, together = usual.gru_steps(op, *layer.operands(0), layer.bias(1))
+        reset, update, new, _ = split_gates(op, together, 4)
+        return h, update, reset, new
+    x, bias = (layer.projected(0), layer.bias(1)) if linear_first else (layer.projected(), None)
     r_new = split_gates(op, op.Transpose(layer.r), 3)[2]
 
     def cell(op: Builder, h: Value, x: Value) -> list[Value]:
@@ -208,8 +218,6 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
 
     if not layer.usual:
         return layer.run([layer.h], x, cell)
-    if linear_first:
-        return usual.gru_steps(op, x, layer.r, layer.h, bias)
     return usual.reset_first_gru_steps(op, x, layer.r, layer.h)
 
 
@@ -217,10 +225,10 @@ def _rnn(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     def cell(op: Builder, h: Value, x: Value) -> list[Value]:
         return [layer.gate(op, 0, op.Gemm(h, layer.r, x, transB=1))]
 
-    x, activation = layer.projected(), layer.names[0].title()
+    activation = layer.names[0].title()
     if layer.usual or (activation == "Relu" and layer.clip is None and not layer.padded):
-        return [usual.rnn_steps(layer.op, x, layer.r, layer.h, activation=activation)]
-    return layer.run([layer.h], x, cell)
+        return [usual.rnn_steps(layer.op, *layer.operands(), activation=activation)]
+    return layer.run([layer.h], layer.projected(), cell)
 
 
 _KINDS: dict[str, tuple[Callable[..., Sequence[Value]], list[str]]] = {

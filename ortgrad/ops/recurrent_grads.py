@@ -1,0 +1,170 @@
+"""Back-propagation through time.
+
+Each operator takes some of its forward operator's operands and results, and the cotangents of the
+states. Its first results are the gradients of the input's shares, of their weights and bias, of
+the recurrent weights and of the first state. `reverse` is the forward operator's. `direct` is added
+to the gradient of each step's product. It comes from the gates, which have cotangents only in a
+second derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+from ortgrad.graph.loops import scan
+from ortgrad.graph.values import INT64_MAX, dtype
+from ortgrad.ops.activations import relu_grad, sigmoid_grad, tanh_grad
+from ortgrad.ops.recurrent import multiplier, split_gates
+
+
+@operator
+def lstm_steps_grad(
+    op: Builder,
+    x: Value,
+    r: Value,
+    h0: Value,
+    h: Value,
+    c0: Value,
+    c: Value,
+    gates: Value,
+    dy: Value | None = None,
+    d_cells: Value | None = None,
+    projection: Value | None = None,
+    direct: Value | None = None,
+    *,
+    reverse: int = 0,
+) -> tuple[Value, ...]:
+    """It goes on with the gradient of the first cell state, and of each projection's result."""
+    times_r = multiplier(op, r, c0)
+
+    def step(op: Builder, dh: Value, dc: Value, *items: Value) -> list[Value]:
+        gates, c, before, dy, d_cell, direct = items
+        (i, f, g, o), squashed = split_gates(op, gates, 4), op.Tanh(c)
+        dh = plus(op, dh, dy)
+        d_shown = op.Gemm(dh, projection) if projection else dh
+        dc = op.Add(plus(op, dc, d_cell), tanh_grad(op, op.Mul(d_shown, o), squashed))
+        dx = op.Concat(
+            sigmoid_grad(op, op.Mul(dc, g), i),
+            sigmoid_grad(op, op.Mul(dc, before), f),
+            tanh_grad(op, op.Mul(dc, i), g),
+            sigmoid_grad(op, op.Mul(d_shown, squashed), o),
+            axis=1,
+        )
+        dx = op.like(plus(op, dx, direct), gates)
+        return [times_r(op, dx), op.Mul(dc, f), dx, *[dh] * bool(projection)]
+
+    zeros = [op.full([op.size(c0, 0), op.size(r, 1)], 0, dtype(c0)), op.zeros_like(c0)]
+    series = [gates, c, previous(op, c0, c, reverse), dy, d_cells, direct]
+    dh0, dc0, dx, *dh = backwards(op, zeros, series, step, reverse)
+    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, dc0, *dh
+
+
+@operator
+def gru_steps_grad(
+    op: Builder,
+    x: Value,
+    r: Value,
+    h0: Value,
+    h: Value,
+    gates: Value,
+    dy: Value | None = None,
+    direct: Value | None = None,
+    direct_shares: Value | None = None,
+    *,
+    reverse: int = 0,
+) -> tuple[Value, ...]:
+    """It goes on with the gradient of the second bias."""
+    times_r, sizes = multiplier(op, r, h0), [op.size(h0, 0), op.size(r, 0)]
+
+    def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
+        gates, before, dy, direct = items
+        reset, update, new, linear = split_gates(op, gates, 4)
+        dh = plus(op, dh, dy)
+        kept = op.Mul(dh, update)
+        d_new = tanh_grad(op, op.Sub(dh, kept), new)
+        d_reset = sigmoid_grad(op, op.Mul(d_new, linear), reset)
+        d_update = sigmoid_grad(op, op.Mul(dh, op.Sub(before, new)), update)
+        dx, d_product = (
+            op.reshape(op.Concat(d_reset, d_update, last, axis=1), sizes)
+            for last in (d_new, op.Mul(d_new, reset))
+        )
+        d_product = plus(op, d_product, direct)
+        return [op.Add(times_r(op, d_product), kept), dx, d_product]
+
+    before = previous(op, h0, h, reverse)
+    series = [gates, before, dy, direct]
+    dh0, dx, d_product = backwards(op, [op.zeros_like(h0)], series, step, reverse)
+    dx, dr = plus(op, dx, direct_shares), outer_sum(op, d_product, before)
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, _total(op, d_product)
+
+
+@operator
+def rnn_steps_grad(
+    op: Builder,
+    x: Value,
+    r: Value,
+    h0: Value,
+    h: Value,
+    dy: Value,
+    *,
+    activation: str,
+    reverse: int = 0,
+) -> tuple[Value, ...]:
+    through = tanh_grad if activation == "Tanh" else relu_grad
+    times_r = multiplier(op, r, h0)
+
+    def step(op: Builder, dh: Value, dy: Value, h: Value) -> list[Value]:
+        dx = through(op, op.Add(dh, dy), h)
+        return [times_r(op, dx), dx]
+
+    dh0, dx = backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
+    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0
+
+
+def outer_sum(op: Builder, d_products: Value, factors: Value) -> Value:
+    """The gradient of the weights that multiplied `factors` at every step."""
+    return op.Gemm(_rows(op, d_products), _rows(op, factors), transA=1)
+
+
+def _total(op: Builder, series: Value) -> Value:
+    return op.ReduceSum(_rows(op, series), [0], keepdims=0)
+
+
+def _rows(op: Builder, series: Value) -> Value:
+    steps, batch, width = op.sizes(series)
+    return op.reshape(series, [steps * batch, width])
+
+
+def backwards(
+    op: Builder,
+    states: Sequence[Value],
+    series: Sequence[Value | None],
+    step: Callable[..., list[Value]],
+    reverse: int = 0,
+) -> tuple[Value, ...]:
+    """Scan from the step that was taken last. An absent series gives None."""
+
+    def present(op: Builder, *values: Value) -> list[Value]:
+        carried, items = values[: len(states)], iter(values[len(states) :])
+        results = step(op, *carried, *(x and next(items) for x in series))
+        return [*map(op.like, results, carried), *results[len(states) :]]
+
+    return scan(op, states, [x for x in series if x is not None], present, reverse=not reverse)
+
+
+def plus(op: Builder, x: Value, other: Value | None) -> Value:
+    return x if other is None else op.Add(x, other)
+
+
+def previous(op: Builder, first: Value, states: Value, reverse: int = 0) -> Value:
+    """The state that each step began with."""
+    start, end = (1, INT64_MAX) if reverse else (0, -1)
+    parts = [op.Unsqueeze(first, [0]), states]
+    joined = op.Concat(*parts[:: -1 if reverse else 1], axis=0)
+    return op.like(op.Slice(joined, [start], [end], [0]), states)
