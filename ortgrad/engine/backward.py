@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -49,17 +49,47 @@ class Backward:
         where = {number: devices[position] for position, number in numbers.items()}
         last = {number: stage for stage, read in enumerate(reads) for number in read}
         self._stages, start = [], first + signature.cotangents
+        ready = {number: stage + 1 for number, stage in last.items()}
         for stage, (graph, read) in enumerate(zip(graphs, reads, strict=True)):
             made = range(start, start := start + len(graph.outputs))
             session = open_session(graph, [where.get(number, device) for number in made])
+            ready = dict.fromkeys(made, stage + 1) | ready
             spent = [n for n in read if last[n] == stage and n not in where]
             self._stages.append((session, read, spent if stage + 1 < len(graphs) else []))
+        # A hook may edit a weight or its gradient once it has that, so no later stage reads them.
+        fed = {position: len(self.inner) + i for i, position in enumerate(self.feeds)}
+        self._stages_before = [
+            max(ready.get(number, 0), ready.get(fed.get(position, -1), 0))
+            for position, number in enumerate(self._gradients)
+        ]
 
     def run(self, values: list[Any]) -> list[torch.Tensor | None]:
         """Each input's gradient, from the inner values, the feeds and the cotangents."""
-        for session, read, spent in self._stages:
-            values += session.run(list(map(values.__getitem__, read)))
-            for number in spent:
-                values[number] = None
+        _advance(self._stages, values)
         values.append(None)  # For the inputs that have no gradient.
         return list(map(values.__getitem__, self._gradients))
+
+    def in_groups(
+        self, values: list[Any], groups: Sequence[list[int]]
+    ) -> Iterator[list[torch.Tensor | None]]:
+        """As `run`, but each group of inputs gets its gradients as soon as they are final."""
+        done, numbers = 0, [[self._gradients[i] for i in group] for group in groups]
+        for i, group in enumerate(groups):
+            due = max(done, *map(self._stages_before.__getitem__, group))
+            _advance(self._stages[done : (done := due)], values)
+            yield _taken(values, numbers[i], set().union(*numbers[i + 1 :]))
+
+
+def _advance(stages: Sequence[tuple[Session, list[int], list[int]]], values: list[Any]) -> None:
+    for session, read, spent in stages:
+        values += session.run(list(map(values.__getitem__, read)))
+        for number in spent:
+            values[number] = None
+
+
+def _taken(values: list[Any], numbers: list[int], later: set[int]) -> list[torch.Tensor | None]:
+    """Autograd copies a gradient that anything else still holds."""
+    found = [values[number] if number >= 0 else None for number in numbers]
+    for number in set(numbers) - later - {-1}:
+        values[number] = None
+    return found

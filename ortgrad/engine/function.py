@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ortgrad import torch_internals as internals
+from ortgrad.engine.backward import Backward
 from ortgrad.engine.derivation import Mask
+from ortgrad.engine.handover import Gradients, carrying, link
 from ortgrad.engine.program import Plan, Program
 from ortgrad.errors import OrtgradError, UnsupportedError
 
 # A small model spends a third of its step in this file, hence `map` in place of comprehensions.
 _NONES = itertools.repeat(None)
 _requires_grad = operator.attrgetter("requires_grad")
-Gradients = Sequence[Tensor | None]
 
 
 class Replay(Protocol):
@@ -59,8 +60,10 @@ def run(
     unsaved = [
         x if type(x) is Parameter else _link(x) for x in map(inputs.__getitem__, plan.unsaved)
     ]
-    apply = _apply_watched if watcher else _apply
-    return apply((plan, [], unsaved, internals.versions(unsaved), replay), watcher, *inputs)
+    state: Any = plan, [], unsaved, internals.versions(unsaved), replay
+    if plan.groups and not watcher:
+        return _apply_staged(state, inputs, link(plan.groups, inputs, plan.program.target.device))
+    return (_apply_watched if watcher else _apply)(state, watcher, *inputs)
 
 
 def _link(x: Tensor) -> Tensor:
@@ -120,34 +123,20 @@ class ORTFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved, state = ctx.saved_tensors, ctx.state
-        if state is None:
-            raise OrtgradError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True "
-                "in the earlier backward pass."
-            )
-        present = tuple(map(operator.is_not, cotangents, _NONES))
-        seeds: list[Any] = list(itertools.compress(cotangents, present))
-        is_last = not internals.keeps_graph()
-        if is_last:
-            ctx.state = None
-        if not seeds:
-            return (None,) * (2 + len(state[0].program.input_devices))
-        if internals.is_batched(seeds[0]):
-            raise UnsupportedError(
-                "ONNX Runtime cannot take a batch of cotangents",
-                remedy="Pass vectorize=False or is_grads_batched=False, and use no vmap.",
-            )
-        try:
-            if torch.is_grad_enabled():  # create_graph=True
-                return None, None, *_differentiable(_Record(*state), saved, present, seeds)
-            return None, None, *_gradients(state, saved, present, seeds, is_last)
-        except OrtgradError as error:
-            record, reason = _Record(*state), str(error)
-            inputs = _inputs(record, saved, range(len(record.plan.program.input_devices)), error)
-        record.replay.give_way(reason)
-        found = _in_pytorch(record.replay, inputs, present, seeds)
-        return None, None, *found
+        return None, None, *_gradients(*_begin(ctx, cotangents))
+
+
+class _StagedORTFunction(ORTFunction):
+    """Its inputs reach it past autograd, and get their gradients through a chain of links."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Any, inputs: Any, *_: Tensor) -> Any:
+        return ORTFunction.forward(ctx, state, None, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        call = _begin(ctx, cotangents)
+        return None, None, carrying(_in_groups(*call), call[0][0].program.target.device)
 
 
 class _WatchedORTFunction(ORTFunction):
@@ -167,14 +156,84 @@ class _WatchedORTFunction(ORTFunction):
         return ORTFunction.backward(ctx, *cotangents)
 
 
-_apply, _apply_watched = map(internals.direct_apply, (ORTFunction, _WatchedORTFunction))
+_apply, _apply_staged, _apply_watched = map(
+    internals.direct_apply, (ORTFunction, _StagedORTFunction, _WatchedORTFunction)
+)
+internals.never_capture(_StagedORTFunction.backward)
 internals.never_capture(_WatchedORTFunction.backward)
 internals.never_capture(ORTFunction.backward)  # `forward` may run autograd at a graph break.
+
+
+def _begin(
+    ctx: Any, cotangents: Gradients
+) -> tuple[Any, Sequence[Tensor], Mask, list[Tensor], bool]:
+    saved, state = ctx.saved_tensors, ctx.state
+    if state is None:
+        raise OrtgradError(
+            "Trying to backward through the graph a second time. Specify retain_graph=True "
+            "in the earlier backward pass."
+        )
+    present = tuple(map(operator.is_not, cotangents, _NONES))
+    seeds: list[Any] = list(itertools.compress(cotangents, present))
+    is_last = not internals.keeps_graph()
+    if is_last:
+        ctx.state = None
+    if seeds and internals.is_batched(seeds[0]):
+        raise UnsupportedError(
+            "ONNX Runtime cannot take a batch of cotangents",
+            remedy="Pass vectorize=False or is_grads_batched=False, and use no vmap.",
+        )
+    return state, saved, present, seeds, is_last
 
 
 def _gradients(
     state: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor], is_last: bool
 ) -> Gradients:
+    if not seeds:
+        return (None,) * len(state[0].program.input_devices)
+    try:
+        if torch.is_grad_enabled():  # create_graph=True
+            return _differentiable(_Record(*state), saved, present, seeds)
+        backward, values = _fed(state, saved, present, seeds, is_last)
+        return backward.run(values)
+    except OrtgradError as error:
+        failure = error
+    return _after_failure(_Record(*state), saved, present, seeds, failure)
+
+
+def _in_groups(
+    state: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor], is_last: bool
+) -> Iterator[Gradients]:
+    groups, done, versions = state[0].groups, 0, internals.versions([*saved])
+    if not seeds or torch.is_grad_enabled():
+        found = _gradients(state, saved, present, seeds, is_last)
+    else:
+        try:
+            backward, values = _fed(state, saved, present, seeds, is_last)
+            stream = backward.in_groups(values, groups)
+            for done in range(len(groups)):  # noqa: B007
+                yield next(stream)
+            return
+        except OrtgradError as error:
+            if internals.versions([*saved]) != versions:  # A hook has already updated a weight.
+                raise
+            failure = error
+        found = _after_failure(_Record(*state), saved, present, seeds, failure)
+    for group in groups[done:]:
+        yield [found[position] for position in group]
+
+
+def _after_failure(
+    record: _Record, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor], error: Exception
+) -> Gradients:
+    inputs = _inputs(record, saved, range(len(record.plan.program.input_devices)), error)
+    record.replay.give_way(str(error))
+    return _in_pytorch(record.replay, inputs, present, seeds)
+
+
+def _fed(
+    state: Any, saved: Sequence[Tensor], present: Mask, seeds: list[Tensor], is_last: bool
+) -> tuple[Backward, list[Any]]:
     plan, held = state[:2]
     backward, count = plan.backwards[present], len(plan.saved)
     feeds = saved[:count]
@@ -186,7 +245,7 @@ def _gradients(
     values = [*map((held or saved[count:]).__getitem__, backward.inner), *feeds, *seeds]
     if is_last:  # Now each stage can free what it has read.
         held.clear()
-    return backward.run(values)
+    return backward, values
 
 
 def _differentiable(

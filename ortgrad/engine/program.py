@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,8 +14,10 @@ import torch
 from ortgrad.engine.backward import Backward, staged
 from ortgrad.engine.cache import open_cache
 from ortgrad.engine.derivation import BackwardSignature, Derivation, ForwardSignature, Mask
+from ortgrad.engine.handover import groups_of
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel
+from ortgrad.passes.split import estimated_bytes
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -111,6 +114,10 @@ class Program:
         return session
 
 
+def _is_static(x: ir.Value) -> bool:
+    return x.shape is not None and x.shape.is_static()
+
+
 class SecondOrder(NamedTuple):
     """A backward pass as a program of its own, from the inputs, saved values and cotangents."""
 
@@ -149,6 +156,8 @@ class Plan:
             CPU if is_size else program.target.device for is_size in signature.sizes
         ]
         self.forward = program.open(Role.FORWARD, graph, program.output_devices + inner)
+        wanted = itertools.compress(enumerate(program.graph.inputs), requires_grad)
+        self.groups = groups_of({i: estimated_bytes(x) if _is_static(x) else 0 for i, x in wanted})
         self.measured = False  # Whether the report knows how much a call saves.
         self.backwards: Lazy[Backward] = Lazy(self._backward)
         self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)

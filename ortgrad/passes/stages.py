@@ -1,4 +1,4 @@
-"""Cutting a backward graph into stages, so that saved values can be freed on the way.
+"""Cutting a backward graph into stages, so that saved values and gradients can go on the way.
 
 ONNX Runtime holds a run's inputs until it ends. In one run, every saved value and every gradient
 would be alive at once.
@@ -20,6 +20,7 @@ from ortgrad.passes.split import estimated_bytes, free_values
 
 MOST_STAGES = 8
 LEAST_BYTES = 2**23  # What a stage must free, to be worth a call.
+LEAST_GRADIENT_BYTES = 2**25  # Fewer are handed to autograd all at once.
 
 
 class Stage(NamedTuple):
@@ -53,7 +54,10 @@ def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
     nodes = [node for node in graph if not free.issuperset(node.outputs)]
     born = {value: i for i, node in enumerate(nodes) for value in node.outputs}
     last = {value: i for i, node in enumerate(nodes) for value in walk.operands(node)}
-    ends = _ends(len(nodes), born, last, saved)
+    gone = {x: last[x] for x in saved if x in last}
+    if sum(map(estimated_bytes, graph.outputs)) >= LEAST_GRADIENT_BYTES:
+        gone |= {y: born[y] for y in graph.outputs if y in born}
+    ends = _ends(len(nodes), born, last, gone)
     numbers = {value: i for i, value in enumerate(graph.inputs)}
     if len(ends) == 1:
         count = len(numbers)
@@ -72,12 +76,12 @@ def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
 
 
 def _ends(
-    count: int, born: dict[Value, int], last: dict[Value, int], saved: Sequence[Value]
+    count: int, born: dict[Value, int], last: dict[Value, int], gone: dict[Value, int]
 ) -> list[int]:
-    """Where each stage ends: at the narrowest place near each share of the saved bytes."""
+    """Where each stage ends: at the narrowest place near each share of the bytes that can go."""
     freed, crossing = [0] * (count + 1), [0] * (count + 1)
-    for value in filter(last.__contains__, saved):
-        freed[last[value] + 1] += estimated_bytes(value)
+    for value, position in gone.items():
+        freed[position + 1] += estimated_bytes(value)
     for value, start in born.items():
         if value in last:
             # Anything else may be a sequence, or sizes that belong on the host.

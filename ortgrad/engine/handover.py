@@ -1,0 +1,68 @@
+"""Handing a large backward pass's gradients to autograd a group at a time.
+
+A node of autograd returns all its gradients at once. So a program with many weights becomes a chain
+of nodes, joined by empty tensors, and each runs only the stages that its own inputs need. Autograd
+accumulates one group, and DDP reduces it, before the next exists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortgrad import torch_internals as internals
+from ortgrad.passes.stages import LEAST_GRADIENT_BYTES, MOST_STAGES
+
+Gradients = Sequence[Tensor | None]
+
+
+def groups_of(sizes: dict[int, int]) -> list[list[int]]:
+    """From the bytes of each input's gradient, in the order of their first use, to the groups.
+
+    They come in the order of the backward pass. There are none if the gradients are small.
+    """
+    total, before, groups = sum(sizes.values()), 0, dict[int, list[int]]()
+    if total < LEAST_GRADIENT_BYTES:
+        return []
+    for position, size in reversed(sizes.items()):
+        groups.setdefault(min(before * MOST_STAGES // total, MOST_STAGES - 1), []).append(position)
+        before += size
+    return list(groups.values()) if len(groups) > 1 else []
+
+
+def link(groups: list[list[int]], inputs: Sequence[Tensor], device: torch.device) -> Tensor:
+    """An empty tensor through which all the inputs get their gradients."""
+    token: Any = None
+    for group in reversed(groups):
+        token = _apply(device, token, *map(inputs.__getitem__, group))
+    return token
+
+
+def carrying(groups: Iterator[Gradients], device: torch.device) -> Tensor:
+    """A link's cotangent. It holds the rest of the pass, which so ends when autograd drops it."""
+    token = _empty(device)
+    token.groups = groups  # type: ignore[attr-defined]
+    return token
+
+
+def _empty(device: torch.device) -> Tensor:
+    """Its device tells autograd which thread and stream the next node takes."""
+    return torch.empty(0, dtype=torch.float32, device=device)
+
+
+class ORTGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, *inputs: Tensor | None) -> Tensor:
+        ctx.is_last = inputs[0] is None
+        return _empty(device)
+
+    @staticmethod
+    def backward(ctx: Any, token: Any) -> Any:
+        return None, None if ctx.is_last else token, *next(token.groups)
+
+
+_apply = internals.direct_apply(ORTGradients)
+internals.never_capture(ORTGradients.backward)
