@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -16,6 +17,13 @@ _NEEDS = {
 
 def pytest_addoption(parser):
     parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -63,9 +63,9 @@ class Derivation:
     ) -> None:
         self._joint = joint = walk.extract(graph, graph.inputs, graph.outputs)
         simplify(joint)
-        target.arrange(joint)
         self._count = len(joint.inputs)
         self._wrt = [i for i, wanted in enumerate(requires_grad) if wanted]
+        target.arrange(joint, [joint.inputs[i] for i in self._wrt])
         self._reach = connections(joint, joint.outputs, [joint.inputs[i] for i in self._wrt])
         self._differentiable = tuple(map(bool, self._reach))
         self._full = graph, gradients = self._sweep(self._differentiable)

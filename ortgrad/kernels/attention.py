@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from onnx_ir import DataType, Node, Value
@@ -12,6 +14,7 @@ from ortgrad.graph.values import attribute, dtype, inputs
 from ortgrad.kernels.definitions import broadcasts
 from ortgrad.kernels.elementary import exp_of_negative
 from ortgrad.kernels.kernel import Kernel, portion
+from ortgrad.kernels.key_spans import BAND, KeySpans, Span
 from ortgrad.kernels.language import (
     BOOL,
     I32,
@@ -26,6 +29,7 @@ from ortgrad.kernels.language import (
     round_up,
     where,
 )
+from ortgrad.kernels.live_rows import is_nonzero
 from ortgrad.kernels.matrices import Matrix, pack, pack_turned
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
@@ -33,7 +37,6 @@ from ortgrad.kernels.polynomial import variable
 from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.tiles import Tile, block_product
 
-_BAND = 48  # Whole tiles of any height.
 _ANY_WIDTH = variable(0)
 
 
@@ -60,6 +63,7 @@ class Attention(Schedule):
         self.shapes = {
             n: scores if n in ("mask", "keep") else r.sizes.shape(x) for n, x in given.items() if x
         }
+        self.masks_heads_alike = mask is not None and [1, 1, 1, *r.sizes.shape(mask)][-3] == 1
         self.operands = [r.operand(given[name], shape, [-1]) for name, shape in self.shapes.items()]
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
@@ -96,36 +100,42 @@ class _Writer:
         _, self.keys, self.key_heads, self.value_width = map(k.size, shapes["value"])
         self.lanes = k.processor.lanes(self.kind)
         self.static = {"query": shapes["query"][3], "value": shapes["value"][3]}
-        self.key_count = _ANY_WIDTH if self.causal else shapes["key"][1]
+        self.key_count = _ANY_WIDTH if self.causal or "mask" in shapes else shapes["key"][1]
+        self.spans = None
+        if "mask" in shapes:
+            heads = 1 if schedule.masks_heads_alike else self.heads
+            scores = self.batch, heads, self.length, self.keys
+            self.spans = KeySpans(k, self.given["mask"], scores, self.kind, self.causal)
         # Rows of scratch memory. An odd number of vectors keeps them off the same cache sets.
         self.line = (ceil_div(self.keys + 8, self.lanes) | 1) * self.lanes
         self.wide = {name: round_up(k.size(size), self.lanes) for name, size in self.static.items()}
         self.work = self.batch * self.heads * self.length * self.keys * (self.width // 8 + 2)
 
     def forward(self) -> None:
-        k, wide, bands = self.k, self.wide, ceil_div(self.length, _BAND)
+        k, wide, bands = self.k, self.wide, ceil_div(self.length, BAND)
         units = self.batch * self.heads * bands
         workers = k.workers(units, self.work)
         sizes = [wide["query"] * self.line, self.line * wide["value"]]
-        sizes += [_BAND * n for n in (wide["query"], self.line, wide["value"], 1)]
-        arrays = k.scratch(self.kind, workers, *sizes)
+        sizes += [BAND * n for n in (wide["query"], self.line, wide["value"], 1)]
+        arrays = self._start(workers, sizes)
         for worker in k.parallel(workers):
             keys, values, queries, weights, result, inverses = self._cleared(arrays(worker), sizes)
             first, last = portion(units, worker, workers)
             for unit in k.loop(last, start=first):
-                pair, band = unit // bands, unit % bands * _BAND
+                pair, band = unit // bands, unit % bands * BAND
                 item, head = pair // self.heads, pair % self.heads
                 self._go_to(item, head)
                 with k.when(k.index(band).equals(0) | k.index(unit).equals(first)):
                     self._pack_turned("key", keys, self.width)
                     self._pack("value", values, 0, self.keys)
-                rows, seen = self._band(band)
+                rows = least(self.length - band, BAND)
+                seen = self._seen(item, head, band, rows, 1)
                 self._pack("query", queries, band, rows, self.scale)
                 self._over_keys(rows, seen, self.width, (queries, wide["query"]), keys, weights)
                 for i in k.loop(rows):
                     row = weights + i * self.line
                     inverses[i] = self._exponentials(row, band + i, seen, drops=True)
-                self._over_width("value", rows, seen, (weights, self.line, 1), values, result)
+                self._to_queries("value", rows, seen, weights, values, result)
                 place = self._place(
                     self.outputs[0], item * self.length + band, head, self.heads, "value"
                 )
@@ -136,8 +146,8 @@ class _Writer:
         units, group = self.batch * self.key_heads, self.heads // most(self.key_heads, 1)
         workers = k.workers(units, 2 * self.work)
         sizes = [line * wide[name] for name in ("query", "query", "query", "value", "value")]
-        sizes += [_BAND * n for n in (wide["query"], wide["query"], wide["value"], line, line)]
-        arrays = k.scratch(self.kind, workers, *sizes)
+        sizes += [BAND * n for n in (wide["query"], wide["query"], wide["value"], line, line)]
+        arrays = self._start(workers, sizes)
         for worker in k.parallel(workers):
             keys, keys_turned, dk, values, dv, *rest = self._cleared(arrays(worker), sizes)
             queries, dq, dy, weights, d_scores = rest
@@ -151,8 +161,8 @@ class _Writer:
                 self._cleared([dk, dv], [sizes[2], sizes[4]])
                 for head in k.loop((key_head + 1) * group, start=key_head * group):
                     self._go_to(item, head)
-                    for band in k.loop(self.length, step=_BAND):
-                        rows, seen = self._band(band)
+                    for band, rows in self._live_bands(item, head):
+                        seen = self._seen(item, head, band, rows, 2)
                         self._pack("query", queries, band, rows, self.scale)
                         self._pack("dy", dy, band, rows)
                         self._over_keys(
@@ -170,11 +180,9 @@ class _Writer:
                                 self._copy_scores(
                                     k.write(output) + number * self.keys, d_scores + i * line, seen
                                 )
-                        self._over_width("query", rows, seen, (d_scores, line, 1), keys, dq)
-                        self._over_width(
-                            "query", seen, rows, (d_scores, 1, line), queries, dk, True
-                        )
-                        self._over_width("value", seen, rows, (weights, 1, line), dy, dv, True)
+                        self._to_queries("query", rows, seen, d_scores, keys, dq)
+                        self._to_keys("query", rows, seen, d_scores, queries, dk)
+                        self._to_keys("value", rows, seen, weights, dy, dv)
                         place = self._place(
                             self.outputs[0], item * self.length + band, head, self.heads, "query"
                         )
@@ -184,6 +192,13 @@ class _Writer:
                 ):
                     place = self._place(output, item * self.keys, key_head, self.key_heads, name)
                     self._unpack(place, sums, self.keys, name, lambda _: 1)
+
+    def _start(self, workers: Int, sizes: Sequence[Int]) -> Callable[[Int], list[Pointer]]:
+        room = self.spans.room if self.spans else 0
+        table, arrays = self.k.shared_scratch(self.kind, room, workers, *sizes)
+        if self.spans:
+            self.spans.find(table)
+        return arrays
 
     def _cleared(self, arrays: list[Pointer], sizes: Sequence[Int]) -> list[Pointer]:
         """Whole tiles read past the edges, where stray subnormals would be slow."""
@@ -197,10 +212,45 @@ class _Writer:
             own = head // (self.heads // self.key_heads) if name in ("key", "value") else head
             matrix.move({0: item, 1 if name in ("mask", "keep") else 2: own})
 
-    def _band(self, start: Int) -> tuple[Int, Int]:
-        """How many queries the band has, and how many keys they see."""
-        rows = least(self.length - start, _BAND)
-        return rows, least(start + rows, self.keys) if self.causal else self.keys
+    def _live_bands(self, item: Int, head: Int) -> Iterator[tuple[Int, Int]]:
+        """Each band's first query and its count, less the zero cotangents at either end."""
+        k = self.k
+        for top in k.loop(self.length, step=BAND):
+            bottom = least(top + BAND, self.length)
+            if self.outputs[3:]:
+                yield top, bottom - top
+                continue
+            start, stop = Cell(k.index(bottom)), Cell(k.index(top))
+            for i in k.loop(bottom, start=top):
+                row = functools.partial(self.given["dy"].along_row, i)
+                with k.when(is_nonzero(k, row, self.value_width, self.lanes)):
+                    start.value, stop.value = least(start.value, i), i + 1
+            place = self._place(self.outputs[0], item * self.length, head, self.heads, "query")
+            for i in k.loop(bottom, start=top):
+                with k.when((start.value > i) | (stop.value <= i)):
+                    for j, lanes in k.vectors(self.width, self.lanes):
+                        place(i, j).store(0, lanes)
+            rows = most(stop.value - start.value, 0)
+            spared = (
+                (bottom - top - rows) * self._reach(bottom) * 2 * (self.width + self.value_width)
+            )
+            k.tally(spared, spared)
+            with k.when(rows > 0):
+                yield start.value, rows
+
+    def _reach(self, bottom: Int) -> Any:
+        """How many keys the queries above this one could see, with no mask."""
+        return least(bottom, self.keys) if self.causal else self.keys
+
+    def _seen(self, item: Int, head: Int, top: Int, rows: Int, passes: int) -> Span:
+        """The keys that these queries see. `passes` counts their products, for the report."""
+        seen = whole = Span(0, self._reach(top + rows))
+        if self.spans:
+            start, stop = self.spans.of(item, head, top)
+            seen = Span(start, most(least(stop, whole.stop), start))
+        each = rows * passes * (self.width + self.value_width)
+        self.k.tally(each * whole.length, each * (whole.length - seen.length) if self.spans else 0)
+        return seen
 
     def _pack(self, name: str, into: Pointer, start: Int, rows: Int, scale: float = 1) -> None:
         matrix, like = self.given[name], "query" if name in ("query", "key") else "value"
@@ -219,31 +269,37 @@ class _Writer:
             self.k, lambda i, j: into + (i * self.line + j), read, width, self.keys, self.lanes
         )
 
-    def _over_keys(self, rows: Int, seen: Int, depth: Int, a: Any, b: Pointer, c: Pointer) -> None:
-        tile = Tile.best(self.k, self.kind, _BAND, self.key_count)
-        block_product(
-            tile,
-            (rows, seen, depth),
-            self.key_count,
-            (a[0], a[1], 1),
-            (b, self.line),
-            (c, self.line),
-        )
+    def _over_keys(self, rows: Int, seen: Span, depth: Int, a: Any, b: Pointer, c: Pointer) -> None:
+        tile = Tile.best(self.k, self.kind, BAND, self.key_count)
+        operands = (a[0], a[1], 1), (b + seen.start, self.line), (c + seen.start, self.line)
+        block_product(tile, (rows, seen.length, depth), self.key_count, *operands)
+
+    def _to_queries(
+        self, like: str, rows: Int, seen: Span, a: Pointer, b: Pointer, c: Pointer
+    ) -> None:
+        scores = a + seen.start, self.line, 1
+        self._over_width(like, rows, seen.length, scores, b + seen.start * self.wide[like], c)
+
+    def _to_keys(
+        self, like: str, rows: Int, seen: Span, a: Pointer, b: Pointer, c: Pointer
+    ) -> None:
+        scores = a + seen.start, 1, self.line
+        self._over_width(like, seen.length, rows, scores, b, c + seen.start * self.wide[like], True)
 
     def _over_width(
         self, like: str, rows: Int, depth: Int, a: Any, b: Pointer, c: Pointer, adds: bool = False
     ) -> None:
         width, step = self.static[like], self.wide[like]
-        tile = Tile.best(self.k, self.kind, _BAND, width)
+        tile = Tile.best(self.k, self.kind, BAND, width)
         block_product(tile, (rows, self.k.size(width), depth), width, a, (b, step), (c, step), adds)
 
-    def _vectors(self, seen: Int) -> Iterator[tuple[Int, Lanes]]:
+    def _vectors(self, seen: Span) -> Iterator[tuple[Int, Lanes]]:
         """Scratch rows have room for whole vectors, so only the masks' loads need the lanes."""
         exact = isinstance(self.keys, int) and self.keys % self.lanes == 0
-        for j in self.k.loop(seen, step=self.lanes):
+        for j in self.k.loop(seen.stop, start=seen.start, step=self.lanes):
             yield j, Lanes(self.lanes) if exact else self.k.first(self.keys - j, self.lanes)
 
-    def _exponentials(self, row: Pointer, query: Int, seen: Int, *, drops: bool) -> Var:
+    def _exponentials(self, row: Pointer, query: Int, seen: Span, *, drops: bool) -> Var:
         """Turn scores into unnormalised weights, and return what normalises them."""
         k, whole = self.k, Lanes(self.lanes)
         largest = Cell(k.constant(-math.inf, self.kind, self.lanes))
@@ -259,14 +315,14 @@ class _Writer:
                 score = where(lanes.mask, score, -math.inf)
             (row + j).store(score, whole)
             largest.value = where(score > largest.value, score, largest.value)
-        top = _across(largest.value, lambda a, b: where(a > b, a, b))
+        top = largest.value.across(most)
         top = where(top.equals(-math.inf), 0, top)  # A row that sees nothing gives zeros.
         total = Cell(k.constant(0, self.kind, self.lanes))
         for j, lanes in self._vectors(seen):
             weight = exp_of_negative((row + j).load(whole) - top)
             total.value += weight
             (row + j).store(weight * self._kept(query, j, lanes) if drops else weight, whole)
-        found = _across(total.value, lambda a, b: a + b)
+        found = total.value.across(operator.add)
         return where(found.equals(0), 0, 1 / found)
 
     def _kept(self, query: Int, j: Int, lanes: Lanes) -> Any:
@@ -275,7 +331,7 @@ class _Writer:
         keep = self.given["keep"].along_row(query, j, lanes)
         return where(keep, self.k.constant(self.boost, self.kind), 0)
 
-    def _through_softmax(self, weights: Pointer, slopes: Pointer, query: Int, seen: Int) -> None:
+    def _through_softmax(self, weights: Pointer, slopes: Pointer, query: Int, seen: Span) -> None:
         """From scores and the gradient of the dropped weights, to those weights and the scores'."""
         k, whole = self.k, Lanes(self.lanes)
         inverse = self._exponentials(weights, query, seen, drops=False)
@@ -288,16 +344,19 @@ class _Writer:
             (slopes + j).store(slope * kept, whole)
             # The sign remembers which weights were dropped, to save drawing them again.
             (weights + j).store(where(kept > 0, weight, -weight), whole)
-        mean = _across(overlap.value, lambda a, b: a + b)
+        mean = overlap.value.across(operator.add)
         for j, _ in self._vectors(seen):
             weight = (weights + j).load(whole)
             (slopes + j).store(abs(weight) * ((slopes + j).load(whole) - mean), whole)
             if "keep" in self.given:
                 (weights + j).store(where(weight < 0, 0, weight * self.boost), whole)
+        for row in (weights, slopes):  # The last tile of the keys' gradients reads past the span.
+            (row + seen.stop).store(0, Lanes(8))
 
-    def _copy_scores(self, output: Pointer, row: Pointer, seen: Int) -> None:
+    def _copy_scores(self, output: Pointer, row: Pointer, seen: Span) -> None:
         for j, lanes in self.k.vectors(self.keys, self.lanes):
-            (output + j).store((row + j).load(self.k.first(seen - j, self.lanes)), lanes)
+            left = where(j < seen.start, 0, seen.stop - j)
+            (output + j).store((row + j).load(self.k.first(left, self.lanes)), lanes)
 
     def _place(self, y: Value, row: Int, head: Int, heads: Int, like: str) -> Any:
         width = self.k.size(self.static[like])
@@ -310,9 +369,3 @@ class _Writer:
                 place(i, j).store(
                     (sums + (i * self.wide[like] + j)).load(Lanes(self.lanes)) * scale, lanes
                 )
-
-
-def _across(x: Var, combine: Any) -> Var:
-    while half := x.lanes // 2:
-        x = combine(x.shuffle(x, range(half)), x.shuffle(x, range(half, 2 * half)))
-    return x.lane(0)

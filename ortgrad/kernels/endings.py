@@ -13,7 +13,7 @@ from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Axis, broadcast, identity, loops
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import SCALAR, Int, Lanes, ceil_div, least
-from ortgrad.kernels.matrices import Block, streams
+from ortgrad.kernels.matrices import Block, Order, streams
 from ortgrad.kernels.members import Member
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.points import Locals, Point, divided
@@ -157,12 +157,13 @@ class TileEnding(Ending):
         ends = [self._point(row + i, column, SCALAR, {}) for i in range(2)]
         return streams(ends, large, rows, self.tile.columns, 2)
 
-    def write(self, sums: Pointer, tile: Block, j: Int) -> None:
+    def write(self, sums: Pointer, tile: Block, j: Int, order: Order) -> None:
         """`tile` reaches to the end of its block, in which it starts at column `j`."""
         for i in self.k.loop(tile.height):
+            row = order(tile.top + i)
             for n, lanes in self._vectors(tile.width):
                 at = sums + (i * self.tile.columns + n)
-                point = self.finish(at, tile.top + i, tile.left + n, lanes)
+                point = self.finish(at, row, tile.left + n, lanes)
                 for member, state in self._states.items():
                     state.add(j + n, Lanes(lanes.width), *map(point.vector, member.operands))
 

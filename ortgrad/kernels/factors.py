@@ -23,13 +23,21 @@ _FIRST_LEVEL = 2**13  # So many elements stay in the fastest cache, however they
 class Factor:
     """An operand as [batch, rows, columns], with any views and casts folded in."""
 
-    def __init__(self, r: Operands, x: Value, batch: Sequence[Size], transposed: bool) -> None:
+    def __init__(
+        self,
+        r: Operands,
+        x: Value,
+        batch: Sequence[Size],
+        transposed: bool,
+        *,
+        by_row: bool = False,
+    ) -> None:
+        """With `by_row`, it is read along its last axis however it lies."""
         own = r.sizes.shape(x)[-2:]
         self.shape, self.dtype = [product(batch), *own], dtype(x)
         found = r.operand(x, [*batch, *own], [])
-        along = (
-            1 if runs_along(found, self.shape, 1) and not runs_along(found, self.shape, 2) else 2
-        )
+        turned = runs_along(found, self.shape, 1) and not runs_along(found, self.shape, 2)
+        along = 1 if turned and not by_row else 2
         self.expression = r.operand(x, [*batch, *own], [along - 3])
         self.axes = (2, 1) if transposed else (1, 2)
         self.by_row = along == self.axes[1]  # Whether its rows are contiguous, or else its columns.

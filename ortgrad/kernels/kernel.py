@@ -50,6 +50,7 @@ class Slot(enum.IntEnum):
     SCRATCH = 4  # scratch(table, bytes) returns memory for this call. It may be asked once.
     COUNT = 5  # count(table, position) returns how many elements an input has.
     STATUS = 6  # Not null once one of these has failed.
+    TALLY = 7  # The address of two counts, which `Kernel.tally` adds to.
 
 
 class Outcome(enum.IntEnum):
@@ -180,6 +181,24 @@ class Kernel(Module):
         return lambda worker: [
             memory + (worker * each + sum(lengths[:i])) for i in range(len(counts))
         ]
+
+    def shared_scratch(
+        self, kind: str, shared: Int, workers: Int, *counts: Int
+    ) -> tuple[Pointer, Callable[[Int], list[Pointer]]]:
+        """As `scratch`, after an array of the length `shared` for all the workers."""
+        lengths = [round_up(count, 512 // BITS[kind]) for count in counts]
+        common, own = self.scratch(kind, 1, shared, sum(lengths) * workers)(0)
+        starts = [sum(lengths[:i]) for i in range(len(counts))]
+        return common, lambda worker: [own + (worker * sum(lengths) + start) for start in starts]
+
+    def tally(self, due: Int = 0, skipped: Int = 0) -> None:
+        """Count multiplications for the report: those that eager does, and those left out."""
+        for i, count in enumerate((due, skipped)):
+            if isinstance(count, Var) or count:
+                place = (Pointer(self._call[Slot.TALLY], I64) + i).address
+                self.emit(
+                    Type(I64), f"atomicrmw add {place.typed}, {self.index(count).typed} monotonic"
+                )
 
     def _service(self, slot: Slot, result: str, *arguments: Int) -> Var:
         found = self.call(self._call[slot], Type(result), self._call.address, *arguments)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,6 +142,13 @@ class Var:
         text = f"shufflevector {self.typed}, {other.typed}, {order.typed}"
         return self.k.emit(Type(self.kind, len(picks)), text)
 
+    def across(self, combine: Callable[[Var, Var], Var]) -> Var:
+        """All its lanes in one scalar."""
+        x = self
+        while half := x.lanes // 2:
+            x = combine(x.shuffle(x, range(half)), x.shuffle(x, range(half, 2 * half)))
+        return x.lane(0)
+
     def lane(self, position: int) -> Var:
         return self.k.emit(Type(self.kind), f"extractelement {self.typed}, i32 {position}")
 
@@ -196,6 +203,10 @@ class Lanes(NamedTuple):
         if condition is None:
             return self
         return Lanes(self.width, condition if self.mask is None else self.mask & condition)
+
+    def holding(self, condition: Var) -> Var:
+        """Which of the real lanes meet the condition."""
+        return condition.spread(self.width) if self.mask is None else self.mask & condition
 
 
 SCALAR = Lanes()

@@ -5,6 +5,7 @@ from ortgrad.kernels.cell_grads import GruGrad, LstmGrad, RnnGrad
 from ortgrad.kernels.cells import Gru, Lstm, Rnn
 from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
 from ortgrad.kernels.embeddings import AddRows
+from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.products import Product
 from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
@@ -18,6 +19,8 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastMaxPoolGrad": MaxPoolGrad,
     "ChannelsLastWeightGrad": WeightGrad,
     "Gemm": Product,
+    "GemmOnRows": Product,
+    "LinearCrossEntropy": LinearCrossEntropy,
     "GruSteps": Gru,
     "GruStepsGrad": GruGrad,
     "LstmSteps": Lstm,

@@ -20,6 +20,11 @@ from ortgrad.kernels.tiles import Stream
 # From a row and a column of a block to that element's address, or to a vector that starts there.
 Place = Callable[[Int, Int], Pointer]
 Reader = Callable[[Int, Int, Lanes], Var]
+Order = Callable[[Int], Int]
+
+
+def in_order(position: Int) -> Int:
+    return position
 
 
 class Block(NamedTuple):
@@ -49,6 +54,9 @@ class Matrix:
         self._axes = [Axis(product(shape[i + 1 :]), size) for i, size in enumerate(shape)]
         self._rows, self._columns = (self._axes[axis] for axis in axes)
         self._at: Coordinates = {}
+        # The order in which its rows and its columns are taken. No vector may cross a changed one.
+        self.row_order: Order = in_order
+        self.column_order: Order = in_order
 
     def move(self, places: dict[int, Int]) -> None:
         """Set the other axes."""
@@ -57,9 +65,11 @@ class Matrix:
             self._at |= divided(self.k, self._axes[axis], place, self._cuts)
 
     def along_row(self, row: Int, column: Int, lanes: Lanes) -> Var:
+        row = self.row_order(row)
         return self._point(self._rows, row, self._columns, column, lanes).vector(self.x)
 
     def along_column(self, row: Int, column: Int, lanes: Lanes) -> Var:
+        column = self.column_order(column)
         return self._point(self._columns, column, self._rows, row, lanes).vector(self.x)
 
     def stride(self, axis: int, dtype: DataType) -> Size | None:
@@ -73,12 +83,13 @@ class Matrix:
     def address(self, row: Int, column: Int) -> Pointer:
         """For a matrix that has a stride along its rows."""
         assert isinstance(self.x, Load)
-        point = self._point(self._rows, row, self._columns, column, SCALAR)
+        point = self._point(self._rows, self.row_order(row), self._columns, column, SCALAR)
         return self.k.read(self.x.tensor) + point.offset(self.x.index)
 
     def streams(self, block: Block, by_row: bool, rate: int) -> list[Stream]:
         fixed, along = (self._rows, self._columns)[:: 1 if by_row else -1]
         line, start, count, length = block if by_row else (block[i] for i in (1, 0, 3, 2))
+        line = (self.row_order if by_row else self.column_order)(line)
         ends = [self._point(fixed, line + i, along, start, SCALAR) for i in range(2)]
         return streams(ends, expressions.leaves([self.x]), count, length, rate)
 

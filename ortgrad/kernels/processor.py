@@ -23,6 +23,8 @@ class Processor(NamedTuple):
 
 
 NEON = Processor("aarch64-unknown-linux-gnu", "generic", "+neon", 128, 32, 2**18)
+# Two threads may share their second level, and a miss there is dear.
+_SKYLAKES = ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 @functools.cache
@@ -34,7 +36,9 @@ def host_variants() -> tuple[Processor, ...]:
     features = llvm.get_host_cpu_features()
     if not triple.startswith("x86_64") or not all(map(features.get, ("avx2", "fma", "f16c"))):
         return ()
-    widest = Processor(triple, name, features.flatten(), 512, 32, 2**19)
+    widest = Processor(
+        triple, name, features.flatten(), 512, 32, 2**18 if name in _SKYLAKES else 2**19
+    )
     has_512 = all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
     if has_512:
         features.update({key: False for key in features if key.startswith(("avx512", "avx10"))})

@@ -28,12 +28,13 @@ from ortgrad.kernels.language import (
     round_up,
     where,
 )
-from ortgrad.kernels.matrices import Block
+from ortgrad.kernels.matrices import Block, Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.polynomial import Size, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Sum
 from ortgrad.kernels.sizes import Sizes
+from ortgrad.kernels.skips import Skips, UnwantedRows, ZeroRows, ZeroSteps, is_worth_a_search
 from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, RUN, Stream, Tile, multiply
 
 _MOST_ROWS = 11 * BAND  # Of partial results, while a long sum goes through its blocks.
@@ -42,13 +43,16 @@ _PACKING = 24  # Packing an element takes as long as this many rows or columns o
 
 
 class Product(Schedule):
-    """Gemm and MatMul. A second output sums each row of the left operand: a bias's gradient."""
+    """Gemm, GemmOnRows and MatMul.
+
+    A second output sums each row of the left operand: a bias's gradient.
+    """
 
     name, rereads = "Product", (0, 1)
 
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
-        (a, b, bias), y = inputs(node, 3), node.outputs[0]
+        (a, b, bias, _), y = _operands(node), node.outputs[0]
         if a.dtype not in (DataType.FLOAT, DataType.DOUBLE) or min(rank(a), rank(b)) < 2:
             return False
         *batch, rows, columns = sizes.shape(y)
@@ -60,26 +64,38 @@ class Product(Schedule):
         return fits and not thin and (bias is None or broadcasts(sizes.shape(bias), sizes.shape(y)))
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
-        (a, b, bias), (y, *self.sums) = inputs(node, 3), outputs
+        (a, b, bias, wanted), (y, *self.sums) = _operands(node), outputs
         *batch, rows, columns = shape = r.sizes.shape(y)
         self.depth, self.kind = _shapes(r.sizes, node)[0][-1], REGISTERS[dtype(y)]
-        self.a = Factor(r, a, batch, attribute(node, "transA"))
-        self.b = Factor(r, b, batch, attribute(node, "transB"))
+        self.a = Factor(r, a, batch, _flips(node)[0], by_row=bool(wanted))
+        self.b = Factor(r, b, batch, _flips(node)[1])
+        self.wanted = wanted and r.operand(wanted, [rows, 1], [-1])
         added = bias and r.operand(bias, shape, [-1])
         scales = attribute(node, "alpha", 1), attribute(node, "beta", 1)
         self.result = Result(y, product(batch), rows, columns, *scales, added)
-        self.operands = [self.a.expression, self.b.expression, *filter(None, [added])]
+        self.operands = [self.a.expression, self.b.expression, *filter(None, [added, self.wanted])]
 
     def can_end_with(self, members: Sequence[Member]) -> bool:
-        return self.result.can_end_with(members)
+        reduces = any(member.reducer for member in members)
+        return not (self.wanted and reduces) and self.result.can_end_with(members)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
         _Writer(self, k, members, needed).write()
 
 
+def _operands(node: Node) -> list[Any]:
+    """The factors, the bias, and the flags of the rows that are wanted."""
+    a, b, third, fourth = inputs(node, 4)
+    return [a, b, fourth, third] if node.op_type == "GemmOnRows" else [a, b, third, None]
+
+
+def _flips(node: Node) -> tuple[bool, bool]:
+    return attribute(node, "transA"), attribute(node, "transB") or attribute(node, "flipped")
+
+
 def _shapes(sizes: Sizes, node: Node) -> list[list[Size]]:
-    pairs = zip(inputs(node, 2), ("transA", "transB"), strict=True)
-    return [sizes.shape(x)[:: -1 if attribute(node, name) else 1] for x, name in pairs]
+    pairs = zip(inputs(node, 2), _flips(node), strict=True)
+    return [sizes.shape(x)[:: -1 if flipped else 1] for x, flipped in pairs]
 
 
 def _is_large(count: Size) -> bool:
@@ -114,7 +130,6 @@ class _Writer:
         down, across = ceil_div(self.rows, grain), ceil_div(self.columns, tile.columns)
         work = batch * self.rows * self.columns * (self.depth + 16) // MULTIPLICATIONS_PER_ELEMENT
         workers = k.workers(batch * down * across, work)
-        tall, wide = self._grid(ceil_div(workers, most(batch, 1)), down, grain, across)
         height = round_up(least(self.rows, _MOST_ROWS), BAND)
         lengths = [
             0 if self.b.in_place else self.block_width * self.room,
@@ -124,7 +139,11 @@ class _Writer:
             *[2 * height * len(self.p.sums)] * 2,
             *[2 * self.block_width] * 2 * len(self.ending.reducers),
         ]
-        arrays = k.scratch(self.p.kind, workers, *lengths)
+        self.skips = skips = self._skips()
+        memory, arrays = k.shared_scratch(self.p.kind, skips.room, workers, *lengths)
+        self.rows, self.depth = skips.find(memory, batch)
+        down = ceil_div(self.rows, grain)
+        tall, wide = self._grid(ceil_div(workers, most(batch, 1)), down, grain, across)
         for worker in k.parallel(workers):
             self.packed_b, self.packed_a, self.partial, self.totals, *rest = arrays(worker)
             high, low, *self.states = rest
@@ -136,6 +155,22 @@ class _Writer:
                 left, right = (n * tile.columns for n in portion(across, part % wide, wide))
                 sizes = least(bottom, self.rows) - top, least(right, self.columns) - left
                 self._rectangle(part // (tall * wide), Block(top, left, *sizes))
+        skips.finish(self.ending)
+
+    def _skips(self) -> Skips:
+        p, result = self.p, self.p.result
+        parts = self.k, self.a, self.b, (self.rows, self.columns, self.depth)
+        if p.wanted:
+            return UnwantedRows(*parts, Matrix(self.k, p.wanted, [result.rows, 1], (0, 1)))
+        if result.batch != 1 or self.ending.reducers:
+            return Skips(*parts)
+        if self.a.by_row:
+            worth = not p.sums and is_worth_a_search(result.rows, result.columns, p.depth)
+            return (ZeroRows if worth else Skips)(*parts)
+        packed = self.b.by_row and not self.a.in_place and not self.b.in_place
+        if packed and is_worth_a_search(p.depth, result.rows, result.columns):
+            return ZeroSteps(*parts, sums_left=bool(p.sums))
+        return Skips(*parts)
 
     def _grid(self, parts: Int, down: Int, grain: Int, across: Int) -> tuple[Any, Any]:
         """How many ways to cut the rows and the columns, so that the slowest part is quickest."""
@@ -185,6 +220,7 @@ class _Writer:
 
     def _band(self, block: Block, band: Block, ahead: list[Stream]) -> None:
         k, tile, is_last = self.k, self.tile, self._is_last(band)
+        order = self.a.matrix.row_order
         for i in k.loop(band.height, step=tile.rows):
             a = self.a.tile_rows(i, aligned=self.ending.run is None)
             row, count = self.first_row + band.top + i, least(band.height - i, tile.rows)
@@ -193,7 +229,7 @@ class _Writer:
                 sums, streams = self.partial + (at if self.is_deep else 0), ahead
                 if _is_large(self.p.result.total):
                     streams = ahead + self.ending.streams(
-                        row, block.left + j, where(is_last, count, 0)
+                        order(row), block.left + j, where(is_last, count, 0)
                     )
                 operands = band.width, a, self.b.panel(j), (sums, tile.columns)
                 for vectors in tile.widths(k, block.width - j, self.p.result.columns):
@@ -201,7 +237,9 @@ class _Writer:
                 if self.is_long is not False:
                     self._add_stretch(band, sums, self.totals.of(F64) + at)
                 with k.when(is_last):
-                    self.ending.write(sums, Block(row, block.left + j, count, block.width - j), j)
+                    place = Block(row, block.left + j, count, block.width - j)
+                    self.ending.write(sums, place, j, order)
+                    self.skips.see(sums, place)
 
     def _add_stretch(self, band: Block, sums: Pointer, totals: Pointer) -> None:
         """If the band ends a stretch, add its sums to the totals. Both then hold the result."""

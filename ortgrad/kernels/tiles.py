@@ -161,6 +161,7 @@ def block_product(
     b: tuple[Pointer, Int],
     c: tuple[Pointer, Int],
     adds: Var | bool = False,
+    streams: Sequence[Stream] = (),
 ) -> None:
     """A product in scratch memory, of `sizes` rows, columns and depth, rounded up to whole tiles.
 
@@ -172,4 +173,6 @@ def block_product(
             for i in k.loop(rows, step=tile.rows):
                 lines = [a[0] + i * a[1] + n * a[1] for n in range(tile.rows)]
                 result = c[0] + (i * c[1] + j), c[1]
-                multiply(tile, vectors, depth, (lines, a[2]), (b[0] + j, b[1]), result, adds)
+                multiply(
+                    tile, vectors, depth, (lines, a[2]), (b[0] + j, b[1]), result, adds, streams
+                )

@@ -58,6 +58,9 @@ class GraphReport:
         reason: why no earlier graph would do. Empty if it is the first for its code.
         kernels: the generated kernels, in the order that they run.
         obstacle: why it has only standard kernels, though generated ones were asked for.
+        multiplications: those that eager would have done in the products, convolutions and
+            attention that generated kernels have run so far.
+        skipped: how many of those were left out, because they would have changed nothing.
     """
 
     pieces: int
@@ -68,6 +71,8 @@ class GraphReport:
     reason: str
     kernels: tuple[KernelReport, ...] = ()
     obstacle: str = ""
+    multiplications: int = 0
+    skipped: int = 0
 
     @classmethod
     def _of(cls, observer: Observer) -> GraphReport:
@@ -81,7 +86,10 @@ class GraphReport:
             kernels += [KernelReport._of(session, role, node) for node in session.graph.kernels]
         counted = dict(forward.most_common()), dict(backward.most_common())
         facts = observer.seconds, observer.saved_bytes, observer.reason, tuple(kernels)
-        return cls(len(observer.pieces), counted[0], counted[1], *facts, observer.obstacle)
+        due, skipped = (sum(s.tally[i] for s in list(observer.sessions)) for i in range(2))
+        return cls(
+            len(observer.pieces), counted[0], counted[1], *facts, observer.obstacle, due, skipped
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +106,12 @@ class Report(Displayed):
     fallbacks: tuple[str, ...]
     profile: Profile | None = None
 
+    @property
+    def skipped_share(self) -> float:
+        """Of the multiplications so far, the share that padding and ignored labels have spared."""
+        due = sum(graph.multiplications for graph in self.graphs)
+        return sum(graph.skipped for graph in self.graphs) / max(due, 1)
+
     def _blocks(self) -> Iterator[str | Table]:
         if not (self.graphs or self.fallbacks):
             yield "Nothing is compiled yet: call the model first."
@@ -107,6 +121,8 @@ class Report(Displayed):
             yield Table([*headings, "compile time>", "compiled again because"], rows)
             yield "\n".join(filter(None, map(self._commonest, ("forward", "backward"))))
             yield from self._kernels()
+        if self.skipped_share >= 0.005:
+            yield f"{self.skipped_share:.0%} of the arithmetic changed nothing, and was skipped."
         if self.fallbacks:
             yield "\n".join(["Left to PyTorch:", *(f"- {left}" for left in self.fallbacks)])
         elif self.graphs:

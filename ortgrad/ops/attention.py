@@ -17,6 +17,9 @@ from ortgrad.ops.activations import softmax_grad
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.flow import scale_where
 
+# A softmax gives exactly zero to a score that its mask puts this far below another.
+HIDDEN = 1e8
+
 
 def swap_heads(op: Builder, x: Value) -> Value:
     return op.Transpose(x, perm=[0, 2, 1, 3])

@@ -59,14 +59,16 @@ class CSession(Session):
         return receipt.call(self._native, arguments, list)
 
     def _load(self, settings: None) -> Any:
-        return _Loaded(self.graph, self._processor, self.threads, self._profile_prefix)
+        return _Loaded(self.graph, self._processor, self.threads, self.tally, self._profile_prefix)
 
 
 class _Loaded:
-    def __init__(self, graph: Lowered, processor: Processor, threads: int, profile: str) -> None:
+    def __init__(
+        self, graph: Lowered, processor: Processor, threads: int, tally: ctypes.Array, profile: str
+    ) -> None:
         c = api()
         kernels = [addresses(code, processor, [ENTRY])[0] for code in graph.code]
-        table = custom_operators.kernel_table(kernels, threads)
+        table = custom_operators.kernel_table(kernels, threads, tally)
         names = [
             ctypes.create_string_buffer(name.encode()) for name in {k.kind for k in graph.kernels}
         ]
@@ -86,7 +88,7 @@ class _Loaded:
             (ctypes.c_char_p * len(x))(*map(str.encode, x)) for x in (graph.inputs, graph.outputs)
         ]
         fields = [field for names in ends for field in (ctypes.addressof(names), len(names))]
-        kept: list[Any] = [table, names, operators, ends]
+        kept: list[Any] = [table, tally, names, operators, ends]
         kept.append(plan := (Handle * len(Plan))(self._session, *fields, domain, id(kept)))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         self.address = Handle(ctypes.addressof(plan))

@@ -34,8 +34,9 @@ def operator(
     return (ctypes.c_void_p * (_KERNELS + 1))(*fields, *map(ctypes.addressof, (name, kernels)))
 
 
-def kernel_table(addresses: Sequence[int], threads: int) -> ctypes.Array:
-    fields = [field for address in addresses for field in (address, threads)]
+def kernel_table(addresses: Sequence[int], threads: int, tally: ctypes.Array) -> ctypes.Array:
+    shared = threads, ctypes.addressof(tally)
+    fields = [field for address in addresses for field in (address, *shared)]
     return (ctypes.c_void_p * len(fields))(*fields)
 
 
@@ -47,7 +48,7 @@ def write(k: Native) -> None:
         k.finish(Pointer(op, PTR)[_NAME])
     with k.function("create", PTR, operator=PTR, api=PTR, info=PTR, out=PTR) as (op, _, info, out):
         which = k.get("KernelInfoGetAttribute_int64", I64, info, k.string(NUMBER))
-        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[_KERNELS], PTR) + 2 * which).address)
+        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[_KERNELS], PTR) + 3 * which).address)
         k.finish(k.null)
     _services(k)
     with k.function("compute", PTR, kernel=PTR, context=PTR) as (kernel, context):
@@ -63,6 +64,7 @@ def _compute(k: Native, kernel: Pointer, context: Var) -> Var:
             (data + i).address,
         )
     call[Slot.INPUTS], call[Slot.THREADS], call[_CONTEXT] = data.address, kernel[1], context
+    call[Slot.TALLY] = kernel[2]
     for slot in (Slot.OUTPUT, Slot.PARALLEL, Slot.SCRATCH, Slot.COUNT):
         call[slot] = k.symbol(slot.name.lower())
     call[Slot.STATUS] = call[_ALLOCATOR] = call[_SCRATCH] = k.null

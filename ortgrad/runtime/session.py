@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import json
 import sys
@@ -57,6 +58,8 @@ class Session:
         self.graph, self.device = graph, device
         self.threads = 1 if graph.small or graph.needs else torch.get_num_threads()
         self._opened: dict[Hashable, Any] = {}
+        # The multiplications that its generated kernels were due, and those that they skipped.
+        self.tally = (ctypes.c_int64 * 2)()
         self._profile_prefix = ""
         self._open(self._settings())
         forks.watch(self)

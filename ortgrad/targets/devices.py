@@ -34,8 +34,8 @@ class DeviceTarget(Target):
         """All that lowering depends on, besides the graph. None if that cannot be told."""
         return self.name, build_identity()
 
-    def arrange(self, graph: ir.Graph) -> None:
-        """Choose the layouts in a forward graph, before it is differentiated."""
+    def arrange(self, graph: ir.Graph, wrt: Sequence[ir.Value]) -> None:
+        """The rewrites of a forward graph that come before it is differentiated."""
 
     def prepare(self, graph: ir.Graph) -> None:
         """The rewrites that span many nodes, and so must see a graph before it is cut in stages."""

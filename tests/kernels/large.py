@@ -7,6 +7,7 @@ from tests.kernels import (
     test_products,
     test_recurrent,
     test_reductions,
+    test_skips,
     test_taps,
     test_updates,
 )  # fmt: skip
@@ -43,6 +44,9 @@ LARGE = {
     "recurrence in rows": (test_recurrent.gru(40, reverse=1), {"t": 3, "b": 211}),
     "recurrence in columns": (test_recurrent.lstm(260, projected=257), {"t": 3, "b": 19}),
     "samples": (test_taps.CASES["bilinear"], {"n": 5, "c": 50, "h": 20, "w": 31, "p": 701}),
+    "zero rows": (test_skips.PRODUCTS["zero rows"], {"m": 1301, "percent": 40}),
+    "zero steps": (test_skips.PRODUCTS["zero steps"], {"m": 1301, "percent": 40}),
+    "head": (test_skips.HEADS["all gradients"], {"m": 401, "percent": 80}),
     "added rows": (Case(test_definitions.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
     "update": (test_updates.case_for(test_updates.RULES["adam"][3], True, [(3,), (600_011,)]), {}),
 }

@@ -20,7 +20,25 @@ def additive(shape, sizes):
     return normal(shape, sizes).masked_fill(~holes(shape, sizes), -math.inf)
 
 
-def attention(causal=0, mask=None, drops=False, heads=(2, 2), widths=(8, 8), sizes=SIZES):
+def windows(shape, sizes):
+    """Each item sees one run of keys, which may be empty."""
+    ends = torch.randint(shape[-1] + 1, [2, *shape[:-2], 1, 1]).sort(0).values
+    return ((ends[0] <= torch.arange(shape[-1])) & (torch.arange(shape[-1]) < ends[1])).expand(
+        shape
+    )
+
+
+def far_below(shape, sizes):
+    return normal(shape, sizes).masked_fill(~windows(shape, sizes), -1e30)
+
+
+def padded(shape, sizes):
+    return normal(shape, sizes) * windows([shape[0], 1, shape[1]], sizes).mT[..., None]
+
+
+def attention(
+    causal=0, mask=None, drops=False, heads=(2, 2), widths=(8, 8), sizes=SIZES, dy=normal
+):
     of_scores = int(mask is not None and mask.dtype is None)
 
     def build(op, dy, q, k, v, *rest):
@@ -32,7 +50,7 @@ def attention(causal=0, mask=None, drops=False, heads=(2, 2), widths=(8, 8), siz
     def of_nothing(dy, *given):
         return list(map(torch.zeros_like, (dy, *given)))
 
-    inputs = [Input("b", "q", heads[0], width) for width in widths[::-1]]
+    inputs = [Input("b", "q", heads[0], widths[1], draw=dy), Input("b", "q", heads[0], widths[0])]
     inputs += [Input("b", "k", heads[1], width) for width in widths]
     inputs += [mask] * bool(mask) + [flags("b", heads[0], "q", "k")] * drops
     return Case(build, inputs, sizes, ("Attention", "AttentionGrad"), 3, of_nothing)
@@ -49,6 +67,9 @@ CASES = {
     "padding": attention(causal=1, mask=flags("b", 1, 1, "k"), widths=(1, 1), heads=(1, 1)),
     "additive": attention(mask=Input("q", "k", draw=additive), widths=(64, 70)),
     "causal and additive": attention(causal=1, mask=Input("b", 2, "q", "k", draw=additive)),
+    "windows": attention(mask=Input("b", 1, 1, "k", dtype=torch.bool, draw=windows), dy=padded),
+    "additive windows": attention(causal=1, mask=Input("b", 2, "q", "k", draw=far_below)),
+    "zero cotangents": attention(causal=1, dy=padded),
     "grouped": attention(heads=(6, 2), causal=1),
     "dropout": attention(drops=True, heads=(3, 1), mask=flags("q", 1)),
 }

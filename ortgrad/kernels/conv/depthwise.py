@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ortgrad.kernels.conv.panels import allocate, even_blocks, fill
+from ortgrad.kernels.conv.panels import even_blocks, fill
 from ortgrad.kernels.conv.stencils import Geometry, Phase, Stencil, unravel, within
 from ortgrad.kernels.conv.weights import PartialSums, filter_taps, lane_numbers, read_taps
 from ortgrad.kernels.endings import Ending
@@ -99,7 +99,7 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
     stencil, room, whole = strips.stencil, strips.room, Lanes(strips.lanes)
     workers, zero = k.workers(strips.count, strips.work), k.constant(0, x.kind, strips.lanes)
     lengths = strips.table_room, strips.zeros_room, strips.length * room
-    packed, arrays = allocate(k, x.kind, g.taps * g.depth * room, workers, *lengths)
+    packed, arrays = k.shared_scratch(x.kind, g.taps * g.depth * room, workers, *lengths)
 
     def weights(first: Any, slot: Any, channel: Any) -> Pointer:
         return packed + (first * (g.taps * g.depth) + (slot * g.depth + channel) * whole.width)
@@ -142,8 +142,8 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
     one_group = g._replace(source=[*g.source[:-1], g.depth], groups=1)  # The weight is alike.
     partial = PartialSums(k, one_group, strips.lanes, 1, strips.count // 16)
     workers, zero = k.workers(partial.chunks, strips.work), k.constant(0, x.kind, strips.lanes)
-    memory, arrays = allocate(
-        k, x.kind, partial.size, workers, strips.table_room, strips.zeros_room
+    memory, arrays = k.shared_scratch(
+        x.kind, partial.size, workers, strips.table_room, strips.zeros_room
     )
     (phase,) = stencil.phases()
     for worker in k.parallel(workers):

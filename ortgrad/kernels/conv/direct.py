@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortgrad.kernels.conv.panels import (
-    allocate,
     even_blocks,
     fill,
     panel_product,
@@ -74,8 +73,8 @@ def convolve(k: Kernel, g: Geometry, x: Pointer, w: Pointer, ending: Ending) -> 
     )
     grid, length = [shares, blocks, g.groups], g.taps * g.depth
     workers = k.workers(math.prod(grid), work)
-    packed, arrays = allocate(
-        k, x.kind, g.groups * across * length, workers, _PIXELS * room, _PIXELS * tile.columns
+    packed, arrays = k.shared_scratch(
+        x.kind, g.groups * across * length, workers, _PIXELS * room, _PIXELS * tile.columns
     )
 
     def panel(group: Any, first: Any) -> Pointer:
@@ -130,8 +129,8 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
     units = partial.chunks * math.prod(grid)
     work = (pixels + 16) * g.groups * g.taps * g.depth * partial.step
     workers = k.workers(units, work // MULTIPLICATIONS_PER_ELEMENT)
-    memory, arrays = allocate(
-        k, x.kind, partial.size, workers, _SUMMED * room, _SUMMED * step, rows * step
+    memory, arrays = k.shared_scratch(
+        x.kind, partial.size, workers, _SUMMED * room, _SUMMED * step, rows * step
     )
     whole = Lanes(tile.lanes)
     # Short rows are read where they lie, if no tile would reach past their ends.

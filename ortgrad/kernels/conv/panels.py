@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import BITS, Int, Lanes, Var, ceil_div, least, most, round_up
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.tiles import RUN, Tile, multiply
-
-
-def allocate(
-    k: Kernel, kind: str, shared: Int, workers: Int, *counts: Int
-) -> tuple[Pointer, Callable[[Int], list[Pointer]]]:
-    """An array for all, and a function from a worker to its own arrays of these lengths."""
-    lengths = [round_up(count, 512 // BITS[kind]) for count in counts]
-    common, own = k.scratch(kind, 1, shared, sum(lengths) * workers)(0)
-    starts = [sum(lengths[:i]) for i in range(len(counts))]
-    return common, lambda worker: [own + (worker * sum(lengths) + start) for start in starts]
 
 
 def staggered(length: Any, kind: str) -> Any:

@@ -41,7 +41,8 @@ class _Windowed(Schedule):
         return [k.read(load.tensor) for load in self._loads]
 
     def _method(self, k: Kernel, g: Geometry) -> Any:
-        lanes = k.processor.lanes(self.kind)
+        lanes, placed = k.processor.lanes(self.kind), g.source if g.transposed else g.result
+        k.tally(k.size(product(placed[:-1])) * g.groups * g.depth * g.filters * g.taps)
         if depthwise.applies(g, lanes):
             self.name += "Depthwise"
             return depthwise

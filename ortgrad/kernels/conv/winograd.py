@@ -14,7 +14,6 @@ from typing import Any
 
 from ortgrad.kernels.conv import transforms
 from ortgrad.kernels.conv.panels import (
-    allocate,
     even_blocks,
     fill,
     panel_product,
@@ -142,7 +141,7 @@ class _Convolution:
         blocks, each = ceil_div(count, height), _PLANES * self.filter_step
         workers = k.workers(blocks, self.work)
         lengths = _PLANES * self.source_step, _PLANES * self.sum_step, self.room
-        filters, arrays = allocate(k, F32, panels * each, workers, *lengths)
+        filters, arrays = k.shared_scratch(F32, panels * each, workers, *lengths)
         for unit in k.share(panels * g.depth, panels * each):
             number, channel = unravel(unit, [panels, g.depth])
             out = filters + (number * each + channel * tile.columns)
@@ -173,7 +172,9 @@ class _Convolution:
         self._lay_out(tile, height, depth)
         workers = k.workers(panels, self.work)
         lengths = _PLANES * self.filter_step, _PLANES * self.sum_step
-        zeros, arrays = allocate(k, F32, self.room + _PLANES * self.source_step, workers, *lengths)
+        zeros, arrays = k.shared_scratch(
+            F32, self.room + _PLANES * self.source_step, workers, *lengths
+        )
         fill(k, zeros, self.room, self.lanes)
         sources = zeros + self.room
         for top in k.loop(count, step=height):
@@ -259,7 +260,7 @@ def weight_gradient(k: Kernel, g: Geometry, x: Pointer, dy: Pointer, dw: Pointer
     workers = k.workers(units, work // MULTIPLICATIONS_PER_ELEMENT)
     steps = [staggered(n, F32) for n in (_SUMMED * height + lanes, _SUMMED * width, rows * width)]
     lengths = [*(_PLANES * step for step in steps), max(height, width)]
-    memory, arrays = allocate(k, F32, partial.size, workers, *lengths)
+    memory, arrays = k.shared_scratch(F32, partial.size, workers, *lengths)
     for worker in k.parallel(workers):
         sources, slopes, sums, zeros = arrays(worker)
         fill(k, zeros, lengths[-1], lanes)

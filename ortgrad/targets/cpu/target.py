@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnx_ir import Graph, Node
+from onnx_ir import Graph, Node, Value
 
 from ortgrad.kernels.fusion import fuse
 from ortgrad.kernels.inlining import OPERATORS
@@ -30,6 +30,8 @@ from ortgrad.targets.cpu import fusible, rules
 from ortgrad.targets.cpu.conv import conv_rules
 from ortgrad.targets.cpu.layout import channels_last
 from ortgrad.targets.cpu.nchwc import block_size
+from ortgrad.targets.cpu.rows.heads import fuse_heads
+from ortgrad.targets.cpu.rows.unused import skip_unused_rows
 from ortgrad.targets.devices import DeviceTarget, fused_gradients
 from ortgrad.targets.workarounds import repairs
 from ortgrad.targets.workarounds.defects import defective_kernels
@@ -86,8 +88,10 @@ class GeneratedCpu(StandardCpu):
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
         return CSession(graph, self.processor)
 
-    def arrange(self, graph: Graph) -> None:
+    def arrange(self, graph: Graph, wrt: Sequence[Value]) -> None:
         channels_last(graph)
+        fuse_heads(graph, wrt)
+        skip_unused_rows(graph, wrt)
 
     def _generate(self) -> Sequence[Pass]:
         return [
