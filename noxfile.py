@@ -188,4 +188,5 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "-m", "benchmarks.speed", *session.posargs, env=QUIET)
     for measure in ("memory", "first-step"):
         session.run("python", "-m", "benchmarks.footprint", measure, env=QUIET)
-    session.run("python", "-m", "benchmarks.long_chain", env=QUIET)
+    for script in ("trainer", "long_chain"):
+        session.run("python", "-m", f"benchmarks.{script}", env=QUIET)

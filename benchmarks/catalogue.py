@@ -1,12 +1,13 @@
 """Every workload by name, and which of them each device runs unless told."""
 
 import argparse
+import functools
 from collections.abc import Callable
 
 import torch
 
 from benchmarks import pretrained
-from benchmarks.workloads import PADDED_TEXT, WORKLOADS, LanguageModel, Workload
+from benchmarks.workloads import PADDED_TEXT, WORKLOADS, LanguageModel, Workload, with_logits
 
 
 def language_model(vocab: int, width: int, layers: int, batch: int, length: int) -> Workload:
@@ -19,7 +20,15 @@ def _repeated(name: str, times: int) -> Workload:
     return model, tuple(torch.cat([x] * times) for x in batch)
 
 
-_CPU: dict[str, Callable[[], Workload]] = {**WORKLOADS, **PADDED_TEXT, **pretrained.FINE_TUNING}
+_CPU: dict[str, Callable[[], Workload]] = {
+    **WORKLOADS,
+    **PADDED_TEXT,
+    **{
+        f"{name}_logits": functools.partial(with_logits, build)
+        for name, build in PADDED_TEXT.items()
+    },
+    **pretrained.FINE_TUNING,
+}
 _GPU: dict[str, Callable[[], Workload]] = {
     "bert_base": pretrained.bert_base,
     "gpt_large": lambda: language_model(32768, 1024, 12, 16, 512),

@@ -21,7 +21,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from benchmarks.catalogue import ALL, check_names
-from benchmarks.timing import ENGINES, make_step, turn
+from benchmarks.timing import ENGINES, make_step, turn, under
 from benchmarks.workloads import Classifier
 
 CPU = torch.device("cpu")
@@ -50,9 +50,9 @@ def saved_mebibytes(model: nn.Module, batch: tuple[Tensor, ...]) -> float:
 def memory(name: str, engine: str) -> dict[str, float]:
     """The most that four steps add to a process that has loaded its libraries and the model."""
     tiny = Classifier(nn.Conv1d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(2, 2))
-    make_step(ENGINES[engine](tiny), (torch.ones(1, 1, 1), torch.zeros(1).long()))()
+    make_step(under(engine, tiny), (torch.ones(1, 1, 1), torch.zeros(1).long()))()
     model, batch = ALL[name]()
-    model = ENGINES[engine](model)
+    model = under(engine, model)
     step = make_step(model, batch)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
@@ -68,7 +68,7 @@ def first_step(name: str, engine: str) -> dict[str, float]:
     """From wrapping the model, with the imports that it brings, to the first gradients."""
     model, batch = ALL[name]()
     start = time.perf_counter()
-    ENGINES[engine](model)(*batch).backward()
+    under(engine, model)(*batch).backward()
     return {"seconds": time.perf_counter() - start}
 
 

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ortgrad
 from benchmarks.catalogue import ALL, DEFAULTS, check_names
 from benchmarks.peak import fma_peak
-from benchmarks.timing import ENGINES, adamw, make_step, race, turn, under_autocast
+from benchmarks.timing import adamw, make_step, race, turn, under, under_autocast
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -46,7 +46,7 @@ def gradient_error(name: str, device: torch.device, dtype: torch.dtype) -> float
     """
     model, batch = placed(name, device)
     turn_dropout_off(model)
-    engines = [under_autocast(ENGINES[key](model), batch, dtype) for key in ("eager", "ortgrad")]
+    engines = [under_autocast(under(key, model), batch, dtype) for key in ("eager", "ortgrad")]
     parameters = [p for p in model.parameters() if p.requires_grad]
     for _ in range(10):
         expected, actual = (
@@ -77,7 +77,7 @@ def peak(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192
     x = torch.randn(size, size, device=device)
     layer = nn.Linear(size, size, bias=False, device=device).requires_grad_(False)
-    calls = [under_autocast(ENGINES[key](layer), (x,), dtype) for key in ("eager", "ortgrad")]
+    calls = [under_autocast(under(key, layer), (x,), dtype) for key in ("eager", "ortgrad")]
     best = min(turn(functools.partial(call, x), device) for call in calls for _ in range(5))
     return 2 * size**3 / best
 
@@ -89,7 +89,7 @@ def measure(name: str, engines: list[str], args: argparse.Namespace) -> dict[str
     if not error <= TOLERANCE[dtype]:
         raise SystemExit(f"{name}: gradients differ from eager's by {error:.1e} of their norm")
     model, batch = placed(name, device)
-    models = {engine: ENGINES[engine](copy.deepcopy(model)) for engine in engines}
+    models = {engine: under(engine, copy.deepcopy(model)) for engine in engines}
     result: dict[str, Any] = {"error": error, "products": products(model, batch)}
     for label, update in (("forward + backward", False), ("with AdamW", True)):
         steps = {engine: make_step(m, batch, update, dtype) for engine, m in models.items()}

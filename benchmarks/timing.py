@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import ortgrad
+from benchmarks.workloads import LossOutside
 
 Step = Callable[[], object]
 ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
@@ -19,6 +20,12 @@ ENGINES: dict[str, Callable[[nn.Module], nn.Module]] = {
     "torch.compile": lambda model: torch.compile(model),  # type: ignore[dict-item]
 }
 TURN_SECONDS = 0.05
+
+
+def under(engine: str, model: nn.Module) -> nn.Module:
+    if isinstance(model, LossOutside):
+        return LossOutside(ENGINES[engine](model.model))
+    return ENGINES[engine](model)
 
 
 def adamw(model: nn.Module) -> torch.optim.AdamW:
