@@ -38,26 +38,37 @@ def turn_dropout_off(model: nn.Module) -> None:
                 setattr(layer, name, 0.0)
 
 
-def gradient_error(name: str, device: torch.device, dtype: torch.dtype) -> float:
+def gradient(model: nn.Module, batch: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    loss = under_autocast(model, batch, dtype)(*batch)
+    return torch.cat([d.flatten() for d in torch.autograd.grad(loss, parameters)]).double()
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())
+
+
+def checked_error(name: str, device: torch.device, dtype: torch.dtype) -> float:
     """The distance between ortgrad's gradient and eager's, over its norm, with dropout off.
 
-    Rounding now and then puts one unit on the other side of ReLU's kink, which moves the gradient
-    by about 1e-3. A fault would show on every batch, so a failing batch is followed by another.
+    Rounding now and then puts a unit on the other side of ReLU's kink, which moves the gradient by
+    1e-3 or more. A fault would show on every batch, so a failing batch is followed by another. In a
+    deep network every batch has such units, and float64 shows how far they move eager's own.
     """
     model, batch = placed(name, device)
     turn_dropout_off(model)
-    engines = [under_autocast(under(key, model), batch, dtype) for key in ("eager", "ortgrad")]
-    parameters = [p for p in model.parameters() if p.requires_grad]
+    wrapped = under("ortgrad", model)
     for _ in range(10):
-        expected, actual = (
-            torch.cat([d.flatten() for d in torch.autograd.grad(engine(*batch), parameters)])
-            for engine in engines
-        )
-        error = float((actual - expected).double().norm() / expected.double().norm())
+        expected, actual = gradient(model, batch, dtype), gradient(wrapped, batch, dtype)
+        error = distance(actual, expected)
         if error <= TOLERANCE[dtype]:
-            break
+            return error
+        wide = tuple(x.double() if x.is_floating_point() else x for x in batch)
+        truth = gradient(copy.deepcopy(model).double(), wide, torch.float32)
+        if distance(actual, truth) < 2 * distance(expected, truth):
+            return error
         batch = placed(name, device)[1]
-    return error
+    raise SystemExit(f"{name}: gradients differ from eager's by {error:.1e} of their norm")
 
 
 def products(model: nn.Module, batch: tuple[Tensor, ...]) -> int:
@@ -85,9 +96,7 @@ def peak(device: torch.device, dtype: torch.dtype) -> float:
 def measure(name: str, engines: list[str], args: argparse.Namespace) -> dict[str, Any]:
     device, dtype = torch.device(args.device), getattr(torch, args.dtype)
     torch.manual_seed(0)
-    error = gradient_error(name, device, dtype)
-    if not error <= TOLERANCE[dtype]:
-        raise SystemExit(f"{name}: gradients differ from eager's by {error:.1e} of their norm")
+    error = checked_error(name, device, dtype)
     model, batch = placed(name, device)
     models = {engine: under(engine, copy.deepcopy(model)) for engine in engines}
     result: dict[str, Any] = {"error": error, "products": products(model, batch)}

@@ -21,8 +21,9 @@ CONTENTS = {
     "Training": ["wrapper", "checking", "report", "train-step", "gpu", "from-ortmodule"],
     "ONNX files": ["differentiate", "gradient-files", "training-files", "templates"],
     "Notebooks": ["../examples/*"],
-    "Reference": ["api", "commands", "operators", "models", "performance", "limits"],
-    "Development": ["contributing", "architecture", "kernels"],
+    "Speed": ["performance", "skipping", "kernels"],
+    "Reference": ["api", "commands", "operators", "models", "limits"],
+    "Development": ["contributing", "architecture"],
 }
 
 
