@@ -12,7 +12,8 @@ COLOURS = {"ortgrad": "#1f77b4", "TrainStep": "#2ca02c", "torch.compile": "#aaaa
 
 def main(figures: str, picture: str) -> None:
     results = json.loads(Path(figures).read_text())
-    figure, panels = plt.subplots(1, 2, figsize=(10, 4.8), sharey=True, layout="constrained")
+    size = 10, 1 + len(results) / 2
+    figure, panels = plt.subplots(1, 2, figsize=size, sharey=True, layout="constrained")
     for panel, label in zip(panels, ("forward + backward", "with AdamW"), strict=True):
         ratios = [result[label][1] for result in results.values()]
         engines = [engine for engine in COLOURS if engine in ratios[0]]
