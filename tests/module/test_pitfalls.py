@@ -252,7 +252,13 @@ def test_updated_weights_are_used():
             parameter.data.mul_(-2)
 
 
-def test_float64_is_exact_or_falls_back():
+def test_float64_is_exact():
+    check(nn.Sequential(nn.Linear(3, 4), nn.Tanh()).double(), rand(2, 3, dtype=torch.float64))
+    check(nn.Conv1d(2, 2, 3).double(), rand(1, 2, 5, dtype=torch.float64))
+
+
+@pytest.mark.usefixtures("standard_kernels")
+def test_float64_with_no_kernel_falls_back():
     check(nn.Sequential(nn.Linear(3, 4), nn.Tanh()).double(), rand(2, 3, dtype=torch.float64))
     with pytest.warns(ortgrad.FallbackWarning, match="conv1d.*double"):
         check(nn.Conv1d(2, 2, 3).double(), rand(1, 2, 5, dtype=torch.float64), fallback="warn")

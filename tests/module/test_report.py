@@ -72,11 +72,11 @@ def test_a_profile_by_operator_and_submodule(kernels, tmp_path, capfd):
     compare(model, eager, x)
 
 
-@pytest.mark.usefixtures("either_kernels")
+@pytest.mark.usefixtures("standard_kernels")  # Generated kernels have the loop inside.
 def test_a_loop_s_body_is_counted_once():
     model, x = ortgrad.ORTModule(nn.GRU(4, 8), fallback="never"), rand(50, 2, 4)
     profile = model.report(profile=lambda: model(x)[0].sum().backward()).profile
-    assert "Scan" in profile.kernels and profile.kernels.keys() & {"Gemm", "Product"}
+    assert {"Scan", "Gemm"} <= profile.kernels.keys()
     assert 0 < sum(map(sum, profile.kernels.values())) <= profile.seconds
 
 
