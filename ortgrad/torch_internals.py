@@ -52,9 +52,9 @@ def _copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor])
         target.copy_(source)
 
 
-def _assert_now(condition: torch.Tensor, message: str) -> None:
+def _assert_now(condition: torch.Tensor | bool, message: Any) -> None:
     if not condition:
-        raise RuntimeError(message)
+        raise RuntimeError(message() if callable(message) else message)
 
 
 def _nothing(*_: Any) -> None:
@@ -68,6 +68,7 @@ to_dlpack = optional("torch._C._to_dlpack", torch.utils.dlpack.to_dlpack)
 from_dlpack = optional("torch._C._from_dlpack", torch.from_dlpack)
 copy_all = optional("torch._foreach_copy_", _copy_each)
 assert_on_device = optional("torch._assert_async", _assert_now)
+assert_in_graph = optional("torch._check", _assert_now)
 keeps_graph = optional("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
 saved_tensor_hooks = functools.partial(
     optional("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: True), False

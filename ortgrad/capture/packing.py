@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from ortgrad import dynamo_internals as dynamo
+from ortgrad import torch_internals as internals
 
 _FUNCTIONS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
 _FORWARDS = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward
+_WRONG_SIZE = "the hidden state has the wrong size"
 
 
 @torch.library.custom_op("ortgrad::rows_to_pack", mutates_args=())
@@ -104,8 +106,8 @@ def forward(self: Any, input: rnn.PackedSequence, hx: Any = None) -> Any:
     self.check_input(data, sizes)
     for state, width in zip(states, widths, strict=True):
         if (state.dim(), state.shape[0], state.shape[-1]) != (3, count, width):
-            raise RuntimeError("the hidden state has the wrong size")
-        torch._check(state.shape[1] == batch)
+            raise RuntimeError(_WRONG_SIZE)
+        internals.assert_in_graph(state.shape[1] == batch, lambda: _WRONG_SIZE)
     settings = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
     y, *ends = getattr(torch, _FUNCTIONS[self.mode])(
         data, sizes, states if is_lstm else states[0], self._flat_weights, *settings
