@@ -116,6 +116,8 @@ def _divide(index: Index, length: Size) -> tuple[Index, Index]:
     reaches = [(m, (axis.extent - 1) * m) for axis, m in low] + [
         (m, (n - 1) * m) for _, n, m in near
     ]
+    if not all(never_negative(m) or never_negative(-m) for m, _ in reaches):
+        raise Unaligned  # The bounds below need the sign of each step.
     up = sum(reach for multiple, reach in reaches if never_negative(multiple))
     down = sum(reach for multiple, reach in reaches if not never_negative(multiple))
     lowest = index.offset + down

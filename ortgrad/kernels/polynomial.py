@@ -96,9 +96,12 @@ def never_negative(size: Size) -> bool:
 
 def estimate(size: Size, typical: int = _TYPICAL) -> int:
     """A guess, for choices that affect only speed."""
-    return sum(coefficient * typical ** len(monomial) for monomial, coefficient in terms(size))
+    guess = sum(coefficient * typical ** len(monomial) for monomial, coefficient in terms(size))
+    # The terms of a difference of sizes cancel, though it is seldom empty.
+    return typical if guess <= 0 and isinstance(size, Polynomial) else guess
 
 
-def magnitude(size: Size) -> int:
-    """A key by which a size sorts before its multiples."""
-    return estimate(size, 2**20)
+def magnitude(size: Size) -> tuple[int, int]:
+    """A key by which a size sorts before its multiples: its leading term's degree and factor."""
+    monomial, coefficient = terms(size)[0] if size != 0 else ((), 0)
+    return len(monomial), abs(coefficient)

@@ -27,3 +27,19 @@ def test_a_small_fault_is_found_and_shown():
     line = "y = x.tanh() + (x - x.detach()) * (1e-3 if torch.compiler.is_compiling() else 0)"
     with pytest.raises(AssertionError, match=r"(?s)derivative 1.*seed 7.*x\.tanh"):
         Program(7, 1, (x,), (line,), ("y",)).check()
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "last * 2",
+        "last.transpose(0, 2).contiguous().tanh()",
+        "last.softmax(1) + last.sum(-1, keepdim=True)",
+        "last.flatten(1) @ last.flatten(1).T",
+        "x[:, :, 1:].flatten(1).unflatten(1, (-1, 4))[:, 1:, 1:].exp()",
+    ],
+)
+def test_a_size_that_is_a_difference(expression):
+    x = Input("x", ((6, 4, 17), (7, 4, 16), (3, 4, 5)), torch.float32, requires_grad=True)
+    lines = "last = x.chunk(2, -1)[-1]", f"y = {expression}"
+    Program(0, 1, (x,), lines, ("y",)).check()
