@@ -117,6 +117,8 @@ def infer(node: Node) -> None:
     for body in subgraphs(node):
         _infer_body(body, [static_part(outline(value)) for value in body.inputs])
     rule = library.registry.get(node.domain, node.op_type, version=opset(node))
+    if not node.domain and node.op_type == "Split" and _varies(node, 1):
+        rule = _infer_uneven_split
     # A rule that fails leaves unknowns. ONNX Runtime reports the node if it is really invalid.
     with contextlib.suppress(Exception):
         (rule or _infer_with_onnx)(context, node)
@@ -125,6 +127,22 @@ def infer(node: Node) -> None:
     for value in node.outputs:
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([canonical(dim) for dim in value.shape])
+
+
+def _varies(node: Node, position: int) -> bool:
+    """Whether an optional input is given, but only at run time."""
+    x = node.inputs[position] if position < len(node.inputs) else None
+    return x is not None and constant(x) is None
+
+
+def _infer_uneven_split(context: _Context, node: Node) -> None:
+    """The library would take the parts to be equal."""
+    x, lengths = inputs(node)
+    known = context.get_symbolic_value(lengths) or [unknown() for _ in node.outputs]
+    for y, length in zip(node.outputs, known, strict=True):
+        y.type, y.shape = x.type, None if x.shape is None else x.shape.copy()
+        if y.shape is not None:
+            y.shape[attribute(node, "axis", 0)] = length
 
 
 def _join_long_vectors(node: Node) -> bool:
@@ -336,6 +354,8 @@ def _correct(context: _Context, node: Node) -> None:
         if target is None and (length := _length(inputs(node)[1])) is not None:
             target = [unknown() for _ in range(length)]
         output.shape = None if target is None else ir.Shape(broadcast([shapes[0].dims, target]))
+    elif node.op_type == "Pad" and _varies(node, 3):
+        output.shape = _unknown_shape(len(shapes[0]))
     elif node.op_type == "Slice" and len(node.inputs) > 2:
         output.shape = ir.Shape(_sliced(node, list(shapes[0].dims)))
 

@@ -60,3 +60,20 @@ def test_random_nodes_are_neither_merged_nor_folded():
     op.graph.outputs.append(op.Sub(*(op.Bernoulli(op.const([0.5, 0.5])) for _ in range(2))))
     simplify(op.graph)
     assert [node.op_type for node in op.graph].count("Bernoulli") == 2
+
+
+def test_a_split_at_a_size_that_varies_is_not_taken_for_even():
+    op, x, y = start(["a", 6], ["b"])
+    (a, _), (b,) = op.sizes(x), op.sizes(y)
+    first, rest = op.Split(x, [1, a - 1], axis=0, _outputs=2)
+    assert first.shape == [1, 6]
+    assert same_shape(op.Concat(rest, first, axis=0), x)
+    left, right = op.Split(x, [b, 6 - b], axis=1, _outputs=2)
+    assert left.shape[1] == y.shape[0]
+    assert not same_shape(left, right)
+
+
+def test_a_pad_along_axes_that_vary_has_unknown_sizes():
+    op, x, y = start([2, 2], [2])
+    padded = op.Pad(x, [1, 0, 0, 0], None, op.Cast(y, to=ir.DataType.INT64))
+    assert not any(isinstance(size, int) for size in padded.shape)
