@@ -20,6 +20,7 @@ from ortgrad.capture.checkpoints import adopt, checkpoint
 from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
 from ortgrad.capture.symbolic import SYMBOLIC
+from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.errors import UnsupportedError
 
 # Makes the function that runs a piece, from its symbols' values and its operands.
@@ -49,6 +50,7 @@ class _Cutter:
         self.env: dict[fx.Node, fx.Node] = {}
         self.origins: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
         self.refused: dict[fx.Node, UnsupportedError] = {}
+        self.alone: set[fx.Node] = set()  # Each is a piece of its own.
         self.result = Partition(module)
 
     def run(self, nodes: list[fx.Node]) -> Partition:
@@ -96,9 +98,11 @@ class _Cutter:
                 places = kinds.devices(node) or places
                 if reason := kinds.obstacle(node):
                     self.refused[node] = UnsupportedError(reason, kinds.source_of(node))
-                if node in self.refused:
+                if node in self.refused or (node in self.alone and run):
                     break
             run[node] = None
+            if node in self.alone:
+                break
         return list(run)
 
     def _replace(self, run: list[fx.Node]) -> bool:
@@ -140,6 +144,9 @@ class _Cutter:
     def _refuse(self, run: list[fx.Node], error: UnsupportedError) -> None:
         real = [node for node in run if not kinds.is_bookkeeping(node)]
         culprit = [node for node in real if error.source and node.name == error.source.key]
+        if error.reason == SHARED_EDIT and culprit and culprit[0] not in self.alone:
+            self.alone.add(culprit[0])  # Its neighbours may be all that read the other tensor.
+            return
         # Its like would fail the same way, each at the price of another compilation.
         alike = [n for n in real if culprit and _signature(n) == _signature(culprit[0])]
         for node in alike or real:

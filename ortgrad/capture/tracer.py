@@ -29,6 +29,7 @@ _FUNCTIONAL = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
 }
+SHARED_EDIT = "it edits a tensor that shares memory with another input"
 
 
 class Tracer(internals.TorchDispatchMode):
@@ -264,7 +265,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def _write(self, view: View, new: Value, tracked: bool) -> None:
         if view.memory in self._shared:
-            raise UnsupportedError("it edits a tensor that shares memory with another input")
+            raise UnsupportedError(SHARED_EDIT)
         memory.write(self.op, view, new, self._apply, tracked=tracked)
         self._needs_grad.update([view.memory] * tracked)
 

@@ -14,6 +14,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.piece import Alias, Edit, Piece
 from ortgrad.capture.symbolic import substitute
+from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.engine.function import plan_for, run
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import Program
@@ -71,8 +72,7 @@ class Runner:
             replay = PieceReplay(piece, self.policy, others, draws)
         if edits:
             if edits_overlap(tensors, piece):
-                reason = "it edits a tensor that shares memory with another input"
-                return self._fall_back(reason, operands)
+                return self._fall_back(SHARED_EDIT, operands)
             if plan.records:  # Backward may need them as they were.
                 inputs = [x.clone() if i in self._edited else x for i, x in enumerate(inputs)]
             if internals.saved_tensor_hooks():
