@@ -59,7 +59,7 @@ def gelu_grad(op: Builder, dy: Value, x: Value, *, approximate: str = "none") ->
         inner = op.Mul(x, op.Add(op.Mul(square, 3 * b), a))
         return op.Mul(op.Mul(dy, share), op.Add(op.Mul(inner, op.Sub(1, share)), 1))
     scaled = op.Mul(x, math.sqrt(0.5))
-    bump = op.Div(scaled, op.Exp(op.Mul(scaled, scaled)))
+    bump = op.Mul(scaled, op.Exp(op.Neg(op.Mul(scaled, scaled))))
     return op.Mul(dy, op.Add(normal_cdf(op, x), op.Mul(bump, 1 / math.sqrt(math.pi))))
 
 

@@ -153,7 +153,8 @@ def draw(seed):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         while True:
-            with contextlib.suppress(Unfit):
+            # Eager cannot differentiate some programs on empty tensors.
+            with contextlib.suppress(Unfit, RuntimeError):
                 draft, length = Draft(seed, rng), rng.randint(5, 14)
                 for _ in range(10 * length):
                     if len(draft.program.lines) < length:

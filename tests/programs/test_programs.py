@@ -36,6 +36,8 @@ def test_a_small_fault_is_found_and_shown():
         "last.transpose(0, 2).contiguous().tanh()",
         "last.softmax(1) + last.sum(-1, keepdim=True)",
         "last.flatten(1) @ last.flatten(1).T",
+        "torch.cat([last.exp(), x.sin()[..., :1]], -1)",
+        "torch.cat([x[..., 1:].exp(), x.sum(-1, keepdim=True)], -1)",
         "x[:, :, 1:].flatten(1).unflatten(1, (-1, 4))[:, 1:, 1:].exp()",
     ],
 )
@@ -43,3 +45,20 @@ def test_a_size_that_is_a_difference(expression):
     x = Input("x", ((6, 4, 17), (7, 4, 16), (3, 4, 5)), torch.float32, requires_grad=True)
     lines = "last = x.chunk(2, -1)[-1]", f"y = {expression}"
     Program(0, 1, (x,), lines, ("y",)).check()
+
+
+def test_a_view_is_edited_after_a_result_is_read_again():
+    x = Input("x", ((6, 4), (7, 4), (3, 4)), torch.float32, requires_grad=True)
+    lines = "a = x.mean()", "b = x.exp() + 1", "b.select(1, 0).add_(a * 2)", "c = b * b"
+    Program(0, 1, (x,), lines, ("a", "c")).check()
+
+
+def test_the_gradient_of_a_copy_is_summed_in_its_source_s_type():
+    x = Input("x", ((600, 4),) * 3, torch.float32, requires_grad=True)
+    row = Input("row", ((4,),) * 3, torch.float64, requires_grad=True)
+    Program(0, 1, (x, row), ("y = x.clone().copy_(row)",), ("y",)).check()
+
+
+def test_the_second_derivative_of_gelu_far_from_zero():
+    x = Input("x", ((40,),) * 3, torch.float32, requires_grad=True)
+    Program(0, 2, (x,), ("y = F.gelu(x * 20)",), ("y",)).check()

@@ -122,7 +122,8 @@ def replacing(op: Translator, new: Value, old: Value) -> Value:
 
 @translation(aten.copy.default)
 def copy(op: Translator, x: Value, source: Value, non_blocking: bool) -> Value:
-    return replacing(op, expand(op, op.cast_like(source, x)), x)
+    # The cast comes last, so that the gradient is summed in the source's type, as in eager.
+    return replacing(op, op.cast_like(expand(op, source), x), x)
 
 
 @translation(aten.fill.Scalar, aten.fill.Tensor, aten.zero.default)
