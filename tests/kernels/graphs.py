@@ -106,6 +106,7 @@ class Case(NamedTuple):
     scale: float | None = None  # What errors are measured against, if not the largest element.
     eager: object = None  # The reference for empty inputs, which stock kernels refuse or mistake.
     exact: object = None  # The reference for all, where a stock kernel differs from PyTorch's.
+    stock_types: tuple = ()  # If stock kernels have only these, `eager` is the others' reference.
 
     def graph(self, dtype=F32, sizes=None):
         given = [
@@ -156,6 +157,8 @@ def generated(case, setting, sizes=None):
 
 def compare(case, setting):
     """Symbolic sizes compile once for all of the case's. Static ones take the first two."""
+    if case.stock_types and setting.dtype not in case.stock_types:
+        case = case._replace(exact=case.eager)
     compiled = None
     for sizes in case.sizes if setting.symbolic else case.sizes[:2]:
         if compiled is None or not setting.symbolic:
@@ -163,7 +166,7 @@ def compare(case, setting):
             compiled = generated(case, setting, fixed)
             assert not case.kinds or compiled.kinds == sorted(case.kinds), compiled.kinds
             sessions = compiled.open(), compiled.open(3)
-            standard = Compiled(case.graph(setting.dtype, fixed)).open()
+            standard = None if case.exact else Compiled(case.graph(setting.dtype, fixed)).open()
         given = case.samples(setting.dtype, sizes)
         reference = case.exact or (0 in sizes.values() and case.eager)
         expected = as_tuple(reference(*given)) if reference else standard.run(given)

@@ -92,14 +92,21 @@ def cases(layer, draw=normal):
     def weight(op, x, dy, w):
         return op.like(channels_last_weight_grad(op, x, dy, op.shape(w), **settings), w)
 
-    return {
-        "forward": Case(
-            forward, [x, w, Input(layer.filters), y], layer.sweep,
-            eager=lambda x, w, bias, like: like,
+    def gradients(x, w, dy):
+        return torch.func.vjp(layer.eager, x, w)[1](dy)
+
+    parts = {
+        "forward": (
+            forward, [x, w, Input(layer.filters), y],
+            lambda x, w, bias, like: layer.eager(x, w, bias) + like,
         ),
-        "backward": Case(backward, [y, w, x], layer.sweep, eager=lambda dy, w, x: x),
-        "weight": Case(weight, [x, y, w], layer.sweep, eager=lambda x, dy, w: torch.zeros_like(w)),
+        "backward": (backward, [y, w, x], lambda dy, w, x: gradients(x, w, dy)[0]),
+        "weight": (weight, [x, y, w], lambda x, dy, w: gradients(x, w, dy)[1]),
     }  # fmt: skip
+    return {
+        part: Case(build, given, layer.sweep, eager=eager, stock_types=(F32,))
+        for part, (build, given, eager) in parts.items()
+    }
 
 
 def pool(layer, draw):
@@ -154,7 +161,7 @@ LARGE = {
 _DRAWN = [name for name in CASES if name.startswith("seed")]
 
 
-@crossed([name for name in CASES if name not in _DRAWN] + _DRAWN[::7], (F32, F64), count=1)
+@crossed([name for name in CASES if name not in _DRAWN] + _DRAWN[::7], (F32, F64))
 def test_against_standard_operators(name, setting):
     compare(CASES[name], setting)
 
