@@ -34,6 +34,27 @@ def overwrite(x):
     whole.fill_(7 if x.is_floating_point() else 0)
 
 
+def outcome(model, batch, edited=()):
+    """The gradients after some of the call's tensors are overwritten, or autograd's complaint."""
+    tensors, gradients = forward(model, batch)
+    for i in edited:
+        overwrite(tensors[i])
+    try:
+        return gradients()
+    except RuntimeError as error:
+        return str(error)
+
+
+def same(a, b):
+    if isinstance(a, str) or isinstance(b, str):
+        return a == b
+    try:
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize(
     "name",
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in NAMES],
@@ -49,8 +70,9 @@ def test_edits_after_forward(name):
         taken = {None, *map(memory, saved)}
         free = [i for i, x in enumerate(tensors) if memory(x) not in taken]
         wrapped = ortgrad.ORTModule(eager)
-        expected = forward(wrapped, batch)[1]()
-        tensors, gradients = forward(wrapped, batch)
-        for i in free:
-            overwrite(tensors[i])
-        torch.testing.assert_close(gradients(), expected, rtol=0, atol=0, equal_nan=True)
+        expected = outcome(eager, batch, free)
+        # An edit makes autograd rebuild a view's history, which changes eager's own outcome.
+        # Where it does not, the wrapper's own rounding is the reference.
+        if not isinstance(expected, str) and same(expected, outcome(eager, batch)):
+            expected = forward(wrapped, batch)[1]()
+        assert same(outcome(wrapped, batch, free), expected)
