@@ -108,6 +108,10 @@ class Case(NamedTuple):
     exact: object = None  # The reference for all, where a stock kernel differs from PyTorch's.
     stock_types: tuple = ()  # If stock kernels have only these, `eager` is the others' reference.
 
+    def in_type(self, dtype):
+        stock = not self.stock_types or dtype in self.stock_types
+        return self if stock else self._replace(exact=self.eager)
+
     def graph(self, dtype=F32, sizes=None):
         given = [
             tensor(f"x{i}", TYPES[x.dtype or dtype], x.sized(sizes or {}))
@@ -157,8 +161,7 @@ def generated(case, setting, sizes=None):
 
 def compare(case, setting):
     """Symbolic sizes compile once for all of the case's. Static ones take the first two."""
-    if case.stock_types and setting.dtype not in case.stock_types:
-        case = case._replace(exact=case.eager)
+    case = case.in_type(setting.dtype)
     compiled = None
     for sizes in case.sizes if setting.symbolic else case.sizes[:2]:
         if compiled is None or not setting.symbolic:

@@ -4,6 +4,7 @@ from tests.kernels.graphs import (
     F32,
     F64,
     Compiled,
+    as_tuple,
     assert_close,
     assert_same_bits,
     crossed,
@@ -19,7 +20,10 @@ def test_one_to_sixteen_threads_agree(name, setting):
     compiled = generated(case, setting, None if setting.symbolic else sizes)
     given = case.samples(setting.dtype, sizes)
     alone = compiled.open().run(given)
-    expected = Compiled(case.graph(setting.dtype, sizes)).open().run(given)
+    if exact := case.in_type(setting.dtype).exact:
+        expected = as_tuple(exact(*given))
+    else:
+        expected = Compiled(case.graph(setting.dtype, sizes)).open().run(given)
     for actual, wanted in zip(alone, expected, strict=True):
         assert_close(actual, wanted)
     for threads in range(2, 17):
