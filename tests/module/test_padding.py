@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import ortgrad
@@ -114,8 +115,13 @@ def test_any_mask_gives_eagers_results_from_one_graph(attention, end):
     compare(wrapped, eager, *batch("right"))
     if end != "logits too":
         assert wrapped.report().skipped_share > 0.3
-    for pattern in ("left", "holes", "empty texts", "no labels", "full"):
+    for pattern in ("left", "holes", "no labels", "full"):
         compare(wrapped, eager, *batch(pattern))
+    if attention == "additive":
+        # Eager's fused kernel has a wrong gradient where a finite mask hides every key.
+        for layer in eager.layers:
+            layer.attention = sdpa_kernel(SDPBackend.MATH)(layer.attention)
+    compare(wrapped, eager, *batch("empty texts"))
     assert len(wrapped.report().graphs) == 1
 
 
