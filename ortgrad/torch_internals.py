@@ -324,7 +324,9 @@ def is_composite(func: OpOverload) -> bool:
 
 def stock_decomposition(func: OpOverload) -> Callable[..., Any]:
     """PyTorch's decomposition, or one that declines if there is none."""
-    return decomposition_table.get(func, lambda *_, **__: NotImplemented)
+    # This runs during import, which must succeed even if PyTorch has no such table.
+    table = decomposition_table if isinstance(decomposition_table, dict) else {}
+    return table.get(func, lambda *_, **__: NotImplemented)
 
 
 def forget_dispatch(func: OpOverload) -> None:

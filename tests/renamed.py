@@ -55,7 +55,9 @@ def without(path):
             raise AttributeError(name)
         return getattr(holder, attribute, *default)
 
-    if isinstance(owner, type(sys)) and name in vars(owner) and not hasattr(owner, "__getattr__"):
+    # PyTorch itself calls into torch._C while ortgrad registers its operators.
+    plain = isinstance(owner, type(sys)) and owner is not torch._C
+    if plain and name in vars(owner) and not hasattr(owner, "__getattr__"):
         value = vars(owner).pop(name)
         try:
             yield
