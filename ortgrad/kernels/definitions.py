@@ -147,10 +147,15 @@ def _expand(r: Reader, node: Node) -> Definition | None:
     return lambda _, index, guard: r.at(inputs(node)[0], broadcast(index, shape, source), guard)
 
 
+def _keeps_count(r: Reader, node: Node) -> bool:
+    """Equal sizes may have different names on the two sides, and then no index carries over."""
+    return r.sizes.count(inputs(node)[0]) == sum(product(r.sizes.shape(y)) for y in node.outputs)
+
+
 @_defines(*ALIASES)
 def _alias(r: Reader, node: Node) -> Definition | None:
     x = inputs(node)[0]
-    if r.sizes.count(x) != r.sizes.count(node.outputs[0]):
+    if not _keeps_count(r, node):
         return None
     return lambda _, index, guard: r.at(x, index, guard)
 
@@ -164,7 +169,7 @@ def _transpose(r: Reader, node: Node) -> Definition | None:
         found = dict(zip(order, unflatten(index, [shape[axis] for axis in order]), strict=True))
         return r.at(x, flatten([found[axis] for axis in range(len(shape))], shape), guard)
 
-    return element
+    return element if _keeps_count(r, node) else None
 
 
 def _around(shape: Sequence[Size], axis: int) -> list[Size]:
@@ -216,7 +221,7 @@ def _split(r: Reader, node: Node) -> Definition | None:
         inside = rest.shifted(starts[y] * source[2])
         return r.at(x, flatten([outer, inside], [source[0], source[1] * source[2]]), guard)
 
-    return element if start == source[1] else None
+    return element if start == source[1] and _keeps_count(r, node) else None
 
 
 def _both(guard: Guard, condition: Expression) -> Expression:
@@ -290,7 +295,7 @@ def _triangle(r: Reader, node: Node) -> Definition | None:
         operands = Position(row), Position(column), r.at(x, index, guard)
         return Apply(lambda i, j, x: where(keeps(j - i, offset), x, 0), *operands)
 
-    return None if offset is None else element
+    return element if offset is not None and _keeps_count(r, node) else None
 
 
 @_defines("ConstantOfShape")
@@ -362,7 +367,8 @@ def _gather_elements(r: Reader, node: Node) -> Definition | None:
         pick, guard = checked(r.at(indices, index, guard), source[1], guard)
         return _picked(r, x, source, (row, pick, column), guard)
 
-    return element if _differ_only_along(*shapes, axis) else None
+    fits = product(shape) == r.sizes.count(node.outputs[0])
+    return element if fits and _differ_only_along(*shapes, axis) else None
 
 
 @_defines("Spread", "ScatterElements")

@@ -37,6 +37,11 @@ def test_a_sample():
     assert_thresholds(sweep(random.Random(0).sample(sorted(operators()), 50), Settings(cap=4)))
 
 
+@pytest.mark.parametrize("name", ["nn.functional.conv2d", "nn.functional.conv_transpose1d"])
+def test_filters_whose_sizes_vary(name):
+    assert outcome(name, Settings(cap=4, seed=2, symbolic=True)).status == IN_ORT
+
+
 @pytest.mark.parametrize(
     ("name", "op_type", "template"),
     [
