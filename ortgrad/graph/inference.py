@@ -131,7 +131,7 @@ def infer(node: Node) -> None:
 
 def _varies(node: Node, position: int) -> bool:
     """Whether an optional input is given, but only at run time."""
-    x = node.inputs[position] if position < len(node.inputs) else None
+    x = inputs(node, position + 1)[position]
     return x is not None and constant(x) is None
 
 
