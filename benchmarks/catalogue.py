@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import pretrained
+from benchmarks import experts, pretrained
 from benchmarks.workloads import PADDED_TEXT, WORKLOADS, LanguageModel, Workload, with_logits
 
 
@@ -28,6 +28,7 @@ _CPU: dict[str, Callable[[], Workload]] = {
         for name, build in PADDED_TEXT.items()
     },
     **pretrained.FINE_TUNING,
+    **experts.MIXTURES,
 }
 _GPU: dict[str, Callable[[], Workload]] = {
     "bert_base": pretrained.bert_base,

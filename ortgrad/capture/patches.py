@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ortgrad import torch_internals as internals
 from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING, result_types, upsampled
 from ortgrad.capture.fake_errors import contain_errors
+from ortgrad.capture.fake_kernels import supply_fake_kernels
 from ortgrad.capture.strides import correct_strides
 
 aten = torch.ops.aten
@@ -56,6 +57,7 @@ def _install(undo: contextlib.ExitStack) -> None:
     _wrap(undo, internals.fake_kernels, aten.masked_select.default, _masked_select)
     correct_strides(undo)
     contain_errors(undo)
+    supply_fake_kernels(undo)
     for func in (*RECURRENT, *PACKED):
         undo.callback(internals.forget_dispatch, func)
         shapes = functools.partial(_recurrent if func in RECURRENT else _packed, func)

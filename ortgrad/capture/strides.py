@@ -67,17 +67,16 @@ def _is_plain(x: Tensor) -> bool:
     return _follows(x, list(range(x.dim())))
 
 
+def real(fill: int | None, x: Any) -> Any:
+    """An argument for eager, with the sizes of the call that is being captured."""
+    if not isinstance(x, Tensor):
+        return internals.size_hint(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
+    made = torch.empty_strided(_hints(x.shape), _hints(x.stride()), dtype=x.dtype, device=x.device)
+    return made if fill is None else made.fill_(fill)
+
+
 def _eager_order(func: OpOverload, args: Any, kwargs: Any) -> list[int] | None:
     """The axes of eager's first result, from the outermost in memory."""
-
-    def real(fill: int, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return internals.size_hint(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
-        made = torch.empty_strided(
-            _hints(x.shape), _hints(x.stride()), dtype=x.dtype, device=x.device
-        )
-        return made.fill_(fill)
-
     for fill in (1, 0):  # A divisor must not be 0, and an index may have to be.
         given, named = pytree.tree_map(functools.partial(real, fill), (args, kwargs))
         if func.overloadpacket is aten.normal:  # The user's generator must not move.

@@ -17,7 +17,14 @@ from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
 from ortgrad.capture.scalars import refuse_overflow
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
-from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
+from ortgrad.capture.translator import (
+    DECOMPOSITIONS,
+    TRANSLATIONS,
+    Translator,
+    aten,
+    has_translation,
+    overloads,
+)
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import describe, is_float
@@ -89,7 +96,7 @@ class Tracer(internals.TorchDispatchMode):
                 result = DECOMPOSITIONS[func](*args, **kwargs)
             if result is not NotImplemented:
                 return self._laid_out(func, args, kwargs, result)
-        if func in TRANSLATIONS:
+        if has_translation(func):
             return self._view(func, args, kwargs) if func.is_view else self._run(func, args, kwargs)
         if any(a.is_out for a in schema(func).arguments) and (functional := _without_out(func)):
             return self._into(func, functional, args, kwargs)

@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 TRANSLATIONS: dict[OpOverload, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+_FOREIGN: dict[str, Callable[..., Any]] = {}
 
 
 def translation(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
@@ -45,7 +46,21 @@ def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]
     return _registrar(DECOMPOSITIONS, operators)
 
 
-def _registrar(table: dict[OpOverload, Any], operators: Sequence[Any]) -> Callable[[F], F]:
+def foreign(*schemas: str) -> Callable[[F], F]:
+    """Register a translation for another library's operator, which need not be installed.
+
+    It is known by its whole schema, so a release that changes the arguments is left to PyTorch.
+    """
+    return _registrar(_FOREIGN, schemas)
+
+
+def has_translation(func: OpOverload) -> bool:
+    if func.namespace != "aten" and (translate := _FOREIGN.get(str(schema(func)))):
+        TRANSLATIONS[func] = translate
+    return func in TRANSLATIONS
+
+
+def _registrar(table: dict[Any, Any], operators: Sequence[Any]) -> Callable[[F], F]:
     def register(function: F) -> F:
         table.update(dict.fromkeys(overloads(operators), function))
         return function

@@ -13,5 +13,5 @@ def require(op: Builder, x: Value, holds: Value, needs: str = "") -> Value:
     # Reshape checks its sizes on every provider. Gather checks its indices only on the CPU.
     checked = op.Reshape(op.const([0]), op.Add(faults, [1]))
     if needs:
-        checked.producer().name = f"needs {needs}"
+        checked.producer().name = f"needs {needs} ({checked.producer().name})"  # Names are unique.
     return op.Add(x, op.cast_like(op.ReduceSum(checked, keepdims=0), x))

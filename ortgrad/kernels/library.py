@@ -5,6 +5,7 @@ from ortgrad.kernels.cell_grads import GruGrad, LstmGrad, RnnGrad
 from ortgrad.kernels.cells import Gru, Lstm, Rnn
 from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
 from ortgrad.kernels.embeddings import AddRows
+from ortgrad.kernels.grouped_products import GroupedProduct
 from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.products import Product
@@ -20,6 +21,8 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastWeightGrad": WeightGrad,
     "Gemm": Product,
     "GemmOnRows": Product,
+    "GroupedOuter": GroupedProduct,
+    "GroupedProduct": GroupedProduct,
     "LinearCrossEntropy": LinearCrossEntropy,
     "GruSteps": Gru,
     "GruStepsGrad": GruGrad,

@@ -57,6 +57,7 @@ class Matrix:
         # The order in which its rows and its columns are taken. No vector may cross a changed one.
         self.row_order: Order = in_order
         self.column_order: Order = in_order
+        self.corner: tuple[Int, Int] = 0, 0  # The row and the column that count as the first.
 
     def move(self, places: dict[int, Int]) -> None:
         """Set the other axes."""
@@ -94,6 +95,8 @@ class Matrix:
         return streams(ends, expressions.leaves([self.x]), count, length, rate)
 
     def _point(self, fixed: Axis, place: Int, along: Axis, start: Int, lanes: Lanes) -> Point:
+        first, second = self.corner[:: 1 if fixed is self._rows else -1]
+        place, start = place + first, start + second
         at = self._at | divided(self.k, fixed, place, self._cuts) | {along: start}
         return Point(self.k, at, along, lanes)
 

@@ -39,7 +39,7 @@ from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT, RUN, Stream, Tile
 
 _MOST_ROWS = 11 * BAND  # Of partial results, while a long sum goes through its blocks.
 _STRETCH = 2**14  # Of the depth. The sums of such stretches are added up in float64.
-_PACKING = 24  # Packing an element takes as long as this many rows or columns of multiplications.
+PACKING = 24  # Packing an element takes as long as this many rows or columns of multiplications.
 
 
 class Product(Schedule):
@@ -80,7 +80,7 @@ class Product(Schedule):
         return not (self.wanted and reduces) and self.result.can_end_with(members)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
-        _Writer(self, k, members, needed).write()
+        Writer(self, k, members, needed).write()
 
 
 def _operands(node: Node) -> list[Any]:
@@ -103,7 +103,7 @@ def _is_large(count: Size) -> bool:
     return estimate(count) >= 2**15
 
 
-class _Writer:
+class Writer:
     def __init__(self, p: Product, k: Kernel, members: Sequence[Member], needed: Container[Value]):
         self.p, self.k, result = p, k, p.result
         self.rows, self.columns, self.depth = map(k.size, (result.rows, result.columns, p.depth))
@@ -123,6 +123,7 @@ class _Writer:
             least(panels, 8 if self.is_deep else 16), ceil_div(self.columns, tile.columns)
         )
         self.block_width = most(panels, 1) * tile.columns
+        self.skips = Skips(k, self.a, self.b, (self.rows, self.columns, self.depth))
 
     def write(self) -> None:
         k, tile, batch = self.k, self.tile, self.k.size(self.p.result.batch)
@@ -130,8 +131,29 @@ class _Writer:
         down, across = ceil_div(self.rows, grain), ceil_div(self.columns, tile.columns)
         work = batch * self.rows * self.columns * (self.depth + 16) // MULTIPLICATIONS_PER_ELEMENT
         workers = k.workers(batch * down * across, work)
-        height = round_up(least(self.rows, _MOST_ROWS), BAND)
-        lengths = [
+        self.skips = skips = self._skips()
+        memory, arrays = k.shared_scratch(self.p.kind, skips.room, workers, *self.lengths())
+        self.rows, self.depth = skips.find(memory, batch)
+        down = ceil_div(self.rows, grain)
+        tall, wide = self._grid(ceil_div(workers, most(batch, 1)), down, grain, across)
+        for worker in k.parallel(workers):
+            self.use(arrays(worker))
+            first, last = portion(batch * tall * wide, worker, workers)
+            for part in k.loop(last, start=first):
+                top, bottom = (n * grain for n in portion(down, part // wide % tall, tall))
+                left, right = (n * tile.columns for n in portion(across, part % wide, wide))
+                sizes = least(bottom, self.rows) - top, least(right, self.columns) - left
+                item = part // (tall * wide)
+                self.first_row = item * self.rows
+                for factor in (self.a, self.b):
+                    factor.matrix.move({0: item})
+                self.rectangle(Block(top, left, *sizes))
+        skips.finish(self.ending)
+
+    def lengths(self) -> list[Int]:
+        """Of the arrays that each worker needs."""
+        tile, height = self.tile, round_up(least(self.rows, _MOST_ROWS), BAND)
+        return [
             0 if self.b.in_place else self.block_width * self.room,
             self.a.room(self.room),
             height * self.block_width if self.is_deep else tile.rows * tile.columns,
@@ -139,23 +161,11 @@ class _Writer:
             *[2 * height * len(self.p.sums)] * 2,
             *[2 * self.block_width] * 2 * len(self.ending.reducers),
         ]
-        self.skips = skips = self._skips()
-        memory, arrays = k.shared_scratch(self.p.kind, skips.room, workers, *lengths)
-        self.rows, self.depth = skips.find(memory, batch)
-        down = ceil_div(self.rows, grain)
-        tall, wide = self._grid(ceil_div(workers, most(batch, 1)), down, grain, across)
-        for worker in k.parallel(workers):
-            self.packed_b, self.packed_a, self.partial, self.totals, *rest = arrays(worker)
-            high, low, *self.states = rest
-            total = Sum(self.p.kind)
-            self.sums = Accumulator(total, [high, low][: len(total.start)])
-            first, last = portion(batch * tall * wide, worker, workers)
-            for part in k.loop(last, start=first):
-                top, bottom = (n * grain for n in portion(down, part // wide % tall, tall))
-                left, right = (n * tile.columns for n in portion(across, part % wide, wide))
-                sizes = least(bottom, self.rows) - top, least(right, self.columns) - left
-                self._rectangle(part // (tall * wide), Block(top, left, *sizes))
-        skips.finish(self.ending)
+
+    def use(self, arrays: Sequence[Pointer]) -> None:
+        self.packed_b, self.packed_a, self.partial, self.totals, high, low, *self.states = arrays
+        total = Sum(self.p.kind)
+        self.sums = Accumulator(total, [high, low][: len(total.start)])
 
     def _skips(self) -> Skips:
         p, result = self.p, self.p.result
@@ -181,15 +191,14 @@ class _Writer:
         for wide in k.loop(parts + 1, start=1):
             height = ceil_div(down, parts // wide) * grain
             width = ceil_div(across, wide) * self.tile.columns
-            time = (height + _PACKING) * (width + _PACKING // (1 + self.a.in_place))
+            time = (height + PACKING) * (width + PACKING // (1 + self.a.in_place))
             with k.when(time < least_time.value):
                 best.value, least_time.value = wide, time
         return parts // best.value, best.value
 
-    def _rectangle(self, item: Int, whole: Block) -> None:
-        k, self.first_row = self.k, item * self.rows
-        for factor in (self.a, self.b):
-            factor.matrix.move({0: item})
+    def rectangle(self, whole: Block) -> None:
+        """Multiply for a part of the result, whose rows count from `first_row`."""
+        k = self.k
         # The sums are due even from a product with no columns, which then has one empty block.
         stop = most(whole.right, 1) if self.p.sums else whole.right
         for left in k.loop(stop, start=whole.left, step=self.block_width):

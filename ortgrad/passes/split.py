@@ -29,7 +29,10 @@ from ortgrad.graph.values import (
 from ortgrad.passes.simplify import RANDOM, RESHAPES
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_PRODUCTS = ("ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "MatMul")
+_PRODUCTS = (
+    "ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "GroupedOuter",
+    "GroupedProduct", "MatMul",
+)  # fmt: skip
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
