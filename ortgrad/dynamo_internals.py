@@ -29,6 +29,12 @@ CALL_FUNCTION = "variables.functions:UserFunctionVariable.call_function"
 CALL_SKIPPED = "variables.functions:SkipFunctionVariable.call_function"
 ADD_NODE = "output_graph:SubgraphTracer.create_node"
 RUN_NODE = "utils:run_node"
+READ_FROM_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.var_getattr"
+GETATTR = "variables.builtin:GetAttrBuiltinVariable._call_getattr"
+ENTER_WITH = "symbolic_convert:InstructionTranslatorBase.setup_or_before_with"
+READ_ATTRIBUTE = "side_effects:SideEffects.has_pending_mutation_of_attr"
+STORE_ATTRIBUTE = "side_effects:SideEffects.store_attr"
+CHANGE_COLLECTION = "side_effects:SideEffects.mutation"
 
 _GLOBAL_HOOKS = [
     f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")
@@ -105,6 +111,131 @@ def in_transform() -> bool:
 
 def in_subgraph(tx: Any) -> bool:
     return tx.output.current_tracer.parent is not None
+
+
+def scope() -> int:
+    """The number of the subgraph in progress. It is above that of each one around it."""
+    return _get("variables.base:current_scope_id")()
+
+
+def function_of(trace: Callable[..., Any]) -> Any:
+    """A variable whose calls are traced by `trace`, which takes and returns variables."""
+    return _get("variables.misc:LambdaVariable")(trace)
+
+
+def context_of(leave: Callable[[], None]) -> Any:
+    """A variable for a context manager that does nothing. Its exit is traced by `leave`."""
+
+    class Context(_get("variables.ctx_manager:NullContextVariable")):  # type: ignore[misc]
+        def exit(self, *arguments: Any) -> Any:
+            leave()
+            return super().exit(*arguments)
+
+    return Context()
+
+
+def constant(value: Any) -> Any:
+    return _get("variables.constant:ConstantVariable").create(value)
+
+
+def tuple_of(variables: list[Any]) -> Any:
+    return _get("variables.lists:TupleVariable")(variables)
+
+
+def computed_here(tx: Any, variables: Any) -> list[Any]:
+    """The tensors and sizes that the variables hold, if the subgraph in progress made them."""
+    found: list[Any] = []
+    visit = _get("variables.base:VariableTracker").visit
+    visit(found.append, variables, side_effects=tx.output.side_effects)
+    kinds = _get("variables.tensor:TensorVariable"), _get("variables.tensor:SymNodeVariable")
+    here = tx.output.current_tracer
+    return [x for x in found if issubclass(type(x), kinds) and x.proxy.tracer is here]
+
+
+def is_object_or_cell(variable: Any) -> bool:
+    plain = _get("variables.user_defined:UserDefinedObjectVariable")
+    return isinstance(variable, plain | _get("variables.misc:CellVariable"))
+
+
+def is_collection(variable: Any) -> bool:
+    paths = "lists:BaseListVariable", "dicts:ConstDictVariable"
+    kinds = tuple(_get(f"variables.{path}") for path in paths)
+    return isinstance(variable, kinds) or variable.python_type() is set
+
+
+def is_new(variable: Any) -> bool:
+    """Whether the traced code has made the object."""
+    return variable.mutation_type.scope > 0
+
+
+def stays_empty(tx: Any, collection: Any) -> bool:
+    """Whether it is empty now, and was when the traced call began."""
+    effects = tx.output.side_effects
+    real = (x for x in effects.keepalive if effects.id_to_variable.get(id(x)) is collection)
+    return not collection.items and not any(real)
+
+
+def attribute(tx: Any, owner: Any, name: str) -> Any:
+    """The variable that an object's attribute or a cell holds. None if there is none."""
+    if isinstance(owner, _get("variables.misc:CellVariable")):
+        return tx.output.side_effects.load_cell(owner)
+    found = owner.call_obj_hasattr(tx, name).as_python_constant()
+    return owner.var_getattr(tx, name) if found else None
+
+
+def tracked(tx: Any, value: Any) -> Any:
+    """The variable by which Dynamo follows changes to a real object, if there is one."""
+    return tx.output.side_effects.id_to_variable.get(id(value))
+
+
+def track_attribute(tx: Any, owner: Any, name: str) -> Any:
+    source = _get("source:AttrSource")(owner.source, name)
+    build = _get("variables.base:VariableTracker").build
+    return build(tx, getattr(owner.value, name), source).realize()
+
+
+def stored_attributes(tx: Any) -> dict[tuple[Any, str], Any]:
+    """What the traced code has assigned so far, by the owner's variable and the name."""
+    stores = tx.output.side_effects.store_attr_mutations.items()
+    return {(owner, name): x for owner, names in stores for name, x in names.items()}
+
+
+def sets_flag(tx: Any, owner: Any, name: str) -> bool:
+    """Whether an attribute that was absent, None or False is now set. If so, guard on the past."""
+    if owner.source is None or not hasattr(owner, "value"):
+        return False
+    new = stored_attributes(tx)[owner, name]
+    old = inspect.getattr_static(owner.value, name, None)
+    if (old is not None and old is not False) or is_same(constant(old), new):
+        return False
+    if hasattr(owner.value, name):
+        _guard(_get("source:AttrSource")(owner.source, name), "CONSTANT_MATCH")
+    else:
+        _guard(owner.source, "HASATTR", attr=name)
+    return True
+
+
+def real_module(variable: Any) -> torch.nn.Module | None:
+    """The module that a variable stands for, if Dynamo has looked at it and found one."""
+    variable = variable.unwrap()
+    kind = _get("variables.nn_module:UnspecializedNNModuleVariable")
+    return variable.value if issubclass(type(variable), kind) else None
+
+
+def torch_class(variable: Any) -> type | None:
+    """The class, if the variable is one that Dynamo treats as an operator, such as Parameter."""
+    operator = issubclass(type(variable), _get("variables.torch:TorchInGraphFunctionVariable"))
+    return variable.value if operator and isinstance(variable.value, type) else None
+
+
+def is_same(first: Any, second: Any) -> bool:
+    if first is None:
+        return isinstance(second, _get("variables.misc:DeletedVariable"))
+    first, second = first.realize(), second.realize()
+    constant = _get("variables.constant:ConstantVariable")
+    if isinstance(first, constant) and isinstance(second, constant):
+        return type(first.value) is type(second.value) and first.value == second.value
+    return first is second
 
 
 def defer_hook(tx: Any, tensor: Any, listen: Callable[..., Any], method: str, hook: Any) -> Any:

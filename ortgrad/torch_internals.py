@@ -173,6 +173,8 @@ def _registries() -> tuple[str, ...]:
 
 # Where a module keeps its parameters, buffers, children and the hooks that follow loading.
 MODULE_REGISTRIES = _registries()
+# The attribute that `Module.__call__` calls in place of the module, unless it is None.
+COMPILED_CALL = "_compiled_call_impl"
 # The private methods by which a parent moves and loads its children.
 MODULE_METHODS = ("_apply", "_load_from_state_dict")
 
@@ -431,6 +433,10 @@ class CheckpointCall:
 
     def __init__(self, operator: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._operator, self._tx, self._args, self.kwargs = operator, tx, args, kwargs
+
+    def wrap_function(self, wrap: Callable[[Any, Any], Any]) -> None:
+        """Trace `wrap(tx, function)` in place of the function."""
+        self._args = [wrap(self._tx, self._args[0]), *self._args[1:]]
 
     def constant(self, keyword: str) -> Any:
         return self.kwargs[keyword].guard_as_python_constant()

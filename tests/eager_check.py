@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import torch
 from torch import nn
@@ -106,3 +107,11 @@ def check(model, *args, fallback="never", **kwargs):
     wrapped, eager = pair(model, fallback)
     compare(wrapped, eager, *args, **kwargs)
     return wrapped
+
+
+def heavy_operators(model, *args, **kwargs):
+    """The products, convolutions and transforms that PyTorch itself runs in a step."""
+    with torch.profiler.profile() as profile:
+        step(model, args, kwargs)
+    heavy = r"aten::(.*mm|.*conv.*|_fft.*|_scaled_dot_product.*|mv|_ctc_loss.*)"
+    return {event.name for event in profile.events() if re.fullmatch(heavy, event.name)}

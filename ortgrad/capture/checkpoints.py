@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.checkpoint_effects import allowing_effects
 from ortgrad.errors import UnsupportedError
 
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "early_stop", "determinism_check")
@@ -71,9 +72,11 @@ def _capture(call: internals.CheckpointCall) -> Any:
     if reentrant and (extra or ("debug" in call.kwargs and call.constant("debug"))):
         call.refuse("a reentrant checkpoint takes no such keyword")
     given = call.tensors()
+    twice = reentrant and torch.is_grad_enabled() and any(map(kinds.requires_grad, given))
+    call.wrap_function(functools.partial(allowing_effects, reentrant=twice))
     if not reentrant or not torch.is_grad_enabled():
         result, node = call.trace()
-    elif any(map(kinds.requires_grad, given)):
+    elif twice:
         result, node = _trace_both_runs(call)
     else:
         with torch.no_grad():  # There will be no second run.
@@ -81,7 +84,7 @@ def _capture(call: internals.CheckpointCall) -> Any:
     operands = node.args[1:]
     places = [operands.index(x) if x in operands else None for x in given]
     node.target, node.kwargs = checkpoint, {"given": given, "places": places, **options}
-    return result
+    return result.items[0]
 
 
 def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
@@ -92,7 +95,7 @@ def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
     result, node = call.trace()
     if _outline(node.args, call.body) != first:
         call.refuse("a reentrant checkpoint's function does something else without gradients")
-    if not call.is_flat(result):
+    if not call.is_flat(result.items[0]):
         call.refuse("a reentrant checkpoint returns neither a tensor nor a tuple of them")
     if any(y.is_floating_point() and not y.requires_grad for y in kinds.tensors_of(node)):
         call.refuse("a reentrant checkpoint returns a tensor that has no gradient")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,13 @@ from ortgrad.capture.modes import SWITCHES
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.torch_internals import FakeTensor, HigherOrderOperator, pytree, versions
 
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    _OURS,
+    contextlib.__file__,
+    "<eval_with_key>",
+)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PURE_PYTHON = ("_operator", "operator", "math", "builtins")
 _TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
@@ -49,10 +56,16 @@ def _package(node: fx.Node) -> str:
 
 
 def user_line(traceback: str) -> str:
-    """The innermost frame that is neither PyTorch's nor ours."""
-    frames = _FRAME.findall(traceback)
-    own = [(path, line) for path, line in frames if not path.startswith(_LIBRARIES)]
+    """The innermost frame that is neither PyTorch's nor ours, or else PyTorch's innermost."""
+    frames = [
+        (path, line) for path, line in _FRAME.findall(traceback) if not path.startswith(_OURS)
+    ]
+    own = [(path, line) for path, line in frames if is_users(path)] or frames
     return f"{own[-1][0]}:{own[-1][1]}" if own else ""
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith(_LIBRARIES)
 
 
 def source_of(node: fx.Node) -> Source:

@@ -66,6 +66,7 @@ class Piece:
     # The graph's inputs and outputs, counted in turn, that the user may edit before backward runs.
     editable: frozenset[int]
     reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
+    work: int = 0  # Its arithmetic, at the sizes that it was captured with.
 
     def run_in_pytorch(self, operands: Sequence[Any]) -> list[Any]:
         env = dict(zip(self.operands, operands, strict=True))
@@ -241,6 +242,7 @@ def _finish(
         symbols=sorted(free_symbols([draws, scalars, returns]), key=str),
         editable=frozenset(editable),
         reading=frozenset(reading),
+        work=tracer.work,
     )
 
 

@@ -25,6 +25,8 @@ from ortgrad.capture.translator import (
     has_translation,
     overloads,
 )
+from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
+from ortgrad.capture.work import work_of
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import describe, is_float
@@ -47,6 +49,7 @@ class Tracer(internals.TorchDispatchMode):
         self.op = Translator()
         self.autocast: tuple[str, ...] = ()  # The device types on which autocast is on.
         self.memories: list[Memory] = []  # Those of the inputs.
+        self.work = 0  # The arithmetic that has been translated.
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._needs_grad: set[Memory] = set()  # May hold some that do not.
         self._shared: set[Memory] = set()
@@ -149,6 +152,7 @@ class Tracer(internals.TorchDispatchMode):
         tracked = any(map(self._is_tracked, given.values()))
         self.op.needs_grad = needs_grad = torch.is_grad_enabled() and reads_data and tracked
         outputs = self._translate(func, args, kwargs, layouts)
+        self.work += work_of(func, args, result)
         for fake, value in zip(fakes, outputs, strict=True):
             self._create(fake, value, needs_grad=needs_grad)
         while self.op.updates:

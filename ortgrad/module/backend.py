@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -23,6 +23,7 @@ from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.module import meter
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
@@ -68,9 +69,12 @@ class Backend:
         def call(*args: Any) -> Any:
             if starts:  # Only now has Dynamo built its guards.
                 self._conclude(number, starts)
-            while untold:
-                self.policy.fall_back(untold[0])
-                del untold[:1]
+            if untold:
+                with self._telling(untold):
+                    return run(*args)
+            return run(*args)
+
+        def run(*args: Any) -> Any:
             try:
                 return self._functions[number](*args)
             except BaseException as error:
@@ -78,6 +82,18 @@ class Backend:
                 raise
 
         return call
+
+    @contextlib.contextmanager
+    def _telling(self, untold: list[UnsupportedError]) -> Iterator[None]:
+        """Around a graph's first run: tell what it leaves to PyTorch, and how much that is."""
+        with contextlib.ExitStack() as stack:
+            if meter.current.get() is None:
+                stack.enter_context(self.policy.measuring(None, "its graph's"))
+            for error in untold:
+                self.policy.fall_back(error)
+            with meter.counting_pytorch():
+                yield
+        untold.clear()
 
     def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
         if self.policy.fallback != "never":
@@ -101,7 +117,9 @@ class Backend:
             raise TypeError(f"profile must be a function that takes one step, not {profile!r}")
         found = None if profile is None else profile_step(profile, self._sessions, trace)
         graphs = tuple(map(GraphReport._of, self.graphs))
-        return Report(graphs, tuple(map(str, self.policy.left.values())), found)
+        left = tuple(map(str, self.policy.left.values()))
+        share = (self.policy.share() or 0.0) if left else float(bool(graphs))
+        return Report(graphs, left, found, share)
 
     def _sessions(self) -> dict[Session, Role]:
         return {session: role for g in self.graphs for session, role in list(g.sessions.items())}

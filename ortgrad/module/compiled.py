@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import itertools
 import types
 import weakref
@@ -15,9 +16,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ortgrad import dynamo_internals
 from ortgrad import torch_internals as internals
+from ortgrad.capture.nodes import is_users
 from ortgrad.engine import progress
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.module import dynamo, restart
+from ortgrad.module import dynamo, meter, restart
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.torch_internals import set_eval_frame
 
@@ -81,11 +83,14 @@ class CompiledCall:
     With `restarts`, it also starts again in eager after an error in a whole graph.
     """
 
+    _first_break: UnsupportedError
+
     def __init__(self, policy: Policy, backend: Compiler, *, restarts: bool = False) -> None:
         self.policy, self.backend, self._restarts = policy, backend, restarts
         self._whole = _own_copy(_call_if_compiled)
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None
+        self._measured = -1  # How many fallbacks there were when a call was last measured.
         weakref.finalize(self, _release, self.backend, self._whole).atexit = False
 
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -104,11 +109,16 @@ class CompiledCall:
         finally:
             set_eval_frame(prior)
         if problem:
-            return self._call_eager(problem, module, args, kwargs)
-        if self._in_parts:
+            with self.policy.measuring(None):
+                return self._without_graph(problem, module, args, kwargs, breaks=False)
+        if self._in_parts and self._measured == len(self.policy.left):
             return self._call_in_parts(module, args, kwargs)
-        with progress.showing("compiling the model"):
-            return self._call_whole(module, args, kwargs)
+        with self.policy.measuring(self._whole.__name__):
+            if self._in_parts:
+                self.policy.fall_back(self._first_break)  # If the first call failed, it is untold.
+                return self._call_measured(module, args, kwargs)
+            with progress.showing("compiling the model"):
+                return self._call_whole(module, args, kwargs)
 
     def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         breaks = False
@@ -119,7 +129,7 @@ class CompiledCall:
                 return result
             problem = _skipped(module)
         except internals.TOO_MANY_COMPILATIONS:
-            problem = _restless(module)
+            problem = restless(module)
         except (*internals.GRAPH_BREAKS, internals.TRACING_FAILED) as error:
             problem = graph_break(str(error), getattr(error, "real_stack", None))
             raised = str(error).startswith("Observed exception")
@@ -127,10 +137,22 @@ class CompiledCall:
         except Exception as error:
             skipped = "found no compiled frames" in str(error)
             problem = _skipped(module) if skipped else self._undo(error, module)
-        if breaks:
-            self.policy.fall_back(problem)
-            return self._call_in_parts(module, args, kwargs)
-        return self._call_eager(problem, module, args, kwargs)
+        return self._without_graph(problem, module, args, kwargs, breaks=breaks)
+
+    def _without_graph(
+        self, why: UnsupportedError, module: Any, args: Args, kwargs: Kwargs, *, breaks: bool
+    ) -> Any:
+        if not breaks:
+            return self._call_eager(why, module, args, kwargs)
+        self.policy.fall_back(why)
+        self._first_break = why
+        return self._call_measured(module, args, kwargs)
+
+    def _call_measured(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        with meter.counting_pytorch():
+            result = self._call_in_parts(module, args, kwargs)
+        self._measured = len(self.policy.left)
+        return result
 
     def _call_in_parts(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         self._in_parts = self._in_parts or in_parts(self.backend)
@@ -139,7 +161,8 @@ class CompiledCall:
         return self._in_parts(module, args, kwargs)
 
     def _call_eager(self, why: UnsupportedError, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
+        with contextlib.nullcontext() if self.policy.has_told(why) else meter.counting_pytorch():
+            result = module(*args, **kwargs)  # If the model is at fault, this raises its own error.
         self.policy.fall_back(why)
         return result
 
@@ -148,7 +171,7 @@ class CompiledCall:
         if not (self._restarts and restart.undo(error)):
             raise error
         reason = f"its graph raised {type(error).__name__}, which only its own code can handle"
-        return UnsupportedError(reason, Source(type(module).__name__))
+        return UnsupportedError(reason, definition(module))
 
 
 def _release(backend: Compiler, function: Callable[..., Any]) -> None:
@@ -156,22 +179,31 @@ def _release(backend: Compiler, function: Callable[..., Any]) -> None:
     internals.forget_compiled(function)
 
 
+def definition(called: Any) -> Source:
+    """A module by its class, or a function by its name, with the line where its code starts."""
+    is_module = isinstance(called, torch.nn.Module)
+    name = type(called).__name__ if is_module else getattr(called, "__name__", "the model")
+    code = getattr(inspect.unwrap(called.forward if is_module else called), "__code__", None)
+    own = code and is_users(code.co_filename)
+    return Source(name, f"{code.co_filename}:{code.co_firstlineno}" if code and own else "")
+
+
 def _skipped(module: Any) -> UnsupportedError:
     reason = "Dynamo is disabled, or a dispatch mode is active"
-    return UnsupportedError(reason, Source(type(module).__name__))
+    return UnsupportedError(reason, definition(module))
 
 
 def _legacy_hook(layer: Any) -> UnsupportedError:
     return UnsupportedError(
         "its backward hook reads the gradients of PyTorch's last operator, so the model stays too",
-        Source(type(layer).__name__),
+        definition(layer),
         "Use register_full_backward_hook.",
     )
 
 
-def _restless(module: Any) -> UnsupportedError:
+def restless(module: Any) -> UnsupportedError:
     return UnsupportedError(
         "something that it reads changes so often that Dynamo gave up compiling it",
-        Source(type(module).__name__),
+        definition(module),
         "Run with TORCH_LOGS=recompiles to see what.",
     )

@@ -15,13 +15,14 @@ import torch
 from torch import fx
 
 from ortgrad import dynamo_internals as dynamo
-from ortgrad.capture import arithmetic, backward_code, packing
+from ortgrad.capture import arithmetic, backward_code, packing, setup_code
 from ortgrad.capture.patches import Patches
 from ortgrad.module.restart import HANDLED
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Whether this thread captures one whole graph. None while it is not capturing for ortgrad.
 _whole = contextvars.ContextVar[bool | None]("whole", default=None)
+_watcher = contextvars.ContextVar[Callable[[Any], None] | None]("watcher", default=None)
 _told: set[str] = set()
 
 
@@ -33,6 +34,16 @@ def corrections(*, whole: bool) -> Iterator[None]:
             yield
     finally:
         _whole.reset(token)
+
+
+@contextlib.contextmanager
+def watching_calls(watch: Callable[[torch.nn.Module], None]) -> Iterator[None]:
+    """Show `watch` each module whose `forward` Dynamo is about to trace."""
+    token = _watcher.set(watch)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def _draw(*_: Any) -> NoReturn:
@@ -63,6 +74,34 @@ def _call_module(stock: Callable[..., Any], module: Any, tx: Any, *arguments: An
     result = stock(module, tx, *arguments)  # A lazy module has its final class only after this.
     dynamo.guard_methods(tx, module, ["__call__", "forward"])
     return result
+
+
+def _call_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments: Any) -> Any:
+    if watch := _watcher.get():
+        given = [*function.self_args(), *arguments[0]]
+        layer = dynamo.real_module(given[0]) if given else None
+        if layer is not None and function.fn is type(layer).forward:
+            watch(layer)
+    stock = functools.partial(setup_code.register_hook, stock)
+    return packing.call_layer(stock, function, tx, *arguments)
+
+
+def _enter_with(stock: Callable[..., Any], tx: Any, instruction: Any) -> Any:
+    if _whole.get():  # After a break, Python would resume inside the block with no lock.
+        setup_code.enter_lock(tx)
+    return stock(tx, instruction)
+
+
+def _read_name(stock: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Libraries tell quantised weights by `type(weight).__module__`, which Dynamo cannot read."""
+    owner = dynamo.torch_class(args[0])
+    if owner and (name := args[1].as_python_constant()) in (
+        "__module__",
+        "__name__",
+        "__qualname__",
+    ):
+        return dynamo.constant(getattr(owner, name))
+    return stock(builtin, tx, args, kwargs)
 
 
 def _add_node(stock: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -96,8 +135,11 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
-    "a packed sequence": {
-        dynamo.CALL_FUNCTION: packing.call_layer,
+    "a lock": {dynamo.ENTER_WITH: _enter_with},
+    "the name of a tensor's class": {dynamo.GETATTR: _read_name},
+    "a packed sequence, or a module hook that forward registers": {
+        dynamo.CALL_FUNCTION: _call_function,
+        dynamo.READ_FROM_MODULE: setup_code.read_hooks,
         dynamo.CALL_SKIPPED: packing.call_skipped,
     },
     "arithmetic on a size that varies": {dynamo.RUN_NODE: arithmetic.run_node},

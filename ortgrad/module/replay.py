@@ -30,7 +30,7 @@ class PieceReplay:
     def give_way(self, reason: str) -> None:
         first = kinds.source_of(self._piece.nodes[0])
         where = first._replace(operator=f"the backward pass of the graph from {first.operator} on")
-        self._policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
+        self._policy.fall_back(UnsupportedError(reason.rstrip(". "), where), self._piece.work)
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         piece, operands = self._piece, list(self._operands)

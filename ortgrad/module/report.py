@@ -10,6 +10,7 @@ import onnx
 
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.engine.observer import Observer
+from ortgrad.module.meter import percent
 from ortgrad.module.profile import Profile
 from ortgrad.runtime.lowered import KernelNode
 from ortgrad.runtime.session import Session
@@ -100,11 +101,13 @@ class Report(Displayed):
         graphs: in the order of their compilation.
         fallbacks: what was left to PyTorch, each with its line and its reason.
         profile: where a step's time went, if that was asked for.
+        runtime_share: the part of the arithmetic that ONNX Runtime does, from 0 to 1.
     """
 
     graphs: tuple[GraphReport, ...]
     fallbacks: tuple[str, ...]
     profile: Profile | None = None
+    runtime_share: float = 1.0
 
     @property
     def skipped_share(self) -> float:
@@ -124,9 +127,10 @@ class Report(Displayed):
         if self.skipped_share >= 0.005:
             yield f"{self.skipped_share:.0%} of the arithmetic changed nothing, and was skipped."
         if self.fallbacks:
+            yield f"ONNX Runtime does {percent(self.runtime_share)} of the arithmetic."
             yield "\n".join(["Left to PyTorch:", *(f"- {left}" for left in self.fallbacks)])
         elif self.graphs:
-            yield "Nothing was left to PyTorch."
+            yield "Nothing was left to PyTorch. ONNX Runtime does 100% of the arithmetic."
         if self.profile:
             yield from self.profile._blocks()
 

@@ -20,6 +20,7 @@ from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import Program
 from ortgrad.engine.seeds import with_seeds
 from ortgrad.errors import UnsupportedError
+from ortgrad.module import meter
 from ortgrad.module.fallback import Policy
 from ortgrad.module.replay import PieceReplay
 from ortgrad.runtime.session import RunError
@@ -90,6 +91,8 @@ class Runner:
                 early.stopped()
             raise
         else:
+            if work := meter.current.get():
+                work.runtime += piece.work
             if self._returns_outputs:
                 return outputs
             apply_edits(edits, tensors, outputs)
@@ -102,7 +105,7 @@ class Runner:
         results = self.piece.run_in_pytorch(operands)
         first = kinds.source_of(self.piece.nodes[0])
         where = first._replace(operator=f"the graph that starts with {first.operator}")
-        self.policy.fall_back(UnsupportedError(reason.rstrip(". "), where))
+        self.policy.fall_back(UnsupportedError(reason.rstrip(". "), where), self.piece.work)
         return results
 
 

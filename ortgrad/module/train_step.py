@@ -102,7 +102,7 @@ class Forward:
 
 
 class _Refusal(Policy):
-    def fall_back(self, error: UnsupportedError) -> NoReturn:
+    def fall_back(self, error: UnsupportedError, work: int = 0) -> NoReturn:
         raise UnsupportedError(
             error.reason, error.source, f"{error.remedy} {_REMEDY}".lstrip()
         ) from None

@@ -14,8 +14,10 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from ortgrad.engine.options import DebugOptions, Options
+from ortgrad.errors import UnsupportedError
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
+from ortgrad.module.methods import Methods, in_method, unrouted
 from ortgrad.module.report import Report
 from ortgrad.private_names import Feature, obstacle
 from ortgrad.torch_internals import MODULE_METHODS, MODULE_REGISTRIES
@@ -49,8 +51,24 @@ def _blank(base: type, stands_for: type) -> Any:
     return object.__new__(_variant(base, stands_for))
 
 
-def _caller(backend: Backend, name: str) -> Callable[..., Any]:
-    problem = obstacle(Feature.WRAPPER, name)
+@functools.lru_cache(maxsize=1024)
+def _through_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of the module's, as one of the wrapper's."""
+
+    @functools.wraps(function)
+    def method(self: ORTModule, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        # With the wrapper as `self`, a method reaches its forward and its hooks. That is unsafe
+        # only if the method could mean something else by `self.module` or `self.report`.
+        owner = module if hasattr(module, "module") or hasattr(module, "report") else self
+        if is_dynamo_compiling() or is_exporting() or self._compiled_methods is None:
+            return function(owner, *args, **kwargs)
+        return self._compiled_methods.call(function, owner, args, kwargs)
+
+    return method
+
+
+def _caller(backend: Backend, problem: UnsupportedError | None) -> Callable[..., Any]:
     if problem is None:
         return CompiledCall(backend.policy, backend, restarts=True)
 
@@ -79,6 +97,7 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     module: nn.Module
     _backend: Backend
+    _compiled_methods: Methods | None
 
     def __init__(
         self,
@@ -102,20 +121,29 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def _attach(self, module: nn.Module, options: Options) -> None:
         backend = Backend(options)
-        compiled = _caller(backend, type(module).__name__)
+        problem = obstacle(Feature.WRAPPER, type(module).__name__)
+        compiled, own = _caller(backend, problem), None if problem else Methods(module, backend)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or is_exporting():  # Something else is capturing it.
                 return module(*args, **kwargs)
+            if in_method():
+                with unrouted():
+                    return compiled(module, args, kwargs)
             return compiled(module, args, kwargs)
 
         with contextlib.suppress(ValueError):  # Trainers read it to see which columns to pass.
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-        # It holds these very objects, so names, keys and later changes are the module's own.
-        self.__dict__.update({name: module.__dict__[name] for name in MODULE_REGISTRIES})
-        self.__dict__.update(module=module, _backend=backend, _forward=forward)
+        self.__dict__.update(
+            module=module, _backend=backend, _forward=forward, _compiled_methods=own
+        )
+        self._share_registries()
         if type(self).forward is ORTModule.forward:
             self.__dict__["forward"] = forward
+
+    def _share_registries(self) -> None:
+        """It holds these very objects, so names, keys and later changes are the module's own."""
+        self.__dict__.update({name: self.module.__dict__[name] for name in MODULE_REGISTRIES})
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
@@ -152,11 +180,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
             raise AttributeError(name)
         module = self.module
         found = getattr(module, name)
-        own = isinstance(found, types.MethodType) and found.__self__ is module
-        # Bound to the wrapper, a method such as `generate` reaches the wrapped forward. That is
-        # unsafe only if it could mean something else by `self.module` or `self.report`.
-        if own and not (hasattr(module, "module") or hasattr(module, "report")):
-            return types.MethodType(found.__func__, self)
+        if isinstance(found, types.MethodType) and found.__self__ is module:
+            return types.MethodType(_through_wrapper(found.__func__), self)
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -180,7 +205,8 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         return f"ORTModule({self.module!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {k: v for k, v in self.__dict__.items() if k not in ("forward", "_forward")}
+        rebuilt = "forward", "_forward", "_compiled_methods"
+        state = {k: v for k, v in self.__dict__.items() if k not in rebuilt}
         state["_backend"] = self._backend.options
         return _blank, (type(self).__base__, type(self.module)), state
 
@@ -199,6 +225,13 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.module[key] = value  # type: ignore[index]
+
+    def __delitem__(self, key: Any) -> None:
+        del self.module[key]  # type: ignore[attr-defined]
+        self._share_registries()  # Sequential numbers its layers again, in a new dict.
 
 
 # A module may override any of these, so they must be its own.

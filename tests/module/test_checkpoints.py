@@ -30,6 +30,7 @@ class Net(nn.Module):
         torch.manual_seed(0)
         self.function, self.norm = function, nn.BatchNorm1d(3)
         self.a, self.b = nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False)
+        self.calls, self.log = 0, []
         self.register_buffer("before", torch.ones(3))
         self.register_buffer("after", torch.ones(3))
 
@@ -314,6 +315,65 @@ def _without_early_stop(m, x):
 def _counts_in_python(m, x):
     m.before = m.before + 1
     return m.a(x).sin()
+
+
+def _counts_calls(m, x):
+    m.calls += 1
+    return m.a(x).sin()
+
+
+def _logs(m, x):
+    m.log.extend([1])
+    return m.a(x).sin()
+
+
+def _scales_for_a_while(m, x):
+    outer, m.calls = m.calls, 3
+    try:
+        return m.a(x).sin() * m.calls
+    finally:
+        m.calls = outer
+
+
+def _marks(m, x):
+    m.busy = True
+    m.log.clear()
+    return m.a(x).sin()
+
+
+@both_kinds
+@pytest.mark.parametrize("body", [_scales_for_a_while, _marks])
+def test_a_change_of_python_state_that_a_repeat_would_not_alter(run, body):
+    wrapped, eager = pair(Net(inside(run, body)))
+    for _ in range(2):
+        compare(wrapped, eager, rand(5, 3))
+    assert (wrapped.calls, hasattr(wrapped, "busy")) == (eager.calls, hasattr(eager, "busy"))
+
+
+def test_tensors_that_leave_by_an_attribute_or_a_new_list_have_their_gradients():
+    def forward(m, x):
+        found = []
+
+        def inner(y):
+            m.hidden = m.a(y).tanh()
+            found.append(m.hidden.square().sum())
+            return m.b(m.hidden)
+
+        y = stopping(lambda y: stopping(inner, y.cos()).sin(), x)
+        return y, m.hidden * 2, found[0]
+
+    wrapped, eager = pair(Net(forward))
+    for rows in (5, 6, 7):
+        assert_same(*(step(model, [torch.ones(rows, 3)], {}) for model in (wrapped, eager)))
+
+
+@both_kinds
+@pytest.mark.parametrize("body", [_counts_calls, _logs])
+def test_a_change_that_the_second_run_repeats_is_left_to_pytorch(run, body):
+    wrapped, eager = pair(Net(inside(run, body)), "warn")
+    with pytest.warns(ortgrad.FallbackWarning, match="would change"):
+        compare(wrapped, eager, rand(5, 3))
+    assert (wrapped.calls, wrapped.log) == (eager.calls, eager.log)
 
 
 @pytest.mark.parametrize(

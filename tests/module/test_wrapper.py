@@ -220,6 +220,16 @@ def test_custom_methods_reach_the_wrapped_forward():
     assert not wrapped.norm.training
 
 
+def test_items_of_a_sequential_can_be_replaced_and_deleted():
+    wrapped, eager = pair(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)))
+    compare(wrapped, eager, rand(3, 4))
+    head = nn.Linear(4, 3)
+    wrapped[-1], eager[-1] = head, copy.deepcopy(head)
+    compare(wrapped, eager, rand(3, 4))
+    del wrapped[1], eager[1]
+    compare(wrapped, eager, rand(3, 4))
+
+
 def test_calls_from_several_threads():
     wrapped, eager = pair(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
     inputs, results = [rand(size, 8) for size in (2, 3, 4, 5)], {}

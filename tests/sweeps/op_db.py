@@ -222,7 +222,7 @@ def _right_where_eager_is_not(info, batch, actual, eager, precision):
 
 
 def brief(message):
-    text = re.sub(r" at \S+:\d+| It runs in PyTorch instead\.", "", str(message))
+    text = re.sub(r" at \S+:\d+| It runs in PyTorch instead\..*", "", str(message))
     return " ".join(re.sub(r"(/[\w.-]+){3,}/", "", text).split())[:300]
 
 

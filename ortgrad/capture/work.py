@@ -1,0 +1,53 @@
+"""How much arithmetic an operator does, for the share that is reported with a fallback."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ortgrad.torch_internals import pytree, size_hint
+
+# The position of the operand whose last axis a product sums over.
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "grouped_mm"), 0),
+    **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm"), 1),
+}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "cudnn_rnn")
+_FACTORIZATIONS = ("linalg_", "cholesky", "svd", "geqrf")
+
+
+def work_of(func: Any, args: Sequence[Any], result: Any) -> int:
+    """Multiplications for products, convolutions, attention and transforms. Otherwise, results."""
+    name = getattr(func, "overloadpacket", func).__name__.strip("_")
+    results = [y for y in pytree.tree_leaves(result) if _is_dense(y)]
+    given = [x for x in pytree.tree_leaves(args) if _is_dense(x)]
+    if getattr(func, "is_view", False) or name == "unsafe_view" or not results:
+        return 0
+    count = _count(results[0].shape)
+    if len(given) >= 2:
+        if name in _PRODUCTS:
+            return count * _count(given[_PRODUCTS[name]].shape[-1:])
+        if name.startswith("conv") and "convert" not in name:
+            transposed = "transpose" in name or (name == "convolution" and args[6])
+            return (_count(given[0].shape) if transposed else count) * _count(given[1].shape[1:])
+        if "scaled_dot_product" in name:
+            return (_count(given[0].shape) + count) * _count(given[1].shape[-2:-1])
+        if name in _RECURRENT:
+            weights = sum(_count(x.shape) for x in given[1:] if x.dim() == 2)
+            return _count(given[0].shape[:-1]) * weights
+    if given and name.startswith(("fft", "stft")):
+        return count * _count(given[0].shape[-1:]).bit_length()
+    if given and name.startswith(_FACTORIZATIONS) and "norm" not in name:
+        return _count(given[0].shape) * _count(given[0].shape[-1:])
+    return count
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested
+
+
+def _count(shape: Sequence[Any]) -> int:
+    return math.prod(map(size_hint, shape))
