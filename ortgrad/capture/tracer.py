@@ -25,7 +25,6 @@ from ortgrad.capture.translator import (
     has_translation,
     overloads,
 )
-from ortgrad.capture.translator import DECOMPOSITIONS, TRANSLATIONS, Translator, aten, overloads
 from ortgrad.capture.work import work_of
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
