@@ -1,4 +1,4 @@
-"""An embedding's gradient: rows added into zeros."""
+"""Scatters of whole rows, such as an embedding's gradient, `index_add` and `index_copy`."""
 
 from __future__ import annotations
 
@@ -19,37 +19,55 @@ from ortgrad.passes.row_index import row_indices
 
 
 class AddRows(Schedule):
-    """Each worker owns some of the result's rows, so equal indices add up in their own order."""
+    """Spread and ScatterElements.
+
+    Each worker owns some of the result's rows, so equal indices come in their own order.
+    """
 
     name = "AddRows"
 
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
-        updates, y, indices = inputs(node)[0], node.outputs[0], row_indices(node)
+        updates, y, indices = _operands(node)[1], node.outputs[0], row_indices(node)
         real = y.dtype in (DataType.FLOAT, DataType.DOUBLE)
-        if not real or rank(y) != 2 or attribute(node, "axis") != 0 or not sizes.knows(indices):
+        if not real or rank(y) != 2 or attribute(node, "axis", 0) % 2 or not sizes.knows(indices):
+            return False
+        if attribute(node, "reduction", "none") not in ("none", "add"):
             return False
         return dims(indices) == (dims(updates)[0], 1) and dims(y)[1] == dims(updates)[1]
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
-        updates, indices, _ = inputs(node)
+        (data, updates), indices = _operands(node), inputs(node)[1]
+        self.adds = data is None or attribute(node, "reduction") == "add"
         self.y, self.shape = outputs[0], r.sizes.shape(updates)
         self.length = r.sizes.shape(self.y)[0]
         row, _valid = checked(r.operand(indices, self.shape, [-1]), self.length, None)
         self.operands = [r.operand(updates, self.shape, [-1]), row]
+        self.operands += [r.operand(data, r.sizes.shape(self.y), [-1])] if data else []
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
         count, width, length = map(k.size, (*self.shape, self.length))
-        updates, rows = (Matrix(k, x, self.shape, (0, 1)) for x in self.operands)
+        updates, rows = (Matrix(k, x, self.shape, (0, 1)) for x in self.operands[:2])
         result, lanes = k.write(self.y), k.processor.lanes(REGISTERS[dtype(self.y)])
         workers = k.workers(length, (count + length) * width)
         for worker in k.parallel(workers):
             first, last = portion(length, worker, workers)
-            for j, active in k.vectors((last - first) * width, lanes):
+            for data in self.operands[2:]:
+                read = Matrix(k, data, [self.length, self.shape[1]], (0, 1)).along_row
+                for i in k.loop(last, start=first):
+                    for j, active in k.vectors(width, lanes):
+                        (result + (i * width + j)).store(read(i, j, active), active)
+            for j, active in () if self.operands[2:] else k.vectors((last - first) * width, lanes):
                 (result + (first * width + j)).store(0, active)
             for i in k.loop(count):
                 row = rows.along_row(i, 0, SCALAR)
                 with k.when((row >= first) & (row < last)):
                     for j, active in k.vectors(width, lanes):
-                        place = result + (row * width + j)
-                        place.store(place.load(active) + updates.along_row(i, j, active), active)
+                        place, x = result + (row * width + j), updates.along_row(i, j, active)
+                        place.store(place.load(active) + x if self.adds else x, active)
+
+
+def _operands(node: Node) -> tuple[Value | None, Value]:
+    """What the result starts as, if not zeros, and the rows that go into it."""
+    first, _, last = inputs(node)
+    return (None, first) if node.op_type == "Spread" else (first, last)

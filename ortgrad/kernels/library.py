@@ -32,6 +32,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ReadTaps": ReadTaps,
     "RnnSteps": Rnn,
     "RnnStepsGrad": RnnGrad,
+    "ScatterElements": AddRows,
     "SlideTaps": SlideTaps,
     "Spread": AddRows,
     "SpreadTaps": SpreadTaps,

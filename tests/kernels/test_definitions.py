@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from ortgrad.graph.values import INT64_MAX
 from ortgrad.kernels import definitions, pointwise
 from ortgrad.kernels.processor import host_variants
-from ortgrad.ops.indexing import index_add, spread
+from ortgrad.ops.indexing import along, index_add, spread
 from ortgrad.runtime.session import RunError
 from tests.kernels.graphs import (
     F32,
@@ -86,7 +86,9 @@ def scatters(op, x, i, u):
 
 
 def add_rows(op, table, rows, i):
-    return index_add(op, rows, i, op.sizes(table), 0)
+    places = along(op, i, rows, 0)
+    scatters = (op.ScatterElements(table, places, rows, reduction=how) for how in ("none", "add"))
+    return index_add(op, rows, i, op.sizes(table), 0), *scatters
 
 
 CASES = {
