@@ -32,6 +32,7 @@ RUN_NODE = "utils:run_node"
 READ_FROM_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.var_getattr"
 GETATTR = "variables.builtin:GetAttrBuiltinVariable._call_getattr"
 ENTER_WITH = "symbolic_convert:InstructionTranslatorBase.setup_or_before_with"
+STEP = "symbolic_convert:InstructionTranslatorBase.step"
 READ_ATTRIBUTE = "side_effects:SideEffects.has_pending_mutation_of_attr"
 STORE_ATTRIBUTE = "side_effects:SideEffects.store_attr"
 CHANGE_COLLECTION = "side_effects:SideEffects.mutation"
@@ -93,6 +94,11 @@ def _tensors(variables: Any) -> list[Any]:
     _get("variables.base:VariableTracker").visit(found.append, variables)
     tensor = _get("variables.tensor:TensorVariable")
     return [x for x in found if isinstance(x, tensor)]
+
+
+def nodes_of(sequence: Any) -> list[fx.Node]:
+    """The graph's node for each tensor of a list."""
+    return [x.as_proxy().node for x in sequence.items]
 
 
 def requires_grad(variables: Any) -> bool:
@@ -336,6 +342,25 @@ def guard_global_hooks(tx: Any) -> None:
 
 def guard_forward_mode() -> None:
     _guard(_get("source:GlobalStateSource")(), "DUAL_LEVEL")
+
+
+def forget_matched_sizes(output: Any, result: torch.Tensor) -> None:
+    """torch 2.13 breaks the graph at `x[mask, y[mask]]`, whose result shows one of two counts."""
+    shown = {size.node._expr for size in result.shape if isinstance(size, torch.SymInt)}
+    pending = output.shape_env.pending_fresh_unbacked_symbols
+    pending[:] = [symbol for symbol in pending if symbol in shown]
+
+
+def fixed_sizes(tx: Any) -> tuple[Any, ...]:
+    """The values of the varying sizes that the graph in progress has come to depend on."""
+    return tuple(x for x in tx.output.shape_env.replacements.values() if x.is_Integer)
+
+
+def has_loop(tx: Any) -> bool:
+    """Whether the frame's code jumps backwards, or holds a comprehension."""
+    jumps = (x for x in tx.instructions if x.target and tx.indexof[x.target] <= tx.indexof[x])
+    inner = (x.co_name for x in tx.f_code.co_consts if inspect.iscode(x))
+    return any(jumps) or any(name in ("<listcomp>", "<genexpr>") for name in inner)
 
 
 def fix_value(number: Any) -> Any:

@@ -117,6 +117,8 @@ _set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", N
 _Strategy = optional("torch._dynamo.types.FrameExecStrategy", None)
 _SKIP = optional("torch._dynamo.types.FrameAction.SKIP", None)
 
+ASSOCIATIVE_SCAN = optional("torch._higher_order_ops.associative_scan.associative_scan", None)
+COND = optional("torch.ops.higher_order.cond", None)
 ENTER_AUTOCAST: Callable[..., Any] = _dynamo("torch.amp.autocast_mode._enter_autocast")
 EXIT_AUTOCAST: Callable[..., Any] = _dynamo("torch.amp.autocast_mode._exit_autocast")
 SET_GRAD_ENABLED = _dynamo("torch._C._set_grad_enabled")
@@ -313,6 +315,18 @@ def size_hint(size: Any) -> int:
     """A size's value in the call that was captured. Unlike `int`, it adds no guard."""
     hint = size if isinstance(size, int) else size.node.hint
     return 2 if hint is None else int(hint)
+
+
+def original_expression(size: torch.SymInt) -> sympy.Basic:
+    """As it was made, before anything was learned that replaces its symbols."""
+    return size.node._expr
+
+
+def is_unbacked(size: Any) -> bool:
+    """Whether the size was made from data, and not from the shapes of the graph's inputs."""
+    if not isinstance(size, torch.SymInt):
+        return False
+    return any(map(size.node.shape_env.is_unbacked_symint, original_expression(size).free_symbols))
 
 
 def common_dtype(*operands: Any) -> torch.dtype:

@@ -52,7 +52,7 @@ def eager_saves(
         for node in nodes:
             if node.target not in SWITCHES and (node.users or not kinds.is_bookkeeping(node)):
                 modes[node].apply()
-                count, values[node] = len(saved), kinds.execute(node, values)
+                count, values[node] = len(saved), _execute(node, values)
                 if len(saved) > count:
                     last = node
                     made = [
@@ -64,16 +64,34 @@ def eager_saves(
     return Saves(values, set(map(internals.storage_id, saved)), last, readers)
 
 
+def _execute(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    if node.target is not internals.COND:
+        return kinds.execute(node, values)
+    # It saves its operands. Running it would trace both branches' gradients.
+    given = [values[other] for other in node.all_input_nodes]
+    return _Saving.apply(kinds.tensors_of(node), *(x for x in given if isinstance(x, Tensor)))
+
+
+class _Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*operands)
+        return tuple(_fresh(y) for y in results)
+
+
 class _NoLeaf(torch.autograd.Function):
     """A tensor of the same layout that requires a gradient, and yet may be edited in place."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        return _fresh(x)
 
 
 def _stand_in(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
-    fresh = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-    return _NoLeaf.apply(fresh.requires_grad_()) if x.requires_grad else fresh
+    return _NoLeaf.apply(_fresh(x).requires_grad_()) if x.requires_grad else _fresh(x)
+
+
+def _fresh(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
 from ortgrad.capture.modes import SWITCHES
-from ortgrad.errors import Source, UnsupportedError
-from ortgrad.torch_internals import FakeTensor, HigherOrderOperator, pytree, versions
+from ortgrad.errors import Source
+from ortgrad.torch_internals import COND, FakeTensor, HigherOrderOperator, pytree
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (
@@ -24,7 +24,7 @@ _LIBRARIES = (
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PURE_PYTHON = ("_operator", "operator", "math", "builtins")
-_TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
+_TRACEABLE = (*_PURE_PYTHON, "torch", "einops", "ortgrad")
 _CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
 _ASSIGNS_DATA = "_lower_version_count_by_1"  # Dynamo writes `x.data = y` as `set_`, and then this.
 # These tell autograd or Python something, and compute nothing.
@@ -35,6 +35,7 @@ _NOTICES = {
     _ASSIGNS_DATA, "rows_to_pack", "rows_to_pad",
 }  # fmt: skip
 _TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
+WRITTEN_AS = "ortgrad.written_as"  # In a node's `meta`, the operator that it helps to replace.
 STAYS = "ortgrad.stays"  # In a node's `meta`, it keeps the node in PyTorch.
 
 
@@ -69,7 +70,7 @@ def is_users(path: str) -> bool:
 
 
 def source_of(node: fx.Node) -> Source:
-    name = name_of(node)
+    name = node.meta.get(WRITTEN_AS) or name_of(node)
     if name == "autograd_function_apply":
         name = "a custom autograd.Function"
     return Source(name, user_line(node.stack_trace or ""), node.name, _submodule(node))
@@ -127,34 +128,12 @@ def devices(node: fx.Node) -> set[torch.device]:
     return {tensor.device for tensor in (*placed, *tensors_of(node))}
 
 
-def obstacle_to_all(nodes: Sequence[fx.Node]) -> UnsupportedError | None:
-    """Why the whole graph must stay in PyTorch, if so."""
-    differentiated = {node for node in nodes if any(user.op == "output" for user in node.users)}
-    for node in reversed(nodes):
-        if not requires_grad(node):
-            differentiated.discard(node)
-        elif not differentiated.isdisjoint(node.users):
-            differentiated.add(node)
-    for node in nodes:
-        if name_of(node).endswith(("_increment_nesting", "enter_dual_level")):
-            reason = "ortgrad cannot follow torch.func, so the graph around it stays too"
-            return UnsupportedError(reason, source_of(node))
-        if name_of(node) == "_get_data_attr" and versions(tensors_of(node)) != [0]:
-            (owner,) = node.all_input_nodes
-            if any(other in differentiated and other < node for other in (owner, *owner.users)):
-                # Eager then differentiates with the edited values, wherever it had saved them.
-                reason = (
-                    "it edits a tensor that autograd has used, so the graph around it stays too"
-                )
-                return UnsupportedError(reason, source_of(node)._replace(operator=".data"))
-    return None
-
-
 def obstacle(node: fx.Node) -> str | None:
     """Why the node cannot even be tried, if so."""
     if name_of(node) == "autograd_function_apply":
         return "its backward is Python code"
-    if isinstance(node.target, HigherOrderOperator) or node.op == "call_module":
+    nested = isinstance(node.target, HigherOrderOperator) and node.target is not COND
+    if nested or node.op == "call_module":
         return "it runs a graph of its own"
     if node.op == "call_function" and _package(node) not in _TRACEABLE:
         return "Dynamo did not look inside it"

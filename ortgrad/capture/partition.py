@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, cast
 
 import sympy
@@ -17,8 +18,10 @@ from torch import fx
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.checkpoints import adopt, checkpoint
+from ortgrad.capture.data_sizes import count_first
 from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
+from ortgrad.capture.regions import left_to_pytorch
 from ortgrad.capture.symbolic import SYMBOLIC
 from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.errors import UnsupportedError
@@ -36,9 +39,8 @@ class Partition:
 
 def partition(module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> Partition:
     """Replace each longest run of nodes that `compiler` accepts by one call."""
+    count_first(module)
     nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    if problem := kinds.obstacle_to_all(nodes):
-        return Partition(module, [], [problem])
     return _Cutter(module, fake_mode, compiler).run(nodes)
 
 
@@ -54,6 +56,8 @@ class _Cutter:
         self.result = Partition(module)
 
     def run(self, nodes: list[fx.Node]) -> Partition:
+        regions = left_to_pytorch(nodes)
+        self.refused |= regions
         for node in self.module.graph.nodes:
             if node.op in ("placeholder", "get_attr"):
                 self._keep(node)
@@ -61,7 +65,7 @@ class _Cutter:
             self._keep(node)
         rest = [node for node in nodes if node not in self.env]
         while rest:
-            run = self._longest_run(rest)
+            run = self._longest_run(list(takewhile(lambda node: node not in regions, rest)))
             if not any(map(kinds.touches_tensors, run)):
                 run = run or rest[:1]
                 for node in run:

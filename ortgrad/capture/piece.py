@@ -17,6 +17,7 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.branches import trace_cond
 from ortgrad.capture.eager_saves import Saves, eager_saves
 from ortgrad.capture.memory import Memory
 from ortgrad.capture.modes import SWITCHES, Modes, restored
@@ -131,6 +132,8 @@ def _add_input(tracer: Tracer, given: torch.Tensor, storages: Counter[int]) -> t
 def _trace_node(tracer: Tracer, node: fx.Node, env: dict[fx.Node, Any], modes: Modes) -> Any:
     modes.apply()
     tracer.autocast = tuple(kind for kind, enabled, _ in modes.autocast if enabled)
+    if node.target is internals.COND:
+        return trace_cond(tracer, node, env, _trace_node)
     with tracer:
         result = kinds.execute(node, env)
     made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]

@@ -67,6 +67,17 @@ class Tracer(internals.TorchDispatchMode):
             raise UnsupportedError("it uses a tensor that was made outside PyTorch's dispatcher")
         return self._views[id(tensor)][1]
 
+    def value(self, tensor: torch.Tensor) -> Value:
+        return self._read(self.view(tensor))
+
+    def adopt(self, value: Value, like: torch.Tensor, sources: list[torch.Tensor]) -> torch.Tensor:
+        """A new tensor for a value that was computed from `sources` outside any operator."""
+        fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        value.shape = ir.Shape(self.op.dims_of(Layout.of(fake)))
+        tracked = any(self._is_tracked(self.view(x)) for x in sources)
+        self._create(fake, value, needs_grad=torch.is_grad_enabled() and tracked)
+        return fake
+
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

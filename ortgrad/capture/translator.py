@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -83,6 +84,7 @@ class Translator(Builder):
     def __init__(self) -> None:
         super().__init__(ir.Graph((), (), nodes=(), opset_imports={"": OPSET}, name="forward"))
         self.symbols = {}
+        self._inputs_of_graph = self.graph.inputs
         self.results: list[Layout] = []  # What the call being translated returns in PyTorch.
         self.arguments: Sequence[Any] = ()  # Its positional arguments, as PyTorch gave them.
         self.needs_grad = False  # Whether its result may require a gradient.
@@ -130,8 +132,18 @@ class Translator(Builder):
 
     def input(self, stem: str, layout: Layout) -> Value:
         value = tensor(fresh_name(stem), onnx_dtype(layout.dtype), self.dims_of(layout))
-        self.graph.inputs.append(value)
+        self._inputs_of_graph.append(value)
         return value
+
+    @contextlib.contextmanager
+    def inside_subgraph(self) -> Iterator[None]:
+        """Emit into a new subgraph with no inputs. End it with `finish`, inside the block."""
+        outer = self.graph, self._constants
+        self.graph, self._constants = self.subgraph().graph, {}
+        try:
+            yield
+        finally:
+            self.graph, self._constants = outer
 
     def dims_of(self, layout: Layout) -> list[Dim]:
         return [size if isinstance(size, int) else self._dim(size) for size in layout.shape]
@@ -167,5 +179,5 @@ class Translator(Builder):
     def _scalar(self, expr: sympy.Basic, dtype: DataType, shape: list[Dim]) -> Value:
         if expr not in self.scalars:
             self.scalars[expr] = tensor(fresh_name("scalar"), dtype, shape)
-            self.graph.inputs.append(self.scalars[expr])
+            self._inputs_of_graph.append(self.scalars[expr])
         return self.scalars[expr]

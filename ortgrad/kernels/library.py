@@ -9,6 +9,7 @@ from ortgrad.kernels.grouped_products import GroupedProduct
 from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.products import Product
+from ortgrad.kernels.scans import LinearScan
 from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
 from ortgrad.kernels.updates import Update
 
@@ -24,6 +25,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "GroupedOuter": GroupedProduct,
     "GroupedProduct": GroupedProduct,
     "LinearCrossEntropy": LinearCrossEntropy,
+    "LinearScan": LinearScan,
     "GruSteps": Gru,
     "GruStepsGrad": GruGrad,
     "LstmSteps": Lstm,

@@ -21,6 +21,7 @@ from ortgrad.engine import progress
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo, meter, restart
 from ortgrad.module.fallback import Policy, graph_break
+from ortgrad.module.loops import Loops
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
@@ -91,6 +92,8 @@ class CompiledCall:
         self._capture = torch.compile(self._whole, backend=self.backend, fullgraph=True)
         self._in_parts: Callable[..., Any] | None = None
         self._measured = -1  # How many fallbacks there were when a call was last measured.
+        # Where nothing may be left to PyTorch, only Dynamo's own limit holds.
+        self._bounded = contextlib.nullcontext if policy.fallback == "never" else Loops().bounded
         weakref.finalize(self, _release, self.backend, self._whole).atexit = False
 
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -123,7 +126,7 @@ class CompiledCall:
     def _call_whole(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         breaks = False
         try:
-            with dynamo.settings(whole=True):
+            with dynamo.settings(whole=True), self._bounded():
                 result = self._capture(module, args, kwargs)
             if result is not _NOT_COMPILED:
                 return result
@@ -158,7 +161,8 @@ class CompiledCall:
         self._in_parts = self._in_parts or in_parts(self.backend)
         if (layer := dynamo_internals.with_legacy_backward_hook(module)) is not None:
             return self._call_eager(_legacy_hook(layer), module, args, kwargs)
-        return self._in_parts(module, args, kwargs)
+        with self._bounded():
+            return self._in_parts(module, args, kwargs)
 
     def _call_eager(self, why: UnsupportedError, module: Any, args: Args, kwargs: Kwargs) -> Any:
         with contextlib.nullcontext() if self.policy.has_told(why) else meter.counting_pytorch():

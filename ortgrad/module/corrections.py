@@ -15,8 +15,10 @@ import torch
 from torch import fx
 
 from ortgrad import dynamo_internals as dynamo
-from ortgrad.capture import arithmetic, backward_code, packing, setup_code
+from ortgrad.capture import arithmetic, associative_scan, backward_code, packing, setup_code
+from ortgrad.capture.data_sizes import is_mask_beside_index
 from ortgrad.capture.patches import Patches
+from ortgrad.module import loops
 from ortgrad.module.restart import HANDLED
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -82,7 +84,8 @@ def _call_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments
         layer = dynamo.real_module(given[0]) if given else None
         if layer is not None and function.fn is type(layer).forward:
             watch(layer)
-    stock = functools.partial(setup_code.register_hook, stock)
+    for substitute in (setup_code.register_hook, associative_scan.call):
+        stock = functools.partial(substitute, stock)
     return packing.call_layer(stock, function, tx, *arguments)
 
 
@@ -102,6 +105,13 @@ def _read_name(stock: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwar
     ):
         return dynamo.constant(getattr(owner, name))
     return stock(builtin, tx, args, kwargs)
+
+
+def _run_node(stock: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any) -> Any:
+    result = arithmetic.run_node(stock, tracer, node, *rest)
+    if is_mask_beside_index(node):
+        dynamo.forget_matched_sizes(tracer, result)
+    return result
 
 
 def _add_node(stock: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -135,6 +145,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
+    "a loop over a size that varies": {dynamo.STEP: loops.step},
     "a lock": {dynamo.ENTER_WITH: _enter_with},
     "the name of a tensor's class": {dynamo.GETATTR: _read_name},
     "a packed sequence, or a module hook that forward registers": {
@@ -142,7 +153,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
         dynamo.READ_FROM_MODULE: setup_code.read_hooks,
         dynamo.CALL_SKIPPED: packing.call_skipped,
     },
-    "arithmetic on a size that varies": {dynamo.RUN_NODE: arithmetic.run_node},
+    "arithmetic on a size that varies": {dynamo.RUN_NODE: _run_node},
 }
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Shape, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
-from ortgrad.graph.loops import repeat
-from ortgrad.graph.values import INT64_MAX, rank
+from ortgrad.graph.loops import repeat, scan
+from ortgrad.graph.sizes import dim_of
+from ortgrad.graph.values import INT64_MAX, dtype, rank
 from ortgrad.ops.elementary import log_add_exp
 
 _DISTANCES = [2**k for k in range(62)]
@@ -47,6 +48,36 @@ def running_product(op: Builder, x: Value, *, axis: int) -> Value:
 def prod(op: Builder, x: Value, *, axis: int, whole: int) -> Value:
     """The product along an axis, which is kept. `whole` says that no axis was named."""
     return op.ReduceProd(x, [axis])
+
+
+@operator
+def linear_scan(op: Builder, a: Value, b: Value, *, axis: int, reverse: int) -> Value:
+    """`y[t] = a[t] * y[t - 1] + b[t]`. In `reverse`, it is `a[t + 1] * y[t + 1] + b[t]`."""
+    order = [axis, *(other for other in range(rank(b)) if other != axis)]
+    # The first gate is never used, and must not spread a NaN.
+    gates = pad_step(op, without_step(op, a, axis, first=True), axis, first=not reverse)
+    series = [op.Transpose(x, perm=order) for x in (op.like(gates, b), b)]
+    zeros = op.full(op.sizes(series[1])[1:], 0, dtype(b))
+
+    def step(op: Builder, state: Value, a: Value, b: Value) -> list[Value]:
+        return [op.Add(op.Mul(a, state), b)] * 2
+
+    y = op.like(scan(op, [zeros], series, step, reverse=bool(reverse))[1], series[1])
+    return op.Transpose(y, perm=[order.index(i) for i in range(rank(b))])
+
+
+def without_step(op: Builder, x: Value, axis: int, *, first: bool) -> Value:
+    """All but the first step along an axis, or all but the last."""
+    sizes = op.sizes(x)
+    kept = op.Slice(x, [int(first)], [sizes[axis] - int(not first)], [axis])
+    sizes[axis] -= 1
+    kept.shape = Shape([dim_of(size) for size in sizes])
+    return kept
+
+
+def pad_step(op: Builder, x: Value, axis: int, *, first: bool) -> Value:
+    """With a step of zeros before the others, or after them."""
+    return op.Pad(x, [1, 0] if first else [0, 1], None, [axis])
 
 
 @operator

@@ -96,16 +96,76 @@ def test_a_break_inside_a_loop_leaves_the_other_layers_in_onnx_runtime():
     assert not heavy_operators(lambda: wrapped(x).sum().backward())
 
 
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.cell, self.last = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2)
+
+    def over_time(self, x):
+        state = x[0]
+        for t in range(1, len(x)):
+            state = self.cell(state).tanh() + x[t]
+        return state
+
+    def forward(self, x):
+        return self.last(self.over_time(self.first(x)))
+
+
+@pytest.mark.usefixtures("standard_kernels")
+def test_a_loop_over_time_is_not_compiled_for_every_length():
+    wrapped, eager = pair(Unrolled(), "warn")
+
+    def graphs_after(lengths):
+        for length in lengths:
+            compare(wrapped, eager, rand(length, 2, 3))
+        return len(wrapped.report().graphs)
+
+    with pytest.warns(ortgrad.FallbackWarning, match=r"test_fallback\.py.*for each length"):
+        count = graphs_after(range(2, 10))
+    assert graphs_after(range(10, 16)) == count
+    assert not heavy_operators(lambda: wrapped(rand(16, 2, 3)).sum().backward())
+
+
+def test_the_share_of_the_arithmetic_is_told():
+    def told(middle):
+        model = nn.Sequential(nn.Linear(64, 192), middle, nn.Linear(64, 2))
+        with pytest.warns(ortgrad.FallbackWarning) as caught:
+            report = check(model, rand(32, 64), fallback="warn").report()
+        assert caught[0].filename.endswith("eager_check.py")
+        return report, str(caught[0].message)
+
+    report, warning = told(Lambda(lambda x: twice(x)[:, :64]))
+    assert report.runtime_share == pytest.approx(1 - 1 / 64, abs=0.01)
+    assert f"does {int(100 * report.runtime_share)}% of this call's arithmetic" in warning
+    weight = torch.randn(192, 64)
+    report, warning = told(Lambda(torch.compiler.disable(lambda x: x @ weight)))
+    assert report.runtime_share == pytest.approx(0.5, abs=0.01)
+    assert "does 50% of this call's arithmetic" in warning
+    assert "does 50% of the arithmetic" in str(report)
+
+
 def test_shapes_that_depend_on_data():
-    wrapped, eager = pair(lambda x: x.exp()[x > 0].sin().mean() * x.max().item(), "warn")
+    wrapped, eager = pair(lambda x: x.exp().sum() * (x > 0).unique(dim=0).sum(), "warn")
     with pytest.warns(ortgrad.FallbackWarning, match="depends on the data"):
-        compare(wrapped, eager, torch.tensor([1.0, -1, 2], requires_grad=True))
-    compare(wrapped, eager, torch.tensor([-1.0, -1, 2], requires_grad=True))
+        compare(wrapped, eager, torch.tensor([[1.0], [1], [2]], requires_grad=True))
+    compare(wrapped, eager, torch.tensor([[-1.0], [-1], [2]], requires_grad=True))
 
 
-def test_a_function_transform_stays_in_pytorch():
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda x: torch.vmap(torch.mul)(x, x.sin()),
+        torch.func.grad(lambda x: x.sin().square().sum()),
+        torch.vmap(torch.func.grad(lambda x: x.cos().prod())),
+        lambda x: torch.func.jvp(torch.sin, (x,), (x.cos(),))[1],
+    ],
+    ids=["vmap", "grad", "nested", "jvp"],
+)
+def test_only_the_inside_of_a_function_transform_stays_in_pytorch(transformed):
+    model, x = nn.Sequential(nn.Linear(4, 4), Lambda(transformed), nn.Linear(4, 2)), rand(3, 4)
     with pytest.warns(ortgrad.FallbackWarning, match=r"torch\.func"):
-        check(lambda x: torch.vmap(torch.dot)(x, x.sin()), rand(3, 4), fallback="warn")
+        wrapped = check(model, x, fallback="warn")
+    assert not heavy_operators(lambda: wrapped(x).sum().backward())
 
 
 def test_an_edit_behind_autograd_s_back_keeps_eager_s_gradient():

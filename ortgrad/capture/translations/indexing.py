@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from onnx_ir import DataType, Value
 
+from ortgrad.capture.data_sizes import counted_nonzero, is_mask
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require as require
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dims, rank
 from ortgrad.ops.indexing import along
+from ortgrad.torch_internals import is_unbacked
 
 _OUT_OF_RANGE = 2**62
 
@@ -57,7 +59,9 @@ def repeated_positions(counts: torch.Tensor, output_size: Any = None) -> Any:
     if output_size is None:
         return NotImplemented
     ends = counts.cumsum(0)
-    marks = ends.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(ends))
+    # A negative count becomes an index out of range, so that the run fails as eager does.
+    places = torch.where(counts < 0, -1, ends)
+    marks = ends.new_zeros(output_size + 1).scatter_add(0, places, torch.ones_like(ends))
     return marks[:-1].cumsum(0)
 
 
@@ -139,15 +143,39 @@ def put_by_mask(
     """`x[mask] = number` needs no count of the mask's elements."""
     *skipped, mask = indices
     if mask is None or mask.dtype != torch.bool or any(entry is not None for entry in skipped):
-        return NotImplemented
+        return _put_counted(x, indices, values, accumulate)
     trailing = x.dim() - len(skipped) - mask.dim()
-    if values.dim() > trailing and any(
-        size != 1 for size in values.shape[: values.dim() - trailing]
-    ):
-        return NotImplemented
+    if values.dim() > trailing and any(map(_may_differ, values.shape[: values.dim() - trailing])):
+        if not (mask.dim() and _may_differ(count := values.shape[-1 - trailing])):
+            return NotImplemented
+        places = counted_nonzero(mask, count).unbind(1)
+        return aten.index_put.default(x, [*skipped, *places], values, accumulate)
     values = values.reshape(values.shape[max(values.dim() - trailing, 0) :]).to(x.device)
     mask = mask.reshape(*mask.shape, *[1] * trailing)
     return torch.where(mask, x + values if accumulate else values, x)
+
+
+def _may_differ(size: Any) -> bool:
+    """Whether an axis is not one that is repeated by broadcasting."""
+    return is_unbacked(size) or size != 1
+
+
+def _put_counted(x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool) -> Any:
+    """A mask beside another index selects as many elements as that one has."""
+    others = [i for i in indices if i is not None and not is_mask(i) and i.dim()]
+    counts = [i.shape[-1] for i in others if _may_differ(i.shape[-1])]
+    if not counts or sum(map(is_mask, indices)) != 1:
+        return NotImplemented
+    parts = (counted_nonzero(i, counts[0]).unbind(1) if is_mask(i) else [i] for i in indices)
+    return aten.index_put.default(x, [i for part in parts for i in part], values, accumulate)
+
+
+@translation(torch.ops.ortgrad.nonzero.default)
+def nonzero(op: Translator, x: Value, count: Size) -> Value:
+    """The Reshape fails unless the count is right."""
+    found = op.NonZero(op.cast(_vector(op, x), DataType.BOOL))
+    places = op.Transpose(op.reshape(found, [max(rank(x), 1), count]), perm=[1, 0])
+    return places if rank(x) else op.full([count, 0], 0, DataType.INT64)
 
 
 @translation(aten.index_put.default)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import torch
 from onnx_ir import DataType, Value
 
+import ortgrad.capture.associative_scan  # noqa: F401
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import is_float, rank
 from ortgrad.ops.elementary import is_nan
 from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import along
-from ortgrad.ops.scans import log_cum_sum_exp, running, running_product
+from ortgrad.ops.scans import linear_scan, log_cum_sum_exp, running, running_product
 
 
 @translation(aten.cumsum.default)
@@ -32,6 +34,18 @@ def cumprod(op: Translator, x: Value, dim: int) -> Value:
 def logcumsumexp(op: Translator, x: Value, dim: int) -> Value:
     (x,) = op.promote(x)
     return log_cum_sum_exp(op, x, axis=dim % rank(x), reverse=0) if rank(x) else x
+
+
+@translation(torch.ops.ortgrad.linear_scan.default)
+def linear_scan_(op: Translator, a: Value, b: Value, dim: int) -> Value:
+    """It scans in the order of memory, with a last axis that is not the steps'."""
+    order = op.result.order()
+    axis, last = order.index(dim), order[-1] == dim
+    a, b = (op.Transpose(x, perm=order) for x in op.promote(a, b))
+    a, b = (op.Unsqueeze(x, [-1]) if last else x for x in (a, b))
+    y = linear_scan(op, a, b, axis=axis, reverse=0)
+    y = op.Squeeze(y, [-1]) if last else y
+    return op.Transpose(y, perm=[order.index(i) for i in range(len(order))])
 
 
 def _running_extreme(op: Translator, x: Value, dim: int, at_least: str) -> list[Value]:

@@ -1,0 +1,76 @@
+"""A linear recurrence along one axis, as in a state-space model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.values import attribute, inputs, rank
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.language import Int, ceil_div, least
+from ortgrad.kernels.matrices import Matrix
+from ortgrad.kernels.members import Member, Operands, Schedule
+from ortgrad.kernels.memory import REGISTERS
+from ortgrad.kernels.polynomial import product
+from ortgrad.kernels.sizes import Sizes
+
+# So many rows advance together, which hides each one's latency and keeps the reads in order.
+_ROWS = 32
+
+
+class LinearScan(Schedule):
+    """Vectors lie along the last axis. Each step reads the one before from the result."""
+
+    name = "LinearScan"
+
+    @classmethod
+    def accepts(cls, sizes: Sizes, node: Node) -> bool:
+        y = node.outputs[0]
+        return (
+            y.dtype in (DataType.FLOAT, DataType.DOUBLE) and attribute(node, "axis") < rank(y) - 1
+        )
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        self.y, self.shape = outputs[0], r.sizes.shape(outputs[0])
+        self.axis, self.reverse = attribute(node, "axis"), attribute(node, "reverse")
+        self.operands = [r.operand(x, self.shape, [-1]) for x in inputs(node)]
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
+        shape, axis, last = self.shape, self.axis, len(self.shape) - 1
+        parts = product(shape[:axis]), shape[axis], product(shape[axis + 1 : -1]), shape[-1]
+        count, length, rows, width = map(k.size, parts)
+        a, b = (Matrix(k, x, shape, (axis, last)) for x in self.operands)
+        y, lanes = k.write(self.y), k.processor.lanes(REGISTERS[self.y.dtype])  # type: ignore[index]
+        blocks = ceil_div(rows, _ROWS)
+
+        def digits(number: Int, axes: range) -> dict[int, Int]:
+            found = {}
+            for each in reversed(axes):
+                number, found[each] = number // k.size(shape[each]), number % k.size(shape[each])
+            return found
+
+        def advance(outer: Int, first: Int, t: Int, previous: Int | None) -> None:
+            places = digits(outer, range(axis))
+            for row in k.loop(least(first + _ROWS, rows), start=first):
+                for x in (a, b):
+                    x.move(places | digits(row, range(axis + 1, last)))
+                here, before = (
+                    y + ((outer * length + step) * rows + row) * width
+                    for step in (t, t if previous is None else previous)
+                )
+                for j, active in k.vectors(width, lanes):
+                    value = b.along_row(t, j, active)
+                    if previous is not None:
+                        gate = a.along_row(previous if self.reverse else t, j, active)
+                        value = gate * (before + j).load(active) + value
+                    (here + j).store(value, active)
+
+        for unit in k.share(count * blocks, count * length * rows * width):
+            outer, first = unit // blocks, unit % blocks * _ROWS
+            with k.when(length > 0):
+                advance(outer, first, length - 1 if self.reverse else 0, None)
+            for i in k.loop(length, start=1):
+                t = length - 1 - i if self.reverse else i
+                advance(outer, first, t, t + 1 if self.reverse else t - 1)
