@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import experts, pretrained
+from benchmarks import experts, pretrained, signals
 from benchmarks.workloads import PADDED_TEXT, WORKLOADS, LanguageModel, Workload, with_logits
 
 
@@ -29,6 +29,7 @@ _CPU: dict[str, Callable[[], Workload]] = {
     },
     **pretrained.FINE_TUNING,
     **experts.MIXTURES,
+    **signals.SIGNALS,
 }
 _GPU: dict[str, Callable[[], Workload]] = {
     "bert_base": pretrained.bert_base,

@@ -27,6 +27,7 @@ FIND_IN_SUPER = "variables.misc:SuperVariable._resolved_getattr_and_source"
 CALL_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.call_function"
 CALL_FUNCTION = "variables.functions:UserFunctionVariable.call_function"
 CALL_SKIPPED = "variables.functions:SkipFunctionVariable.call_function"
+CALL_TORCH = "variables.torch:TorchInGraphFunctionVariable.call_function"
 ADD_NODE = "output_graph:SubgraphTracer.create_node"
 RUN_NODE = "utils:run_node"
 READ_FROM_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.var_getattr"
@@ -83,6 +84,27 @@ def call_instead(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) 
     return _get("variables.functions:UserFunctionVariable")(function).call_function(
         tx, args, kwargs
     )
+
+
+def varies(variable: Any) -> bool:
+    """Whether it is a number that may change between calls."""
+    return isinstance(variable, _get("variables.tensor:SymNodeVariable"))
+
+
+def with_varying_integers(tx: Any, sequence: Any) -> Any:
+    """A list of the same items. The integers that nothing has read yet may change between calls."""
+    lazy, builder = (
+        _get("variables.lazy:LazyVariableTracker"),
+        _get("variables.builder:VariableBuilder"),
+    )
+    dynamic = torch.fx.experimental.symbolic_shapes.DimDynamic.DYNAMIC
+
+    def varying(item: Any) -> Any:
+        if issubclass(type(item), lazy) and not item.is_realized() and item.peek_type() is int:
+            return builder(tx, item.source).wrap_symint(item.peek_value(), dynamic)
+        return item
+
+    return _get("variables.lists:ListVariable")([varying(item) for item in sequence.items])
 
 
 def set_grad_enabled(tx: Any, enabled: bool) -> None:

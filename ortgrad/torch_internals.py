@@ -148,6 +148,7 @@ _tracer("torch.UntypedStorage._cdata")
 _tracer("torch._ops.OpOverload._schema", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._can_decompose", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._dispatch_cache", sample=aten.add.Tensor)
+_tracer("torch._ops.OpOverload._op_dk", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload.py_kernels", sample=aten.add.Tensor)
 _tracer("torch._subclasses.fake_tensor.FakeTensorMode.dispatch")
 _dynamo("torch.Tensor._base")
@@ -347,6 +348,27 @@ def stock_decomposition(func: OpOverload) -> Callable[..., Any]:
 
 def forget_dispatch(func: OpOverload) -> None:
     func._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def composite_for_fakes(func: OpOverload, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Have `stand_in` be a composite operator's definition, where its first operand is fake."""
+    key = _Key.CompositeImplicitAutograd
+    stock = func.py_kernels.get(key)
+
+    def define(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(args[0], FakeTensor):
+            return stand_in(*args, **kwargs)
+        return stock(*args, **kwargs) if stock else func._op_dk(key, *args, **kwargs)
+
+    func.py_kernels[key] = define
+    forget_dispatch(func)
+    try:
+        yield
+    finally:
+        del func.py_kernels[key]
+        func.py_kernels.update({key: stock} if stock else {})
+        forget_dispatch(func)
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

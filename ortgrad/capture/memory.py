@@ -12,13 +12,14 @@ from typing import Any
 
 from onnx_ir import Value
 
+from ortgrad.capture.placing import ON_PAIRS, inverse_of
 from ortgrad.capture.symbolic import Layout
 from ortgrad.capture.translator import Translator, aten
-from ortgrad.graph.values import is_float, same_shape
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.values import is_float
 from ortgrad.ops.flow import stop_gradient, surrogate
+from ortgrad.ops.pairs import each_part
 from ortgrad.torch_internals import OpOverload
-
-_KEEP_ORDER = (aten.view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.lift_fresh)
 
 
 @dataclass(eq=False)
@@ -65,15 +66,29 @@ def write(
 ) -> None:
     """Edit a view. An edit that autograd does not track changes data but not gradients."""
     memory, old = view.memory, view.memory.value
-    if all(step.func.overloadpacket in _KEEP_ORDER for step in view.steps):
-        whole = new if same_shape(new, old) else op.reshape_like(new, old)
-    else:  # Taking the same view of the elements' numbers tells where each one belongs.
-        count = op.numel(old)
-        places = op.reshape_like(op.arange(count), old)
-        for step in view.steps:
-            places = apply(step, places)
-        flat = [op.reshape(x, [op.numel(x)]) for x in (old, places, new)]
-        whole = op.reshape_like(op.ScatterElements(*flat), old)
+    whole = _with_view(op, old, view.steps, new, apply)
     memory.value = whole if tracked or not is_float(old) else surrogate(op, whole, old)
     memory.edits += 1
     memory.autograd_saw_edit |= tracked
+
+
+def _with_view(
+    op: Translator, old: Value, steps: tuple[Step, ...], new: Value, apply: Callable[..., Value]
+) -> Value:
+    """`old`, with `new` in the place of the view that the steps take."""
+    if not steps:
+        return op.reshape_like(new, old)
+    step = steps[0]
+    if inverse := inverse_of(step.func, step.args):
+        new = _with_view(op, apply(step, old), steps[1:], new, apply)
+        if step.results[0].paired and step.func not in ON_PAIRS:
+            return each_part(op, lambda *parts: inverse(op, *parts, *step.args), old, new)
+        return inverse(op, old, new, *step.args)
+    # Taking the same view of the elements' numbers tells where each one belongs.
+    places = op.reshape_like(op.arange(op.numel(old)), old)
+    for step in steps:
+        if step.func is aten._conj.default:
+            raise UnsupportedError("it edits a conjugate view of scattered elements")
+        places = apply(step, places)
+    flat = [op.reshape(x, [op.numel(x)]) for x in (old, places, new)]
+    return op.reshape_like(op.ScatterElements(*flat), old)

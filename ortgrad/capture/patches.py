@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING, result_types, upsampled
+from ortgrad.capture.ctc import trace_ctc_loss
 from ortgrad.capture.fake_errors import contain_errors
 from ortgrad.capture.fake_kernels import supply_fake_kernels
 from ortgrad.capture.strides import correct_strides
@@ -58,6 +59,7 @@ def _install(undo: contextlib.ExitStack) -> None:
     correct_strides(undo)
     contain_errors(undo)
     supply_fake_kernels(undo)
+    trace_ctc_loss(undo)
     for func in (*RECURRENT, *PACKED):
         undo.callback(internals.forget_dispatch, func)
         shapes = functools.partial(_recurrent if func in RECURRENT else _packed, func)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import Counter
@@ -24,6 +25,7 @@ from ortgrad.capture.modes import SWITCHES, Modes, restored
 from ortgrad.capture.symbolic import DTYPES, SYMBOLIC, Call, Layout, free_symbols
 from ortgrad.capture.tracer import Tracer
 from ortgrad.errors import UnsupportedError
+from ortgrad.ops.pairs import each_part
 from ortgrad.torch_internals import pytree
 
 
@@ -68,6 +70,12 @@ class Piece:
     editable: frozenset[int]
     reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
     work: int = 0  # Its arithmetic, at the sizes that it was captured with.
+
+    @functools.cached_property
+    def paired(self) -> list[int]:
+        """The positions of the complex tensors, which the graph takes as pairs of reals."""
+        examples = (kinds.example(self.operands[position]) for position in self.tensors)
+        return [i for i, example in enumerate(examples) if example.is_complex()]
 
     def run_in_pytorch(self, operands: Sequence[Any]) -> list[Any]:
         env = dict(zip(self.operands, operands, strict=True))
@@ -124,6 +132,7 @@ def _strided(node: fx.Node) -> list[torch.Tensor]:
 def _add_input(tracer: Tracer, given: torch.Tensor, storages: Counter[int]) -> torch.Tensor:
     layout = Layout.of(given)
     fake = torch.empty_strided(layout.shape, layout.stride, dtype=given.dtype, device=given.device)
+    fake = fake.conj() if given.is_conj() else fake
     shared = storages[internals.storage_id(given)] > 1
     tracer.add_input(fake, requires_grad=given.requires_grad, shared=shared)
     return fake
@@ -170,13 +179,15 @@ def _finish(
     def export(block: Memory) -> tuple[int, tuple[Call, ...]]:
         """Output a memory's elements in the order that PyTorch would have stored them."""
         if block not in outputs:
-            order = block.layout.order()
-            value, views = block.value, ()
+            order, paired = block.layout.order(), block.layout.paired
+            value, views = block.value, []
             if block.input is None and order != sorted(order):
                 inverse = sorted(range(len(order)), key=order.__getitem__)
-                value, views = op.Transpose(value, perm=order), (Call.of(torch.permute, inverse),)  # type: ignore[assignment]
+                turn = functools.partial(op.Transpose, perm=order)
+                value = each_part(op, turn, value) if paired else turn(value)
+                views = [Call.of(torch.permute, inverse)]
             op.graph.outputs.append(op.Identity(value))
-            outputs[block] = len(outputs), views
+            outputs[block] = len(outputs), (*[Call.of(torch.view_as_complex)] * paired, *views)
         return outputs[block]
 
     def describe(leaf: Any) -> Any:

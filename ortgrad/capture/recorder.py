@@ -67,7 +67,7 @@ class Recorder(Tracer):
             self._paused = False
 
     def stand_in(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
-        Layout.of(like)
+        _refuse_complex(like)
         with self.paused():
             fake = torch.empty(sizes, dtype=like.dtype, device=like.device)
         self.add_input(fake, requires_grad=requires_grad, shared=False)
@@ -88,6 +88,7 @@ class Recorder(Tracer):
         return self.lifted[id(tensor)][1]
 
     def value(self, tensor: Tensor) -> Value:
+        _refuse_complex(tensor)
         return self._read(self.view(self.lift(tensor)))
 
     def mark(self, tensor: Tensor) -> Value:
@@ -208,6 +209,12 @@ class Recorder(Tracer):
             if carriers(node) and not live.isdisjoint(node.outputs):
                 reason = "it edits, through `.data`, a tensor that autograd has used"
                 raise UnsupportedError(reason, where, WRAPPER)
+
+
+def _refuse_complex(tensor: Tensor) -> None:
+    if Layout.of(tensor).paired:
+        remedy = "Keep it as `torch.view_as_real` gives it, and make it complex inside forward."
+        raise UnsupportedError("a file's arguments, weights and results must be real", None, remedy)
 
 
 def _max_pool1d(

@@ -36,12 +36,13 @@ def onnx_dtype(dtype: torch.dtype) -> DataType:
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor without its data."""
+    """A tensor without its data. A complex one is `paired`, and has the type of its parts."""
 
     shape: tuple[Any, ...]
     stride: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
+    paired: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
@@ -49,8 +50,10 @@ class Layout:
             raise UnsupportedError("ONNX Runtime does not take sparse or nested tensors")
         if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"ortgrad has no provider for the device {tensor.device}")
-        onnx_dtype(tensor.dtype)
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        paired = tensor.dtype in (torch.complex64, torch.complex128)
+        dtype = tensor.dtype.to_real() if paired else tensor.dtype
+        onnx_dtype(dtype)
+        return cls(tuple(tensor.shape), tensor.stride(), dtype, tensor.device, paired)
 
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,14 +13,13 @@ from onnx_ir import Value
 
 import ortgrad.capture.translations  # noqa: F401
 from ortgrad import torch_internals as internals
-from ortgrad.capture import memory
+from ortgrad.capture import complexes, memory
 from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
 from ortgrad.capture.scalars import refuse_overflow
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
 from ortgrad.capture.translator import (
     DECOMPOSITIONS,
-    TRANSLATIONS,
     Translator,
     aten,
     has_translation,
@@ -37,6 +37,7 @@ _FUNCTIONAL = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
 }
+_ASKS_SIZES = ("aten::sym_", "aten::is_contig", "aten::size")
 SHARED_EDIT = "it edits a tensor that shares memory with another input"
 
 
@@ -82,7 +83,7 @@ class Tracer(internals.TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.name().startswith(("aten::sym_", "aten::is_contig")):
+        if func.namespace == "prim" or func.name().startswith(_ASKS_SIZES):
             return func(*args, **kwargs)
         # `torch.zeros` and its kin detach their result, which is no wish of the user's.
         if func is aten.detach.default and self._made == (id(args[0]), self.op.source):
@@ -104,12 +105,14 @@ class Tracer(internals.TorchDispatchMode):
         refuse_overflow(func, args, kwargs)
         if func is aten.as_strided.default:
             self._check_offset(*args, **kwargs)
-        if func in DECOMPOSITIONS:
+        is_real = not complexes.is_involved((args, kwargs))
+        decompositions = DECOMPOSITIONS if is_real else complexes.DECOMPOSITIONS
+        if func in decompositions:
             with self:
-                result = DECOMPOSITIONS[func](*args, **kwargs)
+                result = decompositions[func](*args, **kwargs)
             if result is not NotImplemented:
                 return self._laid_out(func, args, kwargs, result)
-        if has_translation(func):
+        if has_translation(func) and (is_real or complexes.translates(func)):
             return self._view(func, args, kwargs) if func.is_view else self._run(func, args, kwargs)
         if any(a.is_out for a in schema(func).arguments) and (functional := _without_out(func)):
             return self._into(func, functional, args, kwargs)
@@ -117,7 +120,8 @@ class Tracer(internals.TorchDispatchMode):
             return self._decompose(func, args, kwargs)
         if functional := _functional(func):
             return self._in_place(func, functional, args, kwargs)
-        raise UnsupportedError(f"{func} has no translation to ONNX")
+        kind = "" if is_real else " for complex numbers"
+        raise UnsupportedError(f"{func} has no translation to ONNX{kind}")
 
     def _check_offset(
         self, x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
@@ -214,6 +218,9 @@ class Tracer(internals.TorchDispatchMode):
 
     def _overwrite(self, func: OpOverload, target: torch.Tensor, result: torch.Tensor) -> Any:
         view = self.view(target)
+        if target.is_complex() != result.is_complex():
+            with self:
+                result = result.to(target.dtype)
         tracked = torch.is_grad_enabled() and self._is_tracked(self.view(result))
         if tracked and any(step.detaches for step in view.steps):
             raise UnsupportedError(f"{func} gives a detached tensor a gradient of its own")
@@ -227,8 +234,8 @@ class Tracer(internals.TorchDispatchMode):
         if real is None:
             raise UnsupportedError("it makes a tensor from numbers that are not known yet")
         with internals.real_tensors():
-            value = self.op.const(real.tolist(), onnx_dtype(layout.dtype))
-        value = self.op.reshape(value, list(layout.shape))
+            value = self.op.const(complexes.as_pairs(real).tolist(), onnx_dtype(layout.dtype))
+        value = self.op.reshape(value, [*layout.shape, *[2] * layout.paired])
         self._bind(fake, View(Memory(value, layout), (), value, 0))
         return fake
 
@@ -243,7 +250,8 @@ class Tracer(internals.TorchDispatchMode):
         varying = torch.Tag.pointwise in func.tags or func.overloadpacket is aten.scalar_tensor
         converted = pytree.tree_map(lambda x: self._convert(x, varying), (given, keywords))
         op.results, op.arguments = results, given
-        outputs = as_tuple(TRANSLATIONS[func](op, *converted[0], **converted[1]))
+        translate = complexes.translation_of(func, results)
+        outputs = as_tuple(translate(op, *converted[0], **converted[1]))
         return [self._checked(func, *pair) for pair in zip(outputs, results, strict=True)]
 
     def _convert(self, argument: Any, varying: bool) -> Any:
@@ -255,8 +263,6 @@ class Tracer(internals.TorchDispatchMode):
             return self.op.number(argument) if varying else float(argument)
         if isinstance(argument, torch.SymBool):
             return bool(argument)
-        if isinstance(argument, complex):
-            raise UnsupportedError("ONNX Runtime has no complex numbers")
         return argument
 
     def _checked(self, func: OpOverload, value: Value, layout: Layout) -> Value:
@@ -276,7 +282,7 @@ class Tracer(internals.TorchDispatchMode):
     def _apply(self, step: Step, value: Value) -> Value:
         outer = self.op.results, self.op.arguments
         dtype = next(t for t in DTYPES if onnx_dtype(t) == value.dtype)
-        layouts = [Layout(r.shape, r.stride, dtype, r.device) for r in step.results]
+        layouts = [dataclasses.replace(layout, dtype=dtype) for layout in step.results]
         outputs = self._translate(step.func, (value, *step.args), step.kwargs, layouts)
         self.op.results, self.op.arguments = outer
         return outputs[step.index or 0]

@@ -36,7 +36,7 @@ def translation(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     keywords that only describe the result: those are in `op.result`. Both the values and the
     gradient of what it emits must be PyTorch's. A packet stands for its functional overloads.
     """
-    return _registrar(TRANSLATIONS, operators)
+    return registrar(TRANSLATIONS, operators)
 
 
 def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
@@ -44,7 +44,7 @@ def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]
 
     It is tried before a translation, and may return NotImplemented to leave a case to that.
     """
-    return _registrar(DECOMPOSITIONS, operators)
+    return registrar(DECOMPOSITIONS, operators)
 
 
 def foreign(*schemas: str) -> Callable[[F], F]:
@@ -52,7 +52,7 @@ def foreign(*schemas: str) -> Callable[[F], F]:
 
     It is known by its whole schema, so a release that changes the arguments is left to PyTorch.
     """
-    return _registrar(_FOREIGN, schemas)
+    return registrar(_FOREIGN, schemas)
 
 
 def has_translation(func: OpOverload) -> bool:
@@ -61,7 +61,7 @@ def has_translation(func: OpOverload) -> bool:
     return func in TRANSLATIONS
 
 
-def _registrar(table: dict[Any, Any], operators: Sequence[Any]) -> Callable[[F], F]:
+def registrar(table: dict[Any, Any], operators: Sequence[Any]) -> Callable[[F], F]:
     def register(function: F) -> F:
         table.update(dict.fromkeys(overloads(operators), function))
         return function
@@ -146,7 +146,8 @@ class Translator(Builder):
             self.graph, self._constants = outer
 
     def dims_of(self, layout: Layout) -> list[Dim]:
-        return [size if isinstance(size, int) else self._dim(size) for size in layout.shape]
+        shape = (*layout.shape, 2) if layout.paired else layout.shape
+        return [size if isinstance(size, int) else self._dim(size) for size in shape]
 
     def size_of(self, size: int | torch.SymInt) -> Size:
         found = size if isinstance(size, int) else self.resolve(self._dim(size))

@@ -28,6 +28,7 @@ register_carriers("ArgExtremum", (), DOMAIN)
 
 @register_gradient("Identity")
 @register_gradient("Recalled", DOMAIN)
+@register_gradient("Tied", DOMAIN)
 def identity(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 

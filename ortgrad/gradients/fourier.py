@@ -2,17 +2,57 @@
 
 from __future__ import annotations
 
-from onnx_ir import Node, Value
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient, register_zero
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import attribute, inputs, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
+from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, resized
+from ortgrad.ops.frames import frames, overlap_add
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.signals import as_size, fit, length_of, transform_axis
 
 register_zero("MelWeightMatrix")  # Its edges are rounded down to whole bins.
+
+
+def _both(op: Builder, node: Node, dys: tuple[Value | None, ...]) -> list[Value]:
+    return [dy or op.zeros_like(y) for y, dy in zip(node.outputs, dys, strict=True)]
+
+
+@register_gradient("Fourier", DOMAIN)
+def fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
+    found = fourier(op, *_both(op, node, dys)[::-1], **attributes(node))[::-1]
+    return [op.like(dx, x) for dx, x in zip(found, inputs(node), strict=True)]
+
+
+@register_gradient("RealFourier", DOMAIN)
+def real_fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
+    x, axis = inputs(node)[0], attribute(node, "axis")
+    return op.like(
+        resized(op, real_fourier_adjoint, _both(op, node, dys), axis, op.size(x, axis)), x
+    )
+
+
+@register_gradient("RealFourierAdjoint", DOMAIN)
+def real_fourier_adjoint_(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, axis = inputs(node)[0], attribute(node, "axis")
+    return [op.like(dx, x) for dx in resized(op, real_fourier, [dy], axis, op.size(x, axis))]
+
+
+@register_gradient("Frames", DOMAIN)
+def frames_(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, axis = inputs(node)[0], attribute(node, "axis")
+    length = op.value([op.size(x, axis)], DataType.INT64)
+    return op.like(overlap_add(op, dy, length, axis=axis, step=attribute(node, "step")), x)
+
+
+@register_gradient("OverlapAdd", DOMAIN)
+def overlap_add_(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, axis = inputs(node)[0], attribute(node, "axis")
+    count = op.value([op.size(x, axis)], DataType.INT64)
+    return op.like(frames(op, dy, count, size=op.size(x, axis + 1), **attributes(node)), x)
 
 
 @register_gradient("DFT")

@@ -80,6 +80,7 @@ class Var:
     __floordiv__, __rfloordiv__ = _arithmetic("udiv", unit=1), _arithmetic("udiv", swap=True)
     __mod__, __rmod__ = _arithmetic("urem"), _arithmetic("urem", swap=True)
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __rrshift__ = _arithmetic("lshr", swap=True)
     __and__ = __rand__ = _arithmetic("and")
     __or__ = __ror__ = _arithmetic("or")
     __xor__ = _arithmetic("xor")
@@ -369,6 +370,14 @@ class Module:
         yield i
         counter.value = self.emit(i.type, f"add nsw {i.typed}, {self.index(step).text}")
         self.line(f"br label {head}\n{after[1:]}:")
+
+    def repeat(self, condition: Callable[[], Var]) -> Iterator[None]:
+        """Run the body for as long as the condition holds."""
+        head = self.name()
+        self.line(f"br label {head}\n{head[1:]}:")
+        with self.when(condition()):
+            yield
+            self.line(f"br label {head}\n{self.name()[1:]}:")
 
     def vectors(self, length: Int, lanes: int, like: Any = None) -> Iterator[tuple[Any, Lanes]]:
         """Cover `length` elements. The body runs for whole vectors, then for a last, short one.

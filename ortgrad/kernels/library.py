@@ -4,7 +4,9 @@ from ortgrad.kernels.attention import Attention, AttentionGrad
 from ortgrad.kernels.cell_grads import GruGrad, LstmGrad, RnnGrad
 from ortgrad.kernels.cells import Gru, Lstm, Rnn
 from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGrad
+from ortgrad.kernels.ctc import Ctc
 from ortgrad.kernels.embeddings import AddRows
+from ortgrad.kernels.fourier import Fourier
 from ortgrad.kernels.grouped_products import GroupedProduct
 from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
@@ -20,6 +22,8 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastMaxPool": MaxPool,
     "ChannelsLastMaxPoolGrad": MaxPoolGrad,
     "ChannelsLastWeightGrad": WeightGrad,
+    "Ctc": Ctc,
+    "Fourier": Fourier,
     "Gemm": Product,
     "GemmOnRows": Product,
     "GroupedOuter": GroupedProduct,
@@ -32,6 +36,8 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "LstmStepsGrad": LstmGrad,
     "MatMul": Product,
     "ReadTaps": ReadTaps,
+    "RealFourier": Fourier,
+    "RealFourierAdjoint": Fourier,
     "RnnSteps": Rnn,
     "RnnStepsGrad": RnnGrad,
     "ScatterElements": AddRows,

@@ -15,7 +15,15 @@ import torch
 from torch import fx
 
 from ortgrad import dynamo_internals as dynamo
-from ortgrad.capture import arithmetic, associative_scan, backward_code, packing, setup_code
+from ortgrad.capture import (
+    arithmetic,
+    associative_scan,
+    backward_code,
+    ctc,
+    packing,
+    setup_code,
+    signals,
+)
 from ortgrad.capture.data_sizes import is_mask_beside_index
 from ortgrad.capture.patches import Patches
 from ortgrad.module import loops
@@ -153,6 +161,8 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
         dynamo.READ_FROM_MODULE: setup_code.read_hooks,
         dynamo.CALL_SKIPPED: packing.call_skipped,
     },
+    "the lengths of ctc_loss": {dynamo.CALL_TORCH: ctc.call_torch},
+    "a signal whose length varies": {dynamo.CALL_TORCH: signals.call_torch},
     "arithmetic on a size that varies": {dynamo.RUN_NODE: _run_node},
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.complexes import as_pairs
 from ortgrad.capture.piece import Alias, Piece
 from ortgrad.capture.symbolic import Call
 from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
@@ -35,6 +36,8 @@ class PieceReplay:
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         piece, operands = self._piece, list(self._operands)
         tensors, found = list(inputs[: len(piece.tensors)]), dict[int, Tensor]()
+        for position in piece.paired:
+            tensors[position] = torch.view_as_complex(tensors[position])
         for edit in piece.edits:
             found[edit.output] = tensors[edit.input] = tensors[edit.input].clone()
         for position, tensor in zip(piece.tensors, tensors, strict=True):
@@ -45,7 +48,7 @@ class PieceReplay:
         for alias, result in zip(aliases, pytree.tree_leaves(results), strict=True):
             if isinstance(alias, Alias) and alias.position >= len(tensors) and result.requires_grad:
                 found[alias.position - len(tensors)] = _memory_of(result)
-        return list(map(found.get, range(len(piece.graph.outputs))))
+        return [as_pairs(found[i]) if i in found else None for i in range(len(piece.graph.outputs))]
 
 
 def _memory_of(view: Tensor) -> Tensor:

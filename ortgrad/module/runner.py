@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.capture.piece import Alias, Edit, Piece
 from ortgrad.capture.symbolic import substitute
 from ortgrad.capture.tracer import SHARED_EDIT
@@ -64,8 +65,10 @@ class Runner:
         if self._only_views:
             return [rebuild(entry, tensors) for entry in returns]
         inputs: Sequence[Tensor] = tensors
+        if piece.paired:
+            inputs = list(map(as_pairs, tensors))
         if draws or scalars:
-            inputs = [*tensors, *[draw() for draw in draws], *scalars]
+            inputs = [*inputs, *[draw() for draw in draws], *scalars]
         plan = plan_for(self.program, inputs)
         replay, edits, early = self._replay, piece.edits, None
         if draws or not self._only_tensors:
@@ -163,11 +166,12 @@ def apply_edits(
 ) -> None:
     for edit in edits:
         if edit.tracked:
-            tensors[edit.input].copy_(outputs[edit.output])
+            tensors[edit.input].copy_(from_pairs(outputs[edit.output], tensors[edit.input]))
     if quiet := [edit for edit in edits if not edit.tracked]:
         # Unlike `no_grad`, this has no mode that an interrupt could leave on.
         targets = [tensors[e.input].detach() if e.counted else tensors[e.input].data for e in quiet]
-        internals.copy_all(targets, [outputs[edit.output].detach() for edit in quiet])
+        sources = [from_pairs(outputs[e.output].detach(), tensors[e.input]) for e in quiet]
+        internals.copy_all(targets, sources)
 
 
 def rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:

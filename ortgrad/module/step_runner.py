@@ -72,6 +72,8 @@ class StepRunner:
         self._sessions: dict[tuple[tuple[int, ...], Outline], Session] = {}
         self._state: StepState | None = None
         self._live: list[Tensor] = []
+        if piece.paired:
+            raise UnsupportedError("it takes a complex tensor")
 
     def __call__(self, sizes: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
         piece, updater = self.piece, self.updater

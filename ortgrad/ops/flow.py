@@ -20,6 +20,12 @@ def surrogate(op: Builder, value: Value, proxy: Value) -> Value:
 
 
 @operator
+def tied(op: Builder, value: Value, other: Value) -> Value:
+    """`value`. Whatever depends on it gives `other` a gradient too, if only one of zeros."""
+    return value
+
+
+@operator
 def recalled(op: Builder, value: Value, record: Value) -> Value:
     """`value`, which is differentiated as ever, but never computed: `record` holds its data."""
     return value

@@ -227,6 +227,18 @@ def _transposed_operand(op: Builder, node: Node) -> Any:
     return op.Gemm(a, b, bias, **settings)
 
 
+@rule("Unpair")
+def _parts_of_pair(op: Builder, node: Node) -> Any:
+    joined = made_by(node.inputs[0], "Pair")
+    return joined and tuple(joined.inputs)
+
+
+@rule("Pair")
+def _pair_of_parts(op: Builder, node: Node) -> Any:
+    split = made_by(node.inputs[0], "Unpair")
+    return split.inputs[0] if split and list(split.outputs) == inputs(node) else None
+
+
 @rule("Mul", "Div", "Pow")
 def _by_one(op: Builder, node: Node) -> Any:
     a, b = inputs(node)

@@ -33,6 +33,7 @@ _PRODUCTS = (
     "ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "GroupedOuter",
     "GroupedProduct", "MatMul",
 )  # fmt: skip
+_MARKERS = ("StopGradient", "Surrogate", "Tied", "WithSlopes")
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
@@ -64,7 +65,7 @@ def remove_markers(graph: Graph) -> None:
     """Drop the nodes that only steered the sweep, and with them what they alone kept alive."""
     op = Builder(graph)
     for node in graph:
-        if node.domain == DOMAIN and node.op_type in ("StopGradient", "Surrogate", "WithSlopes"):
+        if node.domain == DOMAIN and node.op_type in _MARKERS:
             rewrite(op, node, lambda op, node: node.inputs[0])
     for node in [node for node in graph if made_by(node.outputs[0], "Recalled")]:
         value, record = inputs(node)

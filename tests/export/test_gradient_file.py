@@ -228,7 +228,8 @@ def _edits_after_use(self, x):
         (_edits_after_use, r"through `\.data`"),
         (lambda self, x: x * random.random(), "Python's or NumPy's generator"),
         (lambda self, x: torch.autograd.grad(x.sum(), x)[0], "autograd inside forward"),
-        (lambda self, x: torch.fft.fft(x).abs(), "fft"),
+        (lambda self, x: torch.linalg.svdvals(x), "svd"),
+        (lambda self, x: torch.fft.fft(x), "results must be real"),
         (lambda self, x: x * torch.empty_like(x).cauchy_(), "no random operator for cauchy"),
     ],
 )

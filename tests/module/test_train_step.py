@@ -290,7 +290,7 @@ def _hooks(self, x):
         (lambda self, x: Reverse.apply(x * self.w[0]).sum(), "autograd.Function.*one graph"),
         (_hooks, "one graph"),
         (lambda self, x: self.w[0].sum() if x.sum() > 0 else x.sum(), "breaks the captured graph"),
-        (lambda self, x: torch.fft.fft(x * self.w[0]).abs().sum(), "fft.*one graph"),
+        (lambda self, x: torch.linalg.svdvals(x * self.w[0]).sum(), "svd.*one graph"),
         (lambda self, x: x * self.w[0], r"must return its loss.*\[8, 5\]"),
         (lambda self, x: x.sum(), "none of the optimizer's parameters"),
     ],

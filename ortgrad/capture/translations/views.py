@@ -14,6 +14,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, overload
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size, maximum
 from ortgrad.graph.values import INT64_MAX, rank
+from ortgrad.ops.frames import frames
 from ortgrad.torch_internals import OpOverload, pytree
 
 
@@ -40,7 +41,11 @@ def unfold(op: Translator, x: Value, dim: int, size: Size, step: Size) -> Value:
     if rank(x) == 0:
         return op.Gather(op.reshape(x, [1]), op.arange(size))
     axis = dim % rank(x)
-    windows = op.Gather(x, _places(op, [op.result_sizes[axis], size], [step, 1]), axis=axis)
+    count = op.result_sizes[axis]
+    if isinstance(size, int) and isinstance(step, int):  # Its gradient needs no scatter.
+        windows = frames(op, x, op.value([count], DataType.INT64), axis=axis, size=size, step=step)
+    else:
+        windows = op.Gather(x, _places(op, [count, size], [step, 1]), axis=axis)
     return op.Transpose(windows, perm=[*range(axis + 1), *range(axis + 2, rank(x) + 1), axis + 1])
 
 

@@ -1,0 +1,84 @@
+"""Putting a view's new value into the tensor that it is a view of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx_ir import Value
+
+from ortgrad.capture.translator import Translator, aten
+from ortgrad.graph.sizes import Size, maximum, minimum
+from ortgrad.graph.values import rank
+from ortgrad.ops.pairs import conjugate, pair, unpair
+from ortgrad.torch_internals import OpOverload
+
+# From the old tensor, the view's new value and the view's arguments, to the new tensor.
+Inverse = Callable[..., Value]
+
+
+def _reshaped(op: Translator, old: Value, new: Value, *_: Any) -> Value:
+    return op.reshape_like(new, old)
+
+
+def _permuted(op: Translator, old: Value, new: Value, dims: list[int]) -> Value:
+    order = sorted(range(len(dims)), key=lambda axis: dims[axis] % len(dims))
+    return op.like(op.Transpose(new, perm=order), old) if dims else new
+
+
+def _transposed(op: Translator, old: Value, new: Value, a: int = 0, b: int = -1) -> Value:
+    order = list(range(rank(old)))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return _permuted(op, old, new, order)
+
+
+def _inserted(op: Translator, old: Value, new: Value, axis: int, start: Size) -> Value:
+    size, length = op.size(old, axis), op.size(new, axis)
+    places = op.reshape(op.arange(size), [size, *[1] * (rank(old) - axis - 1)])
+    inside = op.And(op.GreaterOrEqual(places, start), op.Less(places, start + length))
+    padded = op.like(op.Pad(new, [start, size - start - length], None, [axis]), old)
+    return op.like(op.Where(inside, padded, old), old)
+
+
+def _sliced(op: Translator, old: Value, new: Value, dim: int = 0, start: Any = 0, *_: Any) -> Value:
+    size = op.size(old, dim)
+    first = 0 if not start else minimum(start, size) if start > 0 else maximum(size + start, 0)
+    return _inserted(op, old, new, dim % rank(old), first)
+
+
+def _selected(op: Translator, old: Value, new: Value, dim: int, index: int) -> Value:
+    first = index if index >= 0 else op.size(old, dim) + index
+    return _inserted(op, old, op.Unsqueeze(new, [dim % rank(old)]), dim % rank(old), first)
+
+
+# These hold for each part of a complex tensor too.
+_MOVES: dict[OpOverload, Inverse] = {
+    **dict.fromkeys((
+        aten.view.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
+        aten.unsqueeze.default, aten.alias.default, aten.detach.default, aten.lift_fresh.default,
+    ), _reshaped),
+    aten.permute.default: _permuted,
+    aten.transpose.int: _transposed,
+    aten.t.default: _transposed,
+    aten.slice.Tensor: _sliced,
+    aten.select.int: _selected,
+}  # fmt: skip
+ON_PAIRS: dict[OpOverload, Inverse] = {
+    aten.view_as_real.default: lambda op, old, new: new,
+    aten.view_as_complex.default: lambda op, old, new: new,
+    aten.real.default: lambda op, old, new: pair(op, new, unpair(op, old)[1]),
+    aten.imag.default: lambda op, old, new: pair(op, unpair(op, old)[0], new),
+    aten._conj.default: lambda op, old, new: conjugate(op, new),
+}
+
+
+def inverse_of(func: OpOverload, args: tuple[Any, ...]) -> Inverse | None:
+    """None for a view that takes a scatter to undo."""
+    if func is aten.slice.Tensor:
+        start, _, step = (*args[1:], *(None, None, 1)[len(args[1:]) :])
+        if not (isinstance(start, int | None) and isinstance(step, int) and step == 1):
+            return None
+    if func is aten.select.int and not isinstance(args[1], int):
+        return None
+    return _MOVES.get(func) or ON_PAIRS.get(func)

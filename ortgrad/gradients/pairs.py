@@ -1,0 +1,20 @@
+"""Complex values as pairs of reals. The pair of two gradients is PyTorch's complex gradient."""
+
+from __future__ import annotations
+
+from onnx_ir import Node, Value
+
+from ortgrad.autodiff.registry import Gradients, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import DOMAIN
+from ortgrad.ops.pairs import pair, unpair
+
+
+@register_gradient("Pair", DOMAIN)
+def pair_(op: Builder, node: Node, dy: Value) -> Gradients:
+    return unpair(op, dy)
+
+
+@register_gradient("Unpair", DOMAIN)
+def unpair_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
+    return pair(op, *(dy or op.zeros_like(y) for y, dy in zip(node.outputs, dys, strict=True)))

@@ -1,0 +1,287 @@
+"""The complex transform of a block of rows, by Stockham's passes or Bluestein's convolution."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ortgrad.kernels.elementary import polynomial
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.language import F64, I64, PTR, Cell, Int, Lanes, Type, Var, fma, where
+from ortgrad.kernels.memory import Pointer
+
+# A kernel for a length that varies has a pass for each of the first, so they are fewer.
+_RADICES, _FURTHER_RADICES = (8, 4, 2, 3, 5, 7), (11, 13, 17, 19)
+_COS = [(-1) ** n / math.factorial(2 * n) for n in range(10)]
+_SIN = [(-1) ** n / math.factorial(2 * n + 1) for n in range(10)]
+
+
+@dataclass(frozen=True)
+class Complex:
+    real: Any
+    imag: Any
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.real - other.real, self.imag - other.imag)
+
+    def __mul__(self, other: Any) -> Complex:
+        if not isinstance(other, Complex | complex):
+            return Complex(self.real * other, self.imag * other)
+        real = fma(self.real, other.real, -(self.imag * other.imag))
+        return Complex(real, fma(self.real, other.imag, self.imag * other.real))
+
+    def plus(self, other: Complex, factor: float) -> Complex:
+        return Complex(fma(other.real, factor, self.real), fma(other.imag, factor, self.imag))
+
+    def conj(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+    def turned(self) -> Complex:
+        """Times i."""
+        return Complex(-self.imag, self.real)
+
+
+def butterfly(x: Sequence[Complex]) -> list[Complex]:
+    """The transform of a few values, written out."""
+    count, half = len(x), len(x) // 2
+    if count == 1:
+        return list(x)
+    if count % 2 == 0:
+        even, odd = butterfly(x[::2]), butterfly(x[1::2])
+        for i in range(1, half):
+            root = cmath.exp(-2j * math.pi * i / count)
+            odd[i] = Complex(odd[i].imag, -odd[i].real) if 4 * i == count else odd[i] * root
+        return [*map(Complex.__add__, even, odd), *map(Complex.__sub__, even, odd)]
+    sums, differences = (
+        [f(x[j], x[-j]) for j in range(1, half + 1)] for f in (Complex.__add__, Complex.__sub__)
+    )
+    y = [sum(sums, x[0])] * count
+    for i in range(1, half + 1):
+        angles = [2 * math.pi * (i * j % count) / count for j in range(1, half + 1)]
+        cosines, sines = x[0], differences[0] * math.sin(angles[0])
+        for term, angle in zip(sums, angles, strict=True):
+            cosines = cosines.plus(term, math.cos(angle))
+        for term, angle in zip(differences[1:], angles[1:], strict=True):
+            sines = sines.plus(term, math.sin(angle))
+        y[i], y[-i] = cosines - sines.turned(), cosines + sines.turned()
+    return y
+
+
+@dataclass(frozen=True)
+class Planes:
+    """An array of real parts, and one of imaginary parts `gap` elements further."""
+
+    real: Pointer
+    gap: Any
+
+    @property
+    def imag(self) -> Pointer:
+        return self.real + self.gap
+
+    def __getitem__(self, offset: Int) -> Complex:
+        return self.load(offset, Lanes())
+
+    def load(self, offset: Int, lanes: Lanes) -> Complex:
+        return Complex(*((part + offset).load(lanes) for part in (self.real, self.imag)))
+
+    def store(self, offset: Int, z: Complex, lanes: Lanes) -> None:
+        (self.real + offset).store(z.real, lanes)
+        (self.imag + offset).store(z.imag, lanes)
+
+    def swapped(self) -> Planes:
+        """A transform between swapped planes is the inverse one."""
+        return Planes(self.imag, -self.gap)
+
+    def where(self, condition: Var | bool, other: Planes) -> Planes:
+        """These planes or the others, which have the same gap."""
+        return Planes(
+            Pointer(where(condition, self.real.address, other.real.address), self.real.kind),
+            self.gap,
+        )
+
+    def fill_roots(self, count: Int, steps: Callable[[Var], Var], length: Int, lanes: int) -> None:
+        """Element j becomes exp(-2 pi i steps(j) / length). It writes whole vectors."""
+        k = self.real.k
+        size = k.index(length).to(F64)
+        for j in k.loop(count, step=lanes):
+            quarters = steps(k.vector(range(lanes), F64) + k.index(j).to(F64)) * 4
+            whole = (quarters / size).apply("roundeven")
+            angle = fma(-whole, size, quarters) / size * (math.pi / 2)
+            cos, sin = polynomial(angle * angle, _COS), polynomial(angle * angle, _SIN) * angle
+            quadrant = whole - (whole / 4).apply("floor") * 4
+            odd = quadrant.equals(1) | quadrant.equals(3)
+            cos, sin = where(odd, -sin, cos), where(odd, cos, sin)
+            root = Complex(where(quadrant > 1, -cos, cos), where(quadrant > 1, sin, -sin))
+            self.store(j, root, Lanes(lanes))
+
+
+class Rows:
+    """A block's rows, which hold one element of each of `width` lines."""
+
+    def __init__(self, k: Kernel, width: Int, lanes: int) -> None:
+        self.k, self.width, self.lanes = k, width, lanes
+        self.is_whole = isinstance(width, int) and width == lanes
+
+    @property
+    def active(self) -> Lanes:
+        return self.k.first(self.width, self.lanes)
+
+    def load(self, planes: Planes, row: Int) -> Complex:
+        return planes.load(row * self.width, self.active)
+
+    def store(self, planes: Planes, row: Int, z: Complex) -> None:
+        planes.store(row * self.width, z, self.active)
+
+
+class Transform:
+    """Make it in the kernel's body, and have each worker `prepare` it before calling it."""
+
+    def __init__(self, k: Kernel, kind: str, length: Int) -> None:
+        self.k, self.kind, self.length, self.lanes = k, kind, length, k.processor.lanes(kind)
+        # A length with a large prime factor is a convolution, in room for a power of two.
+        if isinstance(length, int):
+            self.convolves: Any = int(math.prod(_factors(length)) < length)
+            self.room: Any = 1 << (2 * length - 2).bit_length() if self.convolves else length
+        else:
+            rest, room = Cell(length), Cell(k.index(1))
+            for radix in _RADICES:
+                for _ in k.repeat(
+                    lambda radix=radix: (rest.value % radix).equals(0) & (rest.value > 0)
+                ):  # type: ignore[misc]
+                    rest.value //= radix
+            for _ in k.repeat(lambda: room.value < 2 * length - 1):
+                room.value *= 2
+            self.convolves = (rest.value > 1).to(I64)
+            self.room = where(rest.value > 1, room.value, length)
+        self._table = self.room + self.lanes
+        self.table_size = self._table * (2 + 4 * self.convolves)
+
+    def prepare(self, rows: Rows, tables: Pointer, first: Planes, second: Planes) -> None:
+        """It overwrites the two blocks."""
+        k, length, room, self.rows = self.k, self.length, self.room, rows
+        self._define_passes()
+        self._roots, self._chirp, self._response = (
+            Planes(tables + 2 * i * self._table, self._table) for i in range(3)
+        )
+        self._roots.fill_roots(room, lambda j: j, room, self.lanes)
+        for _ in k.loop(self.convolves):
+            self._chirp.fill_roots(length, lambda j: j * j, 2 * length, self.lanes)
+            self._clear(first, length, room)
+            for i in k.loop(length):
+                for row in (i, where(i > 0, room - i, 0)):
+                    rows.store(first, row, self._chirp[i].conj())
+            found, _ = self._passes(first, second)
+            for i in k.loop(room):
+                self._response.store(
+                    i, found[i * rows.width] * (1 / k.index(room).to(self.kind)), Lanes()
+                )
+
+    def __call__(self, given: Planes, free: Planes) -> tuple[Planes, Planes]:
+        """The block that then holds the result, and the other."""
+        for _ in self.k.loop(self.convolves):
+            self._multiply(given, self._chirp, self.length)
+            self._clear(given, self.length, self.room)
+        found, other = self._passes(given, free)
+        for _ in self.k.loop(self.convolves):
+            self._multiply(found, self._response, self.room)
+            self._passes(found.swapped(), other.swapped())  # Twice the passes end where they began.
+            self._multiply(given, self._chirp, self.length)
+        back = self.convolves > 0
+        return given.where(back, found), free.where(back, other)
+
+    def _clear(self, planes: Planes, start: Int, stop: Int) -> None:
+        for i in self.k.loop(stop, start=start):
+            self.rows.store(planes, i, Complex(0, 0))
+
+    def _multiply(self, planes: Planes, factors: Planes, count: Int) -> None:
+        for i in self.k.loop(count):
+            self.rows.store(planes, i, self.rows.load(planes, i) * factors[i])
+
+    def _passes(self, given: Planes, free: Planes) -> tuple[Planes, Planes]:
+        k = self.k
+        addresses = (planes.real.address for planes in (given, free, self._roots))
+        sizes = given.gap, self._table, self.room, self.rows.width
+        moved = k.call(k.symbol("passes"), Type(I64), *addresses, *sizes) > 0
+        return free.where(moved, given), given.where(moved, free)
+
+    def _define_passes(self) -> None:
+        """A function that says whether the result is in its second block."""
+        k, pointers = self.k, dict.fromkeys(("given", "free", "roots"), PTR)
+        sizes = dict.fromkeys(("gap", "root_gap", "room", "width"), I64)
+        with k.function("passes", I64, **pointers, **sizes) as (
+            a,
+            b,
+            table,
+            gap,
+            root_gap,
+            room,
+            width,
+        ):
+            given, free = (Planes(Pointer(address, self.kind), gap) for address in (a, b))
+            roots = Planes(Pointer(table, self.kind), root_gap)
+            rows = Rows(
+                k, self.rows.width if isinstance(self.rows.width, int) else width, self.lanes
+            )
+            if isinstance(self.room, int):
+                radices = _factors(self.room)
+                for i, radix in enumerate(radices):
+                    blocks = (free, given) if i % 2 else (given, free)
+                    _pass(
+                        rows,
+                        *blocks,
+                        roots,
+                        radix,
+                        math.prod(radices[:i]),
+                        math.prod(radices[i + 1 :]),
+                    )
+                k.finish(k.index(len(radices) % 2))
+                return
+            done, rest, moved = Cell(k.index(1)), Cell(room), Cell(k.index(0))
+            for radix in _RADICES:
+                for _ in k.repeat(
+                    lambda radix=radix: (rest.value % radix).equals(0) & (rest.value > 0)
+                ):  # type: ignore[misc]
+                    rest.value //= radix
+                    blocks = free.where(moved.value > 0, given), given.where(moved.value > 0, free)
+                    _pass(rows, *blocks, roots, radix, done.value, rest.value)
+                    done.value, moved.value = done.value * radix, 1 - moved.value
+            k.finish(moved.value)
+
+
+def _factors(length: int) -> list[int]:
+    """Those that have a butterfly."""
+    found = []
+    for radix in (*_RADICES, *_FURTHER_RADICES):
+        while length % radix == 0:
+            found.append(radix)
+            length //= radix
+    return found
+
+
+def _pass(
+    rows: Rows, source: Planes, target: Planes, roots: Planes, radix: int, done: Any, rest: Any
+) -> None:
+    """Split each of `done` interleaved transforms into `radix` of the length `rest`."""
+    k, stride = rows.k, done * rows.width
+    for i in k.loop(rest):
+        twiddles = [] if isinstance(i, int) else [roots[i * j * done] for j in range(1, radix)]
+        for place, lanes in _vectors(rows, stride):
+            y = butterfly(
+                [source.load((i + j * rest) * stride + place, lanes) for j in range(radix)]
+            )
+            y[1 : len(twiddles) + 1] = map(Complex.__mul__, y[1:], twiddles)
+            for j, z in enumerate(y):
+                target.store((i * radix + j) * stride + place, z, lanes)
+
+
+def _vectors(rows: Rows, length: Any) -> Iterator[tuple[Int, Lanes]]:
+    """Unlike `Kernel.vectors`, it emits its body only once."""
+    whole = rows.is_whole or (isinstance(length, int) and length % rows.lanes == 0)
+    for place in rows.k.loop(length, step=rows.lanes):
+        yield place, Lanes(rows.lanes) if whole else rows.k.first(length - place, rows.lanes)

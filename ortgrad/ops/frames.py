@@ -1,0 +1,48 @@
+"""Cutting a signal into overlapping frames, and adding such frames up again."""
+
+from __future__ import annotations
+
+import functools
+
+from onnx_ir import Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import operator
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.windows import entries, shaped
+from ortgrad.ops.indexing import index_add
+from ortgrad.ops.signals import fit
+
+_MOST_LAYERS = 16  # Where more frames overlap, a scatter is quicker.
+
+
+def _places(op: Builder, count: Size, size: Size, step: int) -> Value:
+    return op.Add(op.Unsqueeze(op.Mul(op.arange(count), step), [1]), op.arange(size))
+
+
+@operator
+def frames(op: Builder, x: Value, count: Value, *, axis: int, size: int, step: int) -> Value:
+    """The axis becomes two: `count` frames, and the `size` places in each."""
+    return op.Gather(x, _places(op, *entries(op, count, 1), size, step), axis=axis)
+
+
+@operator
+def overlap_add(op: Builder, x: Value, length: Value, *, axis: int, step: int) -> Value:
+    """The transpose of Frames."""
+    sizes, (total,) = op.sizes(x), entries(op, length, 1)
+    before, (count, size), after = sizes[:axis], sizes[axis : axis + 2], sizes[axis + 2 :]
+    assert isinstance(size, int)
+    result = [*before, total, *after]
+    if not 0 < size <= _MOST_LAYERS * step:
+        return index_add(op, x, _places(op, count, size, step), result, axis)
+    # Each frame is some steps long. The frames' first steps lie end to end, as do their second.
+    layers = -(-size // step)
+    rows = count + (layers - 1)
+
+    def layer(i: int) -> Value:
+        part = op.Slice(x, [i * step], [(i + 1) * step], [axis + 1])
+        pads = [i, 0, layers - 1 - i, max((i + 1) * step - size, 0)]
+        return shaped(op.Pad(part, pads, None, [axis, axis + 1]), [*before, rows, step, *after])
+
+    summed = functools.reduce(op.Add, map(layer, range(layers)))
+    return shaped(fit(op, op.reshape(summed, [*before, rows * step, *after]), axis, total), result)
