@@ -29,6 +29,8 @@ CALL_FUNCTION = "variables.functions:UserFunctionVariable.call_function"
 CALL_SKIPPED = "variables.functions:SkipFunctionVariable.call_function"
 CALL_TORCH = "variables.torch:TorchInGraphFunctionVariable.call_function"
 ADD_NODE = "output_graph:SubgraphTracer.create_node"
+CALL_METHOD = "variables.tensor:TensorVariable.call_method"
+AS_ARGUMENT = "variables.user_defined:UserDefinedObjectVariable.as_proxy"
 RUN_NODE = "utils:run_node"
 READ_FROM_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.var_getattr"
 GETATTR = "variables.builtin:GetAttrBuiltinVariable._call_getattr"
@@ -307,6 +309,47 @@ def handles_errors(tx: Any) -> bool:
 
 def file_of(tx: Any) -> str:
     return tx.f_code.co_filename
+
+
+def name_of(tx: Any) -> str:
+    return tx.f_code.co_qualname
+
+
+def current(tx: Any) -> Any:
+    """The translator of the innermost call in progress."""
+    return tx.output.current_tx
+
+
+def callee(function: Any) -> tuple[Any, list[Any]]:
+    """What a variable calls, and the variable that it is bound to, if any."""
+    if isinstance(function, _get("variables.functions:UserFunctionVariable")):
+        return function.fn, function.self_args()
+    return function.value, []
+
+
+def fix_element(tx: Any, tensor: Any) -> Any:
+    """The one element of a tensor from outside. The graph is compiled again for any other."""
+    tensor = tensor.realize()
+    if tensor.source is None or tensor.proxy.node.meta["example_value"]._version:
+        break_graph("a switch in a tensor that this call has set")
+    _guard(_get("source:CallMethodItemSource")(tensor.source), "EQUALS_MATCH")
+    scope = {"G": tx.output.global_scope, "L": tx.output.local_scope}
+    return constant(tensor.source.get_value(scope, {}, {}).item())
+
+
+def generator_input(generator: Any) -> fx.Proxy:
+    """Make a `torch.Generator` an input of the graph, so that each call may bring another."""
+    tracer = _get("symbolic_convert:InstructionTranslator").current_tx().output.root_tracer
+    source = generator.source
+    for node in tracer.graph.find_nodes(op="placeholder"):
+        if getattr(node.meta.get("grapharg"), "source", None) == source:
+            return fx.Proxy(node, tracer)
+    _guard(source, "TYPE_MATCH")
+    example = torch.Generator(generator.value.device)
+    proxy = tracer.create_graph_input("generator", None, example, source=source)
+    argument = _get("variables.builder:GraphArg")
+    proxy.node.meta["grapharg"] = argument(source, example, False, None, is_tensor=False)
+    return proxy
 
 
 def _is_new(tx: Any, key: Any) -> bool:

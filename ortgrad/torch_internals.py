@@ -85,6 +85,9 @@ files_that_dynamo_enters = optional(
     set,
     "more layers stay in PyTorch after a graph break in a loop",
 )
+files_that_dynamo_inlines = optional(
+    "torch._dynamo.trace_rules.get_mod_inlinelist", set, "fake quantisation breaks the graph"
+)
 _active_ddp = optional(
     "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
     _nothing,
@@ -145,6 +148,7 @@ _shape_config = _export("torch.fx.experimental._config")
 _optimizer = torch.optim.Optimizer([torch.empty(0, device="cpu")], {})
 _tracer("torch.Tensor._version")
 _tracer("torch.UntypedStorage._cdata")
+_tracer("torch.Generator._cdata")
 _tracer("torch._ops.OpOverload._schema", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._can_decompose", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._dispatch_cache", sample=aten.add.Tensor)
@@ -305,6 +309,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def is_same_generator(first: torch.Generator, second: torch.Generator) -> bool:
+    """The dispatcher wraps a generator in a new Python object."""
+    return first._cdata == second._cdata  # type: ignore[attr-defined]
 
 
 def expression(scalar: Any) -> sympy.Basic:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
@@ -20,6 +22,11 @@ def supply_fake_kernels(undo: contextlib.ExitStack) -> None:
 
 
 def _dispatch(stock: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("generator") is not None and func.namespace == "aten":
+        # Many refuse a generator, or a size that varies beside one. The result's shape is the same.
+        twin = func.overloadpacket if "generator" in func.name() else func
+        with mode:
+            return twin(*args, **{key: x for key, x in kwargs.items() if key != "generator"})
     if func not in _KERNELS:
         return stock()
     with mode:
@@ -40,4 +47,22 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor:
     return a.new_empty_strided([*groups, rows, columns], [*[rows * step] * len(groups), step, 1])
 
 
-_KERNELS: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_mm}
+def _fake_quantize(func: Any, x: Tensor, *rest: Any) -> Any:
+    """PyTorch has none, and can run the real kernel in its place only if no size varies."""
+    found = outside_capture(lambda: func(*(real(0, item) for item in (x, *rest))))
+    if isinstance(found, Tensor):
+        return torch.empty_like(x, dtype=found.dtype)
+    return tuple(torch.empty_like(x, dtype=y.dtype) for y in found)
+
+
+_QUANTIZERS = [
+    aten.fake_quantize_per_tensor_affine_cachemask.default,
+    aten.fake_quantize_per_channel_affine_cachemask.default,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default,
+    aten._fake_quantize_learnable_per_tensor_affine.default,
+    aten._fake_quantize_learnable_per_channel_affine.default,
+]
+_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_mm,
+    **{func: functools.partial(_fake_quantize, func) for func in _QUANTIZERS},
+}

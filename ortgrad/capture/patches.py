@@ -25,6 +25,7 @@ _HEAVY_LAYERS = {
     Path(inspect.getfile(layer)).as_posix()
     for layer in (nn.Linear, nn.Conv2d, nn.MultiheadAttention, nn.Transformer, nn.LSTM)
 }
+_QUANTIZATION = f"{Path(torch.__file__).parent.as_posix()}/ao/quantization/"
 
 
 class Patches:
@@ -55,6 +56,9 @@ def _install(undo: contextlib.ExitStack) -> None:
     entered = internals.files_that_dynamo_enters()
     undo.callback(entered.difference_update, _HEAVY_LAYERS - entered)
     entered |= _HEAVY_LAYERS
+    inlined = internals.files_that_dynamo_inlines()
+    undo.callback(inlined.difference_update, {_QUANTIZATION} - inlined)
+    inlined.add(_QUANTIZATION)
     _wrap(undo, internals.fake_kernels, aten.masked_select.default, _masked_select)
     correct_strides(undo)
     contain_errors(undo)

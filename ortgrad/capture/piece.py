@@ -98,6 +98,7 @@ def trace_piece(
     storages = Counter(internals.storage_id(t) for node in tensors for t in _strided(node))
     tracer = Tracer()
     env = {node: kinds.example(node) for node in operands}
+    tracer.op.operands = list(env.values())
     pending = set(tensors)
     order: list[fx.Node] = []
     editors: dict[Memory, tuple[int, fx.Node]] = {}  # Each input's count of edits, and the last.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,13 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """Stands for one of a piece's operands: a random generator."""
+
+    position: int
+
+
+@dataclass(frozen=True)
 class Call:
     """A call whose arguments may hold sympy expressions and further calls."""
 
@@ -82,6 +89,13 @@ class Call:
     def __call__(self, *first: Any) -> Any:
         args = (arg() if isinstance(arg, Call) else arg for arg in self.args)
         return self.func(*first, *args, **self.kwargs)
+
+    def draw(self, operands: Sequence[Any]) -> Any:
+        """Make the call with the generator that this run of its piece was given."""
+        if (generator := self.kwargs.get("generator")) is None:
+            return self()
+        given = self.kwargs | {"generator": operands[generator.position]}
+        return Call(self.func, self.args, given)()
 
 
 def substitute(tree: Any, values: Mapping[sympy.Symbol, sympy.Basic]) -> Any:

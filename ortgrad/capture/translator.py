@@ -12,7 +12,8 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.symbolic import Call, Layout, onnx_dtype
+from ortgrad.capture.symbolic import Call, Layout, Operand, onnx_dtype
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import symbol, to_dim
@@ -92,6 +93,7 @@ class Translator(Builder):
         # The graph's inputs other than the captured tensors, and how each is made.
         self.draws: dict[Value, Call] = {}
         self.draw_devices: list[torch.device] = []
+        self.operands: Sequence[Any] = ()  # The examples of the piece's operands.
         self.scalars: dict[sympy.Basic, Value] = {}
 
     @property
@@ -129,6 +131,15 @@ class Translator(Builder):
         self.draws[value] = call
         self.draw_devices.append(layout.device)
         return value
+
+    def generator(self, given: torch.Generator | None) -> Operand | None:
+        """What stands for a call's `generator=` in a draw."""
+        if given is None:
+            return None
+        for position, operand in enumerate(self.operands):
+            if type(operand) is torch.Generator and internals.is_same_generator(operand, given):
+                return Operand(position)
+        raise UnsupportedError("it draws from a generator of its own")
 
     def input(self, stem: str, layout: Layout) -> Value:
         value = tensor(fresh_name(stem), onnx_dtype(layout.dtype), self.dims_of(layout))

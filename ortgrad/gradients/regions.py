@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.sizes import Size, Symbolic, product
+from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, inputs, opset
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import widen
-from ortgrad.ops.taps import Sampling, Taps, linear_taps
+from ortgrad.ops.regions import bin_taps, column, largest
+from ortgrad.ops.taps import Sampling, Taps
 
 register_carriers("RoiAlign", (0,))
 register_carriers("MaxRoiPool", (0,))
@@ -23,9 +24,11 @@ def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
     x, rois, images = inputs(node)
     bins = [attribute(node, "output_height", 1), attribute(node, "output_width", 1)]
     corners = op.Mul(widen(op, rois), attribute(node, "spatial_scale", 1.0))
-    axes, used, counts = zip(
-        *(_samples(op, node, corners, axis, bins[axis]) for axis in range(2)), strict=True
-    )
+    default = "half_pixel" if opset(node) >= 16 else "output_half_pixel"
+    aligned = attribute(node, "coordinate_transformation_mode", default) == "half_pixel"
+    settings = attribute(node, "sampling_ratio", 0), aligned
+    found = (bin_taps(op, x, corners, axis, bins[axis], *settings) for axis in range(2))
+    axes, used, counts = zip(*found, strict=True)
     sampling = _sampling(op, x, images, bins, *axes)
     weights = sampling.weights()
     if attribute(node, "mode", "avg") == "avg":
@@ -38,33 +41,6 @@ def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
     return _write(op, sampling, dy, weights, winner)
 
 
-def _samples(
-    op: Builder, node: Node, corners: Value, axis: int, bins: int
-) -> tuple[Taps, Value, Value]:
-    """One axis's taps [regions, bins, taps], which of them are in use, and samples to a bin."""
-    default = "half_pixel" if opset(node) >= 16 else "output_half_pixel"
-    start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (1, 3))
-    if attribute(node, "coordinate_transformation_mode", default) == "half_pixel":
-        start, end = op.Sub(start, 0.5), op.Sub(end, 0.5)
-        step = op.Div(op.Sub(end, start), bins)
-    else:
-        step = op.Div(op.Max(op.Sub(end, start), 1), bins)
-    most: Size = attribute(node, "sampling_ratio", 0)
-    count = op.Add(op.zeros_like(step), most) if most != 0 else op.Max(op.Ceil(step), 0)
-    most = most if most != 0 else _largest(op, count)
-    numbers = op.cast_like(op.arange(most), step)
-    first = op.Add(start, op.Mul(_column(op, bins, step), step))
-    points = op.Add(first, op.Div(op.Mul(op.Add(numbers, 0.5), step), op.Max(count, 1)))
-    size, used = op.size(inputs(node)[0], axis + 2), op.Less(numbers, count)
-    near = op.And(op.And(op.GreaterOrEqual(points, -1), op.LessOrEqual(points, size)), used)
-    positions, weights, _ = linear_taps(op, op.Min(op.Max(points, 0), size - 1))
-    positions = op.Where(op.Unsqueeze(near, [3]), positions, -1)
-    sizes = [op.size(corners, 0), bins, 2 * most]
-    used = op.Expand(op.Unsqueeze(used, [3]), op.shape(positions))
-    taps = Taps(op.reshape(positions, sizes), op.reshape(weights, sizes))
-    return taps, op.reshape(used, sizes), count
-
-
 @register_gradient("MaxRoiPool")
 def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     x, rois = inputs(node)
@@ -75,25 +51,15 @@ def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     for axis, size in enumerate(op.sizes(x)[2:]):
         start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (2, 4))
         step = op.Div(op.Max(op.Add(op.Sub(end, start), 1), 1), bins[axis])
-        numbers = _column(op, bins[axis], step)
+        numbers = column(op, bins[axis], step)
         low = op.Max(op.Add(op.Floor(op.Mul(numbers, step)), start), 0)
         high = op.Min(op.Add(op.Ceil(op.Mul(op.Add(numbers, 1), step)), start), size)
-        positions = op.Add(low, op.cast_like(op.arange(_largest(op, op.Sub(high, low))), low))
+        positions = op.Add(low, op.cast_like(op.arange(largest(op, op.Sub(high, low))), low))
         positions = op.Where(op.Less(positions, high), positions, -1)
         axes.append(Taps(positions, op.Expand(op.cast_like(1, low), op.shape(positions))))
     sampling = _sampling(op, x, op.Gather(rois, 0, axis=1), bins, *axes)
     winner = _first_largest(op, sampling, sampling.read(), sampling.inside)
     return _write(op, sampling, dy, sampling.weights(), winner)
-
-
-def _column(op: Builder, count: int, like: Value) -> Value:
-    return op.cast_like([[i] for i in range(count)], like)
-
-
-def _largest(op: Builder, counts: Value) -> Size:
-    """The largest count, and at least 1."""
-    flat = op.Concat(op.Reshape(counts, [-1]), [1], axis=0)
-    return Symbolic(op, op.cast(op.ReduceMax(flat), DataType.INT64))
 
 
 def _on_axis(op: Builder, value: Value, axis: int) -> Value:

@@ -23,6 +23,7 @@ from ortgrad.capture import (
     packing,
     setup_code,
     signals,
+    substitutes,
 )
 from ortgrad.capture.data_sizes import is_mask_beside_index
 from ortgrad.capture.patches import Patches
@@ -66,6 +67,13 @@ def _draw_from_module(stock: Callable[..., Any], tx: Any, function: Any, *argume
     if _whole.get() and function in (random.randint, random.randrange):
         return stock(tx, function, *arguments)
     _draw()
+
+
+def _as_argument(stock: Callable[..., Any], instance: Any) -> Any:
+    """Dynamo has no way to pass `generator=` to an operator."""
+    if type(instance.value) is torch.Generator and instance.source is not None:
+        return dynamo.generator_input(instance)
+    return stock(instance)
 
 
 def _find_method(stock: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
@@ -160,6 +168,12 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
         dynamo.CALL_FUNCTION: _call_function,
         dynamo.READ_FROM_MODULE: setup_code.read_hooks,
         dynamo.CALL_SKIPPED: packing.call_skipped,
+    },
+    "a generator of PyTorch's": {dynamo.AS_ARGUMENT: _as_argument},
+    "one of PyTorch's functions that branch on data": {
+        dynamo.CALL_FUNCTION: substitutes.call,
+        dynamo.CALL_TORCH: substitutes.call,
+        dynamo.CALL_METHOD: substitutes.call_method,
     },
     "the lengths of ctc_loss": {dynamo.CALL_TORCH: ctc.call_torch},
     "a signal whose length varies": {dynamo.CALL_TORCH: signals.call_torch},

@@ -68,7 +68,7 @@ class Runner:
         if piece.paired:
             inputs = list(map(as_pairs, tensors))
         if draws or scalars:
-            inputs = [*inputs, *[draw() for draw in draws], *scalars]
+            inputs = [*inputs, *[call.draw(operands) for call in draws], *scalars]
         plan = plan_for(self.program, inputs)
         replay, edits, early = self._replay, piece.edits, None
         if draws or not self._only_tensors:

@@ -94,7 +94,8 @@ class StepRunner:
             self._state, self._live = state, live
         draws, scalars, returns = self._bind(sizes)
         self._numbers[:] = [x for found in updater.coefficients(state) for x in found.values()]
-        fed = [*itertools.compress(tensors, self._fed), *[draw() for draw in draws], *scalars]
+        drawn = [call.draw(operands) for call in draws]
+        fed = [*itertools.compress(tensors, self._fed), *drawn, *scalars]
         state.before_step()
         receipt, counts = Receipt(), state.next_counts()
         try:

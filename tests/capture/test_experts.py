@@ -94,7 +94,6 @@ def test_language_models(kind):
     }  # fmt: skip
     config = transformers.AutoConfig.for_model(kind, **settings | MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config).train()
-    model(torch.ones(1, 3, dtype=torch.int64))
     wrapped, eager = pair(model)
     for shape in ((2, 9), (3, 5), (4, 12)):
         tokens, mask = torch.randint(64, shape), torch.ones(shape, dtype=torch.int64)

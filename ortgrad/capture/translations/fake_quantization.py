@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.graph.values import rank
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.checks import require
+from ortgrad.graph.values import dims, rank
+from ortgrad.ops.extrema import extremum
 from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, with_slopes
+
+_SMALLEST_SCALE = 6.1e-5  # The fused operator keeps a scale among float16's normal numbers.
 
 
 def _along(op: Translator, x: Value, axis: int, *vectors: Value) -> list[Value]:
@@ -84,3 +90,73 @@ def learnable_per_channel(
 ) -> Value:
     scale, zero = _along(op, x, axis, scale, zero)
     return _learnable(op, x, scale, zero, *rest)
+
+
+def _grid(
+    op: Translator, least: Value, most: Value, low: int, high: int, symmetric: bool
+) -> tuple[Value, Value]:
+    """The scale and the zero point that the fused operator chooses for a range, as it rounds."""
+    span, double = high - low, DataType.DOUBLE
+    centred = op.And(op.And(op.Less(least, 0), op.Greater(most, 0)), symmetric)
+    if symmetric:
+        below, above = -(span // 2 + 1), span // 2
+        step = op.Max(op.Div(least, below), op.Div(most, above))
+        least = op.Where(centred, op.Mul(step, below), least)
+        most = op.Where(centred, op.Mul(step, above), most)
+    least, most = op.Min(least, 0), op.Max(most, 0)
+    scale = op.cast_like(op.Div(op.Sub(op.cast(most, double), op.cast(least, double)), span), most)
+    scale = op.Where(op.Equal(op.Reciprocal(scale), math.inf), 0.1, scale)
+    # A range that is too narrow is stretched, and zero keeps its place in it.
+    stretch, scale = op.Max(op.Div(_SMALLEST_SCALE, scale), 1), op.Max(scale, _SMALLEST_SCALE)
+    down, up = (
+        op.Div(op.cast(op.Mul(end, stretch), double), op.cast(scale, double))
+        for end in (least, most)
+    )
+    from_below = op.Less(op.Sub(abs(low), down), op.Add(abs(high), up))
+    zero = op.Where(from_below, op.Sub(low, down), op.Sub(high, up))
+    return scale, op.Round(op.Clip(op.Where(centred, (low + high) / 2, zero), low, high))
+
+
+@translation(aten._fused_moving_avg_obs_fq_helper.default)
+def observe_and_quantize(
+    op: Translator,
+    x: Value,
+    observes: Value,
+    quantizes: Value,
+    least: Value,
+    most: Value,
+    scale: Value,
+    zero: Value,
+    rate: float,
+    low: int,
+    high: int,
+    axis: int,
+    by_channel: bool,
+    symmetric: bool,
+) -> list[Value]:
+    """Move the running extremes towards those of `x`, and quantise on the grid that they span."""
+    count, state = dims(x)[0] if by_channel else 1, (least, most, scale, zero)
+    types = {value.dtype for value in (x, least, most, scale)}
+    if op.result.device.type != "cpu" or types != {DataType.FLOAT} or zero.dtype != DataType.INT32:
+        raise UnsupportedError("ortgrad follows only its kernel for float32 on the CPU")
+    sized = all(dims(value) in ((count,), () if count == 1 else None) for value in state)
+    if not sized or 0 in dims(x) or rank(x) <= by_channel or (by_channel and axis != 0):
+        raise UnsupportedError("it resizes its statistics, or they do not fit its input")
+    observes, quantizes = (
+        op.cast(op.reshape(switch, []), DataType.BOOL) for switch in (observes, quantizes)
+    )
+    length, ends = op.size(x, 0) if by_channel else 1, []
+    for kind, old in (("Min", least), ("Max", most)):
+        axes = list(range(by_channel, rank(x)))
+        new = op.reshape_like(extremum(op, stop_gradient(op, x), kind=kind, axes=axes), old)
+        moved = op.Add(old, op.Mul(op.Sub(new, old), rate))
+        new = op.Where(observes, op.Where(op.Equal(op.Abs(old), math.inf), new, moved), old)
+        op.update(old, new)
+        ends.append(op.reshape(new, [length]))
+    finite = op.And(op.Greater(ends[0], -math.inf), op.Less(ends[1], math.inf))
+    ends[0] = require(op, ends[0], op.Or(finite, op.Not(quantizes)), "finite extremes")
+    grid = _grid(op, ends[0], ends[1], low, high, symmetric)
+    for old, new in zip((scale, zero), grid, strict=True):
+        op.update(old, op.Where(quantizes, op.cast_like(op.reshape_like(new, old), old), old))
+    y, inside = _straight_through(op, x, *_along(op, x, 0, *grid), low, high)
+    return [op.Where(quantizes, y, x), op.Or(op.Not(quantizes), inside)]

@@ -21,7 +21,6 @@ from ortgrad.capture.symbolic import Call, Layout
 from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
-from ortgrad.errors import UnsupportedError
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
 from ortgrad.ops.flow import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
@@ -31,12 +30,10 @@ _RARE = 2**-7
 _as_eager = contextvars.ContextVar("as_eager", default=False)
 
 
-def _drawn(
-    func: OpOverload, op: Translator, *args: Any, generator: Any = None, **kwargs: Any
-) -> Value:
+def _drawn(func: OpOverload, op: Translator, *args: Any, **kwargs: Any) -> Value:
     """Make PyTorch's own call before the run. A tensor argument only lends its layout."""
-    if generator is not None:
-        raise UnsupportedError("it draws from a generator of its own")
+    if "generator" in kwargs:
+        kwargs["generator"] = op.generator(kwargs["generator"])
     given = [Layout.of(x).empty() if isinstance(x, torch.Tensor) else x for x in op.arguments]
     if not isinstance(op.arguments[0], torch.Tensor) or "_like" in func.name():
         settings = {"dtype": op.result.dtype, "device": op.result.device}
@@ -44,20 +41,24 @@ def _drawn(
     return replacing(op, op.draw(Call.of(func, *given, **kwargs), op.result), args[0])
 
 
+# With a tensor as its bound, randint_like would need that one's data.
+_LIKE = [func for func in overloads([aten.randint_like]) if "Tensor" not in func.name()]
 for _func in overloads([
     aten.rand, aten.randn, aten.randint, aten.randperm, aten.rand_like, aten.randn_like,
-    aten.randint_like.default, aten.randint_like.low_dtype, aten.uniform, aten.normal_functional,
+    *_LIKE, aten.uniform, aten.normal_functional,
     aten.exponential, aten.cauchy, aten.log_normal, aten.geometric, aten.random, aten.bernoulli.p,
 ]):  # fmt: skip
     translation(_func)(functools.partial(_drawn, _func))
 
 
-def _standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
-    """The result's shape in draws of `rand` or `randn`."""
-    if generator is not None:
-        raise UnsupportedError("it draws from a generator of its own")
+def standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
+    """The result's shape in draws of `rand.generator` or `randn.generator`."""
     layout = dataclasses.replace(op.result, dtype=dtype or op.result.dtype)
-    settings = {"dtype": layout.dtype, "device": layout.device}
+    settings = {
+        "dtype": layout.dtype,
+        "device": layout.device,
+        "generator": op.generator(generator),
+    }
     return op.draw(Call.of(func, list(layout.shape), **settings), layout)
 
 
@@ -65,7 +66,7 @@ def _standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = Non
 def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
     p = require(op, p, op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1)))
     wide = torch.promote_types(op.result.dtype, torch.float32)  # Half has too few values below p.
-    hits = op.Less(*op.promote(_standard(op, aten.rand.default, generator, wide), p))
+    hits = op.Less(*op.promote(standard(op, aten.rand.generator, generator, wide), p))
     return replacing(op, op.cast_like(hits, p), p)
 
 
@@ -75,7 +76,7 @@ def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
 )  # fmt: skip
 def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Value:
     """Its gradient is zero: PyTorch does not reparameterise here."""
-    mean, std, noise = op.promote(mean, std, _standard(op, aten.randn.default, generator))
+    mean, std, noise = op.promote(mean, std, standard(op, aten.randn.generator, generator))
     y = op.Add(op.Mul(noise, require(op, std, op.GreaterOrEqual(std, 0))), mean)
     return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
 

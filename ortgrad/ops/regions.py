@@ -1,0 +1,45 @@
+"""Where RoiAlign samples an image, for the bins of each region."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.sizes import Size, Symbolic
+from ortgrad.ops.taps import Taps, linear_taps
+
+
+def bin_taps(
+    op: Builder, x: Value, corners: Value, axis: int, bins: int, ratio: int, aligned: bool
+) -> tuple[Taps, Value, Value]:
+    """One axis's taps [regions, bins, taps], which of them are in use, and samples to a bin."""
+    start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (1, 3))
+    if aligned:
+        start, end = op.Sub(start, 0.5), op.Sub(end, 0.5)
+        step = op.Div(op.Sub(end, start), bins)
+    else:
+        step = op.Div(op.Max(op.Sub(end, start), 1), bins)
+    most: Size = ratio
+    count = op.Add(op.zeros_like(step), most) if most != 0 else op.Max(op.Ceil(step), 0)
+    most = most if most != 0 else largest(op, count)
+    numbers = op.cast_like(op.arange(most), step)
+    first = op.Add(start, op.Mul(column(op, bins, step), step))
+    points = op.Add(first, op.Div(op.Mul(op.Add(numbers, 0.5), step), op.Max(count, 1)))
+    size, used = op.size(x, axis + 2), op.Less(numbers, count)
+    near = op.And(op.And(op.GreaterOrEqual(points, -1), op.LessOrEqual(points, size)), used)
+    positions, weights, _ = linear_taps(op, op.Min(op.Max(points, 0), size - 1))
+    positions = op.Where(op.Unsqueeze(near, [3]), positions, -1)
+    sizes = [op.size(corners, 0), bins, 2 * most]
+    used = op.Expand(op.Unsqueeze(used, [3]), op.shape(positions))
+    taps = Taps(op.reshape(positions, sizes), op.reshape(weights, sizes))
+    return taps, op.reshape(used, sizes), count
+
+
+def column(op: Builder, count: int, like: Value) -> Value:
+    return op.cast_like([[i] for i in range(count)], like)
+
+
+def largest(op: Builder, counts: Value) -> Size:
+    """The largest count, and at least 1."""
+    flat = op.Concat(op.Reshape(counts, [-1]), [1], axis=0)
+    return Symbolic(op, op.cast(op.ReduceMax(flat), DataType.INT64))
