@@ -407,6 +407,12 @@ def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractCo
     return _excluding(key, _has_kernel(func.name(), key))
 
 
+def call_from_mode(func: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Inside a dispatch mode, a kernel's own lazy conjugates and negations would be ignored."""
+    with _excluding(_Key.Conjugate, False), _excluding(_Key.Negative, False):
+        return func(*args, **kwargs or {})
+
+
 def ddp_bucket_bytes() -> float:
     """The size of the gradient buckets of the DistributedDataParallel that is calling, if any."""
     active = _active_ddp()

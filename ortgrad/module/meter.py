@@ -72,7 +72,7 @@ class _Counter(internals.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = internals.call_from_mode(func, args, kwargs)
         if work := current.get():
             work.pytorch += work_of(func, args, result)
         return result

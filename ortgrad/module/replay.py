@@ -67,7 +67,7 @@ class _SameDraws(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _draws(func):
-            return func(*args, **kwargs or {})
+            return internals.call_from_mode(func, args, kwargs)
         drawn: Any
         call, drawn = next(self._draws, (None, None))
         if call is not None and call.func in (mask_bits, mask_key):

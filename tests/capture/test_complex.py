@@ -177,7 +177,7 @@ def test_autocast_leaves_complex_products_alone():
         )
 
 
-@pytest.mark.parametrize("function", [torch.asin, torch.linalg.det, lambda z: z.prod()])
+@pytest.mark.parametrize("function", [torch.asin, torch.pinverse, lambda z: z.prod()])
 def test_other_operators_fall_back(function):
     with pytest.warns(ortgrad.FallbackWarning, match="complex"):
         check(lambda z: function(z * 2) * 1j, rand(3, 3, dtype=C64), fallback="warn")
