@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import experts, pretrained, signals
+from benchmarks import architectures, experts, pretrained, signals
 from benchmarks.workloads import PADDED_TEXT, WORKLOADS, LanguageModel, Workload, with_logits
 
 
@@ -28,6 +28,7 @@ _CPU: dict[str, Callable[[], Workload]] = {
         for name, build in PADDED_TEXT.items()
     },
     **pretrained.FINE_TUNING,
+    **architectures.ARCHITECTURES,
     **experts.MIXTURES,
     **signals.SIGNALS,
 }

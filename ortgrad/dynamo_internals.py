@@ -287,6 +287,11 @@ def write_hooks(effects: Any, code: Any, bind: Callable[..., Any]) -> None:
         code.add_cache(handle)
 
 
+def frame_in_progress() -> Any:
+    """From a backend: the translator of the function that it was given."""
+    return _get("symbolic_convert:InstructionTranslator").current_tx()
+
+
 def frames(tracer: Any) -> Iterator[Any]:
     """The translators of the calls in progress, from the innermost."""
     tx = tracer.output_graph.current_tx

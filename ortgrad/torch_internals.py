@@ -129,6 +129,7 @@ SET_GRAD_ENABLED = _dynamo("torch._C._set_grad_enabled")
 GRAPH_BREAKS = (
     _dynamo("torch._dynamo.exc.Unsupported"),
     _dynamo("torch._dynamo.exc.UserError"),
+    _dynamo("torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode"),
     _dynamo("torch._dynamo.exc.InternalTorchDynamoError"),
     _dynamo("torch._dynamo.exc.UncapturedHigherOrderOpError"),
 )

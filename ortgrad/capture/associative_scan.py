@@ -51,7 +51,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
 linear_scan.register_autograd(_backward, setup_context=_save)
 
 
-def call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def call(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Try the combining function on one element of each series, and choose by what it did."""
     if function.fn is ASSOCIATIVE_SCAN:
         found = dynamo.nodes_of(dynamo.call_instead(tx, _try_once, args, kwargs))
@@ -61,7 +61,7 @@ def call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: A
             return dynamo.call_instead(tx, _linear, [dynamo.constant(gate), *args], kwargs)
         if count and all(_is_elementwise(y, {*left, *right}) for y in results):
             return dynamo.call_instead(tx, _by_doubling, args, kwargs)
-    return stock(function, tx, args, kwargs)
+    return None
 
 
 def _try_once(

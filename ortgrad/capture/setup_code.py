@@ -57,10 +57,11 @@ def _register(
     return _Handle(key, tables)
 
 
-def register_hook(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def register_hook(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The result of a call, if it is one that registers a hook."""
     given = [*function.self_args(), *args]
     if function.fn not in _TABLES or not given or given[0].source is None:
-        return stock(function, tx, args, kwargs)
+        return None
     module, *rest = given
     tables = [dynamo.track_attribute(tx, module, name) for name in _TABLES[function.fn]]
     key = dynamo.constant(RemovableHandle(type("Table", (dict,), {})()).id)

@@ -45,6 +45,12 @@ def work_of(func: Any, args: Sequence[Any], result: Any) -> int:
     return count
 
 
+def is_heavy(name: str) -> bool:
+    """Whether a PyTorch function is a product, a convolution, attention or a transform."""
+    kinds = ("conv", "fft", "stft", "einsum", "tensordot", "scaled_dot_product", *_RECURRENT)
+    return name.strip("_") in _PRODUCTS or name.startswith(kinds)
+
+
 def _is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and not x.is_nested
 

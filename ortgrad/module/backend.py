@@ -22,8 +22,8 @@ from ortgrad.capture.partition import Partition, partition
 from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel, Options
-from ortgrad.errors import OrtgradError, UnsupportedError
-from ortgrad.module import meter
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.module import corrections, meter, recompiles
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
@@ -48,6 +48,12 @@ class Backend:
         self._functions: list[Callable[..., Any]] = []
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        if corrections.is_in_parts() and recompiles.is_not_worth_it(module):
+            code = dynamo_internals.frame_in_progress().f_code
+            source = Source("the function", f"{code.co_filename}:{code.co_firstlineno}")
+            reason = "it does little arithmetic, and its signature keeps changing"
+            self.policy.note(UnsupportedError(reason, source))
+            dynamo_internals.skip_frame(reason)
         # Errors and warnings wait for the call: raised here, Dynamo would wrap or swallow them.
         observer = Observer(self.options, self._files, self._choose)
         start, reason = internals.capture_so_far()

@@ -21,7 +21,7 @@ from ortgrad.engine import progress
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo, meter, restart
 from ortgrad.module.fallback import Policy, graph_break
-from ortgrad.module.loops import Loops
+from ortgrad.module.recompiles import Recompiles
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
@@ -93,7 +93,9 @@ class CompiledCall:
         self._in_parts: Callable[..., Any] | None = None
         self._measured = -1  # How many fallbacks there were when a call was last measured.
         # Where nothing may be left to PyTorch, only Dynamo's own limit holds.
-        self._bounded = contextlib.nullcontext if policy.fallback == "never" else Loops().bounded
+        self._bounded = (
+            contextlib.nullcontext if policy.fallback == "never" else Recompiles().bounded
+        )
         weakref.finalize(self, _release, self.backend, self._whole).atexit = False
 
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:

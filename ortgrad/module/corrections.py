@@ -27,7 +27,7 @@ from ortgrad.capture import (
 )
 from ortgrad.capture.data_sizes import is_mask_beside_index
 from ortgrad.capture.patches import Patches
-from ortgrad.module import loops
+from ortgrad.module import recompiles
 from ortgrad.module.restart import HANDLED
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -55,6 +55,10 @@ def watching_calls(watch: Callable[[torch.nn.Module], None]) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+def is_in_parts() -> bool:
+    return _whole.get() is False
 
 
 def _draw(*_: Any) -> NoReturn:
@@ -101,7 +105,8 @@ def _call_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments
         if layer is not None and function.fn is type(layer).forward:
             watch(layer)
     for substitute in (setup_code.register_hook, associative_scan.call):
-        stock = functools.partial(substitute, stock)
+        if (result := substitute(function, tx, *arguments)) is not None:
+            return result
     return packing.call_layer(stock, function, tx, *arguments)
 
 
@@ -161,7 +166,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
-    "a loop over a size that varies": {dynamo.STEP: loops.step},
+    "a loop over a size that varies": {dynamo.STEP: recompiles.step},
     "a lock": {dynamo.ENTER_WITH: _enter_with},
     "the name of a tensor's class": {dynamo.GETATTR: _read_name},
     "a packed sequence, or a module hook that forward registers": {

@@ -126,6 +126,34 @@ def test_a_loop_over_time_is_not_compiled_for_every_length():
     assert not heavy_operators(lambda: wrapped(rand(16, 2, 3)).sum().backward())
 
 
+def test_light_work_between_breaks_is_not_compiled_for_each_signature():
+    def area(boxes):
+        return (boxes[:, 2:] - boxes[:, :2]).prod(1)
+
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 4)
+
+        def forward(self, x, targets):
+            total = 0
+            for boxes in targets:
+                total += area(boxes).tolist()[0]
+            return self.head(x) * total
+
+    wrapped, eager = pair(Detector(), "warn")
+
+    def graphs_after(*counts):
+        for count in counts:
+            compare(wrapped, eager, rand(3, 4), [torch.rand(count, 4)])
+        return len(wrapped.report().graphs)
+
+    with pytest.warns(ortgrad.FallbackWarning, match="breaks the captured graph"):
+        count = graphs_after(2)
+    assert graphs_after(3, 1, 5) == count
+    assert "does little arithmetic" in str(wrapped.report())
+
+
 def test_the_share_of_the_arithmetic_is_told():
     def told(middle):
         model = nn.Sequential(nn.Linear(64, 192), middle, nn.Linear(64, 2))

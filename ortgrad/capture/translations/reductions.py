@@ -136,3 +136,7 @@ def count_nonzero(x: torch.Tensor, dim: Any = None) -> torch.Tensor:
 @translation(aten.logsumexp.default)
 def logsumexp(op: Translator, x: Value, dims: list[int], keepdim: bool) -> Value:
     return reduce(op, "ReduceLogSumExp", op.promote(x)[0], dims)
+
+
+decomposition(aten._is_all_true.default)(torch.all)
+decomposition(aten._is_any_true.default)(torch.any)
