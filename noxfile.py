@@ -89,6 +89,13 @@ def files(session: nox.Session) -> None:
 
 
 @nox.session
+def optimizers(session: nox.Session) -> None:
+    """50 steps of every traced optimizer, in TrainStep and in training files."""
+    session.install("-e", ".[cpu,test]")
+    session.run("pytest", "-m", "", *PARALLEL, "tests/optim", *session.posargs, env=WORKERS)
+
+
+@nox.session
 def browser(session: nox.Session) -> None:
     """Train examples/browser in headless Chromium. It needs npm and Chromium on the PATH."""
     session.install("-e", ".[cpu,demo]", "playwright", "pytest")

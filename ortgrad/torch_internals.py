@@ -52,6 +52,11 @@ def _copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor])
         target.copy_(source)
 
 
+def _add_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.add_(source)
+
+
 def _assert_now(condition: torch.Tensor | bool, message: Any) -> None:
     if not condition:
         raise RuntimeError(message() if callable(message) else message)
@@ -67,6 +72,7 @@ aten: Any = _Operators()
 to_dlpack = optional("torch._C._to_dlpack", torch.utils.dlpack.to_dlpack)
 from_dlpack = optional("torch._C._from_dlpack", torch.from_dlpack)
 copy_all = optional("torch._foreach_copy_", _copy_each)
+add_all = optional("torch._foreach_add_", _add_each)
 assert_on_device = optional("torch._assert_async", _assert_now)
 assert_in_graph = optional("torch._check", _assert_now)
 keeps_graph = optional("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
@@ -430,6 +436,11 @@ def exporting() -> Iterator[Any]:
         yield _FakeMode(shape_env=shapes, allow_non_fake_inputs=True)
 
 
+def fake_mode() -> Any:
+    """A fresh one, for fixed sizes. Unlike under `exporting`, code takes the paths of eager."""
+    return _FakeMode(allow_non_fake_inputs=True)
+
+
 def new_size(shapes: Any, hint: int) -> torch.SymInt:
     """A symbolic size of 1 or more."""
     source = _ConstantSource(f"size{len(shapes.var_to_range)}")
@@ -447,14 +458,32 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     shared = sys.modules[torch.optim.Optimizer.__module__]
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    held = vars(optimizer)  # One that wraps another may have skipped `Optimizer.__init__`.
+    own = held.get("_optimizer_step_pre_hooks") or held.get("_optimizer_step_post_hooks")
     return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
 
 
 def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
     """Schedulers replace `step` too, but only to see that it was called."""
     step = vars(optimizer).get("step")
-    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    if step is None or hasattr(step, "_wrapped_by_lr_sched"):
+        return False
+    return step != type(optimizer).step.__get__(optimizer)  # Accelerate puts this back.
+
+
+def optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Those that PyTorch's base class and its schedulers have not put there, and `defaults`."""
+    return {name: x for name, x in vars(optimizer).items() if name not in _BOOKKEEPING}
+
+
+_BOOKKEEPING = {*vars(_optimizer), "step", "_opt_called"} - {"defaults"}
+
+
+def blank_optimizer(kind: type[torch.optim.Optimizer]) -> Any:
+    """An instance with no hooks, state or groups, made without its class's `__init__`."""
+    blank = object.__new__(kind)
+    vars(blank).update(vars(torch.optim.Optimizer([torch.empty(0, device="cpu")], {})))
+    return blank
 
 
 def tell_schedulers_of_step(optimizer: Any) -> None:

@@ -68,17 +68,17 @@ def train_graph(
     class_axis: Annotated[
         int | None, Option(help="The axis of the classes, if the output has over two.")
     ] = None,
-    optimizer: Annotated[str, Option(help="sgd, adam or adamw.")] = "adamw",
+    optimizer: Annotated[
+        str, Option(help="A name from torch.optim, such as sgd, adamw or rmsprop.")
+    ] = "adamw",
     lr: Annotated[float, Option(help="The first learning rate. The host can change it.")] = 1e-3,
-    weight_decay: Annotated[
-        float | None, Option(help="By default 0.01 for adamw, and 0 for the others.")
-    ] = None,
-    momentum: Annotated[float | None, Option(help="For sgd. By default 0.")] = None,
+    weight_decay: Annotated[float | None, Option(help="By default, as in torch.optim.")] = None,
+    momentum: Annotated[float | None, Option(help="For sgd, rmsprop and muon.")] = None,
     nesterov: Annotated[bool, Option("--nesterov", help="For sgd with momentum.")] = False,
     betas: Annotated[
-        tuple[float, float] | None, Option(help="For adam and adamw. By default 0.9 0.999.")
+        tuple[float, float] | None, Option(help="For adam and its kin. By default 0.9 0.999.")
     ] = None,
-    eps: Annotated[float | None, Option(help="For adam and adamw. By default 1e-8.")] = None,
+    eps: Annotated[float | None, Option(help="For adam and its kin. By default 1e-8.")] = None,
     max_grad_norm: Annotated[float | None, Option(help="Clip gradients to this norm.")] = None,
     output: Annotated[Path | None, _output("The folder. By default, MODEL.training.")] = None,
 ) -> None:

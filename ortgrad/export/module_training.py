@@ -15,13 +15,14 @@ from ortgrad.capture import effects
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.calls import bind, loss_of, named_inputs, named_results
+from ortgrad.export.traced_training import TracedStep
 from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
 from ortgrad.export.training_graph import Group, State, Trained, add_update
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
 from ortgrad.optim.rules import Rule
 from ortgrad.optim.sharing import overlapping
-from ortgrad.optim.torch_optimizers import check_optimizer, steps_done
+from ortgrad.optim.torch_optimizers import check_optimizer, has_rule, listed_optimizers, steps_done
 from ortgrad.passes.simplify import simplify
 from ortgrad.torch_internals import pytree
 
@@ -31,13 +32,14 @@ _AS_BUFFER = "Keep it in a buffer (`register_buffer`), which becomes part of the
 def training_models(
     module: nn.Module,
     args: Any,
-    optimizer: Optimizer,
+    optimizer: Any,
     max_grad_norm: float | None,
     dynamic_axes: DynamicAxes | None,
 ) -> tuple[ir.Model, ir.Model, State]:
     examples = named_inputs(bind(module, args))
-    check_optimizer(optimizer)
-    groups = _groups(module, optimizer)
+    groups = [group for each in listed_optimizers(optimizer) for group in _groups(module, each)]
+    if not any(group.weights for group in groups):
+        raise OrtgradError("There is nothing to train: every parameter of the optimizer is frozen.")
     if dynamic_axes is None:
         # Whatever stops this attempt and is not its own doing stops the next one too.
         with contextlib.suppress(Exception):
@@ -52,22 +54,22 @@ def _batch_axes(examples: dict[str, Tensor]) -> DynamicAxes:
 
 
 def _groups(module: nn.Module, optimizer: Optimizer) -> list[Group]:
-    names = {id(weight): name for name, weight in weights_of(module).items()}
+    check_optimizer(optimizer)
+    names = {weight: name for name, weight in weights_of(module).items()}
+    traced = None if has_rule(optimizer) else TracedStep(optimizer, dict(names))
     groups = []
     for settings in optimizer.param_groups:
-        members, slots = [], Rule.of(settings).slots
+        members, slots = [], () if traced else Rule.of(settings).slots
         for p in (p for p in settings["params"] if p.requires_grad):
-            if id(p) not in names:
+            if p not in names:
                 raise OrtgradError(
                     f"The optimizer has a tensor of shape {list(p.shape)} that is not one of the "
                     "module's parameters. Build it from `module.parameters()`."
                 )
             known = optimizer.state.get(p, {})
             data = {s: as_onnx(known[s]).numpy() for s in slots if known.get(s) is not None}
-            members.append(Trained(names.pop(id(p)), steps_done(known), data))
-        groups.append(Group(settings, members))
-    if not any(group.weights for group in groups):
-        raise OrtgradError("There is nothing to train: every parameter of the optimizer is frozen.")
+            members.append(Trained(names.pop(p), steps_done(known), data))
+        groups.append(Group(settings, members, traced))
     return groups
 
 

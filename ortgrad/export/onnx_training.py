@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -20,8 +20,11 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
 from ortgrad.graph.values import attribute, describe, inputs, scalar, source
 from ortgrad.names import Names, listed, nearest, quoted
-from ortgrad.optim.rules import checked_settings
+from ortgrad.optim.rules import TRACED, checked_settings
 from ortgrad.passes.simplify import simplify
+
+# Makes the group of an optimizer that needs PyTorch, from its options and its weights.
+Tracer = Callable[[Mapping[str, Any], Mapping[str, ir.Value]], Group]
 
 
 class Objective(NamedTuple):
@@ -31,7 +34,12 @@ class Objective(NamedTuple):
 
 
 def training_models(
-    given: ir.Model, objective: Objective, wrt: Names, optimizer: Any, max_grad_norm: float | None
+    given: ir.Model,
+    objective: Objective,
+    wrt: Names,
+    optimizer: Any,
+    max_grad_norm: float | None,
+    trace: Tracer,
 ) -> tuple[ir.Model, ir.Model, State]:
     train, declared = _with_loss(given, objective)
     graph = train.graph
@@ -39,7 +47,7 @@ def training_models(
     walk.prune(graph)
     weights = _weights(graph, wrt)
     refuse_settings([graph.initializers[name] for name in weights])
-    groups = _groups(optimizer, weights)
+    groups = _groups(optimizer, {name: graph.initializers[name] for name in weights}, trace)
     statistics = _training_mode(Builder(graph))
     state = _lift(graph, [*weights, *statistics])
     forward = set(graph)
@@ -119,7 +127,7 @@ def _weights(graph: ir.Graph, wrt: Names) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _groups(optimizer: Any, weights: list[str]) -> list[Group]:
+def _groups(optimizer: Any, weights: Mapping[str, ir.Value], trace: Tracer) -> list[Group]:
     """Each weight joins the first group whose `params` it matches."""
     several = isinstance(optimizer, list | tuple)
     groups, left = [], dict.fromkeys(weights)
@@ -130,9 +138,14 @@ def _groups(optimizer: Any, weights: list[str]) -> list[Group]:
                 f'{{"name": "adamw", "lr": 1e-4}}, or a list of dicts, not {type(entry).__name__}.'
             )
         options = {"name": entry} if isinstance(entry, str) else dict(entry)
-        names = [n for n in _matches(options.pop("params", "*"), weights, "params") if n in left]
+        names = [
+            n for n in _matches(options.pop("params", "*"), list(weights), "params") if n in left
+        ]
         left = {name: None for name in left if name not in set(names)}
-        groups.append(Group(checked_settings(options), [Trained(name) for name in names]))
+        if str(options.get("name")).lower() in TRACED:
+            groups.append(trace(options, {name: weights[name] for name in names}))
+        else:
+            groups.append(Group(checked_settings(options), [Trained(name) for name in names]))
     if left:
         raise OrtgradError(
             f"No group of the optimizer has {quoted(left)}. Narrow `wrt`, or add one."

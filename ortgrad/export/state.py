@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import safetensors
-from onnx_ir import DataType
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.onnx_files import StrPath
@@ -20,19 +19,25 @@ from ortgrad.graph import walk
 from ortgrad.names import Names, listed, nearest, quoted, unknown
 
 
-def load_state(target: Any, state: StrPath | Mapping[str, Any], *, outputs: Names = None) -> Any:
+def load_state(
+    target: Any, state: StrPath | Mapping[str, Any], *, outputs: Names = None, optimizer: Any = None
+) -> Any:
     """Put trained weights and buffers into a module or an ONNX model. All go in, or none does.
 
     Args:
         target: a `torch.nn.Module`, which is changed and returned. Or an `onnx.ModelProto` or an
             `onnx_ir.Model`, which is left unchanged: the result is a copy with the state as its
             initializers. That may be the model that was trained, or `eval.onnx`.
-        state: a `.safetensors` file, or the arrays by name. The optimizer's part is left out.
+        state: a `.safetensors` file, or the arrays by name.
         outputs: for an ONNX model, the outputs to keep. Inputs that only others need are dropped.
+        optimizer: for a module, an optimizer like the one that was exported, or a list of them. It
+            takes its part of the state, learning rates included, and can then carry on.
     """
     given = _read(state) if isinstance(state, str | os.PathLike) else state
     arrays = {name: np.asarray(data) for name, data in given.items()}
     if isinstance(target, onnx.ModelProto | ir.Model):
+        if optimizer is not None:
+            raise TypeError("`optimizer` goes with a torch.nn.Module, not with an ONNX model.")
         model = _into_model(valid_copy(target), arrays, outputs)
         return ir.to_proto(model) if isinstance(target, onnx.ModelProto) else model
     if outputs is not None or not hasattr(target, "named_parameters"):
@@ -40,7 +45,7 @@ def load_state(target: Any, state: StrPath | Mapping[str, Any], *, outputs: Name
             "load_state takes an onnx.ModelProto, an onnx_ir.Model or, without `outputs`, a "
             f"torch.nn.Module, not {type(target).__name__}. Read a file with onnx.load first."
         )
-    return _into_module(target, arrays)
+    return _into_module(target, arrays, optimizer)
 
 
 def _read(path: StrPath) -> State:
@@ -70,15 +75,17 @@ def _fitting(state: State, shapes: Mapping[str, Any]) -> State:
     return found
 
 
-def _into_module(module: Any, state: State) -> Any:
+def _into_module(module: Any, state: State, optimizer: Any) -> Any:
     import torch
+
+    from ortgrad.export.optimizer_state import as_tensor, optimizer_writes
 
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors |= module.named_buffers(remove_duplicate=False)
     found = _fitting(state, {name: x.shape for name, x in tensors.items()})
-    # PyTorch takes no bfloat16 from NumPy.
-    wide = (x.astype("f4") if x.dtype == DataType.BFLOAT16.numpy() else x for x in found.values())
-    values = [torch.tensor(data) for data in wide]
+    values = list(map(as_tensor, found.values()))
+    for write in () if optimizer is None else optimizer_writes(module, optimizer, state):
+        write()
     with torch.no_grad():
         for name, value in zip(found, values, strict=True):
             tensors[name].copy_(value)

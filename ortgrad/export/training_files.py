@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortgrad.export import onnx_training
 from ortgrad.export.onnx_files import StrPath, files_of, read_model
-from ortgrad.export.training_graph import write_training
+from ortgrad.export.training_graph import Group, write_training
 from ortgrad.export.validity import valid_copy
 from ortgrad.names import Names
 from ortgrad.optim.rules import check_max_norm
@@ -44,9 +44,10 @@ def export_training(
         args: an example batch: a tuple of arguments, or a dict of keyword arguments. None for an
             ONNX model.
         directory: the folder for the three files.
-        optimizer: a `torch.optim` SGD, Adam or AdamW, whose state carries over. For an ONNX model,
-            "sgd", "adam" or "adamw"; or a dict of `name` and `torch.optim`'s options; or a list
-            of such dicts, each with the patterns of its weights as `params`.
+        optimizer: a `torch.optim.Optimizer`, whose state carries over, or a list of them for
+            different parameters. For an ONNX model, a name from `torch.optim`, such as "adamw"; or
+            a dict of `name` and that optimizer's options; or a list of such dicts, each with the
+            patterns of its weights as `params`.
         max_grad_norm: clip gradients to this total norm, as `clip_grad_norm_` does.
         dynamic_axes: for a module, the axes whose sizes may vary, such as `{"x": {0: "batch"}}`.
             By default the batch's first axis, if the module allows it.
@@ -63,7 +64,9 @@ def export_training(
         if args or dynamic_axes is not None:
             raise TypeError("An ONNX model declares its own inputs: give no args or dynamic_axes.")
         model = read_model(module) if isinstance(module, str | os.PathLike) else valid_copy(module)
-        made = onnx_training.training_models(model, objective, wrt, optimizer, max_grad_norm)
+        made = onnx_training.training_models(
+            model, objective, wrt, optimizer, max_grad_norm, _traced_group
+        )
         write_training(directory, *made, sources=files_of(model))
         return
     if any(option is not None for option in (*objective, wrt)):
@@ -75,3 +78,9 @@ def export_training(
 
     made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes)
     write_training(directory, *made)
+
+
+def _traced_group(options: Any, weights: Any) -> Group:
+    from ortgrad.export.traced_training import named_group  # It imports PyTorch.
+
+    return named_group(options, weights)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,8 @@ from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients
 State = dict[str, np.ndarray]
 FORMAT = "1"
 OPTIMIZER = "optimizer."  # The start of every name in the state that is not the model's.
+STEP = f"{OPTIMIZER}step"
+LAG = "lag"  # For a weight that has had fewer steps than others, how many fewer.
 
 
 class Trained(NamedTuple):
@@ -37,66 +39,93 @@ class Trained(NamedTuple):
 
 
 class Group(NamedTuple):
+    """Without `traced`, its settings name a `Rule`. Groups of one optimizer share a `traced`."""
+
     settings: Settings
     weights: Sequence[Trained]
+    traced: Callable[[Writer, list[Value | None]], None] | None = (
+        None  # It takes the groups' rates.
+    )
+
+
+class Writer:
+    """Adds the state's inputs and outputs to a graph whose first output is the loss."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.op, self.state = Builder(graph), State()
+        self.gradients: dict[str, Value] = {}  # By the weight's name.
+        self._inputs = {value.name: value for value in graph.inputs}
+        self._taken = {value.name for value in own_values(graph)}
+        self._edited = {value.name: value for value in graph.outputs}
+
+    def weight(self, name: str) -> tuple[Value, Value]:
+        """Its input, and what the update starts from: its output `<name>.next`, if it has one."""
+        return self._inputs[name], self._edited.get(f"{name}.next", self._inputs[name])
+
+    def declare(self, name: str, data: np.ndarray) -> Value:
+        if name in self._taken or name in self.state:
+            raise OrtgradError(f"The name {name!r} would stand for two values. Rename the model's.")
+        self.state[name] = data
+        self.op.graph.inputs.append(tensor(name, DataType.from_numpy(data.dtype), data.shape))
+        return self.op.graph.inputs[-1]
+
+    def advance(self, old: Value, new: Value) -> None:
+        name, outputs = f"{old.name}.next", self.op.graph.outputs
+        if name in self._edited:
+            outputs.remove(self._edited[name])
+            self._edited[name].name = f"{old.name}.edited"
+        outputs.append(self.op.Identity(new))
+        outputs[-1].name = name
+
+
+def rate_name(group: int, groups: int) -> str:
+    return f"{OPTIMIZER}lr" + (f".{group}" if groups > 1 else "")
 
 
 def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | None) -> State:
-    """Add the backward pass and the update, and return the optimizer's state.
-
-    The graph's first output is the loss. If it has an output `<name>.next` for a trained weight,
-    the update starts from that.
-    """
-    op, state = Builder(graph), State()
-    inputs = {value.name: value for value in graph.inputs}
-    taken = {value.name for value in own_values(graph)}
-    edited = {value.name: value for value in graph.outputs}
-
-    def declare(name: str, data: np.ndarray) -> Value:
-        if name in taken:
-            raise OrtgradError(f"The name {name!r} would stand for two values. Rename the model's.")
-        state[name] = data
-        graph.inputs.append(tensor(name, DataType.from_numpy(data.dtype), data.shape))
-        return graph.inputs[-1]
-
-    def advance(old: Value, new: Value) -> None:
-        name = f"{old.name}.next"
-        if name in edited:
-            graph.outputs.remove(edited[name])
-            edited[name].name = f"{old.name}.edited"
-        graph.outputs.append(op.Identity(new))
-        graph.outputs[-1].name = name
-
-    weights = [inputs[weight.name] for group in groups for weight in group.weights]
+    """Add the backward pass and the update, and return the optimizer's state."""
+    writer = Writer(graph)
+    op, members = writer.op, [weight for group in groups for weight in group.weights]
+    weights = [writer.weight(weight.name)[0] for weight in members]
     gradients = _gradients(op, weights)
     if clip := clipping_factor(op, [*gradients.values()], max_grad_norm):
         wide = {x: widen(op, g) for x, g in gradients.items()}
         gradients = {x: op.Mul(g, op.cast_like(clip, g)) for x, g in wide.items()}
-    most = max(weight.done for group in groups for weight in group.weights)
-    step = declare(f"{OPTIMIZER}step", np.array(most, np.int64))
-    precise = any(x.dtype == DataType.DOUBLE for x in weights)
-    for number, (settings, members) in enumerate(groups):
-        name = f"{OPTIMIZER}lr" + (f".{number}" if len(groups) > 1 else "")
-        lr = Number(op, declare(name, np.array(float(settings["lr"]), "f8" if precise else "f4")))
-        rule = Rule.of(settings)
-        scalars = {
-            done: coefficients(rule, settings, lr, Number(op, op.Sub(step, most - done)))
-            for done in {weight.done for weight in members}
-        }
-        for weight in (weight for weight in members if inputs[weight.name] in gradients):
-            x = inputs[weight.name]
-            blank = np.zeros(x.shape.numpy(), dtype(x).numpy())  # type: ignore[union-attr]
-            slots = [
-                declare(f"{OPTIMIZER}{x.name}.{slot}", weight.slots.get(slot, blank))
-                for slot in rule.slots
-            ]
-            start = edited.get(f"{x.name}.next", x)
-            own = {name: getattr(c, "value", c) for name, c in scalars[weight.done].items()}
-            results = updated(op, rule, own, gradients[x], [start, *slots])
-            for old, new in zip([x, *slots], results, strict=True):
-                advance(old, new)
-    advance(step, op.Add(step, 1))
-    return state
+    writer.gradients = {str(x.name): g for x, g in gradients.items()}
+    most = max(weight.done for weight in members)
+    step = writer.declare(STEP, np.array(most, np.int64))
+    precision = "f8" if any(x.dtype == DataType.DOUBLE for x in weights) else "f4"
+    rates: dict[Any, list[Value | None]] = {}
+    for number, group in enumerate(groups):
+        lr = group.settings.get("lr")  # A traced optimizer may choose its own.
+        name = rate_name(number, len(groups))
+        rate = None if lr is None else writer.declare(name, np.array(float(lr), precision))
+        if group.traced:
+            rates.setdefault(group.traced, []).append(rate)
+        elif rate:
+            _add_rule(writer, group, Number(op, rate), step, most)
+    for traced, own in rates.items():
+        traced(writer, own)
+    writer.advance(step, op.Add(step, 1))
+    return writer.state
+
+
+def _add_rule(writer: Writer, group: Group, lr: Number, step: Value, most: int) -> None:
+    op, rule = writer.op, Rule.of(group.settings)
+    scalars = {
+        done: coefficients(rule, group.settings, lr, Number(op, op.Sub(step, most - done)))
+        for done in {weight.done for weight in group.weights}
+    }
+    for weight in (weight for weight in group.weights if weight.name in writer.gradients):
+        (x, start), stem = writer.weight(weight.name), f"{OPTIMIZER}{weight.name}."
+        blank = np.zeros(x.shape.numpy(), dtype(x).numpy())  # type: ignore[union-attr]
+        slots = [writer.declare(stem + slot, weight.slots.get(slot, blank)) for slot in rule.slots]
+        if slots and weight.done < most:
+            writer.declare(stem + LAG, np.array(most - weight.done, np.int64))
+        own = {name: getattr(c, "value", c) for name, c in scalars[weight.done].items()}
+        results = updated(op, rule, own, writer.gradients[weight.name], [start, *slots])
+        for old, new in zip([x, *slots], results, strict=True):
+            writer.advance(old, new)
 
 
 def _gradients(op: Builder, weights: list[Value]) -> dict[Value, Value]:

@@ -4,79 +4,165 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.checkpoints import checkpoint
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.calls import loss_of
+from ortgrad.module import prepared
+from ortgrad.module.accumulation import Accumulation
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
 from ortgrad.module.fallback import Policy
 from ortgrad.module.report import Report
-from ortgrad.module.step_runner import StepRunner, Updater
+from ortgrad.module.step_runner import Job, StepRunner
+from ortgrad.module.updates import Updates
 from ortgrad.optim.rules import check_max_norm
-from ortgrad.optim.torch_optimizers import check_optimizer
+from ortgrad.optim.torch_optimizers import listed_optimizers
 from ortgrad.private_names import Feature, require
 
 _REMEDY = "TrainStep needs the whole model as one graph. ORTModule leaves such parts to PyTorch."
 
 
 class TrainStep:
-    """Forward, backward and the optimizer's update as one ONNX Runtime graph.
+    """Forward, backward and the optimizer's update in ONNX Runtime.
 
     `loss = step(*batch)` does what `optimizer.zero_grad()`, `module(*batch).backward()` and
-    `optimizer.step()` do, but never reads or sets a `.grad`. It updates the module's parameters and
+    `optimizer.step()` do, but leaves each `.grad` as it was. It updates the module's parameters and
     the optimizer's state in place, so schedulers and checkpoints work as ever.
 
     Args:
         module: a module that returns its loss: alone, first in a tuple, or under the name `loss`.
-        optimizer: a `torch.optim` SGD, Adam or AdamW.
+            To train in several processes, give it inside `DistributedDataParallel`.
+        optimizer: a `torch.optim.Optimizer`, or a list of them for different parameters.
+            Accelerate may have prepared it.
         max_grad_norm: clip gradients to this total norm, as `clip_grad_norm_` does.
+        accumulate: update at every so many calls, by the mean of their gradients.
+        return_outputs: return all that the module returns, in place of the loss alone.
+        scaler: a `torch.amp.GradScaler`. The step scales, unscales, skips and updates through it.
         kernels: as for `ORTModule`.
+
+    Attributes:
+        updated: whether the last call changed the weights, and so a scheduler is due its step.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         max_grad_norm: float | None = None,
+        accumulate: int = 1,
+        return_outputs: bool = False,
+        scaler: GradScaler | None = None,
         kernels: Literal["generated", "standard"] = "generated",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"TrainStep takes a torch.nn.Module, not {type(module).__name__}")
+        if not isinstance(return_outputs, bool):
+            raise TypeError(f"return_outputs must be True or False, not {return_outputs!r}")
         require(Feature.TRAIN_STEP, "TrainStep")
-        check_optimizer(optimizer)
         check_max_norm(max_grad_norm)
-        for layer in module.modules():
-            shared = isinstance(layer, nn.parallel.DistributedDataParallel)
-            if shared or type(layer).__module__.startswith("torch.distributed"):
-                reason = "one graph cannot share gradients between processes"
-                raise UnsupportedError(reason, Source(type(layer).__name__), "Use ORTModule.")
-        self._forward, self._updater = Forward(module), Updater(optimizer, max_grad_norm)
-        self._backend = _StepBackend(Options(fallback="never", kernels=kernels), self._updater)
+        self._module, self._optimizers = module, listed_optimizers(optimizer)
+        self._accelerated = list(filter(prepared.is_accelerated, self._optimizers))
+        self._forward = Forward(prepared.replica(module), return_outputs)
+        self._shared = self._forward.module is not module
+        self._updates = Updates(list(map(prepared.bare, self._optimizers)), max_grad_norm)
+        self._accumulation = Accumulation(_the_scaler(scaler, self._accelerated))
+        self._accumulate, self.updated = 1, False
+        self.accumulate = accumulate
+        self._job = Job(self._updates, self._accumulation)
+        options = Options(fallback="never", kernels=kernels)
+        self._backend = _StepBackend(options, self._job, self._shared)
         self._compiled = CompiledCall(self._backend.policy, self._backend)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Train on one batch, and return its loss from before the update."""
+    @property
+    def accumulate(self) -> int:
+        """The number of calls to an update. It can be changed after one, as for an epoch's end."""
+        return self._accumulate
+
+    @accumulate.setter
+    def accumulate(self, count: int) -> None:
+        if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+            raise OrtgradError(f"`accumulate` must be a positive integer, not {count!r}.")
+        if self._accumulation.batches and count != self._accumulate:
+            raise OrtgradError(
+                f"`accumulate` cannot change before the next update: {self._accumulation.batches} "
+                f"of {self._accumulate} batches have been added."
+            )
+        self._accumulate = count
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Train on one batch. Returns its loss or its outputs, from before the update."""
         if not torch.is_grad_enabled():
             raise OrtgradError(
                 "TrainStep trains, but gradients are off. To evaluate, call the module."
             )
-        steps = self._updater.steps
-        loss = self._compiled(self._forward, args, kwargs)
-        if self._updater.steps == steps:
+        job, accumulation = self._job, self._accumulation
+        length, last = self._accumulate, accumulation.batches + 1 >= self._accumulate
+        if self._accelerated:
+            length, last = prepared.accelerated_plan(self._accelerated[0], length, last)
+        plain = last and length == 1 and not (accumulation.batches or accumulation.scaler)
+        job.update, accumulation.length = self._updates.fused if plain else None, length
+        job.observer, job.differentiated, self.updated = None, False, False
+        if not job.update:
+            self._updates.check()
+        loss, *outputs = (
+            self._in_processes(args, kwargs, last)
+            if self._shared
+            else (self._in_one_process(args, kwargs))
+        )
+        if job.update and job.differentiated:
+            self.updated = True
+        elif last:
+            self._update()
+        return outputs[0] if outputs else loss
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        results = self._compiled(self._forward, args, kwargs)
+        if self._job.observer is None:
             raise OrtgradError("TrainStep made no update: compilation is off, or it met no tensor.")
-        return loss
+        return results
+
+    def _in_one_process(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        loss, *outputs = results = self._run(*args, **kwargs)
+        if self._job.differentiated:
+            return results
+        trained = self._updates.parameters()
+        with self._accumulation.as_grad([*self._module.parameters(), *trained]):
+            self._accumulation.backward(loss, trained)
+        return loss.detach(), *outputs
+
+    def _in_processes(self, args: Any, kwargs: Any, last: bool) -> tuple[Any, ...]:
+        ddp: Any = self._module
+        trained = self._updates.parameters()
+        with (
+            self._accumulation.as_grad([*ddp.parameters(), *trained]),
+            # Accelerate's own accumulation has told DDP already.
+            prepared.running(ddp, self._run, sync=last or self._accumulate == 1),
+        ):
+            loss, *outputs = ddp(*args, **kwargs)
+            self._accumulation.backward(loss, trained)
+        return loss.detach(), *outputs
+
+    def _update(self) -> None:
+        assert self._job.observer is not None
+        taken = self._updates.apply(self._accumulation, self._job.observer)
+        self.updated = any(taken)
+        for optimizer, stepped in zip(self._optimizers, taken, strict=True):
+            if self._accumulation.scaler and prepared.is_accelerated(optimizer):
+                prepared.tell_accelerate(optimizer, skipped=not stepped)
 
     def report(
         self,
@@ -84,21 +170,42 @@ class TrainStep:
         profile: Callable[[], object] | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> Report:
-        """As `ORTModule.report`. Each step is one graph, which counts as the forward one."""
+        """As `ORTModule.report`. An update, or a whole step, counts as a forward graph."""
         return self._backend.report(profile, trace)
 
     def __reduce__(self) -> Any:
-        clip, kernels = self._updater.max_grad_norm, self._backend.options.kernels
-        make = functools.partial(TrainStep, max_grad_norm=clip, kernels=kernels)
-        return make, (self._forward.module, self._updater.optimizer)
+        settings: dict[str, Any] = {
+            "max_grad_norm": self._updates.max_grad_norm,
+            "accumulate": self._accumulate,
+            "return_outputs": self._forward.returns_outputs,
+            "kernels": self._backend.options.kernels,
+        }
+        held = self._accumulation
+        state = held.scaler, held.batches, list(held.sums.items())
+        return functools.partial(TrainStep, **settings), (self._module, self._optimizers), state
+
+    def __setstate__(self, state: tuple[Any, int, list[tuple[Tensor, Tensor]]]) -> None:
+        held = self._accumulation
+        held.scaler, held.batches, held.sums = state[0], state[1], dict(state[2])
+
+
+def _the_scaler(given: GradScaler | None, accelerated: Sequence[Any]) -> GradScaler | None:
+    if not (given is None or isinstance(given, GradScaler)):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(given).__name__}")
+    scalers = [x for x in {given, *(x.scaler for x in accelerated)} if x and x.is_enabled()]
+    if len(scalers) > 1:
+        raise OrtgradError("The Accelerator has a scaler of its own. Leave `scaler` out.")
+    return scalers[0] if scalers else None
 
 
 class Forward:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, returns_outputs: bool) -> None:
+        self.module, self.returns_outputs = module, returns_outputs
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        return loss_of(self.module(*args, **kwargs)).sum()  # The graph's last sum marks the loss.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        result = self.module(*args, **kwargs)
+        loss = loss_of(result).sum()  # The graph's last sum marks the loss.
+        return (loss, result) if self.returns_outputs else (loss,)
 
 
 class _Refusal(Policy):
@@ -109,16 +216,31 @@ class _Refusal(Policy):
 
 
 class _StepBackend(Backend):
-    def __init__(self, options: Options, updater: Updater) -> None:
+    def __init__(self, options: Options, job: Job, shared: bool) -> None:
         super().__init__(options)
-        self.policy, self._updater = _Refusal("never"), updater
+        self.policy, self._job, self._shared = _Refusal("never"), job, shared
+
+    def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        function, number = super().__call__(module, examples), len(self.graphs) - 1
+
+        def call(*args: Any) -> Any:
+            results = function(*args)
+            self._job.observer = self.graphs[number]
+            return results
+
+        return call
 
     def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
-        loss = _detach_outputs(module.graph)
+        loss = next(node for node in reversed(module.graph.nodes) if node.target == "sum")
+        # Under autograd, a checkpoint frees its tensors, and DDP sends gradients as they come.
+        if self._shared or any(node.target is checkpoint for node in module.graph.nodes):
+            _detach_outputs(module.graph, but=loss)
+            return super()._partition(module, fake_mode, observer)
+        loss = _detach_outputs(module.graph).get(loss, loss)
         runners: list[StepRunner] = []
 
         def compiler(piece: Piece) -> StepRunner:
-            runners.append(StepRunner(piece, self._updater, observer))
+            runners.append(StepRunner(piece, self._job, observer))
             return runners[-1]
 
         result = partition(module, fake_mode, compiler)
@@ -131,21 +253,19 @@ class _StepBackend(Backend):
     def close(self) -> None:
         """Dynamo's caches outlive the step, and must not keep the optimizer."""
         super().close()
-        del self._updater
+        del self._job
 
 
-def _detach_outputs(graph: fx.Graph) -> fx.Node:
-    """Return the loss's node. With no result left to autograd, the graph need not be cut."""
-    output = graph.output_node()
-    loss = next(node for node in reversed(graph.nodes) if node.target == "sum")
-    twins = {}
+def _detach_outputs(graph: fx.Graph, but: fx.Node | None = None) -> dict[fx.Node, fx.Node]:
+    """Return each result's detached twin. The graph need not be cut where autograd cannot see."""
+    output, twins = graph.output_node(), {}
     for node in filter(kinds.requires_grad, output.all_input_nodes):
-        if node.op != "placeholder":
+        if node.op != "placeholder" and node is not but:
             with graph.inserting_before(output):
                 twins[node] = twin = graph.call_method("detach", (node,))
             twin.meta.update(node.meta, example_value=kinds.example(node).detach())
             output.replace_input_with(node, twin)
-    return twins.get(loss, loss)
+    return twins
 
 
 def _obstacle(result: Partition, module: fx.GraphModule) -> UnsupportedError | None:

@@ -25,6 +25,11 @@ DEFAULTS: dict[str, Settings] = {
     "adam": {**_ADAM, "weight_decay": 0.0, "decoupled_weight_decay": False},
     "adamw": {**_ADAM, "weight_decay": 0.01, "decoupled_weight_decay": True},
 }  # fmt: skip
+# The other dense optimizers of `torch.optim`, whose own steps are traced.
+TRACED = (
+    "adadelta", "adafactor", "adagrad", "adamax", "asgd", "muon", "nadam", "radam", "rmsprop",
+    "rprop",
+)  # fmt: skip
 
 
 def checked_settings(options: Settings) -> Settings:
@@ -32,7 +37,7 @@ def checked_settings(options: Settings) -> Settings:
     given = dict(options)
     name = str(given.pop("name", "")).lower()
     if name not in DEFAULTS:
-        raise unknown("optimizer", options.get("name", ""), DEFAULTS, "optimizer")
+        raise unknown("optimizer", options.get("name", ""), [*DEFAULTS, *TRACED], "optimizer")
     for option in given.keys() - DEFAULTS[name].keys():
         raise OrtgradError(f"{name} has no option {option!r}.{nearest(option, DEFAULTS[name])}")
     for option, value in given.items():

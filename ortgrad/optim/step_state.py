@@ -130,6 +130,8 @@ def _identity(parameters: Sequence[Tensor]) -> list[Any]:
 
 
 def _check(parameters: Sequence[Tensor]) -> None:
+    if any(p.is_complex() for p in parameters):
+        raise UnsupportedError("a parameter is complex", Source("TrainStep"), REMEDY)
     if pair := overlapping({f"{list(p.shape)} ({i})": p for i, p in enumerate(parameters)}):
         reason = f"the parameters of shapes {pair[0]} and {pair[1]} share memory"
         raise UnsupportedError(reason, Source("TrainStep"), REMEDY)

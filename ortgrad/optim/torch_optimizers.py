@@ -5,37 +5,54 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from ortgrad import torch_internals as internals
-from ortgrad.errors import Source, UnsupportedError
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.optim.rules import DEFAULTS
 
 REMEDY = "Train with ORTModule, which takes any optimizer."
+CHOOSE_KERNELS = ("foreach", "fused", "capturable")  # They leave the formula as it is.
 _KINDS = {SGD: "sgd", Adam: "adam", AdamW: "adamw"}
-_CHOOSE_KERNELS = {"foreach", "fused", "capturable"}  # They leave the formula as it is.
+_KNOWN = {kind: {*DEFAULTS[name], *CHOOSE_KERNELS} for kind, name in _KINDS.items()}
+
+
+def has_rule(optimizer: Optimizer) -> bool:
+    """Whether its update is written out as a `Rule`. Any other optimizer's is traced."""
+    return type(optimizer) in _KINDS
+
+
+def listed_optimizers(given: Any) -> list[Any]:
+    """One optimizer or several, which must have no parameter in common."""
+    optimizers = list(given) if isinstance(given, list | tuple) and given else [given]
+    seen: set[int] = set()
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"Expected a torch.optim instance, not {type(optimizer).__name__}.")
+        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if own & seen:
+            raise OrtgradError("A parameter is in two of the optimizers. Give each to one.")
+        seen |= own
+    return optimizers
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"Expected a torch.optim instance, not {type(optimizer).__name__}.")
-    reason = None
-    if type(optimizer) not in _KINDS:
-        reason = "only torch.optim's own SGD, Adam and AdamW have a graph"
+    reason, known = None, _KNOWN.get(type(optimizer))
+    if known is None and isinstance(optimizer, LBFGS):
+        reason = "it calls the model again and again, through a closure"
+    elif known is None and isinstance(optimizer, SparseAdam):
+        reason = "it takes only sparse gradients"
     elif internals.has_step_hooks(optimizer):
         reason = "it has a step hook, which is Python code"
     elif internals.has_replaced_step(optimizer):
         reason = "its `step` has been replaced by Python code"
     else:
-        for option in optimizer.defaults.keys() - _KNOWN[type(optimizer)]:
-            # A scheduler may add a key of its own, but to the groups only.
+        # A scheduler may add a key of its own, but to the groups only.
+        for option in optimizer.defaults.keys() - known if known else ["differentiable"]:
             if any(group.get(option) for group in optimizer.param_groups):
                 reason = f"its option `{option}` has no graph"
     if reason:
         raise UnsupportedError(reason, Source(type(optimizer).__name__), REMEDY)
-
-
-_KNOWN = {kind: DEFAULTS[name].keys() | _CHOOSE_KERNELS for kind, name in _KINDS.items()}
 
 
 def steps_done(state: Mapping[str, Any]) -> int:

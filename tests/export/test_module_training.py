@@ -51,6 +51,12 @@ def test_an_optimizer_goes_on_from_its_state(name, tmp_path):
     for data in [batch() for _ in range(4)]:
         assert_same(files.step(**data), eager_step(net, optimizer, *data.values()))
     files.assert_equals(net)
+    with pytest.raises(ortgrad.OrtgradError, match="no place for"):
+        ortgrad.load_state(net, files.state, optimizer=torch.optim.SGD(net.parameters()))
+    fresh = kind(net.parameters(), **options | {"lr": 1.0})
+    ortgrad.load_state(net, files.state, optimizer=fresh)
+    assert_same(*([x.state.get(p, {}) for p in net.parameters()] for x in (fresh, optimizer)))
+    assert_same(fresh.param_groups[0]["lr"], options["lr"])
 
 
 class Predicts(Net):
@@ -220,8 +226,8 @@ def _hooked(parameters):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (torch.optim.RMSprop, "RMSprop: only"),
-        (type("Mine", (torch.optim.Adam,), {}), "Mine: only"),
+        (torch.optim.LBFGS, "LBFGS: .*closure"),
+        (torch.optim.SparseAdam, "SparseAdam: .*sparse"),
         (lambda p: torch.optim.Adam(p, differentiable=True), "`differentiable`"),
         (_hooked, "step hook"),
         (lambda p: torch.optim.SGD([nn.Parameter(torch.ones(7))]), r"shape \[7\] that is not one"),

@@ -4,6 +4,7 @@ The file runs itself in each process, once for all scenarios.
 """
 
 import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -20,10 +21,14 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import ortgrad
 from ortgrad.runtime.session import Session
 from tests.eager_check import assert_same
+from tests.export.hosts import Net
+from tests.export.hosts import batch as labelled_batch
+from tests.module.test_train_loop import Loop, accelerated_run
 from tests.profiling import heavy_operators
 
 WIDTH = 64
@@ -197,9 +202,74 @@ def pipeline_parallel(rank):
     assert not heavy_operators(lambda: train(model))
 
 
+class Routed(Net):
+    """With batch statistics. Only some batches reach `unused`, and none `spare`."""
+
+    def __init__(self, checkpointed):
+        super().__init__()
+        self.spare, self.checkpointed = nn.Parameter(torch.ones(2)), checkpointed
+
+    def forward(self, x, labels, extra):
+        hidden = (
+            checkpoint(self.body, x, use_reentrant=False) if self.checkpointed else self.body(x)
+        )
+        loss = nn.functional.cross_entropy(self.head(hidden), labels)
+        return loss * self.unused.mean() if extra else loss
+
+
+def steps_equal_ddp(rank, make, *, checkpointed=False, views=False, **options):
+    """The processes start from different weights, and see different batches."""
+    results = []
+    for kind in (ortgrad.TrainStep, Loop):
+        torch.manual_seed(rank)
+        model = DistributedDataParallel(
+            Routed(checkpointed), find_unused_parameters=True, gradient_as_bucket_view=views
+        )
+        optimizer, own = make(model.parameters(), lr=0.01), copy.deepcopy(options)
+        step, losses = kind(model, optimizer, **own), []
+        for i in range(8):
+            x, labels = labelled_batch().values()
+            if "scaler" in own and (i, rank) == (4, 1):
+                x = x * torch.inf
+                model.eval()  # Or the statistics would never recover.
+            waits = kind is Loop and (i + 1) % step.accumulate
+            with model.no_sync() if waits else contextlib.nullcontext():
+                losses.append(step(x, labels, (i, rank) in ((0, 0), (3, 1))))
+            model.train()
+        scale = own["scaler"].state_dict() if "scaler" in own else None
+        results.append([losses, model.state_dict(), scale])
+        assert all(p.grad is None for p in model.parameters())
+    assert_same(*results)
+
+
+def train_step(rank):
+    steps_equal_ddp(rank, torch.optim.AdamW, max_grad_norm=0.3)
+
+
+def train_step_that_accumulates_and_scales(rank):
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    options = {"accumulate": 2, "max_grad_norm": 0.3, "scaler": scaler}
+    steps_equal_ddp(rank, torch.optim.Adagrad, checkpointed=True, views=True, **options)
+
+
+def train_step_under_accelerate(rank):
+    from accelerate import Accelerator
+
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(x) for name, x in places.items()}, OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    results = []
+    for ours in (True, False):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        assert accelerator.num_processes == 2
+        results.append(accelerated_run(accelerator, ours))
+    assert_same(*results)
+
+
 SCENARIOS = [
     data_parallel, unused_parameters, overlap, shards_inside_the_wrapper,
-    wrappers_inside_the_shards, tensor_parallel, pipeline_parallel,
+    wrappers_inside_the_shards, tensor_parallel, pipeline_parallel, train_step,
+    train_step_that_accumulates_and_scales, train_step_under_accelerate,
 ]  # fmt: skip
 
 

@@ -327,5 +327,5 @@ def test_a_gradient_that_would_be_lost_is_refused():
         pair.train(data["x"].requires_grad_() * 2, data["labels"])
     with torch.no_grad(), pytest.raises(ortgrad.OrtgradError, match="gradients are off"):
         pair.train(**batch())
-    with pytest.raises(ortgrad.UnsupportedError, match="Adagrad"):
-        ortgrad.TrainStep(pair.nets[0], torch.optim.Adagrad(pair.nets[0].parameters()))
+    with pytest.raises(ortgrad.UnsupportedError, match="LBFGS"):
+        ortgrad.TrainStep(pair.nets[0], torch.optim.LBFGS(pair.nets[0].parameters()))

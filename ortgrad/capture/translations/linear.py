@@ -14,7 +14,7 @@ from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.random import kept
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import dims, rank
+from ortgrad.graph.values import HALF, dims, rank
 from ortgrad.ops.attention import attend, composed, repeat_heads, swap_heads
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import widen
@@ -36,6 +36,10 @@ def linear(op: Translator, x: Value, weight: Value, bias: Value | None) -> Value
 
 @translation(aten.addmm.default)
 def addmm(op: Translator, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    if a.dtype in HALF and alpha != 0 != beta:  # As one node, it rounds once.
+        return op.Gemm(
+            a, b, bias, **{k: x for k, x in (("alpha", alpha), ("beta", beta)) if x != 1}
+        )
     return op.Gemm(a, b, bias) if alpha == beta == 1 else baddbmm(op, bias, a, b, beta, alpha)
 
 

@@ -1,0 +1,212 @@
+"""The update of a training file, for an optimizer whose step is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from onnx_ir import DataType, Graph, Value
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import private_names
+from ortgrad.capture.symbolic import DTYPES
+from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export.tracing import as_onnx
+from ortgrad.export.training_graph import OPTIMIZER, Group, Trained, Writer
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import attribute, behind, constant, dtype, made_by, same_shape, tensor
+from ortgrad.names import nearest
+from ortgrad.optim.torch_optimizers import REMEDY, check_optimizer
+from ortgrad.optim.tracing import places
+from ortgrad.optim.tracing.branches import inline, new_graph
+from ortgrad.optim.tracing.formulas import Formulas
+from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, STATE, Place
+from ortgrad.optim.tracing.plans import Part, Planner
+from ortgrad.optim.tracing.runs import EDIT, is_int
+from ortgrad.passes.split import remove_markers
+from ortgrad.targets import portable
+
+FIRST: Place = ("first", 0)  # Whether the state has yet to be set up.
+Values = dict[Place, Value]
+
+
+class TracedStep:
+    """One graph serves for the first step, which makes the state, and for all that follow."""
+
+    def __init__(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
+        self._names, self._where = names, Source(type(optimizer).__name__)
+        self._now = places.shadow(optimizer, lambda at, x: float(x) if _is_rate(at, x) else x)
+        self._parameters, self._planner = places.parameters_of(optimizer), Planner(optimizer)
+
+    def name(self, place: Place) -> str:
+        """The place's name in the file's state."""
+        kind, number, *keys = place
+        if kind in (PARAMETER, GRADIENT, STATE) and self._parameters[number] not in self._names:
+            raise self._refusal("its step uses a tensor that is not the module's")
+        if kind in (PARAMETER, GRADIENT):
+            return self._names[self._parameters[number]]
+        path = [self._names.get(x, "") if isinstance(x, Tensor) else str(x) for x in keys]
+        if kind == STATE:
+            return OPTIMIZER + ".".join([self._names[self._parameters[number]], *path])
+        return OPTIMIZER + ".".join([kind, *[str(number)] * (kind == GROUP), *path])
+
+    def settled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
+        """The optimizer's contents after a step, with zeros for all that is computed."""
+        after = _after(self._now, gradients, self._planner.plan(self._now, gradients))
+        return places.contents(after, gradients)
+
+    def __call__(self, writer: Writer, rates: list[Value | None]) -> None:
+        reached = (p for p in self._parameters if self._names.get(p) in writer.gradients)
+        gradients = {p: p.detach() for p in reached}
+        graph, inputs, changed, data = self._graph(gradients)
+        op, sources, copies = writer.op, Values(), dict[Value, Value]()
+        for place, x in inputs.items():
+            if not (x.uses() or place in changed):
+                continue
+            if place[0] == GRADIENT:
+                copies[x] = op.cast_like(writer.gradients[self.name(place)], x)
+            elif place[0] == PARAMETER:
+                sources[place], copies[x] = writer.weight(self.name(place))
+            else:
+                rate = rates[place[1]] if _is_rate(place, data[place]) else None
+                sources[place] = rate or writer.declare(self.name(place), _array(data[place]))
+                copies[x] = op.cast_like(sources[place], x)
+        op.copy(graph, copies)
+        for place, y in zip(changed, graph.outputs, strict=True):
+            writer.advance(sources[place], op.cast_like(copies[y], sources[place]))
+
+    def _graph(
+        self, gradients: Mapping[Tensor, Tensor]
+    ) -> tuple[Graph, Values, list[Place], dict[Place, Any]]:
+        """A graph of standard operators, the places of its inputs and outputs, and their data."""
+        states, plans = [self._now], []
+        for _ in range(2):
+            plans.append(self._planner.plan(states[-1], gradients))
+            states.append(_after(states[-1], gradients, plans[-1]))
+        found = [places.contents(state, gradients) for state in states]
+        now, second, third = map(self._planner.signature, found)
+        if second != third:
+            raise self._refusal("its state still changes its form after the first step")
+        op, inputs = Builder(new_graph()), {FIRST: tensor("first", DataType.BOOL, [])}
+        for part in (part for plan in plans for part in plan):
+            for own, x in part.step.inputs.items():
+                known = inputs.setdefault(part.place(own), walk.twin(x))
+                if known.dtype != x.dtype or not same_shape(known, x):
+                    raise self._refusal(
+                        f"its first step changes the form of {places.in_words(own)}"
+                    )
+        op.graph.inputs.extend(inputs.values())
+        results = _apply(op, plans[1], inputs)[0] if now == second else _either(op, plans, inputs)
+        op.graph.outputs[:] = map(op.Identity, results.values())
+        remove_markers(op.graph)
+        portable.FromModule(lambda _: None).lower(op.graph)
+        data = found[1] | {at: x for at, x in found[0].items() if at in inputs} | {FIRST: True}
+        for place in (at for at in inputs if places.is_number(data[at])):
+            data[place] = type(found[1][place])(data[place])
+        return op.graph, inputs, list(results), data
+
+    def _refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(reason, self._where, REMEDY)
+
+
+def _is_rate(place: Place, x: Any) -> bool:
+    return place[0] == GROUP and place[2:] == ("lr",) and x is not None
+
+
+def _array(x: Any) -> np.ndarray:
+    if isinstance(x, Tensor):
+        return as_onnx(x).numpy()
+    return np.array(x, bool if x is True else np.int64 if is_int(x) else np.float64)
+
+
+def _after(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor], plan: list[Part]) -> Optimizer:
+    twin, found = places.shadow(optimizer), places.contents(optimizer, gradients)
+    for part in plan:
+        for own, (value, form) in part.step.results.items():
+            if value is None:
+                places.write(twin, found, part.place(own), form)
+            elif form in (int, float):
+                known = constant(value)
+                places.write(twin, found, part.place(own), form(0 if known is None else known))
+            elif form is not EDIT:
+                kind = next(key for key, onnx_type in DTYPES.items() if onnx_type == dtype(value))
+                blank = torch.zeros(value.shape.numpy(), dtype=kind, device=form)  # type: ignore[union-attr]
+                places.write(twin, found, part.place(own), blank)
+    return twin
+
+
+def _apply(op: Builder, plan: list[Part], inputs: Values) -> tuple[Values, Values]:
+    """The plan's results, and what its new tensors start as."""
+    results, initial = Values(), Values()
+    for part in plan:
+        step = part.step
+        copies = inline(op, step, {own: inputs[part.place(own)] for own in step.inputs})
+        results |= {part.place(own): copies[x] for own, (x, _) in step.results.items() if x}
+        initial |= {part.place(own): copies[x] for own, x in step.initial.items()}
+    return results, initial
+
+
+def _either(op: Builder, plans: list[list[Part]], inputs: Values) -> Values:
+    """Most first steps are just a later one, on a state that has been filled in before it."""
+    first, later = plans
+    opening, initial = _apply(op, first, inputs)
+    opening = {place: x for place, x in opening.items() if place in inputs}
+    initial = {at: x for at, x in initial.items() if at in inputs and same_shape(x, inputs[at])}
+    formula, filled = Formulas({}).of, inputs | initial
+    trial, _ = _apply(op, later, filled)
+    changing = list(opening | trial)
+    if all(
+        formula(opening.get(at, inputs[at])) == formula(trial.get(at, filled[at]))
+        for at in changing
+    ):
+        starts = {
+            at: op.Where(inputs[FIRST], x, inputs[at])
+            for at, x in initial.items()
+            if not _is_zero(x)
+        }
+        results = starts | _apply(op, later, inputs | starts)[0]
+    else:
+        steady, _ = _apply(op, later, inputs)
+        starts = results = {
+            at: op.Where(inputs[FIRST], opening.get(at, inputs[at]), steady.get(at, inputs[at]))
+            for at in changing
+        }
+    return results | ({FIRST: op.const(False)} if starts else {})
+
+
+def _is_zero(x: Value) -> bool:
+    x = behind(x, "Cast", "Expand", "Identity", "Reshape", "StopGradient")
+    filling = made_by(x, "ConstantOfShape")
+    data = attribute(filling, "value").numpy() if filling else constant(x)
+    return data is not None and not data.any()
+
+
+def named_group(options: Mapping[str, Any], weights: Mapping[str, Value]) -> Group:
+    """The optimizer of `torch.optim` that is called `options["name"]`, for an ONNX model."""
+    private_names.require(private_names.Feature.EXPORT, "the exporter")
+    given = dict(options)
+    name = str(given.pop("name")).lower()
+    kind = next(
+        x for key, x in vars(torch.optim).items() if key.lower() == name and isinstance(x, type)
+    )
+    kinds = {onnx_type: key for key, onnx_type in DTYPES.items()}
+    names = {
+        torch.empty(x.shape.numpy(), dtype=kinds[dtype(x)], device="cpu"): key  # type: ignore[union-attr]
+        for key, x in weights.items()
+    }
+    known = kind([torch.empty(0, 0, device="cpu")]).defaults
+    for option in given.keys() - known.keys():
+        raise OrtgradError(f"{name} has no option {option!r}.{nearest(option, known)}")
+    try:
+        optimizer = kind([{"params": list(names)}], **given)
+    except (TypeError, ValueError) as error:
+        raise OrtgradError(
+            f"{name} cannot train these weights with these options: {error}"
+        ) from None
+    check_optimizer(optimizer)
+    members = [Trained(key) for key in weights]
+    return Group(optimizer.param_groups[0], members, TracedStep(optimizer, names))

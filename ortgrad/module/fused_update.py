@@ -1,0 +1,119 @@
+"""The update of SGD, Adam or AdamW: in one pass, and in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture.symbolic import DTYPES
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.program import CPU, Program
+from ortgrad.graph import walk
+from ortgrad.graph.values import OPSET, tensor
+from ortgrad.ops.updates import Rule
+from ortgrad.optim.rules import coefficients
+from ortgrad.optim.step_graph import Outline, add_update
+from ortgrad.optim.step_state import StepState
+from ortgrad.optim.torch_optimizers import check_optimizer
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
+
+
+class FusedUpdate:
+    """It ends a `StepRunner`'s graph, or else `apply` runs it as a graph of its own."""
+
+    def __init__(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
+        self.state: StepState | None = None
+        self._groups: list[tuple[Rule, list[int]]] = []
+        self._sessions: dict[Any, Session] = {}
+        self._bound: Binding | None = None
+
+    def refresh(self) -> None:
+        """Drop the layout if the user has changed anything that it rests on."""
+        check_optimizer(self.optimizer)
+        groups = [(Rule.of(g), list(map(id, g["params"]))) for g in self.optimizer.param_groups]
+        if groups != self._groups or not (self.state and self.state.is_current()):
+            self._groups, self.state = groups, None
+
+    def state_for(self, parameters: list[Tensor], fused: bool) -> StepState:
+        if self.state is None or not self.state.is_for(parameters):
+            self.state = StepState(self.optimizer, parameters, fused)
+        return self.state
+
+    def coefficients(self, state: StepState) -> list[dict[str, float]]:
+        groups = self.optimizer.param_groups
+        return [
+            coefficients(c.rule, groups[c.group], float(groups[c.group]["lr"]), c.done)
+            for c in state.cohorts
+        ]
+
+    def outline(self, state: StepState) -> Outline:
+        names = map(tuple, self.coefficients(state))
+        cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
+        precise = any(x.dtype == torch.float64 for x in state.vectors)
+        kind = DTYPES[torch.float64 if precise else torch.float32]
+        return Outline(tuple(state.buckets), cohorts, self.max_grad_norm, kind)
+
+    def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
+        self.refresh()
+        groups, bound = self.optimizer.param_groups, self._bound
+        parameters = [p for group in groups for p in group["params"] if p in gradients]
+        if not parameters:
+            return
+        if not (bound and bound.state is self.state and bound.state.is_for(parameters)):
+            bound = self._bound = self._bind(parameters, observer)
+        counts = bound.before_step()
+        bound.session.run(bound.held + [gradients[p] for p in parameters], targets=bound.targets)
+        bound.after_step(counts)
+
+    def _bind(self, parameters: list[Tensor], observer: Observer) -> Binding:
+        target = observer.target(p.device for p in parameters)
+        state = self.state_for(parameters, target.fuses_updates)
+        outline = self.outline(state)
+        key = outline, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in parameters)
+        if key not in self._sessions:
+            weights, gradients = (
+                [tensor(walk.fresh_name(stem), kind, shape) for kind, shape in key[1]]
+                for stem in ("parameter", "gradient")
+            )
+            graph = ir.Graph([*weights, *gradients], (), nodes=(), opset_imports={"": OPSET})
+            given = add_update(graph, outline, gradients, weights, [])
+            graph.inputs[:] = [*weights, *given, *gradients]
+            devices = [x.device for x in state.vectors]
+            program = Program(graph, (), devices, target, observer, ())
+            (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
+            self._sessions[key] = program.open(Role.STEP, lowered, devices)
+        return Binding(self, state, self._sessions[key])
+
+
+class Binding:
+    """A session that holds the parameters and the optimizer's state where they lie."""
+
+    def __init__(self, update: FusedUpdate, state: StepState, session: Session) -> None:
+        self._update, self.state, self.session = update, state, session
+        outline = update.outline(state)
+        dtype = next(key for key, kind in DTYPES.items() if kind == outline.precision)
+        count = sum(len(names) for _, names in outline.cohorts)
+        numbers = torch.empty(count, dtype=dtype, device=CPU)
+        self._numbers = numbers.numpy()
+        self.targets = session.hold(state.vectors)
+        self.held = session.hold([*state.dense, numbers, *state.inputs])
+
+    def before_step(self) -> Any:
+        """Returns the counts for `after_step`."""
+        found = self._update.coefficients(self.state)
+        self._numbers[:] = [x for cohort in found for x in cohort.values()]
+        self.state.before_step()
+        return self.state.next_counts()
+
+    def after_step(self, counts: Any) -> None:
+        """All that follows the graph's own writes. To do it twice does no harm."""
+        self.state.after_step(counts)
+        internals.tell_schedulers_of_step(self._update.optimizer)

@@ -1,0 +1,156 @@
+"""Running the traced step of an optimizer on its own tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import torch_internals as internals
+from ortgrad.engine.observer import Observer
+from ortgrad.engine.program import CPU, Program
+from ortgrad.errors import Source, UnsupportedError
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.optim.sharing import overlapping
+from ortgrad.optim.torch_optimizers import REMEDY
+from ortgrad.optim.tracing import places
+from ortgrad.optim.tracing.branches import Step
+from ortgrad.optim.tracing.formulas import Formulas
+from ortgrad.optim.tracing.places import PARAMETER, STATE, Place
+from ortgrad.optim.tracing.plans import Planner
+from ortgrad.optim.tracing.runs import EDIT
+from ortgrad.passes.split import remove_markers
+from ortgrad.runtime.session import Session
+from ortgrad.targets.base import Role
+
+# New values wait until there are this many bytes of them, and are then copied back together.
+_WAITING = 2**25
+_MOST_PLANS = 64
+
+
+class _Call(NamedTuple):
+    session: Session | None
+    inputs: list[Place]
+    results: list[tuple[Place, bool, Any]]  # Each with whether it is an output, and its form.
+
+
+class TracedUpdate:
+    def __init__(self, optimizer: Optimizer) -> None:
+        """One that cannot be traced is refused now, before any forward pass has had its effects."""
+        self.optimizer, self._planner = optimizer, Planner(optimizer)
+        self._plans: dict[Hashable, list[_Call]] = {}
+        self._sessions: dict[Hashable, Session] = {}
+        self._formulas = Formulas({})
+        trained = [p for p in places.parameters_of(optimizer) if p.requires_grad]
+        if not any(map(torch.nn.parameter.is_lazy, trained)):
+            self._planner.plan(optimizer, {p: p.detach() for p in trained})
+
+    def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
+        found = places.contents(self.optimizer, gradients)
+        identity = tuple(map(id, places.parameters_of(self.optimizer)))
+        calls = self._plans.get((identity, self._planner.signature(found)))
+        if calls is None:
+            calls = self._plan(found, gradients, observer)
+            if len(self._plans) >= _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[identity, self._planner.signature(found)] = calls
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
+        waiting = 0
+        for number, (session, inputs, results) in enumerate(calls, 1):
+            fed = [x if isinstance(x, Tensor) else _tensor(x) for x in map(found.get, inputs)]
+            outputs = iter(session.run(fed) if session else ())
+            for place, computed, form in results:
+                new = next(outputs) if computed else form
+                if computed and form is EDIT:
+                    targets.append(found[place].detach())
+                    sources.append(new)
+                    waiting += new.nbytes
+                else:
+                    new = self._stored(found, place, new, form) if computed else new
+                    places.write(self.optimizer, found, place, new)
+            if targets and (waiting >= _WAITING or number == len(calls)):
+                internals.copy_all(targets, sources)
+                targets, sources, waiting = [], [], 0
+        internals.tell_schedulers_of_step(self.optimizer)
+
+    def _stored(self, found: Mapping[Place, Any], place: Place, new: Tensor, form: Any) -> Any:
+        """As eager would hold it, since its own kernels may take the next step."""
+        if form in (int, float):
+            return form(new.item())
+        p = found[PARAMETER, place[1]] if place[0] == STATE else new
+        if p.shape == new.shape and not p.is_contiguous():
+            return torch.empty_like(p, dtype=new.dtype, device=new.device).copy_(new)
+        groups = self.optimizer.param_groups
+        on_device = any(group.get("capturable") or group.get("fused") for group in groups)
+        return new.to(p.device) if on_device else new
+
+    def _plan(
+        self, found: Mapping[Place, Any], gradients: Mapping[Tensor, Tensor], observer: Observer
+    ) -> list[_Call]:
+        where = Source(type(self.optimizer).__name__)
+        with observer.compiling("tracing the optimizer"):
+            parts = self._planner.plan(self.optimizer, gradients)
+        edits = (
+            part.place(at)
+            for part in parts
+            for at, x in part.step.results.items()
+            if x.form is EDIT
+        )
+        edited = {f"{places.in_words(at)} ({i})": found[at] for i, at in enumerate(edits)}
+        if pair := overlapping(edited):
+            raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", where, REMEDY)
+        compiled: dict[int, _Call] = {}
+        calls = []
+        for part in parts:
+            if id(part.step) not in compiled:
+                devices = {
+                    at: getattr(found[part.place(at)], "device", CPU) for at in part.step.inputs
+                }
+                try:
+                    compiled[id(part.step)] = self._compile(part.step, devices, observer)
+                except UnsupportedError as error:
+                    raise UnsupportedError(
+                        f"in its step, {str(error).rstrip('.')}", where, REMEDY
+                    ) from None
+            session, inputs, results = compiled[id(part.step)]
+            placed = [(part.place(at), computed, form) for at, computed, form in results]
+            calls.append(_Call(session, list(map(part.place, inputs)), placed))
+        return calls
+
+    def _compile(
+        self, step: Step, devices: Mapping[Place, torch.device], observer: Observer
+    ) -> _Call:
+        results = [(at, x is not None, form) for at, (x, form) in step.results.items()]
+        computed = {at: x for at, (x, _) in step.results.items() if x is not None}
+        if not computed:
+            return _Call(None, [], results)
+        read = {x for node in walk.ancestors(computed.values()) for x in walk.operands(node)}
+        read.update(computed.values())
+        inputs = {at: x for at, x in step.inputs.items() if x in read}
+        forms = ((at, step.results[at].form) for at in computed)
+        ends = [devices[at] if x is EDIT else CPU if x in (int, float) else x for at, x in forms]
+        names = {x: (i, x.dtype, str(x.shape)) for i, x in enumerate(inputs.values())}
+        formula = Formulas(names, self._formulas).of
+        key = *map(formula, computed.values()), *map(devices.get, inputs), *ends
+        if key not in self._sessions:
+            graph = walk.extract(step.graph, inputs.values(), ())
+            op, copies = Builder(graph), dict(zip(inputs.values(), graph.inputs, strict=True))
+            op.copy(filter(walk.ancestors(computed.values()).__contains__, step.graph), copies)
+            graph.outputs[:] = [op.Identity(copies[x]) for x in computed.values()]
+            remove_markers(graph)
+            starts = [devices[at] for at in inputs]
+            program = Program(graph, starts, ends, observer.target([*starts, *ends]), observer, ())
+            (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
+            self._sessions[key] = program.open(Role.STEP, lowered, ends)
+        return _Call(self._sessions[key], list(inputs), results)
+
+
+@functools.lru_cache(64)
+def _tensor(number: float) -> Tensor:
+    return torch.tensor(float(number), dtype=torch.float64, device=CPU)

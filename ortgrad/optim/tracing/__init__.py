@@ -1,0 +1,1 @@
+"""The graph of any optimizer, from running its own `step` on fake tensors."""

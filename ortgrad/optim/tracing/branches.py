@@ -1,0 +1,92 @@
+"""One graph for all the ways through a step. Each is computed, and the right results are kept."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import OPSET, same_shape
+from ortgrad.optim.tracing.formulas import Formulas
+from ortgrad.optim.tracing.places import Place, in_words
+from ortgrad.optim.tracing.runs import EDIT, Result, Run
+
+_MOST_WAYS = 16
+
+
+class Step(NamedTuple):
+    """A graph with no outputs yet."""
+
+    graph: ir.Graph
+    inputs: dict[Place, Value]
+    results: dict[Place, Result]
+    initial: dict[Place, Value]
+    runs: list[Run]
+
+
+def explore(run: Callable[[Callable[[int], bool]], Run]) -> Step:
+    """`run` takes a function that decides each condition in turn."""
+    runs: list[Run] = []
+    pending: list[list[bool]] = [[]]
+    while pending:
+        start = pending.pop()
+        runs.append(run(functools.partial(_following, start)))
+        taken = [way for _, way in runs[-1].decisions]
+        pending += [[*taken[:i], False] for i in range(len(start), len(taken))]
+        if len(runs) + len(pending) > _MOST_WAYS:
+            raise UnsupportedError(f"its step branches on its numbers in over {_MOST_WAYS} ways")
+    return _merged(runs)
+
+
+def _following(start: list[bool], number: int) -> bool:
+    return start[number] if number < len(start) else True
+
+
+def new_graph() -> ir.Graph:
+    return ir.Graph((), (), nodes=(), opset_imports={"": OPSET}, name="update")
+
+
+def inline(op: Builder, step: Step | Run, inputs: Mapping[Place, Value]) -> dict[Any, Any]:
+    """Repeat its nodes on other inputs. Returns the copy of each value."""
+    mapping: dict[Any, Any] = {x: inputs[place] for place, x in step.inputs.items()}
+    op.copy(step.graph, mapping)
+    return mapping
+
+
+def _merged(runs: list[Run]) -> Step:
+    op = Builder(new_graph())
+    inputs = {place: walk.twin(x) for place, x in runs[0].inputs.items()}
+    op.graph.inputs.extend(inputs.values())
+    copies, formulas = [inline(op, run, inputs) for run in runs], Formulas({})
+    conditions = [
+        [copy[x] if way else op.Not(copy[x]) for x, way in run.decisions]
+        for run, copy in zip(runs, copies, strict=True)
+    ]
+    taken = [functools.reduce(op.And, each) for each in conditions[:-1]]
+    results = {}
+    for place in dict.fromkeys(place for run in runs for place in run.results):
+        written = [run.results.get(place) for run in runs]
+        values = [
+            copy.get(result.value) if result else inputs.get(place)
+            for result, copy in zip(written, copies, strict=True)
+        ]
+        forms = list(dict.fromkeys(result.form for result in written if result))
+        if all(result and result.value is None for result in written) and len(forms) == 1:
+            results[place] = Result(None, forms[0])
+            continue
+        *others, value = values
+        if not all(x and value and x.dtype == value.dtype and same_shape(x, value) for x in values):
+            raise UnsupportedError(f"what its step keeps in {in_words(place)} depends on a branch")
+        for condition, other in zip(taken, others, strict=True):
+            if formulas.of(other) != formulas.of(value):  # type: ignore[arg-type]
+                value = op.Where(condition, other, value)
+        form = float if float in forms else next((x for x in forms if x != EDIT), EDIT)
+        results[place] = Result(value, form)
+    initial = {place: copies[0][x] for place, x in runs[0].initial.items()}
+    return Step(op.graph, inputs, results, initial, runs)

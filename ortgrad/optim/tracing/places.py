@@ -1,0 +1,144 @@
+"""All that an optimizer holds, by place: reading it, copying it, and writing to it."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import torch_internals as internals
+from ortgrad.errors import UnsupportedError
+
+# A kind, the number of a parameter or a group, and the keys that lead on from there.
+Place = tuple[Any, ...]
+PARAMETER, GRADIENT, STATE, GROUP = "parameter", "gradient", "state", "group"
+ATTRIBUTE, SHARED = "attribute", "shared"  # The second is `optimizer.state` under other keys.
+CONTAINERS = (dict, OrderedDict, list, tuple)
+_CONSTANTS = (
+    type(None), numbers.Number, str, bytes, type, enum.Enum, frozenset, torch.Size, torch.dtype,
+    torch.device, types.FunctionType, types.BuiltinFunctionType,
+)  # fmt: skip
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and not isinstance(x, bool)
+
+
+def is_constant(x: Any) -> bool:
+    return isinstance(x, _CONSTANTS)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def contents(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
+    """A container is there as its type, ahead of what it holds."""
+    found: dict[Place, Any] = {}
+    parameters, state = parameters_of(optimizer), optimizer.state
+    for i, p in enumerate(parameters):
+        found[PARAMETER, i], found[GRADIENT, i] = p, gradients.get(p)
+        collect(found, (STATE, i), state.get(p, {}))
+    for i, group in enumerate(optimizer.param_groups):
+        collect(found, (GROUP, i), {**group, "params": len(group["params"])})
+    collect(found, (ATTRIBUTE, 0), internals.optimizer_attributes(optimizer))
+    collect(found, (SHARED, 0), _shared(optimizer))
+    return found
+
+
+def collect(found: dict[Place, Any], place: Place, container: Any) -> None:
+    for key, x in _items(container):
+        if type(x) in CONTAINERS:
+            found[*place, key] = type(x)
+            collect(found, (*place, key), x)
+        else:
+            found[*place, key] = x
+
+
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def _shared(optimizer: Optimizer) -> dict[Any, Any]:
+    return {key: x for key, x in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def shadow(
+    optimizer: Optimizer,
+    replace: Callable[[Place, Any], Any] = lambda _, x: x,
+    only: tuple[int, Tensor] | None = None,
+) -> Optimizer:
+    """A copy with containers of its own. It may have `only` one parameter, of this group."""
+
+    def copied(place: Place, container: Any) -> Any:
+        items = [
+            (key, (copied if type(x) in CONTAINERS else replace)((*place, key), x))
+            for key, x in _items(container)
+        ]
+        return type(container)(items if isinstance(container, dict) else [x for _, x in items])
+
+    twin, groups = internals.blank_optimizer(type(optimizer)), optimizer.param_groups
+    vars(twin).update(copied((ATTRIBUTE, 0), internals.optimizer_attributes(optimizer)))
+    groups = [{**groups[only[0]], "params": [only[1]]}] if only else groups
+    twin.param_groups = [
+        copied((GROUP, i), {**group, "params": None}) | {"params": list(group["params"])}
+        for i, group in enumerate(groups)
+    ]
+    twin.state = defaultdict(dict, copied((SHARED, 0), _shared(optimizer)))
+    for i, p in enumerate(parameters_of(twin)):
+        if p in optimizer.state:
+            twin.state[p] = copied((STATE, i), dict(optimizer.state[p]))
+    return twin
+
+
+def write(optimizer: Optimizer, found: Mapping[Place, Any], place: Place, value: Any) -> None:
+    """Put a value in its place, or an empty container for its type. `found` are the contents."""
+    kind, number, *keys = place
+    if kind == STATE:
+        owner = optimizer.state[found[PARAMETER, number]]
+    elif kind == GROUP:
+        owner = optimizer.param_groups[number]
+    else:
+        owner = optimizer.state if kind == SHARED else vars(optimizer)
+    _with(owner, keys, value() if any(value is x for x in CONTAINERS) else value)
+
+
+def _with(container: Any, keys: list[Any], value: Any) -> Any:
+    key, *rest = keys
+    value = _with(container[key], rest, value) if rest else value
+    if isinstance(container, tuple):
+        return (*container[:key], value, *container[key + 1 :])
+    if isinstance(container, list):
+        container[key : key + 1] = [value]
+    else:
+        container[key] = value
+    return container
+
+
+def in_words(place: Place) -> str:
+    kind, _, *keys = place
+    path = "".join(f"[{key!r}]" for key in keys[1:] if not isinstance(key, Tensor))
+    if kind == ATTRIBUTE:
+        return f"`self.{keys[0]}{path}`"
+    return f"`{GROUP if kind == GROUP else STATE}[{keys[0]!r}]{path}`" if keys else f"a {kind}"
+
+
+class Opaque:
+    """Stands for an object whose changes a trace could neither see nor repeat."""
+
+    def __init__(self, place: Place, kind: type) -> None:
+        vars(self)["reason"] = f"its step uses {in_words(place)}, which is a {kind.__name__}"
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError(vars(self)["reason"])
+
+    __getattr__ = __setattr__ = __call__ = __bool__ = __len__ = __iter__ = _refuse
+    __getitem__ = __setitem__ = __contains__ = __eq__ = __hash__ = _refuse
+    __class__ = property(_refuse)

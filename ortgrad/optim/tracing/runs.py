@@ -1,0 +1,227 @@
+"""One run of an optimizer's step, along one way through its branches."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from onnx_ir import DataType, Value
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture import generators
+from ortgrad.capture.memory import Memory
+from ortgrad.capture.modes import Modes, restored
+from ortgrad.capture.nodes import user_line
+from ortgrad.capture.patches import patches
+from ortgrad.capture.recorder import Calls
+from ortgrad.errors import Source, UnsupportedError
+from ortgrad.graph import walk
+from ortgrad.graph.values import tensor
+from ortgrad.optim.torch_optimizers import CHOOSE_KERNELS, REMEDY
+from ortgrad.optim.tracing import places, scalars
+from ortgrad.optim.tracing.formulas import Formulas
+from ortgrad.optim.tracing.places import GRADIENT, PARAMETER, STATE, Place, in_words
+from ortgrad.optim.tracing.recorder import StepRecorder
+from ortgrad.optim.tracing.scalars import Scalar
+from ortgrad.optim.tracing.surroundings import Surroundings, is_stock
+
+EDIT = "edit"
+
+
+class Result(NamedTuple):
+    """What a step leaves in a place.
+
+    With a value, `form` is `int`, `float`, the device of a new tensor, or `EDIT` if the tensor that
+    is there is overwritten. Without one, it is the constant itself.
+    """
+
+    value: Value | None
+    form: Any
+
+
+class Run(NamedTuple):
+    graph: ir.Graph
+    inputs: dict[Place, Value]
+    results: dict[Place, Result]
+    decisions: list[tuple[Value, bool]]
+    initial: dict[Place, Value]  # What each new tensor of the state held when it was put there.
+
+
+def run_step(
+    optimizer: Optimizer,
+    gradients: Mapping[Tensor, Tensor],
+    varies: Callable[[Place], bool],
+    is_positive: Callable[[Place, Any], bool],
+    choose: Callable[[int], bool],
+    surroundings: Surroundings,
+) -> Run:
+    """Nothing real is changed. The numbers at places that vary are inputs, and the rest fixed.
+
+    The graph may rely on a number that `is_positive`, since zero often switches an option off.
+    """
+    before, names = places.contents(optimizer, gradients), dict[Value, Place]()
+    recorder = StepRecorder(Formulas(names), choose)
+    stand_ins: dict[Place, Any] = {}
+    memories: dict[Place, Memory] = {}
+    initial: dict[Place, Value] = {}
+    with _refusals(optimizer), _tracing():
+        for place, x in before.items():
+            if isinstance(x, Tensor):
+                fake = (
+                    recorder.stand_in(x, list(x.shape), requires_grad=False)
+                    if place[0] == GRADIENT
+                    else recorder.lift(x)
+                )
+                memories[place] = memory = recorder.view(fake).memory
+                names.setdefault(memory.value, place)
+                if place[0] == GRADIENT:
+                    recorder.gradients[id(before[PARAMETER, place[1]])] = fake
+            elif places.is_number(x) and varies(place):
+                recorder.op.graph.inputs.append(
+                    value := tensor(walk.fresh_name("number"), DataType.DOUBLE, [])
+                )
+                names[value], sign = place, is_positive(place, x)
+                stand_ins[place] = Scalar(recorder, value, is_int=is_int(x), is_positive=sign)
+            elif not places.is_constant(x):
+                stand_ins[place] = places.Opaque(place, type(x))
+        twin = places.shadow(optimizer, lambda place, x: stand_ins.get(place, x))
+        _watch_state(twin, lambda place, x: initial.setdefault(place, recorder.value(x)))
+        if any(map(is_stock, type(optimizer).__mro__[: -len(Optimizer.__mro__)])):
+            for group in twin.param_groups:
+                group.update({name: False for name in CHOOSE_KERNELS if name in group})
+        start = places.contents(twin, {})
+        _step(twin, recorder, surroundings)
+        if strays := [x for x in recorder.op.graph.inputs if x not in names]:
+            drawn = strays[0] in recorder.op.draws
+            raise UnsupportedError(
+                "its step draws random numbers"
+                if drawn
+                else "its step uses a tensor that is not the optimizer's"
+            )
+        results = _results(recorder, start, places.contents(twin, {}), memories)
+    inputs = {place: value for value, place in names.items()}
+    return Run(recorder.op.graph, inputs, results, list(recorder.decisions.values()), initial)
+
+
+def is_int(x: Any) -> bool:
+    return hasattr(x, "__index__")
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    with restored(), torch.inference_mode(False), internals.fake_mode(), patches:
+        Modes(True, tuple((kind, False, x) for kind, _, x in Modes.current().autocast)).apply()
+        with internals.below_autograd():
+            yield
+
+
+@contextlib.contextmanager
+def _refusals(optimizer: Optimizer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        line = user_line("".join(traceback.format_tb(error.__traceback__)))
+        detail = str(error).strip().partition("\n")[0]
+        reason = f"its step cannot be traced ({type(error).__name__}: {detail})"
+        if isinstance(error, UnsupportedError):
+            reason = error.reason
+            if error.source:
+                reason, line = (
+                    f"its step calls {error.source.operator}, and {reason}",
+                    error.source.line,
+                )
+        raise UnsupportedError(reason, Source(type(optimizer).__name__, line), REMEDY) from error
+
+
+def _step(twin: Optimizer, recorder: StepRecorder, surroundings: Surroundings) -> None:
+    settings, parameters = surroundings.settings(), places.parameters_of(twin)
+    with (
+        generators.watched() as drew,
+        scalars.accepted_by(surroundings.functions),
+        recorder,
+        Calls(recorder),
+    ):
+        twin.step()
+    if recorder.refusal:
+        raise recorder.refusal
+    if drew():
+        raise UnsupportedError("its step draws random numbers")
+    if changed := dict(surroundings.settings().items() ^ settings.items()):
+        raise UnsupportedError(f"its step changes `{next(iter(changed))[1]}`, which is not its own")
+    if list(map(id, places.parameters_of(twin))) != list(map(id, parameters)):
+        raise UnsupportedError("its step changes which parameters it has")
+
+
+def _watch_state(twin: Optimizer, record: Callable[[Place, Tensor], object]) -> None:
+    numbers = {id(p): i for i, p in enumerate(places.parameters_of(twin))}
+
+    class State(dict[Any, Any]):
+        number: int
+
+        def __setitem__(self, key: Any, x: Any) -> None:
+            if key not in self and isinstance(x, Tensor):
+                record((STATE, self.number, key), x)
+            super().__setitem__(key, x)
+
+    class States(defaultdict[Any, Any]):
+        def __missing__(self, key: Any) -> Any:
+            if id(key) not in numbers:
+                return self.setdefault(key, {})
+            self[key] = state = State()
+            state.number = numbers[id(key)]
+            return state
+
+    twin.state = States(dict, {key: x for key, x in twin.state.items() if x != {}})
+
+
+def _results(
+    recorder: StepRecorder,
+    before: dict[Place, Any],
+    after: dict[Place, Any],
+    memories: dict[Place, Memory],
+) -> dict[Place, Result]:
+    for place in before.keys() - after.keys():
+        raise UnsupportedError(f"its step deletes {in_words(place)}")
+    results: dict[Place, Result] = {}
+    owners: dict[Memory, Place] = {}
+    for place, x in after.items():
+        old = before.get(place, places.Opaque)
+        if place not in before and before.get(place[:-1]) is list:
+            raise UnsupportedError(f"its step makes {in_words(place[:-1])} longer")
+        if type(x) is places.Opaque and x is old:
+            continue
+        if type(x) is not places.Opaque and isinstance(x, Tensor):
+            view = recorder.view(fake := recorder.lift(x))
+            stays = view.memory is memories.get(place) and fake.shape == old.shape
+            stays = stays and all(
+                step.func.__name__.startswith(("detach", "alias")) for step in view.steps
+            )
+            other = owners.setdefault(view.memory, place)
+            if other != place and not (stays and view.memory is memories.get(other)):
+                raise UnsupportedError(f"{in_words(place)} shares memory with {in_words(other)}")
+            if place[0] == PARAMETER and (fake.shape, fake.dtype) != (old.shape, old.dtype):
+                raise UnsupportedError("its step changes the shape or the type of a parameter")
+            if view.memory.edits or not stays:
+                edits = stays or place[0] == PARAMETER
+                results[place] = Result(recorder.value(fake), EDIT if edits else fake.device)
+        elif x is old:
+            continue
+        elif type(x) is Scalar:
+            results[place] = Result(x.value, x.__class__)
+        elif type(x) is places.Opaque or not places.is_constant(x):
+            raise UnsupportedError(f"its step keeps a {type(x).__name__} in {in_words(place)}")
+        elif type(x) is type(old) and x == old:
+            continue
+        elif places.is_number(x):
+            value = recorder.op.const(x, DataType.DOUBLE)
+            results[place] = Result(value, int if is_int(x) else float)
+        else:
+            results[place] = Result(None, x)
+    return results
