@@ -36,6 +36,7 @@ READ_FROM_MODULE = "variables.nn_module:UnspecializedNNModuleVariable.var_getatt
 GETATTR = "variables.builtin:GetAttrBuiltinVariable._call_getattr"
 ENTER_WITH = "symbolic_convert:InstructionTranslatorBase.setup_or_before_with"
 STEP = "symbolic_convert:InstructionTranslatorBase.step"
+CHECK_NEW_LEAVES = "output_graph:OutputGraph._check_requires_grad_intermediate_outputs"
 READ_ATTRIBUTE = "side_effects:SideEffects.has_pending_mutation_of_attr"
 STORE_ATTRIBUTE = "side_effects:SideEffects.store_attr"
 CHANGE_COLLECTION = "side_effects:SideEffects.mutation"

@@ -24,7 +24,7 @@ _LIBRARIES = (
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PURE_PYTHON = ("_operator", "operator", "math", "builtins")
-_TRACEABLE = (*_PURE_PYTHON, "torch", "einops", "ortgrad")
+_TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
 _CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
 _ASSIGNS_DATA = "_lower_version_count_by_1"  # Dynamo writes `x.data = y` as `set_`, and then this.
 # These tell autograd or Python something, and compute nothing.
@@ -135,7 +135,8 @@ def obstacle(node: fx.Node) -> str | None:
     nested = isinstance(node.target, HigherOrderOperator) and node.target is not COND
     if nested or node.op == "call_module":
         return "it runs a graph of its own"
-    if node.op == "call_function" and _package(node) not in _TRACEABLE:
+    ours = node.meta.get(WRITTEN_AS)
+    if node.op == "call_function" and not ours and _package(node) not in _TRACEABLE:
         return "Dynamo did not look inside it"
     if node.meta.get("unbacked_bindings"):
         return "the shape of its result depends on the data"

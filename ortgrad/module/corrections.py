@@ -167,6 +167,8 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
     "a loop over a size that varies": {dynamo.STEP: recompiles.step},
+    # Dynamo refuses it for AOTAutograd's sake. Here PyTorch makes the call between two pieces.
+    "requires_grad_() on an inner tensor": {dynamo.CHECK_NEW_LEAVES: lambda *_: None},
     "a lock": {dynamo.ENTER_WITH: _enter_with},
     "the name of a tensor's class": {dynamo.GETATTR: _read_name},
     "a packed sequence, or a module hook that forward registers": {

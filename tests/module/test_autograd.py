@@ -125,8 +125,7 @@ class Forces(nn.Module):
 
 
 def test_autograd_inside_forward():
-    with pytest.warns(ortgrad.FallbackWarning):
-        check(Forces(), rand(3, 4), fallback="warn")
+    check(Forces(), rand(3, 4))
 
 
 def test_autograd_inside_forward_for_an_argument_and_an_inner_value():

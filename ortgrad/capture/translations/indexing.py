@@ -12,7 +12,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require as require
 from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import dims, rank
+from ortgrad.graph.values import dims, inputs, made_by, rank
 from ortgrad.ops.indexing import along
 from ortgrad.torch_internals import is_unbacked
 
@@ -21,6 +21,8 @@ _OUT_OF_RANGE = 2**62
 
 def unsigned(op: Translator, indices: Value) -> Value:
     """ONNX counts a negative index from the end. Where PyTorch refuses one, so must the run."""
+    if repeated := made_by(indices, "Expand"):  # A kernel for whole rows looks for the Expand.
+        return op.like(op.Expand(unsigned(op, inputs(repeated)[0]), inputs(repeated)[1]), indices)
     return op.Mod(op.cast(indices, DataType.INT64), _OUT_OF_RANGE)
 
 
