@@ -10,6 +10,7 @@ from ortgrad.kernels.fourier import Fourier
 from ortgrad.kernels.grouped_products import GroupedProduct
 from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
+from ortgrad.kernels.pairs import Interleave
 from ortgrad.kernels.products import Product
 from ortgrad.kernels.scans import LinearScan
 from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
@@ -35,6 +36,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "LstmSteps": Lstm,
     "LstmStepsGrad": LstmGrad,
     "MatMul": Product,
+    "Pair": Interleave,
     "ReadTaps": ReadTaps,
     "RealFourier": Fourier,
     "RealFourierAdjoint": Fourier,

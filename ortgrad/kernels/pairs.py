@@ -1,0 +1,56 @@
+"""Writing complex values. A sweep would run along the two parts, and leave most lanes idle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.values import dtype, inputs
+from ortgrad.kernels import expressions
+from ortgrad.kernels.indexing import identity, loops
+from ortgrad.kernels.kernel import Kernel
+from ortgrad.kernels.language import Lanes, ceil_div, least
+from ortgrad.kernels.members import Member, Operands, Schedule
+from ortgrad.kernels.memory import REGISTERS
+from ortgrad.kernels.points import Point, digits
+from ortgrad.kernels.polynomial import product
+from ortgrad.kernels.sizes import Sizes
+
+_TILE = 2048
+
+
+class Interleave(Schedule):
+    """Pair. It computes a vector of each part, and shuffles the two together."""
+
+    name = "Interleave"
+
+    @classmethod
+    def accepts(cls, sizes: Sizes, node: Node) -> bool:
+        y = node.outputs[0]
+        fits = all(sizes.shape(x) == sizes.shape(y)[:-1] for x in inputs(node))
+        return fits and dtype(y) in (DataType.FLOAT, DataType.DOUBLE)
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        self.y, self.total = outputs[0], product(r.sizes.shape(outputs[0])[:-1])
+        self.operands = [r.at(x, identity(self.total)) for x in inputs(node)]
+        if loops(expressions.cuts(self.operands), self.total) is None:
+            stored = [r.in_memory(x) for x in inputs(node)]
+            self.operands = [expressions.Load(x, identity(self.total), None) for x in stored]
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
+        inner, *outer = loops(expressions.cuts(self.operands), self.total) or ()
+        result, lanes = k.write(self.y), k.processor.lanes(REGISTERS[dtype(self.y)])
+        order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+        width = k.size(inner.extent)
+        across = ceil_div(width, _TILE)
+        units = across * k.size(product(axis.extent for axis in outer))
+        for unit in k.share(units, 2 * k.size(self.total)):
+            whole = isinstance(across, int) and across == 1
+            start, at = 0 if whole else unit % across * _TILE, digits(k, unit // across, outer)
+            for i, active in k.vectors(least(width - start, _TILE), lanes, inner.extent):
+                point = Point(k, at | {inner: start + i}, inner, active)
+                real, imaginary = map(point.vector, self.operands)
+                both = Lanes(2 * lanes, None if active.mask is None else active.mask.shuffle(active.mask, order))
+                (result + 2 * point.offset(identity(self.total))).store(real.shuffle(imaginary, order), both)
