@@ -219,8 +219,7 @@ class Tracer(internals.TorchDispatchMode):
     def _overwrite(self, func: OpOverload, target: torch.Tensor, result: torch.Tensor) -> Any:
         view = self.view(target)
         if target.is_complex() != result.is_complex():
-            with self:
-                result = result.to(target.dtype)
+            raise UnsupportedError(f"{func} writes {result.dtype} to a tensor of {target.dtype}")
         tracked = torch.is_grad_enabled() and self._is_tracked(self.view(result))
         if tracked and any(step.detaches for step in view.steps):
             raise UnsupportedError(f"{func} gives a detached tensor a gradient of its own")

@@ -52,5 +52,10 @@ class Interleave(Schedule):
             for i, active in k.vectors(least(width - start, _TILE), lanes, inner.extent):
                 point = Point(k, at | {inner: start + i}, inner, active)
                 real, imaginary = map(point.vector, self.operands)
-                both = Lanes(2 * lanes, None if active.mask is None else active.mask.shuffle(active.mask, order))
-                (result + 2 * point.offset(identity(self.total))).store(real.shuffle(imaginary, order), both)
+                both = Lanes(
+                    2 * lanes,
+                    None if active.mask is None else active.mask.shuffle(active.mask, order),
+                )
+                (result + 2 * point.offset(identity(self.total))).store(
+                    real.shuffle(imaginary, order), both
+                )

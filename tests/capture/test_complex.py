@@ -56,7 +56,7 @@ RARER = {
     ),
     "three operands": lambda z, w, x: torch.addcmul(z, w, x, value=2j) + torch.lerp(z, w, 0.3),
     "made": lambda z, w, x: z * torch.full_like(z, 1j) + z.new_ones(1) + torch.tensor([2 - 1j]),
-    "drawn": lambda z, w, x: z * torch.randn(z.shape, dtype=z.dtype),
+    "drawn": lambda z, w, x: z * torch.randn(z.shape, dtype=z.dtype) + torch.randn_like(w.T).T,
     "deviation": lambda z, w, x: z.std(1),
     "padded": lambda z, w, x: nn.functional.pad(z, (1, 2), value=3.0)[torch.tensor([1, 0, 1])],
 }

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ortgrad.capture.complexes import complex_decomposition, is_complex
+from ortgrad.capture.translations import statistics
 from ortgrad.capture.translations.complex_parts import real_type
 from ortgrad.capture.translator import aten
 from ortgrad.torch_internals import OpOverload, common_dtype
@@ -269,6 +270,9 @@ complex_decomposition(aten.vdot.default)(lambda a, b: torch.dot(a.conj(), b))
 @complex_decomposition(aten.linalg_vector_norm.default)
 def vector_norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     return aten.linalg_vector_norm(z.to(dtype or z.dtype).abs(), *args)
+
+
+complex_decomposition(aten.norm.Scalar, aten.norm.ScalarOpt_dim)(statistics.norm)
 
 
 @complex_decomposition(aten.var.correction)

@@ -87,7 +87,7 @@ _LINEAR = {
         aten.replication_pad3d.default, aten.roll.default, aten.rot90.default, aten.sum.default,
         aten.sum.dim_IntList, aten.take.default, aten.trace.default, aten.tril.default,
         aten.triu.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default,
-        aten.zero.default, aten.im2col.default, aten.col2im.default,
+        aten.zero.default, aten.im2col.default, aten.col2im.default, aten.diagonal_copy.default,
     ),
     ("tensors",): (aten.block_diag.default, aten.cat.default, aten.stack.default),
     ("grad_in",): (aten.unfold_backward.default,),
@@ -152,8 +152,14 @@ for _func in overloads([aten.full, aten.full_like, aten.new_full, aten.scalar_te
     complex_decomposition(_func)(functools.partial(_create, _func, True))
 
 
-@complex_decomposition(aten.randn.default)
-def randn(size: list[Any], dtype: torch.dtype, **settings: Any) -> Tensor:
+def _normal(empty: Any, *args: Any, **settings: Any) -> Any:
     """Eager draws the same numbers, for both parts at once."""
-    pairs = torch.empty([*size, 2], dtype=dtype.to_real(), **settings)
-    return torch.view_as_complex(pairs.normal_(0, math.sqrt(0.5)))
+    z = empty(*args, **settings)
+    if not z.is_complex():
+        return NotImplemented
+    torch.view_as_real(z).normal_(0, math.sqrt(0.5))
+    return z
+
+
+complex_decomposition(aten.randn.default)(functools.partial(_normal, aten.empty.memory_format))
+complex_decomposition(aten.randn_like.default)(functools.partial(_normal, aten.empty_like.default))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnx_ir import DataType, Graph, Node, Value
+from onnx_ir import AttrInt64, DataType, Graph, Node, Value
 
 from ortgrad.autodiff.registry import has_users_template
 from ortgrad.graph.builder import Builder
@@ -37,11 +37,13 @@ from ortgrad.ops.norms import inverse_deviation, moments, rescale
 from ortgrad.passes.simplify import Rule, simplify
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+_TRANSFORMS = ("Fourier", "RealFourier", "RealFourierAdjoint")
 _ELEMENTWISE = (
     *FORMULAS, *BROADCASTING, "Cast", "Celu", "Clip", "Cos", "Elu", "Expm1", "HardSigmoid",
     "Identity", "Log1p", "Mish", "Selu", "Sin", "Softplus", "StopGradient", "Surrogate",
-    "WithSlopes",
+    "Tied", "WithSlopes",
 )  # fmt: skip
+_FEWEST_LANES = 8
 _MOST_TAPS = 2**14  # A kernel's source lists them.
 _MOST_AVERAGED = 256  # They add up in one register.
 
@@ -49,15 +51,45 @@ _MOST_AVERAGED = 256  # They add up in one register.
 def channels_last(graph: Graph) -> None:
     if not any(node.op_type in _CONVOLUTIONS for node in graph):
         return
-    op = Builder(graph)
+    op, spectral = Builder(graph), _spectral(graph)
     for node in list(graph):
         rule = _RULES.get(node.op_type) if node.domain in ("", DOMAIN) else None
         values = [x for x in (*node.inputs, *node.outputs) if x is not None]
         known = all(x.shape is not None and 0 not in x.shape for x in values)
-        due = node.op_type in _CONVOLUTIONS or any(map(_source, node.inputs))
+        due = node.op_type in _CONVOLUTIONS or node in spectral or any(map(_source, node.inputs))
+        if node in spectral and node.op_type in _ELEMENTWISE:
+            rule = _elementwise_anyway
         if rule and known and due and not has_users_template(node):
             rewrite(op, node, rule)
     simplify(graph)
+
+
+def _spectral(graph: Graph) -> set[Node]:
+    """The transforms of the convolutions' images, and the nodes that assemble what those read.
+
+    A spectrum is made anew after its modes are mixed, so no Transpose would sink that far.
+    """
+    images = (x for n in graph if n.op_type in _CONVOLUTIONS for x in (inputs(n)[0], *n.outputs))
+    kinds = {(rank(x), *dims(x)[:2]) for x in images if x.shape is not None}
+    found: set[Node] = set()
+    for node in reversed(graph):
+        y = node.outputs[0]
+        if node.op_type in _TRANSFORMS:
+            fits = _suits_lanes(node)
+        else:
+            moves = node.op_type in (*_ELEMENTWISE, "Pad", "Slice")
+            fits = moves and not found.isdisjoint(y.consumers())
+        if fits and y.shape is not None and (rank(y), *dims(y)[:2]) in kinds:
+            found.add(node)
+    return found
+
+
+def _suits_lanes(transform: Node) -> bool:
+    """Channels-last, its kernel has a channel in each lane, and transposes nothing."""
+    if attribute(transform, "axis") < 2:
+        return False
+    channels = dims(transform.outputs[0])[1]
+    return isinstance(channels, int) and channels >= _FEWEST_LANES
 
 
 def _source(x: Value | None) -> Value | None:
@@ -130,6 +162,11 @@ def _elementwise(op: Builder, node: Node) -> Any:
     y = node.outputs[0]
     if not any(_source(x) and rank(x) == rank(y) for x in inputs(node)):
         return None
+    return _elementwise_anyway(op, node)
+
+
+def _elementwise_anyway(op: Builder, node: Node) -> Any:
+    y = node.outputs[0]
     (new,) = op.copy([node], {x: _last(op, x, rank(y)) for x in inputs(node) if x is not None})
     return _first(op, new.outputs[0], y)
 
@@ -145,6 +182,14 @@ def _along_axis(op: Builder, node: Node) -> Any:
     }
     results = as_tuple(op.emit(node.op_type, _last(op, x), *rest, **settings))
     return [_first(op, *pair) for pair in zip(results, node.outputs, strict=True)]
+
+
+def _transform(op: Builder, node: Node) -> Any:
+    if not _suits_lanes(node):
+        return None
+    (new,) = op.copy([node], {x: _last(op, x) for x in inputs(node) if is_float(x)})
+    new.attributes["axis"] = AttrInt64("axis", _axis(node.outputs[0], attribute(node, "axis")))
+    return [_first(op, *pair) for pair in zip(new.outputs, node.outputs, strict=True)]
 
 
 def _slice(op: Builder, node: Node) -> Any:
@@ -274,6 +319,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(("Concat", "LogSoftmax", "Softmax", "Split"), _along_axis),
     **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
+    **dict.fromkeys(_TRANSFORMS, _transform),
     "AveragePool": _average_pool,
     "BatchNorm": _batch_norm,
     "GroupNorm": _group_norm,
