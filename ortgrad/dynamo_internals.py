@@ -415,7 +415,7 @@ def guard_forward_mode() -> None:
     _guard(_get("source:GlobalStateSource")(), "DUAL_LEVEL")
 
 
-def forget_matched_sizes(output: Any, result: torch.Tensor) -> None:
+def forget_matched_sizes(output: Any, result: Any) -> None:
     """torch 2.13 breaks the graph at `x[mask, y[mask]]`, whose result shows one of two counts."""
     shown = {size.node._expr for size in result.shape if isinstance(size, torch.SymInt)}
     pending = output.shape_env.pending_fresh_unbacked_symbols

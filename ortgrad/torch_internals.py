@@ -334,7 +334,7 @@ def size_hint(size: Any) -> int:
     return 2 if hint is None else int(hint)
 
 
-def original_expression(size: torch.SymInt) -> sympy.Basic:
+def original_expression(size: Any) -> sympy.Basic:
     """As it was made, before anything was learned that replaces its symbols."""
     return size.node._expr
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -92,7 +92,7 @@ def _gate(left: list[fx.Node], right: list[fx.Node], results: list[fx.Node]) -> 
         if not isinstance(node, fx.Node) or node in names:
             return names.get(node, sympy.nan)
         rule = None if node.kwargs else _ALGEBRA.get(kinds.name_of(node))
-        return rule(*map(formula, node.args)) if rule else sympy.nan
+        return rule(*map(formula, cast(Any, node.args))) if rule else sympy.nan
 
     for a, b in ((0, 1), (1, 0)):
         a1, b1, a2, b2 = (names[side[i]] for side in (left, right) for i in (a, b))

@@ -50,7 +50,7 @@ class _Changes:
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
         """Dynamo traces one frame at a time, so no other thread meets these replacements."""
-        watchers = {
+        watchers: dict[str, Callable[..., Any]] = {
             dynamo.READ_ATTRIBUTE: self._on_read,
             dynamo.STORE_ATTRIBUTE: self._on_store,
             dynamo.CHANGE_COLLECTION: self._on_change,

@@ -30,7 +30,7 @@ def _(x: Tensor, count: int) -> Tensor:
 
 
 class _Rule(NamedTuple):
-    count: Callable[..., Tensor]  # It takes the operator's arguments.
+    measure: Callable[..., Tensor]  # It takes the operator's arguments.
     compute: Callable[..., Any]  # It takes the count, and then those.
 
 
@@ -174,7 +174,7 @@ def count_first(module: fx.GraphModule) -> None:
         rule, key = _RULES[name], internals.original_expression(size)
         with module.graph.inserting_before(node):
             if key not in counts:  # A mask that is used again has the same count.
-                counter = module.graph.call_function(rule.count, node.args, node.kwargs)
+                counter = module.graph.call_function(rule.measure, node.args, node.kwargs)
                 counts[key] = module.graph.call_method("item", (counter,))
                 scalar = kinds.tensors_of(node)[0].new_empty((), dtype=torch.int64)
                 for new, value in ((counter, scalar), (counts[key], size)):
@@ -184,6 +184,11 @@ def count_first(module: fx.GraphModule) -> None:
         node.op, node.target, node.args = "call_function", rule.compute, (counts[key], *node.args)
         node.meta |= {"unbacked_bindings": None, kinds.WRITTEN_AS: name}
     module.recompile()
+
+
+def is_counted(node: fx.Node) -> bool:
+    """Whether `count_first` has written the node."""
+    return bool(node.meta.get(kinds.WRITTEN_AS))
 
 
 def _applies(name: str, node: fx.Node) -> bool:

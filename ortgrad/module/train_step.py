@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.checkpoints import checkpoint
+from ortgrad.capture.data_sizes import count_first, is_counted
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
 from ortgrad.engine.observer import Observer
@@ -233,7 +234,10 @@ class _StepBackend(Backend):
     def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
         loss = next(node for node in reversed(module.graph.nodes) if node.target == "sum")
         # Under autograd, a checkpoint frees its tensors, and DDP sends gradients as they come.
-        if self._shared or any(node.target is checkpoint for node in module.graph.nodes):
+        # A size that depends on the data cuts the graph too.
+        count_first(module)
+        cuts = (node.target is checkpoint or is_counted(node) for node in module.graph.nodes)
+        if self._shared or any(cuts):
             _detach_outputs(module.graph, but=loss)
             return super()._partition(module, fake_mode, observer)
         loss = _detach_outputs(module.graph).get(loss, loss)

@@ -227,10 +227,10 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         return self.module[key]  # type: ignore[index]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.module[key] = value  # type: ignore[index]
+        self.module[key] = value  # type: ignore[operator]
 
     def __delitem__(self, key: Any) -> None:
-        del self.module[key]  # type: ignore[attr-defined]
+        del self.module[key]  # type: ignore[operator]
         self._share_registries()  # Sequential numbers its layers again, in a new dict.
 
 

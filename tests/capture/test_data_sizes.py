@@ -1,11 +1,14 @@
 """Results whose sizes depend on the data."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.eager_check import compare, heavy_operators, pair, rand
+import ortgrad
+from tests.eager_check import assert_same, compare, heavy_operators, pair, rand
 
 
 def assigned(x, n):
@@ -90,3 +93,16 @@ def test_a_graph_network_at_three_sizes():
         compare(wrapped, eager, *args)
     assert len(wrapped.report().graphs) == 2
     assert not heavy_operators(wrapped, *args)
+
+
+def test_a_graph_network_in_train_step():
+    ours, eager = (model := GCN()), copy.deepcopy(model)
+    step = ortgrad.TrainStep(ours, torch.optim.SGD(ours.parameters(), 0.1), kernels="standard")
+    optimizer = torch.optim.SGD(eager.parameters(), 0.1)
+    for known in (3, 5):
+        given = torch.randint(9, (2, 20)), torch.randint(3, (9,)), torch.arange(9) < known
+        step(x := torch.randn(9, 5), *given)
+        optimizer.zero_grad()
+        eager(x, *given).backward()
+        optimizer.step()
+    assert_same(ours.state_dict(), eager.state_dict())
