@@ -65,17 +65,25 @@ def summary_rows():
 
 def pytorch_section(name, key):
     entries = results(name)[key]
-    by_reason, inside = defaultdict(list), []
+    by_reason, inside, partly = defaultdict(list), [], []
     for entry, found in entries.items():
         reasons = [reason.partition(" (")[0] for reason in found.get("reasons", [])]
         general = ["no translation" if "has no translation" in r else r for r in reasons]
         if found["outcome"] == IN_ORT:
             inside.append(f"`{entry}`" + "†" * bool(reasons))
+        elif (left := found.get("samples that fall back", found["samples"])) < found["samples"]:
+            which = found.get("which", "they do so only together, in one graph")
+            partly.append((f"`{entry}`", f"{left} of {found['samples']}", which, min(general)))
         else:
             by_reason[min(general)].append(f"`{entry}`")
     rows = [(reason, ", ".join(names)) for reason, names in sorted(by_reason.items())]
-    outside = table(["left to PyTorch because", key], rows)
-    return f"{outside}\n\nWholly in ONNX Runtime: {', '.join(inside)}."
+    parts = [
+        partly
+        and table(["partly in ONNX Runtime", "samples that fall back", "which", "why"], partly),
+        rows and table(["left to PyTorch because", key], rows),
+        f"Wholly in ONNX Runtime: {', '.join(inside)}.",
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def operators_page():
@@ -92,7 +100,8 @@ ONNX Runtime {nodes["onnxruntime"]}, on CPU.
 The node tests go through `differentiate` and are held to finite differences. They count where ONNX
 Runtime runs the model and it has a float input and output. `op_db` and `module_db` go through
 `ORTModule` in float32, on their own samples, and are held to eager PyTorch with random cotangents.
-An operator is wholly in ONNX Runtime if none of its samples fell back. Modules run in both train
+An operator is wholly in ONNX Runtime if none of its samples fell back, and left to PyTorch if all
+did. Of one that is partly there, the tables say which samples fall back. Modules run in both train
 and eval mode. † marks one with a sample on which eager's own rounding exceeds the tolerance, so
 that it is held to eager in float64.
 

@@ -12,7 +12,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
 from ortgrad.graph.outlines import is_sequence, is_tensor
-from ortgrad.graph.values import operator_name, opset, source
+from ortgrad.graph.values import inputs, operator_name, opset, source
 from ortgrad.graph.walk import ancestors
 from ortgrad.ops.sequences import add, zeros_like
 
@@ -70,12 +70,17 @@ def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
 
 
 def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[Value]) -> list[int]:
-    """For each output, a bit for each value of `wrt` that gives it a gradient, even one of zero."""
+    """For each output, a bit for each value of `wrt` that gives it a gradient, even one of zero.
+
+    One more bit says that it requires a gradient through an Untied node, which passes none on.
+    """
     reach = {value: 1 << position for position, value in enumerate(wrt)}
     for node in nodes:
         bits = 0
         for value in carriers(node):
             bits |= reach.get(value, 0)
+        if node.op_type == "Untied" and reach.get(inputs(node)[1]):
+            bits |= 1 << len(wrt)
         for value in filter(may_be_float, node.outputs):
             reach[value] = reach.get(value, 0) | bits
     return [reach.get(value, 0) for value in outputs]

@@ -55,6 +55,13 @@ def _fake_quantize(func: Any, x: Tensor, *rest: Any) -> Any:
     return tuple(torch.empty_like(x, dtype=y.dtype) for y in found)
 
 
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """For one sample with no batch axis, PyTorch's gives a vector where eager gives a number."""
+    func = aten.multilabel_margin_loss_forward
+    loss, _ = outside_capture(lambda: func(real(0, x), real(-1, target), reduction))
+    return x.new_empty(x.shape[: loss.dim()]), x.new_empty(target.shape)
+
+
 _QUANTIZERS = [
     aten.fake_quantize_per_tensor_affine_cachemask.default,
     aten.fake_quantize_per_channel_affine_cachemask.default,
@@ -64,5 +71,6 @@ _QUANTIZERS = [
 ]
 _KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     **{func: functools.partial(_fake_quantize, func) for func in _QUANTIZERS},
 }

@@ -24,7 +24,10 @@ from ortgrad.capture.memory import Memory
 from ortgrad.capture.modes import SWITCHES, Modes, restored
 from ortgrad.capture.symbolic import DTYPES, SYMBOLIC, Call, Layout, free_symbols
 from ortgrad.capture.tracer import Tracer
+from ortgrad.capture.translator import Translator
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph import walk
+from ortgrad.graph.values import source
 from ortgrad.ops.pairs import each_part
 from ortgrad.torch_internals import pytree
 
@@ -220,6 +223,7 @@ def _finish(
         )
         for i, block in edited
     ]
+    _refuse_unused_checks(op)
     scalars = [_scalar_tensor(expr, value) for expr, value in op.scalars.items()]
     given = [value for value in op.graph.inputs if value not in {*op.draws, *op.scalars.values()}]
     op.graph.inputs.clear()
@@ -259,6 +263,14 @@ def _finish(
         reading=frozenset(reading),
         work=tracer.work,
     )
+
+
+def _refuse_unused_checks(op: Translator) -> None:
+    """The graph would drop them, as when a program tries a factorisation to test a matrix."""
+    used = walk.ancestors(op.graph.outputs) if op.may_raise else set()
+    for value in op.may_raise:
+        if (node := value.producer()) and node.graph is op.graph and node not in used:
+            raise UnsupportedError("its result is not used, so only its error counts", source(node))
 
 
 def _plain(value: Any) -> Any:

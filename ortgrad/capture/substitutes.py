@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ortgrad import dynamo_internals as dynamo
+from ortgrad import torch_internals as internals
 from ortgrad.capture import observers
 from ortgrad.capture.assertions import checked
 
@@ -106,14 +107,26 @@ def corrcoef(original: Any, input: Tensor) -> Tensor:
     return (c / deviations[:, None] / deviations).clamp(-1, 1)
 
 
+def narrow(original: Any, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """A start that is a tensor is read first, so the result is still a view."""
+    if isinstance(start, Tensor) and start.dim() == 0 and start.dtype in (torch.int32, torch.int64):
+        size = input.shape[dim]
+        start = torch.where(start < 0, start + size, start).item()
+        for holds in (start >= 0, start + length <= size):
+            internals.assert_in_graph(holds, lambda: _OUT_OF_RANGE)
+    return original(input, dim, start, length)
+
+
+_OUT_OF_RANGE = "narrow(): start is out of range"
 _NO_WEIGHT = "cov(): weights sum to zero, can't be normalized"
 _SUBSTITUTES: list[tuple[Any, Callable[..., Any]]] = [
     (nn.BatchNorm1d.forward, batch_norm),
     (functional.gaussian_nll_loss, gaussian_nll_loss),
+    (torch.narrow, narrow),
     (torch.cov, cov),
     (torch.corrcoef, corrcoef),
 ]
-_METHODS: dict[str, Callable[..., Any]] = {"cov": cov, "corrcoef": corrcoef}
+_METHODS: dict[str, Callable[..., Any]] = {"cov": cov, "corrcoef": corrcoef, "narrow": narrow}
 
 
 def call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:

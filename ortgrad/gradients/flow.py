@@ -22,6 +22,8 @@ register_zero("StopGradient", domain=DOMAIN)
 register_carriers("StopGradient", (), DOMAIN)
 register_carriers("Surrogate", (1,), DOMAIN)
 register_carriers("WithSlopes", (1, 3, 5), DOMAIN)
+register_carriers("Untied", (0,), DOMAIN)
+register_carriers("ShareIfPositive", (0,), DOMAIN)
 register_carriers("Recalled", (0,), DOMAIN)
 register_carriers("ArgExtremum", (), DOMAIN)
 
@@ -29,6 +31,7 @@ register_carriers("ArgExtremum", (), DOMAIN)
 @register_gradient("Identity")
 @register_gradient("Recalled", DOMAIN)
 @register_gradient("Tied", DOMAIN)
+@register_gradient("Untied", DOMAIN)
 def identity(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 
@@ -49,6 +52,11 @@ def bit_cast(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Surrogate", DOMAIN)
 def surrogate(op: Builder, node: Node, dy: Value) -> Gradients:
     return None, dy
+
+
+@register_gradient("ShareIfPositive", DOMAIN)
+def share(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.Where(op.Greater(dy, 0), op.Div(dy, node.inputs[1]), dy)
 
 
 @register_gradient("KeepWhere", DOMAIN)

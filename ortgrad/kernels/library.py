@@ -14,6 +14,7 @@ from ortgrad.kernels.pairs import Interleave
 from ortgrad.kernels.products import Product
 from ortgrad.kernels.scans import LinearScan
 from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
+from ortgrad.kernels.triangles import Cholesky, SolveTriangular
 from ortgrad.kernels.updates import Update
 
 SCHEDULES: dict[str, type[Schedule]] = {
@@ -25,6 +26,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "ChannelsLastWeightGrad": WeightGrad,
     "Ctc": Ctc,
     "Fourier": Fourier,
+    "Cholesky": Cholesky,
     "Gemm": Product,
     "GemmOnRows": Product,
     "GroupedOuter": GroupedProduct,
@@ -44,6 +46,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
     "RnnStepsGrad": RnnGrad,
     "ScatterElements": AddRows,
     "SlideTaps": SlideTaps,
+    "SolveTriangular": SolveTriangular,
     "Spread": AddRows,
     "SpreadTaps": SpreadTaps,
     "Update": Update,

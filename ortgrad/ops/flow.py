@@ -26,6 +26,18 @@ def tied(op: Builder, value: Value, other: Value) -> Value:
 
 
 @operator
+def untied(op: Builder, value: Value, other: Value) -> Value:
+    """`value`, which requires a gradient if `other` does, and yet gives it none."""
+    return value
+
+
+@operator
+def share_if_positive(op: Builder, x: Value, count: Value) -> Value:
+    """`x`. A gradient is divided by `count` only where it is positive, as in `segment_reduce`."""
+    return x
+
+
+@operator
 def recalled(op: Builder, value: Value, record: Value) -> Value:
     """`value`, which is differentiated as ever, but never computed: `record` holds its data."""
     return value

@@ -33,7 +33,7 @@ _PRODUCTS = (
     "ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "GroupedOuter",
     "GroupedProduct", "MatMul",
 )  # fmt: skip
-_MARKERS = ("StopGradient", "Surrogate", "Tied", "WithSlopes")
+_MARKERS = ("StopGradient", "Surrogate", "Tied", "Untied", "WithSlopes")
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",

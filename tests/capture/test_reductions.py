@@ -112,7 +112,6 @@ def test_a_tied_pick_is_consistent(pick, first_row):
     assert torch.equal(gradient, torch.zeros_like(x).scatter(1, index, 1))
 
 
-@pytest.mark.parametrize("case", [lambda x: x.mode(1), lambda x: norm(x, 0)])
-def test_what_cannot_be_matched_is_left_to_pytorch(case):
+def test_what_cannot_be_matched_is_left_to_pytorch():
     with pytest.warns(ortgrad.FallbackWarning):
-        check(case, *table(NOT_FINITE, torch.float32), fallback="warn")
+        check(lambda x: x.mode(1), *table(NOT_FINITE, torch.float32), fallback="warn")

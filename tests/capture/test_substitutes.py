@@ -29,6 +29,14 @@ def test_a_negative_weight_is_eagers_error(name, error):
         ortgrad.ORTModule(Lambda(CASES[name]))(rand(2, 3), torch.tensor([1, -0.1, 1]))
 
 
+def test_narrow_from_a_tensor():
+    wrapped, eager = pair(lambda x, start: x.narrow(1, start, 2).sin())
+    for start in (0, 3, -2):
+        compare(wrapped, eager, rand(2, 5), torch.tensor(start))
+    with pytest.raises(RuntimeError, match="exceeds dimension size"):
+        wrapped(rand(2, 5), torch.tensor(4))
+
+
 def test_batch_norm_with_a_cumulative_average():
     norm = nn.BatchNorm1d(3, momentum=None)
     wrapped, eager = pair(nn.Sequential(norm, nn.Tanh(), norm))

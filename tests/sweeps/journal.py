@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     status: str
     samples: int
     reasons: list[str]
+    left: int = 0  # How many of the samples fall back, each in a call of its own.
+    which: str = ""  # What tells those from the others.
 
 
 def totals(outcomes):
@@ -35,6 +37,8 @@ def write(path, settings, heading, outcomes):
         "total": totals(outcomes),
         heading: {
             name: {"outcome": found.status, "samples": found.samples}
+            | ({"samples that fall back": found.left} if found.status == FALLS_BACK else {})
+            | ({"which": found.which} if found.which else {})
             | ({"reasons": found.reasons} if found.reasons else {})
             for name, found in sorted(outcomes.items())
         },
@@ -66,6 +70,7 @@ def run(names, outcome, given):
             with given.journal.open("a") as journal:
                 print(json.dumps([name, round(time.monotonic() - start, 1), *found]), file=journal)
         if found.status != IN_ORT:
-            print(name, found.status.upper(), *found.reasons, flush=True)
+            share = f"{found.left} of {found.samples} {found.which}:" * (found.status == FALLS_BACK)
+            print(name, found.status.upper(), share, *found.reasons, flush=True)
     print(totals(outcomes))
     return outcomes

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ortgrad
 from tests.eager_check import assert_same, step
-from tests.sweeps import journal
+from tests.sweeps import journal, partial
 from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, Outcome
 from tests.sweeps.op_db import SameMasks, Settings, brief
 
@@ -111,15 +111,27 @@ def compare(batch, grad=True):
     return WRONG, [problem]
 
 
+def _falls_back(module, call, grad):
+    return partial.falls_back(lambda wrap: _step(wrap(Calls([module])), [call], grad))
+
+
+def _described(module, call, grad):
+    settings = {k: x for k, x in vars(module).items() if not k.startswith("_")}
+    mode = TRAIN if module.training else EVAL if grad else NO_GRAD
+    return {"the mode": mode, **settings, **partial.arguments(*call)}
+
+
 def outcome(name, settings=FULL):
-    worst, count, reasons = IN_ORT, 0, {}
+    worst, reasons, flags, described = IN_ORT, {}, [], []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for grad, batch in batches(MODULES[name], settings):
             status, why = compare(batch, grad)
-            worst, count = max(worst, status, key=STATUSES.index), count + len(batch)
+            worst = max(worst, status, key=STATUSES.index)
+            flags += [status == FALLS_BACK and _falls_back(*sample, grad) for sample in batch]
+            described += [_described(*sample, grad) for sample in batch]
             reasons.update(dict.fromkeys(why))
-    return Outcome(worst, count, list(reasons))
+    return Outcome(worst, len(flags), list(reasons), sum(flags), partial.which(described, flags))
 
 
 def sweep(names=MODULES, settings=FULL):

@@ -28,7 +28,7 @@ from ortgrad.capture.symbolic import Call
 from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
 from ortgrad.targets.choice import target_for
 from tests.eager_check import assert_same
-from tests.sweeps import journal
+from tests.sweeps import journal, partial
 from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, Outcome
 
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
@@ -249,8 +249,12 @@ def _eager_takes(info, sample, settings):
     return True
 
 
+def _falls_back(info, sample, settings):
+    return partial.falls_back(lambda wrap: _step(wrap(Calls(info.op)), [sample], settings))
+
+
 def outcome(name, settings=Settings()):  # noqa: B008
-    info, worst, reasons = operators(settings.dtype)[name], IN_ORT, {}
+    info, worst, reasons, flags = operators(settings.dtype)[name], IN_ORT, {}, []
     with warnings.catch_warnings(), _seeded_outside():
         warnings.simplefilter("ignore")
         found = samples(info, settings)
@@ -263,7 +267,9 @@ def outcome(name, settings=Settings()):  # noqa: B008
             reasons.update(dict.fromkeys(why))
             if status in (WRONG, CRASHES):
                 return Outcome(status, len(found), why)
-    return Outcome(worst, len(found), list(reasons))
+            flags += [status == FALLS_BACK and _falls_back(info, x, settings) for x in batch]
+    which = partial.which([partial.arguments(*sample) for sample in found], flags)
+    return Outcome(worst, len(found), list(reasons), sum(flags), which)
 
 
 def sweep(names=None, settings=Settings()):  # noqa: B008

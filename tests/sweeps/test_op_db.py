@@ -4,6 +4,8 @@ import pytest
 
 from ortgrad import gradients  # noqa: F401
 from ortgrad.autodiff import registry
+from ortgrad.capture.translator import TRANSLATIONS, aten
+from ortgrad.errors import UnsupportedError
 from tests.sweeps.journal import FALLS_BACK, IN_ORT, WRONG
 from tests.sweeps.op_db import Settings, operators, outcome, sweep, write_summary
 
@@ -53,6 +55,18 @@ def test_a_wrong_template_is_caught(name, op_type, template, monkeypatch):
     assert outcome(name).status == IN_ORT
     monkeypatch.setitem(registry._templates, ("", op_type), {1: template})
     assert outcome(name).status == WRONG
+
+
+def test_the_samples_that_fall_back_are_told(monkeypatch):
+    def only_rows(op, x, dim, half_to_float):
+        if dim == 0:
+            raise UnsupportedError("it is left out")
+        return op.Softmax(x, axis=dim)
+
+    monkeypatch.setitem(TRANSLATIONS, aten._softmax.default, only_rows)
+    found = outcome("softmax")
+    assert 0 < found.left < found.samples
+    assert found.which == "those where argument 2 is 0"
 
 
 def test_a_missing_template_counts_as_a_fallback(monkeypatch):

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translations.indexing import require
+from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.ops.flow import keep_where, surrogate
 
 adopt(aten.bitwise_not, aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
 
@@ -42,3 +47,21 @@ def shift_left(op: Translator, x: Any, count: Any) -> Value:
 def shift_right(op: Translator, x: Any, count: Any) -> Value:
     x, factor = _as_factor(op, x, count)
     return op.Div(op.Sub(x, op.Mod(x, factor)), factor)
+
+
+@translation(aten.nextafter.default)
+def nextafter(op: Translator, x: Value, goal: Value) -> Value:
+    """A little over half a unit in the last place is added, and the sum is rounded."""
+    if op.result_dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        raise UnsupportedError(f"ortgrad does not step through {op.result.dtype}")
+    (x, goal), limits = op.promote(x, goal), torch.finfo(op.result.dtype)
+    # A tiny number is scaled up, or that addend would be rounded itself.
+    scale = op.Where(op.Less(op.Abs(x), 1), op.cast_like(limits.eps**-2, x), 1)
+    scaled = op.Mul(x, scale)
+    share = op.Mul(op.Abs(scaled), limits.eps / 2 * (1 + limits.eps))
+    step = op.Max(share, op.Mul(op.Mul(scale, limits.eps), limits.tiny))
+    y = op.Div(op.Add(scaled, op.Where(op.Less(goal, x), op.Neg(step), step)), scale)
+    y = op.Where(op.Equal(op.Abs(x), math.inf), op.Mul(op.Sign(x), limits.max), y)
+    same = op.Equal(x, goal)
+    y = op.Where(op.Or(same, op.IsNaN(goal)), goal, y)
+    return replacing(op, surrogate(op, y, keep_where(op, x, op.Not(same))), goal)

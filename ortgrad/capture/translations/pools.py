@@ -7,11 +7,12 @@ import math
 from typing import Any
 
 from onnx_ir import DataType, Value
+from torch import Tensor
 
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translations.resampling import blend
 from ortgrad.capture.translations.spatial import per_axis
-from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.sizes import Size, product
@@ -181,3 +182,9 @@ for _count in (1, 2, 3):
     for _name in (f"max_pool{_count}d", f"max_pool{_count}d_with_indices"):
         translation(getattr(aten, _name))(functools.partial(max_pool, _count))
     translation(getattr(aten, f"avg_pool{_count}d"))(functools.partial(average_pool, _count))
+
+
+@decomposition(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    zeros = x.flatten(-2).clone().zero_()  # Unlike new zeros, they give `x` a gradient of zeros.
+    return zeros.scatter_add(-1, rest[-1].flatten(-2), dy.flatten(-2)).view(x.shape)

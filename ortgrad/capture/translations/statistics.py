@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ortgrad.capture.translations.reductions import axes_of, extreme, reduce
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.extrema import extremum
-from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, with_slopes
+from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, untied, with_slopes
 
 
 def _root(op: Translator, square: Value) -> Value:
@@ -57,9 +56,8 @@ translation(aten.std.correction)(lambda op, *args, **kwargs: std_mean(op, *args,
 
 @translation(aten.linalg_vector_norm.default)
 def vector_norm(op: Translator, x: Value, order: float, dims: Any, keepdim: bool) -> Value:
-    if order == 0 and op.needs_grad:
-        raise UnsupportedError("a norm of order 0 requires a gradient, yet gives its input none")
-    return _norm(op, x, order, dims)
+    y = _norm(op, x, order, dims)
+    return untied(op, stop_gradient(op, y), x) if order == 0 else y
 
 
 def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:

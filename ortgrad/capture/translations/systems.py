@@ -13,19 +13,18 @@ from onnx_ir import DataType, Value
 from torch import Tensor
 
 from ortgrad.capture.translations.indexing import require
+from ortgrad.capture.translations.triangles import LARGEST, no_error
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import dtype, rank
 from ortgrad.ops.elimination import eliminate, identity_like, transposed
 from ortgrad.ops.flow import stop_gradient, surrogate
 
-_LARGEST = 32  # Each row is a pass over the matrix, so LAPACK soon wins by far.
-
 
 def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
-    if op.arguments[0].shape[-1] > _LARGEST:
-        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {_LARGEST} rows")
-    noise = _LARGEST * float(dtype(a).eps)
+    if op.arguments[0].shape[-1] > LARGEST:
+        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {LARGEST} rows")
+    noise = LARGEST * float(dtype(a).eps)
     a, b = (op.cast(x, DataType.DOUBLE) for x in (a, b))
     solution, log_size, pivots = eliminate(op, a, b)
     pivots = stop_gradient(op, pivots)
@@ -45,13 +44,10 @@ def _solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
     return op.reshape(transposed(op, x), op.result_sizes)
 
 
-def _no_error(op: Translator) -> Value:
-    return op.full([op.size_of(size) for size in op.results[1].shape], 0, DataType.INT32)
-
-
 @translation(aten.linalg_inv_ex.default)
 def inverse(op: Translator, a: Value, check_errors: bool) -> list[Value]:
-    return [_eliminate(op, a, identity_like(op, a))[0], _no_error(op)]
+    y = _eliminate(op, a, identity_like(op, a))[0]
+    return [y, no_error(op, y)]
 
 
 @decomposition(aten._linalg_check_errors.default)
@@ -61,20 +57,14 @@ def check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
 
 @translation(aten.linalg_solve.default)
 def solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
-    return _solve(op, a, b, left)
+    op.may_raise.append(y := _solve(op, a, b, left))
+    return y
 
 
 @translation(aten.linalg_solve_ex.default)
 def solve_with_info(op: Translator, a: Value, b: Value, left: bool, check_errors: bool) -> Any:
-    return [_solve(op, a, b, left), _no_error(op)]
-
-
-@translation(aten.linalg_solve_triangular.default)
-def solve_triangular(
-    op: Translator, a: Value, b: Value, upper: bool, left: bool, unitriangular: bool
-) -> Value:
-    a = op.Trilu(a, (1 if upper else -1) * unitriangular, upper=upper)
-    return _solve(op, op.Add(a, identity_like(op, a)) if unitriangular else a, b, left)
+    y = _solve(op, a, b, left)
+    return [y, no_error(op, y)]
 
 
 def _determinant(op: Translator, a: Value) -> tuple[Value, Value]:

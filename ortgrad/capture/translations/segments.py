@@ -1,0 +1,76 @@
+"""Reductions over runs of adjacent elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.checks import require
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import dtype, rank
+from ortgrad.graph.windows import frame
+from ortgrad.ops.flow import keep_where, share_if_positive, surrogate
+
+_STARTS = {"max": -math.inf, "min": math.inf, "sum": 0, "mean": 0, "prod": 1}
+
+
+@translation(aten.segment_reduce.default)
+def segment_reduce(
+    op: Translator,
+    x: Value,
+    kind: str,
+    lengths: Value | None,
+    indices: None,
+    offsets: Value | None,
+    axis: int,
+    unsafe: bool,
+    initial: Any,
+) -> Value:
+    given, axis, kind = (
+        lengths or offsets,
+        axis % rank(x),
+        {"amax": "max", "amin": "min"}.get(kind, kind),
+    )
+    assert given is not None
+    if kind not in _STARTS or rank(given) != axis + 1 or not given.dtype.is_integer():  # type: ignore[union-attr]
+        raise UnsupportedError("PyTorch refuses these arguments")
+    sizes, count = op.sizes(x), op.result_sizes[axis]
+    outer, length, inner = product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])
+    edges = op.reshape(op.cast(given, DataType.INT64), [outer, op.size(given, -1)])
+    if lengths is not None:
+        edges = op.CumSum(frame(op, edges, [-1], [count + 1]), 1)
+        if not unsafe:
+            edges = require(op, edges, op.Equal(op.Gather(edges, count, axis=1), length))
+    starts, ends = (frame(op, edges, [i], [count]) for i in range(2))
+    edges = require(op, edges, op.And(op.GreaterOrEqual(starts, 0), op.LessOrEqual(starts, ends)))
+    # An element's slot is the number of edges up to it. The first and the last slot are outside.
+    marks = op.full([outer, length + 1], 0, DataType.INT64)
+    marks = op.ScatterElements(
+        marks, edges, op.expand_like(op.const(1), edges), axis=1, reduction="add"
+    )
+    slots = op.CumSum(frame(op, marks, [0], [length]), 1)
+    x = op.reshape(op.promote(x)[0], [outer, length, inner])
+    slots = op.expand_like(op.reshape(slots, [outer, length, 1]), x)
+
+    def reduced(values: Value, start: float, how: str) -> Value:
+        table = op.full([outer, count + 2, inner], start, dtype(values))
+        return op.ScatterElements(table, slots, values, axis=1, reduction=how)
+
+    start = _STARTS[kind] if initial is None else initial
+    y = reduced(x, start, {"sum": "add", "mean": "add", "prod": "mul"}.get(kind, kind))
+    if kind in ("max", "min"):
+        x = require(op, x, op.Equal(x, x), "values that are not NaN")
+        wins = op.Equal(x, op.GatherElements(y, slots, axis=1))
+        ties = op.GatherElements(reduced(op.cast_like(wins, x), 0, "add"), slots, axis=1)
+        shares = keep_where(op, share_if_positive(op, x, op.Max(ties, 1)), wins)
+        y = surrogate(op, reduced(x, start, kind), reduced(shares, 0, "add"))
+    y = frame(op, y, [1, 0], [count, inner])
+    if kind == "mean":
+        members = op.cast_like(op.Unsqueeze(op.Sub(ends, starts), [2]), y)
+        y = op.Div(y, op.Max(members, 1))
+        y = op.Where(op.Equal(members, 0), math.nan, y) if initial is None else y
+    return op.reshape(y, op.result_sizes)

@@ -1,0 +1,158 @@
+"""Triangular systems, Cholesky's factor, and products of reflections.
+
+A matrix that is singular, or not definite, fails the run. PyTorch then has the last word.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from onnx_ir import DataType, Value
+from torch import Tensor
+
+from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph.checks import require
+from ortgrad.graph.windows import shaped
+from ortgrad.ops.elimination import identity_like, transposed
+from ortgrad.ops.factorizations import cholesky, cholesky_solve, on_diagonal, solve_triangular
+
+# With a pass over the matrix for each row, LAPACK soon wins by far. Generated kernels last longer.
+LARGEST, _LARGEST_IN_KERNELS = 32, 256
+
+
+def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> None:
+    """Refuse a matrix that is too large, or of a type that PyTorch refuses."""
+    most = _LARGEST_IN_KERNELS if generated and matrix.device.type == "cpu" else LARGEST
+    if any(size > most for size in matrix.shape[-2:]):
+        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {most} rows")
+    types = {x.dtype for x in op.arguments if isinstance(x, Tensor) and x.is_floating_point()}
+    if types != {matrix.dtype} or matrix.dtype not in (torch.float32, torch.float64):
+        raise UnsupportedError("its matrices must all be float32, or all float64")
+
+
+def blanks(op: Translator, *operands: Value) -> list[Value]:
+    """Zeros for each result, which pass gradients of zeros to the operands."""
+    results = []
+    for layout in op.results:
+        kind = op.result_dtype if layout.dtype.is_floating_point else DataType.INT32
+        y = op.full([op.size_of(size) for size in layout.shape], 0, kind)
+        for x in operands:
+            y = replacing(op, y, x)
+        results.append(y)
+    return results
+
+
+def no_error(op: Translator, y: Value) -> Value:
+    """The `info` of an operator that has checked its result `y`. Reading it runs that check."""
+    op.may_raise.append(y)
+    return require(op, blanks(op)[-1], op.Equal(y, y))
+
+
+def is_empty(op: Translator) -> bool:
+    return 0 in op.dims_of(op.result)
+
+
+def batched(op: Translator, x: Value, batch: Any) -> Value:
+    sizes = [*batch, *op.sizes(x)[-2:]]
+    return shaped(op.Expand(x, sizes), sizes)
+
+
+def with_diagonal_above(op: Translator, y: Value, sizes: Value, floor: Any) -> Value:
+    """`y`, but the run fails unless the diagonal of `sizes` is finite, and above `floor`."""
+    fit = op.And(op.Greater(sizes, floor), op.Less(sizes, math.inf))
+    return require(op, y, op.Or(fit, op.Not(on_diagonal(op, sizes))))
+
+
+def _turned(op: Translator, x: Value, turn: bool) -> Value:
+    return transposed(op, x) if turn else x
+
+
+@translation(aten.linalg_solve_triangular.default)
+def solve(
+    op: Translator, a: Value, b: Value, upper: bool, left: bool, unitriangular: bool
+) -> Value:
+    limit_size(op, op.arguments[0], generated=True)
+    if is_empty(op):
+        return blanks(op, a, b)[0]
+    matrix, b = (_turned(op, batched(op, x, op.result_sizes[:-2]), not left) for x in (a, b))
+    b = b if unitriangular else with_diagonal_above(op, b, op.Abs(a), 0)
+    return _turned(
+        op, solve_triangular(op, matrix, b, upper=upper == left, unit=unitriangular), not left
+    )
+
+
+@decomposition(aten.triangular_solve.default)
+def triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    settings = {"upper": upper != transpose, "unitriangular": unitriangular}
+    x = torch.linalg.solve_triangular(a.mT if transpose else a, b, **settings)
+    return x, a.expand(*x.shape[:-2], *a.shape[-2:])
+
+
+@translation(aten.linalg_cholesky_ex.default)
+def cholesky_with_info(op: Translator, a: Value, upper: bool, check_errors: bool = False) -> Any:
+    limit_size(op, op.arguments[0], generated=True)
+    if is_empty(op):
+        return blanks(op, a)
+    factor = cholesky(op, _turned(op, a, not upper))
+    # Rounding decides whether LAPACK gets through a matrix that is definite by so little.
+    floor = op.Mul(op.Abs(a), 2 * float(op.result_dtype.eps))
+    factor = with_diagonal_above(op, factor, op.Mul(factor, factor), floor)
+    return [_turned(op, factor, not upper), no_error(op, factor)][: len(op.results)]
+
+
+translation(aten.cholesky.default)(cholesky_with_info)
+
+
+@translation(aten.cholesky_solve.default)
+def solve_with_factor(op: Translator, b: Value, factor: Value, upper: bool) -> Value:
+    limit_size(op, op.arguments[-2], generated=True)
+    if is_empty(op):
+        return blanks(op, b, factor)[0]
+    b = with_diagonal_above(op, b, op.Abs(factor), 0)
+    operands = _turned(op, factor, not upper), b
+    return cholesky_solve(op, *(batched(op, x, op.result_sizes[:-2]) for x in operands))
+
+
+@translation(aten.cholesky_inverse.default)
+def invert_with_factor(op: Translator, factor: Value, upper: bool) -> Value:
+    return solve_with_factor(op, identity_like(op, factor), factor, upper)
+
+
+def _reflections(a: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
+    """`v` and `w` such that the reflections' product is `I - v @ w`, in float64."""
+    count, tau = tau.shape[-1], tau.double().unsqueeze(-1)
+    if not tau.numel():  # PyTorch then gives neither a gradient, just as a norm of order 0 does.
+        zero = torch.linalg.vector_norm(a[..., :count], 0) + torch.linalg.vector_norm(tau, 0)
+        a, tau = a.detach() + zero, tau.detach()
+    eye = torch.eye(a.shape[-2], count, dtype=tau.dtype, device=a.device)
+    v = a[..., :count].double().tril(-1) + eye
+    scaled = tau * v.mT
+    return v, torch.linalg.solve_triangular(scaled @ v, scaled, upper=True, unitriangular=True)
+
+
+def _are_full(*tensors: Tensor) -> bool:
+    return {x.dtype for x in tensors} in ({torch.float32}, {torch.float64})
+
+
+@decomposition(aten.linalg_householder_product.default)
+def householder_product(a: Tensor, tau: Tensor) -> Any:
+    if not _are_full(a, tau):
+        return NotImplemented
+    v, w = _reflections(a, tau)
+    eye = torch.eye(*a.shape[-2:], dtype=v.dtype, device=a.device)
+    return eye - v @ w[..., : a.shape[-1]]
+
+
+@decomposition(aten.ormqr.default)
+def ormqr(a: Tensor, tau: Tensor, c: Tensor, left: bool = True, transpose: bool = False) -> Any:
+    if not _are_full(a, tau, c):
+        return NotImplemented
+    (v, w), c = _reflections(a, tau), c.double()
+    v, w = (w.mT, v.mT) if transpose else (v, w)
+    return c - (v @ (w @ c) if left else c @ v @ w)

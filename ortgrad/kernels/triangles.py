@@ -1,0 +1,145 @@
+"""Triangular systems and Cholesky's factor. Both go row by row, and compute in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.values import attribute, dtype, inputs
+from ortgrad.kernels.kernel import Kernel, portion
+from ortgrad.kernels.language import F64, SCALAR, Cell, Int, Lanes, Var, ceil_div, fma, most
+from ortgrad.kernels.matrices import Matrix
+from ortgrad.kernels.members import Member, Operands, Schedule
+from ortgrad.kernels.memory import REGISTERS, Pointer
+from ortgrad.kernels.polynomial import estimate, product
+from ortgrad.kernels.sizes import Sizes
+from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT
+
+_REGISTERS = 4  # So many vectors of sums hide each other's latency.
+
+
+class _ByRows(Schedule):
+    """A row of the result is one of an operand's, less multiples of the earlier rows."""
+
+    @classmethod
+    def accepts(cls, sizes: Sizes, node: Node) -> bool:
+        a, y = inputs(node)[0], node.outputs[0]
+        *batch, rows, _ = sizes.shape(y)
+        return y.dtype in (DataType.FLOAT, DataType.DOUBLE) and sizes.shape(a) == [
+            *batch,
+            rows,
+            rows,
+        ]
+
+    def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
+        self.node, (self.y,) = node, outputs
+        shapes = [r.sizes.shape(x) for x in inputs(node)]
+        self.operands = [
+            r.operand(x, shape, [-1]) for x, shape in zip(inputs(node), shapes, strict=True)
+        ]
+        self.shapes = [[product(shape[:-2]), *shape[-2:]] for shape in shapes]
+
+    def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
+        self.k, self.kind, shape = k, REGISTERS[dtype(self.y)], self.shapes[-1]
+        self.batch, self.rows, self.columns = map(k.size, shape)
+        useful = 1 << (max(estimate(shape[2]), 2) - 1).bit_length()
+        self.lanes = Lanes(min(_REGISTERS * k.processor.lanes(F64), useful))
+        self.work = (
+            self.batch
+            * self.rows
+            * self.columns
+            * (self.rows // MULTIPLICATIONS_PER_ELEMENT * 4 + 1)
+        )
+        pairs = zip(self.operands, self.shapes, strict=True)
+        self.loops(*(Matrix(k, x, own, (1, 2)) for x, own in pairs))
+
+    def loops(self, *matrices: Matrix) -> None:
+        raise NotImplementedError
+
+    def reduced(
+        self, row: Var, count: Int, factor: Callable[[Int], Var], earlier: Callable[[Int], Pointer]
+    ) -> Var:
+        total = Cell(row.to(F64))
+        for j in self.k.loop(count):
+            total.value = fma(-factor(j).to(F64), earlier(j).load(self.lanes), total.value)
+        return total.value
+
+
+class SolveTriangular(_ByRows):
+    """Each worker solves for a strip of columns, which stays in the cache."""
+
+    name, rereads = "SolveTriangular", (0,)
+
+    def loops(self, *matrices: Matrix) -> None:
+        k, width, strips = self.k, self.lanes.width, ceil_div(self.columns, self.lanes.width)
+        workers = k.workers(self.batch * strips, self.work)
+        arrays = k.scratch(F64, workers, self.rows * width)
+        for worker in k.parallel(workers):
+            first, last = portion(self.batch * strips, worker, workers)
+            for unit in k.loop(last, start=first):
+                item, left = unit // most(strips, 1), unit % most(strips, 1) * width
+                for matrix in matrices:
+                    matrix.move({0: item})
+                for step in k.loop(self.rows):
+                    self._solve(matrices, arrays(worker)[0], item, left, step)
+
+    def _solve(
+        self, matrices: Sequence[Matrix], done: Pointer, item: Int, left: Int, step: Int
+    ) -> None:
+        k, (a, b), width = self.k, matrices, self.lanes.width
+
+        def row(step: Int) -> Int:
+            return self.rows - 1 - step if attribute(self.node, "upper") else step
+
+        i, active = row(step), k.first(self.columns - left, width)
+        x = self.reduced(
+            b.along_row(i, left, active).spread(width),
+            step,
+            lambda j: a.along_row(i, row(j), SCALAR),
+            lambda j: done + j * width,
+        )
+        x = x if attribute(self.node, "unit") else x / a.along_row(i, i, SCALAR).to(F64)
+        (done + step * width).store(x, self.lanes)
+        place = (item * self.rows + i) * self.columns + left
+        (k.write(self.y) + place).store(x.to(self.kind), active)
+
+
+class Cholesky(_ByRows):
+    name = "Cholesky"
+
+    def loops(self, *matrices: Matrix) -> None:
+        k, (a,) = self.k, matrices
+        self.line = self.rows + self.lanes.width
+        workers = k.workers(self.batch, self.work)
+        arrays = k.scratch(F64, workers, self.rows * self.line)
+        for worker in k.parallel(workers):
+            first, last = portion(self.batch, worker, workers)
+            for item in k.loop(last, start=first):
+                a.move({0: item})
+                for i in k.loop(self.rows):
+                    result = k.write(self.y) + (item * self.rows + i) * self.rows
+                    self._factor(a, arrays(worker)[0], result, i)
+
+    def _factor(self, a: Matrix, done: Pointer, result: Pointer, i: Int) -> None:
+        """One row. Its vectors start at the diagonal, and end in the padding."""
+        k, width, line = self.k, self.lanes.width, self.line
+        own = done + i * line
+        for left in k.loop(self.rows, start=i, step=width):
+            given = a.along_row(i, left, k.first(self.rows - left, width)).spread(width)
+            x = self.reduced(
+                given,
+                i,
+                lambda j: done[j * line + i],
+                lambda j: done + (j * line + left),  # noqa: B023
+            )
+            (own + left).store(x, self.lanes)
+        (own + self.rows).store(0, self.lanes)
+        root = own[i].apply("sqrt")
+        for left in k.loop(i, step=width):
+            (result + left).store(0, k.first(i - left, width))
+        for left in k.loop(self.rows, start=i, step=width):
+            x = (own + left).load(self.lanes) / root
+            (own + left).store(x, self.lanes)
+            (result + left).store(x.to(self.kind), k.first(self.rows - left, width))
