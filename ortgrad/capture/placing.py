@@ -76,7 +76,7 @@ ON_PAIRS: dict[OpOverload, Inverse] = {
 def inverse_of(func: OpOverload, args: tuple[Any, ...]) -> Inverse | None:
     """None for a view that takes a scatter to undo."""
     if func is aten.slice.Tensor:
-        start, _, step = (*args[1:], *(None, None, 1)[len(args[1:]) :])
+        start, step = args[1] if len(args) > 1 else None, args[3] if len(args) > 3 else 1
         if not (isinstance(start, int | None) and isinstance(step, int) and step == 1):
             return None
     if func is aten.select.int and not isinstance(args[1], int):

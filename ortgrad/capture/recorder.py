@@ -214,7 +214,7 @@ class Recorder(Tracer):
 def _refuse_complex(tensor: Tensor) -> None:
     if Layout.of(tensor).paired:
         remedy = "Keep it as `torch.view_as_real` gives it, and make it complex inside forward."
-        raise UnsupportedError("a file's arguments, weights and results must be real", None, remedy)
+        raise UnsupportedError("its arguments, weights and results must be real", None, remedy)
 
 
 def _max_pool1d(

@@ -151,10 +151,8 @@ class Transform:
         else:
             rest, room = Cell(length), Cell(k.index(1))
             for radix in _RADICES:
-                for _ in k.repeat(
-                    lambda radix=radix: (rest.value % radix).equals(0) & (rest.value > 0)
-                ):  # type: ignore[misc]
-                    rest.value //= radix
+                for _ in _dividing(k, rest, radix):
+                    pass
             for _ in k.repeat(lambda: room.value < 2 * length - 1):
                 room.value *= 2
             self.convolves = (rest.value > 1).to(I64)
@@ -244,10 +242,7 @@ class Transform:
                 return
             done, rest, moved = Cell(k.index(1)), Cell(room), Cell(k.index(0))
             for radix in _RADICES:
-                for _ in k.repeat(
-                    lambda radix=radix: (rest.value % radix).equals(0) & (rest.value > 0)
-                ):  # type: ignore[misc]
-                    rest.value //= radix
+                for _ in _dividing(k, rest, radix):
                     blocks = free.where(moved.value > 0, given), given.where(moved.value > 0, free)
                     _pass(rows, *blocks, roots, radix, done.value, rest.value)
                     done.value, moved.value = done.value * radix, 1 - moved.value
@@ -262,6 +257,13 @@ def _factors(length: int) -> list[int]:
             found.append(radix)
             length //= radix
     return found
+
+
+def _dividing(k: Kernel, rest: Cell, radix: int) -> Iterator[None]:
+    """Take the factor out of `rest` as often as it is there, and run the body after each."""
+    for _ in k.repeat(lambda: (rest.value % radix).equals(0) & (rest.value > 0)):
+        rest.value //= radix
+        yield
 
 
 def _pass(

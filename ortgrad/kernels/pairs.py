@@ -40,7 +40,7 @@ class Interleave(Schedule):
             self.operands = [expressions.Load(x, identity(self.total), None) for x in stored]
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
-        inner, *outer = loops(expressions.cuts(self.operands), self.total) or ()
+        inner, *outer = loops(expressions.cuts(self.operands), self.total) or []
         result, lanes = k.write(self.y), k.processor.lanes(REGISTERS[dtype(self.y)])
         order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
         width = k.size(inner.extent)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.complexes import as_pairs
 from ortgrad.capture.symbolic import DTYPES
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import CPU, Program
@@ -70,14 +71,15 @@ class FusedUpdate:
         if not (bound and bound.state is self.state and bound.state.is_for(parameters)):
             bound = self._bound = self._bind(parameters, observer)
         counts = bound.before_step()
-        bound.session.run(bound.held + [gradients[p] for p in parameters], targets=bound.targets)
+        given = [as_pairs(gradients[p]) for p in parameters]
+        bound.session.run(bound.held + given, targets=bound.targets)
         bound.after_step(counts)
 
     def _bind(self, parameters: list[Tensor], observer: Observer) -> Binding:
         target = observer.target(p.device for p in parameters)
         state = self.state_for(parameters, target.fuses_updates)
         outline = self.outline(state)
-        key = outline, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in parameters)
+        key = outline, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in state.dense)
         if key not in self._sessions:
             weights, gradients = (
                 [tensor(walk.fresh_name(stem), kind, shape) for kind, shape in key[1]]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.autodiff.sweep import connections
+from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.capture.piece import Piece
 from ortgrad.capture.symbolic import DTYPES
 from ortgrad.engine.observer import Observer
@@ -51,8 +52,6 @@ class StepRunner:
         self._sessions: dict[tuple[tuple[int, ...], Outline | None], Session] = {}
         self._bound: Binding | None = None
         self._live: list[Tensor] = []
-        if piece.paired:
-            raise UnsupportedError("it takes a complex tensor")
 
     def __call__(self, sizes: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
         piece, job = self.piece, self.job
@@ -82,9 +81,10 @@ class StepRunner:
     def _accumulate(self, tensors: list[Tensor], made: Callable[[], list[Tensor]]) -> list[Tensor]:
         accumulation, positions = self.job.accumulation, self._trained(tensors)
         session = self._session(positions, None, [tensors[i].device for i in positions])
-        results = session.run([accumulation.cotangent(self._one), *tensors, *made()])
+        results = session.run([accumulation.cotangent(self._one), *map(as_pairs, tensors), *made()])
         outputs, gradients = results[len(positions) :], results[: len(positions)]
-        accumulation.add([tensors[i] for i in positions], gradients)
+        trained = [tensors[i] for i in positions]
+        accumulation.add(trained, list(map(from_pairs, gradients, trained)))
         apply_edits(self.piece.edits, tensors, outputs)
         return outputs
 
@@ -101,7 +101,7 @@ class StepRunner:
         if not (bound and bound.state is update.state and same):
             bound = self._prepare(update, tensors)
             self._bound, self._live = bound, live
-        fed = [*self._held, *itertools.compress(tensors, self._fed), *made()]
+        fed = [*self._held, *map(as_pairs, itertools.compress(tensors, self._fed)), *made()]
         receipt, counts = Receipt(), bound.before_step()
 
         def conclude(outputs: list[Tensor]) -> list[Tensor]:

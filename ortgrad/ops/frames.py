@@ -23,7 +23,7 @@ def _places(op: Builder, count: Size, size: Size, step: int) -> Value:
 @operator
 def frames(op: Builder, x: Value, count: Value, *, axis: int, size: int, step: int) -> Value:
     """The axis becomes two: `count` frames, and the `size` places in each."""
-    return op.Gather(x, _places(op, *entries(op, count, 1), size, step), axis=axis)
+    return op.Gather(x, _places(op, entries(op, count, 1)[0], size, step), axis=axis)
 
 
 @operator

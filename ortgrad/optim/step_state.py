@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.ops.updates import Rule
 from ortgrad.optim.sharing import overlapping
@@ -47,9 +48,10 @@ class StepState:
         _check(parameters)
         self.optimizer, self.parameters = optimizer, list(parameters)
         self.cohorts, self.buckets = _arrange(optimizer, parameters, fused)
-        # The graph's memory for each parameter: its own, unless that is strided.
-        self.dense = [p.detach().contiguous() for p in parameters]
-        self._staged = [i for i, p in enumerate(parameters) if not p.is_contiguous()]
+        # The graph's memory for each parameter: its own, unless that is strided. As in
+        # torch.optim, a complex one is updated as pairs of reals.
+        self.dense = [as_pairs(p.detach().contiguous()) for p in parameters]
+        self._staged = [i for i, p in enumerate(parameters) if not p.is_contiguous() or p.is_conj()]
         self._identity = _identity(parameters)
         known = [optimizer.state.get(p, {}) for p in parameters]
         self._steps = torch.tensor([float(state.get("step", 0)) for state in known], device="cpu")
@@ -73,7 +75,8 @@ class StepState:
         for slot in rule.slots:
             vector = flat[0].new_zeros(sum(bucket.parts))
             for i, view in zip(members, vector.split(list(map(len, flat))), strict=True):
-                self._entries[i][slot] = view = view.view(self.dense[i].shape)
+                view = from_pairs(view.view(self.dense[i].shape), self.parameters[i])
+                self._entries[i][slot] = view
                 if known[i].get(slot) is not None:
                     view.copy_(known[i][slot].detach())
             yield from vector.split(bucket.parts)
@@ -94,14 +97,14 @@ class StepState:
 
     def before_step(self) -> None:
         for i in self._staged:
-            self.dense[i].copy_(self.parameters[i].detach())
+            self.dense[i].copy_(as_pairs(self.parameters[i].detach()))
 
     def next_counts(self) -> tuple[Any, list[int]]:
         return self._counts + 1, [cohort.done + 1 for cohort in self.cohorts]
 
     def after_step(self, counts: tuple[Any, list[int]]) -> None:
         for i in self._staged:
-            self.parameters[i].detach().copy_(self.dense[i])
+            self.parameters[i].detach().copy_(from_pairs(self.dense[i], self.parameters[i]))
         torch.autograd.graph.increment_version(self.parameters)
         self._counts[:] = counts[0]
         for cohort, done in zip(self.cohorts, counts[1], strict=True):
@@ -130,8 +133,6 @@ def _identity(parameters: Sequence[Tensor]) -> list[Any]:
 
 
 def _check(parameters: Sequence[Tensor]) -> None:
-    if any(p.is_complex() for p in parameters):
-        raise UnsupportedError("a parameter is complex", Source("TrainStep"), REMEDY)
     if pair := overlapping({f"{list(p.shape)} ({i})": p for i, p in enumerate(parameters)}):
         reason = f"the parameters of shapes {pair[0]} and {pair[1]} share memory"
         raise UnsupportedError(reason, Source("TrainStep"), REMEDY)
@@ -149,7 +150,7 @@ def _arrange(
     cohorts = [Cohort(group, Rule.of(groups[group]), done) for group, done, *_ in alike]
     buckets = []
     for cohort, members in enumerate(alike.values()):
-        sizes = {i: parameters[i].numel() for i in members}
+        sizes = {i: as_pairs(parameters[i]).numel() for i in members}
         for start in range(0, len(members), _MOST_MEMBERS) if fused else ():
             chosen = tuple(members[start : start + _MOST_MEMBERS])
             buckets.append(Bucket(cohort, chosen, (sum(map(sizes.__getitem__, chosen)),)))

@@ -76,6 +76,7 @@ WINDOWS = {
     "kaiser": lambda n: torch.kaiser_window(n, True, 5.0),
     "frequencies": lambda n: fft.fftfreq(n, 0.1) + fft.rfftfreq(2 * n - 1),
     "gaussian": lambda n: windows.gaussian(n, std=2.0),
+    "kaiser, by its formula": lambda n: windows.kaiser(n, beta=3.0),
     "nuttall": lambda n: windows.nuttall(n, sym=False),
 }
 

@@ -9,6 +9,7 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
+from ortgrad.ops.flow import stop_gradient
 
 
 def _filled(op: Translator, fill: Any) -> Value:
@@ -45,12 +46,12 @@ def arange(op: Translator, *bounds: Any) -> Value:
     return op.Add(op.Mul(counts, step), start)
 
 
-@translation(aten.linspace.default)
+@translation(aten.linspace)
 def linspace(op: Translator, start: Any, end: Any, steps: Size) -> Value:
     """Each half is counted from its own end, so that both ends are exact."""
     if not op.result.dtype.is_floating_point:
         raise UnsupportedError("which integers PyTorch rounds its steps to depends on the device")
-    start, end = (op.cast(x, DataType.DOUBLE) for x in op.promote(start, end))
+    start, end = (stop_gradient(op, op.cast(x, DataType.DOUBLE)) for x in op.promote(start, end))
     counts, last = op.cast(op.arange(steps), DataType.DOUBLE), op.cast_like(steps - 1, start)
     step = op.Div(op.Sub(end, start), op.Max(last, 1))
     rising, falling = op.Add(start, op.Mul(counts, step)), op.Mul(op.Sub(last, counts), step)
