@@ -90,9 +90,10 @@ def files(session: nox.Session) -> None:
 
 @nox.session
 def optimizers(session: nox.Session) -> None:
-    """50 steps of every traced optimizer, in TrainStep and in training files."""
+    """50 steps of every traced optimizer, in TrainStep and in files, and the long loops."""
     session.install("-e", ".[cpu,test]")
-    session.run("pytest", "-m", "", *PARALLEL, "tests/optim", *session.posargs, env=WORKERS)
+    paths = ["tests/optim", "tests/module/test_train_loop.py"]
+    session.run("pytest", "-m", "", *PARALLEL, *paths, *session.posargs, env=WORKERS)
 
 
 @nox.session

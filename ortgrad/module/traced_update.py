@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class TracedUpdate:
         """One that cannot be traced is refused now, before any forward pass has had its effects."""
         self.optimizer, self._planner = optimizer, Planner(optimizer)
         self._plans: dict[Hashable, list[_Call]] = {}
-        self._sessions: dict[Hashable, Session] = {}
+        self._sessions = weakref.WeakValueDictionary[Hashable, Session]()
         self._formulas = Formulas({})
         trained = [p for p in places.parameters_of(optimizer) if p.requires_grad]
         if not any(map(torch.nn.parameter.is_lazy, trained)):
@@ -56,9 +57,11 @@ class TracedUpdate:
         calls = self._plans.get((identity, self._planner.signature(found)))
         if calls is None:
             calls = self._plan(found, gradients, observer)
-            if len(self._plans) >= _MOST_PLANS:
+            # A step that makes the state is not taken again, so its sessions are let go.
+            if all(place in found for call in calls for place, *_ in call.results):
+                self._plans[identity, self._planner.signature(found)] = calls
+            if len(self._plans) > _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[identity, self._planner.signature(found)] = calls
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         waiting = 0
@@ -138,7 +141,7 @@ class TracedUpdate:
         names = {x: (i, x.dtype, str(x.shape)) for i, x in enumerate(inputs.values())}
         formula = Formulas(names, self._formulas).of
         key = *map(formula, computed.values()), *map(devices.get, inputs), *ends
-        if key not in self._sessions:
+        if (session := self._sessions.get(key)) is None:
             graph = walk.extract(step.graph, inputs.values(), ())
             op, copies = Builder(graph), dict(zip(inputs.values(), graph.inputs, strict=True))
             op.copy(filter(walk.ancestors(computed.values()).__contains__, step.graph), copies)
@@ -147,8 +150,8 @@ class TracedUpdate:
             starts = [devices[at] for at in inputs]
             program = Program(graph, starts, ends, observer.target([*starts, *ends]), observer, ())
             (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
-            self._sessions[key] = program.open(Role.STEP, lowered, ends)
-        return _Call(self._sessions[key], list(inputs), results)
+            session = self._sessions[key] = program.open(Role.STEP, lowered, ends)
+        return _Call(session, list(inputs), results)
 
 
 @functools.lru_cache(64)

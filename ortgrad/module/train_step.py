@@ -119,11 +119,10 @@ class TrainStep:
         job.observer, job.differentiated, self.updated = None, False, False
         if not job.update:
             self._updates.check()
-        loss, *outputs = (
-            self._in_processes(args, kwargs, last)
-            if self._shared
-            else (self._in_one_process(args, kwargs))
-        )
+        if self._shared:
+            loss, *outputs = self._in_processes(args, kwargs, last)
+        else:
+            loss, *outputs = self._in_one_process(args, kwargs)
         if job.update and job.differentiated:
             self.updated = True
         elif last:

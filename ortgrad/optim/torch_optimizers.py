@@ -42,6 +42,8 @@ def check_optimizer(optimizer: Optimizer) -> None:
         reason = "it calls the model again and again, through a closure"
     elif known is None and isinstance(optimizer, SparseAdam):
         reason = "it takes only sparse gradients"
+    elif known is None and not {"state", "param_groups"} <= vars(optimizer).keys():
+        reason = "it keeps its state or its groups in another object"
     elif internals.has_step_hooks(optimizer):
         reason = "it has a step hook, which is Python code"
     elif internals.has_replaced_step(optimizer):

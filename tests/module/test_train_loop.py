@@ -164,6 +164,26 @@ def test_a_checkpoint_keeps_only_its_inputs():
     assert graph.saved_bytes < 512 * 256
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("reentrant", "lora"), [(False, True), (True, False)])
+def test_a_checkpointed_llama(reentrant, lora):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, **sizes)
+    net = transformers.LlamaForCausalLM(config).train()
+    net.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    net = peft.get_peft_model(net, peft.LoraConfig(r=2, init_lora_weights=False)) if lora else net
+    twin = copy.deepcopy(net)
+    ours, theirs = (torch.optim.SGD(x.parameters(), 0.1, 0.9) for x in (net, twin))
+    step = ortgrad.TrainStep(net, ours, accumulate=2, return_outputs=True)
+    loop = Loop(lambda x: twin(input_ids=x, labels=x).loss, theirs, accumulate=2)
+    for i in range(6):
+        x = torch.randint(64, (2, 8 + i % 3))
+        assert_same(step(input_ids=x, labels=x).loss, loop(x))
+    assert_same(net.state_dict(), twin.state_dict())
+    assert not heavy_operators(lambda: step(input_ids=x, labels=x))
+
+
 @pytest.mark.parametrize("make", [ADAMW, torch.optim.Adagrad])
 def test_a_scaler_skips_backs_off_and_grows(make):
     net, scaler = Net().eval(), torch.amp.GradScaler("cpu", init_scale=1000, growth_interval=2)

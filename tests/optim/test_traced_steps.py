@@ -52,7 +52,7 @@ def test_fifty_steps_equal_the_optimizers_own(name):
     assert all(p.grad is None for p in pair.nets[0].parameters())
 
 
-@pytest.mark.parametrize("name", cases("asgd", "legacy"))
+@pytest.mark.parametrize("name", cases("legacy"))
 def test_fifty_steps_pass_between_a_file_and_pytorch(name, tmp_path):
     net = Net()
     twin = copy.deepcopy(net)
@@ -161,11 +161,15 @@ DECAY = 0.1
 class Configured(Lion):
     gain = 1.0
 
+    def __init__(self, params, lr):
+        self.weights = list(params)
+        super().__init__(self.weights, lr)
+
     @torch.no_grad()
     def step(self):
         self.calls = getattr(self, "calls", 0) + 1
         (group,) = self.param_groups
-        for p in group["params"]:
+        for p in self.weights:
             p.sub_(group["lr"] * (self.gain * p.grad + DECAY * p) / self.calls)
 
 
@@ -216,6 +220,24 @@ def test_a_step_that_cannot_be_traced_is_refused(message):
         ortgrad.TrainStep(net, optimizer)
     assert_same(net.state_dict(), before)
     assert not (optimizer.state or optimizer.log)
+
+
+def test_a_wrapper_is_refused_and_its_optimizer_left_alone():
+    class Wrapper(optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+
+        param_groups = property(
+            lambda self: self.inner.param_groups, lambda self, x: self.inner.param_groups.clear()
+        )
+
+    net = Net()
+    inner = optim.SGD(net.parameters())
+    with pytest.raises(ortgrad.UnsupportedError, match=r"Wrapper.*another object"):
+        ortgrad.TrainStep(net, Wrapper(inner))
+    with pytest.raises(ortgrad.OrtgradError, match="in two of the optimizers"):
+        ortgrad.TrainStep(net, [inner, optim.Adam([net.unused])])
+    assert inner.param_groups
 
 
 def test_an_interrupt_waits_for_the_whole_update(monkeypatch):

@@ -45,7 +45,11 @@ def contents(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> dict[P
     parameters, state = parameters_of(optimizer), optimizer.state
     for i, p in enumerate(parameters):
         found[PARAMETER, i], found[GRADIENT, i] = p, gradients.get(p)
-        collect(found, (STATE, i), state.get(p, {}))
+        if not isinstance(own := state.get(p, {}), dict):
+            raise UnsupportedError(
+                f"its state for a parameter is a {type(own).__name__}, not a dict"
+            )
+        collect(found, (STATE, i), own)
     for i, group in enumerate(optimizer.param_groups):
         collect(found, (GROUP, i), {**group, "params": len(group["params"])})
     collect(found, (ATTRIBUTE, 0), internals.optimizer_attributes(optimizer))
@@ -102,7 +106,7 @@ def write(optimizer: Optimizer, found: Mapping[Place, Any], place: Place, value:
     """Put a value in its place, or an empty container for its type. `found` are the contents."""
     kind, number, *keys = place
     if kind == STATE:
-        owner = optimizer.state[found[PARAMETER, number]]
+        owner = optimizer.state.setdefault(found[PARAMETER, number], {})
     elif kind == GROUP:
         owner = optimizer.param_groups[number]
     else:

@@ -64,7 +64,8 @@ class Planner:
 
     def plan(self, optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> list[Part]:
         found = places.contents(optimizer, gradients)
-        floats = {place: x for place, x in found.items() if places.is_number(x) and not is_int(x)}
+        floats = {at: x for at, x in found.items() if places.is_number(x) and not is_int(x)}
+        floats = {at: x for at, x in floats.items() if not _always_varies(at)}
         moved = {_name(place) for place, x in floats.items() if self._numbers.get(place, x) != x}
         self._numbers, known = floats, self._scheduled
         self._scheduled = known | moved
@@ -78,9 +79,8 @@ class Planner:
             raise UnsupportedError(error.reason, where, REMEDY) from error.__cause__
 
     def _varies(self, place: Place) -> bool:
-        if place[0] in (STATE, SHARED) or (place[0] == GROUP and place[2] == "lr"):
-            return True
-        return _name(place) in self._scheduled or _name(place) in self._counters
+        name = _name(place)
+        return _always_varies(place) or name in self._scheduled or name in self._counters
 
     def _is_positive(self, place: Place, x: Any) -> bool:
         return _name(place) in self._scheduled and _name(place) not in self._counters and x > 0
@@ -171,6 +171,10 @@ def _outcome(
     decisions = {(formula(condition), way) for condition, way in run.decisions}
     results = {(placed(at), x and formula(x), form) for at, (x, form) in run.results.items()}
     return decisions, results
+
+
+def _always_varies(place: Place) -> bool:
+    return place[0] in (STATE, SHARED) or (place[0] == GROUP and place[2] == "lr")
 
 
 def _name(place: Place) -> Hashable:

@@ -33,6 +33,7 @@ from ortgrad.optim.tracing.scalars import Scalar
 from ortgrad.optim.tracing.surroundings import Surroundings, is_stock
 
 EDIT = "edit"
+_RANDOM = "its step draws random numbers"
 
 
 class Result(NamedTuple):
@@ -74,19 +75,14 @@ def run_step(
     with _refusals(optimizer), _tracing():
         for place, x in before.items():
             if isinstance(x, Tensor):
-                fake = (
-                    recorder.stand_in(x, list(x.shape), requires_grad=False)
-                    if place[0] == GRADIENT
-                    else recorder.lift(x)
-                )
-                memories[place] = memory = recorder.view(fake).memory
-                names.setdefault(memory.value, place)
                 if place[0] == GRADIENT:
-                    recorder.gradients[id(before[PARAMETER, place[1]])] = fake
+                    x = recorder.stand_in(x, list(x.shape), requires_grad=False)
+                    recorder.gradients[id(before[PARAMETER, place[1]])] = x
+                memories[place] = recorder.view(recorder.lift(x)).memory
+                names.setdefault(memories[place].value, place)
             elif places.is_number(x) and varies(place):
-                recorder.op.graph.inputs.append(
-                    value := tensor(walk.fresh_name("number"), DataType.DOUBLE, [])
-                )
+                value = tensor(walk.fresh_name("number"), DataType.DOUBLE, [])
+                recorder.op.graph.inputs.append(value)
                 names[value], sign = place, is_positive(place, x)
                 stand_ins[place] = Scalar(recorder, value, is_int=is_int(x), is_positive=sign)
             elif not places.is_constant(x):
@@ -98,13 +94,10 @@ def run_step(
                 group.update({name: False for name in CHOOSE_KERNELS if name in group})
         start = places.contents(twin, {})
         _step(twin, recorder, surroundings)
-        if strays := [x for x in recorder.op.graph.inputs if x not in names]:
-            drawn = strays[0] in recorder.op.draws
-            raise UnsupportedError(
-                "its step draws random numbers"
-                if drawn
-                else "its step uses a tensor that is not the optimizer's"
-            )
+        if recorder.op.draws:
+            raise UnsupportedError(_RANDOM)
+        if not all(x in names for x in recorder.op.graph.inputs):
+            raise UnsupportedError("its step uses a tensor that is not the optimizer's")
         results = _results(recorder, start, places.contents(twin, {}), memories)
     inputs = {place: value for value, place in names.items()}
     return Run(recorder.op.graph, inputs, results, list(recorder.decisions.values()), initial)
@@ -152,7 +145,7 @@ def _step(twin: Optimizer, recorder: StepRecorder, surroundings: Surroundings) -
     if recorder.refusal:
         raise recorder.refusal
     if drew():
-        raise UnsupportedError("its step draws random numbers")
+        raise UnsupportedError(_RANDOM)
     if changed := dict(surroundings.settings().items() ^ settings.items()):
         raise UnsupportedError(f"its step changes `{next(iter(changed))[1]}`, which is not its own")
     if list(map(id, places.parameters_of(twin))) != list(map(id, parameters)):
@@ -160,6 +153,7 @@ def _step(twin: Optimizer, recorder: StepRecorder, surroundings: Surroundings) -
 
 
 def _watch_state(twin: Optimizer, record: Callable[[Place, Tensor], object]) -> None:
+    """Show `record` each tensor as it is first put into a parameter's state."""
     numbers = {id(p): i for i, p in enumerate(places.parameters_of(twin))}
 
     class State(dict[Any, Any]):
@@ -178,7 +172,12 @@ def _watch_state(twin: Optimizer, record: Callable[[Place, Tensor], object]) -> 
             state.number = numbers[id(key)]
             return state
 
-    twin.state = States(dict, {key: x for key, x in twin.state.items() if x != {}})
+    known, twin.state = twin.state, States(dict)
+    for key, x in known.items():
+        if id(key) in numbers:
+            twin.state[key].update(x)
+        else:
+            twin.state[key] = x
 
 
 def _results(
@@ -208,7 +207,7 @@ def _results(
                 raise UnsupportedError(f"{in_words(place)} shares memory with {in_words(other)}")
             if place[0] == PARAMETER and (fake.shape, fake.dtype) != (old.shape, old.dtype):
                 raise UnsupportedError("its step changes the shape or the type of a parameter")
-            if view.memory.edits or not stays:
+            if other == place and (view.memory.edits or not stays):
                 edits = stays or place[0] == PARAMETER
                 results[place] = Result(recorder.value(fake), EDIT if edits else fake.device)
         elif x is old:
