@@ -75,7 +75,8 @@ def kernels(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """Published models from huggingface.co against eager. Rewrites docs/models.md."""
     session.install("-e", ".[cpu,test]")
-    arguments = ["-m", "slow", "tests/integration/test_pretrained.py", *session.posargs]
+    arguments = ["-m", "slow", "tests/integration/test_pretrained.py", "tests/capture"]
+    arguments += session.posargs
     session.run("pytest", *arguments, env=QUIET)
     session.run("python", "-m", "tests.tables")
 

@@ -15,6 +15,8 @@ from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.strides import real
 from ortgrad.capture.translator import aten
 
+_MISMATCH = "matrix batch sizes have to match"
+
 
 def supply_fake_kernels(undo: contextlib.ExitStack) -> None:
     """Use them until `undo` closes."""
@@ -35,6 +37,12 @@ def _dispatch(stock: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs:
 
 def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor:
     """PyTorch's takes only bfloat16, and does not pad the rows to 16 bytes as eager does."""
+
+    if offs is not None and offs.dim() == 1 and a.dim() != b.dim():
+        count = (a if a.dim() == 3 else b).shape[0]
+        if internals.is_unbacked(offs.shape[0]):  # As after `bincount`. Each call checks it.
+            internals.assert_in_graph(offs.shape[0] == count, lambda: _MISMATCH)
+            offs = offs.new_empty(count)
 
     def raise_as_eager() -> None:
         """Every group is empty, so large weights are never touched."""

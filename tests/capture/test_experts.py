@@ -37,6 +37,17 @@ def test_half_precision(kernels):
     assert_same_step(wrapped, model, grouped([0, 7, 16], dtype=torch.bfloat16))
 
 
+def test_offsets_from_bincount():
+    def experts(x, w, chosen):
+        return functional.grouped_mm(x, w, offs=chosen.bincount(minlength=3).cumsum(0).int())
+
+    wrapped, eager = pair(experts)
+    for count in (8, 12):
+        compare(wrapped, eager, rand(count, 8), rand(3, 8, 8), torch.randint(3, (count,)))
+    with pytest.raises(RuntimeError, match="sizes have to match"):
+        wrapped(rand(12, 8), rand(3, 8, 8), torch.arange(12))
+
+
 def test_eager_errors_stay():
     x, w, _, ends = grouped([4, 8], left=7)
     with pytest.raises(RuntimeError, match="16 bytes"):
