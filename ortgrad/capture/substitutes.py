@@ -117,11 +117,21 @@ def narrow(original: Any, input: Tensor, dim: int, start: Any, length: Any) -> T
     return original(input, dim, start, length)
 
 
+def one_hot(original: Any, tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    """With no count of classes, the largest value gives it."""
+    if num_classes == -1 and tensor.numel() and tensor.dtype == torch.int64:
+        classes = torch.arange(tensor.max().clamp(min=0).item() + 1, device=tensor.device)
+        tensor = checked(tensor, tensor < 0, "RuntimeError", "Class values must be non-negative.")
+        return (tensor[..., None] == classes).long()
+    return original(tensor, num_classes)
+
+
 _OUT_OF_RANGE = "narrow(): start is out of range"
 _NO_WEIGHT = "cov(): weights sum to zero, can't be normalized"
 _SUBSTITUTES: list[tuple[Any, Callable[..., Any]]] = [
     (nn.BatchNorm1d.forward, batch_norm),
     (functional.gaussian_nll_loss, gaussian_nll_loss),
+    (functional.one_hot, one_hot),
     (torch.narrow, narrow),
     (torch.cov, cov),
     (torch.corrcoef, corrcoef),

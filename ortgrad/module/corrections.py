@@ -7,6 +7,7 @@ import contextvars
 import functools
 import os
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -189,6 +190,9 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
 
 
 def _install(undo: contextlib.ExitStack) -> None:
+    # The replacements nearly double the frames that Dynamo needs for each call that it follows.
+    undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+    sys.setrecursionlimit(2 * sys.getrecursionlimit())
     for subject, group in _GROUPS.items():
         try:
             places = [dynamo.locate(path) for path in group]

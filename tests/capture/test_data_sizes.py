@@ -38,6 +38,7 @@ CASES = {
     "bincount": lambda x, n: (n.bincount(minlength=2), torch.bincount(n, x[:, 0].detach())),
     "unique": lambda x, n: (n.unique(), *torch.unique(n, return_inverse=True, return_counts=True)),
     "runs": lambda x, n: torch.unique_consecutive(n, return_inverse=True, return_counts=True),
+    "one_hot": lambda x, n: F.one_hot(n).float().t() @ x,
     "assigned": assigned,
     "assigned beside an index": assigned_beside_an_index,
 }

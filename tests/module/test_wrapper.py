@@ -275,3 +275,11 @@ def test_bad_arguments():
         ortgrad.ORTModule(torch.relu)
     with pytest.raises(ValueError, match="fallback"):
         ortgrad.ORTModule(Net(), fallback="silently")
+
+
+@pytest.mark.usefixtures("standard_kernels")
+def test_deeply_nested_modules():
+    model = nn.Linear(2, 2)
+    for _ in range(45):
+        model = nn.Sequential(model)
+    check(model, rand(3, 2))
