@@ -26,6 +26,7 @@ def test_first_and_second_derivatives():
     check_cases(GROUPED, grouped([0, 5, 5, 16]), order=2)
 
 
+@pytest.mark.slow
 def test_symbolic_sizes():
     check_cases(GROUPED, grouped([3, 5, 16]), grouped([9, 9, 20, 31, 72], 12, 20), symbolic=True)
 
@@ -37,6 +38,7 @@ def test_half_precision(kernels):
     assert_same_step(wrapped, model, grouped([0, 7, 16], dtype=torch.bfloat16))
 
 
+@pytest.mark.slow
 def test_offsets_from_bincount():
     def experts(x, w, chosen):
         return functional.grouped_mm(x, w, offs=chosen.bincount(minlength=3).cumsum(0).int())
@@ -93,9 +95,8 @@ MODELS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "mixtral")) for kind in MODELS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODELS)
 def test_language_models(kind):
     transformers = pytest.importorskip("transformers")
     settings = {

@@ -58,6 +58,7 @@ def test_the_fused_grid_for_odd_ranges():
         assert torch.equal(ours.scale, theirs.scale)
 
 
+@pytest.mark.slow
 def test_learnable():
     make = functools.partial(_LearnableFakeQuantize, use_grad_scaling=True)
     wrapped, eager = pair(

@@ -11,6 +11,7 @@ from tests.capture.cases import check_cases
 from tests.eager_check import check, pair, rand
 
 
+@pytest.mark.slow
 def test_segments_with_ties_and_empty_ones():
     def reduce(kind, x, lengths):
         ends = functional.pad(lengths.cumsum(0), (1, 0))

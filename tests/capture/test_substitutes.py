@@ -18,6 +18,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 def test_against_eager():
     calls = ([rand(*shape), torch.rand(shape[1]).requires_grad_()] for shape in ((3, 8), (4, 6)))
     check_cases(CASES, *calls, symbolic=True)
