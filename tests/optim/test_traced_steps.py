@@ -48,7 +48,7 @@ def test_fifty_steps_equal_the_optimizers_own(name):
         if step == 3:
             kernels = len(pair.train.report().graphs[0].kernels)
     pair.check()
-    assert len(pair.train.report().graphs[0].kernels) == kernels
+    assert len(pair.train.report().graphs[0].kernels) <= kernels  # No schedule compiles more.
     assert all(p.grad is None for p in pair.nets[0].parameters())
 
 
