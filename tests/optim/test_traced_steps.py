@@ -98,7 +98,12 @@ def test_muon_beside_adamw(options, in_file, tmp_path):
         files = Training(tmp_path)
     step = files.step if in_file else ortgrad.TrainStep(net, ours, max_grad_norm=0.5)
     differences = []
-    for _ in range(50):
+    for count in range(50):
+        if count == 25 and not in_file:  # New optimizers go on from eager's `state_dict`.
+            ours = muon_and_adamw(net, **options)
+            for new, old in zip(ours, theirs, strict=True):
+                new.load_state_dict(copy.deepcopy(old.state_dict()))
+            step = ortgrad.TrainStep(net, ours, max_grad_norm=0.5)
         data, start = batch(), copy.deepcopy(twin.state_dict())
         twin.zero_grad()
         (loss := twin(**data)).backward()
@@ -190,6 +195,29 @@ def test_attributes_and_globals_stay_live(monkeypatch):
 
 
 OUTSIDE, CALLS = torch.ones(()), [0]
+
+
+class Knob:
+    scale = 1.0
+
+
+class Turned(optim.SGD):
+    knob = Knob()
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                p.data.sub_(p.grad * self.knob.scale, alpha=0.01)
+
+
+def test_a_number_in_another_object_stays_live(monkeypatch):
+    pair = Pair(Net(), lambda net: Turned(net.parameters()), None)
+    for scale in (1.0, 3.0):
+        monkeypatch.setattr(Turned.knob, "scale", scale)
+        pair.step()
+    pair.check()
+
+
 UNTRACEABLE = {
     "random numbers": lambda self, p: p.add_(torch.randn_like(p)),
     "draws random": lambda self, p: p.mul_(random.random()),

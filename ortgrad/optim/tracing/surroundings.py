@@ -10,10 +10,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
 from ortgrad.optim.tracing.places import Place, collect, is_constant
+
+_DEPTH = 3  # How many objects deep a setting is looked for.
 
 
 def is_stock(thing: Any) -> bool:
@@ -38,17 +41,31 @@ class Surroundings:
             function: sorted(found[function]) for function in found if not _in_torch(function)
         }
         self._classes = [kind for kind in classes if not is_stock(kind)]
+        self._names = set().union(*self._own.values())
+        self._attributes = vars(optimizer)
 
     def settings(self) -> dict[Place, Any]:
-        """The constants in class attributes, globals and closures. A graph holds them fixed."""
+        """The constants in class attributes, globals, closures and objects. A graph fixes them."""
         spaces = [dict(vars(kind)) for kind in self._classes]
         for function, names in self._own.items():
             space = function.__globals__
             spaces += [{name: space[name] for name in names if name in space}, _enclosed(function)]
+        held = self._attributes.items()
+        spaces.append({k: x for k, x in held if k in self._names and _has_fields(x)})
         found: dict[Place, Any] = {}
         for number, space in enumerate(spaces):
-            collect(found, (number,), {k: _fields(x) for k, x in space.items() if k[:2] != "__"})
+            fields = {k: self._fields(x, _DEPTH) for k, x in space.items() if k[:2] != "__"}
+            collect(found, (number,), fields)
         return {place: x for place, x in found.items() if is_constant(x)}
+
+    def _fields(self, x: Any, depth: int) -> Any:
+        """An object as a dict: all of a namespace or a dataclass, and of another what is named."""
+        if not (depth and _has_fields(x)):
+            return x
+        whole = isinstance(x, argparse.Namespace | types.SimpleNamespace)
+        whole |= dataclasses.is_dataclass(x) and not isinstance(x, type)
+        names = vars(x) if whole else sorted(self._names & vars(x).keys())
+        return {name: self._fields(vars(x)[name], depth - 1) for name in names}
 
 
 def _unwrapped(x: Any) -> types.FunctionType | None:
@@ -84,9 +101,6 @@ def _enclosed(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def _fields(x: Any) -> Any:
-    """Settings are often kept in a namespace or a dataclass."""
-    plain = isinstance(x, argparse.Namespace | types.SimpleNamespace)
-    if plain or (dataclasses.is_dataclass(x) and not isinstance(x, type)):
-        return dict(getattr(x, "__dict__", {}))
-    return x
+def _has_fields(x: Any) -> bool:
+    library = isinstance(x, types.ModuleType) and x.__name__.partition(".")[0] == "torch"
+    return hasattr(x, "__dict__") and not (library or isinstance(x, Tensor | Optimizer | dict))
