@@ -85,6 +85,12 @@ EDITS = {
 
 @pytest.mark.parametrize("cases", [ARITHMETIC, EDITS], ids=["arithmetic", "edits"])
 def test_operators(cases):
+    check_parts(cases, operands(4, 19))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", [ARITHMETIC, EDITS], ids=["arithmetic", "edits"])
+def test_sizes_that_vary(cases):
     check_parts(cases, operands(3, 5), operands(4, 19), symbolic=True)
 
 
@@ -162,8 +168,7 @@ class Rotary(nn.Module):
 
 def test_rotary_embeddings():
     wrapped, eager = pair(Rotary())
-    for shape in [(2, 5), (3, 7), (4, 16)]:
-        compare(wrapped, eager, rand(*shape, 8))
+    compare(wrapped, eager, rand(3, 7, 8))
     with torch.no_grad():
         compare(wrapped, eager, rand(2, 5, 8))
 

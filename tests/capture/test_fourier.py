@@ -26,6 +26,11 @@ def signals(*shapes, dtype=C64):
     return [(rand(*shape, dtype=dtype), rand(*shape, dtype=dtype.to_real())) for shape in shapes]
 
 
+def test_transforms():
+    check_parts(TRANSFORMS, *signals((2, 6, 9)))
+
+
+@pytest.mark.slow
 def test_lengths_that_vary():
     check_parts(TRANSFORMS, *signals((2, 6, 9), (3, 23, 46), (5, 8, 20)), symbolic=True)
 
@@ -55,6 +60,11 @@ def round_trip(x, window):
 
 
 def test_stft_and_back():
+    check(round_trip, rand(2, 50), torch.rand(12).add(0.1).requires_grad_())
+
+
+@pytest.mark.slow
+def test_new_lengths_of_audio_need_no_new_graph():
     wrapped, eager = pair(round_trip)
     window = (torch.hann_window(12) + 0.1).requires_grad_()
     for shape in [(2, 50), (3, 71), (4, 33), (5, 120)]:
@@ -81,6 +91,7 @@ WINDOWS = {
 }
 
 
-def test_windows():
+@pytest.mark.parametrize("lengths", [(8,), pytest.param((8, 13, 1), marks=pytest.mark.slow)])
+def test_windows(lengths):
     cases = {name: lambda x, f=f: x * f(x.shape[0]) for name, f in WINDOWS.items()}
-    check_cases(cases, [rand(8)], [rand(13)], [rand(1)])
+    check_cases(cases, *([rand(length)] for length in lengths))
