@@ -51,7 +51,8 @@ def sweeps(session: nox.Session) -> None:
     """PyTorch's op_db and module_db, and ONNX's node tests. Rewrites docs/operators.md."""
     session.install("-e", ".[cpu,test]")
     arguments = ["-m", "slow", *PARALLEL, "tests/sweeps", "tests/test_private_names.py"]
-    arguments += ["tests/capture", "tests/module/test_signal_models.py", *session.posargs]
+    arguments += ["tests/capture", "tests/passes", "tests/module/test_signal_models.py"]
+    arguments += session.posargs
     session.run("pytest", *arguments, env=WORKERS)
     session.run("python", "-m", "tests.tables")
 

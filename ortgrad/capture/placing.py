@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from ortgrad.capture.translator import Translator, aten
 from ortgrad.graph.sizes import Size, maximum, minimum
 from ortgrad.graph.values import rank
 from ortgrad.ops.pairs import conjugate, pair, unpair
+from ortgrad.ops.slices import insert
 from ortgrad.torch_internals import OpOverload
 
 # From the old tensor, the view's new value and the view's arguments, to the new tensor.
@@ -34,11 +35,7 @@ def _transposed(op: Translator, old: Value, new: Value, a: int = 0, b: int = -1)
 
 
 def _inserted(op: Translator, old: Value, new: Value, axis: int, start: Size) -> Value:
-    size, length = op.size(old, axis), op.size(new, axis)
-    places = op.reshape(op.arange(size), [size, *[1] * (rank(old) - axis - 1)])
-    inside = op.And(op.GreaterOrEqual(places, start), op.Less(places, start + length))
-    padded = op.like(op.Pad(new, [start, size - start - length], None, [axis]), old)
-    return op.like(op.Where(inside, padded, old), old)
+    return insert(op, old, new, op.value([start], DataType.INT64), axis=axis)
 
 
 def _sliced(op: Translator, old: Value, new: Value, dim: int = 0, start: Any = 0, *_: Any) -> Value:

@@ -19,6 +19,7 @@ from ortgrad.ops.flow import keep_where
 from ortgrad.ops.signals import as_size, fit
 
 Parts = list[Value]  # The real part, and the imaginary one unless it is zero.
+_FEW_BINS = 64
 _SHORT, _LONGEST_PRIME = 128, 512  # The lengths that one matrix serves.
 
 
@@ -76,6 +77,8 @@ def _along(op: Builder, parts: Parts, axis: int, length: Size, count: Size) -> P
 
 
 def _transform(op: Builder, rows: Parts, length: Size, count: Size) -> Parts:
+    if any(isinstance(n, int) and n <= _FEW_BINS for n in (op.size(rows[0], 1), count)):
+        return _by_matrix(op, rows, length, count)
     if not isinstance(length, int):
         root = op.Ceil(op.Sqrt(op.value(2 * length, DataType.DOUBLE)))
         side = as_size(op, root)

@@ -16,8 +16,8 @@ from ortgrad.passes.simplify import RESHAPES
 # These round nothing, or take their type from an attribute.
 EXACT = frozenset((
     *RESHAPES, "Cast", "CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "EyeLike",
-    "Gather", "GatherElements", "GatherND", "Identity", "Shape", "Size", "Slice", "Split", "Tile",
-    "Transpose",
+    "Gather", "GatherElements", "GatherND", "Identity", "Insert", "Shape", "Size", "Slice",
+    "Split", "Tile", "Transpose",
 ))  # fmt: skip
 # In half precision, each gives what float32 gives once rounded.
 ROUNDED_ONCE = frozenset(("Abs", "Add", "Div", "Max", "Mul", "Neg", "Relu", "Sub", "Where"))

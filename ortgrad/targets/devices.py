@@ -12,6 +12,7 @@ from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule
+from ortgrad.passes.spectra import trim_spectra
 from ortgrad.passes.split import Costs
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.runtime.ort import build_identity, is_training_build
@@ -36,6 +37,7 @@ class DeviceTarget(Target):
 
     def arrange(self, graph: ir.Graph, wrt: Sequence[ir.Value]) -> None:
         """The rewrites of a forward graph that come before it is differentiated."""
+        trim_spectra(graph)
 
     def prepare(self, graph: ir.Graph) -> None:
         """The rewrites that span many nodes, and so must see a graph before it is cut in stages."""

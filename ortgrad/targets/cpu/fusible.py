@@ -78,6 +78,18 @@ def _moments(op: Builder, node: Node) -> Any:
     return op.Add(first, final(offset)), variance
 
 
+def _insert(op: Builder, node: Node) -> Any:
+    """Unlike its body, this needs no slice from a start that varies."""
+    (old, new, start), axis = inputs(node), attribute(node, "axis")
+    if 0 in dims(new):
+        return None
+    (first,), size, length = entries(op, start, 1), op.size(old, axis), op.size(new, axis)
+    places = op.reshape(op.arange(size), [size, *[1] * (rank(old) - axis - 1)])
+    inside = op.And(op.GreaterOrEqual(places, first), op.Less(places, first + length))
+    padded = op.like(op.Pad(new, [first, size - first - length], None, [axis]), old)
+    return op.Where(inside, padded, old)
+
+
 def _is_pointwise(node: Node, kernel: Sequence[Any]) -> bool:
     strides, pads = attribute(node, "strides"), attribute(node, "pads")
     return {*kernel, *strides, attribute(node, "group")} == {1} and not any(pads)
@@ -109,6 +121,7 @@ RULES: dict[str, Rule] = {
     "ChannelsLastConv": _pointwise_conv,
     "ChannelsLastWeightGrad": _pointwise_weight_grad,
     "GridSample": in_taps,
+    "Insert": _insert,
     "LayerNormalization": _layer_normalization,
     "LogSoftmax": _softmax,
     "Moments": _moments,

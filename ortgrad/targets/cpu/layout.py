@@ -77,7 +77,7 @@ def _spectral(graph: Graph) -> set[Node]:
         if node.op_type in _TRANSFORMS:
             fits = _suits_lanes(node)
         else:
-            moves = node.op_type in (*_ELEMENTWISE, "Pad", "Slice")
+            moves = node.op_type in (*_ELEMENTWISE, "Insert", "Pad", "Slice")
             fits = moves and not found.isdisjoint(y.consumers())
         if fits and y.shape is not None and (rank(y), *dims(y)[:2]) in kinds:
             found.add(node)
@@ -185,9 +185,12 @@ def _along_axis(op: Builder, node: Node) -> Any:
 
 
 def _transform(op: Builder, node: Node) -> Any:
-    if not _suits_lanes(node):
-        return None
-    (new,) = op.copy([node], {x: _last(op, x) for x in inputs(node) if is_float(x)})
+    return _with_axis(op, node) if _suits_lanes(node) else None
+
+
+def _with_axis(op: Builder, node: Node) -> Any:
+    """A transform or an Insert. Their other operands are sizes."""
+    (new,) = op.copy([node], {x: _last(op, x) for x in inputs(node) if rank(x) > 1})
     new.attributes["axis"] = AttrInt64("axis", _axis(node.outputs[0], attribute(node, "axis")))
     return [_first(op, *pair) for pair in zip(new.outputs, node.outputs, strict=True)]
 
@@ -323,6 +326,7 @@ _RULES: dict[str, Rule] = {
     "AveragePool": _average_pool,
     "BatchNorm": _batch_norm,
     "GroupNorm": _group_norm,
+    "Insert": _with_axis,
     "Normalize": _normalize,
     "Pad": _pad,
     "Resize": _resize,

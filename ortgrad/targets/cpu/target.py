@@ -89,6 +89,7 @@ class GeneratedCpu(StandardCpu):
         return CSession(graph, self.processor)
 
     def arrange(self, graph: Graph, wrt: Sequence[Value]) -> None:
+        super().arrange(graph, wrt)
         channels_last(graph)
         fuse_heads(graph, wrt)
         skip_unused_rows(graph, wrt)
