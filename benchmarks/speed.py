@@ -19,6 +19,7 @@ import ortgrad
 from benchmarks.catalogue import ALL, DEFAULTS, check_names
 from benchmarks.peak import fma_peak
 from benchmarks.timing import adamw, make_step, race, turn, under, under_autocast
+from ortgrad.capture.complexes import as_pairs
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -41,7 +42,9 @@ def turn_dropout_off(model: nn.Module) -> None:
 def gradient(model: nn.Module, batch: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
     parameters = [p for p in model.parameters() if p.requires_grad]
     loss = under_autocast(model, batch, dtype)(*batch)
-    return torch.cat([d.flatten() for d in torch.autograd.grad(loss, parameters)]).double()
+    return torch.cat(
+        [as_pairs(d).flatten() for d in torch.autograd.grad(loss, parameters)]
+    ).double()
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:

@@ -21,7 +21,7 @@ CONTENTS = {
     "Training": ["wrapper", "checking", "report", "train-step", "gpu", "from-ortmodule"],
     "ONNX files": ["differentiate", "gradient-files", "training-files", "templates"],
     "Notebooks": ["../examples/*"],
-    "Speed": ["performance", "skipping", "kernels"],
+    "Speed": ["performance", "skipping", "signals", "kernels"],
     "Reference": ["api", "commands", "operators", "models", "limits"],
     "Development": ["contributing", "architecture"],
 }
