@@ -351,7 +351,9 @@ def generator_input(generator: Any) -> fx.Proxy:
         if getattr(node.meta.get("grapharg"), "source", None) == source:
             return fx.Proxy(node, tracer)
     _guard(source, "TYPE_MATCH")
+    # The dispatcher wraps a generator anew, so the example is known by its seed.
     example = torch.Generator(generator.value.device)
+    example.manual_seed(id(example))
     proxy = tracer.create_graph_input("generator", None, example, source=source)
     argument = _get("variables.builder:GraphArg")
     proxy.node.meta["grapharg"] = argument(source, example, False, None, is_tensor=False)

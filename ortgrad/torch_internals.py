@@ -155,7 +155,6 @@ _shape_config = _export("torch.fx.experimental._config")
 _optimizer = torch.optim.Optimizer([torch.empty(0, device="cpu")], {})
 _tracer("torch.Tensor._version")
 _tracer("torch.UntypedStorage._cdata")
-_tracer("torch.Generator._cdata")
 _tracer("torch._ops.OpOverload._schema", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._can_decompose", sample=aten.add.Tensor)
 _tracer("torch._ops.OpOverload._dispatch_cache", sample=aten.add.Tensor)
@@ -316,11 +315,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
-
-
-def is_same_generator(first: torch.Generator, second: torch.Generator) -> bool:
-    """The dispatcher wraps a generator in a new Python object."""
-    return first._cdata == second._cdata  # type: ignore[attr-defined]
 
 
 def expression(scalar: Any) -> sympy.Basic:

@@ -138,7 +138,7 @@ class Translator(Builder):
         if given is None:
             return None
         for position, operand in enumerate(self.operands):
-            if type(operand) is torch.Generator and internals.is_same_generator(operand, given):
+            if type(operand) is torch.Generator and operand.initial_seed() == given.initial_seed():
                 return Operand(position)
         raise UnsupportedError("it draws from a generator of its own")
 

@@ -13,6 +13,7 @@ from ortgrad.torch_internals import pytree, size_hint
 # The position of the operand whose last axis a product sums over.
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "grouped_mm"), 0),
+    "grouped_mm_fallback": 0,  # transformers calls it in place of grouped_mm while compiled.
     **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm"), 1),
 }
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "cudnn_rnn")
