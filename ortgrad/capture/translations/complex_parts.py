@@ -15,7 +15,7 @@ from ortgrad.capture.complexes import complex_decomposition, is_complex, pair_tr
 from ortgrad.capture.translations import views
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads
 from ortgrad.errors import UnsupportedError
-from ortgrad.ops.flow import tied
+from ortgrad.ops.flow import tied, with_slopes
 from ortgrad.ops.pairs import conjugate, pair, unpair
 from ortgrad.torch_internals import OpOverload, pytree, schema
 
@@ -37,12 +37,17 @@ def complex_(op: Translator, real: Value, imaginary: Value) -> Value:
     )
 
 
-@decomposition(aten.polar.default)
-def polar(size: Tensor, angle: Tensor) -> Tensor:
+@pair_translation(aten.polar.default)
+def polar(op: Translator, size: Value, angle: Value) -> Value:
     """PyTorch differentiates by the result's direction, which a negative size turns round."""
-    fixed = size.detach()
-    size = torch.where(size < 0, fixed + (fixed - size), size).masked_fill(size == 0, 0)
-    return torch.complex(size * angle.cos(), size * angle.sin())
+    cos, sin, sign = op.Cos(angle), op.Sin(angle), op.Sign(size)
+    real, imaginary = op.Mul(size, cos), op.Mul(size, sin)
+    for _ in range(2):  # The slopes read the result, whose own slopes a second derivative needs.
+        real, imaginary = (
+            with_slopes(op, real, size, op.Mul(sign, cos), angle, op.Neg(imaginary)),
+            with_slopes(op, imaginary, size, op.Mul(sign, sin), angle, real),
+        )
+    return pair(op, *(op.reshape(part, op.result_sizes) for part in (real, imaginary)))
 
 
 def real_type(dtype: torch.dtype | None) -> Any:
