@@ -34,6 +34,7 @@ from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, O
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
 EAGER_IS_OFF = "Eager's rounding exceeds the tolerance on a sample, which matches it in float64."
 BATCH = 32  # Samples in one compiled call.
+ARBITRARY_PHASE = re.compile("eig|svd|pca")  # That of an eigenvector, or of a singular one.
 OWN_MASKS = re.compile(r"\.(dropout|scaled_dot_product_attention|multi_head_attention_forward)$")
 
 
@@ -43,6 +44,7 @@ class Settings(NamedTuple):
     dtype: str = "float32"
     symbolic: bool = False
     autocast: str | None = None  # The type that `torch.autocast` lowers to.
+    phases: bool = True  # Whether a complex result's phase gets a cotangent too.
 
     def context(self):
         return torch.autocast("cpu", self.precision(), enabled=bool(self.autocast))
@@ -142,7 +144,8 @@ def _step(model, batch, settings=Settings()):  # noqa: B008
     with settings.context():
         outputs = model(batch)
     live = [y.to_dense() for y in _tensors(outputs) if y.requires_grad]
-    live = [y.abs() if y.is_complex() else y for y in live]  # An eigenvector's phase is arbitrary.
+    parts = torch.view_as_real if settings.phases else torch.abs
+    live = [parts(y.resolve_conj()) if y.is_complex() else y for y in live]
     seeded = torch.Generator().manual_seed(1)
     seeds = [torch.randn(y.shape, generator=seeded).to(y.dtype) for y in live]
     wrt = [x for x in _tensors(batch) if x.requires_grad]
@@ -254,6 +257,7 @@ def _falls_back(info, sample, settings):
 
 
 def outcome(name, settings=Settings()):  # noqa: B008
+    settings = settings._replace(phases=not ARBITRARY_PHASE.search(name))
     info, worst, reasons, flags = operators(settings.dtype)[name], IN_ORT, {}, []
     with warnings.catch_warnings(), _seeded_outside():
         warnings.simplefilter("ignore")
