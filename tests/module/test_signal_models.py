@@ -26,7 +26,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    "name", ["1-D operator", pytest.param("2-D operator", marks=pytest.mark.slow), "recogniser"]
+    "name",
+    ["1-D operator", *(pytest.param(name, marks=pytest.mark.slow) for name in list(MODELS)[1:])],
 )
 def test_three_shapes(name):
     build, batch, shapes = MODELS[name]
