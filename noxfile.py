@@ -74,10 +74,10 @@ def kernels(session: nox.Session) -> None:
 
 @nox.session
 def models(session: nox.Session) -> None:
-    """Published models from huggingface.co against eager. Rewrites docs/models.md."""
+    """Published models, and tiny ones of more kinds, against eager. Rewrites docs/models.md."""
     session.install("-e", ".[cpu,test]")
-    arguments = ["-m", "slow", "tests/integration/test_pretrained.py", "tests/capture"]
-    arguments += session.posargs
+    arguments = ["-m", "slow", "tests/integration/test_pretrained.py"]
+    arguments += ["tests/integration/test_architectures.py", *session.posargs]
     session.run("pytest", *arguments, env=QUIET)
     session.run("python", "-m", "tests.tables")
 
