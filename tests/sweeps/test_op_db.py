@@ -10,11 +10,11 @@ from tests.sweeps.journal import FALLS_BACK, IN_ORT, WRONG
 from tests.sweeps.op_db import Settings, operators, outcome, sweep, write_summary
 
 
-def assert_thresholds(outcomes):
+def assert_thresholds(outcomes, share=0.75):
     assert not {
         n: found for n, found in outcomes.items() if found.status not in (IN_ORT, FALLS_BACK)
     }
-    assert sum(found.status == IN_ORT for found in outcomes.values()) >= 0.75 * len(outcomes)
+    assert sum(found.status == IN_ORT for found in outcomes.values()) >= share * len(outcomes)
 
 
 @pytest.mark.slow
@@ -22,7 +22,7 @@ def test_every_operator():
     settings = Settings(cap=432)  # Only the max pools have more samples.
     outcomes = sweep(settings=settings)
     write_summary(outcomes, settings)
-    assert_thresholds(outcomes)
+    assert_thresholds(outcomes, 0.9)
 
 
 @pytest.mark.slow
