@@ -1,18 +1,10 @@
 import contextlib
 
 import pytest
-import torch
 
 from ortgrad.runtime import cuda
 from tests.cuda import standins
 from tests.cuda.checks import CUDA
-
-
-@pytest.fixture(autouse=True)
-def _eager_without_cudnn(monkeypatch):
-    """Eager needs more of cuDNN than the stand-in has. ONNX Runtime still calls it."""
-    if standins.are_loaded():
-        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@
     LD_LIBRARY_PATH=FOLDER pytest ...
 
 They show two devices, whose memory is the host's. Allocations and copies work, and every call can
-be logged. No kernel runs, so results and timings mean nothing. It takes Linux, gcc and binutils,
-and builds for CUDA 13.
+be logged. No kernel runs, so results and timings mean nothing. What the calls do is in
+standins.c. It takes Linux, gcc and binutils, and builds for the CUDA 12 or 13 that each one needs.
 """
 
 import contextlib
@@ -30,72 +30,27 @@ _BY_PREFIX = {
     "nvshmem": "libnvshmem_host.so.3",
     "cu[A-Z]": "libcuda.so.1",
 }
-# Memory starts as zeros. While it is `full`, the answer is cudaErrorMemoryAllocation.
-_ALLOCATE = """if (full) return 2;
-    long start = (long)calloc(b + 1024, 1), aligned = (start + 512) & -512L;
-    ((long*)aligned)[-1] = start; *(long*)a = aligned;"""
-_HANDLES = """cudaStreamCreate cudaStreamCreateWithFlags cudaStreamCreateWithPriority
-    cudaEventCreate cudaEventCreateWithFlags cublasCreate_v2 cublasLtCreate cudnnCreate"""
-# C over the arguments a to j. Any other function only reports success.
-_BODIES = {
-    **dict.fromkeys(_HANDLES.split(), "*(void**)a = calloc(8, 8);"),
-    **dict.fromkeys(["cudaMalloc", "cudaMallocHost", "cudaHostAlloc"], _ALLOCATE),
-    **dict.fromkeys(["cudaFree", "cudaFreeHost"], "full = 0; if (a) free(((void**)a)[-1]);"),
-    **dict.fromkeys(["cudaMemcpy", "cudaMemcpyAsync"], "memmove((void*)a, (void*)b, c);"),
-    **dict.fromkeys(["cudaMemset", "cudaMemsetAsync"], "memset((void*)a, b, c);"),
-    **dict.fromkeys(["cudaMemGetInfo", "cuMemGetInfo_v2"], "*(long*)a = *(long*)b = 1L << 33;"),
-    **dict.fromkeys(["cudaRuntimeGetVersion", "cudaDriverGetVersion"], "*(int*)a = 13000;"),
-    **dict.fromkeys(["cudaGetErrorString", "cudaGetErrorName"], 'return (long)"stand-in";'),
-    **dict.fromkeys(["cudaStreamIsCapturing", "cudaStreamGetCaptureInfo"], "*(int*)b = 0;"),
-    **dict.fromkeys(["cublasSetStream_v2", "cudnnSetStream"], "*(long*)a = b;"),
-    "cublasLtMatmulAlgoGetHeuristic": "*(int*)j = 1; memset((void*)i, 0, 96);",
-    "cublasGetMathMode": "*(int*)b = 0;",
-    "cudaGetDeviceCount": "*(int*)a = 2;",
-    "cudaGetDevice": "*(int*)a = device;",
-    "cudaSetDevice": "device = a;",
-    # The offsets are those of cudaDeviceProp: 8 GiB, warps of 32, compute capability 8.0.
-    "cudaGetDeviceProperties": """int* p = (int*)a; memset(p, 0, 900);
-        for (int i = 76; i < 200; i++) p[i] = 1024;
-        strcpy((char*)a, "stand-in"); *(long*)(a + 288) = 1L << 33; *(long*)(a + 296) = 49152;
-        p[77] = 32; p[84] = 1 << 30; p[85] = p[86] = 65535; p[90] = 8; p[91] = 0;""",
-    "cudaDeviceGetAttribute": "*(int*)a = (int)b == 75 ? 8 : (int)b == 76 ? 0 : 1024;",
-    "cudaDeviceGetStreamPriorityRange": "*(int*)a = 0; *(int*)b = -1;",
-    "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags": "*(int*)a = 1;",
-    "cudaLaunchHostFunc": "((void (*)(long))b)(c);",
-    "cudnnGetVersion": "return 99900;",
-    "cudnnGetProperty": "*(int*)b = (int)a ? 99 : 9;",
-    "cudnnGetCudartVersion": "return 13000;",
-    "cudnnBackendCreateDescriptor": "*(void**)b = calloc(8, 8);",
-    # One engine, with nothing to tune. 3 and 23 are int64 and int32, and 202 lists the engines.
-    "cudnnBackendGetAttribute": """if (e) *(long*)e = (int)c == 3 || (int)b == 202;
-        if (f && d && (int)c == 3) *(long*)f = 0;
-        if (f && d && (int)c == 23) *(int*)f = 0;""",
-    "cuDevicePrimaryCtxGetState": "*(int*)c = 1;",
-    "cuCtxGetCurrent": "*(long*)a = 1;",
-    "__cudaPushCallConfiguration": "pushed = f;",
-    "__cudaPopCallConfiguration": "*(long*)d = pushed;",
-    "__cudaRegisterFatBinary": "return (long)malloc(8);",
-}
-# The calls that put work on a stream, and where each has that stream.
+# PyTorch does not import these, but a launcher of Triton's kernels looks them up.
+_DRIVER = """cuInit cuDriverGetVersion cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
+    cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuModuleLoadData cuModuleUnload
+    cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel cuGetErrorString"""
+_COMPILER = ("gcc", "-std=gnu17", "-w", "-shared", "-fPIC", "-xc", "-")
+_ARGUMENTS = "abcdefghijklmnop"
+# The calls that put work on a stream, and where each has that stream among its arguments.
 _WORK = {
-    r"(__)?cudaLaunchKernel": "h",
+    r"(__)?cudaLaunch(Cooperative)?Kernel": "h",
     r"cudaLaunchKernelExC": "((long*)a)[4]",
+    r"cuLaunch(Cooperative)?Kernel": "i",
     r"cudaMemcpyAsync": "e",
     r"cudaMemsetAsync": "d",
     r"cudaMemcpy2DAsync": "h",
-    r"cublas(?!Lt)\w*(gemm|Gemm|geam)\w*": "*(long*)a",
-    r"cudnn(Convolution|Pooling|RNN|Softmax)(Forward|BackwardData)": "*(long*)a",
-    r"cudnn(AddTensor|ReduceTensor|BackendExecute)": "*(long*)a",
+    r"cudaMemset2DAsync": "f",
+    r"cublasLtMatmul": "p",
+    r"cublas(?!Lt)\w*(gem[mv]|Gemm|geam|dot|Dot)\w*": "*(long*)a",
+    r"cudnn(?!Get|Find)\w+(Forward|Backward)\w*": "*(long*)a",
+    r"cudnn(AddTensor|ReduceTensor|BackendExecute|CTCLoss\w*)": "*(long*)a",
 }
-_HEADER = """#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-extern __thread int device;
-extern __thread long pushed;
-extern int log_file, full;
-"""
-_STATE = "__thread int device; __thread long pushed; int log_file, full;"
-TO_DEVICE, TO_HOST = 1, 2  # As in cudaMemcpyKind.
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # As in cudaMemcpyKind.
 
 
 class Call(NamedTuple):
@@ -104,6 +59,16 @@ class Call(NamedTuple):
     stream: int | None  # The one that it puts work on, if it does.
     size: int  # Of a copy or an allocation.
     direction: int  # Of a copy.
+    # A kernel's name, "pinned" for a copy from such memory, "tf32" or "float32" for a float32
+    # product, and for cuDNN the type, the engine's notes and the heuristic.
+    detail: str
+
+
+class Memory(NamedTuple):
+    """Bytes that have been allocated and not freed."""
+
+    device: int
+    pinned: int
 
 
 def are_loaded():
@@ -111,11 +76,26 @@ def are_loaded():
 
 
 def _variable(name):
-    return ctypes.c_int.in_dll(ctypes.CDLL(CORE), name)
+    return ctypes.c_long.in_dll(ctypes.CDLL(CORE), name)
 
 
 def refuse_allocations_until_a_free():
     _variable("full").value = 1
+
+
+def memory():
+    return Memory(_variable("device_bytes").value, _variable("pinned_bytes").value)
+
+
+def launches(calls):
+    """All work on the device: kernels, calls of cuBLAS and cuDNN, memsets and copies within it."""
+    work = (call for call in calls if call.stream is not None)
+    return [call for call in work if call.name != "cudaMemcpyAsync" or call.direction == ON_DEVICE]
+
+
+def kernels(calls):
+    """The launches of a kernel by name, without those that cuBLAS and cuDNN would make."""
+    return [call for call in launches(calls) if "Launch" in call.name]
 
 
 @contextlib.contextmanager
@@ -129,9 +109,12 @@ def logged():
         finally:
             descriptor.value = 0
         log.seek(0)
-        for name, *numbers in map(str.split, log):
+        for line in log:
+            name, *numbers, detail = line[:-1].split(" ", 5)
             device, stream, size, direction = map(int, numbers)
-            calls.append(Call(name, device, None if stream < 0 else stream, size, direction))
+            calls.append(
+                Call(name, device, None if stream < 0 else stream, size, direction, detail)
+            )
 
 
 def _binaries():
@@ -142,6 +125,7 @@ def _binaries():
 def _wanted():
     """The functions that PyTorch and ONNX Runtime import, by library."""
     wanted = defaultdict(set)
+    wanted["libcuda.so.1"].update((name, "libcuda.so.1") for name in _DRIVER.split())
     for binary in _binaries():
         needed = re.findall(r"NEEDED.*\[(.*)\]", _output("readelf", "-d", binary))
         wanted.update({name: wanted[name] for name in needed if _NVIDIA.match(name)})
@@ -155,12 +139,13 @@ def _wanted():
     return wanted
 
 
-def _definition(name):
+def _definition(name, fakes):
     stream = next((place for calls, place in _WORK.items() if re.fullmatch(calls, name)), "-1L")
-    fields = f"device, {stream}, {'b' if name == 'cudaMalloc' else 'c'}, (int)d"
-    log = f'if (log_file) dprintf(log_file, "{name} %d %ld %ld %d\\n", {fields});'
-    arguments = ", ".join(f"long {letter}" for letter in "abcdefghij")
-    return f"long {name}({arguments}) {{ {log} {_BODIES.get(name, '')} return 0; }}\n"
+    size = "b" if name in ("cudaMalloc", "cudaMallocHost", "cudaHostAlloc") else "c"
+    result = f"fake_{name}({', '.join(_ARGUMENTS)})" if f"fake_{name}" in fakes else "0"
+    return f"""long fake_{name}(); long {name}({", ".join(f"long {x}" for x in _ARGUMENTS)}) {{
+        long result = {result}; record("{name}", {stream}, {size}, (int)d); return result; }}
+    """
 
 
 def _output(*command, given=None):
@@ -173,15 +158,15 @@ def build(folder, without=None):
 
     def compile_(library, source, *flags):
         target = ["-o", folder / library, f"-Wl,-soname,{library}"]
-        _output("gcc", "-w", "-shared", "-fPIC", "-xc", "-", *target, *flags, given=source)
+        _output(*_COMPILER, *target, *flags, given=source)
 
-    compile_(CORE, _STATE)
+    compile_(CORE, Path(__file__).with_suffix(".c").read_text())
+    fakes = set(_output("nm", "-D", "--defined-only", folder / CORE).split())
     for library, symbols in _wanted().items():
         versions = folder / "versions.map"
         versions.write_text(f"{min((v for _, v in symbols), default=library)} {{ global: *; }};")
-        source = _HEADER + "".join(
-            map(_definition, sorted({name for name, _ in symbols} - {without}))
-        )
+        names = sorted({name for name, _ in symbols} - {without})
+        source = "void record();" + "".join(_definition(name, fakes) for name in names)
         compile_(library, source, f"-Wl,--version-script={versions}", f"-L{folder}", "-lstandins")
 
 
