@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 
@@ -11,12 +12,14 @@ pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 _NEEDS = {
     "standins": "needs the stand-ins for CUDA: run `nox -s cuda`",
     "gpu": "needs a GPU: run `nox -s gpu`",
+    "triton": "needs Triton: run `nox -s triton`",
     "training_build": "needs onnxruntime-training: run `nox -s training`",
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
+    parser.addoption("--compile-for", default="", help="Triton's targets, such as 80,90")
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +57,10 @@ def either_kernels(request):
 
 
 def pytest_configure(config):
+    if capabilities := config.getoption("--compile-for"):
+        from tests.cuda import interpreter
+
+        interpreter.CAPABILITIES[:] = map(int, capabilities.split(","))
     for marker, reason in _NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {reason}")
 
@@ -65,6 +72,8 @@ def _has(marker):
         import onnxruntime
 
         return hasattr(onnxruntime.capi._pybind_state, "TrainingAgent")
+    if marker == "triton":
+        return importlib.util.find_spec("triton") is not None
     import torch
 
     return torch.cuda.is_available() and standins.are_loaded() == (marker == "standins")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
@@ -10,33 +11,69 @@ from onnx_ir import Graph, Node, Value
 from ortgrad.graph import notes, walk
 from ortgrad.graph.notes import Generated
 from ortgrad.graph.values import source
-from ortgrad.kernels.grouping import group
 from ortgrad.kernels.inlining import Inliner
-from ortgrad.kernels.kernel import DOMAIN, Kernel
-from ortgrad.kernels.members import Member
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.kernel import DOMAIN
+from ortgrad.kernels.members import Member, Schedule
+from ortgrad.kernels.polynomial import Size
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.sweeps import Plan, Sweeps
+
+Parts = Sequence[Sequence[Member]]
 
 
-def fuse(graph: Graph, processor: Processor, permits: Callable[[Node], bool] | None = None) -> None:
+class Fusion(NamedTuple):
+    """What one kernel has to do."""
+
+    graph: Graph
+    sizes: Sizes
+    parts: Parts  # None reads what another makes.
+    lead: Member  # The one that names it.
+    outputs: dict[Value, list[Size]]  # What must reach memory, and in which shape.
+    is_trusted: Callable[[Value], bool]  # Whether an input surely has the size that it declares.
+
+
+class Written(NamedTuple):
+    kind: str
+    inputs: list[Value]
+    outputs: list[Value]
+    code: str
+    threaded: bool = False
+
+
+class Backend(Protocol):
+    """The writer of one kind of device's kernels."""
+
+    @property
+    def schedules(self) -> Mapping[str, type[Schedule]]: ...
+
+    def size_arithmetic(self, graph: Graph) -> Callable[[Node], bool]:
+        """A test for the nodes that only compute sizes, which stock kernels keep."""
+
+    def gather(self, graph: Graph, inliner: Inliner) -> Sequence[Parts]:
+        """The members of each kernel."""
+
+    def write(self, fusion: Fusion) -> Written | None:
+        """None leaves the nodes as they are."""
+
+
+def fuse(graph: Graph, backend: Backend, permits: Callable[[Node], bool] | None = None) -> None:
     """`permits` is asked once about each node that a kernel could take."""
-    _fuse(graph, processor, permits, Sizes(), is_main=True)
+    _fuse(graph, backend, permits, Sizes(), is_main=True)
     walk.prune(graph)
     graph.sort()
 
 
 def _fuse(
     graph: Graph,
-    processor: Processor,
+    backend: Backend,
     permits: Callable[[Node], bool] | None,
     sizes: Sizes,
     is_main: bool,
 ) -> None:
-    inliner = Inliner(graph, sizes, permits)
+    inliner = Inliner(graph, sizes, backend.schedules, backend.size_arithmetic(graph), permits)
     for body, known in inliner.subgraphs:
-        _fuse(body, processor, permits, known, is_main=False)
-    groups = group(graph, inliner)
+        _fuse(body, backend, permits, known, is_main=False)
+    kernels = backend.gather(graph, inliner)
+    groups = [[member for part in parts for member in part] for parts in kernels]
     homes = {y: i for i, members in enumerate(groups) for m in members for y in m.outputs}
     demands = {y: inliner.demands(y) for y in homes}
     needed = {y for y in homes if demands[y]}
@@ -52,36 +89,26 @@ def _fuse(
 
     order = {node: i for i, node in enumerate(graph)}
     made: dict[Value, Value] = {}
-    for members in groups:
-        k = Kernel(processor, sizes, is_trusted)
+    for parts, members in zip(kernels, groups, strict=True):
         lead = max(members, key=lambda m: (bool(m.schedule), bool(m.reducer), order[m.node]))
-        with k.body():
-            for y in (y for member in members for y in member.outputs if y in needed):
-                k.write(y, sizes.shape(shown[y]))
-            name = _write(k, lead, members, needed)
-        assert not any(y in k.inputs for member in members for y in member.outputs)
-        outputs = [walk.twin(shown[y]) for y in k.outputs]
-        node = Node(DOMAIN, name, list(k.inputs), outputs=outputs, name=walk.fresh_name(name))
+        shapes = {y: sizes.shape(shown[y]) for m in members for y in m.outputs if y in needed}
+        kernel = backend.write(Fusion(graph, sizes, parts, lead, shapes, is_trusted))
+        if kernel is None:
+            continue
+        assert not any(y in kernel.inputs for member in members for y in member.outputs)
+        outputs = [walk.twin(shown[y]) for y in kernel.outputs]
+        name = walk.fresh_name(kernel.kind)
+        node = Node(DOMAIN, kernel.kind, kernel.inputs, outputs=outputs, name=name)
         taken = sorted({n for member in members for n in member.taken}, key=order.__getitem__)
         nodes = tuple((n.op_type, source(n)) for n in taken)
-        notes.GENERATED.set(node, Generated(str(k), k.threaded, nodes))
+        notes.GENERATED.set(node, Generated(kernel.code, kernel.threaded, nodes))
         notes.SOURCE.set(node, source(lead.node))
         graph.insert_before(members[0].node, node)
-        made.update(zip(k.outputs, outputs, strict=True))
+        made.update(zip(kernel.outputs, outputs, strict=True))
     for old, new in made.items():
         _replace(old, new)
         if shown[old] is not old:
             _replace(shown[old], new)
-
-
-def _write(k: Kernel, lead: Member, members: Sequence[Member], needed: set[Value]) -> str:
-    if lead.schedule:
-        lead.schedule.write(k, members, needed)
-        return lead.schedule.name
-    plan = Plan.of(members)
-    assert plan is not None
-    Sweeps(k, plan, needed).write()
-    return "Reduction" if plan.reductions else "Pointwise"
 
 
 def _replace(old: Value, new: Value) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import walk
+from ortgrad.kernels.domains import Domain
 from ortgrad.kernels.inlining import Inliner
 from ortgrad.kernels.members import Member
-from ortgrad.kernels.sweeps import Plan
 
 # Past these, a kernel runs out of registers and takes long to compile.
 _MOST_NODES, _MOST_TENSORS = 96, 24
 _NEARBY = 12  # Members that only share an input join if they are at most this far apart.
+_RECENT, _MOST_ARGUMENTS = 2, 48  # The launches that a group may join, and the tensors in one.
 
 
 class Group:
@@ -26,7 +27,7 @@ class Group:
         self.own, self.upstream = 1 << number, 0  # Sets of groups' first numbers, as bits.
 
 
-def group(graph: Graph, inliner: Inliner) -> list[list[Member]]:
+def group(graph: Graph, inliner: Inliner, domain: type[Domain]) -> list[Group]:
     """Each member joins those that it reads, then those that read what it does, where it can."""
     members = inliner.members()
     order = {member: i for i, member in enumerate(members)}
@@ -62,11 +63,33 @@ def group(graph: Graph, inliner: Inliner) -> list[list[Member]]:
                 other = homes[value]
                 if other is not home and other.members and not _has_detour(home, other):
                     joined = sorted(other.members + home.members, key=order.__getitem__)
-                    if _fits(joined):
+                    if _fits(joined, domain):
                         _merge(home, other, joined)
                         homes.update((y, home) for m in joined for y in m.outputs)
             readers.update(dict.fromkeys(reads, member))
-    return [home.members for home in dict.fromkeys(homes.values()) if home.members]
+    return [home for home in dict.fromkeys(homes.values()) if home.members]
+
+
+def side_by_side(groups: Sequence[Group]) -> list[list[list[Member]]]:
+    """Gather groups that do not wait for each other, so that a GPU runs them in one launch.
+
+    Only near neighbours join, since each must keep its tensors for as long as the other does.
+    """
+    parts: dict[Group, list[list[Member]]] = {}
+    recent: list[Group] = []
+    for home in sorted(groups, key=lambda home: home.number):
+        parts[home] = [home.members]
+        if any(member.schedule for member in home.members):
+            continue
+        for other in recent[-_RECENT:]:
+            apart = not (home.upstream & other.own or other.upstream & home.own)
+            if apart and len(_tensors(joined := other.members + home.members)) <= _MOST_ARGUMENTS:
+                parts[home] = parts.pop(other) + parts[home]
+                recent.remove(other)
+                _merge(home, other, joined)
+                break
+        recent.append(home)
+    return list(parts.values())
 
 
 def _has_detour(a: Group, b: Group) -> bool:
@@ -95,14 +118,17 @@ def _merge(home: Group, other: Group, members: list[Member]) -> None:
             pending += later.after
 
 
-def _fits(members: Sequence[Member]) -> bool:
+def _tensors(members: Sequence[Member]) -> set[Value]:
+    return {x for m in members for x in (*m.outputs, *(load.tensor for load in m.loads))}
+
+
+def _fits(members: Sequence[Member], domain: type[Domain]) -> bool:
     made = {y for member in members for y in member.outputs}
-    tensors = made.union(load.tensor for member in members for load in member.loads)
-    if sum(len(m.taken) for m in members) > _MOST_NODES or len(tensors) > _MOST_TENSORS:
+    if sum(len(m.taken) for m in members) > _MOST_NODES or len(_tensors(members)) > _MOST_TENSORS:
         return False
     scheduled = [member for member in members if member.schedule]
     if not scheduled:
-        return Plan.of(members) is not None
+        return domain.of(members) is not None
     first, *others = scheduled
     if others or any(load.tensor in made for load in first.loads):
         return False

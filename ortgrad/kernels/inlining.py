@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnx_ir import DataType, Graph, Node, TensorType, Value
@@ -17,7 +17,6 @@ from ortgrad.graph.values import (
     dtype,
     inputs,
     integers,
-    is_float,
     rank,
     scalar,
 )
@@ -25,8 +24,7 @@ from ortgrad.kernels import expressions
 from ortgrad.kernels.definitions import ALIASES, RULES, Definition, Guard
 from ortgrad.kernels.expressions import Apply, Constant, Expression, Load, Position
 from ortgrad.kernels.indexing import Axis, Index, Unaligned, broadcast, identity, loops, unflatten
-from ortgrad.kernels.library import SCHEDULES
-from ortgrad.kernels.members import Member
+from ortgrad.kernels.members import Member, Schedule
 from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.pointwise import COSTLY
 from ortgrad.kernels.polynomial import Size, product
@@ -37,17 +35,23 @@ REDUCTIONS = (
     "ArgExtremum", "Extremum", "Moments", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum",
     "ReduceSumSquare",
 )  # fmt: skip
-OPERATORS = frozenset((*RULES, *REDUCTIONS, *SCHEDULES))
+FUSIBLE = frozenset((*RULES, *REDUCTIONS))
 _VIEWS = frozenset((*ALIASES, "Cast", "ConstantOfShape", "Expand", "Slice", "Split", "Transpose"))
 _ONCE_EACH = frozenset((*ALIASES, *REDUCTIONS, "Concat", "Pad", "Slice", "Split", "Transpose"))
 # In instructions: what may be computed once for each reader, and what one formula may grow to.
 _CHEAP, _COSTLY, _LONGEST = 4, 20, 60
-_FEW_SIZES = 8
 
 
 class Inliner:
-    def __init__(self, graph: Graph, sizes: Sizes, permits: Callable[[Node], bool] | None) -> None:
-        self.sizes = sizes
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        schedules: Mapping[str, type[Schedule]],
+        is_on_sizes: Callable[[Node], bool],
+        permits: Callable[[Node], bool] | None,
+    ) -> None:
+        self.sizes, self._schedules, self._is_on_sizes = sizes, schedules, is_on_sizes
         self._definitions: dict[Node, Definition] = {}
         self._guests: dict[Node, Node] = {}  # Nodes that another's kernel computes on its way.
         self.nodes: dict[Node, None] = {}  # Those that kernels take, in order.
@@ -151,11 +155,11 @@ class Inliner:
             return Member(node, outputs, total, identity(total), [formula])
         if node.op_type in REDUCTIONS:
             return self._reduction(node, outputs)
-        schedule = SCHEDULES[node.op_type](self, node, outputs)
+        schedule = self._schedules[node.op_type](self, node, outputs)
         return Member(node, outputs, total, identity(total), schedule.operands, schedule=schedule)
 
     def _reduction(self, node: Node, outputs: list[Value]) -> Member:
-        x, name, axes = inputs(node)[0], node.op_type, _reduced_axes(node) or []
+        x, name, axes = inputs(node)[0], node.op_type, reduced_axes(node) or []
         shape, kind = self.sizes.shape(x), REGISTERS[dtype(x)]
         everywhere, length = identity(product(shape)), product(shape[axis] for axis in axes)
         store = broadcast(everywhere, shape, [1 if i in axes else n for i, n in enumerate(shape)])
@@ -175,7 +179,8 @@ class Inliner:
 
     def _is_plain(self, node: Node) -> bool:
         """Whether it works on tensors whose sizes a kernel can tell, and is no work on sizes."""
-        if node.domain not in ("", DOMAIN) or node.op_type not in OPERATORS:
+        known = node.op_type in FUSIBLE or node.op_type in self._schedules
+        if node.domain not in ("", DOMAIN) or not known:
             return False
         values = [x for x in (*node.inputs, *node.outputs) if x is not None]
         values = values[node.op_type == "RandomBits" :]  # Its key has any length.
@@ -189,20 +194,18 @@ class Inliner:
         counts = [self.sizes.count(y) for y in node.outputs]
         if 0 in (*counts, self.sizes.count(values[0])) and node.op_type != "ConstantOfShape":
             return False
-        few = isinstance(counts[0], int) and counts[0] <= _FEW_SIZES and rank(node.outputs[0]) < 2
-        return 0 not in counts and not (
-            few and node.outputs[0].dtype == DataType.INT64 and all(not is_float(x) for x in values)
-        )
+        return 0 not in counts and not self._is_on_sizes(node)
 
     def _accepts(self, node: Node) -> bool:
         if node.op_type in REDUCTIONS:
-            x, axes = inputs(node)[0], _reduced_axes(node)
+            x, axes = inputs(node)[0], reduced_axes(node)
             real = x.dtype in (DataType.FLOAT, DataType.DOUBLE)
             return real and any(self.sizes.shape(x)[axis] != 1 for axis in axes or ())
         if definition := node.op_type in RULES and RULES[node.op_type](self, node):
             self._definitions[node] = definition
             return True
-        return node.op_type in SCHEDULES and SCHEDULES[node.op_type].accepts(self.sizes, node)
+        schedule = self._schedules.get(node.op_type)
+        return schedule is not None and schedule.accepts(self.sizes, node)
 
     def _host(self, node: Node) -> Node | None:
         """The search that also finds this maximum, or the product that also has this bias's sum."""
@@ -212,10 +215,10 @@ class Inliner:
                 continue
             if node.op_type == "GatherElements":
                 fits = other.op_type == "ArgExtremum" and node.inputs[1] is other.outputs[0]
-                axes = _reduced_axes(other) if fits else None
+                axes = reduced_axes(other) if fits else None
             else:
                 axes = [0] if other.op_type == "Gemm" and attribute(other, "transA") else None
-            if axes and axes == _reduced_axes(node):
+            if axes and axes == reduced_axes(node):
                 return other
         return None
 
@@ -250,8 +253,8 @@ class Inliner:
 
     def _limit(self, node: Node, position: int) -> int:
         """How much of an operand's work the node may do over again."""
-        if node not in self._definitions and node.op_type in SCHEDULES:
-            return 0 if position in SCHEDULES[node.op_type].rereads else _LONGEST
+        if node not in self._definitions and node.op_type in self._schedules:
+            return 0 if position in self._schedules[node.op_type].rereads else _LONGEST
         x, y = inputs(node)[position], node.outputs[0]
         if node.op_type in _ONCE_EACH or self.sizes.count(x) in (1, self.sizes.count(y), None):
             return _LONGEST
@@ -269,7 +272,7 @@ def _work(node: Node) -> int:
     return 2 * len(node.inputs) if node.op_type in ("Concat", "Gather", "GatherElements") else 1
 
 
-def _reduced_axes(node: Node) -> list[int] | None:
+def reduced_axes(node: Node) -> list[int] | None:
     x = inputs(node)[0]
     if node.op_type in ("ArgExtremum", "GatherElements"):
         return [attribute(node, "axis", 0) % rank(x)]

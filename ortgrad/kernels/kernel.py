@@ -51,12 +51,14 @@ class Slot(enum.IntEnum):
     COUNT = 5  # count(table, position) returns how many elements an input has.
     STATUS = 6  # Not null once one of these has failed.
     TALLY = 7  # The address of two counts, which `Kernel.tally` adds to.
+    QUEUE = 8  # On a GPU, the address of: cuLaunchKernel, the kernel's handle, and the stream.
 
 
 class Outcome(enum.IntEnum):
     DONE = 0
     BAD_INDEX = 1
     BAD_SIZE = 2
+    NOT_LAUNCHED = 3
 
 
 class Kernel(Module):

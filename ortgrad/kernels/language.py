@@ -42,7 +42,7 @@ def _arithmetic(integer: str, real: str = "", *, swap: bool = False, unit: Any =
         if not floating and isinstance(other, int) and other == unit:
             return self
         a, b = self.k.alike(*((other, self) if swap else (self, other)))
-        return self.k.emit(a.type, f"{real if floating else integer} {a.typed}, {b.text}")
+        return self.k.binary(real if floating else integer, a, b)
 
     return method
 
@@ -50,8 +50,7 @@ def _arithmetic(integer: str, real: str = "", *, swap: bool = False, unit: Any =
 def _comparison(integer: str, real: str) -> Any:
     def method(self: Var, other: Any) -> Var:
         a, b = self.k.alike(self, other)
-        test = f"fcmp {real}" if a.kind in FLOATS else f"icmp {integer}"
-        return self.k.emit(Type(BOOL, a.lanes), f"{test} {a.typed}, {b.text}")
+        return self.k.binary(f"fcmp {real}" if a.kind in FLOATS else f"icmp {integer}", a, b, BOOL)
 
     return method
 
@@ -89,7 +88,7 @@ class Var:
     equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
 
     def __neg__(self) -> Var:
-        return self.k.emit(self.type, f"fneg {self.typed}") if self.kind in FLOATS else 0 - self
+        return self.k.negate(self) if self.kind in FLOATS else 0 - self
 
     def __invert__(self) -> Var:
         return self ^ -1
@@ -102,9 +101,7 @@ class Var:
 
     def apply(self, intrinsic: str, *others: Any) -> Var:
         """One of LLVM's element-wise functions, such as "sqrt"."""
-        operands = self.k.alike(self, *others)
-        result = operands[0].type
-        return self.k.intrinsic(f"{intrinsic}.{result.suffix}", result, *operands)
+        return self.k.apply(intrinsic, *self.k.alike(self, *others))
 
     def to(self, kind: str) -> Var:
         """The same number in another type."""
@@ -119,15 +116,11 @@ class Var:
             how = "uitofp" if self.kind == BOOL else "sitofp"
         else:
             how = "zext" if self.kind == BOOL else "sext" if grows else "trunc"
-        return self._convert(how, kind)
+        return self.k.convert(how, self, kind)
 
     def bits_as(self, kind: str) -> Var:
         pointers = {(PTR, I64): "ptrtoint", (I64, PTR): "inttoptr"}
-        return self._convert(pointers.get((self.kind, kind), "bitcast"), kind)
-
-    def _convert(self, how: str, kind: str) -> Var:
-        result = Type(kind, self.lanes)
-        return self.k.emit(result, f"{how} {self.typed} to {result}")
+        return self.k.convert(pointers.get((self.kind, kind), "bitcast"), self, kind)
 
     def spread(self, lanes: int) -> Var:
         """A scalar in every lane."""
@@ -168,8 +161,7 @@ def where(condition: Var | bool, a: Any, b: Any) -> Any:
         return a if condition else b
     k = condition.k
     a, b = k.alike(a if isinstance(a, Var) or isinstance(b, Var) else k.constant(a, I64), b)
-    a, b = a.spread(condition.lanes), b.spread(condition.lanes)
-    return k.emit(a.type, f"select {condition.typed}, {a.typed}, {b.typed}")
+    return k.select(condition, a.spread(condition.lanes), b.spread(condition.lanes))
 
 
 def fma(a: Any, b: Any, c: Any) -> Var:
@@ -281,6 +273,29 @@ class Module:
     def constant(self, number: Any, kind: str, lanes: int = 0) -> Var:
         text = _literal(number, kind)
         return Var(self, f"splat ({kind} {text})" if lanes else text, Type(kind, lanes), None)
+
+    def binary(self, instruction: str, a: Var, b: Var, result: str | None = None) -> Var:
+        return self.emit(Type(result or a.kind, a.lanes), f"{instruction} {a.typed}, {b.text}")
+
+    def negate(self, x: Var) -> Var:
+        return self.emit(x.type, f"fneg {x.typed}")
+
+    def select(self, condition: Var, a: Var, b: Var) -> Var:
+        return self.emit(a.type, f"select {condition.typed}, {a.typed}, {b.typed}")
+
+    def convert(self, instruction: str, x: Var, kind: str) -> Var:
+        result = Type(kind, x.lanes)
+        return self.emit(result, f"{instruction} {x.typed} to {result}")
+
+    def apply(self, intrinsic: str, *operands: Var) -> Var:
+        result = operands[0].type
+        return self.intrinsic(f"{intrinsic}.{result.suffix}", result, *operands)
+
+    def round_to_bfloat16(self, x: Var) -> Var:
+        """The nearest bfloat16 to a float32, as a float32."""
+        bits = x.bits_as(I32)
+        rounded = (bits + (0x7FFF + (bits >> 16 & 1))) & 0xFFFF0000
+        return where(x.equals(x), rounded.bits_as(F32), float("nan"))
 
     def vector(self, numbers: Sequence[Any], kind: str) -> Var:
         text = ", ".join(f"{kind} {_literal(number, kind)}" for number in numbers)

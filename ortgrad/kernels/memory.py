@@ -23,7 +23,6 @@ from ortgrad.kernels.language import (
     Module,
     Type,
     Var,
-    where,
 )
 
 # Half precision is held as the float32 of the same value.
@@ -39,9 +38,7 @@ def converted(x: Var, dtype: DataType) -> Var:
     """As Cast does it: to the nearest, and to the even one at a tie."""
     x = x.to(REGISTERS[dtype])
     if dtype == DataType.BFLOAT16:
-        bits = x.bits_as(I32)
-        rounded = (bits + (0x7FFF + (bits >> 16 & 1))) & 0xFFFF0000
-        return where(x.equals(x), rounded.bits_as(F32), float("nan"))
+        return x.k.round_to_bfloat16(x)
     return x.to(F16).to(F32) if dtype == DataType.FLOAT16 else x
 
 

@@ -106,14 +106,19 @@ class Point:
         bits = self._position(x.index, I32)
         guard = self._guard(x)
         with k.when(~spelt):
-            for word in range(SEED_WORDS):
-                bits ^= key[word]
-                for shift, factor in MIXING:
-                    bits = (bits ^ bits >> shift) * factor
-            result.value = (bits >> 32 - BITS[x.kind]) - 2 ** (BITS[x.kind] - 1)
+            result.value = random_integer(bits, [key[i] for i in range(SEED_WORDS)], x.kind)
         with k.when(spelt):
             result.value = self._load(key + SEED_WORDS, x.index, guard)
         return result.value.to(x.kind)
+
+
+def random_integer(counter: Var, seed: Iterable[Var], kind: str) -> Var:
+    """As `ops.dropout.random_bits` draws it: an int32 within the range of the type `kind`."""
+    for word in seed:
+        counter ^= word
+        for shift, factor in MIXING:
+            counter = (counter ^ counter >> shift) * factor
+    return (counter >> 32 - BITS[kind]) - 2 ** (BITS[kind] - 1)
 
 
 def digits(k: Kernel, number: Int, axes: list[Axis]) -> Coordinates:

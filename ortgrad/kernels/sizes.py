@@ -21,6 +21,7 @@ class Sizes:
     def __init__(self) -> None:
         self._known: dict[Dim, Size] = {}
         self._holders: list[Value] = []
+        self._dims: list[Dim] = []
 
     def nested(self) -> Sizes:
         """For a subgraph, whose own sizes the outer graph cannot read."""
@@ -40,10 +41,15 @@ class Sizes:
     def _define(self, dim: Dim, holder: Value) -> None:
         self._known[dim] = variable(len(self._holders))
         self._holders.append(holder)
+        self._dims.append(dim)
 
     def holder(self, number: int) -> Value:
         """The int64 tensor whose one element is a variable's value."""
         return self._holders[number]
+
+    def dim(self, number: int) -> Dim:
+        """What a variable stands for."""
+        return self._dims[number]
 
     def holders(self, values: Iterable[Value]) -> list[Value]:
         """Those of every variable in the values' shapes, and in the sizes that they hold."""

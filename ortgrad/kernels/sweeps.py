@@ -13,7 +13,8 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.graph.values import dtype
-from ortgrad.kernels.indexing import Axis, identity, loops
+from ortgrad.kernels.domains import Domain
+from ortgrad.kernels.indexing import Axis
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import (
     F32,
@@ -39,50 +40,14 @@ _TILE, _REDUCING_TILE = 4096, 256
 _FEW_TILES, _CHUNK, _MOST_CHUNKS = 8, 2**14, 64
 
 
-class Plan:
-    """How members share a domain. Full ones have a value at each point, the others for each row."""
-
-    def __init__(self, members: Sequence[Member], lead: Member, axes: list[Axis]) -> None:
-        self.members, self.total, self.store, self.axes = members, lead.total, lead.store, axes
-        self.reductions = [member for member in members if member.reducer]
-        self.reduced = [a for a in axes if self.store.step(a) == 0 and a.extent != 1]
-        self.kept = [axis for axis in axes if axis not in self.reduced]
-        self.rows = product(axis.extent for axis in self.kept)
-        self.levels: dict[Member, int] = {}  # How many layers of reductions each must wait for.
-
-    @classmethod
-    def of(cls, members: Sequence[Member]) -> Plan | None:
-        """None if the members cannot be one kernel."""
-        lead = next((m for m in members if m.reducer), members[0])
-        full = [member for member in members if member.total == lead.total]
-        axes = loops(set().union(*(member.cuts for member in full)), lead.total)
-        if axes is None:
-            return None
-        plan = cls(members, lead, axes)
-        return plan if plan._is_consistent() else None
+class Plan(Domain):
+    """A domain as the CPU's threads and vectors divide it."""
 
     def _is_consistent(self) -> bool:
-        makers = {y: member for member in self.members for y in member.outputs}
-        for member in self.members:
-            is_full = member.total == self.total
-            if member.reducer and not (is_full and member.store == self.store):
-                return False
-            if not is_full and (member.total != self.rows or member.cuts - {1, self.rows}):
-                return False
-            self.levels[member] = 0
-            for load in (load for load in member.loads if load.tensor in makers):
-                maker = makers[load.tensor]
-                by_row = bool(maker.reducer) or maker.total != self.total
-                own = (self.store if is_full else identity(self.rows)) if by_row else maker.store
-                if load.index != own or load.guard or not (is_full or by_row):
-                    return False
-                if maker.schedule and load.tensor is not maker.outputs[0]:
-                    return False
-                level = self.levels[maker] + bool(maker.reducer)
-                self.levels[member] = max(self.levels[member], level)
-            if is_full and self.levels[member] and self.is_chunked:
-                return False
-        return True
+        if not super()._is_consistent():
+            return False
+        waits = any(self.levels[member] for member in (*self.full, *self.reductions))
+        return not (waits and self.is_chunked)
 
     @property
     def tile(self) -> int:
@@ -128,8 +93,7 @@ class Sweeps:
         self.lanes = lane_count(k, plan.members)
         while isinstance(self.inner.extent, int) and self.lanes // 2 >= max(self.inner.extent, 2):
             self.lanes //= 2
-        self.full = [m for m in plan.members if m.total == plan.total and not m.reducer]
-        self.by_row = [member for member in plan.members if member.total != plan.total]
+        self.full, self.by_row = plan.full, plan.by_row
         self.room = plan.tile or self.lanes
 
     def write(self) -> None:

@@ -21,20 +21,28 @@ _DESCRIBE, _ADOPT = 5, 4  # Their places in DLPackExchangeAPI.
 
 
 @functools.cache
-def obstacle() -> str:
+def code_obstacle() -> str:
     """Why this process cannot run generated code, if it cannot."""
     if os.name != "posix":
         return "they are not generated for this operating system"
     if not host_variants():
         return "this processor has neither AVX2 nor NEON"
-    if c_api.library_path() is None:
-        return "this build of ONNX Runtime has no C library"
-    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        return "this PyTorch lacks DLPack's C interface"
     try:
         llvm.check_jit_execution()
     except OSError:
         return "this host forbids executable memory"
+    return ""
+
+
+@functools.cache
+def obstacle() -> str:
+    """Why it cannot run generated kernels on the CPU, if it cannot."""
+    if code_obstacle():
+        return code_obstacle()
+    if c_api.library_path() is None:
+        return "this build of ONNX Runtime has no C library"
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        return "this PyTorch lacks DLPack's C interface"
     return ""
 
 

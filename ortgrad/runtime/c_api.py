@@ -39,16 +39,11 @@ Handle = ctypes.c_void_p
 
 
 class Api:
-    def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
-        library.OrtGetApiBase.restype = ctypes.POINTER(Handle)
-        get = ctypes.CFUNCTYPE(Handle, ctypes.c_uint32)(library.OrtGetApiBase()[0])
+    def __init__(self, base: int) -> None:
+        """`base` is the address of an OrtApiBase."""
+        get = ctypes.CFUNCTYPE(Handle, ctypes.c_uint32)(Handle.from_address(base).value or 0)
         self.address: int = get(VERSION)
         self._table = ctypes.cast(self.address, ctypes.POINTER(Handle))
-        self.environment = self.create("CreateEnv", FATAL, b"ortgrad")
-        self.memory = self.create("CreateCpuMemoryInfo", _ARENA, _DEFAULT_MEMORY)
-        # All sessions share one arena. If the application has registered its own, that will do.
-        self._raw("CreateAndRegisterAllocator", Handle, self.environment, self.memory, None)
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := Handle(self._raw(name, Handle, *arguments)):
@@ -70,6 +65,19 @@ class Api:
         return ctypes.CFUNCTYPE(result, *[_type_of(x) for x in wide])(self._table[SLOTS[name]])(
             *wide
         )
+
+
+class Library(Api):
+    """A copy of ONNX Runtime beside the Python module's."""
+
+    def __init__(self, path: Path) -> None:
+        library = ctypes.CDLL(str(path))
+        library.OrtGetApiBase.restype = Handle
+        super().__init__(library.OrtGetApiBase())
+        self.environment = self.create("CreateEnv", FATAL, b"ortgrad")
+        self.memory = self.create("CreateCpuMemoryInfo", _ARENA, _DEFAULT_MEMORY)
+        # All sessions share one arena. If the application has registered its own, that will do.
+        self._raw("CreateAndRegisterAllocator", Handle, self.environment, self.memory, None)
 
 
 def _type_of(argument: Any) -> Any:
@@ -95,8 +103,8 @@ def _without_telemetry() -> Iterator[None]:
 
 
 @functools.cache
-def api() -> Api:
+def api() -> Library:
     path = library_path()
     assert path is not None
     with _without_telemetry():
-        return Api(path)
+        return Library(path)

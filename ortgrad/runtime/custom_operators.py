@@ -6,7 +6,10 @@ They are generated too, so no Python runs inside a graph.
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Mapping, Sequence
+
+from onnx_ir import DataType
 
 from ortgrad.kernels.kernel import MOST_INPUTS, Outcome, Slot
 from ortgrad.kernels.language import I32, I64, PTR, Type, Var, where
@@ -20,35 +23,60 @@ _CALLBACKS = (
     None, "name", "zero", "zero", "one", "zero", "one", None, "zero", "variadic", "variadic",
     "zero", "zero", "zero", "one", "zero", "create", "compute", None, "one", "one", *[None] * 4,
 )  # fmt: skip
-EXPORTS = sorted(set(filter(None, _CALLBACKS)))
-_NAME, _KERNELS = len(_CALLBACKS) + 1, len(_CALLBACKS) + 2  # Our fields, which follow those.
+# A GPU's operator names its provider, and has one more input in front: its sizes, on the host.
+_FOR_A_GPU = {2: "provider", 3: "input_type", 4: "two", 9: "input_arity", 11: "input_memory"}
+EXPORTS = sorted({*filter(None, _CALLBACKS), *_FOR_A_GPU.values()})
+_NAME, KERNELS, _PROVIDER = range(len(_CALLBACKS) + 1, len(_CALLBACKS) + 4)  # Our own fields.
+_VARIADIC, _ON_THE_HOST = 2, -2
+_FIELDS = 4  # For each kernel in a table.
+_FAILURES = {
+    Outcome.BAD_INDEX: "an index is out of range",
+    Outcome.BAD_SIZE: "an input has the wrong size",
+    Outcome.NOT_LAUNCHED: "a kernel could not be launched",
+}
 _CONTEXT, _ALLOCATOR, _SCRATCH = range(len(Slot), len(Slot) + 3)
 _INVALID_ARGUMENT = 2
 
 
 def operator(
-    functions: Mapping[str, int], name: ctypes.Array, kernels: ctypes.Array
+    functions: Mapping[str, int],
+    name: ctypes.Array,
+    kernels: ctypes.Array | None,
+    provider: ctypes.Array | None = None,
 ) -> ctypes.Array:
     """An OrtCustomOp. The caller keeps it and the arguments alive as long as its session."""
-    fields = [VERSION, *(functions[key] if key else None for key in _CALLBACKS)]
-    return (ctypes.c_void_p * (_KERNELS + 1))(*fields, *map(ctypes.addressof, (name, kernels)))
+    keys = dict(enumerate(_CALLBACKS)) | (_FOR_A_GPU if provider else {})
+    fields = [VERSION, *(functions[key] if key else None for key in keys.values())]
+    fields += [None if x is None else ctypes.addressof(x) for x in (name, kernels, provider)]
+    return (ctypes.c_void_p * len(fields))(*fields)
 
 
-def kernel_table(addresses: Sequence[int], threads: int, tally: ctypes.Array) -> ctypes.Array:
-    shared = threads, ctypes.addressof(tally)
-    fields = [field for address in addresses for field in (address, *shared)]
+def kernel_table(
+    addresses: Sequence[int], threads: int, tally: ctypes.Array, queues: Sequence[ctypes.Array] = ()
+) -> ctypes.Array:
+    """On a GPU, each kernel has a queue: see `Slot.QUEUE`."""
+    pairs = itertools.zip_longest(addresses, map(ctypes.addressof, queues))
+    fields = [x for code, queue in pairs for x in (code, threads, ctypes.addressof(tally), queue)]
     return (ctypes.c_void_p * len(fields))(*fields)
 
 
 def write(k: Native) -> None:
-    for name, number in (("zero", 0), ("one", 1), ("variadic", 2)):
+    for name, number in (("zero", 0), ("one", 1), ("two", 2), ("variadic", _VARIADIC)):
         with k.function(name, I64):
             k.finish(k.index(number))
-    with k.function("name", PTR, operator=PTR) as (op,):
-        k.finish(Pointer(op, PTR)[_NAME])
+    for name, field in (("name", _NAME), ("provider", _PROVIDER)):
+        with k.function(name, PTR, operator=PTR) as (op,):
+            k.finish(Pointer(op, PTR)[field])
+    for name, *answers in (
+        ("input_type", int(DataType.INT64), 0),
+        ("input_arity", 0, _VARIADIC),
+        ("input_memory", _ON_THE_HOST, 0),
+    ):
+        with k.function(name, I64, operator=PTR, position=I64) as (_, position):
+            k.finish(where(position.equals(0), *answers))
     with k.function("create", PTR, operator=PTR, api=PTR, info=PTR, out=PTR) as (op, _, info, out):
         which = k.get("KernelInfoGetAttribute_int64", I64, info, k.string(NUMBER))
-        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[_KERNELS], PTR) + 3 * which).address)
+        Pointer(out, PTR).store((Pointer(Pointer(op, PTR)[KERNELS], PTR) + _FIELDS * which).address)
         k.finish(k.null)
     _services(k)
     with k.function("compute", PTR, kernel=PTR, context=PTR) as (kernel, context):
@@ -64,7 +92,7 @@ def _compute(k: Native, kernel: Pointer, context: Var) -> Var:
             (data + i).address,
         )
     call[Slot.INPUTS], call[Slot.THREADS], call[_CONTEXT] = data.address, kernel[1], context
-    call[Slot.TALLY] = kernel[2]
+    call[Slot.TALLY], call[Slot.QUEUE] = kernel[2], kernel[3]
     for slot in (Slot.OUTPUT, Slot.PARALLEL, Slot.SCRATCH, Slot.COUNT):
         call[slot] = k.symbol(slot.name.lower())
     call[Slot.STATUS] = call[_ALLOCATOR] = call[_SCRATCH] = k.null
@@ -73,10 +101,9 @@ def _compute(k: Native, kernel: Pointer, context: Var) -> Var:
         k.ort("AllocatorFree", call[_ALLOCATOR], call[_SCRATCH])
     with k.when(is_set(call[_ALLOCATOR])):
         k.ort("ReleaseAllocator", call[_ALLOCATOR])
-    with k.when(outcome.differs(Outcome.DONE)):
-        texts = map(k.string, ("an index is out of range", "an input has the wrong size"))
-        message = where(outcome.equals(Outcome.BAD_INDEX), *texts)
-        k.finish(k.ort("CreateStatus", _INVALID_ARGUMENT, message))
+    for failure, message in _FAILURES.items():
+        with k.when(outcome.equals(failure)):
+            k.finish(k.ort("CreateStatus", _INVALID_ARGUMENT, k.string(message)))
     return call[Slot.STATUS]
 
 

@@ -18,6 +18,7 @@ from ortgrad.kernels.definitions import ALIASES
 from ortgrad.kernels.processor import host_variants
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.targets.cpu.target import GeneratedCpu, StandardCpu
+from tests.cuda.interpreter import InterpretedKernels
 from tests.kernels.guarded import guarded
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -27,6 +28,7 @@ TYPES = {
     torch.bool: DataType.BOOL, torch.int8: DataType.INT8, torch.int16: DataType.INT16,
     torch.int32: DataType.INT32, torch.int64: DataType.INT64,
 }  # fmt: skip
+TRITON = "triton"  # In place of a processor: see tests/cuda/interpreter.py.
 _TOLERANCES = {F64: 1e-12, F32: 5e-6, F16: 1e-3, BF16: 8e-3}
 
 
@@ -37,11 +39,12 @@ class Setting(NamedTuple):
 
     def __str__(self):
         sizes = "symbolic" if self.symbolic else "static"
-        return f"{self.processor.vector_bits}-{str(self.dtype).removeprefix('torch.')}-{sizes}"
+        where = getattr(self.processor, "vector_bits", self.processor)
+        return f"{where}-{str(self.dtype).removeprefix('torch.')}-{sizes}"
 
 
-def crossed(names, dtypes=FLOATS, symbolic=(False, True), count=2):
-    """Each name in each `setting`. All are slow but `count`, which a seed picks."""
+def crossed(names, dtypes=FLOATS, symbolic=(False, True), count=2, triton=False):
+    """Each name in each `setting`. All are slow but `count` and one in Triton, picked by a seed."""
     params = []
     for name in names:
         draw = random.Random(str(name))
@@ -50,9 +53,11 @@ def crossed(names, dtypes=FLOATS, symbolic=(False, True), count=2):
             Setting(draw.choice(host_variants() or [None]), dtype, next(forms))
             for dtype in (dtypes[0], draw.choice(dtypes))[:count]
         ]
-        for parts in itertools.product(host_variants(), dtypes, symbolic):
+        quick.append(Setting(TRITON, draw.choice(dtypes), draw.choice(symbolic)))
+        for parts in itertools.product([*host_variants(), *[TRITON] * triton], dtypes, symbolic):
             setting = Setting(*parts)
             marks = [] if setting in quick else [pytest.mark.slow]
+            marks += [pytest.mark.triton] * (setting.processor is TRITON)
             params.append(pytest.param(name, setting, marks=marks, id=f"{name}-{setting}"))
     return pytest.mark.parametrize(("name", "setting"), params)
 
@@ -129,7 +134,10 @@ class Case(NamedTuple):
 class Compiled:
     def __init__(self, graph, processor=None):
         """With no processor, it has standard operators."""
-        self.target = GeneratedCpu(processor) if processor else StandardCpu()
+        if processor is TRITON:
+            self.target = InterpretedKernels()
+        else:
+            self.target = GeneratedCpu(processor) if processor else StandardCpu()
         self.target.lower(graph)
         self.stock = [node.op_type for node in graph if _is_stock_work(node)]
         self.lowered = Lowered.of(graph)

@@ -148,11 +148,15 @@ CASES = {
 }  # fmt: skip
 
 
-@crossed(CASES)
+@crossed((name for name in CASES if name != "AddRows"), triton=True)
 def test_definition(name, setting):
     compiled = compare(CASES[name], setting)
     assert name not in definitions.RULES or name in (*compiled.took, *definitions.ALIASES)
-    assert name != "AddRows" or "AddRows" in compiled.kinds
+
+
+@crossed(["AddRows"])
+def test_scatters_of_rows(name, setting):
+    assert name in compare(CASES[name], setting).kinds
 
 
 def test_every_definition_has_a_case():

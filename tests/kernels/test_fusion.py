@@ -11,6 +11,7 @@ from ortgrad.kernels.processor import host_variants
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (
     F64,
+    TRITON,
     Case,
     Compiled,
     Input,
@@ -86,8 +87,10 @@ def largest(y):
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(400)]
 )
-def test_random_graph(seed):
+@pytest.mark.parametrize("where", ["cpu", pytest.param(TRITON, marks=pytest.mark.triton)])
+def test_random_graph(seed, where):
     case, processor = random_case(seed), random.Random(seed).choice(host_variants())
+    processor = TRITON if where is TRITON else processor
     fixed = SIZES[seed % 3 * 2 % 4] if seed % 2 else None
     compiled, standard = (
         Compiled(case.graph(F64, fixed), processor),

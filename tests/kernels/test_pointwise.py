@@ -74,12 +74,12 @@ def check(names, setting, draw):
     assert compare(case_for(names, draw), setting).took >= set(names)
 
 
-@crossed(["ARITHMETIC", "LOGIC", "REAL"])
+@crossed(["ARITHMETIC", "LOGIC", "REAL"], triton=True)
 def test_formulas(name, setting):
     check(list(getattr(pointwise, name)), setting, special)
 
 
-@crossed(["SINGLE"], (F32, F16, BF16))
+@crossed(["SINGLE"], (F32, F16, BF16), triton=True)
 def test_formulas_for_float32(name, setting):
     """The reference is float64, since the stock sigmoid is too coarse for GELU's gradient."""
 
@@ -94,7 +94,7 @@ def test_formulas_for_float32(name, setting):
     assert compare(case_for(names)._replace(exact=exact), setting).took >= set(names)
 
 
-@crossed(["PRelu"])
+@crossed(["PRelu"], triton=True)
 def test_a_slope_that_is_not_finite(name, setting):
     def eager(x, slope):
         return torch.prelu(x[None], slope)[0]
@@ -103,12 +103,12 @@ def test_a_slope_that_is_not_finite(name, setting):
     compare(Case(lambda op, *x: op.PRelu(*x), inputs, sized("n", [999]), exact=eager), setting)
 
 
-@crossed(["ARITHMETIC"], (torch.int64, torch.int32))
+@crossed(["ARITHMETIC"], (torch.int64, torch.int32), triton=True)
 def test_formulas_on_integers(name, setting):
     check([*(n for n in getattr(pointwise, name) if n != "Sum"), "Equal", "Where"], setting, whole)
 
 
-@crossed(["casts"], tuple(TYPES))
+@crossed(["casts"], tuple(TYPES), triton=True)
 def test_casts(name, setting):
     real = setting.dtype in FLOATS
     kinds = [TYPES[k] for k in ((*FLOATS, torch.bool) if real else TYPES) if k != setting.dtype]

@@ -23,7 +23,7 @@ def views(op, key, other, like):
     return draw(op, key, like), op.Transpose(draw(op, other, like))
 
 
-@crossed(["seed"], (torch.int16, torch.int32))
+@crossed(["seed"], (torch.int16, torch.int32), triton=True)
 def test_it_equals_its_body(name, setting):
     sizes = sized("mn", (7, 67), (300, 301), (1, 1), (0, 3), (3, 0))
     key = Input(2, dtype=torch.int32, draw=words)
@@ -31,7 +31,7 @@ def test_it_equals_its_body(name, setting):
     assert "RandomBits" in compare(case, setting).took
 
 
-@crossed(["spelt"], (torch.int16, torch.int32))
+@crossed(["spelt"], (torch.int16, torch.int32), triton=True)
 def test_a_long_key_spells_the_results_out(name, setting):
     key = Input("k", dtype=torch.int32, draw=lambda shape, _: torch.randint(-999, 999, shape))
     sizes = sized("kmn", (7 * 67 + 2, 7, 67), (3, 1, 1), (2, 3, 5))

@@ -11,6 +11,7 @@ from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (
     F32,
     F64,
+    TRITON,
     Case,
     Input,
     Setting,
@@ -59,19 +60,19 @@ def extremes(axes):
     return build
 
 
-@crossed(AXES)
+@crossed(AXES, triton=True)
 def test_sums(name, setting):
     case = Case(inputs=[Input(*"abc", draw=whole)], sizes=SIZES + EMPTY, **sums(AXES[name]))
     assert "Reduction" in compare(case, setting).kinds
 
 
-@crossed(AXES)
+@crossed(AXES, triton=True)
 def test_extremes_take_the_first_tie_and_any_nan(name, setting):
     case = Case(extremes(AXES[name]), [Input(*"abc", draw=ties)], SIZES)
     assert "Reduction" in compare(case, setting).kinds
 
 
-@crossed(["inner", "outer"])
+@crossed(["inner", "outer"], triton=True)
 def test_stock_extremes_and_sums_of_infinities(name, setting):
     def draw(shape, sizes):
         return ties(shape, sizes).nan_to_num(0, math.inf, -math.inf)
@@ -88,7 +89,7 @@ LONG = {
 }  # fmt: skip
 
 
-@crossed(LONG, (F32, F64))
+@crossed(LONG, (F32, F64), triton=True)
 def test_long_reductions_go_in_chunks(name, setting):
     shape, axes = LONG[name]
     longest = 400_003 // math.prod(size for size in shape if size != "n")
@@ -99,7 +100,7 @@ def test_long_reductions_go_in_chunks(name, setting):
 
     inputs = [Input(*shape, draw=whole), Input(*shape, draw=ties)]
     compiled = compare(Case(build, inputs, sized("n", [longest], [17], [1], [5000])), setting)
-    assert not setting.symbolic or not compiled.lowered.small
+    assert not setting.symbolic or setting.processor is TRITON or not compiled.lowered.small
 
 
 @pytest.mark.parametrize("shape", [[20_000_000], [2_500_000, 8], [10, 2_000_000]], ids=str)
@@ -177,11 +178,11 @@ LAYERS = {
 }
 
 
-@crossed(name for name in LAYERS if name != "stock layer norm")
+@crossed((name for name in LAYERS if name != "stock layer norm"), triton=True)
 def test_layer(name, setting):
     assert "Reduction" in compare(LAYERS[name], setting).kinds
 
 
-@crossed(["stock layer norm"], (F32,))
+@crossed(["stock layer norm"], (F32,), triton=True)
 def test_a_stock_layer_is_one_kernel(name, setting):
     assert compare(LAYERS[name], setting).kinds == ["Reduction"]

@@ -52,7 +52,7 @@ def case_for(rule, clips, shapes=((7, 5), (), (3,), (130, 67), (16,))):
     return Case(build, inputs, kinds=("Update",), scale=4)
 
 
-@crossed(RULES, symbolic=[False])
+@crossed(RULES, symbolic=[False], triton=True)
 def test_each_rule_in_place(name, setting):
     for number, rule in enumerate(RULES[name]):
         case = case_for(rule, clips=number % 3 == 0)
@@ -65,7 +65,7 @@ def test_each_rule_in_place(name, setting):
             assert_close(actual, wanted, case.scale)
 
 
-@crossed(["adam"], symbolic=[False])
+@crossed(["adam"], symbolic=[False], triton=True)
 def test_an_empty_parameter_among_others(name, setting):
     for shapes in ([(3,), (0, 4), (5,)], [(0,), (5,)]):
         case = case_for(RULES[name][0], False, shapes)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from onnx_ir import Value
 
+from ortgrad.capture.seeds import next_seed
 from ortgrad.capture.symbolic import Call, Layout
 from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
@@ -179,11 +180,13 @@ def mask_bits(
     return torch.where(torch.dropout(ones, p, True) != 0, limits.max, limits.min).to(dtype)
 
 
-def mask_key(*description: Any) -> torch.Tensor:
+def mask_key(
+    shape: list[int], dtype: torch.dtype, device: torch.device, *eager: Any
+) -> torch.Tensor:
     """The key from which `ops.dropout.random_bits` makes what `mask_bits` would."""
     if not _as_eager.get():
-        return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32, device="cpu")
-    spelt = mask_bits(*description).flatten().int()
+        return next_seed(device)
+    spelt = mask_bits(shape, dtype, device, *eager).flatten().int()
     return torch.cat([spelt.new_zeros(SEED_WORDS), spelt])
 
 

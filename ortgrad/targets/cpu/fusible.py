@@ -1,4 +1,4 @@
-"""Standard operators in terms of those that fusion knows, so that each joins its neighbours."""
+"""More operators in terms of those that the CPU's kernels take."""
 
 from __future__ import annotations
 
@@ -11,83 +11,24 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, rank
+from ortgrad.graph.values import attribute, dims, inputs, rank
 from ortgrad.graph.windows import entries
-from ortgrad.ops.extrema import extremum
-from ortgrad.ops.norms import axes_from, inverse_deviation, moments
+from ortgrad.ops.norms import moments
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.split import estimated_size
+from ortgrad.targets import fusible
 from ortgrad.targets.cpu.grids import in_taps
-
-
-def _is_real(x: Value) -> bool:
-    return x.dtype in (DataType.FLOAT, DataType.DOUBLE) and x.shape is not None and 0 not in x.shape
-
-
-def _softmax(op: Builder, node: Node) -> Any:
-    x = inputs(node)[0]
-    if not _is_real(x):
-        return None
-    axes = [attribute(node, "axis", -1) % rank(x)]
-    shifted = op.Sub(x, extremum(op, x, kind="Max", axes=axes))
-    total = op.ReduceSum(weights := op.Exp(shifted), axes)
-    if node.op_type == "LogSoftmax":
-        return op.Sub(shifted, op.Log(total))
-    return op.Mul(weights, op.Reciprocal(total))
-
-
-def _log_sum_exp(op: Builder, node: Node) -> Any:
-    x, axes = inputs(node)[0], integers(node, "axes", 1)
-    if not _is_real(x) or not isinstance(axes, list) or not axes:
-        return None
-    top = extremum(op, x, kind="Max", axes=axes)
-    top = op.Where(op.Equal(op.Abs(top), math.inf), 0, top)
-    y = op.Add(op.Log(op.ReduceSum(op.Exp(op.Sub(x, top)), axes)), top)
-    return y if attribute(node, "keepdims", 1) else op.Squeeze(y, axes)
-
-
-def _layer_normalization(op: Builder, node: Node) -> Any:
-    x, scale, bias = inputs(node, 3)
-    if not _is_real(x) or x.dtype != DataType.FLOAT:
-        return None
-    axes = axes_from(x, attribute(node, "axis", -1))
-    centred = op.Sub(x, mean := op.ReduceMean(x, axes))
-    variance = op.ReduceMean(op.Mul(centred, centred), axes)
-    inverse = inverse_deviation(op, variance, attribute(node, "epsilon", 1e-5))
-    y = op.Mul(op.Mul(centred, inverse), scale)
-    return y if bias is None else op.Add(y, bias), mean, inverse
-
-
-def _norm(op: Builder, node: Node) -> Any:
-    (x, axes), settings = inputs(node, 2), attributes(node)
-    if not _is_real(x):
-        return None
-    if node.op_type == "ReduceL1":
-        return op.ReduceSum(op.Abs(x), axes, **settings)
-    return op.Sqrt(op.ReduceSumSquare(x, axes, **settings))
 
 
 def _moments(op: Builder, node: Node) -> Any:
     """One pass finds both. Measured from an element, a large mean does not swamp the variance."""
     x, axes = inputs(node)[0], attribute(node, "axes")
-    if x.dtype != DataType.FLOAT or not _is_real(x):
+    if x.dtype != DataType.FLOAT or not fusible.is_real(x):
         return expand(op, node)
     first = op.like(op.Slice(x, [0] * len(axes), [1] * len(axes), axes), node.outputs[0])
     offset, variance = moments(op, op.Sub(x, first), axes=axes)
     return op.Add(first, final(offset)), variance
-
-
-def _insert(op: Builder, node: Node) -> Any:
-    """Unlike its body, this needs no slice from a start that varies."""
-    (old, new, start), axis = inputs(node), attribute(node, "axis")
-    if 0 in dims(new):
-        return None
-    (first,), size, length = entries(op, start, 1), op.size(old, axis), op.size(new, axis)
-    places = op.reshape(op.arange(size), [size, *[1] * (rank(old) - axis - 1)])
-    inside = op.And(op.GreaterOrEqual(places, first), op.Less(places, first + length))
-    padded = op.like(op.Pad(new, [first, size - first - length], None, [axis]), old)
-    return op.Where(inside, padded, old)
 
 
 def _is_pointwise(node: Node, kernel: Sequence[Any]) -> bool:
@@ -118,15 +59,9 @@ def _pointwise_weight_grad(op: Builder, node: Node) -> Any:
 
 
 RULES: dict[str, Rule] = {
+    **fusible.RULES,
     "ChannelsLastConv": _pointwise_conv,
     "ChannelsLastWeightGrad": _pointwise_weight_grad,
     "GridSample": in_taps,
-    "Insert": _insert,
-    "LayerNormalization": _layer_normalization,
-    "LogSoftmax": _softmax,
     "Moments": _moments,
-    "ReduceL1": _norm,
-    "ReduceL2": _norm,
-    "ReduceLogSumExp": _log_sum_exp,
-    "Softmax": _softmax,
 }

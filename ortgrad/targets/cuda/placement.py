@@ -93,6 +93,7 @@ def place(graph: Graph) -> None:
     _anchor_sizes(graph)
     on_host: set[Value] = set()
     for body in walk.all_graphs(graph):
+        _anchor_kernels(Builder(body))
         _shield_inputs(Builder(body), on_host)
     op = Builder(graph)
     # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
@@ -127,7 +128,7 @@ def _is_about_sizes(node: Node, sizes: set[Value]) -> bool:
     if node.op_type in ("Shape", "Size"):
         return True
     derived = sizes.issuperset(node.inputs) and not walk.subgraphs(node)
-    return derived and node.op_type not in _MAKE_TENSORS
+    return derived and node.op_type not in _MAKE_TENSORS and not notes.GENERATED.of(node)
 
 
 def _anchor_sizes(graph: Graph) -> None:
@@ -143,9 +144,19 @@ def _anchor_sizes(graph: Graph) -> None:
             node.replace_input_with(position, anchored)
 
 
+def _anchor_kernels(op: Builder) -> None:
+    """A node stays on the device if it asks for a Shape's result on the host, even an empty one."""
+    kernels = [n for n in op.graph if notes.GENERATED.of(n) and constant(n.inputs[0]) is not None]
+    if kernels:
+        op.cursor = (scalar := op.const(0)).producer()
+        no_sizes = op.Shape(scalar)
+        for node in kernels:
+            node.replace_input_with(0, no_sizes)
+
+
 def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
     """Where an input tensor meets a size, as in a mean, have it arrive as a node's result."""
-    for node in list(op.graph):
+    for node in [node for node in op.graph if not notes.GENERATED.of(node)]:
         given = [x for x in node.inputs if x is not None and constant(x) is None]
         tensors = [x for x in given if x not in on_host and content(x) is None]
         if node.op_type in ("Shape", "Size") or (given and not tensors):

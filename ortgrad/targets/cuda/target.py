@@ -23,6 +23,7 @@ from ortgrad.targets.devices import DeviceTarget, fused_gradients
 
 class Cuda(DeviceTarget):
     name = "cuda"
+    _half_operators = rules.IN_HALF  # Those that take half precision as it is.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,9 +32,10 @@ class Cuda(DeviceTarget):
         runs = functools.partial(has_kernel, self.device)
         return [
             Pass("simplify", simplify),
+            Pass("widen", lambda graph: half.widen(graph, self._half_operators)),
+            *self._generate(),
             # A backward graph uses the indices that its forward graph has checked.
             Pass("check indices", placement.check_indices, (Role.FORWARD, Role.STEP)),
-            Pass("widen", lambda graph: half.widen(graph, rules.IN_HALF)),
             Pass("lower", lambda graph: lower(graph, {**rules.RULES, **fused_gradients()})),
             Pass("simplify bodies", simplify),
             Pass("narrow", lambda graph: half.narrow(graph, half.ROUNDED_ONCE)),
@@ -50,3 +52,6 @@ class Cuda(DeviceTarget):
 
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
         return CudaSession(graph, self.device, output_devices)
+
+    def _generate(self) -> Sequence[Pass]:
+        return ()

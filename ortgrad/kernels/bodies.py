@@ -1,0 +1,157 @@
+"""A kernel's standard body, as a graph of its own at sample sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+from onnx_ir import Graph, Value
+
+from ortgrad.graph import inference, notes, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.inference import expression
+from ortgrad.graph.values import DOMAIN, OPSET, Dim, constant, content, dims, dtype, tensor
+from ortgrad.kernels.expressions import Draw
+from ortgrad.kernels.fusion import Fusion
+from ortgrad.kernels.launch import Arguments
+from ortgrad.kernels.polynomial import estimate
+from ortgrad.ops.dropout import SEED_WORDS
+
+# For sizes that vary, and in this order. Long ones take a loop round more than once.
+_LENGTHS = (4200, 1080, 264, 72, 24, 12, 6, 2)
+_SMALL, _HUGE = 2**17, 2**28  # Numbers of elements.
+
+
+class Sample(NamedTuple):
+    """What to give an input."""
+
+    dtype: ir.DataType
+    shape: list[int]
+    data: np.ndarray | None  # If it is a constant, or holds sizes.
+    is_seed: bool
+
+
+class Body(NamedTuple):
+    graph: Graph  # It has only static sizes.
+    inputs: list[Sample]  # The kernel's own come first.
+    variables: list[int]  # For the kernel.
+    least_length: int  # Of the axes that data picks from.
+
+
+def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
+    """Nothing says which sizes suit a graph, so each guess is checked by inferring shapes anew."""
+    given = dict.fromkeys(arguments.inputs)
+    needed = walk.ancestors(fusion.outputs, _Boundary(fusion.graph, given))
+    nodes = [node for node in fusion.graph if node in needed]
+    read = [
+        x for node in nodes for x in walk.operands(node) if x in given or x.producer() not in needed
+    ]
+    given |= dict.fromkeys(x for x in read if constant(x) is None and content(x) is None)
+    values = [*given, *read, *(y for node in nodes for y in node.outputs)]
+    own = list(map(fusion.sizes.dim, arguments.variables))
+    named = [*own, *(dim for x in values for dim in (*(x.shape or ()), *(content(x) or ())))]
+    symbols = sorted(
+        {s for d in filter(_is_named, named) for s in expression(d).free_symbols}, key=str
+    )
+    leaves = [x for part in fusion.parts for member in part for x in member.leaves]
+    picks, keys = (x.index.picks for x in leaves), {x.key for x in leaves if isinstance(x, Draw)}
+    least = min((estimate(length, 2) for each in picks for _, length, _ in each), default=8)
+    for lengths in _guesses(symbols, values):
+        try:
+            graph = _at_sizes(nodes, list(given), read, list(fusion.outputs), lengths)
+            variables = [_number(dim, lengths) for dim in own]
+            inputs = [
+                Sample(dtype(x), _shape(x, lengths), _known(x, lengths), x in keys) for x in given
+            ]
+        except _Unsuited:
+            continue
+        yield Body(graph, inputs, variables, max(least, 1))
+
+
+class _Unsuited(Exception):
+    """The graph cannot have these sizes."""
+
+
+class _Boundary:
+    """Where a body starts: at the kernel's inputs, at sizes, at constants and at outer values."""
+
+    def __init__(self, graph: Graph, given: Mapping[Value, None]) -> None:
+        self._graph, self._given = graph, given
+
+    def __contains__(self, x: Any) -> bool:
+        known = constant(x) is not None or content(x) is not None
+        return known or x in self._given or x.graph is not self._graph
+
+
+def _is_named(dim: Dim) -> bool:
+    return not isinstance(dim, int) and dim.value is not None
+
+
+def _number(dim: Dim, lengths: Mapping[sympy.Symbol, int]) -> int:
+    """Only dropout's key has a length with no name."""
+    if not isinstance(dim, int) and dim.value is None:
+        return SEED_WORDS
+    found = expression(dim).xreplace({s: sympy.Integer(n) for s, n in lengths.items()})
+    if not found.is_Integer:
+        raise _Unsuited
+    return int(found)
+
+
+def _shape(x: Value, lengths: Mapping[sympy.Symbol, int]) -> list[int]:
+    return [_number(dim, lengths) for dim in dims(x)]
+
+
+def _known(x: Value, lengths: Mapping[sympy.Symbol, int]) -> np.ndarray | None:
+    if constant(x) is not None or (held := content(x)) is None:
+        return constant(x)
+    return np.array([_number(dim, lengths) for dim in held], np.int64).reshape(dims(x))  # type: ignore[arg-type]
+
+
+def _guesses(symbols: list[sympy.Symbol], values: list[Value]) -> list[dict[sympy.Symbol, int]]:
+    """The longest that keep tensors small come first, and different sizes before equal ones."""
+    if not symbols:
+        return [{}]
+    ranked = []
+    for length in _LENGTHS:
+        for step in (12 if length > 12 else 2, 0, -2)[: 1 if len(symbols) == 1 else 3]:
+            lengths = {s: max(length + i * step, 1) for i, s in enumerate(symbols)}
+            try:
+                shapes = [_shape(x, lengths) for x in values if x.shape and x.shape.is_dynamic()]
+            except _Unsuited:
+                continue
+            largest = max(map(math.prod, shapes), default=1)
+            if largest <= _HUGE and all(n > 0 for shape in shapes for n in shape):
+                ranked.append((max(largest, _SMALL), lengths))
+    return [lengths for _, lengths in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _at_sizes(
+    nodes: list[ir.Node],
+    given: list[Value],
+    read: list[Value],
+    outputs: list[Value],
+    lengths: Mapping[sympy.Symbol, int],
+) -> Graph:
+    inputs = [tensor(walk.fresh_name("x"), x.dtype, _shape(x, lengths)) for x in given]
+    graph = Graph(inputs, (), nodes=(), opset_imports={"": OPSET, DOMAIN: 1}, name="body")
+    op, mapping = Builder(graph), dict(zip(given, inputs, strict=True))
+    for x in read:
+        if (data := _known(x, lengths)) is not None:
+            mapping[x] = op.const(data)
+    for node in nodes:
+        (copy,) = op.copy([node], mapping)
+        for y in copy.outputs:
+            y.shape = y.const_value = None
+            notes.CONTENT.set(y, None)
+        inference.infer(copy)
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            shape = ir.Shape(_shape(old, lengths))
+            if lengths and new.shape is not None and new.shape.is_static() and new.shape != shape:
+                raise _Unsuited
+            new.shape, new.type = shape, old.type
+    graph.outputs.extend(op.Identity(mapping[y]) for y in outputs)
+    return graph

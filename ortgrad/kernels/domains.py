@@ -1,0 +1,56 @@
+"""How formulas and reductions share one domain of points, so that they can be one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from ortgrad.kernels.indexing import Axis, identity, loops
+from ortgrad.kernels.members import Member
+from ortgrad.kernels.polynomial import product
+
+
+class Domain:
+    """Axes are kept or reduced. Full members have a value at each point, the others each row."""
+
+    def __init__(self, members: Sequence[Member], lead: Member, axes: list[Axis]) -> None:
+        self.members, self.total, self.store, self.axes = members, lead.total, lead.store, axes
+        self.reductions = [member for member in members if member.reducer]
+        self.reduced = [a for a in axes if self.store.step(a) == 0 and a.extent != 1]
+        self.kept = [axis for axis in axes if axis not in self.reduced]
+        self.rows = product(axis.extent for axis in self.kept)
+        self.full = [m for m in members if m.total == self.total and not m.reducer]
+        self.by_row = [member for member in members if member.total != self.total]
+        self.levels: dict[Member, int] = {}  # How many layers of reductions each must wait for.
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> Self | None:
+        """None if the members cannot be one kernel."""
+        lead = next((m for m in members if m.reducer), members[0])
+        full = [member for member in members if member.total == lead.total]
+        axes = loops(set().union(*(member.cuts for member in full)), lead.total)
+        if axes is None:
+            return None
+        domain = cls(members, lead, axes)
+        return domain if domain._is_consistent() else None
+
+    def _is_consistent(self) -> bool:
+        makers = {y: member for member in self.members for y in member.outputs}
+        for member in self.members:
+            is_full = member.total == self.total
+            if member.reducer and not (is_full and member.store == self.store):
+                return False
+            if not is_full and (member.total != self.rows or member.cuts - {1, self.rows}):
+                return False
+            self.levels[member] = 0
+            for load in (load for load in member.loads if load.tensor in makers):
+                maker = makers[load.tensor]
+                by_row = bool(maker.reducer) or maker.total != self.total
+                own = (self.store if is_full else identity(self.rows)) if by_row else maker.store
+                if load.index != own or load.guard or not (is_full or by_row):
+                    return False
+                if maker.schedule and load.tensor is not maker.outputs[0]:
+                    return False
+                level = self.levels[maker] + bool(maker.reducer)
+                self.levels[member] = max(self.levels[member], level)
+        return True

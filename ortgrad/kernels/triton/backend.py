@@ -1,0 +1,94 @@
+"""Fusion's backend for a GPU, which writes each kernel in Triton and compiles it."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Callable, Sequence
+
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import constant, content
+from ortgrad.kernels.definitions import ALIASES
+from ortgrad.kernels.domains import Domain
+from ortgrad.kernels.fusion import Fusion, Parts, Written
+from ortgrad.kernels.grouping import group, side_by_side
+from ortgrad.kernels.inlining import Inliner
+from ortgrad.kernels.launch import Arguments, Launch
+from ortgrad.kernels.pointwise import FORMULAS
+from ortgrad.kernels.triton.compiler import Binary
+from ortgrad.kernels.triton.kernel import Source, TritonKernel
+from ortgrad.kernels.triton.schedules import SCHEDULES
+from ortgrad.kernels.triton.sweeps import warps_for, write_sweeps
+
+_FEW_SIZES, _USUAL_WARPS = 8, 4
+# These may read any operand on the device.
+_ON_TENSORS = frozenset((*FORMULAS, *ALIASES, "Cast", "Expand"))
+# From a kernel's work, its arguments and a way to compile it, to its launch if it may be used.
+Admit = Callable[[Fusion, Arguments, Source, Callable[[Binary], Launch]], Launch | None]
+
+
+class TritonBackend:
+    schedules = SCHEDULES
+
+    def __init__(self, admit: Admit) -> None:
+        self._admit = admit
+        self._vectors: dict[tuple[Graph | Value, ...], Value] = {}
+
+    def size_arithmetic(self, graph: Graph) -> Callable[[Node], bool]:
+        """What follows from sizes alone stays on the host, unless only formulas read it."""
+        few: dict[Node, None] = {}
+        for node in graph:
+            given = (x for x in walk.operands(node) if constant(x) is None and content(x) is None)
+            if all(x.producer() in few for x in given) and all(map(_is_short, node.outputs)):
+                few[node] = None
+        kept: set[Node] = set()
+        for node in reversed(few):
+            y = node.outputs[0]
+            readers = (n for output in node.outputs for n in output.consumers())
+            if y.dtype == DataType.INT64 or any(
+                n in kept or n.op_type not in _ON_TENSORS for n in readers
+            ):
+                kept.add(node)
+        return lambda node: node in kept or content(node.outputs[0]) is not None
+
+    def gather(self, graph: Graph, inliner: Inliner) -> Sequence[Parts]:
+        return side_by_side(group(graph, inliner, Domain))
+
+    def write(self, fusion: Fusion) -> Written | None:
+        if schedule := fusion.lead.schedule:
+            k, kind = TritonKernel(fusion, _USUAL_WARPS), schedule.name
+            schedule.write(k, fusion.parts[0], fusion.outputs)  # type: ignore[arg-type]
+        else:
+            domains = [domain for part in fusion.parts if (domain := Domain.of(part))]
+            k = TritonKernel(fusion, max(map(warps_for, domains)))
+            kind = "Reduction" if fusion.lead.reducer else "Pointwise"
+            for domain in domains:
+                write_sweeps(k, domain)
+        arguments, tensors = k.arguments, k.arguments.tensors()
+
+        def described(binary: Binary) -> Launch:
+            image = base64.b64encode(binary.image).decode()
+            return Launch(*tensors, k.counted, k.grid, binary.threads, binary.shared_bytes, image)
+
+        launch = self._admit(fusion, arguments, k.source(), described)
+        return launch and self.written(kind, fusion, arguments, launch.to_json())
+
+    def written(self, kind: str, fusion: Fusion, arguments: Arguments, code: str) -> Written:
+        key = fusion.graph, *arguments.holders
+        if key not in self._vectors:
+            self._vectors[key] = _host_vector(Builder(fusion.graph), arguments.holders)
+        return Written(kind, [self._vectors[key], *arguments.inputs], list(fusion.outputs), code)
+
+
+def _is_short(y: Value) -> bool:
+    return y.shape is not None and y.shape.is_static() and math.prod(y.shape.numpy()) <= _FEW_SIZES
+
+
+def _host_vector(op: Builder, holders: Sequence[Value]) -> Value:
+    if not holders:
+        return op.const([], DataType.INT64)
+    parts = [x if x.shape else op.Unsqueeze(x, [0]) for x in holders]
+    return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0)

@@ -1,0 +1,105 @@
+"""Giving a session of ONNX Runtime's Python module the custom operators for a GPU's kernels.
+
+The C library beside that module is a second copy of ONNX Runtime, and the CUDA provider serves
+only the copy that loads it first. An application may use the module too, so we do.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from ortgrad.kernels.compiler import addresses
+from ortgrad.kernels.kernel import DOMAIN
+from ortgrad.kernels.launch import Launch
+from ortgrad.kernels.processor import host_variants
+from ortgrad.runtime import custom_operators, native
+from ortgrad.runtime.c_api import Api, Handle
+from ortgrad.runtime.elf import library_naming
+from ortgrad.runtime.gpu import Gpu, host_code
+from ortgrad.runtime.python_session import PythonSession
+
+_loading = threading.RLock()
+
+
+class WithGpuKernels(PythonSession):
+    """Each session that it opens launches on the stream that is current as it does."""
+
+    def __init__(self, gpu: Gpu, *arguments: Any) -> None:
+        self._gpu, self._tables = gpu, list[Any]()
+        super().__init__(*arguments)
+
+    def _load_with(self, options: Any, settings: Any) -> Any:
+        if not self.graph.kernels:
+            return super()._load_with(options, settings)
+        launches = list(map(Launch.from_json, self.graph.code))
+        queues = list(map(self._gpu.queue, launches))
+        table = custom_operators.kernel_table(list(map(host_code, launches)), 1, self.tally, queues)
+        self._tables.append((table, queues))
+        with _loading:
+            registry = _registry()
+            address = registry.address_of(options)
+            kinds = frozenset(kernel.kind for kernel in self.graph.kernels)
+            domain, operators = registry.domain(self._gpu.provider, kinds)
+            registry.api.call("AddCustomOpDomain", address, domain)
+            for operator in operators:  # Each node looks its kernel up once, as the session opens.
+                operator[custom_operators.KERNELS] = ctypes.addressof(table)
+            return super()._load_with(options, settings)
+
+
+class _Registry:
+    """Nothing here is ever freed, since ONNX Runtime reads an operator until its session ends."""
+
+    def __init__(self) -> None:
+        self._seen = 0, 0
+        self._callback = ctypes.CFUNCTYPE(Handle, Handle, Handle)(self._see)
+        address = ctypes.cast(self._callback, Handle).value or 0
+        with tempfile.TemporaryDirectory() as folder:
+            self._path = str(path := Path(folder, "ortgrad_operators.so"))
+            path.write_bytes(library_naming("RegisterCustomOps", address))
+            # Once it is loaded, the loader knows it by its path, with or without the file.
+            self._library = ctypes.CDLL(self._path)
+        self._domains: dict[Any, Any] = {}
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _see(self, options: int, api_base: int) -> None:
+        self._seen = options, api_base
+
+    def address_of(self, options: Any) -> int:
+        """The OrtSessionOptions inside the module's object, which it shows only to a library."""
+        self._seen = 0, 0
+        options.register_custom_ops_library(self._path)
+        if not all(self._seen):  # An exception in the callback has been printed and dropped.
+            raise KeyboardInterrupt
+        return self._seen[0]
+
+    @functools.cached_property
+    def api(self) -> Api:
+        return Api(self._seen[1])
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, int]:
+        custom_operators.write(k := native.Native())
+        names = [native.SETUP, *custom_operators.EXPORTS]
+        found = dict(zip(names, addresses(str(k), host_variants()[0], names), strict=True))
+        self._table = (Handle * len(native.ADDRESSES))()
+        self._table[native.ADDRESSES.index("api")] = self.api.address
+        ctypes.CFUNCTYPE(None, Handle)(found[native.SETUP])(self._table)
+        return found
+
+    def domain(self, provider: str, kinds: frozenset[str]) -> tuple[Handle, list[ctypes.Array]]:
+        if (provider, kinds) not in self._domains:
+            where, *names = (ctypes.create_string_buffer(x.encode()) for x in (provider, *kinds))
+            operators = [custom_operators.operator(self._functions, x, None, where) for x in names]
+            domain = self.api.create("CreateCustomOpDomain", DOMAIN.encode())
+            for operator in operators:
+                self.api.call("CustomOpDomain_Add", domain, operator)
+            self._domains[provider, kinds] = domain, operators, where, names
+        return self._domains[provider, kinds][:2]
+
+
+_registry = functools.cache(_Registry)

@@ -1,0 +1,112 @@
+"""The target for NVIDIA's GPUs with Triton kernels. What none takes is lowered as without them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnx_ir import Graph, Node
+
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph import notes, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.values import attribute, attributes, inputs
+from ortgrad.kernels.fusion import fuse
+from ortgrad.kernels.inlining import FUSIBLE
+from ortgrad.kernels.triton.backend import TritonBackend
+from ortgrad.ops.norms import widen
+from ortgrad.passes import half
+from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import simplify
+from ortgrad.passes.split import Costs
+from ortgrad.runtime.gpu import Gpu
+from ortgrad.runtime.gpu_operators import WithGpuKernels
+from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.python_session import CudaSession
+from ortgrad.runtime.session import RunError, Session
+from ortgrad.targets import fusible
+from ortgrad.targets.base import Pass, Role
+from ortgrad.targets.cpu.target import StandardCpu
+from ortgrad.targets.cuda import placement, rules
+from ortgrad.targets.cuda.reductions import split_reductions
+from ortgrad.targets.cuda.target import Cuda
+from ortgrad.targets.cuda.trials import Trials
+from ortgrad.targets.devices import DeviceTarget
+
+
+class GeneratedCudaSession(WithGpuKernels, CudaSession):
+    pass
+
+
+class GeneratedCuda(Cuda):
+    costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
+    # A kernel computes in float32, and rounds where the casts say.
+    _half_operators = (rules.IN_HALF - FUSIBLE) | half.EXACT | {"Update"}
+
+    def __init__(self, gpu: Gpu, permits: Callable[[Node], bool] | None = None) -> None:
+        """`permits` can keep nodes out of the kernels, to find one that is at fault."""
+        super().__init__(gpu.device)
+        self.gpu, self._permits = gpu, permits
+
+    def key(self) -> Any:
+        return None if self._permits else (super().key(), self.gpu.identity)
+
+    def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
+        return GeneratedCudaSession(self.gpu, graph, self.device, output_devices)
+
+    def _generate(self) -> Sequence[Pass]:
+        backend = TritonBackend(Trials(self.gpu, self._oracle).admit)
+        kept = (FUSIBLE - {"Moments"}).union(backend.schedules, rules.RULES)
+        return [
+            Pass("narrow", half.narrow),
+            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=kept)),
+            Pass("simplify opened", simplify),
+            Pass("separate biases", _separate_biases),
+            Pass("split reductions", split_reductions),
+            Pass("fuse", lambda graph: fuse(graph, backend, self._permits)),
+        ]
+
+    def _oracle(self, body: Graph) -> Callable[[list[torch.Tensor]], list[torch.Tensor] | None]:
+        """The body on the kernels that would run in its place, or on the CPU if CUDA lacks one."""
+        try:
+            return on_stock_kernels(
+                Cuda(self.device), walk.extract(body, body.inputs, body.outputs)
+            )
+        except UnsupportedError:
+            return on_stock_kernels(StandardCpu(), body)
+
+
+def on_stock_kernels(target: DeviceTarget, body: Graph) -> Callable[..., Any]:
+    """A bad index is to be a result here, and no assertion on the device."""
+    count = len(body.outputs)
+    placement.check_indices(body)
+    notes.CHECKED.set(body, False)
+    lowered = target.compile(body, Role.BACKWARD)
+    session = target.open(lowered, [target.device] * len(lowered.outputs))
+
+    def run(given: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        try:
+            results = session.run([x.to(target.device) for x in given])
+        except RunError:  # The CPU's kernels refuse one.
+            return None
+        return results[:count] if all(results[count:]) else None
+
+    return run
+
+
+def _separate_biases(graph: Graph) -> None:
+    """ONNX Runtime's Gemm launches a kernel for its bias. Apart, the sum joins what follows."""
+
+    def rule(op: Builder, node: Node) -> Any:
+        a, b, bias = inputs(node, 3)
+        if bias is None or attribute(node, "beta", 1) != 1:
+            return None
+        product = op.like(op.Gemm(a, b, **attributes(node)), node.outputs[0])
+        return op.cast_like(op.Add(widen(op, product), widen(op, bias)), product)
+
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for node in [node for node in body if node.op_type == "Gemm"]:
+            rewrite(op, node, rule)
