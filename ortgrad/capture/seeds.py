@@ -16,7 +16,7 @@ _advancing = threading.Lock()
 
 
 def next_seed(device: torch.device) -> torch.Tensor:
-    """On a GPU it is a function of the generator's state, which the host can read with no launch."""
+    """On a GPU it follows from the generator's state, which the host reads with no launch."""
     if device.type == "cpu":
         return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32, device=device)
     generator = torch.cuda.default_generators[device.index]

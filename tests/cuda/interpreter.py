@@ -36,6 +36,13 @@ _LAUNCH = ctypes.CFUNCTYPE(
 _one_at_a_time = threading.Lock()  # The interpreter patches `triton.language` while it runs.
 
 
+def as_binary(source):
+    """One that holds the source itself."""
+    for capability in CAPABILITIES:
+        assert compiler.binary(source, capability).image.startswith(b"\x7fELF")
+    return compiler.Binary(json.dumps(source).encode(), source.warps * WARP, 0)
+
+
 class InterpretedGpu(Gpu):
     provider, identity = PROVIDERS["cpu"], "the interpreter"
 
@@ -50,9 +57,7 @@ class InterpretedGpu(Gpu):
 
     def compile(self, source):
         self.sources[source.text] = source
-        for capability in CAPABILITIES:
-            assert compiler.binary(source, capability).image.startswith(b"\x7fELF")
-        return compiler.Binary(json.dumps(source).encode(), source.warps * WARP, 0)
+        return as_binary(source)
 
     def queue(self, launch):
         self._loaded.append(Source(*json.loads(base64.b64decode(launch.binary))))

@@ -30,7 +30,7 @@ _TYPES = {kind: own for own, kind in DTYPES.items()}
 # Relative to a result's largest element. Sums in another order and roundings to half stay below.
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _NOISE_MARGIN = 8
-_AGREES = "agrees"
+AGREES = "agrees"
 _verdicts: dict[str, str] = {}
 
 
@@ -48,7 +48,7 @@ class Trials:
             verdict = self._verdict(fusion, arguments, launch)
         except Exception as error:  # Triton's errors have no base class of their own.
             verdict = f"could not be compiled or tried ({type(error).__name__}: {error})"
-        if verdict == _AGREES:
+        if verdict == AGREES:
             return launch
         warnings.warn(
             f"The kernel generated for {source(fusion.lead.node)} {verdict} on {self._gpu.device}. "
@@ -65,7 +65,7 @@ class Trials:
         if key not in _verdicts:
             here = self._gpu.current_stream()
             agrees = outside_capture(lambda: self._agrees(fusion, arguments, launch, here))
-            _verdicts[key] = _AGREES if agrees else "differs from its standard operators"
+            _verdicts[key] = AGREES if agrees else "differs from its standard operators"
             if store:
                 store.write(key, _verdicts[key].encode())
         return _verdicts[key]
