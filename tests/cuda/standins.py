@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CORE = "libstandins.so"
-_CUDNN = "libcudnn.so.9"
+_CUDA, _CUDNN = "libcuda.so.1", "libcudnn.so.9"
 _NVIDIA = re.compile(r"lib(cu|nv|nccl)")
 # The library that has a function whose symbol names none.
 _BY_PREFIX = {
@@ -28,7 +28,7 @@ _BY_PREFIX = {
     "cuFile": "libcufile.so.0",
     "nccl": "libnccl.so.2",
     "nvshmem": "libnvshmem_host.so.3",
-    "cu[A-Z]": "libcuda.so.1",
+    "cu[A-Z]": _CUDA,
 }
 # PyTorch does not import these, but a launcher of Triton's kernels looks them up.
 _DRIVER = """cuInit cuDriverGetVersion cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
@@ -125,7 +125,7 @@ def _binaries():
 def _wanted():
     """The functions that PyTorch and ONNX Runtime import, by library."""
     wanted = defaultdict(set)
-    wanted["libcuda.so.1"].update((name, "libcuda.so.1") for name in _DRIVER.split())
+    wanted[_CUDA].update((name, _CUDA) for name in _DRIVER.split())
     for binary in _binaries():
         needed = re.findall(r"NEEDED.*\[(.*)\]", _output("readelf", "-d", binary))
         wanted.update({name: wanted[name] for name in needed if _NVIDIA.match(name)})
@@ -133,9 +133,10 @@ def _wanted():
             homes = (home for prefix, home in _BY_PREFIX.items() if re.match(prefix, name))
             if home := version if _NVIDIA.match(version) else next(homes, None):
                 wanted[home].add((name, version or home))
-        if "onnxruntime" in binary.name:  # It looks cuDNN's functions up by name.
-            names = re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", binary.read_bytes())
-            wanted[_CUDNN].update((name.decode(), _CUDNN) for name in names)
+        if "onnxruntime" in binary.name:  # It looks up cuDNN's functions, and the driver's.
+            for name in re.findall(rb"\0(cu(?:dnn)?[A-Z]\w+)(?=\0)", binary.read_bytes()):
+                home = _CUDNN if name.startswith(b"cudnn") else _CUDA
+                wanted[home].add((name.decode(), home))
     return wanted
 
 
