@@ -39,6 +39,8 @@ FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again
 SHARED = Note("shared", False)  # It stands for several equal nodes.
 ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of the terms.
 PLAIN_SUM = Note("plain_sum", False)  # Its sum is short, or rough will do, or it is the user's.
+SAFE_BRANCH = Note("safe_branch", "")  # Of an If: the branch that is right for every input.
+BARRIER = Note("barrier", False)  # It is there to make its readers wait for its input.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.
@@ -48,6 +50,7 @@ OUTLINE = Note[Any]("outline", None)  # What the shapes in a sequence have in co
 # Of a graph.
 INFERRED = Note("inferred", False)  # A builder has already inferred its shapes.
 CHECKED = Note("checked", False)  # Its last output tells whether every index was in range.
+PINS = Note("pins", False)  # On a GPU, one of its kernels may take pinned memory.
 
 # Of a model.
 FILES = Note[list[Path]]("files", [])  # What it was read from.

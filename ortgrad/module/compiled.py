@@ -22,6 +22,7 @@ from ortgrad.errors import Source, UnsupportedError
 from ortgrad.module import dynamo, meter, restart
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.recompiles import Recompiles
+from ortgrad.runtime.ort import refuse_capture
 from ortgrad.torch_internals import set_eval_frame
 
 _NOT_COMPILED = object()
@@ -101,6 +102,7 @@ class CompiledCall:
     def __call__(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         if _bypassed.get():
             return module(*args, **kwargs)
+        refuse_capture()
         # Only look in the cache: entering torch.compile costs as much as a small model does.
         prior = set_eval_frame(False)
         try:

@@ -16,13 +16,15 @@ from ortgrad.errors import Source, UnsupportedError
 from ortgrad.ops.updates import Rule
 from ortgrad.optim.sharing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY, steps_done
+from ortgrad.runtime.cuda import is_aligned
+from ortgrad.runtime.session import make_plain
 
 # For an update in one pass: how many parameters one node takes.
 _MOST_MEMBERS = 256
 # For an update of standard operators. Small parameters share their nodes, each of which costs as
 # much as a few thousand elements.
 _JOINED = 2**14
-# A larger one is cut, so that the update's temporaries stay in the cache.
+# On the CPU a larger one is cut, so that the update's temporaries stay in the cache.
 _CUT = 2**19
 
 
@@ -48,10 +50,12 @@ class StepState:
         _check(parameters)
         self.optimizer, self.parameters = optimizer, list(parameters)
         self.cohorts, self.buckets = _arrange(optimizer, parameters, fused)
-        # The graph's memory for each parameter: its own, unless that is strided. As in
+        # The graph's memory for each parameter: its own, unless a kernel cannot take that. As in
         # torch.optim, a complex one is updated as pairs of reals.
-        self.dense = [as_pairs(p.detach().contiguous()) for p in parameters]
-        self._staged = [i for i, p in enumerate(parameters) if not p.is_contiguous() or p.is_conj()]
+        self._staged = [i for i, p in enumerate(parameters) if not _is_writable(p)]
+        self.dense = [
+            as_pairs(p.detach() if _is_writable(p) else make_plain(p)) for p in parameters
+        ]
         self._identity = _identity(parameters)
         known = [optimizer.state.get(p, {}) for p in parameters]
         self._steps = torch.tensor([float(state.get("step", 0)) for state in known], device="cpu")
@@ -96,15 +100,17 @@ class StepState:
         )
 
     def before_step(self) -> None:
-        for i in self._staged:
-            self.dense[i].copy_(as_pairs(self.parameters[i].detach()))
+        if staged := self._staged:
+            present = [as_pairs(self.parameters[i].detach()) for i in staged]
+            internals.copy_all([self.dense[i] for i in staged], present)
 
     def next_counts(self) -> tuple[Any, list[int]]:
         return self._counts + 1, [cohort.done + 1 for cohort in self.cohorts]
 
     def after_step(self, counts: tuple[Any, list[int]]) -> None:
-        for i in self._staged:
-            self.parameters[i].detach().copy_(from_pairs(self.dense[i], self.parameters[i]))
+        if staged := self._staged:
+            new = [from_pairs(self.dense[i], self.parameters[i]) for i in staged]
+            internals.copy_all([self.parameters[i].detach() for i in staged], new)
         torch.autograd.graph.increment_version(self.parameters)
         self._counts[:] = counts[0]
         for cohort, done in zip(self.cohorts, counts[1], strict=True):
@@ -126,6 +132,10 @@ class StepState:
         self._watched = [*self.parameters, *self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._watched))
         self._published = published
+
+
+def _is_writable(p: Tensor) -> bool:
+    return p.is_contiguous() and is_aligned(p) and not (p.is_conj() or p.is_neg())
 
 
 def _identity(parameters: Sequence[Tensor]) -> list[Any]:
@@ -155,7 +165,8 @@ def _arrange(
             chosen = tuple(members[start : start + _MOST_MEMBERS])
             buckets.append(Bucket(cohort, chosen, (sum(map(sizes.__getitem__, chosen)),)))
         for run in () if fused else _runs(sizes):
-            whole, rest = divmod(sum(run.values()), _CUT)
+            size = sum(run.values())
+            whole, rest = divmod(size, _CUT) if parameters[members[0]].is_cpu else (0, size)
             parts = (_CUT,) * whole + (rest,) * bool(rest or not whole)
             buckets.append(Bucket(cohort, tuple(run), parts))
     return cohorts, buckets

@@ -2,67 +2,73 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch.backends import cudnn
 
-from ortgrad.runtime.ort import PROVIDERS, arena, guarded, ort
+from ortgrad.errors import UnsupportedError
+from ortgrad.runtime.lowered import HALF_PRODUCT, Lowered
 from ortgrad.torch_internals import assert_on_device
 
+# Kernels load this many bytes at once, and fail on an address that is no multiple of it.
+ALIGNMENT = 16
 # ONNX Runtime takes 0, PyTorch's default stream, for "none". CUDA knows that stream as 1 too.
 _DEFAULT_STREAM = 1
-_arena_streams: dict[torch.device, int | None] = {}
-_registering = threading.Lock()
 
 
 class Settings(NamedTuple):
     """What ONNX Runtime fixes when a session opens, and PyTorch can change at any call."""
 
     stream: int
-    tf32: bool
-    benchmark: bool
+    tf32: bool  # Without it, cuDNN gets no tensor cores in any type.
     deterministic: bool
 
     @classmethod
     def current(cls, device: torch.device, products: Sequence[str]) -> Settings:
         # One switch covers all of a graph's products, so the strictest of them decides.
-        tf32 = all(_precision(kind) == "tf32" for kind in products)
+        tf32 = bool(products) and all(map(_allows_tf32, products))
         stream = torch.cuda.current_stream(device).cuda_stream or _DEFAULT_STREAM
         deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        return cls(stream, tf32 and bool(products), cudnn.benchmark, deterministic)
+        return cls(stream, tf32, deterministic)
 
     def provider_options(self) -> dict[str, str]:
         return {
             "has_user_compute_stream": "1",
             "user_compute_stream": str(self.stream),
             "use_tf32": str(int(self.tf32)),
-            "cudnn_conv_algo_search": "EXHAUSTIVE" if self.benchmark else "HEURISTIC",
+            "cudnn_conv_algo_search": "HEURISTIC",
+            # For a session with an arena of its own, which would otherwise double as it grows.
+            "arena_extend_strategy": "kSameAsRequested",
         }
 
 
-def _precision(kind: str) -> str:
+def _allows_tf32(kind: str) -> bool:
+    if kind == HALF_PRODUCT:
+        return True
     owner = torch.backends.cuda.matmul if kind == "matmul" else getattr(cudnn, kind)
-    return owner.fp32_precision
+    return owner.fp32_precision == "tf32"
 
 
-def shares_arena(device: torch.device, stream: int) -> bool:
-    """Whether sessions on this stream take their scratch memory from the device's one arena.
+def check_flags(graph: Lowered) -> None:
+    """Refuse a node that cannot follow a flag of PyTorch's."""
+    needs, ordered = graph.needs, torch.are_deterministic_algorithms_enabled()
+    if needs.unordered and ordered:
+        reason = "on a GPU, ONNX Runtime has no deterministic kernel for it"
+        raise UnsupportedError(reason, graph.sources[needs.unordered])
+    if needs.convolutions and (ordered or cudnn.deterministic):
+        reason = "ONNX Runtime cannot keep cuDNN to deterministic convolutions"
+        raise UnsupportedError(reason, graph.sources[needs.convolutions[0]])
+    # A pool's gradient is a convolution too, but one that eager would not search for.
+    for name in needs.convolutions if needs.convolutions and cudnn.benchmark else ():
+        if "conv" in graph.sources[name].operator.lower():
+            reason = "ONNX Runtime cannot time cuDNN's convolutions, as `cudnn.benchmark` asks"
+            raise UnsupportedError(reason, graph.sources[name])
 
-    It belongs to the first stream that asks. A run frees memory before its kernels have finished,
-    so only later work on the same stream can safely reuse it.
-    """
-    with _registering, guarded(device):
-        if device not in _arena_streams:
-            memory, settings = arena("Cuda", device.index or 0)
-            try:
-                ort().create_and_register_allocator_v2(PROVIDERS["cuda"], memory, {}, settings)
-                _arena_streams[device] = stream
-            except RuntimeError:  # The application has registered its own, for its own streams.
-                _arena_streams[device] = None
-        return _arena_streams[device] == stream
+
+def is_aligned(x: torch.Tensor) -> bool:
+    return not (x.is_cuda and x.data_ptr() % ALIGNMENT)
 
 
 def assert_indices(in_range: torch.Tensor) -> None:

@@ -9,14 +9,17 @@ import onnx_ir as ir
 
 from ortgrad.errors import Source
 from ortgrad.graph import notes
-from ortgrad.graph.values import IR_VERSION, attribute, content, source
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.values import IR_VERSION, attribute, behind, content, inputs, made_by, source
+from ortgrad.passes.half import is_half
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.allocation import output_plan
 from ortgrad.runtime.custom_operators import NUMBER
 
 _SMALL_TENSOR = 2**14
-_CUDNN = {"Conv": "conv", "ConvTranspose": "conv"}
-_PRODUCTS = ("Einsum", "FusedMatMul", "Gemm", "MatMul")
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_PRODUCTS = ("DeformConv", "Einsum", "Gemm", "MatMul")
+HALF_PRODUCT = "half"
 
 
 class Needs(NamedTuple):
@@ -25,7 +28,9 @@ class Needs(NamedTuple):
     plan: Any  # For `allocation.Allocator`.
     computed: list[int]  # The outputs that are no mere sizes, and so come from the GPU.
     checked: bool  # Whether a last, added output tells if every index was in range.
-    products: list[str]  # Which of "matmul" and "conv" it has in float32.
+    products: list[str]  # The values of `product_kind` among its nodes.
+    convolutions: list[str]  # The names of those that ONNX Runtime hands to cuDNN.
+    pins: bool  # Whether a kernel may take pinned memory.
     unordered: str  # The name of a node that adds floats in no fixed order, if any.
 
 
@@ -91,8 +96,6 @@ class Lowered(NamedTuple):
 
 def needs_of(graph: ir.Graph) -> Needs:
     nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
-    single = {node.op_type for node in nodes if node.outputs[0].dtype == ir.DataType.FLOAT}
-    kinds = dict.fromkeys(_PRODUCTS, "matmul") | _CUDNN
     unordered = [
         str(node.name)
         for node in nodes
@@ -100,15 +103,42 @@ def needs_of(graph: ir.Graph) -> Needs:
         and attribute(node, "reduction") in ("add", "mul")
         and not notes.ANY_ORDER.of(node)
     ]
-    products = sorted({kinds[op_type] for op_type in single & kinds.keys()})
     computed = [i for i, y in enumerate(graph.outputs) if content(y) is None]
     return Needs(
         output_plan(graph),
         computed,
         notes.CHECKED.of(graph),
-        products,
+        sorted(set(filter(None, map(product_kind, nodes)))),
+        [str(node.name) for node in nodes if is_convolution(node)],
+        notes.PINS.of(graph),
         unordered[0] if unordered else "",
     )
+
+
+def is_convolution(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in _CONVOLUTIONS
+
+
+def product_kind(node: ir.Node) -> str | None:
+    """Whose setting tells if the node may use tensor cores: "conv", "matmul" or nobody's.
+
+    That is `HALF_PRODUCT`, whose operands hold half-precision numbers, which TF32 does not round.
+    """
+    # A kernel of Microsoft's domain may have a product inside.
+    product = node.domain == MICROSOFT or (not node.domain and node.op_type in _PRODUCTS)
+    kind, single = "matmul" if product else "conv", node.outputs[0].dtype == ir.DataType.FLOAT
+    if not (is_convolution(node) or (product and single)):
+        return None
+    factors = inputs(node, 2) if node.op_type in (*_CONVOLUTIONS, "Gemm") else inputs(node)
+    if len(factors) == 2 and all(x is not None and _holds_halves(x) for x in factors):
+        return HALF_PRODUCT
+    return kind if single else None
+
+
+def _holds_halves(x: ir.Value) -> bool:
+    x = behind(x, *RESHAPES, "Expand", "Identity", "Slice", "Transpose")
+    widening = made_by(x, "Cast")
+    return is_half(inputs(widening)[0] if widening and not is_half(x) else x)
 
 
 def _is_small(graph: ir.Graph) -> bool:

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -67,6 +68,10 @@ def native() -> ModuleType:
     return ort().capi._pybind_state
 
 
+def release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ort().__version__)[:3]))
+
+
 def installed_builds() -> list[str]:
     return [name for name in _BUILDS if any(importlib.metadata.distributions(name=name))]
 
@@ -124,13 +129,30 @@ def load(
     if device.type == "cpu":
         return ort().InferenceSession(model, options, [name], enable_fallback=False)
     with guarded(device):
-        _start_cuda(device)
+        start_cuda(device)
         return _load_on_cuda(model, device, options, settings or {})
 
 
 def guarded(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """ONNX Runtime switches the thread's device to load, run or free a session, for good."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def start_cuda(device: torch.device) -> None:
+    """Load the provider and NVIDIA's libraries, or say what is missing."""
+    provider(device)
+    refuse_capture()
+    _try_cuda(device)
+
+
+def refuse_capture() -> None:
+    """A run uploads sizes from memory that it then frees, and opening a session waits."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise OrtgradError(
+            "ortgrad cannot run while a CUDA graph is being captured, since a replay would not "
+            "repeat its work on the host. Call it outside `torch.cuda.graph`, or capture the "
+            "module that it wraps."
+        )
 
 
 def _load_on_cuda(
@@ -151,7 +173,7 @@ def _load_on_cuda(
 
 
 @functools.cache
-def _start_cuda(device: torch.device) -> None:
+def _try_cuda(device: torch.device) -> None:
     """A provider whose libraries are missing gives way to the CPU's, with only a line of log."""
     model, detail = onnx.parser.parse_model(_TRIAL).SerializeToString(), ""
     for retry in (False, True):

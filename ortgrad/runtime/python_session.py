@@ -11,10 +11,18 @@ import torch
 from onnx_ir import DataType
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.runtime import cuda
+from ortgrad.runtime import cuda, cuda_memory
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.lowered import Lowered, Needs
-from ortgrad.runtime.ort import guarded, load, native, ort, session_options, share_cpu_arena
+from ortgrad.runtime.ort import (
+    guarded,
+    load,
+    native,
+    ort,
+    refuse_capture,
+    session_options,
+    share_cpu_arena,
+)
 from ortgrad.runtime.session import Receipt, RunError, Session, is_lazy, make_plain
 from ortgrad.runtime.threads import torch_thread_pauser
 from ortgrad.torch_internals import from_dlpack, to_dlpack
@@ -66,7 +74,7 @@ class PythonSession(Session):
             plain = (
                 x.layout == torch.strided and x.is_contiguous() and x.data_ptr() and not is_lazy(x)
             )
-            x, flag = x if plain else make_plain(x), x.dtype == torch.bool
+            x, flag = x if plain and cuda.is_aligned(x) else make_plain(x), x.dtype == torch.bool
             if self._flagged:
                 vector.push_back(to_dlpack(x.view(torch.uint8) if flag else x), flag)
             else:
@@ -113,47 +121,58 @@ class CudaSession(PythonSession):
         self._allocate, self._count = Allocator(needs.plan, devices), len(output_devices)
         super().__init__(graph, device, devices)
         weakref.finalize(self, _close, device, vars(self)).atexit = False
-        if not any(devices[i].type == "cpu" for i in needs.computed):
+        # Only a run that ends with a wait frees the pinned memory that its kernels have taken.
+        if not (needs.pins or any(devices[i].type == "cpu" for i in needs.computed)):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
-        feeds = self._gathered(values)
+        with guarded(self.device):
+            try:
+                settings = self._settings()
+            except UnsupportedError as error:  # A flag has changed since the graph was compiled.
+                raise RunError(str(error)) from None
+            return self._queue(settings, values, count, targets, receipt)
+
+    def _queue(
+        self, settings: Any, values: list[Any], count: int, targets: list[Any], receipt: Any
+    ) -> list[Any]:
+        session = self._opened.get(settings) or self._open(settings)
+        feeds, rest = self._gathered(values), range(len(targets), self._count)
         made: list[Any] = self._allocate(feeds, skip=len(targets))
         fetches = self._gathered(
             [*targets, *(self._blank if y is None else y for y in made[len(targets) :])]
         )
-        settings, rest = self._settings(), range(len(targets), self._count)
-        session = self._opened.get(settings) or self._open(settings)
 
         def outputs(_: None) -> list[Any]:
-            # A copy, since `record_stream` protects only memory that is PyTorch's own.
+            # A copy, since `record_stream` protects only the tensors that PyTorch has made.
             tensors = [
                 self._tensor(fetches, i).clone() if made[i] is None else made[i]
                 for i in rest[:count]
             ]
             return tensors + [fetches[i] for i in rest[count:]]
 
-        with guarded(self.device):
-            try:
-                results = self._execute(session, feeds, fetches, outputs, receipt)
-            except RunError as error:
-                if targets or "Failed to allocate" not in str(error):  # It may have written some.
-                    raise
-                torch.cuda.empty_cache()  # PyTorch may hold the free memory.
-                results = self._execute(session, feeds, fetches, outputs, receipt)
+        try:
+            results = self._execute(session, feeds, fetches, outputs, receipt)
+        except RunError as error:
+            if not cuda_memory.is_out_of_memory(error):
+                raise
+            # A run with targets may have written some, and PyTorch's allocator has tried already.
+            if targets or cuda_memory.uses_pytorch_allocator(self.device):
+                raise RunError(f"CUDA out of memory. {error}") from None
+            torch.cuda.empty_cache()  # PyTorch may hold the free memory.
+            results = self._execute(session, feeds, fetches, outputs, receipt)
         if self._needs.checked:
             cuda.assert_indices(made[-1])
         return results
 
     def _settings(self) -> cuda.Settings:
+        refuse_capture()
+        cuda.check_flags(self.graph)
         return cuda.Settings.current(self.device, self._needs.products)
 
     def _load_with(self, options: Any, settings: cuda.Settings) -> Any:
-        if self._needs.unordered and torch.are_deterministic_algorithms_enabled():
-            reason = "on a GPU, ONNX Runtime has no deterministic kernel for it"
-            raise UnsupportedError(reason, self.graph.sources[self._needs.unordered])
         options.use_deterministic_compute = settings.deterministic
-        if cuda.shares_arena(self.device, settings.stream):
+        if cuda_memory.uses_pytorch_allocator(self.device):
             options.add_session_config_entry("session.use_env_allocators", "1")
         return load(self.graph.model, self.device, options, settings.provider_options())
 
