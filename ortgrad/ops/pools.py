@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, operator
 from ortgrad.graph.sizes import Size
@@ -61,6 +62,7 @@ def window_max(
             else_branch=quick.finish(*as_tuple(pooled)),
             _outputs=outputs,
         )
+        notes.SAFE_BRANCH.set(as_tuple(results)[0].producer(), "then_branch")
     return tuple(shaped(y, [*op.sizes(x)[:2], *counts]) for y in as_tuple(results))
 
 

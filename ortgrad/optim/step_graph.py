@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import tensor
@@ -82,7 +82,9 @@ def _after(op: Builder, x: Value, values: Sequence[Value]) -> Value:
     Every write waits for it. So backward reads no new weight, and a run that fails writes nothing.
     """
     # Not inferred, these sizes are not folded into constants either.
-    sizes = [op.node("Size", [value], {}).outputs[0] for value in values]
-    for size in sizes:
+    nodes = [op.node("Size", [value], {}) for value in values]
+    sizes = [node.outputs[0] for node in nodes]
+    for node, size in zip(nodes, sizes, strict=True):
         size.type, size.shape = ir.TensorType(DataType.INT64), ir.Shape([])
+        notes.BARRIER.set(node, True)
     return op.Add(x, op.cast_like(op.Min(*sizes, 0), x))

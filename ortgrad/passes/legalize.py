@@ -152,7 +152,7 @@ def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
 def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
     if not schema(node.op_type, opset(node)) or any(x and x.type is None for x in node.inputs):
         return None  # There is nothing to ask with. Loading the graph will tell.
-    types = _type_parameters(node)
+    types = type_parameters(node)
     if runs(node, types):
         return None
     for wider in _widenings(types) if node.op_type != "Cast" else ():
@@ -164,7 +164,7 @@ def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
     raise UnsupportedError(f"ONNX Runtime has no {node.op_type} for {kinds}", source(node))
 
 
-def _type_parameters(node: Node) -> dict[str, DataType]:
+def type_parameters(node: Node) -> dict[str, DataType]:
     found: dict[str, DataType] = {}
     for kind, values in (("inputs", node.inputs), ("outputs", node.outputs)):
         names = type_names(node.op_type, opset(node), len(values), kind)

@@ -14,6 +14,7 @@ from ortgrad.capture.translations.resampling import blend
 from ortgrad.capture.translations.spatial import per_axis
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph import notes
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
@@ -130,6 +131,7 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
     # Products with matrices are far quicker, but their zeros spread a NaN.
     finite = op.Less(rough_squares(op, dense), math.inf)
     y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
+    notes.SAFE_BRANCH.set(y.producer(), "else_branch")
     return surrogate(op, _result(op, y), _result(op, dense))
 
 

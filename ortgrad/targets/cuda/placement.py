@@ -88,7 +88,7 @@ def _folded(op: Builder, node: Node) -> Value | None:
 
 
 def place(graph: Graph) -> None:
-    """The last pass: any other would take the nodes that it adds for idle ones."""
+    """No pass may simplify after it: that would take the nodes that it adds for idle ones."""
     _hoist_sizes(graph, {x for x in graph.inputs if content(x) is not None})
     _anchor_sizes(graph)
     on_host: set[Value] = set()
@@ -107,6 +107,17 @@ def place(graph: Graph) -> None:
         for x in body.inputs:
             if not x.uses() and not x.is_graph_output() and content(x) is None:
                 Builder(body).Identity(x)
+
+
+def sizes_on_host(graph: Graph) -> set[Value]:
+    """The values that ONNX Runtime will compute on the host, once `place` has run."""
+    found = {x for x in graph.inputs if content(x) is not None}
+    for node in graph.all_nodes():
+        given = [x for x in node.inputs if x is not None and constant(x) is None]
+        derived = given and found.issuperset(given) and node.op_type not in _MAKE_TENSORS
+        if node.op_type in ("Shape", "Size") or (derived and not notes.GENERATED.of(node)):
+            found.update(node.outputs)
+    return found
 
 
 def _hoist_sizes(graph: Graph, sizes: set[Value]) -> None:

@@ -11,8 +11,10 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
+from ortgrad.graph.sizes import minimum, product
 from ortgrad.graph.values import (
     HALF,
+    INT64_MAX,
     attribute,
     attributes,
     content,
@@ -20,17 +22,25 @@ from ortgrad.graph.values import (
     integers,
     is_float,
     rank,
+    scalar,
 )
+from ortgrad.graph.windows import shaped
+from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.passes import half
 from ortgrad.passes.legalize import first_extreme
+from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule
 from ortgrad.targets import providers
+from ortgrad.targets.cuda import pools, tensor_cores
 
 # Half precision is kept by what rounds once, and by the products, which accumulate in float32.
 IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
     "Conv", "ConvInputGrad", "ConvTranspose", "ConvWeightGrad", "Gemm", "MatMul",
     "KeepWhere", "ReluGrad",
 }  # fmt: skip
+# CumSum's blocks. So many levels of them cover any length that a kernel can index.
+_BLOCK, _LEVELS = 256, 4
+_MOST_INDICES = 5
 
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
@@ -83,7 +93,59 @@ def _reduction(op: Builder, node: Node) -> Any:
 def _size(op: Builder, node: Node) -> Any:
     """A reader of Shape does not wait for the device, but one of Size does."""
     x = inputs(node)[0]
-    return None if x.shape is None else op.value(op.numel(x), DataType.INT64)
+    if not notes.BARRIER.of(node):
+        return None if x.shape is None else op.value(op.numel(x), DataType.INT64)
+    # Its reader is then queued after the kernel that makes `x`. Inferred, it would be folded.
+    shape = op.node("Shape", [x], {}).outputs[0]
+    shape.type = node.outputs[0].type
+    return final(op.node("Size", [shape], {}).outputs[0])
+
+
+def _safe_branch(op: Builder, node: Node) -> Any:
+    """The host would wait to learn whether a quicker branch will do."""
+    if not notes.SAFE_BRANCH.of(node):
+        return None
+    branch, copies = attribute(node, notes.SAFE_BRANCH.of(node)), dict[Value, Value]()
+    op.copy(branch, copies)
+    return [copies[y] for y in branch.outputs]
+
+
+def _cum_sum(op: Builder, node: Node) -> Any:
+    """The kernel sums each result from the start, so a long axis goes in blocks."""
+    x, axis = inputs(node)[0], scalar(inputs(node)[1])
+    if x.shape is None or axis is None or content(x):
+        return None
+    sizes, axis = op.sizes(x), axis % rank(x)
+    if isinstance(length := sizes[axis], int) and length <= _BLOCK:
+        return None
+    rows = op.reshape(x, [product(sizes[:axis]), length, product(sizes[axis + 1 :])])
+    return op.reshape(_scanned(op, rows, _LEVELS, **attributes(node)), sizes)
+
+
+def _scanned(op: Builder, x: Value, levels: int, exclusive: int = 0, reverse: int = 0) -> Value:
+    """CumSum along the second of three axes: within blocks, plus the totals of earlier ones."""
+    outer, length, inner = op.sizes(x)
+    if levels == 1 or (isinstance(length, int) and length <= _BLOCK):
+        return final(op.CumSum(x, 1, exclusive=exclusive, reverse=reverse))
+    block, count = minimum(length, _BLOCK), (length + _BLOCK - 1) // _BLOCK
+    if (missing := count * block - length) != 0:
+        x = op.Pad(x, [0, 0, 0, 0, missing, 0])
+    x = op.reshape(x, [outer, count, block, inner])
+    y = final(op.CumSum(x, 2, exclusive=exclusive, reverse=reverse))
+    ends = [op.Slice(v, *([[0], [1]] if reverse else [[-1], [INT64_MAX]]), [2]) for v in (y, x)]
+    totals = op.reshape(op.Add(*ends) if exclusive else ends[0], [outer, count, inner])
+    y = op.Add(y, op.Unsqueeze(_scanned(op, totals, levels - 1, 1, reverse), [2]))
+    y = op.reshape(y, [outer, count * block, inner])
+    return y if missing == 0 else shaped(op.Slice(y, [0], [length], [1]), [outer, length, inner])
+
+
+def _scatter_nd(op: Builder, node: Node) -> Any:
+    """With longer tuples of indices, the kernel takes pinned memory."""
+    data, indices, updates = inputs(node)
+    if data.shape is None or not indices.shape or indices.shape[-1] in range(_MOST_INDICES + 1):
+        return None
+    flat = op.ScatterElements(*flatten_scatter(op, data, indices, updates), **attributes(node))
+    return op.reshape_like(flat, data)
 
 
 RULES: dict[str, Rule] = {
@@ -92,7 +154,13 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), first_extreme),
     # cuDNN's form would rearrange weights that are no constants at every call.
     **dict.fromkeys(("GRU", "LSTM", "RNN"), expand),
+    "Conv": tensor_cores.conv,
+    "ConvTranspose": tensor_cores.conv_transpose,
+    "CumSum": _cum_sum,
+    "If": _safe_branch,
+    "WindowMax": pools.window_max,
     "ScatterElements": _integers_as_doubles,
+    "ScatterND": _scatter_nd,
     "Size": _size,
     "SimplifiedLayerNormalization": expand,  # Its schema misstates the shape of its statistics.
     "MatMul": functools.partial(providers.fused_matmul, [*HALF, DataType.FLOAT, DataType.DOUBLE]),

@@ -12,12 +12,12 @@ from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
-from ortgrad.runtime.kernels import has_kernel
 from ortgrad.runtime.lowered import Lowered, needs_of
+from ortgrad.runtime.ort import release
 from ortgrad.runtime.python_session import CudaSession
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Pass, Role
-from ortgrad.targets.cuda import placement, rules
+from ortgrad.targets.cuda import opsets, pinned, placement, ranks, rules, tensor_cores
 from ortgrad.targets.devices import DeviceTarget, fused_gradients
 
 
@@ -29,7 +29,7 @@ class Cuda(DeviceTarget):
         self.device = device
 
     def passes(self) -> Sequence[Pass]:
-        runs = functools.partial(has_kernel, self.device)
+        runs = functools.partial(opsets.runs, self.device)
         return [
             Pass("simplify", simplify),
             Pass("widen", lambda graph: half.widen(graph, self._half_operators)),
@@ -39,9 +39,13 @@ class Cuda(DeviceTarget):
             Pass("lower", lambda graph: lower(graph, {**rules.RULES, **fused_gradients()})),
             Pass("simplify bodies", simplify),
             Pass("narrow", lambda graph: half.narrow(graph, half.ROUNDED_ONCE)),
+            Pass("limit ranks", ranks.limit_ranks),
             Pass("legalize", lambda graph: legalize(graph, runs)),
+            Pass("spare convolutions", tensor_cores.spare_convolutions),
             Pass("fold constants", placement.fold_constants),
+            Pass("avoid pinned memory", lambda graph: pinned.avoid_pinned_memory(graph, release())),
             Pass("place", placement.place),
+            Pass("choose opset", lambda graph: opsets.choose_opset(graph, self.device)),
         ]
 
     def compile(

@@ -1,0 +1,129 @@
+"""Avoiding the kernels that upload a table through pinned memory.
+
+ONNX Runtime frees that memory only in a run that ends with a wait, so any other run leaks it.
+A graph that keeps such a kernel is marked, and its runs do wait.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from typing import Any
+
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.graph import notes, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import as_tuple, rewrite
+from ortgrad.graph.sizes import Size, product
+from ortgrad.graph.values import attribute, attributes, dims, dtype, inputs, rank
+from ortgrad.graph.windows import entries
+from ortgrad.ops.indexing import along
+from ortgrad.passes.simplify import Rule
+from ortgrad.targets.cuda.placement import sizes_on_host
+from ortgrad.targets.cuda.ranks import broadcast_sizes, expanded
+
+# Concat and Split pass so many parts of one length as a kernel's arguments, with no table.
+_MOST_PARTS = 32
+# From this release, Concat does so for parts of any lengths.
+_UNEVEN_SINCE = (1, 31, 1)
+_FEW_SCATTERS = 4
+# These wait for the device anyway, and they or their bodies may upload tables.
+_WAITING = re.compile(r"If|Loop|.*Sequence.*|NonMaxSuppression")
+
+
+def avoid_pinned_memory(graph: Graph, release: tuple[int, ...]) -> None:
+    """`release` is ONNX Runtime's."""
+    uneven, on_host = release >= _UNEVEN_SINCE, sizes_on_host(graph)
+    rules: dict[str, Rule] = {
+        "Concat": functools.partial(_concat, uneven),
+        "Split": _split,
+        "MatMul": _matmul,
+        "FusedMatMul": _matmul,
+    }
+    pins = any(_WAITING.fullmatch(node.op_type) for node in graph.all_nodes())
+    for body in walk.all_graphs(graph) if not pins else ():
+        op = Builder(body)
+        for node in [n for n in body if n.op_type in rules and n.outputs[0] not in on_host]:
+            if all(x.shape is not None for x in (*inputs(node), *node.outputs)):
+                rewrite(op, node, rules[node.op_type])
+            else:
+                pins = True
+    walk.prune(graph)
+    notes.PINS.set(graph, pins)
+
+
+def _fits(uneven: bool, parts: Any, axis: int) -> bool:
+    return len(parts) <= _MOST_PARTS and (uneven or len({dims(x)[axis] for x in parts}) == 1)
+
+
+def _groups(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _concat(uneven: bool, op: Builder, node: Node) -> Any:
+    parts, axis = inputs(node), attribute(node, "axis") % rank(node.outputs[0])
+    return None if _fits(uneven, parts, axis) else _joined(uneven, op, parts, axis)
+
+
+def _joined(uneven: bool, op: Builder, parts: list[Value], axis: int) -> Value:
+    if _fits(uneven, parts, axis):
+        return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=axis)
+    size = _MOST_PARTS if _fits(uneven, parts[:_MOST_PARTS], axis) else _FEW_SCATTERS
+    if len(parts) > size:
+        groups = [_joined(uneven, op, group, axis) for group in _groups(parts, size)]
+        return _joined(uneven, op, groups, axis)
+    sizes = op.sizes(parts[0])
+    ends = list(itertools.accumulate((op.size(x, axis) for x in parts), initial=0))
+    outer, inner = product(sizes[:axis]), product(sizes[axis + 1 :])
+    y = op.Expand(op.const(0, dtype(parts[0])), [outer, ends[-1], inner])
+    for x, (start, end) in zip(parts, itertools.pairwise(ends), strict=True):
+        rows = op.reshape(x, [outer, op.size(x, axis), inner])
+        places = op.Range(*(op.value(n, DataType.INT64) for n in (start, end, 1)))
+        y = op.ScatterElements(y, along(op, places, rows, 1), rows, axis=1)
+    return op.reshape(y, [*sizes[:axis], ends[-1], *sizes[axis + 1 :]])
+
+
+def _split(op: Builder, node: Node) -> Any:
+    x, parts = inputs(node)[0], list(node.outputs)
+    axis = attribute(node, "axis", 0) % rank(x)
+    if _fits(False, parts, axis):
+        return None
+    # A part's own shape cannot be asked for its length, since it comes from this node.
+    lengths: list[Any] = [op.resolve(dims(y)[axis]) for y in parts]
+    if any(length is None for length in lengths):
+        lengths = _lengths(op, node, op.size(x, axis))
+    results: list[Value] = []
+    start, even = 0, len({dims(y)[axis] for y in parts}) == 1
+    for group in _groups(lengths, _MOST_PARTS if even else 1):
+        rows = op.Slice(x, [start], [start := start + sum(group)], [axis])
+        if len(group) > 1:
+            rows = op.Split(rows, group, axis=axis, _outputs=len(group))
+        results += as_tuple(rows)
+    return results
+
+
+def _lengths(op: Builder, node: Node, whole: Size) -> list[Size]:
+    count, given = len(node.outputs), inputs(node, 2)[1]
+    if given is not None:
+        return entries(op, given, count)
+    each = (whole + count - 1) // count
+    return [*[each] * (count - 1), whole - each * (count - 1)]
+
+
+def _matmul(op: Builder, node: Node) -> Any:
+    """cuBLAS steps through operands with equal batches, or a batch and a right-hand matrix."""
+    (a, b), y = inputs(node), node.outputs[0]
+    batches = dims(a)[:-2], dims(b)[:-2]
+    if not any(batches) or (batches[0] and rank(b) > 1 and batches[1] in ((), batches[0])):
+        return None
+    # A vector is a matrix of one row on the left, or one column on the right.
+    added = [axis for axis, x in ((-2, a), (-1, b)) if rank(x) == 1]
+    a, b = (op.Unsqueeze(x, [axis]) if rank(x) == 1 else x for axis, x in ((0, a), (1, b)))
+    batch = broadcast_sizes(op, [op.sizes(x)[:-2] for x in (a, b)])
+    a = expanded(op, a, [*batch, *op.sizes(a)[-2:]])
+    b = expanded(op, b, [*batch, *op.sizes(b)[-2:]]) if rank(b) > 2 else b
+    result = op.emit(node.op_type, a, b, _domain=node.domain, **attributes(node))
+    result.type = y.type
+    return op.Squeeze(result, added) if added else result
