@@ -8,15 +8,36 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
+import ortgrad
 from ortgrad.graph import walk
 from ortgrad.runtime.ort import load, session_options
+from tests.cuda import standins
 from tests.cuda.standins import TO_DEVICE, TO_HOST
+from tests.eager_check import Lambda
 
 CUDA = torch.device("cuda", 0)
-# Kernels upload their tables of pointers and sizes, and a size may be needed as a number.
+KERNELS = ["standard", "generated"]
+# A size, or an optimizer's coefficients, may be needed on the device.
 SMALL_UPLOAD = 4096
 # On CUDA these wait by nature: for a condition, a count, a position or a list of tensors.
 _WAITING = re.compile(r"If|Loop|NonZero|Compress|GatherND|TensorScatter|.*Sequence.*")
+
+
+def wrap(model, fallback="never", kernels="standard"):
+    model = model if isinstance(model, torch.nn.Module) else Lambda(model)
+    return ortgrad.ORTModule(model, fallback=fallback, kernels=kernels)
+
+
+def given(*shape, device=CUDA, dtype=torch.float32):
+    return torch.ones(shape).to(device, dtype).requires_grad_()
+
+
+def warm_step(model, *args):
+    """The calls of a third forward and backward pass."""
+    for _ in range(3):
+        with standins.logged() as calls:
+            model(*args).sum().backward()
+    return calls
 
 
 class Placement(NamedTuple):
@@ -92,12 +113,13 @@ def assert_well_placed(model):
 
 
 def disturbances(calls):
-    """The calls that wait for the device, or move tensors between it and the host."""
+    """The calls that wait for the device, allocate, or move tensors between it and the host."""
     return [
         call
         for call in calls
         if call.name.endswith("Synchronize")
-        or call.name in ("cudaMalloc", "cudaFree", "cudaMemcpy")
+        or call.name in ("cudaMalloc", "cudaFree", "cudaMemcpy", "cudaMallocHost", "cudaHostAlloc")
+        or call.detail == "pinned"  # ONNX Runtime would never free it.
         or (call.name == "cudaMemcpyAsync" and call.direction == TO_HOST)
         or (
             call.name == "cudaMemcpyAsync"

@@ -2,18 +2,10 @@ import contextlib
 
 import pytest
 
-from ortgrad.runtime import cuda
 from ortgrad.runtime.gpu import Gpu
+from ortgrad.runtime.session import Session
 from ortgrad.targets.cuda.trials import AGREES, Trials
 from tests.cuda import interpreter, standins
-from tests.cuda.checks import CUDA
-
-
-@pytest.fixture(autouse=True)
-def _arena_for_the_default_stream():
-    """It goes to the first stream that asks, which would depend on the order of the tests."""
-    if standins.are_loaded():
-        cuda.shares_arena(CUDA, cuda.Settings.current(CUDA, ()).stream)
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +14,19 @@ def _kernels_on_trust(monkeypatch):
     if standins.are_loaded():
         monkeypatch.setattr(Trials, "_verdict", lambda *_: AGREES)
         monkeypatch.setattr(Gpu, "compile", lambda _, source: interpreter.as_binary(source))
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """The graph of each session that opens."""
+    seen, original = [], Session.__init__
+
+    def recording(self, graph, *rest):
+        seen.append(graph.model)
+        original(self, graph, *rest)
+
+    monkeypatch.setattr(Session, "__init__", recording)
+    return seen
 
 
 @pytest.fixture

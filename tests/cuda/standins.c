@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define ALIAS(name, of) extern typeof(fake_##of) fake_##name __attribute__((alias("fake_" #of)));
-enum { OUT_OF_MEMORY = 2, NOT_WHILE_CAPTURING = 900 };
+enum { OUT_OF_MEMORY = 2, NOT_WHILE_CAPTURING = 900, NOT_SUPPORTED = 3000 };
 
 /* Python reads and sets these. */
 long log_file, full, device_bytes, pinned_bytes;
@@ -319,6 +319,10 @@ long fake_cudnnCreateRNNDescriptor(void **p) { *p = calloc(1, sizeof(Rnn)); retu
 long fake_cudnnDestroyTensorDescriptor(void *descriptor) { free(descriptor); return 0; }
 ALIAS(cudnnDestroyFilterDescriptor, cudnnDestroyTensorDescriptor)
 ALIAS(cudnnDestroyRNNDescriptor, cudnnDestroyTensorDescriptor)
+
+long fake_cudnnSetTensorNdDescriptor(Tensor *x, int type, int rank) {
+    return rank > 8 ? NOT_SUPPORTED : 0;
+}
 
 long fake_cudnnGetTensorNdDescriptor(Tensor *x, int most, int *type, int *rank, int *sizes) {
     *type = x->type, *rank = x->rank;

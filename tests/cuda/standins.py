@@ -79,8 +79,13 @@ def _variable(name):
     return ctypes.c_long.in_dll(ctypes.CDLL(CORE), name)
 
 
-def refuse_allocations_until_a_free():
+@contextlib.contextmanager
+def no_memory_until_a_free():
     _variable("full").value = 1
+    try:
+        yield
+    finally:
+        _variable("full").value = 0
 
 
 def memory():

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
@@ -12,34 +14,22 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import ortgrad
-from ortgrad.runtime import cuda
+from ortgrad import torch_internals
+from ortgrad.graph import walk
+from ortgrad.optim.step_state import StepState
+from ortgrad.runtime import cuda, python_session
 from ortgrad.runtime.python_session import CudaSession
 from tests.cuda import standins
-from tests.cuda.checks import CUDA, disturbances, streams
+from tests.cuda.cases import NINE_AXES
+from tests.cuda.checks import CUDA, KERNELS, disturbances, given, streams, warm_step, wrap
 from tests.eager_check import HALF, Lambda
 from tests.mixed_cases import LAYERS, OPERATORS, Autocast, operands
 
 pytestmark = pytest.mark.standins
 
 
-def wrap(model, fallback="never"):
-    model = model if isinstance(model, nn.Module) else Lambda(model)
-    return ortgrad.ORTModule(model, fallback=fallback)
-
-
 def mlp(device=CUDA):
     return wrap(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)).to(device))
-
-
-def given(*shape, device=CUDA, dtype=torch.float32):
-    return torch.ones(shape).to(device, dtype).requires_grad_()
-
-
-def warm_step(model, *args):
-    for _ in range(3):
-        with standins.logged() as calls:
-            model(*args).sum().backward()
-    return calls
 
 
 @pytest.fixture
@@ -82,7 +72,7 @@ def test_it_runs_on_the_tensors_device_and_leaves_the_current_one():
     assert streams(warm_step(model, x)) == {(1, 0)}
     assert {call.device for call in calls if call.name == "cudaMalloc"} <= {1}
     assert (torch.cuda.current_device(), x.grad.device) == (0, second)
-    with torch.cuda.stream(torch.cuda.Stream(second)):  # Its sessions have arenas of their own.
+    with torch.cuda.stream(torch.cuda.Stream(second)):
         warm_step(model, x)
     del model
     gc.collect()
@@ -99,67 +89,6 @@ def test_pytorch_moves_tensors_between_devices(options):
     assert {call.device for call in calls if "gemm" in call.name} == {0, 1}
     assert {found["device_id"] for found in options} == {"0", "1"}
     assert (x.grad.device, other.grad.device) == (x.device, other.device)
-
-
-def test_results_and_saved_values_are_in_pytorch_s_memory():
-    model, megabyte = wrap(lambda x: (x + 1).sin().sum(1)), 2**20
-    for rows in (256, 512, 768):  # From the second, the size is symbolic.
-        x = given(rows, 1024)
-        before = torch.cuda.memory_allocated()
-        y = model(x)
-        assert torch.cuda.memory_allocated() - before >= rows // 256 * megabyte
-        y.backward(torch.ones_like(y))
-        del y
-        assert torch.cuda.memory_allocated() - before == x.grad.nbytes
-
-
-def test_models_share_their_scratch_memory():
-    x = given(4096, 4096).detach()
-    wrap(lambda x: x.exp().sum())(x)
-    with standins.logged() as calls:
-        wrap(lambda x: x.sin().sum())(x)
-    assert "cudaMalloc" not in {call.name for call in calls}
-    assert not cuda.shares_arena(CUDA, torch.cuda.Stream().cuda_stream)
-
-
-def test_a_run_that_finds_no_memory_takes_pytorch_s_spare_blocks():
-    with torch.cuda.stream(torch.cuda.Stream()):  # Its arena is new, and so must grow.
-        model = wrap(lambda x: x.exp().sum())
-        for rows in (2, 3):
-            model(given(rows, 4096).detach())
-        x = given(4096, 4096).detach()
-        torch.empty(2**26, device=CUDA)
-        reserved = torch.cuda.memory_reserved()
-        standins.refuse_allocations_until_a_free()
-        model(x)
-    assert torch.cuda.memory_reserved() < reserved
-
-
-@pytest.mark.parametrize(
-    ("layers", "matmul", "conv", "expected"),
-    [
-        ("matmul", "ieee", "tf32", "0"),
-        ("matmul", "tf32", "ieee", "1"),
-        ("conv", "ieee", "tf32", "1"),
-        ("conv", "tf32", "ieee", "0"),
-        ("conv matmul", "ieee", "tf32", "0"),
-    ],
-)
-def test_tf32_follows_pytorch(layers, matmul, conv, expected, options, precision):
-    precision(torch.backends.cuda.matmul, matmul)
-    precision(torch.backends.cudnn.conv, conv)
-    kinds = {"conv": nn.Conv1d(2, 2, 1), "matmul": nn.Linear(3, 3)}
-    warm_step(wrap(nn.Sequential(*map(kinds.get, layers.split())).to(CUDA)), given(2, 2, 3))
-    assert {found["use_tf32"] for found in options} == {expected}
-
-
-def test_the_algorithm_search_follows_pytorch_from_call_to_call(options, monkeypatch):
-    model = wrap(nn.Conv1d(2, 2, 1).to(CUDA))
-    for benchmark, search in ((False, "HEURISTIC"), (True, "EXHAUSTIVE")):
-        monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
-        options.clear()
-        warm_step(model, given(2, 2, 3))
-        assert [found["cudnn_conv_algo_search"] for found in options] == [search] * 2
 
 
 def test_a_sum_in_no_fixed_order_is_refused_when_pytorch_is_deterministic():
@@ -191,8 +120,7 @@ def test_indices_are_asserted_on_the_device(monkeypatch):
 )
 def test_fused_attention_stays_in_pytorch_and_the_report_says_so(dtype, length, stays):
     model = wrap(lambda x: F.scaled_dot_product_attention(x * 2, x, x).tanh(), "warn")
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # The others need a real GPU.
-        warm_step(model, given(1, 2, length, 8, dtype=dtype))
+    warm_step(model, given(1, 2, length, 8, dtype=dtype))
     assert ("fused kernel" in str(model.report())) == stays
 
 
@@ -204,6 +132,117 @@ def test_a_train_step_only_queues_work():
             step(x)
     assert not disturbances(calls)
     assert streams(calls) == {(0, 0)}
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_no_weight_is_written_until_every_gradient_is_queued(kernels, models):
+    model = nn.Sequential(nn.Linear(80, 80), nn.Tanh(), nn.Linear(80, 80), Lambda(torch.mean))
+    optimizer = torch.optim.SGD(model.to(CUDA).parameters())
+    ortgrad.TrainStep(model, optimizer, kernels=kernels)(given(3, 80).detach())
+    graph = ir.from_proto(onnx.load_from_string(models[-1])).graph
+    products = {node for node in graph if node.op_type in ("Gemm", "MatMul")}
+    assert len(products) == 5
+    for written in graph.outputs[:-1]:
+        assert products <= walk.ancestors([written])
+
+
+def test_views_at_odd_addresses_are_copied_for_the_kernels(monkeypatch):
+    addresses, to_dlpack = [], python_session.to_dlpack
+
+    def odd(x):
+        return torch.cat([x.new_zeros(1), x.detach().flatten()])[1:].view(x.shape)
+
+    monkeypatch.setattr(
+        python_session, "to_dlpack", lambda x: addresses.append(x.data_ptr()) or to_dlpack(x)
+    )
+    model, x = nn.Linear(8, 4).to(CUDA), odd(given(3, 8))
+    for p in model.parameters():
+        p.data = odd(p)
+    wrap(model)(x.requires_grad_()).backward(odd(given(3, 4)))
+    homes = [p.data_ptr() for p in model.parameters()]
+    mean = nn.Sequential(model, Lambda(torch.mean))
+    ortgrad.TrainStep(mean, torch.optim.Adam(model.parameters()), kernels="standard")(x.detach())
+    assert addresses and not any(address % 16 for address in addresses)
+    assert homes == [p.data_ptr() for p in model.parameters()] and all(at % 16 for at in homes)
+
+
+def test_a_step_s_writes_reach_a_parameter_at_an_odd_address(monkeypatch):
+    # No kernel runs on the stand-ins, but a copy of one tensor needs none.
+    monkeypatch.setattr(torch_internals, "copy_all", torch_internals._copy_each)
+    flat = torch.zeros(9).to(CUDA)
+    p = nn.Parameter(flat[1:])
+    state = StepState(torch.optim.SGD([p]), [p], fused=True)
+    state.before_step()
+    assert state.vectors[0].data_ptr() % 16 == 0
+    state.vectors[0].copy_(torch.arange(8.0))
+    state.after_step(state.next_counts())
+    assert flat.cpu().tolist() == [0, *range(8)]
+
+
+def refusal():
+    return pytest.raises(ortgrad.OrtgradError, match="CUDA graph is being captured")
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("way", ["wrapper", "TrainStep"])
+def test_a_call_in_a_cuda_graph_is_refused_before_any_work(way, warm):
+    model, x = nn.Sequential(nn.Linear(8, 4), Lambda(torch.mean)).to(CUDA), given(3, 8).detach()
+    optimizer, side = torch.optim.Adam(model.parameters()), torch.cuda.Stream()
+    step = ortgrad.TrainStep(model, optimizer, kernels="standard")
+    call = step if way == "TrainStep" else wrap(model, "warn")
+    with torch.cuda.stream(side):
+        for _ in range(warm):
+            call(x)
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side),
+        standins.logged() as calls,
+        refusal(),
+    ):
+        call(x)
+    assert not standins.launches(calls)
+    call(x)
+    steps = {int(state["step"]) for state in optimizer.state.values()}
+    assert steps == ({1 + warm} if way == "TrainStep" else set())
+
+
+def test_a_backward_pass_in_a_cuda_graph_is_refused():
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        loss = mlp()(given(3, 8)).sum()
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side), refusal():
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(3, 2, 1),
+        *(
+            pytest.param(pool, marks=pytest.mark.slow)
+            for pool in (nn.MaxPool3d(2), nn.AdaptiveMaxPool2d(1), nn.AdaptiveAvgPool2d(5))
+        ),
+    ],
+    ids=lambda pool: type(pool).__name__,
+)
+def test_a_pool_does_not_wait(pool):
+    model = wrap(pool)
+    for size in (12, 13, 14)[: 3 if isinstance(pool, nn.MaxPool2d) else 1]:
+        assert not disturbances(warm_step(model, given(2, 3, size, size)))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "broadcast")) for n in NINE_AXES]
+)
+def test_nine_axes(name):
+    model = wrap(lambda x: tree_leaves(NINE_AXES[name](x))[0])
+    assert not disturbances(warm_step(model, given(2, 1, 3, 1, 2, 1, 2, 2, 3)))
+
+
+def test_a_running_sum_of_any_length_takes_linear_time(models):
+    model = wrap(lambda x: x.cumsum(1))
+    for length in (300, 70_000):
+        assert not disturbances(warm_step(model, given(2, length)))
+    for graph in map(onnx.load_from_string, models):
+        assert [node.op_type for node in graph.graph.node].count("CumSum") > 1
 
 
 NEED_A_GPU = {"product"}  # Eager compiles its kernel at the first call.

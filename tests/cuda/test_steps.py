@@ -7,25 +7,12 @@ import torch
 
 import ortgrad
 from benchmarks import workloads
-from ortgrad.runtime.session import Session
+from ortgrad.runtime.ort import release
 from tests.cuda import standins
-from tests.cuda.checks import CUDA, assert_well_placed, disturbances, streams
+from tests.cuda.checks import CUDA, KERNELS, assert_well_placed, disturbances, streams, wrap
 
 pytestmark = pytest.mark.standins
 PRECISIONS = ["float32", "autocast float16", "autocast bfloat16", "float16", "bfloat16"]
-
-
-@pytest.fixture
-def models(monkeypatch):
-    """The graph of each session that opens."""
-    seen, original = [], Session.__init__
-
-    def recording(self, graph, *rest):
-        seen.append(graph.model)
-        original(self, graph, *rest)
-
-    monkeypatch.setattr(Session, "__init__", recording)
-    return seen
 
 
 def prepared(model, batch, precision):
@@ -61,12 +48,26 @@ def assert_quiet(model, batch, context, **settings):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, precision, models):
     model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
-    loss = assert_quiet(ortgrad.ORTModule(model, fallback="never"), batch, context)
+    loss = assert_quiet(wrap(model), batch, context)
     assert len(models) >= 2
-    for graph in models:
+    for graph in models if release() >= (1, 24) else ():  # Older ones do not tell a node's place.
         assert assert_well_placed(graph).on_gpu
     with context:
         assert loss.dtype == model(*batch).dtype
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("precision", ["float32", "autocast bfloat16"])
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workload_in_a_train_step(name, precision, kernels):
+    model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
+    step = ortgrad.TrainStep(model, torch.optim.AdamW(model.parameters()), kernels=kernels)
+    for _ in range(3):
+        with context, standins.logged() as calls:
+            step(*batch)
+    assert not disturbances(calls)
+    assert streams(calls) == {(0, 0)}
 
 
 @pytest.mark.slow
@@ -77,7 +78,7 @@ def test_distilbert_at_any_length(precision, models):
     model, _, context = prepared(
         DistilBertForSequenceClassification(DistilBertConfig()).train(), [], precision
     )
-    wrapped = ortgrad.ORTModule(model, fallback="never")
+    wrapped = wrap(model)
     for shape in [(4, 32), (5, 40), (3, 17), (6, 9)]:
         tokens = torch.randint(1000, shape).to(CUDA)
         labels = torch.zeros(shape[0], dtype=torch.int64).to(CUDA)

@@ -10,13 +10,17 @@ from torch.nn import functional as F
 
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import tensor
+from ortgrad.graph.values import scalar, tensor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
+from ortgrad.passes.lower import lower
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.targets.cpu.target import StandardCpu
+from ortgrad.targets.cuda import opsets, target
 from ortgrad.targets.cuda.placement import check_indices, fold_constants
+from ortgrad.targets.cuda.rules import RULES
 from tests.capture.cases import check_cases
+from tests.cuda.cases import NINE_AXES, PINNING
 from tests.eager_check import HALF, rand
 
 CPU, FLOAT, INT64 = torch.device("cpu"), ir.DataType.FLOAT, ir.DataType.INT64
@@ -58,6 +62,78 @@ def test_half_precision_results_are_eager_s(dtype):
     torch.manual_seed(0)
     cases = {"products": CASES["products"], "chain": lambda x: (x * 2 + x * 0.1).relu() / (x + 9)}
     check_cases(cases, [rand(2, 3, 4, dtype=dtype)])
+
+
+POOLS = {
+    "padded": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+    "dilated": lambda x: F.max_pool2d(x, (2, 3), (1, 2), 1, 2, True, return_indices=True),
+    "one tap": lambda x: F.max_pool2d(x, (1, 2), return_indices=True),
+    "values alone": lambda x: F.max_pool1d(x.detach()[0], 2),
+    "three axes": lambda x: F.max_pool3d(x, 2, 1, return_indices=True),
+    "long": lambda x: F.max_pool1d(x.flatten(2), 9, 4, 3, return_indices=True),
+}
+
+
+@pytest.mark.usefixtures("cuda_detour")
+@pytest.mark.parametrize("symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_max_pools_pick_what_eager_does(symbolic):
+    torch.manual_seed(0)
+    special = torch.tensor([math.nan, math.inf, -math.inf, -math.inf, -3e38, 0, 0, 1])
+    mixed, lowest = special[torch.randint(8, (2, 3, 6, 7))], torch.full((2, 3, 6, 7), -math.inf)
+    calls = [[x.requires_grad_()] for x in (rand(2, 3, 6, 7), mixed, lowest)]
+    check_cases(POOLS, *calls, symbolic=symbolic)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cuda_detour")
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_forms_that_spare_a_wait_or_a_kernel_s_limit(symbolic):
+    torch.manual_seed(0)
+    cases = {
+        **PINNING,
+        "uneven average": lambda x: F.adaptive_avg_pool2d(x, (2, 3)),
+        "scan": lambda x: x.repeat(1, 99, 1).cumsum(1),
+        "scan of integers": lambda x: ((x > 0).repeat(1, 1, 99).long() + 2**50).cumsum(2),
+        "classifier": lambda x: F.conv1d(x, x[:, :, :2]).flatten(1) @ x.flatten()[:8].view(8, 1),
+    }
+    check_cases(cases, [rand(2, 3, 5)], symbolic=symbolic)
+    check_cases(NINE_AXES, [rand(2, 1, 3, 1, 2, 1, 2, 2, 3)], symbolic=symbolic)
+
+
+@pytest.mark.usefixtures("cuda_detour")
+@pytest.mark.parametrize("symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_forms_for_older_releases(symbolic, monkeypatch):
+    monkeypatch.setattr(target, "release", lambda: (1, 22, 0))
+    monkeypatch.setattr(opsets, "_usual", lambda _: 18)
+    torch.manual_seed(0)
+    cases = {name: PINNING[name] for name in ("uneven cat", "uneven split")}
+    cases["newer operators"] = lambda x: F.gelu(x).amax(1).isinf() + F.pad(x, (1, 0)).amin(1)[:, 1:]
+    check_cases(cases, [rand(2, 3, 5)], symbolic=symbolic)
+
+
+@pytest.mark.parametrize("length", [257, 70_000])
+@pytest.mark.parametrize("way", [{}, {"reverse": 1}, {"exclusive": 1, "reverse": 1}], ids=str)
+def test_a_long_running_sum_has_only_short_ones_inside(length, way):
+    graph = graph_of(lambda op, x: op.CumSum(x, 0, **way), (INT64, [length]))
+    lower(graph, RULES)
+    scans = [node.inputs for node in graph if node.op_type == "CumSum"]
+    assert max(x.shape[scalar(axis)] for x, axis in scans) <= 256
+    x = torch.randint(2**40, (length,), generator=torch.Generator().manual_seed(0))
+    sums = x.flip(0).cumsum(0).flip(0) if way else x.cumsum(0)
+    assert torch.equal(run(graph, x)[0], sums - x * way.get("exclusive", 0))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cuda_detour")
+def test_convolutions_in_bfloat16_are_eager_s():
+    torch.manual_seed(0)
+    cases = {
+        "grouped": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], 1, (1, 0), (2, 1), groups=2),
+        "strided": lambda x, w: F.conv2d(x[:, :2], w, stride=2),
+        "transposed": lambda x, w: F.conv_transpose2d(x, w[:4], w[:2, 0, 0, 0], padding=1),
+    }
+    given = [rand(*shape, dtype=torch.bfloat16) for shape in ((2, 4, 7, 6), (6, 2, 3, 2))]
+    check_cases(cases, given)
 
 
 @pytest.mark.parametrize(("factor", "casts"), [(2, 0), (0.1, 2)])
