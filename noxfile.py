@@ -20,7 +20,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")["project"]
 
 def oldest(package: str) -> str:
     """The lowest release that pyproject.toml admits."""
-    declared = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["cpu"]]
+    extras = PROJECT["optional-dependencies"]
+    declared = [*PROJECT["dependencies"], *extras["cpu"], *extras["gpu"]]
     floor = next(entry for entry in declared if entry.startswith(f"{package}>="))
     return floor.replace(">=", "==")
 
@@ -137,6 +138,19 @@ def cuda(session: nox.Session) -> None:
     env = on_standins(session, "expecttest", "hypothesis", "transformers")
     session.run("pytest", *PARALLEL, "-m", "standins", "tests/cuda", env=env)
     session.run("pytest", *PARALLEL, "--through-cuda", *GRADIENT_TESTS, env=env)
+
+
+@nox.session(python="3.11")
+@nox.parametrize(
+    "release",
+    [oldest("onnxruntime-gpu"), *(f"onnxruntime-gpu==1.{n}.*" for n in (24, 25, 26, 27))],
+    ids=["oldest", "1.24", "1.25", "1.26", "1.27"],
+)
+def cuda_versions(session: nox.Session, release: str) -> None:
+    """The workloads on the stand-ins with older ONNX Runtimes. Up to 1.26 they are for CUDA 12."""
+    paths = [f"tests/cuda/test_{name}.py" for name in ("flags", "memory", "session", "steps")]
+    chosen = ["-m", "standins", "-k", "not distilbert and not types_under", *paths]
+    session.run("pytest", *PARALLEL, *chosen, *session.posargs, env=on_standins(session, release))
 
 
 @nox.session
