@@ -45,7 +45,7 @@ class Trials:
         try:
             binary: Binary = self._gpu.compile(code)
             launch = describe(binary)
-            verdict = self._verdict(fusion, arguments, launch)
+            verdict = self._verdict(launch, lambda: self._agrees(fusion, arguments, launch))
         except Exception as error:  # Triton's errors have no base class of their own.
             verdict = f"could not be compiled or tried ({type(error).__name__}: {error})"
         if verdict == AGREES:
@@ -58,24 +58,28 @@ class Trials:
         )
         return None
 
-    def _verdict(self, fusion: Fusion, arguments: Arguments, launch: Launch) -> str:
-        key, store = digest("verdict", self._gpu.identity, launch), open_store()
+    def _verdict(self, subject: Any, agrees: Callable[[], bool]) -> str:
+        key, store = digest("verdict", self._gpu.identity, subject), open_store()
         if key not in _verdicts and store and (known := store.read(key)):
             _verdicts[key] = known.decode()
         if key not in _verdicts:
             here = self._gpu.current_stream()
-            agrees = outside_capture(lambda: self._agrees(fusion, arguments, launch, here))
-            _verdicts[key] = AGREES if agrees else "differs from its standard operators"
+
+            def on_this_stream() -> bool:
+                with here:
+                    return agrees()
+
+            agreed = outside_capture(on_this_stream)
+            _verdicts[key] = AGREES if agreed else "differs from its standard operators"
             if store:
                 store.write(key, _verdicts[key].encode())
         return _verdicts[key]
 
-    def _agrees(self, fusion: Fusion, arguments: Arguments, launch: Launch, stream: Any) -> bool:
-        with stream:
-            for body in sample_bodies(fusion, arguments):
-                agrees = self._compare(body, len(arguments.inputs), launch)
-                if agrees is not None:
-                    return agrees
+    def _agrees(self, fusion: Fusion, arguments: Arguments, launch: Launch) -> bool:
+        for body in sample_bodies(fusion, arguments):
+            agrees = self._compare(body, len(arguments.inputs), launch)
+            if agrees is not None:
+                return agrees
         raise OrtgradError("no sample input suits it")
 
     def _compare(self, body: Body, read: int, launch: Launch) -> bool | None:
