@@ -117,6 +117,15 @@ _Key = _tracer("torch._C.DispatchKey")
 _has_kernel = _tracer("torch._C._dispatch_has_kernel_for_dispatch_key")
 _excluding = _tracer("torch._C._SetExcludeDispatchKeyGuard")
 
+# For library calls. If one is missing, their trial fails, and standard operators run.
+_library = functools.partial(needed, features=Feature(0))
+borrowed_storage = _library("torch._C._construct_storage_from_data_pointer")
+_NoDispatchModes = _library("torch._C._DisableTorchDispatch")
+_NoFunctionModes = _library("torch._C.DisableTorchFunction")
+_NoAutocast = _library("torch._C._DisableAutocast")
+_conv_backend = optional("torch._C._select_conv_backend", _nothing)
+_CUDNN = optional("torch._C._ConvBackend.Cudnn", ...)
+
 HigherOrderOperator = _dynamo("torch._ops.HigherOrderOperator")
 detect_fake_mode = _dynamo("torch._guards.detect_fake_mode")
 _config = _dynamo("torch._dynamo.config")
@@ -412,6 +421,18 @@ def call_from_mode(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """Inside a dispatch mode, a kernel's own lazy conjugates and negations would be ignored."""
     with _excluding(_Key.Conjugate, False), _excluding(_Key.Negative, False):
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Operators go straight to their kernels: past autocast, and every mode."""
+    with _NoDispatchModes(), _NoFunctionModes(), _NoAutocast():
+        yield
+
+
+def is_cudnn_convolution(*arguments: Any) -> bool:
+    """Whether `aten.convolution` would hand these on to `aten.cudnn_convolution`."""
+    return _conv_backend(*arguments) == _CUDNN
 
 
 def ddp_bucket_bytes() -> float:

@@ -1,16 +1,144 @@
-"""Leaving attention on a GPU to PyTorch, whose kernels never hold the whole matrix of scores."""
+"""Attention on a GPU, where PyTorch's fused kernels never hold the whole matrix of scores.
+
+A target with library calls runs them inside its graph. For any other, attention stays in PyTorch.
+"""
 
 from __future__ import annotations
 
-import torch
-from torch import fx
+import contextlib
+import enum
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import torch
+from onnx_ir import Value
+from torch import Tensor, fx
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ortgrad.capture.libraries import Family, is_offered
 from ortgrad.capture.nodes import STAYS, example, name_of, source_of, tensors_of
+from ortgrad.capture.seeds import next_host_seed, seeding
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph import notes
+from ortgrad.graph.inference import unknown
+from ortgrad.torch_internals import aten
 
 # Up to this many keys, float32 scores take about as much memory as a block's other activations.
 _FEW_KEYS = 256
 _REASON = "on a GPU, PyTorch's fused kernel takes less memory than ONNX Runtime's operators"
+_MOST_STATES = 1024
+_states: dict[int, Tensor] = {}  # The generator's, for the plans that draw as eager does.
+_numbers = itertools.count(1)
+
+
+class Kernel(enum.IntEnum):
+    """With the numbers of `SDPBackend`."""
+
+    MATH, FLASH, EFFICIENT, CUDNN = range(4)
+
+
+class Plan(NamedTuple):
+    """How one call attends. The host makes it before the forward pass, and backward reads it too.
+
+    So backward uses the same kernel and the same dropout, whatever PyTorch's flags are by then.
+    """
+
+    kernel: Kernel
+    seed: int = 0  # If negative, the number of a state that `Plan.as_eager` has kept.
+
+    @property
+    def number(self) -> int:
+        return self.seed * len(Kernel) + self.kernel
+
+    @classmethod
+    def of(cls, number: int) -> Plan:
+        seed, kernel = divmod(number, len(Kernel))
+        return cls(Kernel(kernel), seed)
+
+    @classmethod
+    def as_eager(cls, device: torch.device) -> Plan:
+        """With the mask that eager's unfused attention would draw next."""
+        _states[number := next(_numbers)] = _generator(device).get_state()
+        _states.pop(number - _MOST_STATES, None)
+        return cls(Kernel.MATH, -number)
+
+    @contextlib.contextmanager
+    def drawing(self, device: torch.device, dropout: float) -> Iterator[None]:
+        """The kernels take no generator, so the device's own is seeded for a while."""
+        if not dropout:
+            yield
+            return
+        generator = _generator(device)
+        with seeding:
+            before = generator.get_state()
+            try:
+                if self.seed < 0:
+                    generator.set_state(_states[-self.seed])
+                else:
+                    generator.manual_seed(self.seed)
+                yield
+            finally:
+                generator.set_state(before)
+
+
+class Signature(NamedTuple):
+    """What PyTorch picks a kernel by."""
+
+    shapes: tuple[tuple[int, ...], ...]  # Of the query, the key, the value and any mask.
+    requires_grad: tuple[bool, ...]
+    dtype: torch.dtype
+    device: torch.device
+    dropout: float
+    causal: bool
+
+    def chosen(self) -> Kernel:
+        """The kernel that eager would run now."""
+        *given, grouped = _examples(self)
+        number = aten._fused_sdp_choice.default(*given, enable_gqa=grouped)
+        return Kernel(number) if number < len(Kernel) else Kernel.MATH
+
+    def fused_kernels(self) -> list[Kernel]:
+        """Those that eager could run, if its flags allowed them all."""
+        tests = {
+            Kernel.FLASH: cuda.can_use_flash_attention,
+            Kernel.EFFICIENT: cuda.can_use_efficient_attention,
+            Kernel.CUDNN: cuda.can_use_cudnn_attention,
+        }
+        with sdpa_kernel([SDPBackend(int(kernel)) for kernel in Kernel]):
+            return [k for k, test in tests.items() if test(cuda.SDPAParams(*_examples(self)))]
+
+
+@functools.lru_cache(64)
+def _examples(s: Signature) -> tuple[Any, ...]:
+    """The arguments of such a call, in tensors of one row."""
+    with torch.inference_mode(False):
+        q, k, v, *mask = (
+            torch.empty(shape[-1], dtype=s.dtype, device=s.device)
+            .expand(shape)
+            .requires_grad_(live)
+            for shape, live in zip(s.shapes, s.requires_grad, strict=True)
+        )
+    return q, k, v, mask[0] if mask else None, s.dropout, s.causal, q.shape[1] != k.shape[1]
+
+
+def draw_plan(signature: Signature) -> Tensor:
+    seed = next_host_seed(signature.device) if signature.dropout else 0
+    return torch.tensor([Plan(signature.chosen(), seed).number], device="cpu")
+
+
+def as_plan(x: Value) -> Value:
+    """Mark an input as a size, which keeps it on the host in both passes."""
+    notes.CONTENT.set(x, [unknown()])
+    return x
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.cuda.default_generators[device.index]
 
 
 def keep_fused_attention(module: fx.GraphModule) -> list[UnsupportedError]:
@@ -28,6 +156,8 @@ def _is_better_fused(node: fx.Node) -> bool:
         return False
     y, *weights = tensors_of(node)
     if y.device.type != "cuda" or y.dtype == torch.float64 or weights:  # PyTorch fuses no such.
+        return False
+    if is_offered(Family.ATTENTION, y.dtype, y.device):
         return False
     key = example(node.kwargs.get("key") or node.args[1])  # type: ignore[arg-type]
     keys = key.shape[-2 if name.startswith("scaled") else 0]

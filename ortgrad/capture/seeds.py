@@ -12,20 +12,33 @@ from ortgrad.ops.dropout import SEED_WORDS
 
 _STEP = 4  # A CUDA generator's offset is a multiple of this.
 _TABLE, _ROW = 256, 4  # Seeds in one upload, and the int32 in a row that keeps each aligned.
-_advancing = threading.Lock()
+seeding = threading.RLock()  # Held while we read or replace a generator's state.
 
 
 def next_seed(device: torch.device) -> torch.Tensor:
     """On a GPU it follows from the generator's state, which the host reads with no launch."""
     if device.type == "cpu":
         return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32, device=device)
-    generator = torch.cuda.default_generators[device.index]
-    with _advancing:
-        offset = generator.get_offset()
-        generator.set_offset(offset + _STEP)
+    seed, offset = _advance(device)
     number, row = divmod(offset // _STEP, _TABLE)
     stream = torch.cuda.current_stream(device).cuda_stream
-    return _table(generator.initial_seed(), number, device, stream)[row, :SEED_WORDS]
+    return _table(seed, number, device, stream)[row, :SEED_WORDS]
+
+
+def next_host_seed(device: torch.device) -> int:
+    """One of 60 bits, for a kernel of PyTorch's."""
+    if device.type == "cpu":
+        return int(torch.randint(2**60, (), device=device))
+    return int(np.random.SeedSequence(_advance(device)).generate_state(1, np.uint64)[0]) >> 4
+
+
+def _advance(device: torch.device) -> tuple[int, int]:
+    """The seed and offset of a GPU's generator, which then moves on."""
+    generator = torch.cuda.default_generators[device.index]
+    with seeding:
+        offset = generator.get_offset()
+        generator.set_offset(offset + _STEP)
+        return generator.initial_seed(), offset
 
 
 @functools.lru_cache(16)

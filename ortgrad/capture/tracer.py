@@ -163,7 +163,8 @@ class Tracer(internals.TorchDispatchMode):
         fakes = _tensors(result)
         layouts = [Layout.of(fake) for fake in fakes]
         reads_data = not func.name().startswith("aten::new_") and "_like" not in func.name()
-        tracked = any(map(self._is_tracked, given.values()))
+        self.op.tracked = {self._read(view) for view in given.values() if self._is_tracked(view)}
+        tracked = bool(self.op.tracked)
         self.op.needs_grad = needs_grad = torch.is_grad_enabled() and reads_data and tracked
         outputs = self._translate(func, args, kwargs, layouts)
         self.work += work_of(func, args, result)

@@ -89,6 +89,7 @@ class Translator(Builder):
         self.results: list[Layout] = []  # What the call being translated returns in PyTorch.
         self.arguments: Sequence[Any] = ()  # Its positional arguments, as PyTorch gave them.
         self.needs_grad = False  # Whether its result may require a gradient.
+        self.tracked: set[Value] = set()  # Its arguments that may require one.
         self.may_raise: list[Value] = []  # Results that a program may compute only for the error.
         self.updates: list[tuple[Value, Value]] = []
         # The graph's inputs other than the captured tensors, and how each is made.

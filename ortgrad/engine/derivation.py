@@ -11,11 +11,12 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.sweep import backward, connections
+from ortgrad.autodiff.sweep import backward, connections, dependents
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import behind, content, made_by, tensor
 from ortgrad.ops.flow import recalled
+from ortgrad.passes.opening import open_library_operators
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import choose_saved, remove_markers
 from ortgrad.targets.devices import DeviceTarget
@@ -129,7 +130,9 @@ class Derivation:
         pool, positions count on through the inner values. It also returns the positions of the
         inputs whose data it still reads, and of those that it has gradients for.
         """
-        graph, positions = self._extend(present)
+        joint = walk.extract(self._joint, self._joint.inputs, self._joint.outputs)
+        open_library_operators(joint, dependents(joint, (joint.inputs[i] for i in self._wrt)))
+        graph, positions = self._extend(joint, present)
         op, values = Builder(graph), [*self._pool, *self._inner]
         named = {x.name: x for x in (*graph.inputs, *(y for node in graph for y in node.outputs))}
         records = [
@@ -150,15 +153,15 @@ class Derivation:
 
     def _sweep(self, present: Mask) -> tuple[ir.Graph, dict[int, Value]]:
         """A simplified copy with gradients, in which forward values keep their names."""
-        graph, positions = self._extend(present)
+        graph, positions = self._extend(self._joint, present)
         forward = walk.ancestors(graph.outputs[: len(self._reach)])
         remove_markers(graph)
         simplify(graph, frozen=forward)
         gradients = (behind(y, "Identity") for y in graph.outputs[len(self._reach) :])
         return graph, dict(zip(positions, gradients, strict=True))
 
-    def _extend(self, present: Mask) -> tuple[ir.Graph, list[int]]:
-        joint, op = self._joint, Builder(self._joint)
+    def _extend(self, joint: ir.Graph, present: Mask) -> tuple[ir.Graph, list[int]]:
+        op = Builder(joint)
         chosen = [i for i, given in enumerate(present) if given]
         outputs = [joint.outputs[i] for i in chosen]
         seeds = [(y, tensor(walk.fresh_name("cotangent"), y.dtype, y.shape)) for y in outputs]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ortgrad.capture.libraries import Family
 from ortgrad.capture.piece import Piece
 from ortgrad.engine import progress
 from ortgrad.engine.options import LogLevel, Options
@@ -36,6 +37,7 @@ class Observer:
         self.reason = ""  # Why no earlier graph would do.
         self.seconds, self._depth = 0.0, 0
         self.saved_bytes = 0
+        self._offers: dict[tuple[Family, torch.dtype, torch.device], bool] = {}
 
     @contextlib.contextmanager
     def compiling(self, stage: str) -> Iterator[None]:
@@ -55,6 +57,12 @@ class Observer:
         target = self._choose(device, self._kernels)
         self.obstacle = self.obstacle or target.obstacle
         return target
+
+    def offer(self, family: Family, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether the device's target can make these library calls."""
+        if (family, dtype, device) not in self._offers:
+            self._offers[family, dtype, device] = self.target([device]).offers(family, dtype)
+        return self._offers[family, dtype, device]
 
     def kept(self, tensors: Sequence[torch.Tensor]) -> None:
         """Note what a forward pass saved."""

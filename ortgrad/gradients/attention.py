@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Node, Shape, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.errors import UnsupportedError
@@ -15,7 +15,7 @@ from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import register_body
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import DOMAIN, attributes, dtype, inputs, rank
+from ortgrad.graph.values import DOMAIN, attribute, attributes, dims, dtype, inputs, rank
 from ortgrad.ops.attention import attend_grad
 from ortgrad.ops.flow import keep_where
 
@@ -130,3 +130,16 @@ def attend(op: Builder, node: Node, dy: Value) -> Gradients:
     of_scores = op.wants(inputs(node, 4)[3])
     found = attend_grad(op, dy, *node.inputs, **attributes(node), of_scores=of_scores)
     return *found[:3], op.cast_like(found[3], inputs(node)[3]) if of_scores else None
+
+
+@register_gradient("FusedAttend", DOMAIN)
+def fused_attend(op: Builder, node: Node, dy: Value, *_: None) -> Gradients:
+    """Only a library call runs it. A second derivative starts from the forward body instead."""
+    (plan, *operands, mask), (y, sums, state) = inputs(node, 5), node.outputs
+    given = [plan, dy, *operands, mask, y, sums, state if attribute(node, "dropout") else None]
+    grad = op.node("FusedAttendGrad", given, attributes(node), DOMAIN, outputs=4)
+    (batch, rows, heads, _width), keys = dims(operands[0]), dims(operands[1])[1]
+    shapes = [*(x.shape for x in operands), Shape([batch, heads, rows, keys])]
+    for gradient, shape in zip(grad.outputs, shapes, strict=True):
+        gradient.dtype, gradient.shape = dtype(y), shape
+    return None, *grad.outputs[: 3 + (mask is not None)]

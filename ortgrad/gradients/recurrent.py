@@ -8,7 +8,7 @@ from onnx_ir import Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs
+from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs
 from ortgrad.ops.activations import sigmoid_grad, tanh_grad
 from ortgrad.ops.recurrent import multiplier, shares, split_gates
 from ortgrad.ops.recurrent_grads import (
@@ -94,6 +94,17 @@ def rnn_steps(op: Builder, node: Node, dy: Value) -> Gradients:
     (x, w, _, r, h0), h = inputs(node), node.outputs[0]
     d_shares, *rest = rnn_steps_grad(op, x, r, h0, h, dy, **attributes(node))
     return _input(op, d_shares, w), *rest
+
+
+@register_gradient("RecurrentSteps", DOMAIN)
+def recurrent_steps(op: Builder, node: Node, *cotangents: Value | None) -> Gradients:
+    """Only a library call runs it. A second derivative starts from the forward body instead."""
+    given, (y, *_, reserve) = inputs(node), node.outputs
+    operands = [y, reserve, *cotangents[:3], *given]
+    grad = op.node("RecurrentStepsGrad", operands, attributes(node), DOMAIN, len(given))
+    for gradient, x in zip(grad.outputs, given, strict=True):
+        gradient.dtype, gradient.shape = dtype(y), (x or given[1]).shape
+    return grad.outputs
 
 
 def _filled(op: Builder, cotangents: Sequence[Value | None], like: Value) -> list[Value]:

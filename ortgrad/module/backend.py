@@ -18,6 +18,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import backward_code
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.attention import keep_fused_attention
+from ortgrad.capture.libraries import offering
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
@@ -58,7 +59,7 @@ class Backend:
         observer = Observer(self.options, self._files, self._choose)
         start, reason = internals.capture_so_far()
         try:
-            with observer.compiling("translating to ONNX"):
+            with observer.compiling("translating to ONNX"), offering(observer.offer):
                 result = self._partition(module, internals.detect_fake_mode(examples), observer)
         except OrtgradError as error:
             return functools.partial(_raise, error)

@@ -10,14 +10,25 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
+from ortgrad.capture.attention import Kernel, Plan, Signature
 from ortgrad.capture.complexes import as_pairs
 from ortgrad.capture.piece import Alias, Piece
 from ortgrad.capture.symbolic import Call
+from ortgrad.capture.translations.fused_attention import attention_plan
 from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
 from ortgrad.capture.translator import aten
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
 from ortgrad.torch_internals import pytree
+
+# The operator by which each kernel of attention draws its dropout.
+_KERNELS = {
+    aten.bernoulli_: Kernel.MATH,
+    aten.native_dropout: Kernel.MATH,
+    aten._scaled_dot_product_flash_attention: Kernel.FLASH,
+    aten._scaled_dot_product_efficient_attention: Kernel.EFFICIENT,
+    aten._scaled_dot_product_cudnn_attention: Kernel.CUDNN,
+}
 
 
 class PieceReplay:
@@ -63,10 +74,15 @@ class _SameDraws(internals.TorchDispatchMode):
 
     def __init__(self, draws: Iterator[tuple[Call, Tensor]]) -> None:
         super().__init__()
-        self._draws = draws
+        # A plan with no dropout only names a kernel.
+        self._draws = (
+            (call, drawn)
+            for call, drawn in draws
+            if call.func is not attention_plan or Signature(*call.args).dropout
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _draws(func):
+        if not _draws(func, args):
             return internals.call_from_mode(func, args, kwargs)
         drawn: Any
         call, drawn = next(self._draws, (None, None))
@@ -76,14 +92,22 @@ class _SameDraws(internals.TorchDispatchMode):
                 return args[0].copy_(keep.view(args[0].shape))
             if func is aten.native_dropout.default and args[0].shape == keep.shape:
                 return args[0] * keep / (1 - args[1]), keep
+        elif call is not None and call.func is attention_plan:
+            plan, signature = Plan.of(int(drawn)), Signature(*call.args)
+            if _KERNELS.get(func.overloadpacket) is plan.kernel:
+                with plan.drawing(signature.device, signature.dropout):
+                    return internals.call_from_mode(func, args, kwargs)
         elif call is not None and _family(call.func) == _family(func):
             return args[0].copy_(drawn) if internals.schema(func).is_mutable else drawn
         raise UnsupportedError(f"PyTorch cannot draw the same numbers again for {func}")
 
 
-def _draws(func: Any) -> bool:
-    """Fused attention is tagged as random even with no dropout, and on the CPU has none."""
-    return torch.Tag.nondeterministic_seeded in func.tags and "_for_cpu" not in func.name()
+def _draws(func: Any, args: Sequence[Any]) -> bool:
+    """Fused attention and cuDNN's layers are tagged as random even with no dropout."""
+    formal = internals.schema(func).arguments
+    given = (*args, *(a.default_value for a in formal[len(args) :]))
+    rates = [x for a, x in zip(formal, given, strict=True) if a.name in ("dropout", "dropout_p")]
+    return torch.Tag.nondeterministic_seeded in func.tags and all(rates)
 
 
 def _family(func: Any) -> tuple[str, bool]:

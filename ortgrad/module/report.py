@@ -12,7 +12,7 @@ from ortgrad.display import Displayed, Table, plural
 from ortgrad.engine.observer import Observer
 from ortgrad.module.meter import percent
 from ortgrad.module.profile import Profile
-from ortgrad.runtime.lowered import KernelNode
+from ortgrad.runtime.lowered import LIBRARY, KernelNode
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
 
@@ -21,11 +21,12 @@ _COMMONEST, _KERNELS_SHOWN = 8, 24
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One generated kernel.
+    """One generated kernel, or one library call.
 
     Attributes:
         graph: "forward", "backward" or, in a `TrainStep`, "step".
-        kind: its schedule, such as "Product", "Pointwise", "Reduction" or "Attention".
+        kind: its schedule, such as "Product", "Pointwise", "Reduction" or "Attention". For a
+            library call, what it computes, such as "Conv" or "AttentionGrad".
         nodes: the ONNX nodes that it took, in order.
         operators: the PyTorch operators that those came from.
         source: the line that its main node came from.
@@ -41,7 +42,7 @@ class KernelReport:
     def _of(cls, session: Session, role: Role, node: KernelNode) -> KernelReport:
         operators = dict.fromkeys(source.operator for _, source in node.took)
         nodes, where = tuple(name for name, _ in node.took), session.graph.sources[node.name]
-        return cls(str(role), node.kind, nodes, tuple(operators), str(where))
+        return cls(str(role), node.kind.removeprefix(LIBRARY), nodes, tuple(operators), str(where))
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class GraphReport:
         multiplications: those that eager would have done in the products, convolutions and
             attention that generated kernels have run so far.
         skipped: how many of those were left out, because they would have changed nothing.
+        library_calls: on a GPU, the calls of PyTorch's own kernels from inside the graph.
     """
 
     pieces: int
@@ -74,23 +76,26 @@ class GraphReport:
     obstacle: str = ""
     multiplications: int = 0
     skipped: int = 0
+    library_calls: tuple[KernelReport, ...] = ()
 
     @classmethod
     def _of(cls, observer: Observer) -> GraphReport:
-        forward, backward, kernels = Counter[str](), Counter[str](), []
+        forward, backward = Counter[str](), Counter[str]()
+        kernels, calls = list[KernelReport](), list[KernelReport]()
         for session, role in list(observer.sessions.items()):
             took = {node.name: [name for name, _ in node.took] for node in session.graph.kernels}
             nodes = onnx.load_model_from_string(session.graph.model).graph.node
             names = (name for node in nodes for name in took.get(node.name, [node.op_type]))
             counts = backward if role is Role.BACKWARD else forward
             counts.update(name for name in names if name != "Constant")
-            kernels += [KernelReport._of(session, role, node) for node in session.graph.kernels]
+            for node in session.graph.kernels:
+                listed = calls if node.kind.startswith(LIBRARY) else kernels
+                listed.append(KernelReport._of(session, role, node))
         counted = dict(forward.most_common()), dict(backward.most_common())
         facts = observer.seconds, observer.saved_bytes, observer.reason, tuple(kernels)
         due, skipped = (sum(s.tally[i] for s in list(observer.sessions)) for i in range(2))
-        return cls(
-            len(observer.pieces), counted[0], counted[1], *facts, observer.obstacle, due, skipped
-        )
+        rest = observer.obstacle, due, skipped, tuple(calls)
+        return cls(len(observer.pieces), counted[0], counted[1], *facts, *rest)
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,17 +142,19 @@ class Report(Displayed):
     def _kernels(self) -> Iterator[str | Table]:
         for obstacle in dict.fromkeys(graph.obstacle for graph in self.graphs if graph.obstacle):
             yield f"It runs on standard kernels, not generated ones: {obstacle}."
-        kernels = (kernel for graph in self.graphs for kernel in graph.kernels)
+        yield from self._listed("generated kernel", "kernel", "kernels")
+        yield from self._listed("library call", "call", "library_calls")
+
+    def _listed(self, heading: str, noun: str, field: str) -> Iterator[str | Table]:
+        kernels = (kernel for graph in self.graphs for kernel in getattr(graph, field))
         alike = Counter(
             (k.graph, k.kind, " ".join(k.nodes), ", ".join(k.operators)) for k in kernels
         )
         rows = [[graph, kind, str(count), *rest] for (graph, kind, *rest), count in alike.items()]
         if rows:
-            yield Table(
-                ["graph", "generated kernel", "count>", "nodes", "from"], rows[:_KERNELS_SHOWN]
-            )
+            yield Table(["graph", heading, "count>", "nodes", "from"], rows[:_KERNELS_SHOWN])
         if rest := sum(list(alike.values())[_KERNELS_SHOWN:]):
-            yield f"And {plural(rest, 'other kernel')}: see `graphs[0].kernels`."
+            yield f"And {plural(rest, f'other {noun}')}: see `graphs[0].{field}`."
 
     def _commonest(self, kind: str) -> str:
         counts = sum((Counter(getattr(graph, kind)) for graph in self.graphs), Counter[str]())

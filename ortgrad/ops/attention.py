@@ -14,11 +14,14 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.values import dims
 from ortgrad.ops.activations import softmax_grad
+from ortgrad.ops.dropout import random_bits
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.flow import scale_where
+from ortgrad.ops.norms import widen
 
 # A softmax gives exactly zero to a score that its mask puts this far below another.
 HIDDEN = 1e8
+ROWS_AT_ONCE = 32  # PyTorch's memory-efficient kernel pads its log-sum-exps to a multiple of this.
 
 
 def swap_heads(op: Builder, x: Value) -> Value:
@@ -72,6 +75,36 @@ def attend_grad(
     dk, dv = (_sum_heads(op, d, x) for d, x in zip((dk, dv), given, strict=True))
     results = (swap_heads(op, d) for d in (op.Mul(op.MatMul(d_scores, k), scale), dk, dv))
     return *map(op.like, results, (query, key, value)), *[d_scores] * of_scores
+
+
+@operator
+def fused_attend(
+    op: Builder,
+    plan: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *,
+    scale: float,
+    causal: int,
+    dropout: float,
+) -> tuple[Value, ...]:
+    """Attend by one of PyTorch's kernels, which `plan` names and seeds. The mask is added.
+
+    It also gives that kernel's log-sum-exps and random state, which only the kernel's own gradient
+    can read. The body has blanks for them, and draws other masks.
+    """
+    batch, rows, heads, _ = op.sizes(query)
+    keep = None
+    if dropout:
+        shape = op.value([batch, heads, rows, op.size(key, 1)], DataType.INT64)
+        bits = random_bits(op, op.Concat(plan, plan, axis=0), shape, to=DataType.INT32)
+        keep = op.Greater(bits, int((dropout - 0.5) * 2**32))
+    wide = (x and widen(op, x) for x in (query, key, value, mask))
+    y = attend(op, *wide, keep, scale=scale, causal=causal, boost=1 / (1 - dropout))
+    sums = op.full([batch * heads * (rows + ROWS_AT_ONCE - 1)], 0, DataType.FLOAT)
+    return op.cast_like(y, query), sums, op.full([4], 0, DataType.INT64)
 
 
 def composed(

@@ -138,8 +138,13 @@ def _views(graph: Graph, outputs: Sequence[Value]) -> set[Node]:
     """The transposes, and the splits for attention, of tensors that the user cannot edit."""
     exposed = {behind(y, "Identity", *RESHAPES, "Transpose") for y in (*graph.inputs, *outputs)}
     attended = (x for node in graph if node.op_type == "Attend" for x in inputs(node, 3))
-    splits = (made_by(behind(x, *RESHAPES), "Split") for x in attended)
-    found = [*filter(None, splits), *(node for node in graph if node.op_type == "Transpose")]
+    fused = [x for node in graph if node.op_type == "FusedAttend" for x in inputs(node)[1:4]]
+    splits = (made_by(behind(x, *RESHAPES), "Split") for x in (*attended, *fused))
+    # A library call needs these transposes in memory anyway.
+    turns = {n for n in graph if n.op_type == "Transpose"} - {
+        behind(x, *RESHAPES).producer() for x in fused
+    }
+    found = [*filter(None, splits), *turns]
     return {n for n in found if behind(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
 
 

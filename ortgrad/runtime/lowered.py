@@ -16,6 +16,7 @@ from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.allocation import output_plan
 from ortgrad.runtime.custom_operators import NUMBER
 
+LIBRARY = "Library"  # The kind of a node that makes a library call starts with it.
 _SMALL_TENSOR = 2**14
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("DeformConv", "Einsum", "Gemm", "MatMul")

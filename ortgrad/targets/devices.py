@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ortgrad.capture.libraries import Family
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
 from ortgrad.passes.lower import lower
@@ -34,6 +35,10 @@ class DeviceTarget(Target):
     def key(self) -> Any:
         """All that lowering depends on, besides the graph. None if that cannot be told."""
         return self.name, build_identity()
+
+    def offers(self, family: Family, dtype: torch.dtype) -> bool:
+        """Whether its graphs can call PyTorch's own kernels for these, in this type."""
+        return False
 
     def arrange(self, graph: ir.Graph, wrt: Sequence[ir.Value]) -> None:
         """The rewrites of a forward graph that come before it is differentiated."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ortgrad.capture.torchlib import adopt
+from ortgrad.capture.translations.fused_attention import fused
 from ortgrad.capture.translations.random import kept
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import product
@@ -70,6 +71,8 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Value:
+    if y := fused(op, [query, key, value, mask], dropout, causal, scale):
+        return y
     query, key, value = (widen(op, x) for x in (query, key, value))
     width = op.size(query, -1)
     if scale is None and isinstance(width, int):

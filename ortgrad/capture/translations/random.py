@@ -165,6 +165,10 @@ def eager_masks() -> Iterator[None]:
         _as_eager.reset(token)
 
 
+def draws_as_eager() -> bool:
+    return _as_eager.get()
+
+
 def mask_bits(
     shape: list[int],
     dtype: torch.dtype,

@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Shape, Value
 from torch import Tensor
 
+from ortgrad.capture.libraries import Family, is_offered
 from ortgrad.capture.translations.batches import Batch, PackedBatch
 from ortgrad.capture.translations.random import drop
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
-from ortgrad.graph.functions import expand
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import expand, operator
+from ortgrad.graph.inference import unknown
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import frame, shaped
+from ortgrad.ops.norms import widen
 from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
 # Where PyTorch keeps each of ONNX's gates.
@@ -23,9 +27,71 @@ _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 def recurrent(kind: str, op: Translator, x: Value, *arguments: Any) -> list[Value]:
     *stack, batch_first = arguments
     order = [1, 0, 2] if batch_first else [0, 1, 2]
-    x, shape = op.Transpose(*op.promote(x), perm=order), [op.result.shape[i] for i in order]
-    y, *ends = _stack(kind, op, x, Batch(op, *op.sizes(x)[:2]), tuple(shape), *stack)
+    shape, result = tuple(op.result.shape[i] for i in order), op.result
+    one_type = all(layout.dtype == result.dtype for layout in op.results)
+    if one_type and is_offered(Family.RECURRENCE, result.dtype, result.device):
+        y, *ends = _in_cudnn(kind, op, op.Transpose(x, perm=order), shape, *stack)
+    else:
+        x = op.Transpose(*op.promote(x), perm=order)
+        y, *ends = _stack(kind, op, x, Batch(op, *op.sizes(x)[:2]), shape, *stack)
     return [op.Transpose(y, perm=order), *ends]
+
+
+def _in_cudnn(
+    kind: str,
+    op: Translator,
+    x: Value,
+    shape: tuple[Any, ...],
+    initial: Value | list[Value],
+    parameters: list[Value],
+    _biased: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> list[Value]:
+    """One call takes all the layers. With dropout it takes one, so that the masks are ours."""
+    states = initial if isinstance(initial, list) else [initial]
+    states, weights = ([op.cast(v, op.result_dtype) for v in vs] for vs in (states, parameters))
+    calls, directions = layers if train and dropout else 1, 1 + bidirectional
+    each, rows, finals = len(weights) // calls, layers * directions // calls, []
+    for i in range(calls):
+        x = drop(op, widen(op, x), dropout, shape) if i else x
+        own = [frame(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states]
+        given = op.cast(x, op.result_dtype), own, weights[i * each : (i + 1) * each]
+        x, *last = recurrent_layers(op, kind, *given, directions)
+        finals.append(last)
+    return [x, *(op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))]
+
+
+def recurrent_layers(
+    op: Builder, kind: str, x: Value, states: list[Value], weights: list[Value], directions: int
+) -> list[Value]:
+    """The last layer's results, then the last of each state."""
+    h, c = [*states, None][:2]
+    *results, reserve = recurrent_steps(op, x, h, c, *weights, kind=kind, directions=directions)
+    reserve.shape = Shape([unknown()])
+    return results[: 1 + len(states)]
+
+
+@operator
+def recurrent_steps(
+    op: Builder, x: Value, h: Value, c: Value | None, *weights: Value, kind: str, directions: int
+) -> list[Value]:
+    """A stack of layers as cuDNN runs it: the results, both last states, and its reserve space."""
+    count, y, finals = op.size(h, 0), widen(op, x), []
+    assert isinstance(count, int)
+    each, batch = len(weights) // count, Batch(op, *op.sizes(x)[:2])
+    groups = [[widen(op, w) for w in weights[i : i + each]] for i in range(0, len(weights), each)]
+    for start in range(0, count, directions):
+        states = (widen(op, s) for s in (h, c) if s is not None)
+        own = [frame(op, s, [start, 0, 0], [directions, *op.sizes(s)[1:]]) for s in states]
+        y, *last = _layer_in_steps(batch, kind, op, y, own, groups[start : start + directions])
+        finals.append(last)
+    y = shaped(y, [*op.sizes(x)[:2], directions * op.size(h, 2)])
+    ends = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
+    results = (op.cast_like(v, x) for v in (y, op.like(ends[0], h), op.like(ends[-1], c or h)))
+    return [*results, op.full([0], 0, DataType.UINT8)]
 
 
 def packed(kind: str, op: Translator, x: Value, sizes: Value, *stack: Any) -> list[Value]:
@@ -103,7 +169,7 @@ def _layer(
 def _layer_in_steps(
     batch: Batch,
     kind: str,
-    op: Translator,
+    op: Builder,
     x: Value,
     states: list[Value],
     groups: list[list[Value]],

@@ -12,6 +12,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
+from ortgrad.capture.libraries import Family, is_offered
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
@@ -27,7 +28,9 @@ LARGEST, _LARGEST_IN_KERNELS = 32, 256
 def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> None:
     """Refuse a matrix that is too large, or of a type that PyTorch refuses."""
     most = _LARGEST_IN_KERNELS if generated and matrix.device.type == "cpu" else LARGEST
-    if any(size > most for size in matrix.shape[-2:]):
+    called = generated and matrix.dtype in (torch.float32, torch.float64)
+    called = called and is_offered(Family.TRIANGLES, matrix.dtype, matrix.device)
+    if not called and any(size > most for size in matrix.shape[-2:]):
         raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {most} rows")
     types = {x.dtype for x in op.arguments if isinstance(x, Tensor) and x.is_floating_point()}
     if types != {matrix.dtype} or matrix.dtype not in (torch.float32, torch.float64):

@@ -1,0 +1,46 @@
+"""Asking, during translation, whether the graph's target can call PyTorch's own kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import enum
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class Family(enum.StrEnum):
+    """Library calls that are tried, and then trusted, together."""
+
+    ATTENTION = "attention"
+    CONVOLUTION = "convolutions"
+    CTC = "the CTC loss"
+    CUMULATIVE_SUM = "cumulative sums"
+    FOURIER = "Fourier transforms"
+    GRID_SAMPLE = "grid sampling"
+    GROUPED_PRODUCTS = "grouped products"
+    LINEAR = "linear layers"
+    MAX_POOL = "max pools"
+    RECURRENCE = "recurrent layers"
+    SCATTER_ADD = "scatters that add"
+    TRIANGLES = "triangular systems"
+
+
+Offer = Callable[[Family, torch.dtype, torch.device], bool]
+_offer = contextvars.ContextVar[Offer | None]("offer", default=None)
+
+
+@contextlib.contextmanager
+def offering(offer: Offer) -> Iterator[None]:
+    """Outside it, as for an exported file, there are no library calls."""
+    token = _offer.set(offer)
+    try:
+        yield
+    finally:
+        _offer.reset(token)
+
+
+def is_offered(family: Family, dtype: torch.dtype, device: torch.device) -> bool:
+    offer = _offer.get()
+    return offer is not None and offer(family, dtype, device)

@@ -1,0 +1,65 @@
+"""Attention as one operator, for a target that calls PyTorch's fused kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from onnx_ir import DataType, Value
+
+from ortgrad.capture.attention import Plan, Signature, as_plan, draw_plan
+from ortgrad.capture.libraries import Family, is_offered
+from ortgrad.capture.modes import outside_capture
+from ortgrad.capture.symbolic import Call, Layout
+from ortgrad.capture.translations.random import draws_as_eager
+from ortgrad.capture.translator import Translator
+from ortgrad.graph.values import dims, rank
+from ortgrad.ops.attention import fused_attend, swap_heads
+from ortgrad.torch_internals import size_hint
+
+
+def fused(
+    op: Translator, operands: list[Any], dropout: float, causal: bool, scale: float | None
+) -> Value | None:
+    """None where no fused kernel would take it. `operands` ends with the mask, or None."""
+    (query, key, value, mask), result = operands, op.result
+    if any(rank(x) != 4 or 0 in dims(x) or dims(x)[0] != dims(query)[0] for x in operands[:3]):
+        return None
+    if dims(key)[:3] != dims(value)[:3] or dropout == 1 or result.dtype == torch.float64:
+        return None
+    if dims(key)[1] != dims(query)[1] and dims(query)[1] == 1:  # The queries are broadcast.
+        return None
+    if not is_offered(Family.ATTENTION, result.dtype, result.device):
+        return None
+    shapes = [tuple(x.shape) for x in op.arguments[:3]]
+    if mask is not None:
+        shapes.append((*[1] * 3, *op.arguments[3].shape[:-1], shapes[1][2])[-4:])
+    live = tuple(op.needs_grad and x in op.tracked for x in operands[: len(shapes)])
+    signature = Signature(tuple(shapes), live, result.dtype, result.device, dropout, causal)
+    example = signature._replace(shapes=tuple(tuple(map(size_hint, s)) for s in shapes))
+    if not outside_capture(example.fused_kernels):
+        return None
+    if mask is not None:
+        if mask.dtype == DataType.BOOL:
+            mask = op.Where(mask, op.const(0, DataType.FLOAT), -math.inf)
+        sizes = [op.size_of(size) for size in shapes[3]]
+        mask = op.reshape(op.Expand(op.cast_like(mask, query), sizes), sizes)
+    layout = Layout((1,), (1,), torch.int64, torch.device("cpu"))
+    plan = as_plan(op.draw(Call.of(attention_plan, *signature), layout))
+    # With `int`, another width is compiled anew.
+    scale = 1 / math.sqrt(int(shapes[0][3])) if scale is None else float(scale)
+    given = plan, *(swap_heads(op, x) for x in operands[:3]), mask
+    y, *_ = fused_attend(op, *given, scale=scale, causal=causal, dropout=float(dropout))
+    return swap_heads(op, y)
+
+
+def attention_plan(*fields: Any) -> torch.Tensor:
+    signature = Signature(*fields)
+    if not (signature.dropout and draws_as_eager()):
+        return draw_plan(signature)
+    plan, (query, key, *_) = Plan.as_eager(signature.device), signature.shapes
+    # The generator moves on as in eager, whose unfused attention has float32 weights.
+    weights = torch.ones(*query[:3], key[2], dtype=torch.float32, device=signature.device)
+    torch.dropout(weights, signature.dropout, True)
+    return torch.tensor([plan.number], device="cpu")

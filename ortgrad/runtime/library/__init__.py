@@ -1,0 +1,1 @@
+"""Calls of PyTorch's own CUDA kernels from inside a graph."""

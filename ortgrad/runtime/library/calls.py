@@ -1,0 +1,232 @@
+"""A library call: its description in plain data, and running it as a custom operator."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from onnx_ir import DataType
+from torch import Tensor
+
+from ortgrad import torch_internals as internals
+from ortgrad.capture.symbolic import DTYPES
+from ortgrad.kernels.compiler import addresses
+from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
+from ortgrad.kernels.language import I32, PTR, Module, Type
+from ortgrad.kernels.memory import Pointer
+from ortgrad.kernels.processor import host_variants
+from ortgrad.runtime.c_api import Handle
+from ortgrad.runtime.library import attention, convolution, others, recurrence
+from ortgrad.runtime.native import is_set
+from ortgrad.runtime.session import RunError
+
+# A description can name only these. Each takes its operands, then `out=` and its settings.
+FUNCTIONS: dict[str, Callable[..., None]] = {
+    "Attention": attention.forward,
+    "AttentionGrad": attention.backward,
+    "Cholesky": others.cholesky,
+    "Conv": convolution.forward,
+    "ConvGrad": convolution.backward,
+    "Ctc": others.ctc,
+    "CumSum": others.cumulative_sum,
+    "Fourier": others.fourier,
+    "GridSample": others.grid_sample,
+    "GroupedOuter": others.grouped_outer,
+    "GroupedProduct": others.grouped_product,
+    "Linear": others.linear,
+    "MaxPool": others.max_pool,
+    "Recurrence": recurrence.forward,
+    "RecurrenceGrad": recurrence.backward,
+    "ScatterAdd": others.scatter_add,
+    "SolveTriangular": others.solve_triangular,
+}
+_VIEWS: dict[str, Callable[..., Tensor]] = {
+    "expand": Tensor.expand,
+    "narrow": lambda x, numbers: x.narrow(*numbers),
+    "permute": Tensor.permute,
+    "view": Tensor.view,
+}
+_TYPES = {kind: own for own, kind in DTYPES.items()}
+_PYTHON = (
+    "PyGILState_Ensure", "PyGILState_Release", "PyLong_FromVoidPtr", "PyObject_CallOneArg",
+    "PyObject_SetAttrString", "PyErr_Fetch", "PyErr_NormalizeException",
+    "PyException_SetTraceback", "Py_DecRef",
+)  # fmt: skip
+_Int = ctypes.c_int64
+_Count = ctypes.CFUNCTYPE(_Int, Handle, _Int)
+_Output = ctypes.CFUNCTYPE(Handle, Handle, _Int, ctypes.POINTER(_Int), _Int)
+_Table = Handle * len(Slot)
+_failure = threading.local()
+
+# A number, or in a list its position in the node's first input, which is on the host.
+Length = int | list[int]
+
+
+class Operand(NamedTuple):
+    """A dense tensor of the node's, and the view of it that the function is given."""
+
+    dtype: int
+    shape: list[Length] | None  # For an output, None leaves it to the function.
+    views: list[tuple[str, list[Length]]]
+
+
+class LibraryCall(NamedTuple):
+    function: str
+    settings: dict[str, Any]
+    sizes: int  # How many numbers of the first input are sizes.
+    numbers: list[str]  # The names of the others, which are passed as settings.
+    inputs: list[Operand | None]
+    outputs: list[Operand | None]  # None for one that is not wanted.
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_json(cls, text: str) -> LibraryCall:
+        call = cls(**json.loads(text))
+        inputs, outputs = ([x and Operand(*x) for x in xs] for xs in (call.inputs, call.outputs))
+        return call._replace(inputs=inputs, outputs=outputs)
+
+
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: Any  # Of the dense tensor, as a C array.
+    elements: int
+    view: tuple[int, Sequence[int], Sequence[int]]  # Its offset, sizes and strides.
+
+
+class _NoMemory(Exception):
+    """ONNX Runtime could not allocate an output, and will say so itself."""
+
+
+class Caller:
+    """Runs one call. `address` and `queue` are for a session's table of kernels."""
+
+    def __init__(self, call: LibraryCall, device: torch.device) -> None:
+        self._call, self._function, self._device = call, FUNCTIONS[call.function], device
+        self._layouts = functools.lru_cache(64)(functools.partial(_layouts, call))
+        self._entry, self.address = self._run, _host_code()
+        python = (ctypes.cast(getattr(ctypes.pythonapi, name), Handle) for name in _PYTHON)
+        self.queue = (Handle * (len(_PYTHON) + 2))(*python, id(self._entry), id(_failure))
+
+    def _run(self, address: int) -> None:
+        call, table = self._call, _Table.from_address(address)
+        data = ctypes.cast(table[Slot.INPUTS], ctypes.POINTER(Handle))
+        numbers = ctypes.cast(data[0], ctypes.POINTER(_Int))[: call.sizes + len(call.numbers)]
+        count, output = _Count(table[Slot.COUNT]), _Output(table[Slot.OUTPUT])
+
+        def given(position: int, layout: _Layout) -> Tensor:
+            if count(address, position + 1) != layout.elements:
+                raise RunError("an input has the wrong size")
+            return self._tensor(data[position + 1], layout)
+
+        def made(position: int, layout: _Layout) -> Tensor:
+            memory = output(address, position, layout.shape, len(layout.shape))
+            if table[Slot.STATUS]:
+                raise _NoMemory
+            return self._tensor(memory, layout)
+
+        def result(position: int, layout: _Layout | Operand) -> Any:
+            if isinstance(layout, _Layout):
+                return made(position, layout)
+            return lambda *shape: made(position, _layout(layout._replace(shape=list(shape)), ()))
+
+        try:
+            with internals.without_modes():
+                inputs, outputs = self._layouts(tuple(numbers[: call.sizes]))
+                self._function(
+                    *[x and given(*x) for x in inputs],
+                    out=[y and result(*y) for y in outputs],
+                    **call.settings,
+                    **dict(zip(call.numbers, numbers[call.sizes :], strict=True)),
+                )
+        except _NoMemory:
+            pass
+
+    def _tensor(self, memory: int | None, layout: _Layout) -> Tensor:
+        if not layout.elements:
+            return torch.empty(layout.view[1], dtype=layout.dtype, device=self._device)
+        size = layout.elements * layout.dtype.itemsize
+        storage = internals.borrowed_storage(memory, self._device, size)
+        return torch.empty(0, dtype=layout.dtype, device=self._device).set_(storage, *layout.view)
+
+
+internals.never_capture(Caller._run)
+
+
+@contextlib.contextmanager
+def raising_failures() -> Iterator[None]:
+    """Around a run. If a call has failed it, the call's own exception is raised."""
+    try:
+        yield
+    except RunError:
+        if "error" not in vars(_failure):
+            raise
+        raise _failure.error from None
+    finally:
+        vars(_failure).clear()
+
+
+def _layouts(call: LibraryCall, sizes: tuple[int, ...]) -> list[list[Any]]:
+    """For inputs and outputs, each one's position among the node's, and its layout if known."""
+    found = []
+    for operands in (call.inputs, call.outputs):
+        positions = iter(range(len(operands)))
+        found.append(
+            [x and (next(positions), x if x.shape is None else _layout(x, sizes)) for x in operands]
+        )
+    return found
+
+
+def _layout(operand: Operand, sizes: Sequence[int]) -> _Layout:
+    def numbers(lengths: Sequence[Length]) -> list[int]:
+        return [n if isinstance(n, int) else sizes[n[0]] for n in lengths]
+
+    shape = numbers(operand.shape or ())
+    x = torch.empty(shape, device="meta")
+    for name, lengths in operand.views:
+        x = _VIEWS[name](x, numbers(lengths))
+    view = int(x.storage_offset()), x.shape, x.stride()
+    dtype = _TYPES[DataType(operand.dtype)]
+    return _Layout(dtype, (_Int * len(shape))(*shape), math.prod(shape), view)
+
+
+@functools.cache
+def _host_code() -> int:
+    """It calls `Caller._run`, and keeps any exception for `raising_failures`.
+
+    A ctypes callback would print an exception and go on, a KeyboardInterrupt too.
+    """
+    k = Module()
+    with k.function(ENTRY, I32, call=PTR) as (address,):
+        queue = Pointer(Pointer(address, PTR)[Slot.QUEUE], PTR)
+
+        def python(name: str, result: str | None, *arguments: Any) -> Any:
+            return k.call(queue[_PYTHON.index(name)], result and Type(result), *arguments)  # type: ignore[arg-type]
+
+        lock = python("PyGILState_Ensure", I32)
+        table = python("PyLong_FromVoidPtr", PTR, address)
+        result = python("PyObject_CallOneArg", PTR, queue[len(_PYTHON)], table)
+        python("Py_DecRef", None, table)
+        with k.when(is_set(result)):
+            python("Py_DecRef", None, result)
+            python("PyGILState_Release", None, lock)
+            k.finish(k.constant(Outcome.DONE, I32))
+        error = Pointer.on_stack(k, PTR, 3)  # Its type, itself and its traceback.
+        for name in ("PyErr_Fetch", "PyErr_NormalizeException"):
+            python(name, None, *((error + i).address for i in range(3)))
+        with k.when(is_set(error[2])):
+            python("PyException_SetTraceback", I32, error[1], error[2])
+        python("PyObject_SetAttrString", I32, queue[len(_PYTHON) + 1], k.string("error"), error[1])
+        for i in range(3):
+            python("Py_DecRef", None, error[i])
+        python("PyGILState_Release", None, lock)
+        k.finish(k.constant(Outcome.NOT_LAUNCHED, I32))
+    return addresses(str(k), host_variants()[0], [ENTRY])[0]

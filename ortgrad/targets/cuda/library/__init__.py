@@ -1,0 +1,1 @@
+"""Turning nodes into calls of PyTorch's own CUDA kernels."""

@@ -1,0 +1,192 @@
+"""Which library calls a device may make. Each family is tried before its first use there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from onnx_ir import Graph, Node, Value
+from torch import Tensor
+
+import ortgrad.gradients  # noqa: F401
+from ortgrad.autodiff.sweep import backward
+from ortgrad.capture.libraries import Family
+from ortgrad.capture.symbolic import DTYPES
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import content, dims, dtype, is_float
+from ortgrad.passes.opening import open_library_operators
+from ortgrad.passes.simplify import Rule
+from ortgrad.passes.split import remove_markers
+from ortgrad.runtime.gpu import Gpu
+from ortgrad.targets.base import Role
+from ortgrad.targets.cuda.library import rules, samples
+from ortgrad.targets.cuda.library.samples import Sample
+from ortgrad.targets.cuda.trials import AGREES, Oracle, Trials
+from ortgrad.targets.devices import DeviceTarget
+
+Build = Callable[[Sample], Sequence[Value]]
+# For each family: its sample, and the rules that may be used once that has passed.
+_FAMILIES: dict[Family, tuple[Build, dict[str, Rule]]] = {
+    Family.ATTENTION: (samples.attention, {}),
+    Family.CONVOLUTION: (
+        samples.convolution,
+        dict.fromkeys(("Conv", "ConvTranspose"), rules.convolution)
+        | dict.fromkeys(("ConvInputGrad", "ConvWeightGrad"), rules.convolution_gradients),
+    ),
+    Family.CTC: (samples.ctc, {"Ctc": rules.as_it_is}),
+    Family.CUMULATIVE_SUM: (samples.cumulative_sum, {"CumSum": rules.cumulative_sum}),
+    Family.FOURIER: (
+        samples.fourier,
+        dict.fromkeys(("Fourier", "RealFourier", "RealFourierAdjoint"), rules.fourier),
+    ),
+    Family.GRID_SAMPLE: (samples.grid_sample, {"GridSample": rules.grid_sample}),
+    Family.GROUPED_PRODUCTS: (
+        samples.grouped_products,
+        dict.fromkeys(("GroupedOuter", "GroupedProduct"), rules.as_it_is),
+    ),
+    Family.LINEAR: (samples.linear, {"Gemm": rules.linear}),
+    Family.MAX_POOL: (samples.max_pool, {"WindowMax": rules.max_pool}),
+    Family.RECURRENCE: (samples.recurrence, {}),
+    Family.SCATTER_ADD: (
+        samples.scatter_add,
+        dict.fromkeys(("ScatterElements", "Spread"), rules.scatter_add),
+    ),
+    Family.TRIANGLES: (
+        samples.triangles,
+        dict.fromkeys(("Cholesky", "SolveTriangular"), rules.as_it_is),
+    ),
+}
+# Capture makes these only for a family that has passed, and nothing else can run them.
+_PROMISED: dict[str, Rule] = {
+    **dict.fromkeys(("FusedAttend", "FusedAttendGrad"), rules.attention),
+    **dict.fromkeys(("RecurrentSteps", "RecurrentStepsGrad"), rules.recurrence),
+}
+IN_HALF = frozenset(
+    (*_PROMISED, *_FAMILIES[Family.CONVOLUTION][1], *_FAMILIES[Family.GROUPED_PRODUCTS][1])
+)
+_TYPES = {kind: own for own, kind in DTYPES.items()}
+# Relative to a result's largest element. A fault in a call is gross, and float32 may be TF32.
+_TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_BFLOAT16_SINCE = 80  # The compute capability from which cuDNN's recurrent layers take it.
+
+
+class Library(Trials):
+    def __init__(
+        self, gpu: Gpu, oracle: Oracle, target_with: Callable[[Library], DeviceTarget]
+    ) -> None:
+        super().__init__(gpu, oracle)
+        self._target_with = target_with
+        self._offered: dict[tuple[Family, torch.dtype], bool] = {}
+
+    def rules(self) -> dict[str, Rule]:
+        return _PROMISED | {
+            op_type: functools.partial(self._apply, family, rule)
+            for family, (_, own) in _FAMILIES.items()
+            for op_type, rule in own.items()
+        }
+
+    def _apply(self, family: Family, rule: Rule, op: Builder, node: Node) -> Any:
+        """The rule goes first, so that only what is needed is tried."""
+        values = [x for x in (*node.inputs, *node.outputs) if x is not None]
+        if any(x.shape is None or x.dtype not in _TYPES or 0 in x.shape for x in values):
+            return None
+        results = rule(op, node)
+        offered = results is not None and self.offers(family, _TYPES[dtype(node.outputs[0])])
+        return results if offered else None
+
+    def offers(self, family: Family, dtype: torch.dtype) -> bool:
+        if (family, dtype) not in self._offered:
+            lacks = (family, dtype) == (Family.RECURRENCE, torch.bfloat16) and self._is_old()
+            self._offered[family, dtype] = not lacks and self._passes(family, dtype)
+        return self._offered[family, dtype]
+
+    def _is_old(self) -> bool:
+        return self._gpu.device.type == "cuda" and self._gpu.capability < _BFLOAT16_SINCE
+
+    def _passes(self, family: Family, dtype: torch.dtype) -> bool:
+        """If not, the user is told."""
+        try:
+            subject = family, str(dtype), torch.__version__
+            verdict = self._verdict(subject, lambda: self._matches(family, dtype))
+        except Exception as error:
+            verdict = f"could not be tried ({type(error).__name__}: {error})"
+        if verdict != AGREES:
+            warnings.warn(
+                f"The library call for {family} in {dtype} {verdict} on {self._gpu.device}. "
+                "Standard operators run in its place, which is right but slower.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return verdict == AGREES
+
+    def _matches(self, family: Family, dtype: torch.dtype) -> bool:
+        build, device = _FAMILIES[family][0], self._gpu.device
+        with _cudnn_enabled():
+            found = self._run(*_with_gradients(build, dtype, device, opened=False))
+        # The numbers are float32's, and the CPU has no convolution in float64.
+        narrow = torch.float32 if dtype == torch.float64 else dtype
+        body, given = _with_gradients(build, narrow, device, opened=True)
+        expected = self._oracle(body)(given) or ()
+        agrees = all(_is_close(a, b, dtype) for a, b in zip(found, expected, strict=True))
+        return agrees and (family is not Family.ATTENTION or self._drops_alike(dtype))
+
+    def _run(self, graph: Graph, given: list[Tensor]) -> list[Tensor]:
+        target = self._target_with(_Untried(self._gpu, self._oracle, self._target_with))
+        pairs, count = zip(given, graph.inputs, strict=True), len(graph.outputs)
+        moved = [x if content(value) else x.to(target.device) for x, value in pairs]
+        session = target.open(target.compile(graph, Role.BACKWARD), [target.device] * count)
+        return [y.cpu() for y in session.run(moved)]
+
+    def _drops_alike(self, dtype: torch.dtype) -> bool:
+        """Attention is linear in `v`, so with the same mask in both passes, `dv . v = dy . y`."""
+        sample = Sample(dtype, self._gpu.device)
+        op, ys = sample.op, samples.dropped_attention(sample)
+        values = [y.producer().inputs[3] for y in ys]  # type: ignore[union-attr]
+        gradients = backward(op, [(y, y) for y in ys], values)  # type: ignore[arg-type]
+        op.graph.outputs.extend(map(op.Identity, (*ys, *values, *gradients)))
+        found = [x.double() for x in self._run(op.graph, sample.tensors)]
+        triples = (found[i :: len(ys)] for i in range(len(ys)))
+        return all(_is_close((dv * v).sum(), (y * y).sum(), dtype) for y, v, dv in triples)
+
+
+class _Untried(Library):
+    def offers(self, family: Family, dtype: torch.dtype) -> bool:
+        return True
+
+
+def _with_gradients(
+    build: Build, dtype: torch.dtype, device: torch.device, *, opened: bool
+) -> tuple[Graph, list[Tensor]]:
+    sample = Sample(dtype, device)
+    op, graph = sample.op, sample.op.graph
+    graph.outputs.extend(map(op.Identity, build(sample)))
+    if opened:
+        open_library_operators(graph)
+    wrt = list(filter(is_float, graph.inputs))
+    seeds = [(y, sample.random(*dims(y))) for y in graph.outputs if is_float(y)]
+    gradients = backward(op, seeds, wrt)
+    graph.outputs.extend(op.Identity(d) for d in gradients if d is not None)
+    remove_markers(graph)
+    return walk.extract(graph, graph.inputs, graph.outputs), sample.tensors
+
+
+def _is_close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    room = _TOLERANCES[dtype] * float(expected.abs().max())
+    return torch.allclose(found.double(), expected.double(), rtol=0, atol=room)
+
+
+@contextlib.contextmanager
+def _cudnn_enabled() -> Iterator[None]:
+    """The verdict must hold for later calls too, and `check` turns cuDNN off."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -1,0 +1,240 @@
+"""The nodes that become library calls. Each rule returns None for a node that it leaves alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.errors import UnsupportedError
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.notes import Note
+from ortgrad.graph.sizes import product
+from ortgrad.graph.values import (
+    INT64_MAX,
+    attribute,
+    attributes,
+    behind,
+    constant,
+    content,
+    dims,
+    dtype,
+    inputs,
+    is_float,
+    made_by,
+    rank,
+    scalar,
+    source,
+)
+from ortgrad.graph.windows import declared_window, entries, frame
+from ortgrad.kernels.definitions import ALIASES
+from ortgrad.ops.flow import keep_where
+from ortgrad.ops.fourier import is_own_mirror
+from ortgrad.ops.norms import per_channel, widen
+from ortgrad.passes.simplify import RESHAPES, permutation
+from ortgrad.targets.cuda.library.nodes import Result, View, call, is_used, like, stored_as, view
+
+_GRADIENTS = ("ConvInputGrad", "ConvWeightGrad")
+_COMPUTED = Note[Value | None]("computed", None)  # Of a gradient, by the call for the other one.
+
+
+def whole(op: Builder, node: Node, function: str, operands: Sequence[Any], **settings: Any) -> Any:
+    """A call with the node's own results, of which it makes those that are used."""
+    results = [like(op, y, inputs(node)) if is_used(y) else None for y in node.outputs]
+    if any(is_used(y) and not found for y, found in zip(node.outputs, results, strict=True)):
+        return None
+    return call(op, [node], function, operands, results, **settings)
+
+
+def _window(node: Node) -> dict[str, Any] | None:
+    """As PyTorch's convolutions take it: with the same padding at both ends."""
+    count = rank(node.outputs[0]) - 2
+    window = declared_window(node, [1] * count)
+    derived = "output_shape" in node.attributes or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    if derived or window.before != window.after or not 1 <= count <= 3:
+        return None
+    return window.settings() | {"pads": window.before, "group": attribute(node, "group", 1)}
+
+
+def _channels_last(*operands: Value | None) -> list[int] | None:
+    """That order of the axes, if an operand is stored so. Eager's results then are too."""
+    for turn in filter(None, (made_by(behind(x, "Cast"), "Transpose") for x in operands if x)):
+        last = rank(turn.outputs[0]) - 1
+        if last > 2 and permutation(turn) == [0, last, *range(1, last)]:
+            return [0, *range(2, last + 1), 1]
+    return None
+
+
+def convolution(op: Builder, node: Node) -> Any:
+    """Apart from the call, the bias joins the kernel that follows."""
+    (x, w, bias), settings = inputs(node, 3), _window(node)
+    if settings is None or not (result := like(op, node.outputs[0], [x, w])):
+        return None
+    if node.op_type == "ConvTranspose":
+        settings["output_padding"] = attribute(node, "output_padding") or [0] * (rank(x) - 2)
+    order = _channels_last(x, w)
+    operands = [stored_as(op, v, order) for v in (x, w)]
+    (y,) = call(op, [node], "Conv", operands, [result._replace(order=order)], **settings)
+    if bias is None:
+        return y
+    return op.cast_like(op.Add(widen(op, y), per_channel(op, widen(op, bias), y)), y)
+
+
+def convolution_gradients(op: Builder, node: Node) -> Any:
+    """One call gives both, where both are wanted."""
+    if (found := _COMPUTED.of(node)) or (settings := _window(node)) is None:
+        return found
+    dy = inputs(node)[_GRADIENTS.index(node.op_type)]
+    nodes = {n.op_type: n for n in (_partner(node, dy), node) if n}
+    of_input, of_weight = map(nodes.get, _GRADIENTS)
+    x, w = of_weight and inputs(of_weight)[0], of_input and inputs(of_input)[1]
+    order = _channels_last(dy, x, w)
+    results = [
+        n and Result(dtype(dy), entries(op, inputs(n)[2], rank(dy)), order)
+        for n in (of_input, of_weight)
+    ]
+    operands = [v and stored_as(op, v, order) for v in (dy, x, w)]
+    gradients = call(op, list(nodes.values()), "ConvGrad", operands, results, **settings)
+    for each in nodes.values():
+        _COMPUTED.set(each, gradients[_GRADIENTS.index(each.op_type)])
+    return _COMPUTED.of(node)
+
+
+def _partner(node: Node, dy: Value) -> Node | None:
+    """The other gradient of the same convolution, if it can be computed at the same time."""
+    for other, position in dy.uses():
+        pair = {n.op_type: n for n in (node, other)}
+        if other.graph is not node.graph or set(pair) != set(_GRADIENTS):
+            continue
+        (_, w, _), (x, _, _) = (inputs(pair[name]) for name in _GRADIENTS)
+        fits = [x.shape, w.shape] == [pair[name].outputs[0].shape for name in _GRADIENTS]
+        same = position == _GRADIENTS.index(other.op_type) and attributes(other) == attributes(node)
+        if fits and same and node not in walk.ancestors(inputs(other)):
+            return other
+    return None
+
+
+def attention(op: Builder, node: Node) -> Any:
+    """Queries, keys and values are read in place from a packed projection."""
+    plan, *given = inputs(node, 5 if node.op_type == "FusedAttend" else 9)
+    operands = [x and view(op, x, ["Split"]) for x in given]
+    function = "Attention" if node.op_type == "FusedAttend" else "AttentionGrad"
+    results = whole(op, node, function, operands, numbers={"plan": plan}, **attributes(node))
+    if results is None:  # The body would leave the gradient's call without its log-sum-exps.
+        raise UnsupportedError("its sizes are not known before the graph runs", source(node))
+    return results
+
+
+def linear(op: Builder, node: Node) -> Any:
+    """No kernel follows a product that attention reads, so cuBLAS had better add its bias."""
+    (a, b, bias), y = inputs(node, 3), node.outputs[0]
+    scaled = any(attribute(node, name, 1) != 1 for name in ("alpha", "beta"))
+    if bias is None or scaled or not _is_only_attended(y):
+        return None
+    turns = ([("permute", [1, 0])] * attribute(node, name, 0) for name in ("transA", "transB"))
+    return whole(op, node, "Linear", [*map(View, (a, b), turns), bias])
+
+
+def _is_only_attended(x: Value) -> bool:
+    """A graph's output is then what backward will attend to."""
+    readers = [node for node in x.consumers() if node.op_type != "FusedAttend"]
+    views = [y for node in readers if node.op_type in (*ALIASES, "Split") for y in node.outputs]
+    if len({y.producer() for y in views}) < len(readers) or not x.uses():
+        return False
+    return all(_is_only_attended(y) for y in views if y.uses())
+
+
+def recurrence(op: Builder, node: Node) -> Any:
+    if node.op_type == "RecurrentStepsGrad":
+        return whole(op, node, "RecurrenceGrad", inputs(node), **attributes(node))
+    *states, reserve = node.outputs
+    results = [like(op, y, inputs(node)) if is_used(y) else None for y in states]
+    results.append(Result(dtype(reserve), None) if is_used(reserve) else None)
+    return call(op, [node], "Recurrence", inputs(node), results, **attributes(node))
+
+
+def max_pool(op: Builder, node: Node) -> Any:
+    x, kernel, wide = inputs(node)[0], attribute(node, "kernel"), node.outputs[0]
+    window = declared_window(node, kernel)
+    axes: Any = list(zip(window.before, window.strides, kernel, window.dilations, strict=True))
+    ceil = window.after != window.before
+    overhang = [min(pad + step - 1, (k - 1) * gap) for pad, step, k, gap in axes]
+    fits = all(2 * pad <= k for pad, _, k, _ in axes) and (not ceil or window.after == overhang)
+    if not fits or not is_float(x) or len(kernel) > 3 or not (result := like(op, wide, [x])):
+        return None
+    if (cast := made_by(x, "Cast")) and is_float(narrow := inputs(cast)[0]):
+        x = narrow if dtype(narrow).bitwidth < dtype(x).bitwidth else x  # A maximum is exact.
+    kinds = zip(node.outputs, (dtype(x), DataType.INT64), strict=False)
+    results = [result._replace(dtype=kind) if is_used(y) else None for y, kind in kinds]
+    settings = [kernel, window.strides, window.before, window.dilations]
+    y, places = call(op, [node], "MaxPool", [x], [*results, None][:2], window=settings, ceil=ceil)
+    if places is not None:
+        batch, channels, *image = op.sizes(x)
+        planes = op.reshape(op.arange(batch * channels), [batch, channels, *[1] * len(image)])
+        places = op.Add(places, op.Mul(planes, product(image)))
+    return y and op.cast_like(y, wide), places
+
+
+def cumulative_sum(op: Builder, node: Node) -> Any:
+    (x, axis), y = inputs(node), node.outputs[0]
+    if scalar(axis) is None or constant(x) is not None or content(x) is not None:
+        return None
+    axis, sizes = scalar(axis) % rank(x), op.sizes(x)
+
+    def ordered(x: Value) -> Value:
+        reverse = attribute(node, "reverse", 0)
+        return op.like(op.Slice(x, [-1], [-INT64_MAX], [axis], [-1]), y) if reverse else x
+
+    (sums,) = call(op, [node], "CumSum", [ordered(x)], [Result(dtype(x), sizes)], axis=axis)
+    if attribute(node, "exclusive", 0):
+        sums = frame(op, sums, [-1, *[0] * len(sizes[axis + 1 :])], sizes[axis:])
+    return ordered(sums)
+
+
+def scatter_add(op: Builder, node: Node) -> Any:
+    """With one index in each line, a generated kernel needs no scatter."""
+    first, indices, last = inputs(node)
+    data, updates = (None, first) if node.op_type == "Spread" else (first, last)
+    axis = attribute(node, "axis", 0) % rank(updates)
+    adds = data is None or attribute(node, "reduction") == "add"
+    if not adds or not is_float(updates) or dims(updates)[axis] == 1:
+        return None
+    sizes = op.sizes(data) if data else entries(op, last, rank(updates))
+    base, steps = view(op, indices, ["Expand"])
+    base = op.cast(base, DataType.INT64)
+    if not made_by(behind(base, *RESHAPES), "Mod"):  # PyTorch takes no index from the end.
+        base = op.like(op.Where(op.Less(base, 0), op.Add(base, sizes[axis]), base), base)
+    operands = [data, View(base, steps), updates]
+    return call(op, [node], "ScatterAdd", operands, [Result(dtype(updates), sizes)], axis=axis)
+
+
+def fourier(op: Builder, node: Node) -> Any:
+    real, axis = inputs(node)[0], attribute(node, "axis")
+    imaginary, sizes = None if node.op_type == "RealFourier" else inputs(node)[1], op.sizes(real)
+    bins = sizes[axis]
+    if node.op_type != "Fourier":
+        (sizes[axis],) = entries(op, inputs(node)[-1], 1)
+    if imaginary and node.op_type != "Fourier":  # What a real bin holds there may not be finite.
+        paired = op.Not(is_own_mirror(op, sizes[axis], bins, rank(real) - axis))
+        imaginary = op.like(keep_where(op, imaginary, paired), real)
+    results = [Result(dtype(y), sizes) if is_used(y) else None for y in node.outputs]
+    return call(op, [node], "Fourier", [real, imaginary], results, axis=axis)
+
+
+def grid_sample(op: Builder, node: Node) -> Any:
+    """ONNX Runtime has a kernel only for float32."""
+    if {x.dtype for x in inputs(node)} != {DataType.DOUBLE}:
+        return None
+    settings = [
+        ("linear", "nearest", "cubic").index(attribute(node, "mode", "linear")),
+        ("zeros", "border", "reflection").index(attribute(node, "padding_mode", "zeros")),
+        bool(attribute(node, "align_corners", 0)),
+    ]
+    return whole(op, node, "GridSample", inputs(node), settings=settings)
+
+
+def as_it_is(op: Builder, node: Node) -> Any:
+    """For an operator of ours whose function has the same name, operands and settings."""
+    return whole(op, node, node.op_type, inputs(node), **attributes(node))
