@@ -21,6 +21,7 @@ from ortgrad.runtime import custom_operators, native
 from ortgrad.runtime.c_api import Api, Handle
 from ortgrad.runtime.elf import library_naming
 from ortgrad.runtime.gpu import Gpu, host_code
+from ortgrad.runtime.library.calls import Caller, LibraryCall, raising_failures
 from ortgrad.runtime.python_session import PythonSession
 
 _loading = threading.RLock()
@@ -36,10 +37,9 @@ class WithGpuKernels(PythonSession):
     def _load_with(self, options: Any, settings: Any) -> Any:
         if not self.graph.kernels:
             return super()._load_with(options, settings)
-        launches = list(map(Launch.from_json, self.graph.code))
-        queues = list(map(self._gpu.queue, launches))
-        table = custom_operators.kernel_table(list(map(host_code, launches)), 1, self.tally, queues)
-        self._tables.append((table, queues))
+        code, queues, owners = zip(*map(self._prepared, self.graph.code), strict=True)
+        table = custom_operators.kernel_table(code, 1, self.tally, queues)
+        self._tables.append((table, queues, owners))
         with _loading:
             registry = _registry()
             address = registry.address_of(options)
@@ -49,6 +49,18 @@ class WithGpuKernels(PythonSession):
             for operator in operators:  # Each node looks its kernel up once, as the session opens.
                 operator[custom_operators.KERNELS] = ctypes.addressof(table)
             return super()._load_with(options, settings)
+
+    def _prepared(self, code: str) -> tuple[int, ctypes.Array, Any]:
+        """The host's code for a node, its queue, and what must be kept alive with that."""
+        if code.startswith("{"):  # A launch is a list.
+            caller = Caller(LibraryCall.from_json(code), self._gpu.device)
+            return caller.address, caller.queue, caller
+        launch = Launch.from_json(code)
+        return host_code(launch), self._gpu.queue(launch), None
+
+    def _execute(self, *arguments: Any) -> Any:
+        with raising_failures():
+            return super()._execute(*arguments)
 
 
 class _Registry:

@@ -27,6 +27,7 @@ from ortgrad.runtime.python_session import PythonSession
 from ortgrad.targets.cpu.target import StandardCpu
 from ortgrad.targets.cuda.generated import GeneratedCuda, on_stock_kernels
 from ortgrad.targets.devices import DeviceTarget
+from tests.cuda import libraries
 
 CAPABILITIES = []  # Each kernel is also compiled for these. `--compile-for` fills it.
 _BFLOAT16 = DataType.BFLOAT16.numpy()
@@ -88,6 +89,7 @@ class InterpretedKernels(GeneratedCuda):
 
     def __init__(self, gpu=None):
         super().__init__(gpu or InterpretedGpu())
+        libraries.install()
 
     def key(self):
         return None

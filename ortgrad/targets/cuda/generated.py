@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from onnx_ir import Graph, Node
 
+from ortgrad.capture.libraries import Family
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -30,6 +33,7 @@ from ortgrad.targets import fusible
 from ortgrad.targets.base import Pass, Role
 from ortgrad.targets.cpu.target import StandardCpu
 from ortgrad.targets.cuda import placement, rules
+from ortgrad.targets.cuda.library import families as library
 from ortgrad.targets.cuda.reductions import split_reductions
 from ortgrad.targets.cuda.target import Cuda
 from ortgrad.targets.cuda.trials import Trials
@@ -43,12 +47,23 @@ class GeneratedCudaSession(WithGpuKernels, CudaSession):
 class GeneratedCuda(Cuda):
     costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
     # A kernel computes in float32, and rounds where the casts say.
-    _half_operators = (rules.IN_HALF - FUSIBLE) | half.EXACT | {"Update"}
+    _half_operators = (rules.IN_HALF - FUSIBLE) | half.EXACT | library.IN_HALF | {"Update"}
 
     def __init__(self, gpu: Gpu, permits: Callable[[Node], bool] | None = None) -> None:
         """`permits` can keep nodes out of the kernels, to find one that is at fault."""
         super().__init__(gpu.device)
         self.gpu, self._permits = gpu, permits
+        on_the_cpu = functools.partial(on_stock_kernels, StandardCpu())
+        self._library = library.Library(gpu, on_the_cpu, self._untried)
+
+    def offers(self, family: Family, dtype: torch.dtype) -> bool:
+        return self._library.offers(family, dtype)
+
+    def _untried(self, calls: library.Library) -> DeviceTarget:
+        """A target on which to try these library calls. It generates no kernel."""
+        twin = copy.copy(self)
+        twin._library, twin._permits = calls, lambda _: False
+        return twin
 
     def key(self) -> Any:
         return None if self._permits else (super().key(), self.gpu.identity)
@@ -59,9 +74,11 @@ class GeneratedCuda(Cuda):
     def _generate(self) -> Sequence[Pass]:
         backend = TritonBackend(Trials(self.gpu, self._oracle).admit)
         kept = (FUSIBLE - {"Moments"}).union(backend.schedules, rules.RULES)
+        calls = self._library.rules()
         return [
             Pass("narrow", half.narrow),
-            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=kept)),
+            Pass("open", lambda graph: lower(graph, fusible.RULES | calls, kept=kept)),
+            Pass("sort", Graph.sort),  # One call may stand for two nodes.
             Pass("simplify opened", simplify),
             Pass("separate biases", _separate_biases),
             Pass("split reductions", split_reductions),
