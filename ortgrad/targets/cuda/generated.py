@@ -18,6 +18,7 @@ from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, attributes, inputs
 from ortgrad.kernels.fusion import fuse
 from ortgrad.kernels.inlining import FUSIBLE
+from ortgrad.kernels.launch import Launch
 from ortgrad.kernels.triton.backend import TritonBackend
 from ortgrad.ops.norms import widen
 from ortgrad.passes import half
@@ -72,7 +73,7 @@ class GeneratedCuda(Cuda):
         return GeneratedCudaSession(self.gpu, graph, self.device, output_devices)
 
     def _generate(self) -> Sequence[Pass]:
-        backend = TritonBackend(Trials(self.gpu, self._oracle).admit)
+        backend = TritonBackend(self._admit)
         kept = (FUSIBLE - {"Moments"}).union(backend.schedules, rules.RULES)
         calls = self._library.rules()
         return [
@@ -84,6 +85,9 @@ class GeneratedCuda(Cuda):
             Pass("split reductions", split_reductions),
             Pass("fuse", lambda graph: fuse(graph, backend, self._permits)),
         ]
+
+    def _admit(self, *kernel: Any) -> Launch | None:
+        return Trials(self.gpu, self._oracle).admit(*kernel)
 
     def _oracle(self, body: Graph) -> Callable[[list[torch.Tensor]], list[torch.Tensor] | None]:
         """The body on the kernels that would run in its place, or on the CPU if CUDA lacks one."""
