@@ -113,7 +113,8 @@ def error_of(name: str, gpu: Gpu, dtype: torch.dtype, shapes: Sequence[Any] = TE
             with eager_masks():
                 found, expected = (_seeded(both_passes, f, inputs, dy) for f in (ours, function))
         for a, b in zip(found, expected, strict=True):
-            error = float((a.double() - b.double()).norm() / b.double().norm()) / _TOLERANCES[dtype]
+            a, b = a.detach().double(), b.detach().double()
+            error = float((a - b).norm() / b.norm()) / _TOLERANCES[dtype]
             worst = max(worst, error if error == error else float("inf"))
     return worst
 

@@ -23,6 +23,7 @@ from ortgrad.module.compiled import CompiledCall, in_parts
 from ortgrad.module.report import KernelReport
 from ortgrad.targets.choice import target_for
 from ortgrad.targets.cpu.target import GeneratedCpu
+from ortgrad.targets.cuda.generated import GeneratedCuda
 from ortgrad.targets.devices import DeviceTarget
 
 
@@ -82,7 +83,7 @@ class KernelSearch:
             usual = target_for(device, kernels)
             if isinstance(usual, GeneratedCpu):
                 return GeneratedCpu(usual.processor, permits)
-            return usual
+            return GeneratedCuda(usual.gpu, permits) if isinstance(usual, GeneratedCuda) else usual
 
         backend = Backend(dataclasses.replace(self._options, kernels=kernels), choose)
         call = in_parts(backend, dynamic=True) if varying else CompiledCall(backend.policy, backend)

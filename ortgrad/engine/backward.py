@@ -23,7 +23,7 @@ def staged(
     simplify(graph)
     target.prepare(graph)
     stages.schedule(graph, graph.inputs[count + len(signature.feeds) :])
-    parts, results = stages.cut(graph, graph.inputs[:count])
+    parts, results = stages.cut(graph, graph.inputs[:count], target.costs.stage_payoff)
     reads = [part.reads for part in parts]
     return [part.graph for part in parts], signature._replace(reads=reads, results=results)
 

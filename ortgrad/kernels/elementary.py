@@ -60,7 +60,26 @@ def _power_of_two(n: Var) -> Var:
     return (biased.bits_as(form.integer) << form.mantissa).bits_as(n.kind)
 
 
+def _has_special_functions(x: Var) -> bool:
+    return x.kind == F32 and x.k.has_special_functions
+
+
+def _quotient(a: Var | float, b: Var) -> Var:
+    """For a step of a function that is itself an approximation."""
+    return b.k.apply("quotient", *b.k.alike(a, b)) if _has_special_functions(b) else a / b
+
+
+def _exp_by_exp2(x: Var) -> Var:
+    """The instruction gives no subnormals, but its result's square does."""
+    root = (half := x * (0.5 / math.log(2))).apply("exp2")
+    ln4 = 2 * _FORMATS[F32].ln2[0], 2 * _FORMATS[F32].ln2[1]
+    rest = fma(half, -ln4[1], fma(half, -ln4[0], x))  # What rounding took from the exponent.
+    return root * (root * (where(abs(x) < 128, rest, 0) + 1))
+
+
 def exp(x: Var) -> Var:
+    if _has_special_functions(x):
+        return _exp_by_exp2(x)
     form = _FORMATS[x.kind]
     vanishes = x < -(form.bias + form.mantissa) * math.log(2)
     top = (form.bias + 2) * math.log(2)
@@ -72,6 +91,8 @@ def exp(x: Var) -> Var:
 
 def exp_of_negative(x: Var) -> Var:
     """A quicker `exp` for `x` up to 0, which gives 0 in place of a subnormal."""
+    if _has_special_functions(x):
+        return _exp_by_exp2(x)
     n, e = _reduce(x)
     scale = _power_of_two(n)
     return where(x < (2 - _FORMATS[x.kind].bias) * math.log(2), 0, fma(e, scale, scale))
@@ -97,17 +118,17 @@ def tanh(x: Var) -> Var:
     n, e = _reduce(where(abs(x) > 20, 20, abs(x)) * -2)
     scale = _power_of_two(n)
     less_one = fma(e, scale, scale - 1)
-    return (less_one / (less_one + 2)).apply("copysign", x)
+    return _quotient(less_one, less_one + 2).apply("copysign", x)
 
 
 def sigmoid(x: Var, *, to_subnormals: bool = False) -> Var:
     e = (exp if to_subnormals else exp_of_negative)(-abs(x))
-    return where(x < 0, e, 1) / (e + 1)
+    return _quotient(where(x < 0, e, 1), e + 1)
 
 
 def _tail(z: Var, bell: Var) -> Var:
     """erfc(|z|) in float32, given exp(-z**2)."""
-    t = 1 / fma(abs(z), 0.5, 1)
+    t = _quotient(1, fma(abs(z), 0.5, 1))
     return polynomial(t, _ERFC) * t * bell
 
 

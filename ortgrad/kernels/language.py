@@ -249,6 +249,8 @@ class Module:
     """Functions that are compiled together. `str` gives their source."""
 
     current: _Function
+    # Whether float32 has quick instructions for "exp2" and "quotient", each within 2 last places.
+    has_special_functions = False
 
     def __init__(self) -> None:
         self._parts: list[object] = []

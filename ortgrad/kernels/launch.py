@@ -19,6 +19,8 @@ from ortgrad.kernels.polynomial import Size
 
 # A polynomial. Each term has its variables' positions in the node's first input, and a factor.
 Terms = Sequence[tuple[Sequence[int], int]]
+# Kernels, stock ones too, load this many bytes at once, and fail on an address that is no multiple.
+ALIGNMENT = 16
 _HIDDEN_ARGUMENTS = 2  # Triton adds pointers for scratch memory, which our kernels do not use.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ from ortgrad.optim.torch_optimizers import REMEDY, steps_done
 from ortgrad.runtime.cuda import is_aligned
 from ortgrad.runtime.session import make_plain
 
-# For an update in one pass: how many parameters one node takes.
-_MOST_MEMBERS = 256
+# For an update in one pass: how many parameters one node takes. A GPU's kernel has 4 KB for its
+# arguments, and its trial against the standard body needs many copies of its elements.
+_MOST_MEMBERS, _MOST_ON_A_GPU, _MOST_ELEMENTS_ON_A_GPU = 256, 128, 2**25
 # For an update of standard operators. Small parameters share their nodes, each of which costs as
 # much as a few thousand elements.
 _JOINED = 2**14
@@ -161,15 +163,24 @@ def _arrange(
     buckets = []
     for cohort, members in enumerate(alike.values()):
         sizes = {i: as_pairs(parameters[i]).numel() for i in members}
-        for start in range(0, len(members), _MOST_MEMBERS) if fused else ():
-            chosen = tuple(members[start : start + _MOST_MEMBERS])
-            buckets.append(Bucket(cohort, chosen, (sum(map(sizes.__getitem__, chosen)),)))
+        for run in _fused_runs(sizes, parameters[members[0]].is_cpu) if fused else ():
+            buckets.append(Bucket(cohort, tuple(run), (sum(run.values()),)))
         for run in () if fused else _runs(sizes):
             size = sum(run.values())
             whole, rest = divmod(size, _CUT) if parameters[members[0]].is_cpu else (0, size)
             parts = (_CUT,) * whole + (rest,) * bool(rest or not whole)
             buckets.append(Bucket(cohort, tuple(run), parts))
     return cohorts, buckets
+
+
+def _fused_runs(sizes: dict[int, int], on_cpu: bool) -> list[dict[int, int]]:
+    most, room = (_MOST_MEMBERS, math.inf) if on_cpu else (_MOST_ON_A_GPU, _MOST_ELEMENTS_ON_A_GPU)
+    runs: list[dict[int, int]] = []
+    for i, size in sizes.items():
+        if not runs or len(runs[-1]) == most or sum(runs[-1].values()) + size > room:
+            runs.append({})
+        runs[-1][i] = size
+    return runs
 
 
 def _runs(sizes: dict[int, int]) -> list[dict[int, int]]:

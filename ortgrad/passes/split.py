@@ -59,6 +59,7 @@ class Costs(NamedTuple):
     # With `recompute`. With one product allowed, a transformer keeps just its residual stream.
     frugal: Cost = Cost(1, 24)
     free_views: bool = False  # Whether its kernels read a transposed or split tensor where it lies.
+    stage_payoff: int = 0  # See `stages.cut`. A cut costs a call, and may part what would fuse.
 
 
 def remove_markers(graph: Graph) -> None:

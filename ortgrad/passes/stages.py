@@ -48,8 +48,11 @@ def schedule(graph: Graph, cotangents: Sequence[Value]) -> None:
     graph.extend(order)
 
 
-def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
-    """The stages, and the number of each of the graph's outputs. `saved` are among its inputs."""
+def cut(graph: Graph, saved: Sequence[Value], payoff: int = 0) -> tuple[list[Stage], list[int]]:
+    """The stages, and the number of each of the graph's outputs. `saved` are among its inputs.
+
+    A stage must free `payoff` times the bytes that it hands to the next.
+    """
     free = free_values(graph)
     nodes = [node for node in graph if not free.issuperset(node.outputs)]
     born = {value: i for i, node in enumerate(nodes) for value in node.outputs}
@@ -57,7 +60,7 @@ def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
     gone = {x: last[x] for x in saved if x in last}
     if sum(map(estimated_bytes, graph.outputs)) >= LEAST_GRADIENT_BYTES:
         gone |= {y: born[y] for y in graph.outputs if y in born}
-    ends = _ends(len(nodes), born, last, gone)
+    ends = _ends(len(nodes), born, last, gone, payoff)
     numbers = {value: i for i, value in enumerate(graph.inputs)}
     if len(ends) == 1:
         count = len(numbers)
@@ -76,7 +79,7 @@ def cut(graph: Graph, saved: Sequence[Value]) -> tuple[list[Stage], list[int]]:
 
 
 def _ends(
-    count: int, born: dict[Value, int], last: dict[Value, int], gone: dict[Value, int]
+    count: int, born: dict[Value, int], last: dict[Value, int], gone: dict[Value, int], payoff: int
 ) -> list[int]:
     """Where each stage ends: at the narrowest place near each share of the bytes that can go."""
     freed, crossing = [0] * (count + 1), [0] * (count + 1)
@@ -96,7 +99,11 @@ def _ends(
         share = round(freed[i] * stages / max(freed[-1], 1))
         if 0 < share < stages and crossing[i] < crossing[best.get(share, i)] + (share not in best):
             best[share] = i
-    return [*(i for i in best.values() if crossing[i] < 2**62), count]
+    ends = [0]
+    for i in best.values():
+        if crossing[i] < 2**62 and freed[i] - freed[ends[-1]] >= payoff * crossing[i]:
+            ends.append(i)
+    return [*ends[1:], count]
 
 
 def _cut_cost(value: Value) -> int:

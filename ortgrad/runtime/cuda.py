@@ -9,11 +9,10 @@ import torch
 from torch.backends import cudnn
 
 from ortgrad.errors import UnsupportedError
+from ortgrad.kernels.launch import ALIGNMENT
 from ortgrad.runtime.lowered import HALF_PRODUCT, Lowered
 from ortgrad.torch_internals import assert_on_device
 
-# Kernels load this many bytes at once, and fail on an address that is no multiple of it.
-ALIGNMENT = 16
 # ONNX Runtime takes 0, PyTorch's default stream, for "none". CUDA knows that stream as 1 too.
 _DEFAULT_STREAM = 1
 

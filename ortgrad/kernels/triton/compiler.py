@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ortgrad.kernels.kernel import ENTRY
+from ortgrad.kernels.launch import ALIGNMENT
 from ortgrad.kernels.triton.kernel import WARP, Source
 from ortgrad.store import digest, open_store
 
-ALIGNMENT = 16  # In bytes, of every tensor that a kernel is given.
 _OLDEST = (3, 6)
 # No contraction, as on the CPU. `debug` keeps assertions, and would add some of its own.
 _OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False, "num_stages": 1}

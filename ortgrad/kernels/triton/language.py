@@ -46,12 +46,14 @@ _OPERATORS = {
     "icmp ne": "!=", "fcmp olt": "<", "fcmp ole": "<=", "fcmp ogt": ">", "fcmp oge": ">=",
     "fcmp oeq": "==", "fcmp une": "!=",
 }  # fmt: skip
-_FUNCTIONS = {"fabs": "abs", "ceil": "ceil", "floor": "floor", "fma": "fma", "sqrt": "sqrt"}
+_FUNCTIONS = {"fabs": "abs", "quotient": "fdiv"}  # The others have LLVM's names.
 _INTEGERS = {F32: I32, F64: I64}
 
 
 class TritonModule(Module):
     """The body of one function. Equal expressions in one scope are computed once."""
+
+    has_special_functions = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -128,7 +130,7 @@ class TritonModule(Module):
             whole = 1 / float(np.finfo(f"f{BITS[x.kind] // 8}").eps)  # No fractions from here on.
             return where(abs(x) < whole, (abs(x) + whole - whole).apply("copysign", x), x)
         exact = "_rn" * (intrinsic == "sqrt" and x.kind == F32)
-        return self.function_of(_FUNCTIONS[intrinsic] + exact, x.kind, *operands)
+        return self.function_of(_FUNCTIONS.get(intrinsic, intrinsic) + exact, x.kind, *operands)
 
     def round_to_bfloat16(self, x: Var) -> Var:
         return self.emit(x.type, f"{x.text}.to(tl.bfloat16).to(tl.float32)")

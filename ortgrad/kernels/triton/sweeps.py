@@ -122,19 +122,24 @@ class _Reductions:
                 k.assignable(x.kind, f"tl.broadcast_to({x.text}, {shape})") for x in empty
             ]
         for point in self._points() if sums or stored else ():
-            after = {}
-            for member, state in states.items():
-                assert member.reducer
-                new = reducers.added(member.reducer, state, list(map(point.value, member.operands)))
-                inside = point.sides[1].mask
-                pairs = zip(new, state, strict=True)
-                after[member] = [x if inside is None else where(inside, x, y) for x, y in pairs]
+            after = {member: self._next(point, member, state) for member, state in states.items()}
             _store(point, stored)
             if self.is_whole:
                 return after
             for member, state in states.items():
                 k.assign(state, after[member])
         return states
+
+    def _next(self, point: BlockPoint, member: Member, state: Sequence[Var]) -> list[Var]:
+        assert member.reducer
+        element, inside = list(map(point.value, member.operands)), point.sides[1].mask
+        if self.is_whole:  # Each column has one element, which is its state.
+            new = [self.k.broadcast(x.to(y.kind), y) for x, y in zip(element, state, strict=True)]
+        else:
+            new = list(reducers.added(member.reducer, state, element))
+        return [
+            x if inside is None else where(inside, x, y) for x, y in zip(new, state, strict=True)
+        ]
 
     def _points(self) -> Iterator[BlockPoint]:
         k, width = self.k, self.width

@@ -8,19 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnx_ir import Graph, Node
+from onnx_ir import Graph, Node, Value
 
 from ortgrad.capture.libraries import Family
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, attributes, inputs
+from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs
 from ortgrad.kernels.fusion import fuse
 from ortgrad.kernels.inlining import FUSIBLE
 from ortgrad.kernels.launch import Launch
 from ortgrad.kernels.triton.backend import TritonBackend
-from ortgrad.ops.norms import widen
+from ortgrad.ops.norms import (
+    all_but_channels,
+    inverse_deviation,
+    moments,
+    per_channel,
+    rescale,
+    widen,
+)
 from ortgrad.passes import half
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
@@ -46,7 +53,7 @@ class GeneratedCudaSession(WithGpuKernels, CudaSession):
 
 
 class GeneratedCuda(Cuda):
-    costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
+    costs, seeds_dropout, fuses_updates = Costs(free_views=True, stage_payoff=4), True, True
     # A kernel computes in float32, and rounds where the casts say.
     _half_operators = (rules.IN_HALF - FUSIBLE) | half.EXACT | library.IN_HALF | {"Update"}
 
@@ -72,10 +79,17 @@ class GeneratedCuda(Cuda):
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
         return GeneratedCudaSession(self.gpu, graph, self.device, output_devices)
 
+    def arrange(self, graph: Graph, wrt: Sequence[Value]) -> None:
+        super().arrange(graph, wrt)
+        op = Builder(graph)
+        for node in graph:
+            if (node.domain, node.op_type) == (DOMAIN, "BatchNorm"):
+                rewrite(op, node, _batch_norm)
+
     def _generate(self) -> Sequence[Pass]:
         backend = TritonBackend(self._admit)
-        kept = (FUSIBLE - {"Moments"}).union(backend.schedules, rules.RULES)
         calls = self._library.rules()
+        kept = FUSIBLE.union(backend.schedules, rules.RULES)
         return [
             Pass("narrow", half.narrow),
             Pass("open", lambda graph: lower(graph, fusible.RULES | calls, kept=kept)),
@@ -115,6 +129,18 @@ def on_stock_kernels(target: DeviceTarget, body: Graph) -> Callable[..., Any]:
         return results[:count] if all(results[count:]) else None
 
     return run
+
+
+def _batch_norm(op: Builder, node: Node) -> Any:
+    """In this form backward reads the input, and no centred copy in float32."""
+    (x, weight, bias), centred = inputs(node), node.outputs[1]
+    if centred.uses() or centred.is_graph_output():
+        return None
+    mean, variance = moments(op, x, axes=(axes := all_but_channels(x)))
+    inverse = inverse_deviation(op, variance, attribute(node, "epsilon"))
+    gain = op.Mul(per_channel(op, weight, x), inverse)
+    y = rescale(op, x, mean, gain, per_channel(op, bias, x), axes=axes)
+    return y, None, *(op.reshape_like(value, weight) for value in (mean, variance))
 
 
 def _separate_biases(graph: Graph) -> None:
