@@ -19,6 +19,7 @@ _NEEDS = {
 
 def pytest_addoption(parser):
     parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
+    parser.addoption("--with-triton", action="store_true", help="and there, generate kernels")
     parser.addoption("--compile-for", default="", help="Triton's targets, such as 80,90")
 
 
@@ -36,10 +37,10 @@ def _through_cuda(request):
 
 
 @pytest.fixture
-def cuda_detour(monkeypatch):
+def cuda_detour(monkeypatch, request):
     from tests.cuda import detour
 
-    detour.install(monkeypatch)
+    detour.install(monkeypatch, request.config.getoption("--with-triton"))
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import torch
 
 import ortgrad
 from ortgrad.graph import walk
-from ortgrad.runtime.ort import load, session_options
+from ortgrad.runtime.gpu import gpu_of
+from ortgrad.targets.cuda.generated import GeneratedCudaSession
 from tests.cuda import standins
 from tests.cuda.standins import TO_DEVICE, TO_HOST
 from tests.eager_check import Lambda
@@ -51,14 +52,21 @@ class Placement(NamedTuple):
         return self.tensors_on_cpu + ([] if self.data_fetched else self.sizes_fetched)
 
 
-def placement(model):
+class _Recorded(GeneratedCudaSession):
+    def _load_with(self, options, settings):
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        with tempfile.TemporaryDirectory() as folder:
+            options.optimized_model_filepath = path = str(Path(folder, "placed.onnx"))
+            self.loaded = super()._load_with(options, settings)
+            self.placed = ir.load(path).graph
+        return self.loaded
+
+
+def placement(lowered):
     """Where the provider puts each node of a lowered graph, its subgraphs' included."""
-    options = session_options()
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = path = str(Path(folder, "placed.onnx"))
-        session = load(model, CUDA, options)
-        graph = ir.load(path).graph
+    outputs = [CUDA] * (len(lowered.outputs) - lowered.needs.checked)
+    recorded = _Recorded(gpu_of(CUDA), lowered, CUDA, outputs)
+    session, graph = recorded.loaded, recorded.placed
     on_gpu = {
         node.name
         for part in session.get_provider_graph_assignment_info()
@@ -106,8 +114,8 @@ def _is_anchored(x):
     return len(x.uses()) == 1 and kinds == [{"Shape"}]
 
 
-def assert_well_placed(model):
-    found = placement(model)
+def assert_well_placed(lowered):
+    found = placement(lowered)
     assert not found.faults() + found.data_fetched
     return found
 

@@ -2,27 +2,23 @@ import contextlib
 
 import pytest
 
-from ortgrad.runtime.gpu import Gpu
 from ortgrad.runtime.session import Session
-from ortgrad.targets.cuda.trials import AGREES, Trials
 from tests.cuda import interpreter, standins
 
 
 @pytest.fixture(autouse=True)
 def _kernels_on_trust(monkeypatch):
-    """No kernel runs on the stand-ins, so none can be tried, and any binary will do."""
     if standins.are_loaded():
-        monkeypatch.setattr(Trials, "_verdict", lambda *_: AGREES)
-        monkeypatch.setattr(Gpu, "compile", lambda _, source: interpreter.as_binary(source))
+        interpreter.trust_kernels(monkeypatch)
 
 
 @pytest.fixture
-def models(monkeypatch):
+def graphs(monkeypatch):
     """The graph of each session that opens."""
     seen, original = [], Session.__init__
 
     def recording(self, graph, *rest):
-        seen.append(graph.model)
+        seen.extend([graph] * (graph not in seen))
         original(self, graph, *rest)
 
     monkeypatch.setattr(Session, "__init__", recording)

@@ -6,6 +6,8 @@ Each graph is lowered for CUDA, and the test gets the results of that lowering:
 - On the stand-ins, the graph's placement is checked and it runs there, for ONNX Runtime to check
   types and shapes and for the call log. The numbers then come from the same nodes on the CPU.
 - With neither, the CPU's kernels stand for CUDA's, which still tests our own rewrites.
+
+With `generated`, the graphs have Triton kernels, which run in the interpreter if not on a GPU.
 """
 
 import functools
@@ -26,14 +28,17 @@ from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
+from ortgrad.runtime.gpu import gpu_of
+from ortgrad.runtime.gpu_operators import WithGpuKernels
 from ortgrad.runtime.kernels import has_kernel
-from ortgrad.runtime.python_session import CudaSession, PythonSession
+from ortgrad.runtime.python_session import PythonSession
 from ortgrad.runtime.session import RunError
 from ortgrad.targets import choice
 from ortgrad.targets.base import Role
+from ortgrad.targets.cuda.generated import GeneratedCuda, GeneratedCudaSession
 from ortgrad.targets.cuda.target import Cuda
 from tests import onnx_check
-from tests.cuda import standins
+from tests.cuda import interpreter, standins
 from tests.cuda.checks import CUDA, disturbances, placement, streams
 
 CPU = torch.device("cpu")
@@ -49,11 +54,16 @@ TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.
 
 
-def install(monkeypatch):
-    for name in ("GeneratedCpu", "StandardCpu"):
-        monkeypatch.setattr(choice, name, lambda *_: Through())
+def install(monkeypatch, generated=False):
+    through = ThroughKernels if generated else Through
+    monkeypatch.setattr(choice, "GeneratedCpu", lambda *_: through())
+    monkeypatch.setattr(choice, "StandardCpu", Through)
+    if standins.are_loaded():
+        interpreter.trust_kernels(monkeypatch)
+    elif not torch.cuda.is_available():
+        monkeypatch.setattr(GeneratedCuda, "_oracle", interpreter.InterpretedKernels._oracle)
     twins = list(HALF) if standins.are_loaded() else []
-    run = functools.partial(_run_gradients, onnx_check.run_gradients, twins)
+    run = functools.partial(_run_gradients, onnx_check.run_gradients, through, twins)
     monkeypatch.setattr(onnx_check, "run_gradients", run)
     monkeypatch.setattr(cuda, "assert_indices", _assert_indices)
 
@@ -84,12 +94,23 @@ class Through(Cuda):
         return Detour(graph, output_devices)
 
 
+class ThroughKernels(GeneratedCuda):
+    key, compile = Through.key, Through.compile
+
+    def __init__(self):
+        super().__init__(interpreter.InterpretedGpu())
+        self._cuda = GeneratedCuda(gpu_of(CUDA) if torch.cuda.is_available() else self.gpu)
+
+    def open(self, graph, output_devices):
+        return KernelDetour(self.gpu, graph, output_devices)
+
+
 def _on_cpu(graph):
     """The same nodes, widened where the CPU lacks a kernel that CUDA has."""
     model = ir.from_proto(onnx.load_from_string(graph.model))
     for node in model.graph.all_nodes():
         node.version = model.opset_imports[node.domain]
-    half.widen(model.graph)
+    half.widen(model.graph, half.EXACT.union(kernel.kind for kernel in graph.kernels))
     legalize(model.graph, lambda specimen: has_kernel(CPU, specimen))
     return graph._replace(model=ir.to_proto(model).SerializeToString(), needs=None)
 
@@ -101,12 +122,12 @@ class Detour(PythonSession):
         outputs = outputs[: len(graph.outputs) - graph.needs.checked]
         self._needs, self._count, self._sizes = graph.needs, len(outputs), _sizes[graph.model]
         self._is_real = torch.cuda.is_available() and not standins.are_loaded()
-        self._gpu, self._runs_on_gpu = None, self._is_real
+        self._on_gpu, self._runs_on_gpu = None, self._is_real
         if torch.cuda.is_available():
             places = [CUDA if i in graph.needs.computed else CPU for i in range(len(outputs))]
-            self._gpu = CudaSession(graph, CUDA, places)
+            self._on_gpu = GeneratedCudaSession(gpu_of(CUDA), graph, CUDA, places)
         if standins.are_loaded():
-            found = placement(graph.model)
+            found = placement(graph)
             assert not found.faults()
             # Where data decides a size or a branch, the stand-ins have only nonsense to offer.
             self._runs_on_gpu = not found.data_fetched
@@ -127,7 +148,7 @@ class Detour(PythonSession):
             moved = [
                 x if size else x.to(CUDA) for x, size in zip(tensors, self._sizes, strict=True)
             ]
-            found = self._gpu.run(moved) if self._is_real else self._run_on_standins(moved)
+            found = self._on_gpu.run(moved) if self._is_real else self._run_on_standins(moved)
             results = [y.cpu() for y in found] if self._is_real else results
         for target, y in zip(targets, results, strict=False):
             target.detach().copy_(y)
@@ -142,22 +163,27 @@ class Detour(PythonSession):
 
     def _run_on_standins(self, tensors):
         with standins.logged() as calls:
-            self._gpu.run(tensors)
+            self._on_gpu.run(tensors)
         # Kernels and allocators set themselves up in a first run.
         if disturbances(calls):
             with standins.logged() as calls:
-                self._gpu.run(tensors)
+                self._on_gpu.run(tensors)
         assert not disturbances(calls)
         assert streams(calls) <= {(0, 0)}
 
 
-def _run_gradients(on_cpu, twins, model, feeds):
+class KernelDetour(WithGpuKernels, Detour):
+    def _load(self, settings):
+        return None if self._is_real else super()._load(settings)
+
+
+def _run_gradients(on_cpu, through, twins, model, feeds):
     """A differentiated model's outputs. A test's first is also loaded in each of `twins`."""
-    target = Through()
+    target = through()
     try:
         while twins:
             twin = target.compile(_in_half(_graph(model), twins.pop()))
-            assert not placement(twin.model).faults()
+            assert not placement(twin).faults()
         graph = _graph(model)
         given, names = [x.name for x in graph.inputs], [y.name for y in graph.outputs]
         session = target.open(target.compile(graph), [CPU] * len(names))

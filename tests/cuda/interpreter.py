@@ -26,6 +26,7 @@ from ortgrad.runtime.ort import PROVIDERS
 from ortgrad.runtime.python_session import PythonSession
 from ortgrad.targets.cpu.target import StandardCpu
 from ortgrad.targets.cuda.generated import GeneratedCuda, on_stock_kernels
+from ortgrad.targets.cuda.trials import AGREES, Trials
 from ortgrad.targets.devices import DeviceTarget
 from tests.cuda import libraries
 
@@ -42,6 +43,12 @@ def as_binary(source):
     for capability in CAPABILITIES:
         assert compiler.binary(source, capability).image.startswith(b"\x7fELF")
     return compiler.Binary(json.dumps(source).encode(), source.warps * WARP, 0)
+
+
+def trust_kernels(monkeypatch):
+    """No kernel runs on the stand-ins, so none can be tried, and any binary will do."""
+    monkeypatch.setattr(Trials, "_verdict", lambda *_: AGREES)
+    monkeypatch.setattr(Gpu, "compile", lambda _, source: as_binary(source))
 
 
 class InterpretedGpu(Gpu):
@@ -123,6 +130,7 @@ def _interpret(source, blocks, words):
         patch.setattr(interpreter, "_convert_float", _convert_float)
         patch.setattr(interpreter.InterpreterBuilder, "create_assert", _assert)
         patch.setattr(interpreter.InterpreterBuilder, "create_splat", _splat)
+        patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
         patch.setattr(interpreter.interpreter_builder, "options", options)
         # Without TRITON_INTERPRET, which would also stop compilation, `tl.sum` refuses a call.
@@ -150,3 +158,11 @@ def _splat(builder, block, scalar):
     from triton.runtime.interpreter import TensorHandle
 
     return TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
+def _fma(builder, *operands):
+    """Before Triton 3.9, the interpreter's own rounds twice."""
+    from triton.runtime.interpreter import TensorHandle
+
+    a, b, c = (x.data.astype(np.longdouble) for x in operands)
+    return TensorHandle((a * b + c).astype(operands[2].data.dtype), operands[2].dtype.scalar)

@@ -135,11 +135,11 @@ def test_a_train_step_only_queues_work():
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_no_weight_is_written_until_every_gradient_is_queued(kernels, models):
+def test_no_weight_is_written_until_every_gradient_is_queued(kernels, graphs):
     model = nn.Sequential(nn.Linear(80, 80), nn.Tanh(), nn.Linear(80, 80), Lambda(torch.mean))
     optimizer = torch.optim.SGD(model.to(CUDA).parameters())
     ortgrad.TrainStep(model, optimizer, kernels=kernels)(given(3, 80).detach())
-    graph = ir.from_proto(onnx.load_from_string(models[-1])).graph
+    graph = ir.from_proto(onnx.load_from_string(graphs[-1].model)).graph
     products = {node for node in graph if node.op_type in ("Gemm", "MatMul")}
     assert len(products) == 5
     for written in graph.outputs[:-1]:
@@ -237,11 +237,11 @@ def test_nine_axes(name):
     assert not disturbances(warm_step(model, given(2, 1, 3, 1, 2, 1, 2, 2, 3)))
 
 
-def test_a_running_sum_of_any_length_takes_linear_time(models):
+def test_a_running_sum_of_any_length_takes_linear_time(graphs):
     model = wrap(lambda x: x.cumsum(1))
     for length in (300, 70_000):
         assert not disturbances(warm_step(model, given(2, length)))
-    for graph in map(onnx.load_from_string, models):
+    for graph in (onnx.load_from_string(lowered.model) for lowered in graphs):
         assert [node.op_type for node in graph.graph.node].count("CumSum") > 1
 
 

@@ -1,6 +1,7 @@
 """Whole training steps, by the CUDA builds of PyTorch and ONNX Runtime, on the stand-ins."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.cuda.checks import CUDA, KERNELS, assert_well_placed, disturbances, s
 
 pytestmark = pytest.mark.standins
 PRECISIONS = ["float32", "autocast float16", "autocast bfloat16", "float16", "bfloat16"]
+QUICK = [("float32", "standard"), ("autocast bfloat16", "generated")]
 
 
 def prepared(model, batch, precision):
@@ -35,22 +37,27 @@ def assert_quiet(model, batch, context, **settings):
             getattr(result, "loss", result).backward()
     assert not disturbances(calls)
     assert streams(calls) == {(0, 0)}
-    assert any(call.stream == 1 for call in calls), "ONNX Runtime did none of the work"
+    assert any(call.stream == 1 or call.name == "cuLaunchKernel" for call in calls), "none was ours"
     for p in model.parameters():
         assert (p.grad.device, p.grad.dtype, p.grad.shape) == (p.device, p.dtype, p.shape)
     return result
 
 
 @pytest.mark.parametrize(
-    "precision",
-    [*PRECISIONS[:3], *(pytest.param(p, marks=pytest.mark.slow) for p in PRECISIONS[3:])],
+    ("precision", "kernels"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.slow] * (pair not in QUICK))
+        for pair in itertools.product(PRECISIONS, KERNELS)
+    ],
 )
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
-def test_workload(name, precision, models):
+def test_workload(name, precision, kernels, graphs):
     model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
-    loss = assert_quiet(wrap(model), batch, context)
-    assert len(models) >= 2
-    for graph in models if release() >= (1, 24) else ():  # Older ones do not tell a node's place.
+    loss = assert_quiet(wrap(model, kernels=kernels), batch, context)
+    assert len(graphs) >= 2
+    for graph in (
+        list(graphs) if release() >= (1, 24) else ()
+    ):  # Older ones do not tell a node's place.
         assert assert_well_placed(graph).on_gpu
     with context:
         assert loss.dtype == model(*batch).dtype
@@ -71,18 +78,19 @@ def test_workload_in_a_train_step(name, precision, kernels):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_distilbert_at_any_length(precision, models):
+def test_distilbert_at_any_length(precision, kernels, graphs):
     from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
     model, _, context = prepared(
         DistilBertForSequenceClassification(DistilBertConfig()).train(), [], precision
     )
-    wrapped = wrap(model)
+    wrapped = wrap(model, kernels=kernels)
     for shape in [(4, 32), (5, 40), (3, 17), (6, 9)]:
         tokens = torch.randint(1000, shape).to(CUDA)
         labels = torch.zeros(shape[0], dtype=torch.int64).to(CUDA)
         assert_quiet(wrapped, [tokens, torch.ones(shape).long().to(CUDA)], context, labels=labels)
     assert len(wrapped.report().graphs) <= 3
-    placements = list(map(assert_well_placed, models))
+    placements = list(map(assert_well_placed, list(graphs)))
     assert any(found.sizes_on_cpu for found in placements)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ortgrad.kernels.processor import host_variants
-from tests.kernels.graphs import F32, F64, Case, Input, Setting, generated
+from tests.kernels.graphs import F32, F64, TRITON, Case, Input, Setting, generated
 
 # Each with its reference, and the error that it may have. Those for float64 have 11 more bits.
 FUNCTIONS = {
@@ -32,7 +32,11 @@ def everywhere(kind):
         return np.concatenate([part.astype(kind) for part in (*parts, edges, -edges)])
 
 
-@pytest.mark.parametrize("processor", host_variants(), ids=lambda p: str(p.vector_bits))
+@pytest.mark.parametrize(
+    "processor",
+    [*host_variants(), pytest.param(TRITON, marks=[pytest.mark.triton, pytest.mark.slow])],
+    ids=lambda p: str(getattr(p, "vector_bits", p)),
+)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, dtype) for name in FUNCTIONS for dtype in (F32, F64)[: 1 + (name != "Erf")]],
@@ -43,6 +47,8 @@ def test_accuracy(name, dtype, processor):
     if np.finfo(wider).eps == np.finfo(kind).eps:
         pytest.skip("this platform has no type wider than float64")
     (reference, allowed), x = FUNCTIONS[name], everywhere(kind)
+    if processor is TRITON and dtype == F32 and name in ("Exp", "Sigmoid"):
+        allowed += 2  # It squares the result of the GPU's own exp2.
     case = Case(lambda op, x: op.emit(name, x), [Input("n")])
     ours = generated(case, Setting(processor, dtype)).open().run([torch.from_numpy(x)])[0].numpy()
     with np.errstate(all="ignore"):
