@@ -36,6 +36,13 @@ def _through_cuda(request):
         request.getfixturevalue("cuda_detour")
 
 
+@pytest.fixture(autouse=True)
+def _short_trials(request, monkeypatch):
+    """The interpreter takes milliseconds for each block."""
+    if request.node.get_closest_marker("triton") or request.config.getoption("--with-triton"):
+        monkeypatch.setattr("ortgrad.kernels.bodies._SMALL", 2**11)
+
+
 @pytest.fixture
 def cuda_detour(monkeypatch, request):
     from tests.cuda import detour

@@ -1,6 +1,5 @@
 """Triton kernels in whole models: their trial, their launch, and what happens without them."""
 
-
 import pytest
 import torch
 from torch import nn

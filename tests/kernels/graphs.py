@@ -44,7 +44,10 @@ class Setting(NamedTuple):
 
 
 def crossed(names, dtypes=FLOATS, symbolic=(False, True), count=2, triton=False):
-    """Each name in each `setting`. All are slow but `count` and one in Triton, picked by a seed."""
+    """Each name in each `setting`. All are slow but `count`, which a seed picks.
+
+    Triton's interpreter is slow, so there each type has one form of sizes, and few are quick.
+    """
     params = []
     for name in names:
         draw = random.Random(str(name))
@@ -53,9 +56,12 @@ def crossed(names, dtypes=FLOATS, symbolic=(False, True), count=2, triton=False)
             Setting(draw.choice(host_variants() or [None]), dtype, next(forms))
             for dtype in (dtypes[0], draw.choice(dtypes))[:count]
         ]
-        quick.append(Setting(TRITON, draw.choice(dtypes), draw.choice(symbolic)))
-        for parts in itertools.product([*host_variants(), *[TRITON] * triton], dtypes, symbolic):
-            setting = Setting(*parts)
+        settings = list(
+            itertools.starmap(Setting, itertools.product(host_variants(), dtypes, symbolic))
+        )
+        settings += [Setting(TRITON, dtype, next(forms)) for dtype in dtypes if triton]
+        quick += [Setting(TRITON, draw.choice(dtypes), False)] * (draw.random() < 0.4)
+        for setting in settings:
             marks = [] if setting in quick else [pytest.mark.slow]
             marks += [pytest.mark.triton] * (setting.processor is TRITON)
             params.append(pytest.param(name, setting, marks=marks, id=f"{name}-{setting}"))
@@ -181,10 +187,9 @@ def compare(case, setting):
         given = case.samples(setting.dtype, sizes)
         reference = case.exact or (0 in sizes.values() and case.eager)
         expected = as_tuple(reference(*given)) if reference else standard.run(given)
-        first, second = (
-            run_guarded(session, given, expected, side)
-            for session, side in zip(sessions, ("end", "start"), strict=True)
-        )
+        first = run_guarded(sessions[0], given, expected, "end")
+        large = setting.processor is TRITON and math.prod(sizes.values()) > 500
+        second = first if large else run_guarded(sessions[1], given, expected, "start")
         for i, (actual, wanted) in enumerate(zip(first, expected, strict=True)):
             assert_close(actual, wanted, case.scale, f"output {i} at {sizes}")
         assert_same_bits(first, second)

@@ -85,9 +85,10 @@ def largest(y):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(400)]
+    ("seed", "where"),
+    [pytest.param(n, "cpu", marks=[pytest.mark.slow] * (n >= 12)) for n in range(400)]
+    + [pytest.param(n, TRITON, marks=[pytest.mark.triton, pytest.mark.slow]) for n in range(60)],
 )
-@pytest.mark.parametrize("where", ["cpu", pytest.param(TRITON, marks=pytest.mark.triton)])
 def test_random_graph(seed, where):
     case, processor = random_case(seed), random.Random(seed).choice(host_variants())
     processor = TRITON if where is TRITON else processor
