@@ -14,7 +14,10 @@ PARALLEL = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadgroup"]
 # Each worker has a core to itself. The tests of threading ask for their own threads.
 WORKERS = QUIET | {"OMP_NUM_THREADS": "1"}
 GRADIENT_TESTS = ["tests/gradients", "tests/capture", "tests/module/test_mixed_precision.py"]
+# Those that Triton's interpreter gets through in minutes.
+TRITON_TESTS = [f"tests/capture/test_{name}.py" for name in ("indexing", "norms", "reductions")]
 ENGINE_TESTS = [*GRADIENT_TESTS[:2], "tests/module", "tests/passes", "tests/runtime"]
+TRITON = "triton==3.7.*"  # As the CUDA build of torch 2.13 asks.
 PROJECT = nox.project.load_toml("pyproject.toml")["project"]
 
 
@@ -119,7 +122,7 @@ def on_standins(session: nox.Session, *packages: str) -> dict[str, str]:
         session.skip("The stand-ins need Linux on x86-64, and gcc.")
     others = [entry for entry in PROJECT["dependencies"] if not entry.startswith("torch")]
     for_torch = ["filelock", "fsspec", "jinja2", "networkx", "setuptools"]
-    session.install(*others, *for_torch, "onnxruntime-gpu", "pytest-xdist", *packages)
+    session.install(*others, *for_torch, "onnxruntime-gpu", "pytest-xdist", TRITON, *packages)
     session.install("--no-deps", "--no-compile", "torch===2.13.0", "-e", ".")  # Not 2.13.0+cpu.
     folder = str((session.cache_dir / "standins").resolve())
     session.run("python", "-m", "tests.cuda.standins", folder)
@@ -128,8 +131,9 @@ def on_standins(session: nox.Session, *packages: str) -> dict[str, str]:
 
 @nox.session
 def cuda_steps(session: nox.Session) -> None:
-    """The quick part of `cuda`: the workloads, streams, devices and memory."""
-    session.run("pytest", *PARALLEL, "tests/cuda", *session.posargs, env=on_standins(session))
+    """The quick part of `cuda` and of `triton`."""
+    chosen = ["-m", "(standins or triton) and not slow", "tests/cuda", "tests/kernels"]
+    session.run("pytest", *PARALLEL, *chosen, *session.posargs, env=on_standins(session))
 
 
 @nox.session
@@ -138,6 +142,15 @@ def cuda(session: nox.Session) -> None:
     env = on_standins(session, "expecttest", "hypothesis", "transformers")
     session.run("pytest", *PARALLEL, "-m", "standins", "tests/cuda", env=env)
     session.run("pytest", *PARALLEL, "--through-cuda", *GRADIENT_TESTS, env=env)
+    session.run("pytest", *PARALLEL, "--through-cuda", "--with-triton", *TRITON_TESTS, env=env)
+
+
+@nox.session
+def triton(session: nox.Session) -> None:
+    """Every Triton kernel in the interpreter, and compiled for sm_80 and sm_90. It needs no GPU."""
+    session.install("-e", ".[cpu,test]", TRITON)
+    chosen = ["-m", "triton", "--compile-for", "80,90", "tests/cuda", "tests/kernels"]
+    session.run("pytest", *PARALLEL, *chosen, *session.posargs, env=WORKERS)
 
 
 @nox.session(python="3.11")
@@ -155,7 +168,7 @@ def cuda_versions(session: nox.Session, release: str) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The gradient tests on a real GPU."""
+    """On a real GPU: the Triton kernels, whole models, and the gradient tests with and without."""
     absent = "There is no NVIDIA GPU here, so nothing was tested. `nox -s cuda` needs none."
     if not shutil.which("nvidia-smi"):
         session.error(absent)
@@ -163,8 +176,11 @@ def gpu(session: nox.Session) -> None:
     sees = "import torch; print(torch.cuda.is_available())"
     if not session.run("python", "-c", sees, silent=True).strip().endswith("True"):
         session.error(f"PyTorch cannot use CUDA. {absent}")
+    session.run("python", "-m", "benchmarks.triton_kernels", "--no-compile", env=QUIET)
     session.run("pytest", "-m", "gpu", "tests/cuda", *session.posargs, env=QUIET)
-    session.run("pytest", "--through-cuda", *GRADIENT_TESTS, *session.posargs, env=QUIET)
+    for kernels in (["--with-triton"], []):
+        arguments = ["--through-cuda", *kernels, *GRADIENT_TESTS, *session.posargs]
+        session.run("pytest", *arguments, env=QUIET)
 
 
 @nox.session(python="3.11")

@@ -46,6 +46,8 @@ class Gpu:
         """Why it cannot run Triton kernels, if it cannot."""
         if sys.platform != "linux":
             return "they are not generated for this operating system"
+        if torch.version.cuda is None:
+            return "they are only for NVIDIA's GPUs"
         if self.capability < _OLDEST_CAPABILITY:
             return "this GPU is too old for Triton"
         return compiler.obstacle() or bridge.code_obstacle()
@@ -73,20 +75,27 @@ class Gpu:
         return (Handle * 3)(launcher, self._functions[launch.binary], stream)
 
     def _load(self, launch: Launch) -> int:
-        """Into the context that PyTorch and ONNX Runtime share. It is never unloaded."""
-        device, context, module, function = ctypes.c_int(), Handle(), Handle(), Handle()
+        """It is never unloaded."""
+        module, function = Handle(), Handle()
+        with self._context():
+            _driver("cuModuleLoadData", ctypes.byref(module), base64.b64decode(launch.binary))
+            _driver("cuModuleGetFunction", ctypes.byref(function), module, ENTRY.encode())
+            if launch.shared_bytes > _USUAL_SHARED_BYTES:
+                _driver("cuFuncSetAttribute", function, _MOST_SHARED_BYTES, launch.shared_bytes)
+        return function.value or 0
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        """The one that PyTorch and ONNX Runtime share. A thread has none until it uses CUDA."""
+        device, context = ctypes.c_int(), Handle()
         _driver("cuInit", 0)
         _driver("cuDeviceGet", ctypes.byref(device), self.device.index or 0)
         _driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
         _driver("cuCtxPushCurrent_v2", context)
         try:
-            _driver("cuModuleLoadData", ctypes.byref(module), base64.b64decode(launch.binary))
-            _driver("cuModuleGetFunction", ctypes.byref(function), module, ENTRY.encode())
-            if launch.shared_bytes > _USUAL_SHARED_BYTES:
-                _driver("cuFuncSetAttribute", function, _MOST_SHARED_BYTES, launch.shared_bytes)
+            yield
         finally:
             _driver("cuCtxPopCurrent_v2", ctypes.byref(context))
-        return function.value or 0
 
     def run(
         self,
@@ -97,7 +106,7 @@ class Gpu:
     ) -> list[torch.Tensor]:
         """Launch by the code that a graph uses, but with no ONNX Runtime.
 
-        `allocate` makes an output from its position and shape. The device must be the current one.
+        `allocate` makes an output from its position and shape.
         """
         outputs: list[torch.Tensor] = []
         errors: list[BaseException] = []
@@ -121,7 +130,8 @@ class Gpu:
         given = {Slot.INPUTS: data, Slot.OUTPUT: output, Slot.COUNT: count, Slot.QUEUE: queue}
         for slot, entry in given.items():
             table[slot] = ctypes.cast(entry, Handle)
-        outcome = Outcome(ctypes.CFUNCTYPE(ctypes.c_int, Handle)(host_code(launch))(table))
+        with self._context():
+            outcome = Outcome(ctypes.CFUNCTYPE(ctypes.c_int, Handle)(host_code(launch))(table))
         if errors:
             raise errors[0]
         if outcome is not Outcome.DONE:

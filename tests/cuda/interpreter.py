@@ -63,6 +63,8 @@ class InterpretedGpu(Gpu):
     def current_stream(self):
         return contextlib.nullcontext()
 
+    _context = current_stream
+
     def compile(self, source):
         self.sources[source.text] = source
         return as_binary(source)

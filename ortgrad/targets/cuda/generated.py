@@ -35,6 +35,7 @@ from ortgrad.passes.split import Costs
 from ortgrad.runtime.gpu import Gpu
 from ortgrad.runtime.gpu_operators import WithGpuKernels
 from ortgrad.runtime.lowered import Lowered
+from ortgrad.runtime.ort import start_cuda
 from ortgrad.runtime.python_session import CudaSession
 from ortgrad.runtime.session import RunError, Session
 from ortgrad.targets import fusible
@@ -101,6 +102,8 @@ class GeneratedCuda(Cuda):
         ]
 
     def _admit(self, *kernel: Any) -> Launch | None:
+        if self.device.type == "cuda":  # What is missing is then an error, and no failed trial.
+            start_cuda(self.device)
         return Trials(self.gpu, self._oracle).admit(*kernel)
 
     def _oracle(self, body: Graph) -> Callable[[list[torch.Tensor]], list[torch.Tensor] | None]:
