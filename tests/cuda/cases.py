@@ -11,7 +11,7 @@ PINNING = {
     "many parts": lambda x: sum(part * i for i, part in enumerate(x[0, 0, :5].repeat(7).split(1))),
     "batches that broadcast": lambda x: x[:, None] @ x.mT[None],
     "a matrix times a batch": lambda x: x[0].T @ x,
-    "vectors": lambda x: (x @ x[0, 0]).sum() + x[0, :, 0] @ x,
+    "vectors": lambda x: (x @ x[0, 0]).sum() + x[0, :, 0] @ x + (x[0] @ x[0, 0]) @ x[0],
     "six indices": lambda x: x[None, None, None].index_put([(x[0, 0, :1] > 9).long()] * 6, x.sum()),
 }
 # Each of a tensor of shape [2, 1, 3, 1, 2, 1, 2, 2, 3].

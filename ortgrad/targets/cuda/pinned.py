@@ -115,8 +115,7 @@ def _lengths(op: Builder, node: Node, whole: Size) -> list[Size]:
 def _matmul(op: Builder, node: Node) -> Any:
     """cuBLAS steps through operands with equal batches, or a batch and a right-hand matrix."""
     (a, b), y = inputs(node), node.outputs[0]
-    batches = dims(a)[:-2], dims(b)[:-2]
-    if not any(batches) or (batches[0] and rank(b) > 1 and batches[1] in ((), batches[0])):
+    if min(rank(a), rank(b)) > 1 and dims(b)[:-2] in ((), dims(a)[:-2]):
         return None
     # A vector is a matrix of one row on the left, or one column on the right.
     added = [axis for axis, x in ((-2, a), (-1, b)) if rank(x) == 1]
