@@ -81,12 +81,11 @@ def ctc(
     zero_infinity: int,
 ) -> None:
     """As in eager, the host waits for the lengths."""
-    durations, counts = torch.stack(lengths).tolist()
-    places = torch.arange(max(counts), device=x.device)
-    inside = places < lengths[1][:, None]
-    targets = torch.where(inside, labels[(starts[:, None] + places) * inside], blank)
-    if ((targets < 0) | (targets >= x.shape[2])).any():  # The kernel would read past `x`.
+    known, firsts, durations, counts = (v.tolist() for v in (labels, starts, *lengths))
+    classes = [c for first, n in zip(firsts, counts, strict=True) for c in known[first : first + n]]
+    if not all(0 <= c < x.shape[2] for c in classes):  # The kernel would read past `x`.
         raise RunError("an index is out of range")
+    targets = labels.new_tensor(classes)
     given, settings = (x, targets, durations, counts), (blank, bool(zero_infinity))
     losses, alpha = aten._ctc_loss.default(*given, *settings)
     slopes, ones = None, torch.ones_like(losses)
