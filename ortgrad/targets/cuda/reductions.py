@@ -88,6 +88,10 @@ def _in_chunks(op: Builder, x: Value, cut: _Cut, neutral: float) -> tuple[Value,
 
 def _split(op: Builder, node: Node) -> Any:
     x, cut = inputs(node)[0], _cut(node)
+    axes = is_real(x) and reduced_axes(node)
+    if axes and all(dims(x)[axis] == 1 for axis in axes):  # The stock kernel would launch for it.
+        x = op.Mul(x, x) if node.op_type == "ReduceSumSquare" else x
+        return op.reshape(x, _result_sizes(op, node))
     if cut is None:
         return None
     kind = "Sum" if node.op_type in _SUMS else attribute(node, "kind", node.op_type[-3:])
