@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,7 +79,7 @@ class Runner:
             if edits_overlap(tensors, piece):
                 return self._fall_back(SHARED_EDIT, operands)
             if plan.records:  # Backward may need them as they were.
-                inputs = [x.clone() if i in self._edited else x for i, x in enumerate(inputs)]
+                inputs = _with_clones(inputs, self._edited)
             if internals.saved_tensor_hooks():
                 if plan.records and any(edit.split for edit in edits):
                     reason = "a checkpoint may stop between two of its edits of one tensor"
@@ -171,7 +172,26 @@ def apply_edits(
         # Unlike `no_grad`, this has no mode that an interrupt could leave on.
         targets = [tensors[e.input].detach() if e.counted else tensors[e.input].data for e in quiet]
         sources = [from_pairs(outputs[e.output].detach(), tensors[e.input]) for e in quiet]
-        internals.copy_all(targets, sources)
+        _copy_by_type(targets, sources)
+
+
+def _with_clones(tensors: Sequence[Tensor], positions: set[int]) -> list[Tensor]:
+    """On a GPU, all the buffers of a type share one launch."""
+    found = list(tensors)
+    plain = {i for i in positions if found[i].is_cuda and not found[i].requires_grad}
+    for i in positions:
+        found[i] = torch.empty_like(found[i]) if i in plain else found[i].clone()
+    _copy_by_type([found[i] for i in plain], [tensors[i] for i in plain])
+    return found
+
+
+def _copy_by_type(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Given several types at once, PyTorch launches a copy for each tensor."""
+    groups = defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]](list)
+    for pair in zip(targets, sources, strict=True):
+        groups[pair[0].dtype].append(pair)
+    for pairs in groups.values():
+        internals.copy_all(*zip(*pairs, strict=True))
 
 
 def rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:
