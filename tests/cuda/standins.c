@@ -383,6 +383,7 @@ SIZE_AFTER(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, FIVE(a), lo
 SIZE_AFTER(cudnnGetBatchNormalizationBackwardExWorkspaceSize, FIVE(a), FIVE(b))
 SIZE_AFTER(cudnnGetCTCLossWorkspaceSize, FIVE(a), long b, long c, long d)
 SIZE_AFTER(cudnnGetCTCLossWorkspaceSize_v8, FIVE(a))
+SIZE_AFTER(cufftXtMakePlanMany, FIVE(a), FIVE(b), long c, long d)
 
 long fake_cudnnGetRNNTempSpaceSizes(long a, long b, int training, long d, long *work, long *kept) {
     *work = 256;
