@@ -124,7 +124,6 @@ _NoDispatchModes = _library("torch._C._DisableTorchDispatch")
 _NoFunctionModes = _library("torch._C.DisableTorchFunction")
 _NoAutocast = _library("torch._C._DisableAutocast")
 _conv_backend = optional("torch._C._select_conv_backend", _nothing)
-_CUDNN = optional("torch._C._ConvBackend.Cudnn", ...)
 
 HigherOrderOperator = _dynamo("torch._ops.HigherOrderOperator")
 detect_fake_mode = _dynamo("torch._guards.detect_fake_mode")
@@ -430,9 +429,9 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def is_cudnn_convolution(*arguments: Any) -> bool:
-    """Whether `aten.convolution` would hand these on to `aten.cudnn_convolution`."""
-    return _conv_backend(*arguments) == _CUDNN
+def convolution_backend(*arguments: Any) -> str:
+    """The name of the kernel that `aten.convolution` would hand these on to, if it is known."""
+    return getattr(_conv_backend(*arguments), "name", "")
 
 
 def ddp_bucket_bytes() -> float:

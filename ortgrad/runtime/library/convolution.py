@@ -29,13 +29,16 @@ def forward(
         strides, pads, dilations = [1, *strides], [0, *pads], [1, *dilations]
         output_padding = output_padding and [0, *output_padding]
     window = strides, pads, dilations, transposed, output_padding or [0] * len(pads), group
-    if not internals.is_cudnn_convolution(x, w, None, *window):
+    backend = internals.convolution_backend(x, w, None, *window)
+    # `convolution` itself always allocates. Two of the operators that it picks from need not.
+    if backend == "Cudnn":
+        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        flags = cudnn.benchmark, deterministic, cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        aten.cudnn_convolution.out(x, w, pads, strides, dilations, group, *flags, out=y)
+    elif backend == "CudaDepthwise2d" and y.is_contiguous():
+        aten._conv_depthwise2d.out(x, w, w.shape[2:], None, strides, pads, dilations, out=y)
+    else:
         deliver([y], [aten.convolution.default(x, w, None, *window)])
-        return
-    # Of the operators that `convolution` picks from, only this one can write in place.
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    flags = cudnn.benchmark, deterministic, cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    aten.cudnn_convolution.out(x, w, pads, strides, dilations, group, *flags, out=y)
 
 
 def backward(

@@ -46,7 +46,8 @@ def convolution(s: Sample) -> Sequence[Value]:
     window = {"strides": [2, 1], "pads": [1, 0] * 2, "dilations": [1, 2], "group": 2}
     x, w = s.random(2, 8, 7, 6), s.random(16, 4, 3, 2)
     y = s.op.Conv(x, w, **window)
-    return y, s.op.ConvTranspose(s.random(*y.shape), w, output_padding=[1, 0], **window)
+    depthwise = s.op.Conv(x, s.random(8, 1, 3, 2), **window | {"group": 8})
+    return y, depthwise, s.op.ConvTranspose(s.random(*y.shape), w, output_padding=[1, 0], **window)
 
 
 def _kernels(s: Sample) -> list[Kernel]:
