@@ -19,6 +19,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from ortgrad.capture.libraries import Family
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
@@ -100,6 +101,14 @@ class ThroughKernels(GeneratedCuda):
     def __init__(self):
         super().__init__(interpreter.InterpretedGpu())
         self._cuda = GeneratedCuda(gpu_of(CUDA) if torch.cuda.is_available() else self.gpu)
+        on_the_cpu = interpreter.InterpretedKernels(self.gpu)
+        if not torch.cuda.is_available():
+            self._cuda._library = on_the_cpu._library
+
+    def offers(self, family, dtype):
+        """A GPU could not follow the plan that attention makes for the CPU's tensors."""
+        planned = family is Family.ATTENTION and torch.cuda.is_available()
+        return not planned and self._cuda.offers(family, dtype)
 
     def open(self, graph, output_devices):
         return KernelDetour(self.gpu, graph, output_devices)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from onnx_ir import Graph, Node, Value
 from torch import Tensor
+from torch.backends import cudnn
 
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward
@@ -126,7 +127,7 @@ class Library(Trials):
 
     def _matches(self, family: Family, dtype: torch.dtype) -> bool:
         build, device = _FAMILIES[family][0], self._gpu.device
-        with _cudnn_enabled():
+        with contextlib.nullcontext() if cudnn.enabled else _cudnn_enabled():
             found = self._run(*_with_gradients(build, dtype, device, opened=False))
         # The numbers are float32's, and the CPU has no convolution in float64.
         narrow = torch.float32 if dtype == torch.float64 else dtype
@@ -185,8 +186,8 @@ def _is_close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 @contextlib.contextmanager
 def _cudnn_enabled() -> Iterator[None]:
     """The verdict must hold for later calls too, and `check` turns cuDNN off."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, True
+    cudnn.enabled = True
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = before
+        cudnn.enabled = False
