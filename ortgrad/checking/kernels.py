@@ -21,6 +21,7 @@ from ortgrad.graph.values import source
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall, in_parts
 from ortgrad.module.report import KernelReport
+from ortgrad.runtime.lowered import LIBRARY
 from ortgrad.targets.choice import target_for
 from ortgrad.targets.cpu.target import GeneratedCpu
 from ortgrad.targets.cuda.generated import GeneratedCuda
@@ -94,6 +95,7 @@ class KernelSearch:
                 int(where.key): (where, KernelReport._of(session, role, kernel))
                 for session, role in backend._sessions().items()
                 for kernel in session.graph.kernels
+                if not kernel.kind.startswith(LIBRARY)  # Those are not among the nodes offered.
                 for _, where in kernel.took
             }
         last = taken[max(taken)] if taken else None

@@ -13,6 +13,7 @@ from onnx_ir import DataType, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.values import dims
+from ortgrad.graph.windows import shaped
 from ortgrad.ops.activations import softmax_grad
 from ortgrad.ops.dropout import random_bits
 from ortgrad.ops.elimination import transposed
@@ -104,7 +105,8 @@ def fused_attend(
     wide = (x and widen(op, x) for x in (query, key, value, mask))
     y = attend(op, *wide, keep, scale=scale, causal=causal, boost=1 / (1 - dropout))
     sums = op.full([batch * heads * (rows + ROWS_AT_ONCE - 1)], 0, DataType.FLOAT)
-    return op.cast_like(y, query), sums, op.full([4], 0, DataType.INT64)
+    y = shaped(op.cast_like(y, query), [batch, rows, heads, op.size(value, 3)])
+    return y, sums, op.full([4], 0, DataType.INT64)
 
 
 def composed(

@@ -129,6 +129,8 @@ OTHERS = {
     "max pool 1d": Case(layer(nn.MaxPool1d, 3, 2, ceil_mode=True), [(2, 3, 8)], _POOL),
     "max pool 3d": Case(layer(nn.MaxPool3d, 2, 1, 1, 2), [(1, 2, 4, 4, 5)], _POOL),
     "cumsum": Case(lambda x: (x.cumsum(0), (x > 0).cumsum(-1)), [(5, 6)], "CumSum"),
+    "cumprod": Case(lambda x: (x * (x < 1)).cumprod(1), [(5, 6)], "RunningProduct CumSum"),
+    "remainders": Case(lambda x: x[_numbers(x, -4, 2, -1).fmod(3)], [(3, 5)], "ScatterAdd"),
     "embedding": Case(lambda w: F.embedding(_numbers(w, 3, 0, 3, 1), w), [(5, 4)], "ScatterAdd"),
     "negative indices": Case(lambda x: x[:, _numbers(x, -1, 2, -1, 4)], [(3, 5)], "ScatterAdd"),
     "index_add": Case(

@@ -107,6 +107,38 @@ def test_sizes_that_vary(name):
 
 
 @slow
+def test_masks_and_states_whose_sizes_vary():
+    attention, recurrent = pair(cases.attend), pair(CASES["deep lstm"].model())
+    for batch, rows, keys in [(2, 5, 7), (3, 6, 9), (4, 33, 16), (5, 3, 4)]:
+        given = [rand(batch, 2, n, 8) for n in (rows, keys, keys)]
+        assert_same_step(*attention, [*given, torch.rand(batch, 1, 1, keys) < 0.8])
+        assert_same_step(*recurrent, [rand(rows, batch, 3), rand(4, batch, 2), rand(4, batch, 5)])
+    for wrapped, _ in (attention, recurrent):
+        assert len(wrapped.report().graphs) <= 3 and wrapped.report().graphs[-1].library_calls
+
+
+@slow
+@pytest.mark.parametrize("name", ["conv", "packed", "deep lstm"])
+def test_a_second_wrapper_takes_its_calls_from_the_cache(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("ORTMODULE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(InterpretedKernels, "key", lambda _: "interpreted")
+    monkeypatch.setattr(trials, "_verdicts", {})
+    compare(CASES[name])
+    monkeypatch.setattr(trials, "_verdicts", {})
+    monkeypatch.setattr(InterpretedKernels, "compile", None)
+    compare(CASES[name])
+
+
+@slow
+@pytest.mark.parametrize("name", ["packed", "lstm"])
+def test_graphs_can_be_saved_for_people_to_read(name, tmp_path):
+    options = ortgrad.DebugOptions(save_onnx=True, onnx_prefix="m", save_path=str(tmp_path))
+    model, given = CASES[name].model(), CASES[name].inputs()
+    assert_same_step(ortgrad.ORTModule(model, options), copy.deepcopy(model), given)
+    assert (tmp_path / "m_backward.onnx").exists()
+
+
+@slow
 @pytest.mark.parametrize("name", ["conv", "packed", "gru", "max pool", "ctc"])
 def test_without_gradients(name):
     case = CASES[name]

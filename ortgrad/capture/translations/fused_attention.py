@@ -14,7 +14,7 @@ from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.symbolic import Call, Layout
 from ortgrad.capture.translations.random import draws_as_eager
 from ortgrad.capture.translator import Translator
-from ortgrad.graph.values import dims, rank
+from ortgrad.graph.values import dims
 from ortgrad.ops.attention import fused_attend, swap_heads
 from ortgrad.torch_internals import size_hint
 
@@ -23,18 +23,18 @@ def fused(
     op: Translator, operands: list[Any], dropout: float, causal: bool, scale: float | None
 ) -> Value | None:
     """None where no fused kernel would take it. `operands` ends with the mask, or None."""
-    (query, key, value, mask), result = operands, op.result
-    if any(rank(x) != 4 or 0 in dims(x) or dims(x)[0] != dims(query)[0] for x in operands[:3]):
-        return None
-    if dims(key)[:3] != dims(value)[:3] or dropout == 1 or result.dtype == torch.float64:
-        return None
-    if dims(key)[1] != dims(query)[1] and dims(query)[1] == 1:  # The queries are broadcast.
+    (query, *_, mask), result = operands, op.result
+    shapes = [tuple(x.shape) for x in op.arguments[:3]]
+    if dropout == 1 or result.dtype == torch.float64 or any(len(shape) != 4 for shape in shapes):
         return None
     if not is_offered(Family.ATTENTION, result.dtype, result.device):
         return None
-    shapes = [tuple(x.shape) for x in op.arguments[:3]]
+    # Comparing PyTorch's sizes adds guards, so this holds for every call of the graph.
+    q, k, v = shapes
+    if q[0] != k[0] or k[:3] != v[:3] or q[1] < k[1] or any(0 in dims(x) for x in operands[:3]):
+        return None
     if mask is not None:
-        shapes.append((*[1] * 3, *op.arguments[3].shape[:-1], shapes[1][2])[-4:])
+        shapes.append((*[1] * 3, *op.arguments[3].shape[:-1], k[2])[-4:])
     live = tuple(op.needs_grad and x in op.tracked for x in operands[: len(shapes)])
     signature = Signature(tuple(shapes), live, result.dtype, result.device, dropout, causal)
     example = signature._replace(shapes=tuple(tuple(map(size_hint, s)) for s in shapes))
@@ -48,7 +48,7 @@ def fused(
     layout = Layout((1,), (1,), torch.int64, torch.device("cpu"))
     plan = as_plan(op.draw(Call.of(attention_plan, *signature), layout))
     # With `int`, another width is compiled anew.
-    scale = 1 / math.sqrt(int(shapes[0][3])) if scale is None else float(scale)
+    scale = 1 / math.sqrt(int(q[3])) if scale is None else float(scale)
     given = plan, *(swap_heads(op, x) for x in operands[:3]), mask
     y, *_ = fused_attend(op, *given, scale=scale, causal=causal, dropout=float(dropout))
     return swap_heads(op, y)

@@ -44,6 +44,7 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "MaxPool": others.max_pool,
     "Recurrence": recurrence.forward,
     "RecurrenceGrad": recurrence.backward,
+    "RunningProduct": others.running_product,
     "ScatterAdd": others.scatter_add,
     "SolveTriangular": others.solve_triangular,
 }

@@ -25,6 +25,10 @@ def cumulative_sum(x: Tensor, *, out: Out, axis: int) -> None:
     torch.cumsum(x, axis, dtype=x.dtype, out=out[0])
 
 
+def running_product(x: Tensor, *, out: Out, axis: int) -> None:
+    torch.cumprod(x, axis, dtype=x.dtype, out=out[0])
+
+
 def scatter_add(data: Tensor | None, indices: Tensor, x: Tensor, *, out: Out, axis: int) -> None:
     start = out[0].zero_() if data is None else out[0].copy_(data)
     start.scatter_add_(axis, indices, x)

@@ -40,7 +40,6 @@ _FAMILIES: dict[Family, tuple[Build, dict[str, Rule]]] = {
         | dict.fromkeys(("ConvInputGrad", "ConvWeightGrad"), rules.convolution_gradients),
     ),
     Family.CTC: (samples.ctc, {"Ctc": rules.as_it_is}),
-    Family.CUMULATIVE_SUM: (samples.cumulative_sum, {"CumSum": rules.cumulative_sum}),
     Family.FOURIER: (
         samples.fourier,
         dict.fromkeys(("Fourier", "RealFourier", "RealFourierAdjoint"), rules.fourier),
@@ -53,6 +52,10 @@ _FAMILIES: dict[Family, tuple[Build, dict[str, Rule]]] = {
     Family.LINEAR: (samples.linear, {"Gemm": rules.linear}),
     Family.MAX_POOL: (samples.max_pool, {"WindowMax": rules.max_pool}),
     Family.RECURRENCE: (samples.recurrence, {}),
+    Family.SCANS: (
+        samples.scans,
+        {"CumSum": rules.cumulative_sum, "RunningProduct": rules.as_it_is},
+    ),
     Family.SCATTER_ADD: (
         samples.scatter_add,
         dict.fromkeys(("ScatterElements", "Spread"), rules.scatter_add),

@@ -119,8 +119,8 @@ def _partner(node: Node, dy: Value) -> Node | None:
 def attention(op: Builder, node: Node) -> Any:
     """Queries, keys and values are read in place from a packed projection."""
     plan, *given = inputs(node, 5 if node.op_type == "FusedAttend" else 9)
-    operands = [x and view(op, x, ["Split"]) for x in given]
-    function = "Attention" if node.op_type == "FusedAttend" else "AttentionGrad"
+    function, first = ("Attention", 0) if node.op_type == "FusedAttend" else ("AttentionGrad", 1)
+    operands = [view(op, x, ["Split"]) if 0 <= i - first < 3 else x for i, x in enumerate(given)]
     results = whole(op, node, function, operands, numbers={"plan": plan}, **attributes(node))
     if results is None:  # The body would leave the gradient's call without its log-sum-exps.
         raise UnsupportedError("its sizes are not known before the graph runs", source(node))
@@ -204,10 +204,15 @@ def scatter_add(op: Builder, node: Node) -> Any:
     sizes = op.sizes(data) if data else entries(op, last, rank(updates))
     base, steps = view(op, indices, ["Expand"])
     base = op.cast(base, DataType.INT64)
-    if not made_by(behind(base, *RESHAPES), "Mod"):  # PyTorch takes no index from the end.
+    if not _is_unsigned(base):  # PyTorch takes no index from the end.
         base = op.like(op.Where(op.Less(base, 0), op.Add(base, sizes[axis]), base), base)
     operands = [data, View(base, steps), updates]
     return call(op, [node], "ScatterAdd", operands, [Result(dtype(updates), sizes)], axis=axis)
+
+
+def _is_unsigned(indices: Value) -> bool:
+    node = made_by(behind(indices, *RESHAPES), "Mod")
+    return node is not None and not attribute(node, "fmod") and (scalar(node.inputs[1]) or 0) > 0
 
 
 def fourier(op: Builder, node: Node) -> Any:

@@ -22,6 +22,7 @@ from ortgrad.ops.attention import fused_attend
 from ortgrad.ops.ctc import ctc as ctc_loss
 from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import index_add
+from ortgrad.ops.scans import running_product
 
 
 class Sample:
@@ -32,8 +33,8 @@ class Sample:
         self.dtype, self.device, self.tensors = dtype, device, list[Tensor]()
         self._generator = torch.Generator().manual_seed(0)
 
-    def given(self, data: Any) -> Value:
-        self.tensors.append(data := torch.as_tensor(data, device="cpu"))
+    def given(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        self.tensors.append(data := torch.as_tensor(data, dtype=dtype, device="cpu"))
         self.op.graph.inputs.append(tensor(walk.fresh_name("x"), DTYPES[data.dtype], data.shape))
         return self.op.graph.inputs[-1]
 
@@ -106,9 +107,9 @@ def max_pool(s: Sample) -> Sequence[Value]:
     return pools.window_max(s.op, s.random(2, 3, 7, 6), indices=1, **window)
 
 
-def cumulative_sum(s: Sample) -> Sequence[Value]:
-    x = s.random(3, 40) if s.dtype.is_floating_point else s.given(torch.arange(9).to(s.dtype))
-    return [s.op.CumSum(x, -1)]
+def scans(s: Sample) -> Sequence[Value]:
+    x = s.random(3, 9) if s.dtype.is_floating_point else s.given([[1, 2, 3], [4, 5, 6]], s.dtype)
+    return s.op.CumSum(x, -1), running_product(s.op, x, axis=0)
 
 
 def scatter_add(s: Sample) -> Sequence[Value]:
