@@ -110,8 +110,8 @@ def host_source(launch: Launch) -> str:
         blocks = k.index(sum(block_count(part, variables) for part in launch.grid))
         with k.when(blocks > 0):
             queue = Pointer(call[Slot.QUEUE], PTR)
-            shape = blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
-            given = queue[1], *shape, queue[2], _on_stack(k, places).address, 0
+            grid = blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+            given = queue[1], *grid, queue[2], _on_stack(k, places).address, 0
             with k.when(k.call(queue[0], Type(I32), *given).differs(0)):
                 k.finish(k.constant(Outcome.NOT_LAUNCHED, I32))
         k.finish(k.constant(Outcome.DONE, I32))

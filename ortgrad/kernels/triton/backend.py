@@ -35,7 +35,7 @@ class TritonBackend:
 
     def __init__(self, admit: Admit) -> None:
         self._admit = admit
-        self._vectors: dict[tuple[Graph | Value, ...], Value] = {}
+        self._vectors: dict[tuple[object, ...], Value] = {}
 
     def size_arithmetic(self, graph: Graph) -> Callable[[Node], bool]:
         """What follows from sizes alone stays on the host, unless only formulas read it."""
