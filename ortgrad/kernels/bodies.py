@@ -60,20 +60,30 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
     leaves = [x for part in fusion.parts for member in part for x in member.leaves]
     picks, keys = (x.index.picks for x in leaves), {x.key for x in leaves if isinstance(x, Draw)}
     least = min((estimate(length, 2) for each in picks for _, length, _ in each), default=8)
-    for lengths in _guesses(symbols, values):
-        try:
-            graph = _at_sizes(nodes, list(given), read, list(fusion.outputs), lengths)
-            variables = [_number(dim, lengths) for dim in own]
-            inputs = [
-                Sample(dtype(x), _shape(x, lengths), _known(x, lengths), x in keys) for x in given
-            ]
-        except _Unsuited:
-            continue
-        yield Body(graph, inputs, variables, max(least, 1))
+    for guess in _guesses(symbols, values):
+        lengths = dict(guess)
+        for _ in range(len(symbols) + 1):
+            try:
+                graph = _at_sizes(nodes, list(given), read, list(fusion.outputs), lengths)
+                variables = [_number(dim, lengths) for dim in own]
+                inputs = [
+                    Sample(dtype(x), _shape(x, lengths), _known(x, lengths), x in keys)
+                    for x in given
+                ]
+            except _Unsuited as error:
+                if not error.corrections:
+                    break
+                lengths |= error.corrections
+            else:
+                yield Body(graph, inputs, variables, max(least, 1))
+                break
 
 
 class _Unsuited(Exception):
-    """The graph cannot have these sizes."""
+    """The graph cannot have these sizes. Some, as of a strided slice, follow from the others."""
+
+    def __init__(self, corrections: Mapping[sympy.Symbol, int] | None = None) -> None:
+        self.corrections = corrections
 
 
 class _Boundary:
@@ -151,7 +161,8 @@ def _at_sizes(
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             shape = ir.Shape(_shape(old, lengths))
             if lengths and new.shape is not None and new.shape.is_static() and new.shape != shape:
-                raise _Unsuited
+                pairs = zip(map(expression, dims(old)), new.shape.numpy(), strict=False)
+                raise _Unsuited({s: n for s, n in pairs if n > 0 and lengths.get(s, n) != n})
             new.shape, new.type = shape, old.type
     graph.outputs.extend(op.Identity(mapping[y]) for y in outputs)
     return graph
