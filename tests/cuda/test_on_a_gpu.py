@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import WORKLOADS
+from tests.cuda import library_cases
 from tests.cuda.checks import CUDA
 from tests.eager_check import HALF, Lambda, assert_same, assert_same_step, pair, step
 from tests.mixed_cases import LAYERS, OPERATORS, Autocast, operands
@@ -40,6 +41,21 @@ def test_operators(name, dtype):
 def test_layers(name, dtype, fallback):
     layer, shape = LAYERS[name]()
     check(layer, [torch.randn(shape)], dtype, fallback)
+
+
+@pytest.mark.filterwarnings("error:The library call")
+@pytest.mark.parametrize("dtype", [None, *HALF], ids=str)
+@pytest.mark.parametrize(
+    "name", library_cases.CONVOLUTIONS | library_cases.ATTENTION | library_cases.RECURRENT
+)
+def test_layers_in_library_calls(name, dtype):
+    check(library_cases.CASES[name].model(), library_cases.CASES[name].inputs(), dtype)
+
+
+@pytest.mark.filterwarnings("error:The library call")
+@pytest.mark.parametrize("name", library_cases.OTHERS | library_cases.WAITING)
+def test_other_library_calls(name):
+    check(library_cases.CASES[name].model(), library_cases.CASES[name].inputs())
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

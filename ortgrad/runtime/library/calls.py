@@ -118,7 +118,8 @@ class Caller:
         self.queue = (Handle * (len(_PYTHON) + 2))(*python, id(self._entry), id(_failure))
 
     def _run(self, address: int) -> None:
-        call, table = self._call, _Table.from_address(address)
+        call = self._call
+        table: Any = _Table.from_address(address)
         data = ctypes.cast(table[Slot.INPUTS], ctypes.POINTER(Handle))
         numbers = ctypes.cast(data[0], ctypes.POINTER(_Int))[: call.sizes + len(call.numbers)]
         count, output = _Count(table[Slot.COUNT]), _Output(table[Slot.OUTPUT])

@@ -46,7 +46,7 @@ def forward(
     stack, (*targets, allocate) = _Stack.of(kind, directions, h, c, len(weights)), out
     if torch.backends.cudnn.enabled and x.numel():
         given = x, weights, stack.each, _flattened(stack, weights), h, c
-        settings = 0.0, allocate is not None, stack.bidirectional, [], None
+        settings: Any = 0.0, allocate is not None, stack.bidirectional, [], None
         *results, reserve, _ = aten._cudnn_rnn.default(*given, *stack.cell, *settings)
     else:
         results = [*stack.in_eager(x, h, c, *weights), None][:3]
@@ -66,7 +66,7 @@ def backward(
     given = x, weights, stack.each, _flattened(stack, weights), h, c, y, *cotangents
     wanted = [*(d is not None for d in out[:3]), any(d is not None for d in out[3:])]
     # cuDNN writes to the reserve, which a later backward pass may need as it is.
-    settings = 0.0, True, stack.bidirectional, [], None, reserve.clone(), wanted
+    settings: Any = 0.0, True, stack.bidirectional, [], None, reserve.clone(), wanted
     *first, rest = aten._cudnn_rnn_backward.default(*given, *stack.cell, *settings)
     deliver(out, [*first, *(rest or [None] * len(weights))])
 

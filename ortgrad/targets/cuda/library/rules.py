@@ -89,10 +89,11 @@ def convolution_gradients(op: Builder, node: Node) -> Any:
     dy = inputs(node)[_GRADIENTS.index(node.op_type)]
     nodes = {n.op_type: n for n in (_partner(node, dy), node) if n}
     of_input, of_weight = map(nodes.get, _GRADIENTS)
-    x, w = of_weight and inputs(of_weight)[0], of_input and inputs(of_input)[1]
+    x = inputs(of_weight)[0] if of_weight else None
+    w = inputs(of_input)[1] if of_input else None
     order = _channels_last(dy, x, w)
     results = [
-        n and Result(dtype(dy), entries(op, inputs(n)[2], rank(dy)), order)
+        Result(dtype(dy), entries(op, inputs(n)[2], rank(dy)), order) if n else None
         for n in (of_input, of_weight)
     ]
     operands = [v and stored_as(op, v, order) for v in (dy, x, w)]
