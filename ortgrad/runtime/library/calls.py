@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import math
 import threading
@@ -74,7 +75,7 @@ class Operand(NamedTuple):
     """A dense tensor of the node's, and the view of it that the function is given."""
 
     dtype: int
-    shape: list[Length] | None  # For an output, None leaves it to the function.
+    shape: list[Length] | None  # For an output, None leaves its one length to the function.
     views: list[tuple[str, list[Length]]]
 
 
@@ -96,11 +97,29 @@ class LibraryCall(NamedTuple):
         return call._replace(inputs=inputs, outputs=outputs)
 
 
-class _Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: Any  # Of the dense tensor, as a C array.
-    elements: int
-    view: tuple[int, Sequence[int], Sequence[int]]  # Its offset, sizes and strides.
+class _Layout:
+    """An operand at known sizes."""
+
+    def __init__(self, operand: Operand, sizes: Sequence[int], device: torch.device) -> None:
+        def numbers(lengths: Sequence[Length]) -> list[int]:
+            return [n if isinstance(n, int) else sizes[n[0]] for n in lengths]
+
+        shape = numbers(operand.shape or ())
+        self.shape, self.elements = (_Int * len(shape))(*shape), math.prod(shape)
+        view = torch.empty(shape, dtype=_TYPES[DataType(operand.dtype)], device="meta")
+        for name, lengths in operand.views:
+            view = _VIEWS[name](view, numbers(lengths))
+        # Most steps bring the same addresses again. The tensors own no memory, so they can stay.
+        self.at = functools.lru_cache(8)(functools.partial(_borrowed, view, self.elements, device))
+
+
+def _borrowed(view: Tensor, elements: int, device: torch.device, memory: int | None) -> Tensor:
+    with torch.inference_mode(False):
+        if not elements:
+            return torch.empty_like(view, device=device)
+        storage = internals.borrowed_storage(memory, device, elements * view.itemsize)
+        geometry = view.storage_offset(), view.shape, view.stride()
+        return torch.empty(0, dtype=view.dtype, device=device).set_(storage, *geometry)
 
 
 class _NoMemory(Exception):
@@ -112,7 +131,9 @@ class Caller:
 
     def __init__(self, call: LibraryCall, device: torch.device) -> None:
         self._call, self._function, self._device = call, FUNCTIONS[call.function], device
-        self._layouts = functools.lru_cache(64)(functools.partial(_layouts, call))
+        self._layouts = functools.lru_cache(16)(functools.partial(_layouts, call, device))
+        self._addresses = Handle * (1 + sum(map(bool, call.inputs)))
+        self._numbers = _Int * (call.sizes + len(call.numbers))
         self._entry, self.address = self._run, _host_code()
         python = (ctypes.cast(getattr(ctypes.pythonapi, name), Handle) for name in _PYTHON)
         self.queue = (Handle * (len(_PYTHON) + 2))(*python, id(self._entry), id(_failure))
@@ -120,44 +141,32 @@ class Caller:
     def _run(self, address: int) -> None:
         call = self._call
         table: Any = _Table.from_address(address)
-        data = ctypes.cast(table[Slot.INPUTS], ctypes.POINTER(Handle))
-        numbers = ctypes.cast(data[0], ctypes.POINTER(_Int))[: call.sizes + len(call.numbers)]
+        data: Any = self._addresses.from_address(table[Slot.INPUTS])
+        numbers = self._numbers.from_address(data[0] or 0)[:]
         count, output = _Count(table[Slot.COUNT]), _Output(table[Slot.OUTPUT])
 
         def given(position: int, layout: _Layout) -> Tensor:
             if count(address, position + 1) != layout.elements:
                 raise RunError("an input has the wrong size")
-            return self._tensor(data[position + 1], layout)
+            return layout.at(data[position + 1])
 
-        def made(position: int, layout: _Layout) -> Tensor:
+        def made(position: int, layout: _Layout | Operand) -> Any:
+            if isinstance(layout, Operand):  # The function asks for it, with its length.
+                sized = layout._replace(shape=[[0]])
+                return lambda length: made(position, _Layout(sized, [length], self._device))
             memory = output(address, position, layout.shape, len(layout.shape))
             if table[Slot.STATUS]:
                 raise _NoMemory
-            return self._tensor(memory, layout)
+            return layout.at(memory)
 
-        def result(position: int, layout: _Layout | Operand) -> Any:
-            if isinstance(layout, _Layout):
-                return made(position, layout)
-            return lambda *shape: made(position, _layout(layout._replace(shape=list(shape)), ()))
-
-        try:
-            with internals.without_modes():
-                inputs, outputs = self._layouts(tuple(numbers[: call.sizes]))
-                self._function(
-                    *[x and given(*x) for x in inputs],
-                    out=[y and result(*y) for y in outputs],
-                    **call.settings,
-                    **dict(zip(call.numbers, numbers[call.sizes :], strict=True)),
-                )
-        except _NoMemory:
-            pass
-
-    def _tensor(self, memory: int | None, layout: _Layout) -> Tensor:
-        if not layout.elements:
-            return torch.empty(layout.view[1], dtype=layout.dtype, device=self._device)
-        size = layout.elements * layout.dtype.itemsize
-        storage = internals.borrowed_storage(memory, self._device, size)
-        return torch.empty(0, dtype=layout.dtype, device=self._device).set_(storage, *layout.view)
+        with contextlib.suppress(_NoMemory), internals.without_modes():
+            inputs, outputs = self._layouts(tuple(numbers[: call.sizes]))
+            self._function(
+                *[x and given(*x) for x in inputs],
+                out=[y and made(*y) for y in outputs],
+                **call.settings,
+                **dict(zip(call.numbers, numbers[call.sizes :], strict=True)),
+            )
 
 
 internals.never_capture(Caller._run)
@@ -176,28 +185,14 @@ def raising_failures() -> Iterator[None]:
         vars(_failure).clear()
 
 
-def _layouts(call: LibraryCall, sizes: tuple[int, ...]) -> list[list[Any]]:
+def _layouts(call: LibraryCall, device: torch.device, sizes: tuple[int, ...]) -> list[list[Any]]:
     """For inputs and outputs, each one's position among the node's, and its layout if known."""
-    found = []
-    for operands in (call.inputs, call.outputs):
-        positions = iter(range(len(operands)))
-        found.append(
-            [x and (next(positions), x if x.shape is None else _layout(x, sizes)) for x in operands]
-        )
-    return found
 
+    def placed(x: Operand, positions: Iterator[int]) -> tuple[int, _Layout | Operand]:
+        return next(positions), x if x.shape is None else _Layout(x, sizes, device)
 
-def _layout(operand: Operand, sizes: Sequence[int]) -> _Layout:
-    def numbers(lengths: Sequence[Length]) -> list[int]:
-        return [n if isinstance(n, int) else sizes[n[0]] for n in lengths]
-
-    shape = numbers(operand.shape or ())
-    x = torch.empty(shape, device="meta")
-    for name, lengths in operand.views:
-        x = _VIEWS[name](x, numbers(lengths))
-    view = int(x.storage_offset()), x.shape, x.stride()
-    dtype = _TYPES[DataType(operand.dtype)]
-    return _Layout(dtype, (_Int * len(shape))(*shape), math.prod(shape), view)
+    sides = (call.inputs, itertools.count()), (call.outputs, itertools.count())
+    return [[x and placed(x, positions) for x in operands] for operands, positions in sides]
 
 
 @functools.cache
