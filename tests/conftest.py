@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTMODULE_CACHE_DIR"] = ""
 os.environ["KINETO_LOG_LEVEL"] = "6"  # It is read once, by whichever test first profiles.
+gc.set_threshold(20_000)  # Compiling makes millions of objects, few of them in cycles.
 pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 
 _NEEDS = {
@@ -24,6 +26,13 @@ def _seeded():
     """A test draws the same numbers whichever tests ran before it."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """What earlier tests and imports left alive is not searched for cycles again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,11 @@ def test_generate():
     settings = {"max_new_tokens": 6, "do_sample": False}
     expected = model.module.generate(BATCHES[0], **settings)
     assert torch.equal(model.generate(BATCHES[0], **settings), expected)
-    assert 0 < len(model.report().graphs) <= 3
+    graphs = model.report().graphs
+    assert 0 < sum("Gemm" in graph.forward for graph in graphs) <= 3
+    # A helper method is captured once, before it is seen to have no weights.
+    model.generate(BATCHES[0], **settings | {"max_new_tokens": 9})
+    assert len(model.report().graphs) == len(graphs) <= 4
 
 
 class Regression(lightning.LightningModule):

@@ -217,10 +217,16 @@ def test_float16_overflows_where_eager_does():
 
 @pytest.fixture
 def accelerate():
+    """Its state is global, and any test that uses a `Trainer` leaves some behind."""
     module = pytest.importorskip("accelerate")
+
+    def reset():
+        module.state.AcceleratorState._reset_state(reset_partial_state=True)
+        module.state.GradientState._reset_state()
+
+    reset()
     yield module
-    module.state.AcceleratorState._reset_state(reset_partial_state=True)
-    module.state.GradientState._reset_state()
+    reset()
 
 
 def accelerated_run(accelerator, ours, poisoned=(), **options):
