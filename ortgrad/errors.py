@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import NamedTuple
 
 
@@ -45,3 +46,11 @@ class UnsupportedError(OrtgradError):
 
 class FallbackWarning(UserWarning):
     """Part of a model runs in PyTorch instead of ONNX Runtime."""
+
+
+def warn(message: str) -> None:
+    """Issue a UserWarning at the line that called ortgrad."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ortgrad":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

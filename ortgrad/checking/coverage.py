@@ -14,6 +14,7 @@ from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
 from ortgrad.export import models
 from ortgrad.export.differentiate import differentiate
+from ortgrad.export.weights import is_weight
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.functions import bodies
@@ -73,7 +74,7 @@ def refusal(model: ir.Model) -> str | None:
 
 
 def weights(graph: ir.Graph) -> list[ir.Value]:
-    return list(filter(models.is_weight, graph.initializers.values()))
+    return list(filter(is_weight, graph.initializers.values()))
 
 
 def _is_added(node: ir.Node) -> bool:

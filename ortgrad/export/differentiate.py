@@ -11,17 +11,18 @@ from onnx_ir import Value
 
 from ortgrad.autodiff.registry import carriers, find_template, zero
 from ortgrad.autodiff.sweep import backward, may_be_float
-from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.errors import OrtgradError, UnsupportedError, warn
 from ortgrad.export import models
-from ortgrad.export.models import own_values
+from ortgrad.export.stored import hoist, own_values
 from ortgrad.export.validity import valid_copy
-from ortgrad.graph import walk
+from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import describe, is_float, source, tensor
-from ortgrad.names import Names, listed, nearest, unknown
+from ortgrad.names import Names, listed, nearest, quoted, unknown
 from ortgrad.passes.simplify import simplify
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
+MOST_NAMED = 12  # In a warning.
 
 
 def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> Model:
@@ -35,7 +36,7 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
     Args:
         onnx_model: an `onnx.ModelProto` or an `onnx_ir.Model`. The result has the same type.
         of: names of the values to differentiate. By default, every float output.
-        wrt: names of inputs, initializers or inner values. By default, every float input.
+        wrt: names of inputs, weights or inner values. By default, every float input.
     """
     model = _differentiate(valid_copy(onnx_model), of, wrt)
     return ir.to_proto(model) if isinstance(onnx_model, onnx.ModelProto) else model
@@ -45,6 +46,8 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     declared = models.interface_shapes(model.graph)
     model = models.prepared(model)
     graph = model.graph
+    wrt = None if wrt is None else listed(wrt)
+    hoist(graph, wrt or ())
     values = {str(value.name): value for value in own_values(graph)}
     fed = [value for value in graph.inputs if not value.is_initializer()]
     outputs = choose("of", of, values, list(graph.outputs))
@@ -53,15 +56,20 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     for value in (*outputs, *variables):
         declared[f"{value.name}.grad"] = declared.get(value.name, models.static_shape(value.shape))
     forward = set(graph)
-    add_gradients(graph, outputs, {str(x.name): x for x in variables})
+    unreached = add_gradients(graph, outputs, {str(x.name): x for x in variables})
+    if wrt is not None:
+        warn_of_zeros(unreached)
     simplify(graph, frozen=forward)
     models.standardize(model)
     models.tidy(model, declared)
     return model
 
 
-def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value]) -> None:
-    """Add an input `<name>.grad` for each of `outputs`, and such an output for each of `wrt`."""
+def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value]) -> list[str]:
+    """Add an input `<name>.grad` for each of `outputs`, and such an output for each of `wrt`.
+
+    Returns the names in `wrt` that no gradient reaches.
+    """
     names = [f"{name}.grad" for name in (*(y.name for y in outputs), *wrt)]
     variables = list(wrt.values())
     _refuse_clashes(names, graph)
@@ -73,17 +81,28 @@ def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value
     for name, gradient, default in zip(names[len(outputs) :], gradients, zeros, strict=True):
         graph.outputs.append(op.Identity(gradient or default))
         graph.outputs[-1].name = name
+    return [name for name, gradient in zip(wrt, gradients, strict=True) if gradient is None]
+
+
+def warn_of_zeros(names: list[str]) -> None:
+    if names:
+        warn(
+            f"No gradient reaches {quoted(names, MOST_NAMED)}: the result does not depend on "
+            "it, or only through an operator that is flat, such as Round or ArgMax."
+        )
 
 
 def choose(
     role: str, names: Names, values: Mapping[str, Value], default: list[Value]
 ) -> list[Value]:
     """The float values that the argument `role` names."""
-    floats = [name for name, value in values.items() if may_be_float(value)]
+    known = [name for name in values if not name.startswith(walk.PREFIX)]
+    known = [name for name in known if notes.NAME.of(values[name])] or known
+    floats = [name for name in known if may_be_float(values[name])]
     chosen = [value for value in default if is_float(value)] if names is None else []
     for name in () if names is None else listed(names):
         if name not in values:
-            raise unknown(role, name, values)
+            raise unknown(role, name, known)
         if not may_be_float(values[name]):
             raise OrtgradError(
                 f"`{role}` has {name!r}, which is {describe(values[name])}. "

@@ -11,7 +11,7 @@ from torch import nn
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.calls import named_results, named_tensors
-from ortgrad.export.differentiate import add_gradients, choose
+from ortgrad.export.differentiate import add_gradients, choose, warn_of_zeros
 from ortgrad.export.onnx_files import StrPath, write_model
 from ortgrad.export.tracing import DynamicAxes, Trace
 from ortgrad.names import Names, listed, unknown
@@ -74,7 +74,9 @@ def export_gradients(
         trace.output(name, value)
     seeds = choose("of", of, outputs, list(outputs.values()))
     choose("wrt", list(variables) or None, trace.inputs | variables, [])
-    add_gradients(trace.graph, seeds, variables)
+    unreached = add_gradients(trace.graph, seeds, variables)
+    if wrt is not None:
+        warn_of_zeros(unreached)
     write_model(trace.model(embedded=trace.weights), path)
 
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping
 
 import onnx_ir as ir
-from onnx_ir import Value
 from onnx_ir.passes.common import InlinePass
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.registry import carriers, has_template
+from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export.ranks import settle_ranks
+from ortgrad.export.stored import all_values, own_values, record_names
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -28,7 +28,9 @@ Shapes = Mapping[str | None, ir.Shape | None]
 def prepared(model: ir.Model) -> ir.Model:
     """The model in an opset that the templates know, with shapes, and without plain functions."""
     _check_data(model)
+    known = {value.name for value in all_values(model.graph)}
     model = _converted(model)
+    record_names(model.graph, known)
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             node.version = body.opset_imports.get(node.domain)
@@ -89,28 +91,6 @@ def _converted(model: ir.Model) -> ir.Model:
         value.const_value = weights[str(value.name)]
         model.graph.register_initializer(value)
     return model
-
-
-def is_weight(value: Value) -> bool:
-    """Whether an initializer looks trainable: it is no scalar, setting or statistic."""
-    if not is_float(value) or not value.shape or 0 in value.shape:
-        return False
-    uses, pending = [], list(value.uses())
-    while pending:  # Exporters put Identity nodes after an initializer that stands for several.
-        node, position = pending.pop()
-        if node.op_type in ("Identity", "Cast"):
-            pending += node.outputs[0].uses()
-        else:
-            uses.append((node, position))
-    return bool(uses) and all(
-        node.inputs[i] in carriers(node) and not (node.op_type == "BatchNormalization" and i > 2)
-        for node, i in uses
-    )
-
-
-def own_values(graph: ir.Graph) -> list[Value]:
-    made = (value for node in graph for value in node.outputs if value.name)
-    return [*graph.inputs, *graph.initializers.values(), *made]
 
 
 def interface_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:

@@ -11,10 +11,12 @@ from onnx_ir import Node
 
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
-from ortgrad.export.differentiate import choose, refuse_settings
+from ortgrad.export.differentiate import choose
 from ortgrad.export.losses import LOSSES, TARGET, add_loss
+from ortgrad.export.stored import hoist
 from ortgrad.export.training_graph import Group, State, Trained, add_update
 from ortgrad.export.validity import valid_copy
+from ortgrad.export.weights import to_train
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
@@ -45,8 +47,7 @@ def training_models(
     graph = train.graph
     del graph.outputs[1:]
     walk.prune(graph)
-    weights = _weights(graph, wrt)
-    refuse_settings([graph.initializers[name] for name in weights])
+    weights = to_train(graph, wrt)
     groups = _groups(optimizer, {name: graph.initializers[name] for name in weights}, trace)
     statistics = _training_mode(Builder(graph))
     state = _lift(graph, [*weights, *statistics])
@@ -56,6 +57,7 @@ def training_models(
 
     evaluation, _ = _with_loss(given, objective)
     _evaluation_mode(Builder(evaluation.graph))
+    hoist(evaluation.graph, weights)
     _lift(evaluation.graph, list(state))
     for model in (train, evaluation):
         models.standardize(model)
@@ -110,20 +112,6 @@ def _matches(patterns: Any, names: Sequence[str], role: str) -> list[str]:
             hint = nearest(pattern, names)
             raise OrtgradError(f"`{role}` has {pattern!r}, which matches no weight.{hint}")
         found += hits
-    return list(dict.fromkeys(found))
-
-
-def _weights(graph: ir.Graph, wrt: Names) -> list[str]:
-    """A pattern passes over scalars, settings and statistics. Those train only by their name."""
-    likely = [name for name, value in graph.initializers.items() if models.is_weight(value)]
-    found = []
-    for name in listed("*" if wrt is None else wrt):
-        if name in graph.initializers:
-            found += [str(x.name) for x in choose("wrt", name, graph.initializers, [])]
-        else:
-            found += _matches(name, likely, "wrt")
-    if not found:
-        raise OrtgradError("There is nothing to train: name an initializer in `wrt`.")
     return list(dict.fromkeys(found))
 
 

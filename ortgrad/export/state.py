@@ -13,6 +13,7 @@ import safetensors
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.onnx_files import StrPath
+from ortgrad.export.stored import data_of, overwrite, record_names, stored
 from ortgrad.export.training_graph import OPTIMIZER, State
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
@@ -95,7 +96,14 @@ def _into_module(module: Any, state: State, optimizer: Any) -> Any:
 def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
     graph = model.graph
     places = {str(value.name): value for value in (*graph.inputs, *graph.initializers.values())}
-    for name, data in _fitting(state, {name: x.shape for name, x in places.items()}).items():
+    record_names(graph)
+    inner = {name: x for name, x in stored(graph).items() if name not in places}
+    shapes = {name: x.shape for name, x in places.items()}
+    shapes |= {name: data_of(x).shape for name, x in inner.items()}
+    for name, data in _fitting(state, shapes).items():
+        if name in inner:
+            overwrite(inner[name], data)
+            continue
         value = places[name]
         value.const_value = ir.tensor(data.astype(value.dtype.numpy()) if value.dtype else data)
         if not value.is_initializer():

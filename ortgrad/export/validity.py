@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgrad.errors import OrtgradError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import schema
-from ortgrad.graph.values import source
+from ortgrad.graph.values import attribute, source
 
 MAX_NESTING = 16
 MAX_NODES = 2_000_000
@@ -33,7 +33,17 @@ def valid_copy(given: onnx.ModelProto | ir.Model) -> ir.Model:
         model = given.clone()
         model.meta.update(given.meta)
     _validate(model)
+    _detach_constants(model)
     return model
+
+
+def _detach_constants(model: ir.Model) -> None:
+    """onnx-ir 1.2 names a Constant's tensor when it reads it, and that tensor is the user's."""
+    for node in model.graph.all_nodes():
+        data = attribute(node, "value") if node.op_type == "Constant" else None
+        if isinstance(data, ir.serde.TensorProtoTensor | ir.Tensor):
+            node.attributes.add(ir.AttrTensor("value", walk.unnamed(data)))
+            node.outputs[0].const_value = None
 
 
 def _deserialized(proto: onnx.ModelProto) -> ir.Model:

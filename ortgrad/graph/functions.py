@@ -174,6 +174,8 @@ def _substitute(op: Builder, old: Value, new: Value) -> None:
     if new.producer() is not None:
         op.like(new, old)
         new.type = new.type or old.type
+        if new.name == notes.NAME.of(old):
+            notes.NAME.set(new, new.name)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 

@@ -43,6 +43,7 @@ FUNCTION = Note[ir.Function | None]("function", None)  # The local function that
 
 # Of a value.
 CONTENT = Note[list[int | ir.SymbolicDim] | None]("content", None)  # Its elements, as sizes.
+NAME = Note[str | None]("name", None)  # What it is called in the user's ONNX model.
 OUTLINE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
 
 # Of a graph.

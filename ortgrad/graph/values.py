@@ -31,10 +31,22 @@ def tensor(name: str, dtype: DataType | None, shape: Sequence[Dim] | ir.Shape | 
     )
 
 
+def called(value: Value) -> str:
+    """The value as an error names it: by the nearest one that is in the user's model."""
+    found = [value]
+    for x in found:
+        if name := notes.NAME.of(x):
+            return repr(name) if x is value else f"a value computed from {name!r}"
+        if len(found) < 1000 and (node := x.producer()):
+            operands = (other for other in node.inputs if other is not None)
+            found += sorted(operands, key=lambda other: other.shape is not None)
+    return "one of its operands" if str(value.name).startswith("ortgrad/") else repr(value.name)
+
+
 def dims(value: Value) -> tuple[Dim, ...]:
     if value.shape is None:
         raise UnsupportedError(
-            f"the rank of {value.name!r} is unknown", remedy="Declare its shape in the model."
+            f"the rank of {called(value)} is unknown", remedy="Declare its shape in the model."
         )
     return value.shape.dims
 
@@ -46,7 +58,7 @@ def rank(value: Value) -> int:
 def dtype(value: Value) -> DataType:
     if value.dtype is None:
         raise UnsupportedError(
-            f"the type of {value.name!r} is unknown", remedy="Declare its type in the model."
+            f"the type of {called(value)} is unknown", remedy="Declare its type in the model."
         )
     return value.dtype
 

@@ -85,13 +85,13 @@ def twin(value: Value, name: str | None = None) -> Value:
         name=fresh_name("copy") if name is None else name,
         type=ir.TensorType(value.type.dtype) if type(value.type) is ir.TensorType else value.type,
         shape=value.shape,
-        const_value=None if value.is_initializer() else _unnamed(value.const_value),
+        const_value=None if value.is_initializer() else unnamed(value.const_value),
     )
     result.meta.update(value.meta)
     return result
 
 
-def _unnamed(data: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
+def unnamed(data: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
     """The same data. Naming a value renames its tensor, which may be part of the user's model."""
     if data is None:
         return None
@@ -132,7 +132,7 @@ def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
     """A copy of a subgraph, under fresh names."""
     mapping = ChainMap({v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}, outer)
     for value in graph.initializers.values():
-        mapping[value].const_value = _unnamed(value.const_value)
+        mapping[value].const_value = unnamed(value.const_value)
     nodes = [copy_node(node, mapping) for node in graph]
     return Graph(
         [mapping[value] for value in graph.inputs],

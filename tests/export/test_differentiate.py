@@ -97,7 +97,8 @@ def test_the_result_of_an_inlined_body_in_wrt():
 
 
 def test_what_has_no_effect_gets_zeros():
-    found = gradients(example(), FEEDS, {"z": DY[:, :1]}, ["w"])
+    with pytest.warns(UserWarning, match="No gradient reaches 'w'"):
+        found = gradients(example(), FEEDS, {"z": DY[:, :1]}, ["w"])
     np.testing.assert_array_equal(found["w.grad"], np.zeros(3, np.float32), strict=True)
 
 

@@ -1,0 +1,179 @@
+"""Which of a model's stored tensors are trained."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
+
+from onnx_ir import Graph, Node, Value
+
+from ortgrad.autodiff.registry import carriers, find_template, zero
+from ortgrad.autodiff.sweep import may_be_float
+from ortgrad.errors import OrtgradError, warn
+from ortgrad.export.differentiate import MOST_NAMED, choose, refuse_settings, warn_of_zeros
+from ortgrad.export.stored import data_of, hoist, stored
+from ortgrad.graph import walk
+from ortgrad.graph.values import attribute, is_float, made_by
+from ortgrad.names import Names, listed, nearest, quoted
+
+ADAPTERS = (".lora_A", ".lora_B")
+_LAYERS = {"Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+# Where an operator takes a quantised weight.
+_QUANTIZED = {
+    "ConvInteger": (1,), "DequantizeLinear": (0,), "DynamicQuantizeLSTM": (1, 2),
+    "DynamicQuantizeMatMul": (1,), "GatherBlockQuantized": (0,), "MatMulBnb4": (1,),
+    "MatMulInteger": (0, 1), "MatMulIntegerToFloat": (0, 1), "MatMulNBits": (1,),
+    "QAttention": (1,), "QEmbedLayerNormalization": (2, 3, 4, 5, 6), "QGemm": (0, 3, 6),
+    "QLinearAdd": (0, 3), "QLinearConv": (3, 8), "QLinearMatMul": (0, 3), "QLinearMul": (0, 3),
+}  # fmt: skip
+_REARRANGING = ("Cast", "Gather", "Identity", "Reshape", "Transpose")
+
+
+def to_train(graph: Graph, wrt: Names) -> list[str]:
+    """The weights that `wrt` means in a prepared graph whose first output is the loss.
+
+    They become initializers of the main graph. What a pattern passes over is named in a warning.
+    """
+    held = stored(graph)
+    adapters = [name for name in held if name.endswith(ADAPTERS)]
+    patterns = (adapters or ["*"]) if wrt is None else listed(wrt)
+    found: dict[str, None] = {}
+    missed: dict[str, None] = {}
+    for pattern in patterns:
+        if isinstance(pattern, str) and pattern in held:
+            _refuse_quantized(pattern, {pattern: held[pattern]})
+            choose("wrt", pattern, held, [])
+            found[pattern] = None
+        else:
+            hits = fnmatch.filter(held, pattern) if isinstance(pattern, str) else []
+            found |= dict.fromkeys(_matched(pattern, {name: held[name] for name in hits}, held))
+            missed |= dict.fromkeys(name for name in hits if _is_notable(held[name], pattern))
+    if not found:
+        raise OrtgradError("There is nothing to train: name an initializer in `wrt`.")
+    _warn_of_missed({name: held[name] for name in missed if name not in found})
+    hoist(graph, found)
+    if outputs := [name for name in found if name not in graph.initializers]:
+        raise OrtgradError(f"{quoted(outputs)} cannot be trained, since it is a constant output.")
+    refuse_settings([graph.initializers[name] for name in found])
+    reached = _reached(graph, graph.outputs[:1])
+    warn_of_zeros([name for name in found if graph.initializers[name] not in reached])
+    return list(found)
+
+
+def is_weight(value: Value) -> bool:
+    """Whether a stored tensor looks trainable: it is no scalar, setting, scale or statistic."""
+    if not value.shape or 0 in value.shape:
+        return False
+    # An exporter may write a number of the code, such as an exponent, with shape [1].
+    return _is_operand(value) and not (value.producer() and set(value.shape) == {1})
+
+
+def _matched(pattern: str, hits: Mapping[str, Value], held: Mapping[str, Value]) -> list[str]:
+    found = [name for name, value in hits.items() if is_weight(value)]
+    if pattern == "*" and not _keeps_weights_in_constants([hits[name] for name in found]):
+        found = [name for name in found if hits[name].is_initializer()]
+    elif pattern != "*" and not found:
+        found = [name for name, x in hits.items() if any(_is_scale(*use) for use in x.uses())]
+    if not found:
+        _refuse_quantized(pattern, hits)
+        hint = nearest(pattern, [name for name, value in held.items() if is_weight(value)])
+        raise OrtgradError(f"`wrt` has {pattern!r}, which matches no weight.{hint}")
+    return found
+
+
+def _keeps_weights_in_constants(weights: list[Value]) -> bool:
+    """Where the layers read initializers, Constant nodes hold masks and fixed tables."""
+    sizes = {True: 0, False: 0}
+    for value in weights:
+        if any(node.op_type in _LAYERS for node, _ in _uses(value, ("Cast", "Identity"))):
+            sizes[value.is_initializer()] += data_of(value).size
+    return sizes[False] > sizes[True] or not any(value.is_initializer() for value in weights)
+
+
+def _uses(value: Value, through: tuple[str, ...]) -> Iterator[tuple[Node, int]]:
+    """Exporters put Identity nodes after an initializer that stands for several."""
+    pending = list(value.uses())
+    while pending:
+        node, position = pending.pop()
+        if node.op_type in through and position == 0 and node.outputs[0].uses():
+            pending += node.outputs[0].uses()
+        else:
+            yield node, position
+
+
+def _is_operand(value: Value) -> bool:
+    """Whether it is a float that some node computes with, and none takes as a setting."""
+    computed = False
+    for node, position in _uses(value, ("Cast", "Identity")) if is_float(value) else ():
+        if _is_scale(node, position) or (node.op_type == "BatchNormalization" and position > 2):
+            return False
+        if node.inputs[position] in carriers(node):
+            computed = True
+        elif find_template(node) is not zero and node.op_type != "CastLike":
+            return False
+    return computed or (is_float(value) and value.is_graph_output())
+
+
+def _is_scale(node: Node, position: int) -> bool:
+    """A step that suits a weight would wreck the small scale of a whole tensor or channel."""
+    if node.op_type == "DequantizeLinear":
+        return position == 1 and not attribute(node, "block_size")
+    if node.op_type != "Mul":
+        return False
+    other = node.inputs[1 - position]
+    cast = made_by(other, "Cast")
+    integers = cast and made_by(cast.inputs[0], "ConvInteger", "MatMulInteger")
+    return bool(integers or made_by(other, "DynamicQuantizeLinear"))
+
+
+def _is_quantized(value: Value) -> bool:
+    return bool(value.shape) and any(
+        position in _QUANTIZED.get(node.op_type, ())
+        for node, position in _uses(value, _REARRANGING)
+        if not (is_float(value) and value.dtype and value.dtype.bitwidth > 8)
+    )
+
+
+def _is_notable(value: Value, pattern: str) -> bool:
+    """Whether someone who wrote the pattern may expect this match to be trained."""
+    if is_weight(value) or _is_quantized(value):
+        return True
+    if not value.uses():
+        return is_float(value) and bool(value.shape)
+    return pattern != "*" and _is_operand(value)
+
+
+def _refuse_quantized(pattern: str, hits: Mapping[str, Value]) -> None:
+    if names := [name for name, value in hits.items() if _is_quantized(value)]:
+        raise OrtgradError(
+            f"`wrt` has {pattern!r}, but quantised weights cannot be trained: {quoted(names)}. "
+            "Give their layers adapters with `add_lora`, and train those."
+        )
+
+
+def _warn_of_missed(missed: Mapping[str, Value]) -> None:
+    reasons: dict[str, list[str]] = {}
+    for name, value in missed.items():
+        if _is_quantized(value):
+            reason = "they are quantised. `add_lora` gives their layers adapters to train"
+        elif not value.uses():
+            reason = "the loss does not depend on them"
+        else:
+            reason = "they look like constants of the code. Name in `wrt` those that are weights"
+        reasons.setdefault(reason, []).append(name)
+    for reason, names in reasons.items():
+        warn(f"`wrt` matches {quoted(names, MOST_NAMED)}, which are not trained, since {reason}.")
+
+
+def _reached(graph: Graph, outputs: Iterable[Value]) -> set[Value]:
+    """The values to which a gradient can flow back."""
+    found = set(outputs)
+    for node in reversed(graph):
+        if find_template(node) is zero or found.isdisjoint(filter(may_be_float, node.outputs)):
+            continue
+        if bodies := walk.subgraphs(node):
+            found.update(x for body in bodies for x in _reached(body, body.outputs))
+            found.update(x for x in node.inputs if x is not None)
+        else:
+            found.update(carriers(node))
+    return found
