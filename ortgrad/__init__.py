@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ortgrad.gradients import register_gradient
     from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
+    from ortgrad.training.trainer import Trainer
 
 __all__ = [
     "DebugOptions",
@@ -23,6 +24,7 @@ __all__ = [
     "ORTModule",
     "OrtgradError",
     "TrainStep",
+    "Trainer",
     "UnsupportedError",
     "check",
     "differentiate",
@@ -38,6 +40,7 @@ _HOMES = {
     "LogLevel": "ortgrad.engine.options",
     "ORTModule": "ortgrad.module.wrapper",
     "TrainStep": "ortgrad.module.train_step",
+    "Trainer": "ortgrad.training.trainer",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
     "export_gradients": "ortgrad.export.gradient_file",

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.errors import Source
-from ortgrad.module.report import KernelReport
+
+if TYPE_CHECKING:  # It imports PyTorch, which the check of a file does without.
+    from ortgrad.module.report import KernelReport
 
 _SHOWN = 20
 WAY_OUT = 'It agrees with kernels="standard", so pass that to the wrapper.'

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import os
+import sys
+import warnings
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from ortgrad.cli import diagnose, graphs
+from ortgrad.cli import diagnose, graphs, train
 from ortgrad.errors import OrtgradError
 
 
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except OrtgradError as error:
             typer.echo(f"Error: {error}", err=True)
             raise typer.Exit(1) from None
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    """A line of ortgrad's source would tell the command's user nothing."""
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 app = typer.Typer(
@@ -34,6 +43,7 @@ def main() -> None:
 
 app.command()(graphs.grad)
 app.command()(graphs.train_graph)
+app.command()(train.train)
 app.command()(graphs.load_state)
 app.command()(diagnose.doctor)
 app.command()(diagnose.ops)

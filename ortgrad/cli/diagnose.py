@@ -6,7 +6,6 @@ import dataclasses
 import json
 import math
 import textwrap
-import zipfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -92,9 +91,10 @@ def check(
     """Compare a model's gradients with finite differences, and name the operator at fault."""
     from ortgrad.checking.models import check_model
     from ortgrad.export.onnx_files import read_model
+    from ortgrad.training.data import read_arrays
 
     sizes = dict(map(_size, size or ()))
-    result = check_model(read_model(model), _arrays(inputs) if inputs else {}, sizes, wrt or ())
+    result = check_model(read_model(model), read_arrays(inputs) if inputs else {}, sizes, wrt or ())
     found = dataclasses.asdict(result)
     for entry, row in zip(found["rows"], result.rows, strict=True):
         entry["ok"] = row.ok
@@ -120,18 +120,3 @@ def _size(text: str) -> tuple[str, int]:
             f"--size takes a name and a positive number, as in batch=4, not {text!r}."
         )
     return name, int(number)
-
-
-def _arrays(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except OSError as error:
-        raise OrtgradError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        arrays = {}
-    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise OrtgradError(f"{path} must hold arrays of numbers, as numpy.savez writes them.")
-    return arrays

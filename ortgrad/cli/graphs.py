@@ -54,7 +54,8 @@ def train_graph(
     loss: Annotated[
         str | None,
         Option(
-            help="cross-entropy, mse, l1, bce or bce-with-logits. Without it, --of is the loss."
+            help="cross-entropy, cross-entropy-with-probabilities, causal-lm, mse, l1, bce, "
+            "bce-with-logits, or LOSS.onnx. Without it, --of is the loss."
         ),
     ] = None,
     of: Annotated[
@@ -80,6 +81,12 @@ def train_graph(
     ] = None,
     eps: Annotated[float | None, Option(help="For adam and its kin. By default 1e-8.")] = None,
     max_grad_norm: Annotated[float | None, Option(help="Clip gradients to this norm.")] = None,
+    accumulate: Annotated[
+        int | None, Option(metavar="N", help="Update once in N batches, by their mean gradient.")
+    ] = None,
+    share_frozen: Annotated[
+        bool, Option("--share-frozen", help="Store frozen weights once, in frozen.data.")
+    ] = False,
     output: Annotated[Path | None, _output("The folder. By default, MODEL.training.")] = None,
 ) -> None:
     """Write train.onnx, eval.onnx and state.safetensors, which train an ONNX model.
@@ -88,30 +95,39 @@ def train_graph(
 
     ortgrad train-graph model.onnx --loss cross-entropy --wrt 'head.*' -o out
     """
-    from ortgrad.export.training_files import export_training
+    from ortgrad.export.training_files import export_model
+    from ortgrad.export.training_summary import summary
 
     output = output or model.with_suffix(".training")
     options = {"weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
     options |= {"nesterov": nesterov or None, "lr": lr}
     settings = {"name": optimizer, **{key: x for key, x in options.items() if x is not None}}
-    export_training(
+    made = export_model(
         model,
-        None,
         output,
-        optimizer=settings,
+        settings,
         max_grad_norm=max_grad_norm,
         loss=loss,
         of=of,
         wrt=wrt or None,
         class_axis=class_axis,
+        accumulate=accumulate,
+        share_frozen=share_frozen,
     )
-    typer.echo(f"Wrote train.onnx, eval.onnx and state.safetensors in {output}.")
+    typer.echo(f"{summary(made)}\n")
+    names = f"train.onnx, eval.onnx{', frozen.data' * share_frozen} and state.safetensors"
+    typer.echo(f"Wrote {names} in {output}.")
 
 
 def load_state(
     model: Model,
     state: Annotated[
-        Path, Argument(metavar="STATE.safetensors", help="The trained state.", readable=False)
+        list[Path],
+        Argument(
+            metavar="STATE.safetensors...",
+            help="The trained state. Of several, each overrides those before it.",
+            readable=False,
+        ),
     ],
     keep: Annotated[list[str] | None, _names("An output to keep. By default, all.")] = None,
     output: Annotated[Path | None, _output("By default, MODEL.trained.onnx.")] = None,
@@ -124,8 +140,10 @@ def load_state(
     """
     from ortgrad.export.onnx_files import files_of, read_model, write_model
     from ortgrad.export.state import load_state
+    from ortgrad.export.state_files import read_state
 
     given = read_model(model)
     output = output or model.with_suffix(".trained.onnx")
-    write_model(load_state(given, state, outputs=keep or None), output, [*files_of(given), state])
+    arrays = {name: data for path in state for name, data in read_state(path)[0].items()}
+    write_model(load_state(given, arrays, outputs=keep or None), output, [*files_of(given), *state])
     typer.echo(f"Wrote {output}.")

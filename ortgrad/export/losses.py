@@ -2,32 +2,62 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from onnx_ir import DataType, Value
 
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, warn
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
-from ortgrad.graph.values import describe, dims, rank, tensor
+from ortgrad.graph.values import (
+    INT64_MAX,
+    attribute,
+    behind,
+    describe,
+    dims,
+    inputs,
+    made_by,
+    opset,
+    rank,
+    tensor,
+)
 from ortgrad.names import unknown
 from ortgrad.ops.activations import exact_sigmoid
 from ortgrad.ops.flow import keep_where, with_slopes
 from ortgrad.ops.losses import binary_cross_entropies
 from ortgrad.ops.norms import widen
+from ortgrad.passes.simplify import RESHAPES
 
 TARGET = "target"
-_IGNORED = -100
+CAUSAL = "causal-lm"
+_ON_PROBABILITIES = "cross-entropy-with-probabilities"
+_CLASSIFYING = ("cross-entropy", _ON_PROBABILITIES)
+IGNORED = -100
+# One that has been rounded to zero still needs a logarithm, and rounding can pass one.
+_LEAST_PROBABILITY, _MOST_PROBABILITY = 1e-12, 1.01
+_SAME_NUMBERS = (
+    *RESHAPES, "Cast", "DequantizeLinear", "Expand", "Identity", "QuantizeLinear", "Transpose",
+)  # fmt: skip
 
 
 def add_loss(op: Builder, name: str, y: Value, class_axis: int | None) -> Value:
     """Add the input `target`, and return its loss against `y`."""
     if name not in LOSSES:
         raise unknown("loss", name, LOSSES, "loss")
-    if name == "cross-entropy":
-        return _cross_entropy(op, widen(op, y), _class_axis(y, class_axis))
+    if name in _CLASSIFYING:
+        return _cross_entropy(op, name, y, _class_axis(y, class_axis))
     if class_axis is not None:
         raise OrtgradError(f"`class_axis` is for cross-entropy, not for {name}.")
+    if name == CAUSAL:
+        if rank(y) != 3:
+            raise OrtgradError(
+                f"{CAUSAL} takes logits of shape [batch, tokens, vocabulary], but {y.name!r} is "
+                f"{describe(y)}."
+            )
+        return _cross_entropy(op, name, y, 2)
+    if name == "bce-with-logits" and made_by(behind(y, *_SAME_NUMBERS), "Sigmoid"):
+        warn(f"{y.name!r} comes from a Sigmoid, which {name} applies again. Use bce.")
     op.graph.inputs.append(target := tensor(TARGET, y.dtype, y.shape))
     target = _fitting(op, widen(op, target), op.Shape(y))
     return op.ReduceMean(_ELEMENTWISE[name](op, widen(op, y), target), keepdims=0)
@@ -50,20 +80,73 @@ def _class_axis(y: Value, given: int | None) -> int:
     return axis % rank(y)
 
 
-def _cross_entropy(op: Builder, logits: Value, axis: int) -> Value:
-    others = [i for i in range(rank(logits)) if i != axis]
-    labels = tensor(TARGET, DataType.INT64, [dims(logits)[i] for i in others])
+def _cross_entropy(op: Builder, name: str, y: Value, axis: int) -> Value:
+    others = [i for i in range(rank(y)) if i != axis]
+    labels = tensor(TARGET, DataType.INT64, [dims(y)[i] for i in others])
     op.graph.inputs.append(labels)
-    labels = _fitting(
-        op, op.Unsqueeze(labels, [axis]), op.Shape(op.Slice(logits, [0], [1], [axis]))
-    )
-    counts = op.Not(op.Equal(labels, _IGNORED))
+    one_class = op.Concat(op.Shape(y, end=axis), [1], op.Shape(y, start=axis + 1), axis=0)
+    labels = _fitting(op, op.Unsqueeze(labels, [axis]), one_class)
+    if (
+        name == CAUSAL
+    ):  # Each position predicts the next token. To shift the logits would copy them.
+        later = op.Slice(labels, [1], [INT64_MAX], [1])
+        labels = op.like(op.Pad(later, [0, 0, 0, 0, 1, 0], IGNORED), labels)
+    counts = op.Not(op.Equal(labels, IGNORED))
     picks = op.Where(counts, labels, 0)
-    known = op.And(op.GreaterOrEqual(picks, 0), op.Less(picks, op.size(logits, axis)))
+    known = op.And(op.GreaterOrEqual(picks, 0), op.Less(picks, op.size(y, axis)))
     picks = require(op, picks, known, "targets among the classes")
-    logs = op.GatherElements(op.LogSoftmax(logits, axis=axis), picks, axis=axis)
-    total = op.ReduceSum(op.cast_like(counts, logits), keepdims=0)
+    if logits := _logits(name, y, axis):
+        logs = op.GatherElements(op.LogSoftmax(widen(op, logits), axis=axis), picks, axis=axis)
+    else:
+        p = op.GatherElements(widen(op, y), picks, axis=axis)
+        valid = op.Not(op.Or(op.Less(p, 0), op.Greater(p, _MOST_PROBABILITY)))
+        p = require(op, p, valid, "probabilities: for logits, use cross-entropy")
+        logs = op.Log(op.Add(p, _LEAST_PROBABILITY))
+    total = op.ReduceSum(op.cast_like(counts, logs), keepdims=0)
     return op.Neg(op.Div(op.ReduceSum(keep_where(op, logs, counts), keepdims=0), total))
+
+
+def _logits(name: str, y: Value, axis: int) -> Value | None:
+    """The output, or what its Softmax reads. None if it holds probabilities with no logits."""
+    softmax = made_by(behind(y, "Cast", "Identity"), "Softmax")
+    if softmax:
+        old = opset(softmax) < 13  # It then takes all the axes from this one on.
+        own = attribute(softmax, "axis", 1 if old else -1) % rank(y)
+        if own == axis and not (old and any(size != 1 for size in dims(y)[axis + 1 :])):
+            return inputs(softmax)[0]
+    if name == _ON_PROBABILITIES:
+        return None
+    if softmax:
+        warn(f"{y.name!r} comes from a Softmax over other axes than the classes' axis, {axis}.")
+    elif _is_normalized(source := behind(y, *_SAME_NUMBERS)):
+        warn(f"{y.name!r} holds probabilities, so the loss is {_ON_PROBABILITIES}.")
+        return None
+    elif made_by(source, "Sigmoid"):
+        warn(f"{y.name!r} comes from a Sigmoid, but {name} takes it for logits. Consider bce.")
+    return y
+
+
+def _is_normalized(y: Value) -> bool:
+    """Whether a softmax makes it, be that quantised, fused or written out."""
+    node = y.producer()
+    if node is None:
+        return False
+    if node.op_type in ("Softmax", "QLinearSoftmax", "BiasSoftmax"):
+        return True
+    if node.op_type == "Normalizer":
+        return attribute(node, "norm") == "L1"
+    if node.op_type == "LinearClassifier":
+        return attribute(node, "post_transform", "NONE").startswith("SOFTMAX")
+    if made_by(y, "Where"):  # As `guard_softmax` leaves it.
+        return any(made_by(x, "Softmax") for x in inputs(node)[1:])
+    for terms, divisor in itertools.permutations(inputs(node)) if made_by(y, "Div", "Mul") else ():
+        inverse = made_by(behind(divisor, *_SAME_NUMBERS), "Reciprocal")
+        total = made_by(
+            behind(inputs(inverse)[0] if inverse else divisor, *_SAME_NUMBERS), "ReduceSum"
+        )
+        if total and made_by(terms, "Exp") and bool(inverse) == (node.op_type == "Mul"):
+            return behind(inputs(total)[0], *_SAME_NUMBERS) is terms
+    return False
 
 
 def _bce(op: Builder, p: Value, target: Value) -> Value:
@@ -84,4 +167,4 @@ _ELEMENTWISE: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "bce": _bce,
     "bce-with-logits": _bce_with_logits,
 }
-LOSSES = ("cross-entropy", *_ELEMENTWISE)
+LOSSES = (*_CLASSIFYING, CAUSAL, *_ELEMENTWISE)

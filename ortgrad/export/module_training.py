@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from onnx_ir import Value
 from torch import Tensor, nn
@@ -15,9 +14,10 @@ from ortgrad.capture import effects
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.calls import bind, loss_of, named_inputs, named_results
-from ortgrad.export.traced_training import TracedStep
+from ortgrad.export.traced_training import master_step
 from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
-from ortgrad.export.training_graph import Group, State, Trained, add_update
+from ortgrad.export.training_folder import Folder
+from ortgrad.export.training_graph import Group, Trained, add_update
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
 from ortgrad.optim.rules import Rule
@@ -35,7 +35,8 @@ def training_models(
     optimizer: Any,
     max_grad_norm: float | None,
     dynamic_axes: DynamicAxes | None,
-) -> tuple[ir.Model, ir.Model, State]:
+    embed_frozen: bool,
+) -> Folder:
     examples = named_inputs(bind(module, args))
     groups = [group for each in listed_optimizers(optimizer) for group in _groups(module, each)]
     if not any(group.weights for group in groups):
@@ -43,8 +44,8 @@ def training_models(
     if dynamic_axes is None:
         # Whatever stops this attempt and is not its own doing stops the next one too.
         with contextlib.suppress(Exception):
-            return _models(module, args, groups, max_grad_norm, _batch_axes(examples))
-    return _models(module, args, groups, max_grad_norm, dynamic_axes)
+            return _models(module, args, groups, max_grad_norm, _batch_axes(examples), embed_frozen)
+    return _models(module, args, groups, max_grad_norm, dynamic_axes, embed_frozen)
 
 
 def _batch_axes(examples: dict[str, Tensor]) -> DynamicAxes:
@@ -56,7 +57,7 @@ def _batch_axes(examples: dict[str, Tensor]) -> DynamicAxes:
 def _groups(module: nn.Module, optimizer: Optimizer) -> list[Group]:
     check_optimizer(optimizer)
     names = {weight: name for name, weight in weights_of(module).items()}
-    traced = None if has_rule(optimizer) else TracedStep(optimizer, dict(names))
+    traced = None if has_rule(optimizer) else master_step(optimizer, names)
     groups = []
     for settings in optimizer.param_groups:
         members, slots = [], () if traced else Rule.of(settings).slots
@@ -79,7 +80,8 @@ def _models(
     groups: list[Group],
     max_grad_norm: float | None,
     axes: DynamicAxes | None,
-) -> tuple[ir.Model, ir.Model, State]:
+    embed_frozen: bool,
+) -> Folder:
     train = Trace(module, args, axes)
     with train.recording(wanted=()):
         before = effects.attributes(module)
@@ -93,10 +95,10 @@ def _models(
 
     evaluation = _evaluation(module, args, axes)
     trained = {weight.name for group in groups for weight in group.weights}
-    kept = {*module.state_dict(), *edits, *trained}
+    kept = {*(() if embed_frozen else module.state_dict()), *edits, *trained}
     embedded = [name for name in train.weights if name not in kept]
     weights = {name: as_onnx(x).numpy() for name, x in train.weights.items() if name in kept}
-    return train.model(embedded), evaluation.model(embedded), weights | state
+    return Folder(train.model(embedded), evaluation.model(embedded), weights | state)
 
 
 def _output_loss(trace: Trace, result: Any) -> Tensor:

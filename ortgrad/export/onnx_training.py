@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from onnx_ir import Node
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
 from ortgrad.export.differentiate import choose
-from ortgrad.export.losses import LOSSES, TARGET, add_loss
+from ortgrad.export.language_models import supply_inputs
+from ortgrad.export.layout import State
+from ortgrad.export.loss_models import add_loss_model, fed_inputs
+from ortgrad.export.losses import CAUSAL, LOSSES, TARGET, add_loss
 from ortgrad.export.stored import hoist
-from ortgrad.export.training_graph import Group, State, Trained, add_update
+from ortgrad.export.training_folder import Folder
+from ortgrad.export.training_graph import Group, Trained, add_update
 from ortgrad.export.validity import valid_copy
 from ortgrad.export.weights import to_train
 from ortgrad.graph import walk
@@ -30,7 +35,7 @@ Tracer = Callable[[Mapping[str, Any], Mapping[str, ir.Value]], Group]
 
 
 class Objective(NamedTuple):
-    loss: str | None
+    loss: str | ir.Model | None
     of: str | None
     class_axis: int | None
 
@@ -42,7 +47,7 @@ def training_models(
     optimizer: Any,
     max_grad_norm: float | None,
     trace: Tracer,
-) -> tuple[ir.Model, ir.Model, State]:
+) -> Folder:
     train, declared = _with_loss(given, objective)
     graph = train.graph
     del graph.outputs[1:]
@@ -65,7 +70,9 @@ def training_models(
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del model.graph.initializers[name]
         models.tidy(model, declared)
-    return train, evaluation, state | optimizer_state
+        if objective.loss == CAUSAL:
+            supply_inputs(model.graph, {*state, *optimizer_state})
+    return Folder(train, evaluation, state | optimizer_state)
 
 
 def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.Shapes]:
@@ -75,21 +82,25 @@ def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.
     model = models.prepared(model)
     graph, op = model.graph, Builder(model.graph)
     values = {str(value.name): value for value in models.own_values(graph)}
-    y, *others = choose("of", objective.of, values, list(graph.outputs))
-    if others:
-        names = quoted(value.name for value in (y, *others))
-        raise OrtgradError(f"The loss takes one output: choose among {names} with `of`.")
-    for name in ("loss", TARGET) if objective.loss else ("loss",):
-        if (holder := values.get(name)) is not None:
+    kind, count = objective.loss, len(graph.inputs)
+    if isinstance(kind, ir.Model):
+        wired = _wiring(kind, objective, values, graph)
+        read, added = (
+            list(wired.values()),
+            [x.name for x in fed_inputs(kind) if x.name not in wired],
+        )
+    else:
+        read, added = [_scored(objective, values, graph)], [TARGET] if kind else []
+    for name in ("loss", *added):
+        if (holder := values.get(str(name))) is not None:
             if holder.is_graph_input() or holder.is_initializer():
                 raise OrtgradError(f"The model has an input named {name!r}. Rename it.")
             holder.name = f"model.{name}"
-    if objective.loss is not None:
-        loss = add_loss(op, objective.loss, y, objective.class_axis)
-        labels = dict(zip(y.shape or (), declared.get(y.name) or (), strict=False))
-        shape = graph.inputs[-1].shape
-        named = (d if isinstance(d, int) else labels.get(d) for d in shape or ())
-        declared[TARGET] = None if shape is None else ir.Shape(named)
+    y = read[0]
+    if isinstance(kind, ir.Model):
+        loss = add_loss_model(model, kind, wired)
+    elif kind is not None:
+        loss = add_loss(op, kind, y, objective.class_axis)
     elif y.shape is not None and all(size == 1 for size in y.shape):
         loss = op.reshape(y, [])
         if y.is_graph_output():
@@ -99,9 +110,40 @@ def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.
             f"{y.name!r} is {describe(y)}, so it is no loss itself. "
             f"Name one with `loss`: {', '.join(LOSSES)}."
         )
+    pairs = (zip(x.shape or (), declared.get(x.name) or (), strict=False) for x in read)
+    labels = dict(itertools.chain(*pairs))
+    for x in graph.inputs[count:]:
+        named = (d if isinstance(d, int) else labels.get(d) for d in x.shape or ())
+        declared[x.name] = None if x.shape is None else ir.Shape(named)
     graph.outputs.insert(0, op.Identity(loss))
     graph.outputs[0].name, declared["loss"] = "loss", ir.Shape([])
     return model, declared
+
+
+def _scored(objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Value:
+    """The value that the loss is taken of."""
+    logits = [y for y in graph.outputs if y.name == "logits" and objective.loss == CAUSAL]
+    y, *others = choose("of", objective.of, values, logits or list(graph.outputs))
+    if others:
+        names = quoted(value.name for value in (y, *others))
+        raise OrtgradError(f"The loss takes one output: choose among {names} with `of`.")
+    return y
+
+
+def _wiring(
+    loss: ir.Model, objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph
+) -> dict[str, ir.Value]:
+    """What feeds a loss model: the model's ends and weights by name, and `of` its first input."""
+    if objective.class_axis is not None:
+        raise OrtgradError("`class_axis` is for cross-entropy, not for a loss model.")
+    names = [str(x.name) for x in fed_inputs(loss)]
+    if not names:
+        raise OrtgradError("The loss model takes no input.")
+    ends = {x.name: x for x in (*graph.inputs, *graph.initializers.values(), *graph.outputs)}
+    wired = {name: ends[name] for name in names if name in ends}
+    if objective.of is not None or not any(y.is_graph_output() for y in wired.values()):
+        wired[names[0]] = _scored(objective, values, graph)
+    return wired
 
 
 def _matches(patterns: Any, names: Sequence[str], role: str) -> list[str]:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ortgrad.errors import OrtgradError
+from ortgrad.export import layout
+from ortgrad.export.layout import LAG, OPTIMIZER, STEP, State, rate_name
 from ortgrad.export.traced_training import FIRST, TracedStep
 from ortgrad.export.tracing import weights_of
-from ortgrad.export.training_graph import LAG, OPTIMIZER, STEP, State, rate_name
 from ortgrad.names import quoted
 from ortgrad.ops.updates import Rule
 from ortgrad.optim.torch_optimizers import has_rule, listed_optimizers
@@ -23,6 +24,11 @@ from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, STATE, Place
 
 Writes = Iterator[tuple[Place, Any]]
+# In PyTorch, these are the training loop's business and not the optimizer's.
+_OF_THE_LOOP = (
+    layout.LOSS_SCALE, layout.GOOD_BATCHES, layout.ACCUMULATE, layout.ACCUMULATED,
+    layout.GRADIENT_SUM,
+)  # fmt: skip
 
 
 def as_tensor(data: np.ndarray) -> Tensor:
@@ -34,6 +40,7 @@ def optimizer_writes(module: nn.Module, given: Any, state: State) -> list[Callab
     """What would restore the optimizers. If any part does not fit, it raises before all of it."""
     optimizers, names = listed_optimizers(given), {x: key for key, x in weights_of(module).items()}
     left = {name: data for name, data in state.items() if name.startswith(OPTIMIZER)}
+    left = {name: data for name, data in left.items() if not name.endswith(_OF_THE_LOOP)}
     if STEP not in left:
         raise OrtgradError("The state has nothing of an optimizer's.")
     steps, count = int(left.pop(STEP)), sum(len(x.param_groups) for x in optimizers)

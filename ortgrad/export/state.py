@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import safetensors
 
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, warn
+from ortgrad.export import layout
+from ortgrad.export.language_models import restore_inputs
+from ortgrad.export.layout import OPTIMIZER, State
 from ortgrad.export.onnx_files import StrPath
+from ortgrad.export.state_files import read_state
 from ortgrad.export.stored import data_of, overwrite, record_names, stored
-from ortgrad.export.training_graph import OPTIMIZER, State
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import walk
 from ortgrad.names import Names, listed, nearest, quoted, unknown
@@ -34,7 +36,7 @@ def load_state(
         optimizer: for a module, an optimizer like the one that was exported, or a list of them. It
             takes its part of the state, learning rates included, and can then carry on.
     """
-    given = _read(state) if isinstance(state, str | os.PathLike) else state
+    given = read_state(state)[0] if isinstance(state, str | os.PathLike) else state
     arrays = {name: np.asarray(data) for name, data in given.items()}
     if isinstance(target, onnx.ModelProto | ir.Model):
         if optimizer is not None:
@@ -47,14 +49,6 @@ def load_state(
             f"torch.nn.Module, not {type(target).__name__}. Read a file with onnx.load first."
         )
     return _into_module(target, arrays, optimizer)
-
-
-def _read(path: StrPath) -> State:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OrtgradError(f"Cannot read {os.fspath(path)} as safetensors: {error}.") from error
 
 
 def _fitting(state: State, shapes: Mapping[str, Any]) -> State:
@@ -94,7 +88,10 @@ def _into_module(module: Any, state: State, optimizer: Any) -> Any:
 
 
 def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
+    layout.check_format(model.metadata_props, "The model")
     graph = model.graph
+    absent = _absent_weights(graph, state) if layout.FORMAT in model.metadata_props else {}
+    restore_inputs(graph)
     places = {str(value.name): value for value in (*graph.inputs, *graph.initializers.values())}
     record_names(graph)
     inner = {name: x for name, x in stored(graph).items() if name not in places}
@@ -117,11 +114,36 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
                 raise unknown("outputs", name, results, "output")
         graph.outputs[:] = [results[name] for name in listed(outputs)]
         walk.prune(graph)
+    _refuse_absent({x.name: sure for x, sure in absent.items() if x.uses()})
     for name, value in places.items():
-        spare = value in read or name in state or name.startswith(OPTIMIZER)
+        spare = value in read or value in absent or name in state or name.startswith(OPTIMIZER)
         if spare and not value.uses() and not value.is_graph_output():
             graph.initializers.pop(name, None)
             if value.is_graph_input():
                 graph.inputs.remove(value)
-    model.metadata_props.pop("ortgrad.format", None)
+        value.metadata_props.pop(layout.ROLE, None)
+    model.metadata_props.pop(layout.FORMAT, None)
     return model
+
+
+def _absent_weights(graph: ir.Graph, state: State) -> dict[ir.Value, bool]:
+    """The inputs of a training file that the state should have filled, and whether that is sure."""
+    given = [x for x in graph.inputs if not x.is_initializer()]
+    if any(map(layout.role, given)):
+        found = {x: True for x in given if layout.role(x) == layout.STATE_ROLE}
+    else:  # Early files do not mark their weights, but list them after the batch.
+        first = next((i for i, x in enumerate(given) if x.name in state), len(given))
+        fixed = (x for x in given[1:first] if x.shape is not None and x.shape.is_static())
+        found = {x: False for x in fixed if "." in str(x.name)} | dict.fromkeys(given[first:], True)
+    return {x: sure for x, sure in found.items() if x.name not in state}
+
+
+def _refuse_absent(absent: Mapping[Any, bool]) -> None:
+    remedy = (
+        f"A checkpoint holds only what changes: add the folder's {layout.STATE_FILE} before it, "
+        "or use Trainer.export."
+    )
+    if any(absent.values()):
+        raise OrtgradError(f"The state lacks {quoted(absent)}, which the model needs. {remedy}")
+    if absent:
+        warn(f"The state lacks {quoted(absent)}, which stay inputs. {remedy}")

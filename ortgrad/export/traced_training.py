@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from ortgrad import private_names
 from ortgrad.capture.symbolic import DTYPES
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
+from ortgrad.export.layout import OPTIMIZER
 from ortgrad.export.tracing import as_onnx
-from ortgrad.export.training_graph import OPTIMIZER, Group, Trained, Writer
+from ortgrad.export.training_graph import Group, Trained, Writer, select
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import attribute, behind, constant, dtype, made_by, same_shape, tensor
@@ -77,7 +78,9 @@ class TracedStep:
                 copies[x] = op.cast_like(sources[place], x)
         op.copy(graph, copies)
         for place, y in zip(changed, graph.outputs, strict=True):
-            writer.advance(sources[place], op.cast_like(copies[y], sources[place]))
+            old = sources[place]
+            start = writer.weight(self.name(place))[1] if place[0] == PARAMETER else old
+            writer.advance(old, select(op, writer.updates, op.cast_like(copies[y], old), start))
 
     def _graph(
         self, gradients: Mapping[Tensor, Tensor]
@@ -111,6 +114,25 @@ class TracedStep:
 
     def _refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(reason, self._where, REMEDY)
+
+
+def master_step(optimizer: Optimizer, names: Mapping[Tensor, str]) -> TracedStep:
+    """The optimizer's step, with float32 in place of its half-precision parameters and state."""
+    parameters = places.parameters_of(optimizer)
+    masters = {p: _widened(p) for p in parameters}
+    if any(masters[p] is not p for p in parameters):
+        optimizer = places.shadow(optimizer, lambda _, x: _widened(x))
+        for group in optimizer.param_groups:
+            group["params"] = [masters[p] for p in group["params"]]
+        for p in (p for p in parameters if p in optimizer.state):
+            optimizer.state[masters[p]] = optimizer.state.pop(p)
+    return TracedStep(optimizer, {masters.get(p, p): name for p, name in names.items()})
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16):
+        return x.detach().float().requires_grad_(x.requires_grad)
+    return x
 
 
 def _is_rate(place: Place, x: Any) -> bool:
@@ -209,4 +231,4 @@ def named_group(options: Mapping[str, Any], weights: Mapping[str, Value]) -> Gro
         ) from None
     check_optimizer(optimizer)
     members = [Trained(key) for key in weights]
-    return Group(optimizer.param_groups[0], members, TracedStep(optimizer, names))
+    return Group(optimizer.param_groups[0], members, master_step(optimizer, names))

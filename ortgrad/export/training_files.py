@@ -9,8 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.export import onnx_training
+from ortgrad.export.accumulation import check_count
 from ortgrad.export.onnx_files import StrPath, files_of, read_model
-from ortgrad.export.training_graph import Group, write_training
+from ortgrad.export.training_folder import Folder, write_training
+from ortgrad.export.training_graph import Group
 from ortgrad.export.validity import valid_copy
 from ortgrad.names import Names
 from ortgrad.optim.rules import check_max_norm
@@ -27,10 +29,12 @@ def export_training(
     optimizer: Any,
     max_grad_norm: float | None = None,
     dynamic_axes: DynamicAxes | None = None,
-    loss: str | None = None,
+    loss: StrPath | onnx.ModelProto | ir.Model | None = None,
     of: str | None = None,
     wrt: Names = None,
     class_axis: int | None = None,
+    accumulate: int | None = None,
+    share_frozen: bool = False,
 ) -> None:
     """Write `train.onnx`, `eval.onnx` and `state.safetensors`, which train without PyTorch.
 
@@ -51,33 +55,83 @@ def export_training(
         max_grad_norm: clip gradients to this total norm, as `clip_grad_norm_` does.
         dynamic_axes: for a module, the axes whose sizes may vary, such as `{"x": {0: "batch"}}`.
             By default the batch's first axis, if the module allows it.
-        loss: for an ONNX model, "cross-entropy", "mse", "l1", "bce" or "bce-with-logits". It adds
-            the input `target`. Without it, `of` must be the loss itself.
+        loss: for an ONNX model, "cross-entropy", "cross-entropy-with-probabilities", "causal-lm",
+            "mse", "l1", "bce" or "bce-with-logits", each of which adds the input `target`. Or a
+            second ONNX model, or its path, that computes the loss. Without it, `of` must be the
+            loss itself.
         of: for an ONNX model, the output that the loss is taken of. By default, its only float one.
         wrt: for an ONNX model, the initializers to train, as names or patterns such as "head.*".
             By default, every weight.
         class_axis: for cross-entropy on an output of over two axes, the one that has the classes.
+        accumulate: update once in so many batches, by the mean of their gradients. The host can
+            change the number, which is `optimizer.accumulate` in the state.
+        share_frozen: store the weights that never change once, in `frozen.data`, for both graphs.
+            The state then holds only what changes.
     """
-    check_max_norm(max_grad_norm)
-    objective = onnx_training.Objective(loss, of, class_axis)
     if isinstance(module, str | os.PathLike | onnx.ModelProto | ir.Model):
         if args or dynamic_axes is not None:
             raise TypeError("An ONNX model declares its own inputs: give no args or dynamic_axes.")
-        model = read_model(module) if isinstance(module, str | os.PathLike) else valid_copy(module)
-        made = onnx_training.training_models(
-            model, objective, wrt, optimizer, max_grad_norm, _traced_group
+        export_model(
+            module,
+            directory,
+            optimizer,
+            max_grad_norm,
+            loss,
+            of,
+            wrt,
+            class_axis,
+            accumulate,
+            share_frozen,
         )
-        write_training(directory, *made, sources=files_of(model))
         return
-    if any(option is not None for option in (*objective, wrt)):
+    if any(option is not None for option in (loss, of, class_axis, wrt)):
         raise TypeError(
             "`loss`, `of`, `wrt` and `class_axis` are for ONNX models. A module returns its own "
             "loss, and its optimizer says what is trained."
         )
+    _check(max_grad_norm, accumulate)
     from ortgrad.export.module_training import training_models  # It imports PyTorch.
 
-    made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes)
-    write_training(directory, *made)
+    made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes, share_frozen)
+    write_training(directory, made, accumulate, share_frozen)
+
+
+def export_model(
+    given: Any,
+    directory: StrPath,
+    optimizer: Any,
+    max_grad_norm: float | None,
+    loss: Any,
+    of: str | None,
+    wrt: Names,
+    class_axis: int | None,
+    accumulate: int | None,
+    share_frozen: bool,
+) -> Folder:
+    """`export_training` of an ONNX model. Returns what it wrote."""
+    _check(max_grad_norm, accumulate)
+    model = _opened(given)
+    sources = list(files_of(model))
+    named = isinstance(loss, str) and not loss.lower().endswith(".onnx")
+    if loss is not None and not named:
+        loss = _opened(loss)
+        sources += files_of(loss)
+    objective = onnx_training.Objective(loss, of, class_axis)
+    made = onnx_training.training_models(
+        model, objective, wrt, optimizer, max_grad_norm, _traced_group
+    )
+    write_training(directory, made, accumulate, share_frozen, sources)
+    return made
+
+
+def _check(max_grad_norm: float | None, accumulate: int | None) -> None:
+    check_max_norm(max_grad_norm)
+    if accumulate is not None:
+        check_count(accumulate)
+
+
+def _opened(model: Any) -> ir.Model:
+    return read_model(model) if isinstance(model, str | os.PathLike) else valid_copy(model)
 
 
 def _traced_group(options: Any, weights: Any) -> Group:

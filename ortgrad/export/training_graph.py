@@ -1,33 +1,33 @@
-"""From a graph that computes a loss to the files that train it."""
+"""From a graph that computes a loss to one that takes a step of training."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
-import safetensors.numpy
 from onnx_ir import DataType, Graph, Value
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.sweep import backward, connections
+from ortgrad.autodiff.sweep import backward, connections, dependents
 from ortgrad.errors import OrtgradError
-from ortgrad.export.models import own_values
-from ortgrad.export.onnx_files import StrPath, save
-from ortgrad.files import drafts
+from ortgrad.export import layout
+from ortgrad.export.accumulation import cut
+from ortgrad.export.layout import LAG, NEXT, OPTIMIZER, STEP, State, rate_name
+from ortgrad.export.precision import hold_in_float32, widened
+from ortgrad.export.stored import own_values
+from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
 from ortgrad.ops.norms import widen
+from ortgrad.ops.sums import plain
 from ortgrad.ops.updates import Rule, updated
-from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients
+from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients, idle_coefficients
 
-State = dict[str, np.ndarray]
-FORMAT = "1"
-OPTIMIZER = "optimizer."  # The start of every name in the state that is not the model's.
-STEP = f"{OPTIMIZER}step"
-LAG = "lag"  # For a weight that has had fewer steps than others, how many fewer.
+# The loss scale starts low enough that the first steps seldom overflow, and doubles often.
+_FIRST_SCALE, _SCALES, _BATCHES_TO_DOUBLE = 2.0**10, (2.0**-14, 2.0**24), 200
 
 
 class Trained(NamedTuple):
@@ -54,13 +54,14 @@ class Writer:
     def __init__(self, graph: Graph) -> None:
         self.op, self.state = Builder(graph), State()
         self.gradients: dict[str, Value] = {}  # By the weight's name.
+        self.updates: Any = None  # Whether this run takes a step.
         self._inputs = {value.name: value for value in graph.inputs}
         self._taken = {value.name for value in own_values(graph)}
         self._edited = {value.name: value for value in graph.outputs}
 
     def weight(self, name: str) -> tuple[Value, Value]:
         """Its input, and what the update starts from: its output `<name>.next`, if it has one."""
-        return self._inputs[name], self._edited.get(f"{name}.next", self._inputs[name])
+        return self._inputs[name], self._edited.get(name + NEXT, self._inputs[name])
 
     def declare(self, name: str, data: np.ndarray) -> Value:
         if name in self._taken or name in self.state:
@@ -70,27 +71,42 @@ class Writer:
         return self.op.graph.inputs[-1]
 
     def advance(self, old: Value, new: Value) -> None:
-        name, outputs = f"{old.name}.next", self.op.graph.outputs
+        name, outputs = f"{old.name}{NEXT}", self.op.graph.outputs
         if name in self._edited:
             outputs.remove(self._edited[name])
             self._edited[name].name = f"{old.name}.edited"
         outputs.append(self.op.Identity(new))
         outputs[-1].name = name
 
+    def undo_edits_unless(self, condition: Value) -> None:
+        """Keep what forward wrote, such as batch statistics, only if the condition holds."""
+        outputs = self.op.graph.outputs
+        for name, old in self._inputs.items():
+            if edited := self._edited.get(f"{name}{NEXT}"):
+                new = self.op.Identity(select(self.op, condition, edited, old))
+                new.name, edited.name = edited.name, walk.fresh_name("edited")
+                self._edited[new.name] = outputs[outputs.index(edited)] = new
 
-def rate_name(group: int, groups: int) -> str:
-    return f"{OPTIMIZER}lr" + (f".{group}" if groups > 1 else "")
+
+def select(op: Builder, condition: Value, new: Value, old: Value) -> Value:
+    """ONNX Runtime's Where takes no bool."""
+    if new.dtype != DataType.BOOL:
+        return op.Where(condition, new, old)
+    return op.Or(op.And(condition, new), op.And(op.Not(condition), old))
 
 
 def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | None) -> State:
-    """Add the backward pass and the update, and return the optimizer's state."""
+    """Add the backward pass and the update, and return the optimizer's state.
+
+    The weights that it trains become float32 master weights, if they are half precision.
+    """
+    members = [weight for group in groups for weight in group.weights]
+    hold_in_float32(graph, [weight.name for weight in members])
     writer = Writer(graph)
-    op, members = writer.op, [weight for group in groups for weight in group.weights]
-    weights = [writer.weight(weight.name)[0] for weight in members]
-    gradients = _gradients(op, weights)
+    op, weights = writer.op, [writer.weight(weight.name)[0] for weight in members]
+    gradients = _finite_gradients(writer, weights)
     if clip := clipping_factor(op, [*gradients.values()], max_grad_norm):
-        wide = {x: widen(op, g) for x, g in gradients.items()}
-        gradients = {x: op.Mul(g, op.cast_like(clip, g)) for x, g in wide.items()}
+        gradients = {x: op.Mul(g, op.cast_like(clip, g)) for x, g in gradients.items()}
     writer.gradients = {str(x.name): g for x, g in gradients.items()}
     most = max(weight.done for weight in members)
     step = writer.declare(STEP, np.array(most, np.int64))
@@ -106,58 +122,75 @@ def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | Non
             _add_rule(writer, group, Number(op, rate), step, most)
     for traced, own in rates.items():
         traced(writer, own)
-    writer.advance(step, op.Add(step, 1))
+    writer.advance(step, op.Add(step, op.cast_like(writer.updates, step)))
     return writer.state
 
 
 def _add_rule(writer: Writer, group: Group, lr: Number, step: Value, most: int) -> None:
     op, rule = writer.op, Rule.of(group.settings)
-    scalars = {
-        done: coefficients(rule, group.settings, lr, Number(op, op.Sub(step, most - done)))
-        for done in {weight.done for weight in group.weights}
-    }
+
+    @functools.cache
+    def scalars(done: int, kind: DataType) -> dict[str, Value]:
+        """A run that takes no step has coefficients that change nothing, which costs no pass."""
+        found = coefficients(rule, group.settings, lr, Number(op, op.Sub(step, most - done)))
+        values = {name: op.value(getattr(c, "value", c), kind) for name, c in found.items()}
+        idle = idle_coefficients(rule)
+        return {n: op.Where(writer.updates, op.cast(c, kind), idle[n]) for n, c in values.items()}
+
     for weight in (weight for weight in group.weights if weight.name in writer.gradients):
         (x, start), stem = writer.weight(weight.name), f"{OPTIMIZER}{weight.name}."
         blank = np.zeros(x.shape.numpy(), dtype(x).numpy())  # type: ignore[union-attr]
-        slots = [writer.declare(stem + slot, weight.slots.get(slot, blank)) for slot in rule.slots]
+        known = {slot: widened(weight.slots.get(slot, blank)) for slot in rule.slots}
+        slots = [writer.declare(stem + slot, data) for slot, data in known.items()]
         if slots and weight.done < most:
             writer.declare(stem + LAG, np.array(most - weight.done, np.int64))
-        own = {name: getattr(c, "value", c) for name, c in scalars[weight.done].items()}
+        own = scalars(weight.done, dtype(x))
         results = updated(op, rule, own, writer.gradients[weight.name], [start, *slots])
         for old, new in zip([x, *slots], results, strict=True):
             writer.advance(old, new)
 
 
-def _gradients(op: Builder, weights: list[Value]) -> dict[Value, Value]:
+def _finite_gradients(writer: Writer, weights: list[Value]) -> dict[Value, Value]:
+    """The gradients, or zeros and no step if any of them, or the loss, is NaN or infinite."""
+    op, loss, scale = writer.op, writer.op.graph.outputs[0], None
+    if any(x.dtype == DataType.FLOAT16 for x in dependents(op.graph.all_nodes(), weights)):
+        scale = writer.declare(layout.LOSS_SCALE, np.array(_FIRST_SCALE, np.float32))
+    gradients = _gradients(op, weights, scale or 1)
+    if scale:
+        inverse = op.Reciprocal(scale)
+        gradients = {x: op.Mul(g, op.cast_like(inverse, g)) for x, g in gradients.items()}
+    # A gradient whose square overflows would leave infinity in Adam's second moment.
+    squares = [plain(op.ReduceSumSquare(g, keepdims=0)) for g in gradients.values()]
+    widest = max(squares, key=lambda x: dtype(x).bitwidth)
+    total = op.Sum(*(op.cast_like(x, widest) for x in squares))
+    sound = op.Less(op.Abs(widen(op, loss)), math.inf)
+    finite = op.And(sound, op.Less(total, math.inf))
+    writer.undo_edits_unless(finite)
+    if scale:
+        _adapt_scale(writer, scale, finite, op.And(sound, op.Not(finite)))
+    writer.updates = cut(op, layout.UPDATES, finite, tensor("", DataType.BOOL, []))
+    return {
+        x: cut(op, f"{OPTIMIZER}{x.name}{layout.GRADIENT}", op.Where(finite, g, 0), x)
+        for x, g in gradients.items()
+    }
+
+
+def _adapt_scale(writer: Writer, scale: Value, finite: Value, overflowed: Value) -> None:
+    """As `torch.amp.GradScaler` does, but a batch whose very loss is NaN does not count."""
+    op, good = writer.op, writer.declare(layout.GOOD_BATCHES, np.array(0, np.int64))
+    count = op.Where(overflowed, 0, op.Add(good, op.cast_like(finite, good)))
+    grows = op.GreaterOrEqual(count, _BATCHES_TO_DOUBLE)
+    new = op.Where(overflowed, op.Mul(scale, 0.5), op.Where(grows, op.Mul(scale, 2), scale))
+    writer.advance(scale, op.Clip(new, *_SCALES))
+    writer.advance(good, op.Where(grows, 0, count))
+
+
+def _gradients(op: Builder, weights: list[Value], scale: Value | int) -> dict[Value, Value]:
     """As in PyTorch, a weight that the loss does not reach has none, and so is not decayed."""
     loss = op.graph.outputs[0]
     (reach,) = connections(op.graph, [loss], weights)
     reached = [x for bit, x in enumerate(weights) if reach >> bit & 1]
     if not reached:
         raise OrtgradError("The loss depends on none of the weights to train.")
-    found = backward(op, [(loss, op.cast_like(1, loss))], reached)
+    found = backward(op, [(loss, op.cast_like(scale, loss))], reached)
     return {x: dx or op.zeros_like(x) for x, dx in zip(reached, found, strict=True)}
-
-
-def write_training(
-    directory: StrPath,
-    train: ir.Model,
-    evaluation: ir.Model,
-    state: State,
-    sources: Sequence[Path] = (),
-) -> None:
-    """Both models take the whole state, so that a host can feed them alike."""
-    known = {value.name for value in evaluation.graph.inputs}
-    missing = (v for v in train.graph.inputs if v.name in state and v.name not in known)
-    evaluation.graph.inputs.extend([tensor(str(v.name), v.dtype, v.shape) for v in missing])
-    with drafts(Path(directory), sources) as scratch:
-        for name, model in (("train.onnx", train), ("eval.onnx", evaluation)):
-            model.metadata_props["ortgrad.format"] = FORMAT
-            save(model, scratch / name)
-        arrays = {name: np.require(data, requirements="C") for name, data in state.items()}
-        try:
-            safetensors.numpy.save_file(arrays, scratch / "state.safetensors")
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
-        # safetensors writes for the owner alone, whatever the umask.
-        (scratch / "state.safetensors").chmod((scratch / "train.onnx").stat().st_mode)

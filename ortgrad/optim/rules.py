@@ -74,6 +74,12 @@ def coefficients(rule: Rule, settings: Settings, lr: Any, done: Any) -> dict[str
     }
 
 
+def idle_coefficients(rule: Rule) -> dict[str, float]:
+    """Those of an update that leaves a parameter and its slots exactly as they are."""
+    zeros = dict.fromkeys(("rate", "gain", "gain2"), 0.0)
+    return zeros | {"decay": float(rule.decoupled), "momentum": 1.0, "beta2": 1.0, "eps": 1.0}
+
+
 def clipping_factor(
     op: Builder, gradients: Sequence[Value], max_norm: float | None
 ) -> Value | None:

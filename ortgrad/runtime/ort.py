@@ -7,17 +7,19 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx.parser
-import torch
-import torch.utils.checkpoint
 
 from ortgrad.errors import OrtgradError
+
+if TYPE_CHECKING:  # `Trainer` and the commands use this module where there is no PyTorch.
+    import torch
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Each installs the same `onnxruntime` folder.
@@ -46,12 +48,15 @@ def ort() -> ModuleType:
             "ONNX Runtime is not installed. Run `pip install onnxruntime` (the [cpu] extra), or "
             "`pip install onnxruntime-gpu` (the [gpu] extra) to train on CUDA."
         ) from None
-    _restore_checkpoint()
+    if sys.modules.get("torch"):
+        _restore_checkpoint()
     return onnxruntime
 
 
 def _restore_checkpoint() -> None:
     """Importing the training build wraps PyTorch's `checkpoint`, which hides it from Dynamo."""
+    import torch.utils.checkpoint
+
     module = torch.utils.checkpoint
     while (wrapper := module.checkpoint).__module__.startswith("onnxruntime."):
         module.checkpoint = inspect.getclosurevars(wrapper).nonlocals["original_checkpoint"]
@@ -59,6 +64,8 @@ def _restore_checkpoint() -> None:
 
 
 def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
     return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
 
 
@@ -130,6 +137,8 @@ def load(
 
 def guarded(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """ONNX Runtime switches the thread's device to load, run or free a session, for good."""
+    import torch
+
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -153,6 +162,8 @@ def _load_on_cuda(
 @functools.cache
 def _start_cuda(device: torch.device) -> None:
     """A provider whose libraries are missing gives way to the CPU's, with only a line of log."""
+    import torch
+
     model, detail = onnx.parser.parse_model(_TRIAL).SerializeToString(), ""
     for retry in (False, True):
         try:

@@ -1,0 +1,80 @@
+"""The inputs that a causal language model needs only in order to generate, such as its cache."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType, Graph, Value
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export.layout import ROLE
+from ortgrad.export.losses import TARGET
+from ortgrad.graph import walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.values import describe, dims, dtype, is_float, tensor
+
+TOKENS, MASK, NEXT_TOKENS = "tokens", "mask", "next tokens"  # Roles of inputs.
+_ROLES = {"input_ids": TOKENS, "attention_mask": MASK, TARGET: NEXT_TOKENS}
+_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+_LENGTH = re.compile(r"seq|past|len", re.IGNORECASE)
+_DECLARED = "ortgrad.input"  # In the metadata of a value that was an input: its shape, in JSON.
+
+
+def supply_inputs(graph: Graph, weights: set[str]) -> None:
+    """Have the graph make an empty cache and the positions, as for the start of a text."""
+    fed = [x for x in graph.inputs if x.name not in weights and not x.is_initializer()]
+    for x in (x for x in fed if x.name in _ROLES):
+        x.metadata_props[ROLE] = _ROLES[str(x.name)]
+    supplied = [x for x in fed if x.name == "position_ids" or _CACHE.search(str(x.name))]
+    tokens = next((x for x in fed if x.name == "input_ids"), None)
+    tokens = tokens or next((x for x in fed if x.name == "inputs_embeds"), None)
+    if tokens is None or not supplied:
+        return
+    op = Builder(graph)
+    batch, length = (op.Shape(tokens, start=axis, end=axis + 1) for axis in range(2))
+    for x in supplied:
+        if x.name == "position_ids" and x.shape is not None and len(x.shape) == 2:
+            made = op.Expand(op.Range(0, op.Squeeze(length), 1), op.Concat(batch, length, axis=0))
+        elif x.dtype == DataType.BOOL:
+            made = op.const([False])
+        elif is_float(x):
+            made = op.full(op.Concat(*_empty_sizes(x, batch), axis=0), 0, DataType.FLOAT)
+        else:
+            continue
+        made = op.Cast(made, to=dtype(x))
+        made.name, made.shape = x.name, None
+        made.metadata_props[_DECLARED] = json.dumps([getattr(d, "value", d) for d in dims(x)])
+        x.replace_all_uses_with(made, replace_graph_outputs=True)
+        graph.inputs.remove(x)
+    graph.sort()
+    walk.prune(graph)
+
+
+def _empty_sizes(cache: Value, batch: Value) -> list[Any]:
+    """Its first axis that varies is the batch's, and the next is the number of tokens so far."""
+    sizes: list[Any] = [[dim] for dim in dims(cache)]
+    free = [axis for axis, dim in enumerate(dims(cache)) if not isinstance(dim, int)]
+    lengths = [axis for axis in free if _LENGTH.search(str(dims(cache)[axis]))][:1] or free[1:2]
+    others = [axis for axis in free if axis not in lengths]
+    if len(others) > 1:
+        raise OrtgradError(
+            f"The cache {cache.name!r} is {describe(cache)}, so the shape of an empty one is "
+            "unknown. Declare its heads and their size in the model."
+        )
+    for axis in free:
+        sizes[axis] = [0] if axis in lengths else batch
+    return sizes
+
+
+def restore_inputs(graph: Graph) -> None:
+    """Undo `supply_inputs`, so that the model can generate."""
+    made = [y for node in graph for y in node.outputs if _DECLARED in y.metadata_props]
+    for y in made:
+        x = tensor(str(y.name), y.dtype, ir.Shape(json.loads(y.metadata_props[_DECLARED])))
+        y.replace_all_uses_with(x, replace_graph_outputs=True)
+        graph.inputs.append(x)
+    if made:
+        walk.prune(graph)

@@ -1,0 +1,46 @@
+"""The names and the format numbers of a training folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx_ir import Value
+
+from ortgrad.errors import OrtgradError
+
+State = dict[str, np.ndarray]
+
+TRAIN, EVAL, STATE_FILE, FROZEN = "train.onnx", "eval.onnx", "state.safetensors", "frozen.data"
+FORMAT = "ortgrad.format"
+# Format 2 adds float32 copies of half precision, a loss scale, accumulation and `FROZEN`.
+FORMATS = ("1", "2")
+
+NEXT = ".next"
+OPTIMIZER = "optimizer."  # The start of every name in the state that is not the model's.
+STEP, RATE = f"{OPTIMIZER}step", f"{OPTIMIZER}lr"
+LAG = "lag"  # For a weight that has had fewer steps than others, how many fewer.
+LOSS_SCALE, GOOD_BATCHES = f"{OPTIMIZER}loss_scale", f"{OPTIMIZER}good_batches"
+ACCUMULATE, ACCUMULATED = f"{OPTIMIZER}accumulate", f"{OPTIMIZER}accumulated"
+GRADIENT_SUM = ".gradient_sum"
+# Inner values of `TRAIN`, which are all that the update reads of the batch.
+GRADIENT, UPDATES = ".gradient", f"{OPTIMIZER}updates"
+
+ROLE = "ortgrad.role"  # In the metadata of an input.
+STATE_ROLE = "state"
+
+
+def rate_name(group: int, groups: int) -> str:
+    return RATE + (f".{group}" if groups > 1 else "")
+
+
+def role(value: Value) -> str | None:
+    return value.metadata_props.get(ROLE)
+
+
+def check_format(metadata: Mapping[str, str], subject: object) -> None:
+    if (number := metadata.get(FORMAT, FORMATS[0])) not in FORMATS:
+        raise OrtgradError(
+            f"{subject} is in format {number}, but this ortgrad reads only formats "
+            f"{' and '.join(FORMATS)}. A newer release wrote it: upgrade ortgrad."
+        )

@@ -1,0 +1,112 @@
+"""Finishing the two graphs of a training folder, and writing it."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+from ortgrad.errors import warn
+from ortgrad.export import layout, models, state_files
+from ortgrad.export.accumulation import add_accumulation, join
+from ortgrad.export.layout import EVAL, FROZEN, STATE_FILE, TRAIN, State
+from ortgrad.export.onnx_files import StrPath, save
+from ortgrad.export.precision import hold_in_float32, widened, without_bfloat16
+from ortgrad.files import drafts
+from ortgrad.graph.values import tensor
+
+# Smaller tensors stay in the graphs: ONNX Runtime's shape inference reads no external data.
+_SMALL_BYTES = 1024
+_ALIGNMENT = 64
+
+
+class Folder(NamedTuple):
+    train: ir.Model
+    evaluation: ir.Model
+    state: State
+
+
+def write_training(
+    directory: StrPath,
+    made: Folder,
+    accumulate: int | None,
+    share_frozen: bool,
+    sources: Sequence[Path] = (),
+) -> None:
+    extended = _finish(made, accumulate) or share_frozen
+    graphs = {TRAIN: made.train, EVAL: made.evaluation}
+    folder, digest = Path(directory), state_files.digest(made.state)
+    old, kept = folder / STATE_FILE, None
+    with drafts(folder, sources) as scratch:
+        if share_frozen:
+            _share_frozen(list(graphs.values()), scratch / FROZEN)
+        for name, model in graphs.items():
+            model.metadata_props[layout.FORMAT] = layout.FORMATS[extended]
+            if share_frozen:
+                ir.save(model, scratch / name, "protobuf")
+            else:
+                save(model, scratch / name)
+        state_files.write_state(scratch / STATE_FILE, made.state, {state_files.EXPORTED: digest})
+        if state_files.is_worth_keeping(old, digest):
+            kept = state_files.spare_name(old)
+            shutil.copy2(old, scratch / kept.name)
+    if kept:
+        warn(f"{old} had been trained or changed, so it is kept as {kept}.")
+
+
+def _finish(made: Folder, accumulate: int | None) -> bool:
+    """Have both models take the whole state, in the same types. Tells if that needs format 2."""
+    (train, evaluation), state = (model.graph for model in made[:2]), made.state
+    join(train)
+    if accumulate is not None:
+        state |= add_accumulation(train, accumulate)
+    changed = [without_bfloat16(graph) for graph in (train, evaluation)]
+    held = [x for x in train.inputs if x.name in state]
+    wide = [str(x.name) for x in held if x.dtype == ir.DataType.FLOAT]
+    changed.append(hold_in_float32(evaluation, wide))
+    state |= {name: widened(state[name]) for name in wide}
+    known = {x.name for x in evaluation.inputs}
+    evaluation.inputs.extend(
+        tensor(str(x.name), x.dtype, x.shape) for x in held if x.name not in known
+    )
+    for model in (made.train, made.evaluation):
+        for x in (x for x in model.graph.inputs if x.name in state):
+            x.metadata_props[layout.ROLE] = layout.STATE_ROLE
+        models.tidy(model, models.interface_shapes(model.graph))
+    return any(changed) or accumulate is not None or layout.LOSS_SCALE in state
+
+
+def _share_frozen(both: Sequence[ir.Model], path: Path) -> None:
+    """Write each distinct initializer once, and have the models refer to it there."""
+    offsets: dict[bytes, int] = {}
+    with path.open("wb") as file:
+        for model in both:
+            LiftConstantsToInitializersPass(size_limit=_SMALL_BYTES)(model)
+            for value in (x for graph in model.graphs() for x in graph.initializers.values()):
+                data = value.const_value
+                if data is None or data.dtype == ir.DataType.STRING:
+                    continue
+                if data.nbytes <= _SMALL_BYTES:
+                    if isinstance(data, ir.ExternalTensor):
+                        value.const_value = ir.external_data.convert_tensors_from_external([data])[
+                            0
+                        ]
+                    continue
+                raw = data.tobytes()
+                if (key := hashlib.sha256(raw).digest()) not in offsets:
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    offsets[key] = file.tell()
+                    file.write(raw)
+                value.const_value = ir.ExternalTensor(
+                    path.name,
+                    offsets[key],
+                    len(raw),
+                    data.dtype,
+                    shape=data.shape,
+                    name=str(value.name),
+                )

@@ -1,0 +1,49 @@
+"""Saying what a training folder will train."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from ortgrad.display import Table, plural
+from ortgrad.export import layout
+from ortgrad.export.accumulation import gradients_of
+from ortgrad.export.training_folder import Folder
+from ortgrad.graph.values import describe
+
+_ROWS = 24
+
+
+def summary(made: Folder) -> str:
+    graph, state = made.train.graph, made.state
+    trained = {name: state[name] for name in gradients_of(graph)}
+    alike = defaultdict(list)
+    for name, data in trained.items():  # A deep model repeats its layers under other numbers.
+        alike[re.sub(r"\d+", "*", name) if len(trained) > _ROWS else name, data.shape].append(name)
+    rows = [
+        (
+            f"{pattern} ({len(names)})" if len(names) > 1 else names[0],
+            str(list(shape)),
+            f"{len(names) * trained[names[0]].size:,}",
+        )
+        for (pattern, shape), names in alike.items()
+    ]
+    lines = [Table(["weight", "shape", "parameters>"], rows[:_ROWS]).text()]
+    if rest := sum(map(len, list(alike.values())[_ROWS:])):
+        lines.append(f"and {rest:,} more")
+    frozen = sum(x.const_value.nbytes for x in graph.initializers.values() if x.const_value)
+    count = plural(sum(data.size for data in trained.values()), "parameter")
+    batch = [x for x in graph.inputs if x.name not in state and not x.is_initializer()]
+    lines += [
+        "",
+        f"It trains {count} in {plural(len(trained), 'weight')}; {_size(frozen)} stay frozen.",
+        f"The state takes {_size(sum(data.nbytes for data in state.values()))}.",
+        f"A batch has {', '.join(f'{x.name} {describe(x)}' for x in batch) or 'no arrays'}.",
+    ]
+    if layout.LOSS_SCALE in state:
+        lines.append("Its gradients pass through float16, so the loss is scaled.")
+    return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else plural(count, "byte")

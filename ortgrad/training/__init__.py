@@ -1,0 +1,1 @@
+"""Training from an exported folder, with no PyTorch."""

@@ -1,0 +1,97 @@
+"""Checking a batch against a graph's inputs, and filling in what a language model's may omit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx_ir import Value
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export.language_models import MASK, NEXT_TOKENS, TOKENS
+from ortgrad.export.layout import role
+from ortgrad.export.losses import IGNORED, TARGET
+from ortgrad.export.precision import widened
+from ortgrad.graph.values import describe, dtype
+from ortgrad.names import nearest, quoted
+
+_LABELS = "labels"  # What transformers calls a language model's target.
+
+
+class Input(NamedTuple):
+    """It refers to no graph, which would keep the weights in memory."""
+
+    kind: np.dtype
+    shape: tuple[int | None, ...] | None
+    role: str | None
+    text: str
+
+    @classmethod
+    def of(cls, x: Value) -> Input:
+        sizes = (d if isinstance(d, int) and d >= 0 else None for d in x.shape or ())
+        shape = None if x.shape is None else tuple(sizes)
+        return cls(dtype(x).numpy(), shape, role(x), describe(x))
+
+    def fitted(self, name: str, given: Any) -> np.ndarray:
+        """The data in this input's type, unless that would change more than its rounding."""
+        try:
+            data = np.asarray(given)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise OrtgradError(f"{name!r} is not an array: {error}") from None
+        if data.dtype.name == "bfloat16":
+            data = widened(data)
+        wanted = data.shape if self.shape is None else self.shape
+        fits = data.dtype.kind in "biuf" and len(wanted) == data.ndim
+        if not fits or any(n not in (None, m) for n, m in zip(wanted, data.shape, strict=True)):
+            raise OrtgradError(
+                f"{name!r} is {data.dtype}{list(data.shape)}, but the model takes {self.text}."
+            )
+        with np.errstate(all="ignore"):
+            cast = np.require(data, self.kind, "CA")
+        if self.kind.kind in "biu" and cast is not data and (cast != data).any():
+            raise OrtgradError(
+                f"{name!r} has values that its type in the model, {self.kind}, lacks."
+            )
+        return cast
+
+
+class BatchForm:
+    """The inputs that a batch fills."""
+
+    def __init__(self, inputs: Iterable[Value]) -> None:
+        self.inputs = {str(x.name): Input.of(x) for x in inputs}
+        self._roles = {x.role: name for name, x in self.inputs.items()}
+        self._causal = NEXT_TOKENS in self._roles
+
+    def takes(self, name: str) -> bool:
+        return name in self.inputs or (self._causal and name == _LABELS)
+
+    def terms(self, batch: Mapping[str, Any]) -> int:
+        """How many labels, or else examples, the batch's mean loss is taken over."""
+        arrays = self.arrays(batch)
+        if (labels := arrays.get(TARGET)) is not None and labels.dtype == np.int64:
+            return int(np.sum((labels[:, 1:] if self._causal else labels) != IGNORED))
+        return next((len(data) for data in arrays.values() if data.ndim), 1)
+
+    def arrays(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A batch maps the names {quoted(self.inputs)} to arrays. This is a "
+                f"{type(batch).__name__}."
+            )
+        given = dict(batch)
+        if self._causal and _LABELS in given and TARGET not in given:
+            given[TARGET] = given.pop(_LABELS)
+        for name in (name for name in given if name not in self.inputs):
+            raise OrtgradError(f"The model takes no {name!r}.{nearest(name, self.inputs)}")
+        found = {name: self.inputs[name].fitted(name, data) for name, data in given.items()}
+        if self._causal and (tokens := found.get(self._roles.get(TOKENS, ""))) is not None:
+            mask = np.ones_like(tokens)
+            if name := self._roles.get(MASK):
+                mask = found.setdefault(name, self.inputs[name].fitted(name, mask))
+            if TARGET not in found and mask.shape == tokens.shape:
+                found[TARGET] = np.where(mask != 0, tokens.astype(np.int64), IGNORED)
+        if missing := [name for name in self.inputs if name not in found]:
+            raise OrtgradError(f"The batch lacks {quoted(missing)}, which the model takes.")
+        return found

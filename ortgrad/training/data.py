@@ -1,0 +1,70 @@
+"""Examples in a file, and their batches."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export.layout import State
+from ortgrad.export.state_files import read_state
+from ortgrad.names import quoted
+from ortgrad.training.batches import BatchForm
+
+
+def read_arrays(path: Path) -> State:
+    """The arrays of an npz or a safetensors file, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            if file.read(9)[8:] == b"{":
+                return read_state(path)[0]
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+    except OSError as error:
+        raise OrtgradError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        arrays = {}
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise OrtgradError(
+            f"{path} must hold named arrays of numbers, as numpy.savez or safetensors writes them. "
+            "It is cut short, of another kind, or has objects, such as rows of unequal length."
+        )
+    return arrays
+
+
+class Examples:
+    """Arrays with a row for each example. An input with no axes is the same for all."""
+
+    def __init__(self, path: Path, form: BatchForm, batch_size: int | None) -> None:
+        found = read_arrays(path)
+        self.arrays = {name: data for name, data in found.items() if form.takes(name)}
+        self.unused = [name for name in found if name not in self.arrays]
+        lengths = {name: len(data) for name, data in self.arrays.items() if data.ndim}
+        if len(set(lengths.values())) > 1:
+            rows = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+            raise OrtgradError(f"Each array of {path} needs a row for each example, but {rows}.")
+        shapes = (x.shape for name, x in form.inputs.items() if name in lengths)
+        fixed = next((shape[0] for shape in shapes if shape and shape[0]), None)
+        if fixed and batch_size not in (None, fixed):
+            raise OrtgradError(f"The model takes only batches of {fixed}, not of {batch_size}.")
+        self.size, self.count = fixed or batch_size or 32, max(lengths.values(), default=0)
+        # A model with a fixed size cannot take the last few.
+        self.batches = self.count // self.size if fixed else -(-self.count // self.size)
+        try:
+            for batch in self.in_order() if self.batches else [self.arrays]:
+                form.arrays(batch)
+        except OrtgradError as error:
+            spare = f" It also has {quoted(self.unused)}." if self.unused else ""
+            raise OrtgradError(f"{path} does not fit. {error}{spare}") from None
+        if not self.batches:
+            raise OrtgradError(f"{path} has no examples.")
+
+    def batch(self, rows: np.ndarray | slice) -> State:
+        return {name: data[rows] if data.ndim else data for name, data in self.arrays.items()}
+
+    def in_order(self) -> Iterator[State]:
+        return (self.batch(slice(i * self.size, (i + 1) * self.size)) for i in range(self.batches))

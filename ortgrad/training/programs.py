@@ -1,0 +1,79 @@
+"""One graph of a training folder, loaded and ready to run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export import layout
+from ortgrad.export.onnx_files import read_model
+from ortgrad.export.precision import without_bfloat16
+from ortgrad.graph import inference, walk
+from ortgrad.training import draws
+from ortgrad.training.backends import Backend
+
+# How `graph.checks.require` names the node that fails.
+_NEED = re.compile(rf"needs (.+?) \({walk.PREFIX}")
+
+
+def read_graph(path: Path) -> ir.Model:
+    model = read_model(path)
+    if layout.FORMAT not in model.metadata_props:
+        raise OrtgradError(f"{path} was not written by `export_training` or `ortgrad train-graph`.")
+    layout.check_format(model.metadata_props, path)
+    without_bfloat16(model.graph)  # Format 1 may have it.
+    return model
+
+
+class Program:
+    def __init__(self, model: ir.Model, path: Path, backend: Backend) -> None:
+        """It takes the model over, and keeps no reference to it."""
+        graph, self._backend = model.graph, backend
+        self.inputs = [str(x.name) for x in graph.inputs if not x.is_initializer()]
+        self.outputs = [str(y.name) for y in graph.outputs]
+        self._keys = 0
+        if any(map(draws.is_random, graph.all_nodes())):
+            inference.infer_graph(graph)
+            self._keys = draws.seed_draws(graph)
+        # Whether a seed settles every result.
+        self.repeatable = not any(map(draws.is_random, graph.all_nodes()))
+        try:
+            self._run = backend.open(model, _data_folder(model, path))
+        except OrtgradError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            raise OrtgradError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+    def __call__(
+        self, values: Mapping[str, Any], outputs: Sequence[str], seed: Sequence[int]
+    ) -> dict[str, Any]:
+        inputs = {name: values[name] for name in self.inputs}
+        if self._keys:
+            inputs[draws.KEYS] = self._backend.put(draws.random_keys(self._keys, *seed))
+        try:
+            return dict(zip(outputs, self._run(inputs, outputs), strict=True))
+        except Exception as error:
+            if need := _NEED.search(str(error)):
+                raise OrtgradError(
+                    f"The model cannot take this batch: it needs {need[1]}."
+                ) from None
+            raise OrtgradError(f"ONNX Runtime failed on this batch: {error}") from None
+
+
+def _data_folder(model: ir.Model, path: Path) -> Path:
+    """The folder of the external data, whose paths become relative, as ONNX Runtime demands."""
+    folder = path.parent.resolve()
+    for value in (x for graph in model.graphs() for x in graph.initializers.values()):
+        if isinstance(data := value.const_value, ir.ExternalTensor):
+            file = Path(data.path)
+            folder = file.parent  # A link may lead elsewhere, as in a model hub's cache.
+            value.const_value = ir.ExternalTensor(
+                file.name, data.offset, data.length, data.dtype, shape=data.shape,
+                name=str(value.name), base_dir=folder,
+            )  # fmt: skip
+    return folder
