@@ -9,7 +9,9 @@ from onnx_ir import Value
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export import models
+from ortgrad.export.stored import all_values
 from ortgrad.export.validity import valid_copy
+from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import describe, is_float, tensor
 
@@ -46,6 +48,8 @@ def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value])
             graph.inputs.append(copies[x])
     for x in loss.graph.initializers.values():  # As constants, they are never trained.
         copies[x] = op.const(x.const_value.numpy())  # type: ignore[union-attr]
+    for value in all_values(loss.graph):  # `wrt` finds only the values that have this note.
+        notes.NAME.set(value, None)
     op.copy(loss.graph, copies)
     return op.Reshape(copies[result], op.const([], ir.DataType.INT64))
 
