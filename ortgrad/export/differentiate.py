@@ -15,6 +15,7 @@ from ortgrad.errors import OrtgradError, UnsupportedError, warn
 from ortgrad.export import models
 from ortgrad.export.stored import hoist, own_values
 from ortgrad.export.validity import valid_copy
+from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import describe, is_float, source, tensor
@@ -132,8 +133,8 @@ def refuse_settings(variables: list[Value]) -> None:
     """A box or a scale moves its node's output, so the zeros that it would get are untrue."""
     for x in variables:
         for node, position in x.uses():
-            flat = find_template(node) is zero or node.op_type == "CastLike" or x.shape == [0]
-            if x not in carriers(node) and not flat:
+            flat = find_template(node) in (zero, straight_through) or node.op_type == "CastLike"
+            if x not in carriers(node) and not flat and x.shape != [0]:
                 raise UnsupportedError(
                     f"its input {position} has no gradient",
                     source(node),

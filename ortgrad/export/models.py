@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export.ranks import settle_ranks
 from ortgrad.export.stored import all_values, own_values, record_names
+from ortgrad.gradients.straight_through import pass_straight_through
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -39,6 +39,7 @@ def prepared(model: ir.Model) -> ir.Model:
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
+    pass_straight_through(Builder(model.graph))
     settle_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))

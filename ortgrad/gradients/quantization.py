@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.contract import sum_to
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, optional_output, register_body
@@ -13,14 +13,36 @@ from ortgrad.graph.values import attribute, inputs, rank
 from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.norms import widen
+from ortgrad.ops.quantized import FORMS
 
-# Rounding is flat, to 8-bit floats as to integers. FakeQuant is the straight-through form.
-for _name in ("QuantizeLinear", "QLinearMatMul"):
-    register_zero(_name)
-    register_carriers(_name, ())
 register_carriers("FakeQuant", (0,), MICROSOFT)
+# The float inputs that are no scales.
+_OPERANDS = {
+    "DynamicQuantizeLSTM": (0, 3, 5, 6, 7), "DynamicQuantizeMatMul": (0, 4),
+    "MatMulIntegerToFloat": (6,), "QAttention": (2, 8), "QuantizeLinear": (0,),
+}  # fmt: skip
 
 
+def straight_through(op: Builder, node: Node, *dys: Value | None) -> Gradients:
+    """`pass_straight_through` leads the gradient round the node, unless `of` has its result."""
+    raise UnsupportedError(
+        "its result is quantised, so it takes no cotangent",
+        remedy="Differentiate the dequantised value.",
+    )
+
+
+for _domain, _name in (*FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLinear")):
+    register_gradient(_name, _domain)(straight_through)
+    register_carriers(_name, _OPERANDS.get(_name, ()), _domain)
+
+
+@register_gradient("DynamicQuantizeLinear")
+def dynamic_quantize_linear(op: Builder, node: Node, *dys: Value | None) -> Gradients:
+    """The scale passes nothing back: dequantising multiplies by what quantising divided by."""
+    return None
+
+
+@register_gradient("DequantizeLinear", MICROSOFT)
 @register_gradient("DequantizeLinear")
 def dequantize_linear(op: Builder, node: Node, dy: Value) -> Gradients:
     x, scale, zero_point = inputs(node, 3)

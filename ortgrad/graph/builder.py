@@ -91,12 +91,12 @@ class Builder:
             name=name,
         )
         notes.SOURCE.set(node, self.source)
-        self._place(node)
+        self.place(node)
         return node
 
     def copy(self, nodes: Iterable[Node], mapping: dict[Value, Value]) -> list[Node]:
         """Repeat nodes here, reading what `mapping` puts for their operands, and extend it."""
-        return [self._place(copy_node(node, mapping)) for node in nodes]
+        return [self.place(copy_node(node, mapping)) for node in nodes]
 
     def subgraph(self, inputs: Sequence[Value] = ()) -> Builder:
         """A builder for the body of an If, Loop or Scan. End it with `finish`."""
@@ -225,7 +225,7 @@ class Builder:
         result.shape = ir.Shape([dim_of(size)])
         return result
 
-    def _place(self, node: Node) -> Node:
+    def place(self, node: Node) -> Node:
         if self.cursor is None:
             self.graph.append(node)
         else:

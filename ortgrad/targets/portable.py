@@ -17,6 +17,7 @@ from ortgrad.passes.long_sums import shorten_sums
 from ortgrad.passes.lower import lower
 from ortgrad.passes.narrow_floats import widen_others
 from ortgrad.passes.simplify import Rule, simplify
+from ortgrad.passes.unpacking import defer_unpacking
 from ortgrad.targets import baseline
 from ortgrad.targets.base import Pass, Target
 
@@ -61,7 +62,8 @@ class FromModel(Portable):
 
     def passes(self) -> Sequence[Pass]:
         widen = Pass("widen", lambda graph: widen_others(Builder(graph), self._narrow))
-        return [*super().passes(), widen] if self._narrow else super().passes()
+        defer = Pass("defer", lambda graph: defer_unpacking(Builder(graph)))
+        return [*super().passes(), *[widen] * bool(self._narrow), defer]
 
 
 def _matmul(op: Builder, node: Node) -> Any:
@@ -73,5 +75,23 @@ def _matmul(op: Builder, node: Node) -> Any:
     return op.Squeeze(plain(column) if notes.PLAIN_SUM.of(node) else column, [-1])
 
 
+def _surrogate(op: Builder, node: Node) -> Any:
+    """The model's own value takes its name back."""
+    value, y = inputs(node)[0], node.outputs[0]
+    if y.name == notes.NAME.of(y) and not y.is_graph_output():
+        value.name = y.name
+    return value
+
+
+def _slice(op: Builder, node: Node) -> Any:
+    """The optimizer of ONNX Runtime 1.32 fails on a Slice that has steps but no axes."""
+    x, starts, ends, axes, steps = inputs(node, 5)
+    if axes is not None or steps is None:
+        return None
+    count = starts.shape[0] if starts.shape else None
+    axes = list(range(count)) if isinstance(count, int) else op.Range(0, op.Size(starts), 1)
+    return op.Slice(x, starts, ends, op.cast_like(axes, starts), steps)
+
+
 # Forms that ONNX Runtime's graph optimizer, which is on where files run, leaves correct.
-RULES: dict[str, Rule] = {"MatMul": _matmul}
+RULES: dict[str, Rule] = {"MatMul": _matmul, "Slice": _slice, "Surrogate": _surrogate}

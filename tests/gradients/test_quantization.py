@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 import ortgrad
-from tests.onnx_check import check_model, check_node, gradients, make_model, node_model, normal
+from tests.onnx_check import check_node, gradients, node_model, normal
 
 
 def codes(*shape):
@@ -23,17 +23,6 @@ def codes(*shape):
 def test_dequantize_linear(shape, settings):
     inputs = codes(3, 5), normal(*shape), codes(*shape)
     check_node("DequantizeLinear", *inputs, forms=["static", "runtime"], **settings)
-
-
-@pytest.mark.parametrize("kind", [TensorProto.INT8, TensorProto.FLOAT8E4M3FN])
-def test_rounding_is_flat(kind):
-    feeds = {"x": np.float32([0.26, -1.48, 0.74]), "scale": np.array(0.25, np.float32)}
-    nodes = [
-        helper.make_node("Constant", [], ["zero"], value=helper.make_tensor("", kind, [], [0])),
-        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["q"]),
-        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
-    ]
-    check_model(make_model(nodes, feeds, ["y"], opset=21), feeds, step=1e-3)
 
 
 def test_a_quantised_input_is_refused():

@@ -1,0 +1,234 @@
+"""Each integer operator in QDQ form: a float operator between DequantizeLinear and QuantizeLinear.
+
+A form is called as `form(op, *inputs, **attributes)`, and returns the operator's outputs. They
+equal the kernel's, but for the rounding of floats. A result in int32 is given as floats.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType, Node, Value
+
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT, as_tuple
+from ortgrad.graph.shape_rules import shape_rule
+from ortgrad.graph.values import attributes, inputs, rank
+from ortgrad.graph.walk import twin
+
+Form = Callable[..., Any]
+FORMS: dict[tuple[str, str], Form] = {}
+
+
+def qdq_form(op: Builder, node: Node) -> tuple[Value, ...]:
+    form = FORMS[node.domain, node.op_type]
+    return as_tuple(form(op, *inputs(node), **attributes(node)))
+
+
+def is_single(x: Value | None) -> bool:
+    """Whether a scale or a zero point serves a whole tensor."""
+    return x is None or (x.shape is not None and all(size == 1 for size in x.shape))
+
+
+def dequantize(op: Builder, x: Value, scale: Value, zero: Value | None, axis: int = -1) -> Value:
+    """A vector of scales or of zero points lies along `axis`. Those with more axes broadcast."""
+    if is_single(scale) and is_single(zero):
+        return op.DequantizeLinear(x, op.reshape(scale, []), zero and op.reshape(zero, []))
+    if all(given is None or rank(given) <= 1 for given in (scale, zero)):
+        if zero is not None:
+            scale = op.expand_like(scale, zero) if is_single(scale) else scale
+            zero = op.expand_like(zero, scale)
+        return op.DequantizeLinear(x, scale, zero, axis=axis)
+    levels = op.cast_like(x, scale)
+    return op.Mul(levels if zero is None else op.Sub(levels, op.cast_like(zero, scale)), scale)
+
+
+def _quantize(op: Builder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    zero = op.cast_like(0, like) if zero is None else op.reshape(zero, [])
+    return op.QuantizeLinear(y, op.reshape(scale, []), zero)
+
+
+def _form(op_type: str, *domains: str) -> Callable[[Form], Form]:
+    def register(form: Form) -> Form:
+        for domain in domains or (MICROSOFT,):
+            FORMS[domain, op_type] = form
+            if domain:  # The library's rules take a pool's result to have its input's shape.
+                shape_rule(op_type, domain)(_infer_from_form)
+        return form
+
+    return register
+
+
+def _infer_from_form(node: Node) -> None:
+    scratch = Builder(ir.Graph((), (), nodes=()))
+    stand_ins = [value and twin(value) for value in node.inputs]
+    results = FORMS[node.domain, node.op_type](scratch, *stand_ins, **attributes(node))
+    for output, result in zip(node.outputs, as_tuple(results), strict=False):
+        output.type, output.shape = result.type, result.shape
+
+
+@shape_rule("QuantizeLinear", MICROSOFT)
+@shape_rule("DequantizeLinear", MICROSOFT)
+def _like_the_standard_one(node: Node) -> None:
+    (x, scale, zero), y = inputs(node, 3), node.outputs[0]
+    y.shape = x.shape
+    if node.op_type == "DequantizeLinear":
+        y.type = scale.type
+    else:
+        y.type = ir.TensorType(DataType.UINT8) if zero is None else zero.type
+
+
+@_form("MatMulIntegerToFloat")
+def scaled_product(
+    op: Builder,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = op.MatMul(dequantize(op, a, a_scale, a_zero, -2), dequantize(op, b, b_scale, b_zero))
+    return y if bias is None else op.Add(y, bias)
+
+
+def scaled_conv(
+    op: Builder,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+    **window: Any,
+) -> Value:
+    x, w = dequantize(op, x, x_scale, x_zero), dequantize(op, w, w_scale, w_zero, 0)
+    return op.Conv(x, w, bias, **window)
+
+
+@_form("MatMulInteger", "")
+def _matmul_integer(op: Builder, a: Value, b: Value, *zeros: Value) -> Value:
+    one = op.const(1.0)
+    return scaled_product(op, a, b, one, one, *zeros)
+
+
+@_form("ConvInteger", "")
+def _conv_integer(op: Builder, x: Value, w: Value, *zeros: Value, **window: Any) -> Value:
+    one = op.const(1.0)
+    return scaled_conv(op, x, w, one, one, *zeros, **window)
+
+
+@_form("DynamicQuantizeMatMul")
+def _dynamic_product(op: Builder, x: Value, b: Value, b_scale: Value, *rest: Value) -> Value:
+    a, a_scale, a_zero = op.DynamicQuantizeLinear(x, _outputs=3)
+    return scaled_product(op, a, b, a_scale, b_scale, a_zero, *rest)
+
+
+@_form("QLinearMatMul", "")
+def _product(op: Builder, *given: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = given
+    return _quantize(op, scaled_product(op, a, b, a_scale, b_scale, a_zero, b_zero), scale, zero, a)
+
+
+@_form("QLinearConv", "", MICROSOFT)
+def _conv(op: Builder, *given: Value, channels_last: int = 0, **window: Any) -> Value:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = _padded(given, 9)
+    bias = bias and dequantize(op, bias, op.Mul(x_scale, w_scale), None, 0)
+    x = _channels_first(op, x, channels_last)
+    y = scaled_conv(op, x, w, x_scale, w_scale, x_zero, w_zero, bias, **window)
+    return _quantize(op, _channels_last(op, y, channels_last), scale, zero, x)
+
+
+@_form("QGemm")
+def _gemm(op: Builder, *given: Value, **settings: Any) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _padded(given, 9)
+    if c is not None:
+        unit = op.Mul(op.Mul(a_scale, b_scale), settings.get("alpha", 1.0))
+        c = op.Mul(op.cast_like(c, unit), unit)
+    b = dequantize(op, b, b_scale, b_zero, 0 if settings.get("transB") else 1)
+    y = op.Gemm(dequantize(op, a, a_scale, a_zero), b, c, **settings)
+    return y if scale is None else _quantize(op, y, scale, zero, a)
+
+
+def _binary(op_type: str, op: Builder, *given: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _padded(given, 8)
+    y = op.emit(op_type, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero))
+    return _quantize(op, y, scale, zero, a)
+
+
+def _unary(op_type: str, op: Builder, *given: Value, channels_last: int = 0, **rest: Any) -> Value:
+    x, x_scale, x_zero, scale, zero = _padded(given, 5)
+    real = _channels_first(op, dequantize(op, x, x_scale, x_zero), channels_last)
+    y = _channels_last(op, op.emit(op_type, real, **rest), channels_last)
+    return _quantize(op, y, scale, zero, x)
+
+
+for _name in ("Add", "Mul"):
+    _form(f"QLinear{_name}")(functools.partial(_binary, _name))
+for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"):
+    _form(f"QLinear{_name}")(functools.partial(_unary, _name))
+
+
+@_form("QLinearSoftmax")
+def _softmax(op: Builder, *given: Value, opset: int, axis: int | None = None) -> Value:
+
+    x, x_scale, x_zero, scale, zero = _padded(given, 5)
+    real = dequantize(op, x, x_scale, x_zero)
+    if opset >= 13:
+        y = op.Softmax(real, axis=-1 if axis is None else axis)
+    else:
+        rows = op.Flatten(real, axis=-1 if axis is None else axis)
+        y = op.reshape_like(op.Softmax(rows, axis=1), real)
+    return _quantize(op, y, scale, zero, x)
+
+
+@_form("QLinearConcat")
+def _concat(op: Builder, scale: Value, zero: Value, *given: Value, axis: int) -> Value:
+    triples = zip(given[::3], given[1::3], given[2::3], strict=True)
+    y = op.Concat(*(dequantize(op, *triple) for triple in triples), axis=axis)
+    return _quantize(op, y, scale, zero, given[0])
+
+
+@_form("QLinearWhere")
+def _where(op: Builder, condition: Value, *given: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = given
+    y = op.Where(condition, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero))
+    return _quantize(op, y, scale, zero, a)
+
+
+@_form("QAttention")
+def _attention(op: Builder, *given: Value, **settings: Any) -> Any:
+    x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(given, 9)
+    x, w = dequantize(op, x, x_scale, x_zero), dequantize(op, w, w_scale, w_zero)
+    count = 1 if past is None else 2
+    return op.Attention(x, w, bias, mask, past, _domain=MICROSOFT, _outputs=count, **settings)
+
+
+@_form("DynamicQuantizeLSTM")
+def _lstm(op: Builder, *given: Value, **settings: Any) -> Any:
+    """The kernel also rounds each step's input and state, which this leaves as they are."""
+    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = given
+
+    def matrices(codes: Value, *given: Value) -> Value:
+        scale, zero = (op.Reshape(each, [op.size(codes, 0), 1, -1]) for each in given)
+        return op.Transpose(dequantize(op, codes, scale, zero), perm=[0, 2, 1])
+
+    w, r = matrices(w, w_scale, w_zero), matrices(r, r_scale, r_zero)
+    return op.LSTM(x, w, r, *rest, _outputs=3, **settings)
+
+
+def _padded(given: tuple[Value, ...], count: int) -> list[Any]:
+    return [*given, *[None] * (count - len(given))]
+
+
+def _channels_first(op: Builder, x: Value, moved: int) -> Value:
+    return op.Transpose(x, perm=[0, rank(x) - 1, *range(1, rank(x) - 1)]) if moved else x
+
+
+def _channels_last(op: Builder, x: Value, moved: int) -> Value:
+    return op.Transpose(x, perm=[0, *range(2, rank(x)), 1]) if moved else x
