@@ -16,6 +16,7 @@ T = TypeVar("T", bound=Template)
 
 _templates: dict[tuple[str, str], dict[int, Template]] = {}
 _carriers: dict[tuple[str, str], tuple[int, ...]] = {}
+_tables: dict[tuple[str, str], tuple[int, ...]] = {}
 
 
 def register_gradient(op_type: str, domain: str = "", since: int = 1) -> Callable[[T], T]:
@@ -65,6 +66,15 @@ def carriers(node: Node) -> list[Value]:
     if positions is None:
         return operands(node)
     return [value for i, value in enumerate(node.inputs) if i in positions and value is not None]
+
+
+def register_tables(op_type: str, positions: tuple[int, ...], domain: str = "") -> None:
+    """Say that these inputs, though they have a gradient, are fixed tables and no weights."""
+    _tables[domain, op_type] = positions
+
+
+def is_table(node: Node, position: int) -> bool:
+    return position in _tables.get((node.domain, node.op_type), ())
 
 
 def has_template(domain: str, op_type: str) -> bool:

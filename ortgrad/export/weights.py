@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.autodiff.registry import carriers, find_template, zero
+from ortgrad.autodiff.registry import carriers, find_template, is_table, zero
 from ortgrad.autodiff.sweep import may_be_float
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.export.differentiate import MOST_NAMED, choose, refuse_settings, warn_of_zeros
@@ -105,7 +105,8 @@ def _is_operand(value: Value) -> bool:
     """Whether it is a float that some node computes with, and none takes as a setting."""
     computed = False
     for node, position in _uses(value, ("Cast", "Identity")) if is_float(value) else ():
-        if _is_scale(node, position) or (node.op_type == "BatchNormalization" and position > 2):
+        statistic = node.op_type == "BatchNormalization" and position > 2
+        if statistic or _is_scale(node, position) or is_table(node, position):
             return False
         if node.inputs[position] in carriers(node):
             computed = True

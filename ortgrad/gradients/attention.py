@@ -41,16 +41,16 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Value, ...]:
-    q = _heads(op, query, q_num_heads)
+    q = split_heads(op, query, q_num_heads)
     k, v = (
-        op.Concat(past, _heads(op, x, kv_num_heads), axis=2)
+        op.Concat(past, split_heads(op, x, kv_num_heads), axis=2)
         if past is not None
-        else _heads(op, x, kv_num_heads)
+        else split_heads(op, x, kv_num_heads)
         for past, x in ((past_key, key), (past_value, value))
     )
-    batch, heads, rows, width = op.sizes(q)
+    _, _, rows, width = op.sizes(q)
     q = op.Div(q, op.Sqrt(op.cast_like(width, q))) if scale is None else op.Mul(q, scale)
-    scores = _grouped_product(op, q, transposed(op, k))
+    scores = grouped_product(op, q, transposed(op, k))
     capped = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap) if softcap > 0 else scores
 
     columns = op.size(k, 2)
@@ -61,21 +61,26 @@ def attention(
         bias = op.Where(allowed, op.cast_like(0, q) if bias is None else bias, -math.inf)
     weights = _softmax(op, capped, bias, DataType(softmax_precision or dtype(q)))
 
-    y = _grouped_product(op, weights, op.cast_like(v, q))
+    y = grouped_product(op, weights, op.cast_like(v, q))
     if rank(query) == 3:
-        y = op.reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [batch, rows, heads * op.size(v, 3)])
+        y = merge_heads(op, y)
     stages = scores, capped, capped if bias is None else op.Add(capped, bias), weights
     return y, k, v, stages[qk_matmul_output_mode]
 
 
-def _heads(op: Builder, x: Value, count: int) -> Value:
+def split_heads(op: Builder, x: Value, count: int) -> Value:
     if rank(x) == 4:
         return x
     batch, rows, width = op.sizes(x)
     return op.Transpose(op.reshape(x, [batch, rows, count, width // count]), perm=[0, 2, 1, 3])
 
 
-def _grouped_product(op: Builder, a: Value, b: Value) -> Value:
+def merge_heads(op: Builder, x: Value) -> Value:
+    batch, heads, rows, width = op.sizes(x)
+    return op.reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [batch, rows, heads * width])
+
+
+def grouped_product(op: Builder, a: Value, b: Value) -> Value:
     """Heads of `a` that share a head of `b` are stacked as rows, so that `b` is not repeated."""
     batch, heads, rows, width = op.sizes(a)
     groups = op.size(b, 1)

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.shape_rules import has_shape_rule, shape_rule
@@ -17,6 +18,7 @@ from ortgrad.graph.values import DOMAIN, attributes, opset, source
 from ortgrad.graph.walk import fresh_name, remove, twin
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 Results = Value | Sequence[Value]
 Body = TypeVar("Body", bound=Callable[..., Results])
@@ -60,7 +62,7 @@ def register_body(op_type: str, domain: str, *, stock: bool = False) -> Callable
         if stock:
             _STOCK.add((domain, op_type))
         if not has_shape_rule(op_type, domain):
-            shape_rule(op_type, domain)(_infer_from_body)
+            shape_rule(op_type, domain)(infer_from_body)
         return body
 
     return register
@@ -84,7 +86,7 @@ def _try_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
     return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
 
 
-def _infer_from_body(node: Node) -> None:
+def infer_from_body(node: Node) -> None:
     results = _try_body(Builder(ir.Graph((), (), nodes=())), node)
     for output, result in zip(node.outputs, results, strict=False):
         if result is not None:
@@ -98,7 +100,11 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def expand(op: Builder, node: Node) -> Results | None:
     """Emit the node's body, if it has one."""
     if body := _BODIES.get((node.domain, node.op_type)):
-        return body(op, *node.inputs, **attributes(node))
+        results = body(op, *node.inputs, **attributes(node))
+        for value in node.outputs[len(as_tuple(results)) :]:
+            if value.uses() or value.is_graph_output():
+                raise UnsupportedError(f"its output {value.name!r} is not supported")
+        return results
     function = _standard_function(node)
     if function is None:
         return None

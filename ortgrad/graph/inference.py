@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,12 @@ def infer(node: Node) -> None:
     for value in node.outputs:
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([canonical(dim) for dim in value.shape])
+
+
+def library_rule(op_type: str, domain: str) -> Callable[[Node], object]:
+    """The rule that the operator has now, for one that is about to replace it."""
+    rule = library.registry.get(domain, op_type, version=1) or _infer_with_onnx
+    return lambda node: rule(_Context({domain: opset(node)}, policy="override"), node)
 
 
 def _varies(node: Node, position: int) -> bool:

@@ -1,0 +1,41 @@
+"""Gated activations. The plain Gelu family has templates among the other activations."""
+
+from __future__ import annotations
+
+from onnx_ir import Value
+
+from ortgrad.gradients.contrib.bodies import fused, refuse
+from ortgrad.graph.builder import Builder
+from ortgrad.ops.activations import silu
+
+
+def halves(op: Builder, x: Value) -> tuple[Value, Value]:
+    half = op.size(x, -1) // 2
+    return op.Split(x, [half, half], axis=-1, _outputs=2)
+
+
+def swiglu(
+    op: Builder, gate: Value, up: Value, alpha: float, beta: float, limit: float | None
+) -> Value:
+    if limit is not None:
+        gate, up = op.Clip(gate, None, limit), op.Clip(up, -limit, limit)
+    return op.Mul(op.Mul(gate, op.Sigmoid(op.Mul(gate, alpha))), op.Add(up, beta))
+
+
+@fused("BiasSplitGelu", wide=True)
+def bias_split_gelu(op: Builder, x: Value, bias: Value) -> Value:
+    left, right = halves(op, op.like(op.Add(x, bias), x))
+    return op.Mul(left, op.Gelu(right))
+
+
+@fused("GatedAdd")
+def gated_add(
+    op: Builder, x: Value, y: Value, gate: Value, gate_weight: Value | None = None
+) -> Value:
+    refuse(gate_weight=gate_weight)
+    return op.like(op.Add(x, op.Mul(y, gate)), x)
+
+
+@fused("ScaledSiLU", wide=True)
+def scaled_silu(op: Builder, x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> Value:
+    return silu(op, op.like(op.Mul(x, op.cast_like(scale or alpha, x)), x))

@@ -1,0 +1,52 @@
+"""GatherBlockQuantized, the embedding table of a 4-bit model. Only its scales have a gradient."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType, Node, Shape, Value
+
+from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.inference import expression, to_dim
+from ortgrad.graph.shape_rules import shape_rule
+from ortgrad.graph.values import attribute, attributes, dims, dtype, inputs, rank
+from ortgrad.ops.indexing import index_add
+
+register_carriers("GatherBlockQuantized", (2,), MICROSOFT)
+
+
+@shape_rule("GatherBlockQuantized", MICROSOFT)
+def _shape(node: Node) -> None:
+    (data, indices, scales, _), y = inputs(node, 4), node.outputs[0]
+    y.type = scales.type
+    axis, shape = attribute(node, "gather_axis", 0) % rank(data), list(dims(data))
+    if data.dtype == DataType.UINT8:  # Each byte of the last axis holds several codes.
+        shape[-1] = to_dim(expression(shape[-1]) * (8 // attribute(node, "bits", 4)))
+    y.shape = Shape([*shape[:axis], *dims(indices), *shape[axis + 1 :]])
+
+
+@register_gradient("GatherBlockQuantized", MICROSOFT)
+def gather_block_quantized(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The result is linear in the scales, so the same node with scales of 1 gives the slopes."""
+    data, indices, scales, zero_points = inputs(node, 4)
+    gathered = attribute(node, "gather_axis", 0) % rank(data)
+    blocked = attribute(node, "quantize_axis", 1) % rank(data)
+    ones = op.like(op.full(op.shape(scales), 1, dtype(scales)), scales)
+    levels = op.GatherBlockQuantized(
+        data, indices, ones, zero_points, **attributes(node), _domain=MICROSOFT
+    )
+    # An index out of range gave zeros, so it may add them to any row.
+    length = op.size(data, gathered)
+    rows = op.Mod(op.cast(op.reshape(indices, [op.numel(indices)]), DataType.INT64), length)
+    sizes, after = op.sizes(dy), gathered + rank(indices)
+    sizes = [*sizes[:gathered], op.size(rows, 0), *sizes[after:]]
+    slopes = op.reshape(op.Mul(dy, levels), sizes)
+    block = attribute(node, "block_size", 128) or op.size(data, blocked)
+    if blocked == gathered:
+        rows, length = op.Div(rows, block), op.size(scales, blocked)
+    else:
+        blocks = op.Div(op.arange(sizes[blocked]), block)
+        sizes[blocked] = op.size(scales, blocked)
+        slopes = index_add(op, slopes, blocks, sizes, blocked)
+    sizes[gathered] = length
+    return None, None, index_add(op, slopes, rows, sizes, gathered)

@@ -1,0 +1,105 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from ortgrad.autodiff.registry import register_tables
+from ortgrad.errors import UnsupportedError
+from ortgrad.gradients.contrib.bodies import fused, of_rank, refuse
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.sizes import Size
+from ortgrad.graph.values import dims, rank
+
+register_tables("RotaryEmbedding", (2, 3), MICROSOFT)
+register_tables("MRotaryEmbedding", (2, 3), MICROSOFT)
+register_tables("RotaryEmbedding", (1, 2))
+
+
+def rotated(op: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
+    """Turn pairs from the start of the last axis, one for each angle. The rest stay as they are."""
+    *leading, width = op.sizes(x)
+    half = op.size(cos, -1)
+    if width != 2 * half:
+        turning, rest = op.Split(x, [2 * half, width - 2 * half], axis=-1, _outputs=2)
+    else:
+        turning, rest = x, None
+    axis = -1 if interleaved else -2
+    pairs = op.reshape(turning, [*leading, half, 2] if interleaved else [*leading, 2, half])
+    a, b = op.Split(pairs, [1, 1], axis=axis, _outputs=2)
+    cos, sin = op.Unsqueeze(cos, [axis]), op.Unsqueeze(sin, [axis])
+    a_cos, a_sin, b_cos, b_sin = (op.like(op.Mul(p, t), p) for p in (a, b) for t in (cos, sin))
+    turned = op.Concat(op.Sub(a_cos, b_sin), op.Add(a_sin, b_cos), axis=axis)
+    turned = op.reshape(turned, [*leading, 2 * half])
+    return turned if rest is None else op.like(op.Concat(turned, rest, axis=-1), x)
+
+
+@fused("RotaryEmbedding", wide=True)
+def rotary_embedding(
+    op: Builder,
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,  # No kernel reads it.
+) -> Value:
+    refuse(is_packed_batching=is_packed_batching)
+    positions = op.cast(position_ids, DataType.INT64)
+    if rank(positions) < 2:  # It is the first token's.
+        positions = op.Add(op.reshape(positions, [1, 1]), op.arange(op.size(x, -2)))
+    cos, sin = (op.Gather(of_rank(table, 2), positions) for table in (cos_cache, sin_cache))
+    return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
+
+
+@fused("MRotaryEmbedding", wide=True)
+def multimodal_rotary_embedding(
+    op: Builder,
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    mrope_section: list[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """Each angle is read at one of a token's three positions: in time, height or width."""
+    refuse(is_packed_batching=is_packed_batching)
+    streams = np.repeat([0, 1, 2], mrope_section)
+    if mrope_layout:
+        streams[:] = 0
+        for stream in (1, 2):
+            streams[stream : 3 * mrope_section[stream] : 3] = stream
+    positions = op.Transpose(of_rank(position_ids, 3), perm=[1, 2, 0])
+    rows = op.Gather(op.cast(positions, DataType.INT64), streams.tolist(), axis=2)
+    places = op.Add(op.Mul(rows, len(streams)), list(range(len(streams))))
+    flat = (op.reshape(t, [op.size(t, 0) * len(streams)]) for t in (cos_cache, sin_cache))
+    cos, sin = (op.Mul(op.Gather(table, places), scale) for table in flat)
+    return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
+
+
+def _embedded(
+    op: Builder, x: Value, cos: Value, sin: Value, interleaved: int, heads: Size, turning: int
+) -> Value:
+    """The angles are [batch, length, pairs]."""
+    pairs = dims(cos)[-1]
+    if turning and isinstance(pairs, int) and 2 * pairs != turning:
+        raise UnsupportedError("its caches must have half as many columns as rotary_embedding_dim")
+    cos, sin = (op.Unsqueeze(table, [1 if rank(x) == 4 else 2]) for table in (cos, sin))
+    if rank(x) == 4:
+        return rotated(op, x, cos, sin, interleaved)
+    batch, length, hidden = op.sizes(x)
+    width = hidden // heads if turning else 2 * op.size(cos, -1)
+    split = op.reshape(x, [batch, length, hidden // width, width])
+    return op.reshape_like(rotated(op, split, cos, sin, interleaved), x)
