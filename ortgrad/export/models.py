@@ -12,6 +12,7 @@ from onnx_ir.passes.common import InlinePass
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export.ranks import settle_ranks
+from ortgrad.export.scikit_learn import spell_out, unzip_maps
 from ortgrad.export.stored import all_values, own_values, record_names
 from ortgrad.gradients.straight_through import pass_straight_through
 from ortgrad.graph import inference, notes, walk
@@ -29,6 +30,7 @@ def prepared(model: ir.Model) -> ir.Model:
     """The model in an opset that the templates know, with shapes, and without plain functions."""
     _check_data(model)
     known = {value.name for value in all_values(model.graph)}
+    unzip_maps(model.graph)
     model = _converted(model)
     record_names(model.graph, known)
     for body in (model.graph, *(function.graph for function in model.functions.values())):
@@ -40,6 +42,7 @@ def prepared(model: ir.Model) -> ir.Model:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
     pass_straight_through(Builder(model.graph))
+    spell_out(model.graph)
     settle_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))

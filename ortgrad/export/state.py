@@ -15,6 +15,7 @@ from ortgrad.export import layout
 from ortgrad.export.language_models import restore_inputs
 from ortgrad.export.layout import OPTIMIZER, State
 from ortgrad.export.onnx_files import StrPath
+from ortgrad.export.scikit_learn import linear_weights
 from ortgrad.export.state_files import read_state
 from ortgrad.export.stored import data_of, overwrite, record_names, stored
 from ortgrad.export.validity import valid_copy
@@ -97,7 +98,12 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
     inner = {name: x for name, x in stored(graph).items() if name not in places}
     shapes = {name: x.shape for name, x in places.items()}
     shapes |= {name: data_of(x).shape for name, x in inner.items()}
+    linear = linear_weights(graph)
+    shapes |= {name: shape for name, (shape, _) in linear.items()}
     for name, data in _fitting(state, shapes).items():
+        if name in linear:
+            linear[name][1](data)
+            continue
         if name in inner:
             overwrite(inner[name], data)
             continue

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
+from ortgrad.export.scikit_learn import without_map_types
 from ortgrad.graph import walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.values import attribute, source
@@ -56,7 +57,7 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
     if bodies:
         raise OrtgradError(f"The model {TOO_DEEP}.")
     try:
-        return ir.from_proto(proto)
+        return ir.from_proto(without_map_types(proto))
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -86,7 +86,7 @@ def _identity_of(node: Node) -> Hashable | None:
     settings = []
     for name, value in sorted(attributes(node).items()):
         if isinstance(value, ir.TensorProtocol):
-            if value.size > 1024:
+            if value.size > 1024 or value.dtype == ir.DataType.STRING:
                 return None
             value = value.dtype, value.shape.dims, value.tobytes()
         settings.append((name, repr(value)))
