@@ -11,6 +11,7 @@ from ortgrad.graph import inference
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, attributes, inputs, rank
+from ortgrad.graph.walk import subgraphs
 
 # Operators whose leading inputs, this many or all, have one rank.
 _ALIKE = {"Conv": 2, "ConvTranspose": 2, "Concat": None, "GatherElements": 2, "ScatterElements": 3}
@@ -21,11 +22,17 @@ _PER_CHANNEL = ("BatchNormalization", "InstanceNormalization")
 def settle_ranks(graph: Graph) -> None:
     """Take a rank from a node that demands it, or else have the node work on a reshaped copy."""
     settled: set[Value] = set()
-    while found := {x for node in graph for x in _implied(node)} - settled:
+    op = Builder(graph)
+    while found := {x for node in list(graph.all_nodes()) for x in _implied(op, node)} - settled:
         settled |= found
         _infer_unknown(graph)
-    op = Builder(graph)
-    for node in list(graph):
+    _reshape_operands(op)
+
+
+def _reshape_operands(op: Builder) -> None:
+    for node in list(op.graph):
+        for body in subgraphs(node):
+            _reshape_operands(Builder(body, op))
         plain = not node.domain and len(node.outputs) == 1
         if plain and node.inputs and inputs(node)[0] is not None and inputs(node)[0].shape is None:
             rewrite(op, node, _reshaped)
@@ -33,7 +40,7 @@ def settle_ranks(graph: Graph) -> None:
 
 def _infer_unknown(graph: Graph) -> None:
     for node in graph:
-        if any(y.shape is None for y in node.outputs):
+        if subgraphs(node) or any(y.shape is None for y in node.outputs):
             known = [y.shape for y in node.outputs]
             inference.infer(node)
             for y, shape in zip(node.outputs, known, strict=True):
@@ -45,7 +52,7 @@ def _with_rank(x: Value, count: int) -> Value:
     return x
 
 
-def _implied(node: Node) -> list[Value]:
+def _implied(op: Builder, node: Node) -> list[Value]:
     """Give the node's inputs the rank without which it would fail, and return those."""
     tied = [x for x in node.inputs[: _ALIKE.get(node.op_type, 1)] if x is not None]
     unknown = [x for x in tied if x.shape is None]
@@ -56,7 +63,20 @@ def _implied(node: Node) -> list[Value]:
     for name, others in (("kernel_shape", 2), ("strides", 2), ("perm", 0)):
         if given := attribute(node, name):
             ranks.append(len(given) + others)
-    return [_with_rank(x, ranks[0]) for x in unknown] if ranks else []
+    return [_with_rank(_local(op, node, x), ranks[0]) for x in unknown] if ranks else []
+
+
+def _local(op: Builder, node: Node, x: Value) -> Value:
+    """What one branch demands of an outer value need not hold when another branch runs."""
+    if node.graph is None or x.graph is node.graph:
+        return x
+    inner = Builder(node.graph, op)
+    inner.cursor = node
+    copy = inner.Reshape(x, inner.Shape(x), allowzero=1)
+    inner.graph.insert_after(inner.cursor, node)  # It moves behind its new operand.
+    for position in (i for i, operand in enumerate(node.inputs) if operand is x):
+        node.replace_input_with(position, copy)
+    return copy
 
 
 def _reshaped(op: Builder, node: Node) -> Any:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_ir import DataType, Node, Value
+from onnx_ir import DataType, Node, Shape, Value
 
 from ortgrad.autodiff.registry import Gradients, register_gradient, register_zero
-from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.inference import unknown
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
 from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, resized
@@ -74,9 +74,9 @@ def dft(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("STFT")
 def stft(op: Builder, node: Node, dy: Value) -> Gradients:
-    signal, step, window, given_length = inputs(node, 4)
-    if rank(signal) != 3:
-        raise UnsupportedError("its signal must have the axes batch, time, and real or complex")
+    given, step, window, given_length = inputs(node, 4)
+    # ONNX Runtime also takes a real signal without its last axis.
+    signal = given if given.shape is not None and rank(given) == 3 else _with_parts(op, given)
     if given_length is not None:
         length = as_size(op, given_length)
     else:
@@ -89,7 +89,16 @@ def stft(op: Builder, node: Node, dy: Value) -> Gradients:
         overlap = op.Mul(d_frames, op.Gather(signal, positions, axis=1))
         d_window = op.ReduceSum(overlap, [0, 1, 3], keepdims=0)
         d_frames = op.Mul(d_frames, op.Unsqueeze(window, [1]))
-    return index_add(op, d_frames, positions, op.sizes(signal), 1), None, d_window
+    d_signal = index_add(op, d_frames, positions, op.sizes(signal), 1)
+    return op.reshape_like(d_signal, given), None, d_window
+
+
+def _with_parts(op: Builder, signal: Value) -> Value:
+    if signal.shape is not None:
+        return op.Unsqueeze(signal, [2])
+    result = op.Reshape(signal, [0, 0, -1])
+    result.shape = Shape([unknown() for _ in range(3)])
+    return result
 
 
 def _conjugate_transform(op: Builder, dy: Value, axis: Size, length: Size) -> Value:

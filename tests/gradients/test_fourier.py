@@ -53,3 +53,7 @@ def test_stft(shape, window, length, onesided):
         needs_sound_kernel("misread a complex signal")
     inputs = signal(*shape), np.int64(3), window, length
     check_node("STFT", *inputs, onesided=onesided, forms=["static", "runtime"])
+
+
+def test_stft_of_a_signal_without_its_last_axis():
+    check_node("STFT", signal(2, 11), np.int64(3), signal(4), forms=["static", "runtime"], order=1)

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from onnx import helper
@@ -191,3 +192,25 @@ def test_operators_of_the_training_build(kind, settings):
         before = np.concatenate([feeds["x5"][None], found["y0"][:-1]])
         expected = gates[0] * before + (1 - gates[0]) * gates[2]
     np.testing.assert_allclose(found["y0"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3, 1), (4, 2, 3, 2)])
+def test_a_layer_whose_input_has_a_rank_that_an_if_chose(shape):
+    """PyTorch's exporter writes `squeeze` so. Only the branch that runs has the rank it needs."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 16]>
+        g (float[4, 2, 3, k] x, float[1, 8, 3] w, float[1, 8, 2] r) => (float[4, 1, 2, 2] y)
+        <int64[1] last = {3}, int64[1] one = {1}> {
+            k = Shape<start = 3>(x)
+            single = Equal(k, one)
+            h = If(single) <
+                then_branch = a () => (p) { p = Squeeze(x, last) },
+                else_branch = b () => (q) { q = Identity(x) }>
+            y = If(single) <
+                then_branch = c () => (u) { u = LSTM<hidden_size = 2>(h, w, r) },
+                else_branch = d () => (v) {
+                    total = ReduceSum<keepdims = 0>(h, last)
+                    v = LSTM<hidden_size = 2>(total, w, r)
+                }>
+        }""")
+    check_model(model, {"x": normal(*shape), "w": normal(1, 8, 3), "r": normal(1, 8, 2)})
