@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ortgrad.engine.options import DebugOptions, LogLevel
     from ortgrad.export.differentiate import differentiate
     from ortgrad.export.gradient_file import export_gradients
+    from ortgrad.export.lora import add_lora
+    from ortgrad.export.lora_merge import merge_lora
     from ortgrad.export.state import load_state
     from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
@@ -26,11 +28,13 @@ __all__ = [
     "TrainStep",
     "Trainer",
     "UnsupportedError",
+    "add_lora",
     "check",
     "differentiate",
     "export_gradients",
     "export_training",
     "load_state",
+    "merge_lora",
     "register_gradient",
 ]
 
@@ -41,11 +45,13 @@ _HOMES = {
     "ORTModule": "ortgrad.module.wrapper",
     "TrainStep": "ortgrad.module.train_step",
     "Trainer": "ortgrad.training.trainer",
+    "add_lora": "ortgrad.export.lora",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
     "export_gradients": "ortgrad.export.gradient_file",
     "export_training": "ortgrad.export.training_files",
     "load_state": "ortgrad.export.state",
+    "merge_lora": "ortgrad.export.lora_merge",
     "register_gradient": "ortgrad.gradients",
 }
 

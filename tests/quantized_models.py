@@ -133,11 +133,15 @@ CASES = [("mlp", form) for form in FORMS] + [("cnn", form) for form in ("dynamic
 
 @functools.cache
 def quantized(kind, form, opset=17):
+    return quantize(float_model(kind, opset), form)
+
+
+def quantize(model, form):
     logging.disable(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
-            onnx.save(float_model(kind, opset), source)
+            onnx.save(model, source)
             FORMS[form](source, target)
             return onnx.load(target)
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from ortgrad.cli import diagnose, graphs, train
+from ortgrad.cli import diagnose, graphs, lora, train
 from ortgrad.errors import OrtgradError
 
 
@@ -45,6 +45,8 @@ app.command()(graphs.grad)
 app.command()(graphs.train_graph)
 app.command()(train.train)
 app.command()(graphs.load_state)
+app.command()(lora.add_lora)
+app.command()(lora.merge_lora)
 app.command()(diagnose.doctor)
 app.command()(diagnose.ops)
 app.command()(diagnose.check)

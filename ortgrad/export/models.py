@@ -33,11 +33,7 @@ def prepared(model: ir.Model) -> ir.Model:
     unzip_maps(model.graph)
     model = _converted(model)
     record_names(model.graph, known)
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in body.all_nodes():
-            node.version = body.opset_imports.get(node.domain)
-    if model.functions:
-        InlinePass(lambda function: not has_template(function.domain, function.name))(model)
+    inlined(model)
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
@@ -48,6 +44,16 @@ def prepared(model: ir.Model) -> ir.Model:
     guard_softmax(Builder(model.graph))
     for node in model.graph.all_nodes():  # The model's own results must not change.
         notes.PLAIN_SUM.set(node, True)
+    return model
+
+
+def inlined(model: ir.Model) -> ir.Model:
+    """Write out the local functions, but for those that have a gradient template of their own."""
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            node.version = body.opset_imports.get(node.domain)
+    if model.functions:
+        InlinePass(lambda function: not has_template(function.domain, function.name))(model)
     return model
 
 

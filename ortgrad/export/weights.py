@@ -127,7 +127,7 @@ def _is_scale(node: Node, position: int) -> bool:
     return bool(integers or made_by(other, "DynamicQuantizeLinear"))
 
 
-def _is_quantized(value: Value) -> bool:
+def is_quantized(value: Value) -> bool:
     return bool(value.shape) and any(
         position in _QUANTIZED.get(node.op_type, ())
         for node, position in _uses(value, _REARRANGING)
@@ -137,7 +137,7 @@ def _is_quantized(value: Value) -> bool:
 
 def _is_notable(value: Value, pattern: str) -> bool:
     """Whether someone who wrote the pattern may expect this match to be trained."""
-    if is_weight(value) or _is_quantized(value):
+    if is_weight(value) or is_quantized(value):
         return True
     if not value.uses():
         return is_float(value) and bool(value.shape)
@@ -145,7 +145,7 @@ def _is_notable(value: Value, pattern: str) -> bool:
 
 
 def _refuse_quantized(pattern: str, hits: Mapping[str, Value]) -> None:
-    if names := [name for name, value in hits.items() if _is_quantized(value)]:
+    if names := [name for name, value in hits.items() if is_quantized(value)]:
         raise OrtgradError(
             f"`wrt` has {pattern!r}, but quantised weights cannot be trained: {quoted(names)}. "
             "Give their layers adapters with `add_lora`, and train those."
@@ -155,7 +155,7 @@ def _refuse_quantized(pattern: str, hits: Mapping[str, Value]) -> None:
 def _warn_of_missed(missed: Mapping[str, Value]) -> None:
     reasons: dict[str, list[str]] = {}
     for name, value in missed.items():
-        if _is_quantized(value):
+        if is_quantized(value):
             reason = "they are quantised. `add_lora` gives their layers adapters to train"
         elif not value.uses():
             reason = "the loss does not depend on them"

@@ -1,0 +1,116 @@
+"""Changing a few nodes of a model, and leaving the rest as its author wrote it."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export import models
+from ortgrad.export.differentiate import Model
+from ortgrad.export.stored import all_values, record_names, stored
+from ortgrad.export.validity import valid_copy
+from ortgrad.graph import notes, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.values import source, tensor
+
+
+class Edit:
+    """A copy of a model that stays in its own opset, and keeps its names."""
+
+    def __init__(self, given: onnx.ModelProto | ir.Model) -> None:
+        self.model = models.inlined(valid_copy(given))
+        self.graph = self.model.graph
+        record_names(self.graph)
+        self._nodes = set(self.graph.all_nodes())
+        self._read = [value for value in stored(self.graph).values() if value.uses()]
+
+    def result(self, given: Model) -> Model:
+        graph, model = self.graph, self.model
+        walk.prune(graph)
+        for value in self._read:
+            if value.is_initializer() and not (value.uses() or value.is_graph_output()):
+                _drop(value)
+        if model.ir_version < 4:  # Until then, every initializer had to be an input.
+            model.ir_version = 4
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
+        self._name_new_nodes()
+        return ir.to_proto(model) if isinstance(given, onnx.ModelProto) else model
+
+    def _name_new_nodes(self) -> None:
+        nodes, values = list(self.graph.all_nodes()), all_values(self.graph)
+        taken = {each.name for each in (*nodes, *values)}
+        names = (name for n in itertools.count() if (name := f"lora/{n}") not in taken)
+        for node in nodes:
+            if node not in self._nodes:
+                node.name, node.version = next(names), None
+                self._write_in_own_opset(node)
+            for value in node.outputs:
+                if not notes.NAME.of(value) and value.name:
+                    value.name, value.type, value.shape = next(names), None, None
+
+    def _write_in_own_opset(self, node: Node) -> None:
+        imports = self.model.opset_imports
+        if imports[""] < 14:
+            node.attributes.pop("allowzero", None)
+        if imports[""] < 13 and node.op_type == "DequantizeLinear" and "axis" in node.attributes:
+            node.domain = MICROSOFT
+        imports.setdefault(node.domain, 1)
+
+
+def builder_after(node: Node) -> Builder:
+    assert node.graph is not None
+    op = Builder(node.graph)
+    op.cursor, op.source = node, source(node)
+    return op
+
+
+def replace(old: Value, new: Value) -> None:
+    """`new` takes the readers and the name of `old`, but for the node that makes it."""
+    for node, position in old.uses():
+        if node is not new.producer():
+            node.replace_input_with(position, new)
+    assert old.graph is not None
+    for position, value in enumerate(old.graph.outputs):
+        if value is old:
+            old.graph.outputs[position] = new
+    new.name, new.type, new.shape = old.name, old.type, old.shape
+    notes.NAME.set(new, notes.NAME.of(old))
+    old.name = walk.fresh_name("base")
+    notes.NAME.set(old, None)
+
+
+def rewire(op: Builder, node: Node, position: int, new: Value) -> None:
+    """Have the node read what `op` has just built, and so come after it."""
+    node.replace_input_with(position, new)
+    op.graph.remove(node)
+    op.place(node)
+
+
+def initializer(graph: Graph, name: str, data: np.ndarray) -> Value:
+    if name in graph.initializers:
+        raise OrtgradError(f"The name {name!r} would stand for two values. Rename the model's.")
+    value = tensor(name, DataType.from_numpy(data.dtype), data.shape)
+    value.const_value = ir.tensor(data)
+    notes.NAME.set(value, name)
+    graph.register_initializer(value)
+    return value
+
+
+def free_name(graph: Graph, stem: str) -> str:
+    names = (f"{stem}.{n}" if n else stem for n in itertools.count())
+    return next(name for name in names if name not in graph.initializers)
+
+
+def _drop(value: Value) -> None:
+    assert value.graph is not None
+    home = value.graph
+    if value.is_graph_input():
+        home.inputs.remove(value)
+    del home.initializers[str(value.name)]

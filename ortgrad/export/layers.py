@@ -1,0 +1,252 @@
+"""Finding a model's linear, convolutional and recurrent layers, quantised or not."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.errors import UnsupportedError
+from ortgrad.export.editing import builder_after, replace
+from ortgrad.export.stored import data_of
+from ortgrad.graph import inference, notes, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.functions import MICROSOFT
+from ortgrad.graph.values import attribute, attributes, inputs, is_float, made_by
+from ortgrad.ops.packed import bnb4_weights, nbits_weights
+from ortgrad.ops.quantized import is_single, qdq_form, scaled_conv, scaled_product
+
+# Where each operator takes a weight.
+_FLOAT = {
+    "": {
+        "Conv": (1,), "ConvTranspose": (1,), "GRU": (1, 2), "Gemm": (0, 1), "LSTM": (1, 2),
+        "MatMul": (0, 1), "RNN": (1, 2),
+    },
+    MICROSOFT: {
+        "Attention": (1,), "FusedConv": (1,), "FusedGemm": (0, 1), "FusedMatMul": (0, 1),
+        "GemmFastGelu": (1,),
+    },
+}  # fmt: skip
+_QUANTIZED = {
+    "": {
+        "ConvInteger": (1,), "MatMulInteger": (0, 1), "QLinearConv": (3,), "QLinearMatMul": (0, 3),
+    },
+    MICROSOFT: {
+        "DynamicQuantizeLSTM": (1, 2), "DynamicQuantizeMatMul": (1,), "MatMulBnb4": (1,),
+        "MatMulIntegerToFloat": (0, 1), "MatMulNBits": (1,), "QAttention": (1,), "QGemm": (0, 3),
+        "QLinearConv": (3,),
+    },
+}  # fmt: skip
+# These may lie between a stored tensor and its layer. They mean the same in every opset.
+_PREPARING = {
+    "Cast", "DequantizeLinear", "Expand", "Identity", "Mul", "QuantizeLinear", "Reshape", "Sub",
+    "Transpose",
+}  # fmt: skip
+_RECURRENT = ("GRU", "LSTM", "RNN")
+
+
+class Site(NamedTuple):
+    """A node's input that is computed from a stored weight alone."""
+
+    node: Node
+    position: int
+    weight: Value
+
+    @property
+    def name(self) -> str:
+        return str(notes.NAME.of(self.weight))
+
+
+class FloatForm(NamedTuple):
+    """A float operator that computes what a node does: `results` could replace `outputs`."""
+
+    node: Node
+    outputs: Sequence[Value]
+    results: Sequence[Value]
+
+
+class Layer(NamedTuple):
+    """A site, as an input of its node's float form."""
+
+    site: Site
+    form: FloatForm
+    position: int
+
+    @property
+    def operand(self) -> Value:
+        return inputs(self.form.node)[self.position]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self.operand.shape is not None
+        return self.operand.shape.numpy()
+
+    @property
+    def has_a_row_for_each_output(self) -> bool:
+        node = self.form.node
+        if node.op_type in ("Conv", "FusedConv", *_RECURRENT):
+            return True
+        if self.position == 0:
+            return not attribute(node, "transA")
+        return bool(attribute(node, "transB"))
+
+    @property
+    def features(self) -> tuple[int, int]:
+        """How many it gives and takes. A kernel's positions count as features."""
+        split = -1 if self.form.node.op_type in _RECURRENT else 1
+        rows, columns = math.prod(self.shape[:split]), math.prod(self.shape[split:])
+        return (rows, columns) if self.has_a_row_for_each_output else (columns, rows)
+
+
+def sites(graph: Graph) -> Iterator[Site]:
+    """Of a graph whose names are recorded, and of its subgraphs."""
+    for node in list(graph.all_nodes()):
+        for position in _positions(_FLOAT, node) + _positions(_QUANTIZED, node):
+            found = sources(inputs(node, position + 1)[position])
+            weight = found and max(found, key=lambda value: data_of(value).size)
+            if weight and notes.NAME.of(weight):
+                yield Site(node, position, weight)
+
+
+def layers(chosen: Sequence[Site]) -> Iterator[Layer]:
+    """Those of the sites that hold a matrix or a kernel. Pruning removes the forms left unused."""
+    forms: dict[Node, FloatForm | None] = {}
+    for site in chosen:
+        if site.node not in forms:
+            forms[site.node] = _float_form(site.node)
+        if (form := forms[site.node]) is None:
+            continue
+        position = 1 if site.position == 3 else site.position
+        layer = Layer(site, form, position)
+        shape, kind = layer.operand.shape, form.node.op_type
+        known = shape is not None and shape.is_static() and 0 not in shape
+        stacked = "Conv" in kind or kind in _RECURRENT
+        if known and is_float(layer.operand) and (len(layer.shape) == 2 or stacked):
+            yield layer
+
+
+def sources(value: Value | None) -> list[Value]:
+    """The stored tensors that the value is prepared from, if from nothing else. It gets a shape."""
+    node = value and value.producer()
+    if value is None or node is None:
+        return [value] if value is not None and value.is_initializer() else []
+    if node.op_type == "Constant":
+        ir.convenience.get_const_tensor(value, propagate_shape_type=True)
+        inference.infer(node)
+        return [value]
+    if node.op_type not in _PREPARING or node.domain not in ("", MICROSOFT):
+        return []
+    found = []
+    for operand in filter(None, node.inputs):
+        if not (own := sources(operand)):
+            return []
+        found += own
+    inference.infer(node)
+    return found
+
+
+def evaluate(value: Value) -> np.ndarray:
+    """The data of a value that is computed from stored tensors."""
+    node = value.producer()
+    if node is None or node.op_type == "Constant":
+        return data_of(value).numpy()
+    feeds = {str(x.name): evaluate(x) for x in node.inputs if x is not None}
+    proto = ir.serde.serialize_node(node)
+    proto.domain = ""  # ONNX Runtime's own QuantizeLinear and DequantizeLinear mean the same.
+    return np.asarray(ReferenceEvaluator(proto).run(None, feeds)[0])
+
+
+def adopt(form: FloatForm) -> None:
+    """Put a node's float form in its place."""
+    for old, new in zip(form.outputs, form.results, strict=False):
+        if old is not new and (old.uses() or old.is_graph_output()):
+            replace(old, new)
+
+
+def by_weight(found: Iterable[Layer]) -> dict[str, list[Layer]]:
+    """Layers that share a weight share its adapter, if it fits them."""
+    groups = defaultdict[str, list[Layer]](list)
+    for layer in found:
+        group = groups[layer.site.name]
+        if not group or group[0].features == layer.features:
+            group.append(layer)
+    return dict(groups)
+
+
+def _positions(table: dict[str, dict[str, tuple[int, ...]]], node: Node) -> tuple[int, ...]:
+    return table.get(node.domain, {}).get(node.op_type, ())
+
+
+def _float_form(node: Node) -> FloatForm | None:
+    if _positions(_FLOAT, node):
+        return FloatForm(node, node.outputs, node.outputs)
+    for operand in node.inputs:
+        _describe(operand)
+    op, outputs = builder_after(node), node.outputs
+    try:
+        if node.op_type in ("ConvInteger", "MatMulInteger"):
+            if (scaled := _scaled(node)) is None:
+                return None
+            last, *scales = scaled
+            op, outputs, (x, w, *zeros) = builder_after(last), last.outputs, inputs(node)
+            form = scaled_conv if node.op_type == "ConvInteger" else scaled_product
+            results = (form(op, x, w, *scales, *zeros, **attributes(node)),)
+        elif node.op_type in ("MatMulBnb4", "MatMulNBits"):
+            results = (_unpacked_product(op, node),)
+        else:
+            results = qdq_form(op, node)
+    except UnsupportedError:
+        return None
+    made = walk.ancestors(results, stop=set(node.inputs))
+    own = (n for n in made if str(n.name).startswith(walk.PREFIX) and _positions(_FLOAT, n))
+    return FloatForm(next(own), outputs, results)
+
+
+def _describe(value: Value | None) -> None:
+    """A form must know the shape of each scale and zero point."""
+    if not sources(value) and (node := made_by(value, "DynamicQuantizeLinear")):
+        for output, kind in zip(node.outputs[1:], (DataType.FLOAT, DataType.UINT8), strict=True):
+            output.dtype, output.shape = kind, ir.Shape([])
+
+
+def _unpacked_product(op: Builder, node: Node) -> Value:
+    x, _, scales, _, _, bias = inputs(node, 6)
+    unpack = bnb4_weights if node.op_type == "MatMulBnb4" else nbits_weights
+    y = op.MatMul(x, op.Transpose(unpack(op, node, scales), perm=[1, 0]))
+    return y if bias is None else op.Add(y, bias)
+
+
+def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
+    """The Mul that scales an integer product, and the scales of the product's two operands.
+
+    ONNX Runtime's quantiser writes `Mul(Cast(product), Mul(first_scale, second_scale))`.
+    """
+    cast = _only_reader(node, "Cast")
+    last = cast and _only_reader(cast, "Mul")
+    if not cast or not last or attribute(cast, "to") != DataType.FLOAT:
+        return None
+    other = next((x for x in last.inputs if x is not cast.outputs[0]), None)
+    if (both := made_by(other, "Mul")) is None:
+        return None
+    scales = inputs(both)
+    for scale in scales:
+        _describe(scale)
+    weight = 1 if sources(node.inputs[1]) else 0
+    if not sources(scales[weight]) or not is_single(scales[1 - weight]):
+        scales.reverse()
+    known = sources(scales[weight]) and is_single(scales[1 - weight])
+    return (last, *scales) if known else None
+
+
+def _only_reader(node: Node, op_type: str) -> Node | None:
+    y = node.outputs[0]
+    if len(y.uses()) != 1 or y.is_graph_output():
+        return None
+    (reader,) = y.consumers()
+    return reader if (reader.domain, reader.op_type) == ("", op_type) else None
