@@ -88,6 +88,15 @@ def files(session: nox.Session) -> None:
     session.install("-e", ".[cpu,test]", "pillow")
     paths = ["tests/examples/test_digits.py", "tests/integration/test_published_files.py"]
     session.run("pytest", "-m", "slow", "-s", *paths, "tests/cli", "tests/export", env=QUIET)
+    session.run("pytest", "-m", "slow", "tests/training", "tests/compatibility", env=QUIET)
+
+
+@nox.session(reuse_venv=False)
+def no_torch(session: nox.Session) -> None:
+    """Every command on an ONNX file, in a new venv that has only the [onnx] extra."""
+    session.install(".[onnx]", "pytest")
+    session.run("python", "-c", "import importlib.util as u; assert not u.find_spec('torch')")
+    session.run("pytest", "-m", "", "tests/cli/test_without_torch.py", env=QUIET)
 
 
 @nox.session
@@ -116,9 +125,10 @@ def on_standins(session: nox.Session, *packages: str) -> dict[str, str]:
     """Install the CUDA builds of PyTorch and ONNX Runtime, with stand-ins for NVIDIA's wheels."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"):
         session.skip("The stand-ins need Linux on x86-64, and gcc.")
-    others = [entry for entry in PROJECT["dependencies"] if not entry.startswith("torch")]
     for_torch = ["filelock", "fsspec", "jinja2", "networkx", "setuptools"]
-    session.install(*others, *for_torch, "onnxruntime-gpu", "pytest-xdist", *packages)
+    session.install(
+        *PROJECT["dependencies"], *for_torch, "onnxruntime-gpu", "pytest-xdist", *packages
+    )
     session.install("--no-deps", "--no-compile", "torch===2.13.0", "-e", ".")  # Not 2.13.0+cpu.
     folder = str((session.cache_dir / "standins").resolve())
     session.run("python", "-m", "tests.cuda.standins", folder)

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ortgrad import errors
 from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ortgrad' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with errors.needs_torch(f"ortgrad.{name}"):
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
     return globals()[name]
 
 

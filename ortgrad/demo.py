@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 
-import torch
-from torch import Tensor, nn
-
 import ortgrad
+from ortgrad.errors import needs_torch
+
+with needs_torch("The demo"):
+    import torch
+    from torch import Tensor, nn
 
 BATCH = 64
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -42,6 +44,24 @@ class UnsupportedError(OrtgradError):
     def __str__(self) -> str:
         text = f"{self.source}: {self.reason}." if self.source else f"{self.reason}."
         return f"{text} {self.remedy}".rstrip()
+
+
+class NoTorchError(OrtgradError, ImportError):
+    """Something needs PyTorch, in an installation without it."""
+
+
+@contextlib.contextmanager
+def needs_torch(subject: str, alternative: str = "") -> Iterator[None]:
+    """For the imports in the block."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "torch":
+            raise
+        raise NoTorchError(
+            f"{subject} needs PyTorch, which is not installed. Run `pip install torch`, or install "
+            f"ortgrad's [cpu] or [gpu] extra. {alternative}".rstrip()
+        ) from None
 
 
 class FallbackWarning(UserWarning):

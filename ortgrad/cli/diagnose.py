@@ -25,7 +25,7 @@ def doctor(as_json: Json = False) -> None:
     found = examine()
     rows = [*found["versions"].items(), ("providers", ", ".join(found["providers"]) or "none")]
     for device, step in found["steps"].items():
-        told = "loss {loss_before:.3f} to {loss_after:.3f}, within {error:.0e} of eager"
+        told = "loss {loss_before:.3f} to {loss_after:.3f}, within {error:.0e} of {reference}"
         rows.append((f"step on {device}", told.format(**step) if step else "failed"))
     verdict = [f"Problem: {problem}" for problem in found["problems"]] or ["All is well."]
     text = "\n\n".join([Table(rows[0], rows[1:]).text(), *found["notes"], *verdict])

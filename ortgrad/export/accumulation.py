@@ -16,6 +16,7 @@ from ortgrad.export.layout import (
     UPDATES,
     State,
 )
+from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
 
@@ -35,10 +36,14 @@ def join(graph: Graph) -> None:
     given = {x.name: x for x in graph.inputs}
     for y in list(graph.outputs):
         if far := given.get(f"{y.name}{_FAR_SIDE}"):
-            y.type, y.shape = far.type, far.shape
-            far.replace_all_uses_with(y)
             graph.inputs.remove(far)
             graph.outputs.remove(y)
+            y.type, y.shape = far.type, far.shape
+            if y.uses():  # Only the update may read the named value.
+                name, y.name = y.name, walk.fresh_name("uncut")
+                y = Builder(graph).Identity(y)
+                y.name = name
+            far.replace_all_uses_with(y)
     graph.sort()
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
+from ortgrad.errors import needs_torch
 from ortgrad.export import onnx_training
 from ortgrad.export.accumulation import check_count
 from ortgrad.export.onnx_files import StrPath, files_of, read_model
@@ -90,7 +91,8 @@ def export_training(
             "loss, and its optimizer says what is trained."
         )
     _check(max_grad_norm, accumulate)
-    from ortgrad.export.module_training import training_models  # It imports PyTorch.
+    with needs_torch("Exporting anything but an ONNX model or its path"):
+        from ortgrad.export.module_training import training_models
 
     made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes, share_frozen)
     write_training(directory, made, accumulate, share_frozen)
@@ -135,6 +137,7 @@ def _opened(model: Any) -> ir.Model:
 
 
 def _traced_group(options: Any, weights: Any) -> Group:
-    from ortgrad.export.traced_training import named_group  # It imports PyTorch.
+    with needs_torch(f"The optimizer {options['name']}", "sgd, adam and adamw do not need it."):
+        from ortgrad.export.traced_training import named_group
 
     return named_group(options, weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,11 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.errors import OrtgradError, warn
+from ortgrad.kernels.processor import Processor
 from ortgrad.passes.lower import lower
-from ortgrad.runtime.ort import ort, session_options
-from ortgrad.training.devices import Device
+from ortgrad.runtime.array_session import ArraySession, Held, host_processor
+from ortgrad.runtime.ort import ort, session_options, share_cpu_arena
+from ortgrad.targets.cpu.exported import ExportedCpu
+from ortgrad.training.devices import Device, device_named
 
-DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 Run = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]  # From inputs, the named outputs.
 
 
@@ -35,10 +39,12 @@ class Standard:
         self._device, self._host = device, Device(0)
 
     def open(self, model: ir.Model, data: Path) -> Run:
-        options = session_options(threads=0)
+        options = session_options(_threads())
         options.enable_mem_pattern = options.enable_mem_reuse = False  # Both cost memory.
         options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # The graph's own order.
-        options.add_session_config_entry(DATA_FOLDER, str(data))
+        share_cpu_arena()
+        for key, setting in _settings(data).items():
+            options.add_session_config_entry(key, setting)
         lower(model.graph)
         scalars = {y.name for y in model.graph.outputs if y.shape == []}
         session = self._device.load(ir.to_proto(model).SerializeToString(), options)
@@ -59,3 +65,49 @@ class Standard:
 
     def get(self, value: Any) -> np.ndarray:
         return value.numpy()
+
+
+class Generated:
+    """Kernels that are generated for the graph, on the CPU."""
+
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+
+    def open(self, model: ir.Model, data: Path) -> Run:
+        try:
+            ExportedCpu(self._processor).lower((fused := model.clone()).graph)
+            return ArraySession(fused, self._processor, _threads(), _settings(data)).run
+        except Exception as error:  # The file needs no generated kernel, whatever went wrong.
+            lower(model.graph)
+            session = ArraySession(model, self._processor, _threads(), _settings(data))
+            warn(f"The model runs on standard kernels, since generating its own failed: {error!r}")
+            return session.run
+
+    def put(self, data: np.ndarray) -> Held:
+        return Held.of(data)
+
+    def get(self, value: Held) -> np.ndarray:
+        return value.numpy()
+
+
+def backend_for(device_name: str, kernels: str) -> Backend:
+    if kernels not in ("generated", "standard"):
+        raise OrtgradError(f'`kernels` is "generated" or "standard", not {kernels!r}.')
+    device = device_named(device_name)
+    if kernels == "generated" and type(device) is Device and (processor := host_processor()):
+        return Generated(processor)
+    return Standard(device)
+
+
+def _settings(data: Path) -> dict[str, str]:
+    return {
+        "session.use_env_allocators": "1",  # Training and evaluation share one pool of memory.
+        "session.model_external_initializers_file_folder_path": str(data),
+    }
+
+
+def _threads() -> int:
+    """As many as `OMP_NUM_THREADS` says, or else one for each core that the process may use."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -13,7 +13,7 @@ from ortgrad.export.language_models import MASK, NEXT_TOKENS, TOKENS
 from ortgrad.export.layout import role
 from ortgrad.export.losses import IGNORED, TARGET
 from ortgrad.export.precision import widened
-from ortgrad.graph.values import describe, dtype
+from ortgrad.graph.values import Dim, describe, dtype
 from ortgrad.names import nearest, quoted
 
 _LABELS = "labels"  # What transformers calls a language model's target.
@@ -23,13 +23,13 @@ class Input(NamedTuple):
     """It refers to no graph, which would keep the weights in memory."""
 
     kind: np.dtype
-    shape: tuple[int | None, ...] | None
+    shape: tuple[int | str | None, ...] | None  # A size, its name, or neither.
     role: str | None
     text: str
 
     @classmethod
     def of(cls, x: Value) -> Input:
-        sizes = (d if isinstance(d, int) and d >= 0 else None for d in x.shape or ())
+        sizes = map(_size, x.shape or ())
         shape = None if x.shape is None else tuple(sizes)
         return cls(dtype(x).numpy(), shape, role(x), describe(x))
 
@@ -43,7 +43,8 @@ class Input(NamedTuple):
             data = widened(data)
         wanted = data.shape if self.shape is None else self.shape
         fits = data.dtype.kind in "biuf" and len(wanted) == data.ndim
-        if not fits or any(n not in (None, m) for n, m in zip(wanted, data.shape, strict=True)):
+        pairs = zip(wanted, data.shape, strict=False)
+        if not fits or any(isinstance(n, int) and n != m for n, m in pairs):
             raise OrtgradError(
                 f"{name!r} is {data.dtype}{list(data.shape)}, but the model takes {self.text}."
             )
@@ -94,4 +95,22 @@ class BatchForm:
                 found[TARGET] = np.where(mask != 0, tokens.astype(np.int64), IGNORED)
         if missing := [name for name in self.inputs if name not in found]:
             raise OrtgradError(f"The batch lacks {quoted(missing)}, which the model takes.")
+        self._check_named_sizes(found)
         return found
+
+    def _check_named_sizes(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """The gradients, and the kernels, take axes that share a name to be equally long."""
+        first: dict[str, tuple[str, int]] = {}
+        for name, x in self.inputs.items():
+            for label, size in zip(x.shape or (), arrays[name].shape, strict=False):
+                if isinstance(label, str) and first.setdefault(label, (name, size))[1] != size:
+                    other, length = first[label]
+                    raise OrtgradError(
+                        f"Axis {label!r} has length {length} in {other!r}, but {size} in {name!r}."
+                    )
+
+
+def _size(dim: Dim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return dim.value if dim.value and dim.value.isidentifier() else None

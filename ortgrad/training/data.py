@@ -48,7 +48,7 @@ class Examples:
             rows = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
             raise OrtgradError(f"Each array of {path} needs a row for each example, but {rows}.")
         shapes = (x.shape for name, x in form.inputs.items() if name in lengths)
-        fixed = next((shape[0] for shape in shapes if shape and shape[0]), None)
+        fixed = next((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), None)
         if fixed and batch_size not in (None, fixed):
             raise OrtgradError(f"The model takes only batches of {fixed}, not of {batch_size}.")
         self.size, self.count = fixed or batch_size or 32, max(lengths.values(), default=0)

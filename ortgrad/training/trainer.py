@@ -21,9 +21,8 @@ from ortgrad.export.state import load_state
 from ortgrad.export.state_files import read_state, write_state
 from ortgrad.files import drafts, refuse_overwriting
 from ortgrad.names import Names, listed, quoted, unknown
-from ortgrad.training.backends import Backend, Standard
+from ortgrad.training.backends import backend_for
 from ortgrad.training.batches import BatchForm, Input
-from ortgrad.training.devices import device_named
 from ortgrad.training.programs import Program, read_graph
 
 Batch = Mapping[str, Any]
@@ -57,7 +56,7 @@ class Trainer:
                 f"{directory} is not a training folder: it has no {layout.TRAIN}. "
                 "`ortgrad train-graph` and `export_training` write one."
             )
-        self._backend = _backend(device, kernels)
+        self._backend = backend_for(device, kernels)
         model = read_graph(self._folder / layout.TRAIN)
         self._sources = [*files_of(model), self._folder / layout.EVAL]
         state, _ = read_state(self._folder / layout.STATE_FILE)
@@ -244,9 +243,3 @@ def _accumulates(name: str) -> bool:
     return name in (ACCUMULATE, ACCUMULATED) or (
         name.startswith(OPTIMIZER) and name.endswith(GRADIENT_SUM)
     )
-
-
-def _backend(device: str, kernels: str) -> Backend:
-    if kernels not in ("generated", "standard"):
-        raise OrtgradError(f'`kernels` is "generated" or "standard", not {kernels!r}.')
-    return Standard(device_named(device))

@@ -1,0 +1,32 @@
+"""The target that gives a portable file's graph generated kernels, as it is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ortgrad.graph import inference
+from ortgrad.kernels.fusion import fuse
+from ortgrad.kernels.inlining import OPERATORS
+from ortgrad.kernels.processor import Processor
+from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import simplify
+from ortgrad.targets.base import Pass, Target
+from ortgrad.targets.cpu import fusible
+
+
+class ExportedCpu(Target):
+    """Every node of the file has a stock kernel already, so those that are not fused can stay."""
+
+    name = "cpu"
+
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+
+    def passes(self) -> Sequence[Pass]:
+        return [
+            Pass("infer", inference.infer_graph),
+            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=OPERATORS)),
+            Pass("simplify", simplify),
+            Pass("fuse", lambda graph: fuse(graph, self._processor)),
+            Pass("lower", lower),
+        ]
