@@ -208,5 +208,5 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "-m", "benchmarks.speed", *session.posargs, env=QUIET)
     for measure in ("memory", "first-step"):
         session.run("python", "-m", "benchmarks.footprint", measure, env=QUIET)
-    for script in ("trainer", "long_chain"):
+    for script in ("trainer", "long_chain", "folders"):
         session.run("python", "-m", f"benchmarks.{script}", env=QUIET)

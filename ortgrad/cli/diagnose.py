@@ -80,7 +80,9 @@ def check(
     ] = None,
     inputs: Annotated[
         Path | None,
-        Option(metavar="FILE.npz", help="Inputs by name. The rest are made up.", readable=False),
+        Option(
+            metavar="FILE", help="npz or safetensors. Other inputs are made up.", readable=False
+        ),
     ] = None,
     size: Annotated[
         list[str] | None,

@@ -73,7 +73,7 @@ def train(
     from ortgrad.files import drafts, refuse_overwriting
     from ortgrad.training.data import Examples
     from ortgrad.training.loop import Loop
-    from ortgrad.training.trainer import Trainer
+    from ortgrad.training.trainer import Trainer, batch_form
 
     if epochs and steps:
         raise OrtgradError("Give --epochs or --steps, not both.")
@@ -85,8 +85,8 @@ def train(
     for path in filter(None, (checkpoint, output)):
         refuse_overwriting(path, sources)
     trainer = Trainer(folder, device, kernels=kernels, seed=seed)
-    examples = Examples(data, trainer.form, batch_size)
-    held_out = Examples(eval_data, trainer.form, examples.size) if eval_data else None
+    examples = Examples(data, batch_form(trainer), batch_size)
+    held_out = Examples(eval_data, examples.form, examples.size) if eval_data else None
     loop = Loop(trainer, examples, seed, shuffle, accumulate)
     total = steps or (epochs or 1) * loop.steps_per_epoch
     if examples.unused:

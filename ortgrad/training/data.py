@@ -40,7 +40,7 @@ class Examples:
     """Arrays with a row for each example. An input with no axes is the same for all."""
 
     def __init__(self, path: Path, form: BatchForm, batch_size: int | None) -> None:
-        found = read_arrays(path)
+        self.form, found = form, read_arrays(path)
         self.arrays = {name: data for name, data in found.items() if form.takes(name)}
         self.unused = [name for name in found if name not in self.arrays]
         lengths = {name: len(data) for name, data in self.arrays.items() if data.ndim}

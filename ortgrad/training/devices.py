@@ -44,7 +44,8 @@ class Cuda(Device):
     def load(self, model: bytes, options: Any) -> Any:
         if hasattr(ort(), "preload_dlls"):  # From 1.21 on. It finds NVIDIA's own wheels.
             ort().preload_dlls()
-        chosen = [(PROVIDERS["cuda"], {"device_id": str(self.index), "use_tf32": "0"})]
+        number = {"device_id": str(self.index)} if self.index else {}  # With it, every load warns.
+        chosen = [(PROVIDERS["cuda"], {"use_tf32": "0", **number})]
         session = ort().InferenceSession(model, options, chosen, enable_fallback=False)
         if PROVIDERS["cuda"] not in session.get_providers():
             raise OrtgradError(

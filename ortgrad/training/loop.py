@@ -78,7 +78,7 @@ def mean_loss(trainer: Trainer, examples: Examples) -> float:
     """The loss in evaluation mode, with each batch weighted by its examples or its labels."""
     total = weight = 0.0
     for batch in examples.in_order():
-        if count := trainer.form.terms(batch):
+        if count := examples.form.terms(batch):
             total += count * float(trainer.evaluate(batch, "loss")["loss"])
             weight += count
     return total / weight if weight else math.nan

@@ -34,6 +34,9 @@ class Program:
     def __init__(self, model: ir.Model, path: Path, backend: Backend) -> None:
         """It takes the model over, and keeps no reference to it."""
         graph, self._backend = model.graph, backend
+        # ONNX Runtime would copy an input that nothing reads from the device to the host.
+        for x in [x for x in graph.inputs if not (x.uses() or x.is_graph_output())]:
+            graph.inputs.remove(x)
         self.inputs = [str(x.name) for x in graph.inputs if not x.is_initializer()]
         self.outputs = [str(y.name) for y in graph.outputs]
         self._keys = 0

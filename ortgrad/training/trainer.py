@@ -63,7 +63,7 @@ class Trainer:
         given = [x for x in model.graph.inputs if not x.is_initializer()]
         changing = {str(y.name).removesuffix(NEXT) for y in model.graph.outputs[1:]}
         held = {*state, *changing, *(x.name for x in given if layout.role(x) == layout.STATE_ROLE)}
-        self.form = BatchForm(x for x in given if x.name not in held)
+        self._form = BatchForm(x for x in given if x.name not in held)
         self._places = {str(x.name): Input.of(x) for x in given if x.name in held}
         state = self._fitted(state, set(self._places), self._folder / layout.STATE_FILE)
         # What a checkpoint holds.
@@ -73,6 +73,11 @@ class Trainer:
         self._guarded = bool(gradients_of(model.graph))
         self._train = Program(model, self._folder / layout.TRAIN, self._backend)
         self._state = self._put(state)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of a batch's arrays."""
+        return list(self._form.inputs)
 
     @property
     def steps(self) -> int:
@@ -108,11 +113,11 @@ class Trainer:
         `wait` is false.
         A batch whose loss or gradients are not finite is skipped, with a warning.
         """
-        return self._advance(self.form.arrays(batch), {} if wait else {ACCUMULATE: _AT_ONCE})
+        return self._advance(self._form.arrays(batch), {} if wait else {ACCUMULATE: _AT_ONCE})
 
     def accumulate(self, batch: Batch) -> float:
         """Add the batch's gradients to those of the next `step`, and return its loss."""
-        arrays = self.form.arrays(batch)
+        arrays = self._form.arrays(batch)
         self._start_accumulating()
         return self._advance(arrays, {ACCUMULATE: _NEVER})
 
@@ -237,6 +242,11 @@ class Trainer:
 
     def _get(self, name: str) -> np.ndarray:
         return self._backend.get(self._state[name])
+
+
+def batch_form(trainer: Trainer) -> BatchForm:
+    """For `ortgrad train`, which checks a whole file before it starts."""
+    return trainer._form
 
 
 def _accumulates(name: str) -> bool:
