@@ -166,3 +166,26 @@ def test_a_loss_that_misfits(loss, message, tmp_path):
         ortgrad.export_training(
             classifier("y = Neg(h)"), None, tmp_path, optimizer="sgd", loss=loss
         )
+
+
+@pytest.mark.parametrize("operands", ["q, k, k", "packed, , "])
+def test_a_cache_whose_head_size_is_left_open(operands, tmp_path):
+    """As onnxruntime-genai's builder writes it."""
+    cache = "float[batch, 1, past_length, cache_dim]"
+    text = f"""(int64[batch, 5] input_ids, {cache} past_key, {cache} past_value)
+        => (float[batch, 5, 32] logits) {{
+        q = Gather(queries, input_ids)  k = Gather(keys, input_ids)
+        packed = Concat<axis=2>(q, k, k)
+        last = Constant<value=int32[2] {{4, 4}}>()  total = Constant<value=int32 {{5}}>()
+        logits, present_key, present_value = com.microsoft.GroupQueryAttention
+            <num_heads=2, kv_num_heads=1>({operands}, past_key, past_value, last, total)
+    }}"""
+    model, ids = parse(text, queries=(32, 32), keys=(32, 16)), torch.randint(32, (2, 5))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    ortgrad.export_training(model, None, tmp_path, optimizer="sgd", loss="causal-lm")
+    queries, keys = map(torch.tensor, weights_of(model).values())
+    q, k = queries[ids].view(2, 5, 2, 16).transpose(1, 2), keys[ids][:, None]
+    logits = F.scaled_dot_product_attention(q, k, k, is_causal=True).transpose(1, 2).flatten(2)
+    expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    found = ortgrad.Trainer(tmp_path, kernels="standard").step({"input_ids": ids})
+    assert_same(torch.tensor(found), expected)
