@@ -14,6 +14,7 @@ from ortgrad.export.layout import ROLE
 from ortgrad.export.losses import TARGET
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.notes import Note
 from ortgrad.graph.values import (
     attribute,
     describe,
@@ -38,7 +39,25 @@ _CACHED_OPERAND = {
     )
     for i in range(2)
 }
+_HEAD_SIZE = Note("head_size", 0)
 _DECLARED = "ortgrad.input"  # In the metadata of a value that was an input: its shape, in JSON.
+
+
+def note_head_sizes(graph: Graph) -> None:
+    """onnxruntime-genai's builder leaves a cache's head size open. The attention node tells it.
+
+    That node is written out when it is differentiated, so this must come first.
+    """
+    for cache in graph.inputs:
+        for node, position in cache.uses():
+            if not (operand := _CACHED_OPERAND.get((operator_name(node), position))):
+                continue
+            heads = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
+            x = inputs(node, 3)[operand]
+            if x is None:  # The first operand then holds the queries, the keys and the values.
+                x, heads = inputs(node)[0], attribute(node, "num_heads") + 2 * heads
+            if x.shape and isinstance(width := x.shape[-1], int):
+                _HEAD_SIZE.set(cache, width if len(x.shape) > 3 else width // heads)
 
 
 def supply_inputs(graph: Graph, weights: set[str]) -> None:
@@ -59,7 +78,7 @@ def supply_inputs(graph: Graph, weights: set[str]) -> None:
         elif x.dtype == DataType.BOOL:
             made = op.const([False])
         elif is_float(x):
-            made = op.full(op.Concat(*_empty_sizes(op, x, batch), axis=0), 0, DataType.FLOAT)
+            made = op.full(op.Concat(*_empty_sizes(x, batch), axis=0), 0, DataType.FLOAT)
         else:
             continue
         made = op.Cast(made, to=dtype(x))
@@ -71,12 +90,12 @@ def supply_inputs(graph: Graph, weights: set[str]) -> None:
     walk.prune(graph)
 
 
-def _empty_sizes(op: Builder, cache: Value, batch: Value) -> list[Any]:
+def _empty_sizes(cache: Value, batch: Value) -> list[Any]:
     """Its first axis that varies is the batch's, and the next is the number of tokens so far."""
     sizes: list[Any] = [[dim] for dim in dims(cache)]
     free = [axis for axis, dim in enumerate(dims(cache)) if not isinstance(dim, int)]
-    if 3 in free and (head := _head_size(op, cache)):
-        sizes[free.pop(free.index(3))] = head
+    if 3 in free and (head := _HEAD_SIZE.of(cache)):
+        sizes[free.pop(free.index(3))] = [head]
     lengths = [axis for axis in free if _LENGTH.search(str(dims(cache)[axis]))][:1] or free[1:2]
     others = [axis for axis in free if axis not in lengths]
     if len(others) > 1:
@@ -87,21 +106,6 @@ def _empty_sizes(op: Builder, cache: Value, batch: Value) -> list[Any]:
     for axis in free:
         sizes[axis] = [0] if axis in lengths else batch
     return sizes
-
-
-def _head_size(op: Builder, cache: Value) -> Value | None:
-    """onnxruntime-genai's builder leaves it open, so it comes from the attention that reads it."""
-    for node, position in cache.uses():
-        operand = _CACHED_OPERAND.get((operator_name(node), position))
-        if operand is None:
-            continue
-        heads = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
-        x = inputs(node, 3)[operand]
-        if x is None:  # The first operand then holds the queries, the keys and the values.
-            x, heads = inputs(node)[0], attribute(node, "num_heads") + 2 * heads
-        width = op.Shape(x, start=-1)
-        return width if x.shape is not None and len(x.shape) > 3 else op.Div(width, [heads])
-    return None
 
 
 def restore_inputs(graph: Graph) -> None:

@@ -13,7 +13,7 @@ from onnx_ir import Node
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export import models
 from ortgrad.export.differentiate import choose
-from ortgrad.export.language_models import supply_inputs
+from ortgrad.export.language_models import note_head_sizes, supply_inputs
 from ortgrad.export.layout import State
 from ortgrad.export.loss_models import add_loss_model, fed_inputs
 from ortgrad.export.losses import CAUSAL, LOSSES, TARGET, add_loss
@@ -81,6 +81,7 @@ def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.
     declared = models.interface_shapes(model.graph)
     model = models.prepared(model)
     graph, op = model.graph, Builder(model.graph)
+    note_head_sizes(graph)
     values = {str(value.name): value for value in models.own_values(graph)}
     kind, count = objective.loss, len(graph.inputs)
     if isinstance(kind, ir.Model):
