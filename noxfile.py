@@ -42,7 +42,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    session.install("-e", ".[cpu,test]")
+    session.install("-e", ".[cpu,test,webgpu]")
     session.run("pytest", *PARALLEL, *session.posargs, env=WORKERS)
 
 
@@ -105,6 +105,16 @@ def optimizers(session: nox.Session) -> None:
     session.install("-e", ".[cpu,test]")
     paths = ["tests/optim", "tests/module/test_train_loop.py"]
     session.run("pytest", "-m", "", *PARALLEL, *paths, *session.posargs, env=WORKERS)
+
+
+@nox.session
+def webgpu(session: nox.Session) -> None:
+    """Training and the templates on WebGPU: on a GPU, or on the driver that SWIFTSHADER names."""
+    session.install("-e", ".[cpu,test,webgpu]")
+    present = "from tests.webgpu import driver; driver.require()"
+    session.run("python", "-c", present, env=QUIET)  # The tests would only skip.
+    session.run("pytest", "-m", "", "-s", "tests/webgpu", *session.posargs, env=QUIET)
+    session.run("pytest", "--through-webgpu", "tests/gradients", *session.posargs, env=QUIET)
 
 
 @nox.session

@@ -17,6 +17,7 @@ _NEEDS = {
 
 def pytest_addoption(parser):
     parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
+    parser.addoption("--through-webgpu", action="store_true", help="see tests/webgpu/driver.py")
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,14 @@ def _seeded():
 def _through_cuda(request):
     if request.config.getoption("--through-cuda"):
         request.getfixturevalue("cuda_detour")
+
+
+@pytest.fixture(autouse=True)
+def _through_webgpu(request, monkeypatch):
+    if request.config.getoption("--through-webgpu"):
+        from tests.webgpu import driver
+
+        monkeypatch.setattr("tests.onnx_check.run_gradients", driver.run_gradients)
 
 
 @pytest.fixture

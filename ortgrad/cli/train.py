@@ -45,7 +45,7 @@ def train(
     lr: Annotated[float | None, Option(help="The learning rate. By default, the state's.")] = None,
     shuffle: Annotated[bool, Option(help="Take each epoch in a new order.")] = True,
     seed: Annotated[int, Option(min=0, help="For the order, and for dropout.")] = 0,
-    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, Option(help="cpu, webgpu, cuda or cuda:N.")] = "cpu",
     kernels: Annotated[str, Option(help="generated or standard.")] = "generated",
     checkpoint: Annotated[Path | None, _file("By default, FOLDER/checkpoint.safetensors.")] = None,
     save_every: Annotated[

@@ -50,21 +50,21 @@ def window_max(
     axes = zip(op.sizes(x)[2:], window.before, window.after, extents, strides, strict=True)
     counts = [(n + before + after - extent) // step + 1 for n, before, after, extent, step in axes]
     if not is_float(x) or any(pad >= k for pad, k in zip(pads, kernel * 2, strict=True)):
-        results = _exact(op, x, window, counts)[:outputs]
+        results = exact_pool(op, x, window, counts)[:outputs]
     else:
         quick, exact = op.subgraph(), op.subgraph()
         pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
         total = rough_squares(op, x)
         results = op.If(
             op.IsNaN(op.Sub(total, total)),
-            then_branch=exact.finish(*_exact(exact, x, window, counts)[:outputs]),
+            then_branch=exact.finish(*exact_pool(exact, x, window, counts)[:outputs]),
             else_branch=quick.finish(*as_tuple(pooled)),
             _outputs=outputs,
         )
     return tuple(shaped(y, [*op.sizes(x)[:2], *counts]) for y in as_tuple(results))
 
 
-def _exact(op: Builder, x: Value, window: Window, counts: list[Size]) -> tuple[Value, ...]:
+def exact_pool(op: Builder, x: Value, window: Window, counts: list[Size]) -> tuple[Value, ...]:
     """A tap in the padding repeats one that is not."""
     windows = []
     for axis, (size, count) in enumerate(zip(op.sizes(x)[2:], counts, strict=True)):

@@ -45,9 +45,8 @@ class Standard:
         share_cpu_arena()
         for key, setting in _settings(data).items():
             options.add_session_config_entry(key, setting)
-        lower(model.graph)
         scalars = {y.name for y in model.graph.outputs if y.shape == []}
-        session = self._device.load(ir.to_proto(model).SerializeToString(), options)
+        session = self._device.load(model, options)
 
         def run(inputs: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
             binding = session.io_binding()

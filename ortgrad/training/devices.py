@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, warn
+from ortgrad.passes.lower import lower
+from ortgrad.runtime import webgpu
 from ortgrad.runtime.ort import PROVIDERS, ort, reinstall
+from ortgrad.targets.webgpu import target
+from ortgrad.targets.webgpu.rules import fits_int32
 
 
 class Device:
@@ -18,9 +24,11 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = index
 
-    def load(self, model: bytes, options: Any) -> Any:
+    def load(self, model: ir.Model, options: Any) -> Any:
         """An InferenceSession on this device, never on another in its place."""
-        return ort().InferenceSession(model, options, [PROVIDERS["cpu"]], enable_fallback=False)
+        return ort().InferenceSession(
+            _lowered(model), options, [PROVIDERS["cpu"]], enable_fallback=False
+        )
 
     def put(self, data: np.ndarray) -> Any:
         """An OrtValue in this device's memory."""
@@ -41,12 +49,12 @@ class Cuda(Device):
             )
         super().__init__(index)
 
-    def load(self, model: bytes, options: Any) -> Any:
+    def load(self, model: ir.Model, options: Any) -> Any:
         if hasattr(ort(), "preload_dlls"):  # From 1.21 on. It finds NVIDIA's own wheels.
             ort().preload_dlls()
         number = {"device_id": str(self.index)} if self.index else {}  # With it, every load warns.
         chosen = [(PROVIDERS["cuda"], {"use_tf32": "0", **number})]
-        session = ort().InferenceSession(model, options, chosen, enable_fallback=False)
+        session = ort().InferenceSession(_lowered(model), options, chosen, enable_fallback=False)
         if PROVIDERS["cuda"] not in session.get_providers():
             raise OrtgradError(
                 f"ONNX Runtime could not start its {PROVIDERS['cuda']}, most often because CUDA or "
@@ -55,7 +63,42 @@ class Cuda(Device):
         return session
 
 
-DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda}
+class WebGpu(Device):
+    kind = "webgpu"
+
+    def __init__(self, index: int) -> None:
+        if index:
+            raise OrtgradError('WebGPU chooses its own GPU, so the device is plain "webgpu".')
+        webgpu.adapter()
+        super().__init__(index)
+
+    def load(self, model: ir.Model, options: Any) -> Any:
+        target.WebGpu().lower(model.graph)
+        sizes, misfits = target.host_nodes(model.graph)
+        session = webgpu.load(ir.to_proto(model).SerializeToString(), options, sizes + misfits)
+        expected = set(sizes)
+        left = Counter(n.op_type for n in webgpu.nodes_on_cpu(session) if n.name not in expected)
+        if left:
+            counts = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
+            warn(
+                f"WebGPU has no kernel for some nodes, which run on the CPU between copies: {counts}."
+            )
+        return session
+
+    def put(self, data: np.ndarray) -> Any:
+        if data.dtype == np.int64 and not fits_int32(data):
+            raise OrtgradError(
+                "WebGPU's integers have 32 bits, and the data has one that is larger."
+            )
+        return super().put(data)
+
+
+def _lowered(model: ir.Model) -> bytes:
+    lower(model.graph)
+    return ir.to_proto(model).SerializeToString()
+
+
+DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "webgpu": WebGpu}
 
 
 def device_named(name: object) -> Device:

@@ -39,7 +39,7 @@ class Trainer:
 
     Args:
         directory: the folder. Training starts from its `state.safetensors`.
-        device: "cpu", "cuda", or with a number, "cuda:1".
+        device: "cpu", "webgpu", "cuda", or with a number, "cuda:1".
         kernels: "generated" uses kernels that are compiled for the model, on a CPU where they can
             run. "standard" uses only ONNX Runtime's own.
         seed: settles the model's random draws, such as dropout's.

@@ -1,0 +1,1 @@
+"""Rewriting a file's graph so that its tensors stay on a WebGPU device."""

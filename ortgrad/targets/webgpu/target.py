@@ -1,0 +1,103 @@
+"""The passes for WebGPU. They take and leave standard operators, which run on a CPU too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ir import DataType, Graph, Node, Value
+
+from ortgrad.graph import inference, walk
+from ortgrad.graph.builder import Builder
+from ortgrad.graph.checks import require
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.values import DOMAIN, attribute, behind, inputs, is_float, made_by
+from ortgrad.ops.sums import IN_BLOCKS
+from ortgrad.passes.lower import lower
+from ortgrad.targets.base import Pass, Target
+from ortgrad.targets.webgpu.rules import RULES, is_misfit, through_int32
+from ortgrad.targets.webgpu.scalars import narrow_scalars
+from ortgrad.targets.webgpu.sizes import Sizes
+
+_INDEXED = ("Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements")
+_REARRANGING = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class WebGpu(Target):
+    name = "webgpu"
+
+    def passes(self) -> Sequence[Pass]:
+        return [
+            Pass("infer", inference.infer_graph),
+            Pass("stock kernels", lambda graph: _take_stock_branches(Builder(graph))),
+            Pass("scalars", narrow_scalars),
+            Pass("check indices", _check_indices),
+            Pass("compose", lambda graph: _compose(Builder(graph), Sizes())),
+            Pass("lower", lower),
+        ]
+
+
+def _take_stock_branches(op: Builder) -> None:
+    """A file's own Ifs work around the CPU's sums and pools. Here each would cost a wait."""
+    for node in op.graph:
+        if node.op_type == "If" and _is_for_the_cpu(node):
+            rewrite(op, node, _else_branch)
+        else:
+            for body in walk.subgraphs(node):
+                _take_stock_branches(Builder(body, op))
+    walk.prune(op.graph)
+
+
+def _is_for_the_cpu(node: Node) -> bool:
+    name = str(attribute(node, "then_branch").name)
+    pools = [inner.op_type for inner in attribute(node, "else_branch")] == ["MaxPool"]
+    guards_pool = pools and name.startswith(walk.PREFIX) and made_by(node.inputs[0], "IsNaN")
+    return name.startswith(walk.PREFIX + IN_BLOCKS) or bool(guards_pool)
+
+
+def _else_branch(op: Builder, node: Node) -> Any:
+    body, copies = attribute(node, "else_branch"), dict[Value, Value]()
+    op.copy(body, copies)
+    return [copies[y] for y in body.outputs]
+
+
+def _check_indices(graph: Graph) -> None:
+    """Fail the run on an index of the batch that is out of range. The kernels would clamp it."""
+    op, faults = Builder(graph), {}
+    given = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
+    for node in list(graph):
+        if node.op_type in _INDEXED and node.inputs[1] in given and inputs(node)[0].shape:
+            indices = behind(inputs(node)[1], *_REARRANGING)
+            size = op.size(inputs(node)[0], attribute(node, "axis", 0))
+            outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
+            faults[indices, size] = op.ReduceMax(op.cast(outside, DataType.FLOAT), keepdims=0)
+        reads_data = node.op_type not in ("Shape", "Size") and not given.isdisjoint(node.inputs)
+        if (reads_data and not node.domain) or (
+            node.op_type == "Cast" and is_float(inputs(node)[0])
+        ):
+            given.update(y for y in node.outputs if not is_float(y))
+    position = next((i for i, y in enumerate(graph.outputs) if is_float(y)), None)
+    if faults and position is not None:
+        y, sound = graph.outputs[position], op.Less(op.Max(*faults.values()), 1)
+        graph.outputs[position] = checked = op.like(require(op, y, sound, "indices in range"), y)
+        checked.name, y.name = y.name, walk.fresh_name("unchecked")
+
+
+def _compose(op: Builder, sizes: Sizes) -> None:
+    for node in op.graph:
+        if sizes.take(node) or node.domain not in ("", DOMAIN):
+            continue
+        rules = filter(None, (RULES.get(node.op_type), through_int32))
+        if not any(map(functools.partial(rewrite, op, node), rules)):
+            for body in walk.subgraphs(node):
+                _compose(Builder(body, op), sizes)
+
+
+def host_nodes(graph: Graph) -> tuple[list[str], list[str]]:
+    """The names of the nodes that compute with sizes, then of those that the device gets wrong."""
+    for number, node in enumerate(graph.all_nodes()):  # The model's own need not be unique.
+        node.name = " ".join(f"{node.name or node.op_type} #{number}".split())
+    sizes = dict.fromkeys(Sizes(graph).nodes)
+    misfits = [node for node in graph.all_nodes() if node not in sizes and is_misfit(node)]
+    return [str(node.name) for node in sizes], [str(node.name) for node in misfits]
