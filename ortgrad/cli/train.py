@@ -84,10 +84,10 @@ def train(
         raise OrtgradError(f"{output} cannot hold both a state and the model. Choose another name.")
     for path in filter(None, (checkpoint, output)):
         refuse_overwriting(path, sources)
-    trainer = Trainer(folder, device, kernels=kernels, seed=seed)
+    trainer = Trainer(folder, device, kernels=kernels, seed=seed, accumulate=accumulate)
     examples = Examples(data, batch_form(trainer), batch_size)
     held_out = Examples(eval_data, examples.form, examples.size) if eval_data else None
-    loop = Loop(trainer, examples, seed, shuffle, accumulate)
+    loop = Loop(trainer, examples, seed, shuffle)
     total = steps or (epochs or 1) * loop.steps_per_epoch
     if examples.unused:
         typer.echo(f"The model has no input for {', '.join(examples.unused)} of {data}.")

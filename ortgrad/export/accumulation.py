@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from onnx_ir import DataType, Graph, Value
 
@@ -68,21 +71,27 @@ def check_count(accumulate: object) -> None:
         )
 
 
-def add_accumulation(graph: Graph, batches: int) -> State:
-    """Have the graph update once in so many batches, by their mean. Returns the new state."""
-    finite = next((y for node in graph for y in node.outputs if y.name == UPDATES), None)
-    if finite is None:
-        raise OrtgradError(
-            "These files cannot accumulate gradients, since an earlier ortgrad wrote them. "
-            "Export them again."
-        )
-    op, state = Builder(graph), State()
+def accumulation_state(weights: Mapping[str, np.ndarray], batches: int) -> State:
+    """What a graph that trains these weights needs, to update once in so many batches."""
+    sums = {f"{OPTIMIZER}{name}{GRADIENT_SUM}": np.zeros_like(x) for name, x in weights.items()}
+    return sums | {ACCUMULATE: np.array(batches, np.int64), ACCUMULATED: np.array(0, np.int64)}
+
+
+def is_accumulation(name: str) -> bool:
+    """Whether `accumulation_state` has it."""
+    is_sum = name.startswith(OPTIMIZER) and name.endswith(GRADIENT_SUM)
+    return is_sum or name in (ACCUMULATE, ACCUMULATED)
+
+
+def add_accumulation(graph: Graph) -> None:
+    """Have the graph take and give that state, and update by the mean of the gradients."""
+    op = Builder(graph)
+    finite = next(y for node in graph for y in node.outputs if y.name == UPDATES)
     gradients = gradients_of(graph)
     readers = {value: list(value.uses()) for value in (finite, *gradients.values())}
 
-    def declare(name: str, data: np.ndarray) -> Value:
-        state[name] = data
-        graph.inputs.append(tensor(name, DataType.from_numpy(data.dtype), data.shape))
+    def declare(name: str, kind: DataType, shape: Any) -> Value:
+        graph.inputs.append(tensor(name, kind, shape))
         return graph.inputs[-1]
 
     def advance(old: Value, new: Value) -> None:
@@ -93,8 +102,7 @@ def add_accumulation(graph: Graph, batches: int) -> State:
         for node, position in readers[old]:
             node.replace_input_with(position, new)
 
-    wanted = declare(ACCUMULATE, np.array(batches, np.int64))
-    held = declare(ACCUMULATED, np.array(0, np.int64))
+    wanted, held = (declare(name, DataType.INT64, []) for name in (ACCUMULATE, ACCUMULATED))
     count = op.Add(held, op.cast(finite, DataType.INT64))
     due = op.GreaterOrEqual(count, op.Max(wanted, 1))
     redirect(finite, due)
@@ -103,10 +111,8 @@ def add_accumulation(graph: Graph, batches: int) -> State:
     divisors = {kind: op.cast(op.Max(count, 1), kind) for kind in kinds}
     kept = {kind: op.cast(op.Not(due), kind) for kind in kinds}
     for name, gradient in gradients.items():
-        blank = np.zeros(gradient.shape.numpy(), dtype(gradient).numpy())  # type: ignore[union-attr]
-        old = declare(f"{OPTIMIZER}{name}{GRADIENT_SUM}", blank)
+        old = declare(f"{OPTIMIZER}{name}{GRADIENT_SUM}", dtype(gradient), gradient.shape)
         total = op.Add(old, gradient)
         redirect(gradient, op.Div(total, divisors[dtype(gradient)]))
         advance(old, op.Mul(total, kept[dtype(gradient)]))
     graph.sort()
-    return state

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export import layout
+from ortgrad.export.accumulation import is_accumulation
 from ortgrad.export.layout import LAG, OPTIMIZER, STEP, State, rate_name
 from ortgrad.export.traced_training import FIRST, TracedStep
 from ortgrad.export.tracing import weights_of
@@ -24,11 +25,7 @@ from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, STATE, Place
 
 Writes = Iterator[tuple[Place, Any]]
-# In PyTorch, these are the training loop's business and not the optimizer's.
-_OF_THE_LOOP = (
-    layout.LOSS_SCALE, layout.GOOD_BATCHES, layout.ACCUMULATE, layout.ACCUMULATED,
-    layout.GRADIENT_SUM,
-)  # fmt: skip
+_SCALING = (layout.LOSS_SCALE, layout.GOOD_BATCHES)
 
 
 def as_tensor(data: np.ndarray) -> Tensor:
@@ -40,7 +37,8 @@ def optimizer_writes(module: nn.Module, given: Any, state: State) -> list[Callab
     """What would restore the optimizers. If any part does not fit, it raises before all of it."""
     optimizers, names = listed_optimizers(given), {x: key for key, x in weights_of(module).items()}
     left = {name: data for name, data in state.items() if name.startswith(OPTIMIZER)}
-    left = {name: data for name, data in left.items() if not name.endswith(_OF_THE_LOOP)}
+    # In PyTorch, scaling and accumulation are the loop's business, and not the optimizer's.
+    left = {n: data for n, data in left.items() if not (n in _SCALING or is_accumulation(n))}
     if STEP not in left:
         raise OrtgradError("The state has nothing of an optimizer's.")
     steps, count = int(left.pop(STEP)), sum(len(x.param_groups) for x in optimizers)

@@ -26,6 +26,11 @@ def read_state(path: StrPath) -> tuple[State, dict[str, str]]:
         return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
+def read_names(path: StrPath) -> list[str]:
+    with _opened(path) as file:
+        return file.keys()
+
+
 def read_metadata(path: StrPath) -> dict[str, str]:
     with _opened(path) as file:
         return file.metadata() or {}

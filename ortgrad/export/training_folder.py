@@ -13,7 +13,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.errors import warn
 from ortgrad.export import layout, models, state_files
-from ortgrad.export.accumulation import add_accumulation, join
+from ortgrad.export.accumulation import accumulation_state, add_accumulation, gradients_of, join
 from ortgrad.export.layout import EVAL, FROZEN, STATE_FILE, TRAIN, State
 from ortgrad.export.onnx_files import StrPath, save
 from ortgrad.export.precision import hold_in_float32, widened, without_bfloat16
@@ -64,7 +64,8 @@ def _finish(made: Folder, accumulate: int | None) -> bool:
     (train, evaluation), state = (model.graph for model in made[:2]), made.state
     join(train)
     if accumulate is not None:
-        state |= add_accumulation(train, accumulate)
+        add_accumulation(train)
+        state |= accumulation_state({x: widened(state[x]) for x in gradients_of(train)}, accumulate)
     changed = [without_bfloat16(graph) for graph in (train, evaluation)]
     held = [x for x in train.inputs if x.name in state]
     wide = [str(x.name) for x in held if x.dtype == ir.DataType.FLOAT]

@@ -8,7 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -75,29 +75,35 @@ class Held:
         return np.frombuffer(memory, kind).reshape(list(shape))
 
 
-class ArraySession:
-    def __init__(
-        self, model: ir.Model, processor: Processor, threads: int, settings: Mapping[str, str]
-    ) -> None:
-        """It changes the model, whose generated nodes it compiles."""
-        c, graph = api(), model.graph
-        code: dict[str, int] = {}
-        kinds = set()
-        for node in graph.all_nodes():
+class Compiled(NamedTuple):
+    """A model as bytes, and the code of its generated nodes."""
+
+    model: bytes
+    kinds: list[str]
+    kernels: list[int]  # Their addresses.
+
+    @classmethod
+    def of(cls, model: ir.Model, processor: Processor) -> Compiled:
+        code, kinds = dict[str, int](), set[str]()
+        for node in model.graph.all_nodes():
             if generated := notes.GENERATED.of(node):
                 number = code.setdefault(generated.code, len(code))
                 node.attributes.add(ir.AttrInt64(custom_operators.NUMBER, number))
                 kinds.add(node.op_type)
-        kernels = [addresses(source, processor, [ENTRY])[0] for source in code]
-        table = custom_operators.kernel_table(kernels, threads, tally := (ctypes.c_int64 * 2)())
-        names = [ctypes.create_string_buffer(kind.encode()) for kind in kinds]
-        operators = [custom_operators.operator(_callbacks(), name, table) for name in names]
-        for value in (value for node in graph for value in node.outputs):
+        for value in (value for node in model.graph for value in node.outputs):
             value.shape = None  # ONNX Runtime would share buffers on the strength of their names.
         proto = ir.to_proto(model)
         proto.graph.node.reverse()  # ONNX Runtime searches from the last, and so keeps the order.
-        data = proto.SerializeToString()
-        del proto
+        kernels = [addresses(source, processor, [ENTRY])[0] for source in code]
+        return cls(proto.SerializeToString(), sorted(kinds), kernels)
+
+
+class ArraySession:
+    def __init__(self, compiled: Compiled, threads: int, settings: Mapping[str, str]) -> None:
+        c, data, tally = api(), compiled.model, (ctypes.c_int64 * 2)()
+        table = custom_operators.kernel_table(compiled.kernels, threads, tally)
+        names = [ctypes.create_string_buffer(kind.encode()) for kind in compiled.kinds]
+        operators = [custom_operators.operator(_callbacks(), name, table) for name in names]
         domain, options = (
             c.create("CreateCustomOpDomain", DOMAIN.encode()),
             c.create("CreateSessionOptions"),

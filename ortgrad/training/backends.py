@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,17 +14,17 @@ import onnx_ir as ir
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.kernels.processor import Processor
 from ortgrad.passes.lower import lower
-from ortgrad.runtime.array_session import ArraySession, Held, host_processor
+from ortgrad.runtime.array_session import ArraySession, Compiled, Held, host_processor
 from ortgrad.runtime.ort import ort, session_options, share_cpu_arena
 from ortgrad.targets.cpu.exported import ExportedCpu
 from ortgrad.training.devices import Device, device_named
 
 Run = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]  # From inputs, the named outputs.
+Read = Callable[[], tuple[ir.Model, Path]]  # A new copy of a model, and the folder of its data.
 
 
 class Backend(Protocol):
-    def open(self, model: ir.Model, data: Path) -> Run:
-        """Load a model, which it may change. `data` is the folder of its external data."""
+    def open(self, read: Read) -> Run: ...
 
     def put(self, data: np.ndarray) -> Any:
         """A value that a run can read. It may share the array, which must be contiguous."""
@@ -38,7 +39,8 @@ class Standard:
     def __init__(self, device: Device) -> None:
         self._device, self._host = device, Device(0)
 
-    def open(self, model: ir.Model, data: Path) -> Run:
+    def open(self, read: Read) -> Run:
+        model, data = read()
         options = session_options(_threads())
         options.enable_mem_pattern = options.enable_mem_reuse = False  # Both cost memory.
         options.execution_order = ort().ExecutionOrder.PRIORITY_BASED  # The graph's own order.
@@ -72,15 +74,21 @@ class Generated:
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
 
-    def open(self, model: ir.Model, data: Path) -> Run:
+    def open(self, read: Read) -> Run:
         try:
-            ExportedCpu(self._processor).lower((fused := model.clone()).graph)
-            return ArraySession(fused, self._processor, _threads(), _settings(data)).run
+            return self._open(read, ExportedCpu(self._processor).lower)
         except Exception as error:  # The file needs no generated kernel, whatever went wrong.
-            lower(model.graph)
-            session = ArraySession(model, self._processor, _threads(), _settings(data))
+            run = self._open(read, lower)
             warn(f"The model runs on standard kernels, since generating its own failed: {error!r}")
-            return session.run
+            return run
+
+    def _open(self, read: Read, rewrite: Callable[[ir.Graph], None]) -> Run:
+        model, data = read()
+        rewrite(model.graph)
+        compiled = Compiled.of(model, self._processor)
+        del model
+        gc.collect()  # A large graph holds hundreds of megabytes, which the session can reuse.
+        return ArraySession(compiled, _threads(), _settings(data)).run
 
     def put(self, data: np.ndarray) -> Held:
         return Held.of(data)

@@ -23,11 +23,9 @@ class Loop:
     An epoch ends with an update, even if it has fewer batches left than `accumulate`.
     """
 
-    def __init__(
-        self, trainer: Trainer, examples: Examples, seed: int, shuffle: bool, accumulate: int | None
-    ) -> None:
+    def __init__(self, trainer: Trainer, examples: Examples, seed: int, shuffle: bool) -> None:
         self.trainer, self.examples, self._seed, self._shuffle = trainer, examples, seed, shuffle
-        self.accumulate = accumulate or trainer.batches_per_step
+        self.accumulate = trainer.batches_per_step
         self.steps_per_epoch = -(-examples.batches // self.accumulate)
         self.position = 0  # In steps, whether they were taken or skipped.
         self._settings = {

@@ -10,34 +10,45 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export import layout
-from ortgrad.export.onnx_files import read_model
-from ortgrad.export.precision import without_bfloat16
+from ortgrad.export.accumulation import add_accumulation, is_accumulation
+from ortgrad.export.loss_models import fed_inputs
 from ortgrad.graph import inference, walk
 from ortgrad.training import draws
 from ortgrad.training.backends import Backend
+from ortgrad.training.batches import BatchForm
+from ortgrad.training.folders import Folder
 
 # How `graph.checks.require` names the node that fails.
 _NEED = re.compile(rf"needs (.+?) \({walk.PREFIX}")
 
 
-def read_graph(path: Path) -> ir.Model:
-    model = read_model(path)
-    if layout.FORMAT not in model.metadata_props:
-        raise OrtgradError(f"{path} was not written by `export_training` or `ortgrad train-graph`.")
-    layout.check_format(model.metadata_props, path)
-    without_bfloat16(model.graph)  # Format 1 may have it.
-    return model
-
-
 class Program:
-    def __init__(self, model: ir.Model, path: Path, backend: Backend) -> None:
-        """It takes the model over, and keeps no reference to it."""
-        graph, self._backend = model.graph, backend
+    def __init__(
+        self, folder: Folder, name: str, backend: Backend, accumulate: bool = False
+    ) -> None:
+        """With `accumulate`, accumulation is added to a graph that was exported without."""
+        self._backend = backend
+        try:
+            self._run = backend.open(lambda: self._read(folder, name, accumulate))
+        except OrtgradError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            raise OrtgradError(f"ONNX Runtime cannot load {folder.path / name}: {error}") from None
+
+    def _read(self, folder: Folder, name: str, accumulate: bool) -> tuple[ir.Model, Path]:
+        model = folder.read(name)
+        graph = model.graph
+        if accumulate:
+            add_accumulation(graph)
+        self.batch = BatchForm(
+            x
+            for x in fed_inputs(model)
+            if x.name not in folder.state and not is_accumulation(str(x.name))
+        )
         # ONNX Runtime would copy an input that nothing reads from the device to the host.
         for x in [x for x in graph.inputs if not (x.uses() or x.is_graph_output())]:
             graph.inputs.remove(x)
-        self.inputs = [str(x.name) for x in graph.inputs if not x.is_initializer()]
+        self.inputs = [str(x.name) for x in fed_inputs(model)]
         self.outputs = [str(y.name) for y in graph.outputs]
         self._keys = 0
         if any(map(draws.is_random, graph.all_nodes())):
@@ -45,12 +56,7 @@ class Program:
             self._keys = draws.seed_draws(graph)
         # Whether a seed settles every result.
         self.repeatable = not any(map(draws.is_random, graph.all_nodes()))
-        try:
-            self._run = backend.open(model, _data_folder(model, path))
-        except OrtgradError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-            raise OrtgradError(f"ONNX Runtime cannot load {path}: {error}") from None
+        return model, _data_folder(model, folder.path)
 
     def __call__(
         self, values: Mapping[str, Any], outputs: Sequence[str], seed: Sequence[int]
@@ -68,9 +74,8 @@ class Program:
             raise OrtgradError(f"ONNX Runtime failed on this batch: {error}") from None
 
 
-def _data_folder(model: ir.Model, path: Path) -> Path:
+def _data_folder(model: ir.Model, folder: Path) -> Path:
     """The folder of the external data, whose paths become relative, as ONNX Runtime demands."""
-    folder = path.parent.resolve()
     for value in (x for graph in model.graphs() for x in graph.initializers.values()):
         if isinstance(data := value.const_value, ir.ExternalTensor):
             file = Path(data.path)

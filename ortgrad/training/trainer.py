@@ -11,19 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export import layout
-from ortgrad.export.accumulation import add_accumulation, gradients_of
-from ortgrad.export.layout import ACCUMULATE, ACCUMULATED, GRADIENT_SUM, NEXT, OPTIMIZER, State
+from ortgrad.export.accumulation import accumulation_state, check_count, is_accumulation
+from ortgrad.export.layout import ACCUMULATE, ACCUMULATED, NEXT, OPTIMIZER, State
 from ortgrad.export.onnx_files import StrPath, files_of, write_model
 from ortgrad.export.state import load_state
 from ortgrad.export.state_files import read_state, write_state
 from ortgrad.files import drafts, refuse_overwriting
+from ortgrad.graph.values import tensor
 from ortgrad.names import Names, listed, quoted, unknown
 from ortgrad.training.backends import backend_for
 from ortgrad.training.batches import BatchForm, Input
-from ortgrad.training.programs import Program, read_graph
+from ortgrad.training.folders import Folder
+from ortgrad.training.programs import Program
 
 Batch = Mapping[str, Any]
 _SEED, _RUNS = "ortgrad.seed", "ortgrad.runs"  # In a checkpoint's metadata.
@@ -43,41 +46,40 @@ class Trainer:
         kernels: "generated" uses kernels that are compiled for the model, on a CPU where they can
             run. "standard" uses only ONNX Runtime's own.
         seed: settles the model's random draws, such as dropout's.
+        accumulate: how many batches `step` waits for before it updates. By default, as exported.
     """
 
     def __init__(
-        self, directory: StrPath, device: str = "cpu", *, kernels: str = "generated", seed: int = 0
+        self,
+        directory: StrPath,
+        device: str = "cpu",
+        *,
+        kernels: str = "generated",
+        seed: int = 0,
+        accumulate: int | None = None,
     ) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise OrtgradError(f"`seed` must be a whole number from 0 up, not {seed!r}.")
-        self._folder, self._seed, self._runs = Path(directory).absolute(), int(seed), 0
-        if not (self._folder / layout.TRAIN).exists():
-            raise OrtgradError(
-                f"{directory} is not a training folder: it has no {layout.TRAIN}. "
-                "`ortgrad train-graph` and `export_training` write one."
-            )
-        self._backend = backend_for(device, kernels)
-        model = read_graph(self._folder / layout.TRAIN)
-        self._sources = [*files_of(model), self._folder / layout.EVAL]
-        state, _ = read_state(self._folder / layout.STATE_FILE)
-        given = [x for x in model.graph.inputs if not x.is_initializer()]
-        changing = {str(y.name).removesuffix(NEXT) for y in model.graph.outputs[1:]}
-        held = {*state, *changing, *(x.name for x in given if layout.role(x) == layout.STATE_ROLE)}
-        self._form = BatchForm(x for x in given if x.name not in held)
-        self._places = {str(x.name): Input.of(x) for x in given if x.name in held}
-        state = self._fitted(state, set(self._places), self._folder / layout.STATE_FILE)
-        # What a checkpoint holds.
-        self._saved = {name for name in state if name in changing or name.startswith(OPTIMIZER)}
-        self._accumulates = ACCUMULATE in state  # Whether the folder itself does.
-        # Whether the graph itself skips a batch that is not finite. Early files do not.
-        self._guarded = bool(gradients_of(model.graph))
-        self._train = Program(model, self._folder / layout.TRAIN, self._backend)
+        if accumulate is not None:
+            check_count(accumulate)
+        self._backend, self._seed, self._runs = backend_for(device, kernels), int(seed), 0
+        self._folder = folder = Folder(directory)
+        self._places = dict(folder.state)
+        state = self._fitted(read_state(folder.state_file)[0], set(folder.state), folder.state_file)
         self._state = self._put(state)
+        # What a checkpoint cannot do without, and what else it holds.
+        self._needed = {n for n in state if n in folder.changing or n.startswith(OPTIMIZER)}
+        self._replaced = set[str]()
+        self._program: Program | None = None
+        if accumulate is not None and accumulate != self.batches_per_step:
+            self._start_accumulating()
+            self._state |= self._put({ACCUMULATE: np.array(accumulate, np.int64)})
+        self._training()
 
     @property
     def inputs(self) -> list[str]:
         """The names of a batch's arrays."""
-        return list(self._form.inputs)
+        return list(self._folder.batch.inputs)
 
     @property
     def steps(self) -> int:
@@ -86,7 +88,7 @@ class Trainer:
 
     @property
     def batches_per_step(self) -> int:
-        """How many batches `step` waits for: the `accumulate` of the export, or 1."""
+        """How many batches `step` waits for before it updates."""
         return int(self._get(ACCUMULATE)) if ACCUMULATE in self._state else 1
 
     @property
@@ -109,25 +111,26 @@ class Trainer:
         """Train on the batch, and return its loss before the update.
 
         The update is by the mean gradient of this batch and of those that `accumulate` has taken.
-        In a folder that was exported with `accumulate=N`, it waits until there are N, unless
-        `wait` is false.
+        It waits until there are `batches_per_step` of them, unless `wait` is false.
         A batch whose loss or gradients are not finite is skipped, with a warning.
         """
-        return self._advance(self._form.arrays(batch), {} if wait else {ACCUMULATE: _AT_ONCE})
+        return self._advance(
+            self._folder.batch.arrays(batch), {} if wait else {ACCUMULATE: _AT_ONCE}
+        )
 
     def accumulate(self, batch: Batch) -> float:
         """Add the batch's gradients to those of the next `step`, and return its loss."""
-        arrays = self._form.arrays(batch)
+        arrays = self._folder.batch.arrays(batch)
         self._start_accumulating()
         return self._advance(arrays, {ACCUMULATE: _NEVER})
 
     def evaluate(self, batch: Batch, outputs: Names = None) -> dict[str, np.ndarray]:
         """`loss` and the model's other outputs in evaluation mode, or only those in `outputs`."""
-        program, form = self._evaluation
+        program = self._evaluation
         names = program.outputs if outputs is None else listed(outputs)
         for name in (name for name in names if name not in program.outputs):
             raise unknown("outputs", name, program.outputs, "output")
-        found = program(self._state | self._put(form.arrays(batch)), names, [self._seed])
+        found = program(self._state | self._put(program.batch.arrays(batch)), names, [self._seed])
         return {name: np.array(self._backend.get(y)) for name, y in found.items()}
 
     def save(
@@ -140,11 +143,11 @@ class Trainer:
         into the file's header.
         """
         path = Path(path)
-        refuse_overwriting(path, [x for x in self._sources if x.exists()])
-        whole = frozen or path.resolve() == (self._folder / layout.STATE_FILE).resolve()
-        sums = {name for name in self._state if _accumulates(name)}
-        names = set(self._state if whole else self._saved) - sums
-        if sums and (self._get(ACCUMULATED) or (whole and self._accumulates)):
+        refuse_overwriting(path, [x for x in self._folder.sources if x.exists()])
+        whole = frozen or path.resolve() == self._folder.state_file.resolve()
+        sums = {name for name in self._state if is_accumulation(name)}
+        names = set(self._state if whole else self._needed | self._replaced) - sums
+        if sums and (self._get(ACCUMULATED) or (whole and ACCUMULATE in self._folder.state)):
             names |= sums
         own = {layout.FORMAT: layout.FORMATS[-1], _SEED: str(self._seed), _RUNS: str(self._runs)}
         with drafts(path.parent) as scratch:
@@ -160,17 +163,15 @@ class Trainer:
             raise OrtgradError(f"{path} is damaged: its seed or its count of batches is no number.")
         if ACCUMULATED in state:
             self._start_accumulating()
-        sums = {name for name in self._state if _accumulates(name)}
-        needed = {
-            n for n in self._saved if n.startswith(OPTIMIZER) or n + NEXT in self._train.outputs
-        }
-        state = self._fitted(state, needed | sums if ACCUMULATED in state else needed - sums, path)
+        sums = {name for name in self._state if is_accumulation(name)}
+        needed = self._needed | sums if ACCUMULATED in state else self._needed - sums
+        state = self._fitted(state, needed, path)
         emptied = {name: np.zeros_like(self._get(name)) for name in sums - {ACCUMULATE, *state}}
-        others = {n for n in state if n not in self._saved and not _accumulates(n)}
-        self._saved |= {n for n in others if not np.array_equal(state[n], self._get(n))}
+        frozen = state.keys() - self._needed - sums
+        self._replaced |= {n for n in frozen if not np.array_equal(state[n], self._get(n))}
         values = self._state | self._put(emptied | state)
         self._state, self._seed, self._runs = values, int(seed), int(runs or state[layout.STEP])
-        if not self._train.repeatable:
+        if not self._training().repeatable:
             warnings.warn(
                 "Some of the model's random draws, such as those inside a loop, cannot be resumed. "
                 "They will differ from an unbroken run's.",
@@ -179,21 +180,21 @@ class Trainer:
 
     def export(self, path: StrPath, outputs: Names = None) -> None:
         """Write the trained model for inference. By default it has every output but the loss."""
-        model = read_graph(self._folder / layout.EVAL)
+        model = self._folder.read(layout.EVAL)
         results = [str(y.name) for y in model.graph.outputs]
         kept = [name for name in results if name != "loss"] or results
         weights = {name: self._get(name) for name in self._state if not name.startswith(OPTIMIZER)}
         trained = load_state(model, weights, outputs=kept if outputs is None else outputs)
-        own = [*self._sources, *files_of(model), self._folder / layout.STATE_FILE]
+        own = [*self._folder.sources, *files_of(model), self._folder.state_file]
         write_model(trained, path, own)
 
     def _advance(self, batch: State, settings: State) -> float:
-        before, program = self._progress(), self._train
+        before, program = self._progress(), self._training()
         values = self._state | self._put(batch | settings)
         results = program(values, program.outputs, [self._seed, self._runs + 1])
         loss = float(self._backend.get(results.pop("loss")))
         changed = {name.removesuffix(NEXT): value for name, value in results.items()}
-        if not math.isfinite(loss) and not self._guarded:
+        if not math.isfinite(loss) and not self._folder.trained:
             changed = {}
         self._state, self._runs = self._state | changed, self._runs + 1
         if self._progress() == before:
@@ -209,19 +210,26 @@ class Trainer:
     def _start_accumulating(self) -> None:
         if ACCUMULATE in self._state:
             return
-        model = read_graph(self._folder / layout.TRAIN)
-        state = add_accumulation(model.graph, 1)
-        places = {str(x.name): Input.of(x) for x in model.graph.inputs if x.name in state}
-        program = Program(model, self._folder / layout.TRAIN, self._backend)
-        self._places |= places
-        self._train, self._state = program, self._state | self._put(state)
+        if not self._folder.trained:
+            raise OrtgradError(
+                "These files cannot accumulate gradients, since an earlier ortgrad wrote them. "
+                "Export them again."
+            )
+        state = accumulation_state({name: self._get(name) for name in self._folder.trained}, 1)
+        kinds = {name: ir.DataType.from_numpy(data.dtype) for name, data in state.items()}
+        self._places |= {n: Input.of(tensor(n, kinds[n], data.shape)) for n, data in state.items()}
+        self._program = None  # Its memory is free before the next one loads.
+        self._state = self._state | self._put(state)
+
+    def _training(self) -> Program:
+        if self._program is None:
+            added = ACCUMULATE in self._state and ACCUMULATE not in self._folder.state
+            self._program = Program(self._folder, layout.TRAIN, self._backend, added)
+        return self._program
 
     @functools.cached_property
-    def _evaluation(self) -> tuple[Program, BatchForm]:
-        model = read_graph(self._folder / layout.EVAL)
-        given = (x for x in model.graph.inputs if not x.is_initializer())
-        form = BatchForm(x for x in given if x.name not in self._state)
-        return Program(model, self._folder / layout.EVAL, self._backend), form
+    def _evaluation(self) -> Program:
+        return Program(self._folder, layout.EVAL, self._backend)
 
     def _fitted(self, state: State, needed: set[str], path: StrPath) -> State:
         hint = "Was it written for another model or optimizer?"
@@ -246,10 +254,4 @@ class Trainer:
 
 def batch_form(trainer: Trainer) -> BatchForm:
     """For `ortgrad train`, which checks a whole file before it starts."""
-    return trainer._form
-
-
-def _accumulates(name: str) -> bool:
-    return name in (ACCUMULATE, ACCUMULATED) or (
-        name.startswith(OPTIMIZER) and name.endswith(GRADIENT_SUM)
-    )
+    return trainer._folder.batch

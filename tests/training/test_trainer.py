@@ -243,3 +243,13 @@ def test_it_says_so_if_kernels_cannot_be_generated(folder, monkeypatch):
     with pytest.warns(UserWarning, match="runs on standard kernels"):
         trainer = ortgrad.Trainer(folder)
     assert trainer.step(examples()) == pytest.approx(standard(folder).step(examples()))
+
+
+def test_a_folder_that_is_exported_again_is_not_mixed_with_the_old(tmp_path):
+    trainer = standard(export(tmp_path), accumulate=2)
+    export(tmp_path, loss="mse")
+    for seed in range(4):
+        trainer.step(examples(seed=seed))
+    assert trainer.steps == 2
+    with pytest.raises(ortgrad.OrtgradError, match="has changed"):
+        trainer.evaluate(examples())

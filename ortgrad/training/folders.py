@@ -1,0 +1,56 @@
+"""Reading a training folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ortgrad.errors import OrtgradError
+from ortgrad.export import layout
+from ortgrad.export.accumulation import gradients_of
+from ortgrad.export.loss_models import fed_inputs
+from ortgrad.export.onnx_files import StrPath, files_of, read_model
+from ortgrad.export.precision import without_bfloat16
+from ortgrad.export.state_files import read_names
+from ortgrad.training.batches import BatchForm, Input
+
+
+class Folder:
+    """What its files take and give. It keeps no graph, since a large one costs much memory."""
+
+    def __init__(self, directory: StrPath) -> None:
+        self.path = Path(directory).absolute()
+        self.state_file = self.path / layout.STATE_FILE
+        if not (self.path / layout.TRAIN).exists():
+            raise OrtgradError(
+                f"{directory} is not a training folder: it has no {layout.TRAIN}. "
+                "`ortgrad train-graph` and `export_training` write one."
+            )
+        self._versions = {name: self._version(name) for name in (layout.TRAIN, layout.EVAL)}
+        model = self.read(layout.TRAIN)
+        self.sources = [*files_of(model), self.path / layout.EVAL]
+        self.changing = {str(y.name).removesuffix(layout.NEXT) for y in model.graph.outputs[1:]}
+        marked = (x.name for x in fed_inputs(model) if layout.role(x) == layout.STATE_ROLE)
+        held = {*read_names(self.state_file), *self.changing, *marked}
+        self.batch = BatchForm(x for x in fed_inputs(model) if x.name not in held)
+        self.state = {str(x.name): Input.of(x) for x in fed_inputs(model) if x.name in held}
+        # Early files do not name their gradients, and can neither skip nor accumulate a batch.
+        self.trained = list(gradients_of(model.graph))
+
+    def read(self, name: str) -> ir.Model:
+        path = self.path / name
+        model = read_model(path)
+        if self._version(name) != self._versions[name]:
+            raise OrtgradError(
+                f"{path} has changed under the Trainer. Save a checkpoint, and make another."
+            )
+        if layout.FORMAT not in model.metadata_props:
+            raise OrtgradError(f"Neither `export_training` nor `ortgrad train-graph` wrote {path}.")
+        layout.check_format(model.metadata_props, path)
+        without_bfloat16(model.graph)  # Format 1 may have it.
+        return model
+
+    def _version(self, name: str) -> tuple[int, int] | None:
+        status = (self.path / name).stat() if (self.path / name).exists() else None
+        return status and (status.st_mtime_ns, status.st_size)
