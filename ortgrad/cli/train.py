@@ -73,7 +73,7 @@ def train(
     from ortgrad.files import drafts, refuse_overwriting
     from ortgrad.training.data import Examples
     from ortgrad.training.loop import Loop
-    from ortgrad.training.trainer import Trainer, batch_form
+    from ortgrad.training.trainer import Trainer, batch_form, unload
 
     if epochs and steps:
         raise OrtgradError("Give --epochs or --steps, not both.")
@@ -122,6 +122,7 @@ def train(
         raise typer.Exit(128 + stopped)
     typer.echo(f"The checkpoint is {checkpoint}.")
     if output:
+        unload(trainer)
         trainer.export(output)
         typer.echo(f"Wrote {output}.")
 

@@ -81,7 +81,8 @@ class WebGpu(Device):
         if left:
             counts = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
             warn(
-                f"WebGPU has no kernel for some nodes, which run on the CPU between copies: {counts}."
+                f"WebGPU has no kernel for some nodes, which run on the CPU between "
+                f"copies: {counts}."
             )
         return session
 

@@ -255,3 +255,9 @@ class Trainer:
 def batch_form(trainer: Trainer) -> BatchForm:
     """For `ortgrad train`, which checks a whole file before it starts."""
     return trainer._folder.batch
+
+
+def unload(trainer: Trainer) -> None:
+    """Free the sessions, so that writing a large model does not raise the peak of memory."""
+    trainer._program = None
+    vars(trainer).pop("_evaluation", None)
