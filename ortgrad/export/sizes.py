@@ -12,7 +12,7 @@ from onnx_ir import DataType, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 
-# By the name of sympy's or PyTorch's class. All is in float64, which holds any size exactly.
+# By the name of sympy's or PyTorch's class. The rest is in float64, which holds any size exactly.
 _OPERATORS = {
     "Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "And": "And", "Or": "Or",
     "Pow": "Pow", "FloatPow": "Pow", "PowByNatural": "Pow", "IntTrueDiv": "Div",
@@ -51,6 +51,10 @@ def compute(op: Builder, expr: Any, sizes: Mapping[sympy.Symbol, Value]) -> Valu
     """The expression as a value of shape [1], given such a value for each symbol."""
     if expr in sizes:
         return sizes[expr]
+    if (expr.is_Add or expr.is_Mul) and all(x in sizes or x.is_Integer for x in expr.args):
+        # In int64, shape inference can follow it, so that `Trainer` can fuse what it shapes.
+        terms = (sizes[x] if x in sizes else op.const([int(x)]) for x in expr.args)
+        return functools.reduce(op.Add if expr.is_Add else op.Mul, terms)
     if expr.is_Number:
         return op.const([float(expr)], DataType.DOUBLE)
     if expr in (sympy.true, sympy.false):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from onnx_ir import DataType, Value
+from onnx_ir import DataType, Node, Shape, TensorType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
+from ortgrad.graph.shape_rules import shape_rule
+from ortgrad.graph.values import DOMAIN, attribute, content, inputs
 
 SEED_WORDS = 2
 # Wellons's lowbias32, a bijection in which each input bit flips each output bit half the time.
@@ -31,3 +33,11 @@ def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
     spelt = op.Greater(op.Size(key), SEED_WORDS)
     given = op.Gather(key, op.Where(spelt, op.Add(counter, SEED_WORDS), 0))
     return op.Reshape(op.cast(op.Where(spelt, given, drawn), kind), shape, allowzero=1)
+
+
+@shape_rule("RandomBits", DOMAIN)
+def _random_bits_shape(node: Node) -> None:
+    """For a graph that is inferred afresh, as a file's is before it is fused."""
+    y, sizes = node.outputs[0], content(inputs(node)[1])
+    y.type = TensorType(DataType(attribute(node, "to")))
+    y.shape = None if sizes is None else Shape(sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import Rule
 from ortgrad.runtime import webgpu
 from ortgrad.runtime.ort import PROVIDERS, ort, reinstall
 from ortgrad.targets.webgpu import target
 from ortgrad.targets.webgpu.rules import fits_int32
+from ortgrad.training.draws import CPU_RULES
 
 
 class Device:
@@ -27,7 +30,7 @@ class Device:
     def load(self, model: ir.Model, options: Any) -> Any:
         """An InferenceSession on this device, never on another in its place."""
         return ort().InferenceSession(
-            _lowered(model), options, [PROVIDERS["cpu"]], enable_fallback=False
+            _lowered(model, CPU_RULES), options, [PROVIDERS["cpu"]], enable_fallback=False
         )
 
     def put(self, data: np.ndarray) -> Any:
@@ -94,8 +97,8 @@ class WebGpu(Device):
         return super().put(data)
 
 
-def _lowered(model: ir.Model) -> bytes:
-    lower(model.graph)
+def _lowered(model: ir.Model, rules: Mapping[str, Rule] | None = None) -> bytes:
+    lower(model.graph, rules)
     return ir.to_proto(model).SerializeToString()
 
 

@@ -17,7 +17,7 @@ from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, dtype, inputs, scalar, tensor
-from ortgrad.ops.dropout import SEED_WORDS, random_bits
+from ortgrad.ops.dropout import MIXING, SEED_WORDS, random_bits
 from ortgrad.passes.simplify import RANDOM
 
 KEYS = "ortgrad.random_keys"
@@ -77,3 +77,19 @@ def _drawn(op: Builder, node: Node, keys: Value, numbers: Iterator[int]) -> Any:
         x = op.Mul(op.Sqrt(op.Mul(op.Log(unit()), -2)), op.Cos(op.Mul(unit(), 2 * math.pi)))
         start, spread = attribute(node, "mean", 0.0), attribute(node, "scale", 1.0)
     return op.cast(x if (start, spread) == (0, 1) else op.Add(op.Mul(x, spread), start), dtype(y))
+
+
+def _in_32_bits(op: Builder, node: Node) -> Value:
+    """The same numbers as the operator's body, without its divisions of int64."""
+    (key, shape), word, signed = inputs(node), DataType.UINT32, DataType.INT32
+    x = op.cast(op.Range(0, op.ReduceProd(shape, keepdims=0), 1), word)
+    for part in op.Split(op.cast(key, word), [1] * SEED_WORDS, _outputs=SEED_WORDS):
+        x = op.BitwiseXor(x, part)
+        for shift, factor in MIXING:
+            x = op.BitwiseXor(x, op.BitShift(x, shift, direction="RIGHT"))
+            if factor != 1:  # onnxruntime-training 1.19.2 multiplies no uint32.
+                x = op.cast(op.Mul(op.cast(x, signed), np.uint32(factor).view(np.int32)), word)
+    return op.Reshape(op.cast(op.BitwiseXor(x, 2**31), signed), shape, allowzero=1)
+
+
+CPU_RULES = {"RandomBits": _in_32_bits}
