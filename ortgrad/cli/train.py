@@ -158,7 +158,13 @@ def _run(
     with _deferred_signals() as signals, bar:
         task = bar.add_task("", total=total, completed=loop.position)
         while loop.position < total and not signals:
-            losses += loop.step()
+            try:
+                losses += loop.step()
+            except OrtgradError:
+                if loop.position > start:
+                    save()
+                    print(f"Step {loop.position + 1:,} failed. The checkpoint has those before.")
+                raise
             bar.update(task, completed=loop.position, description=f"loss {losses[-1]:.4f}")
             late = time.monotonic() - saved_at > _SAVE_SECONDS
             due = loop.position % save_every == 0 if save_every else late

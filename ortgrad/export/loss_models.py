@@ -13,7 +13,7 @@ from ortgrad.export.stored import all_values
 from ortgrad.export.validity import valid_copy
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import describe, is_float, tensor
+from ortgrad.graph.values import Dim, describe, is_float, tensor
 
 
 def fed_inputs(loss: ir.Model) -> list[Value]:
@@ -23,7 +23,7 @@ def fed_inputs(loss: ir.Model) -> list[Value]:
 def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value]) -> Value:
     """Copy the loss into the model. Its inputs that are not `wired` join the batch."""
     loss, graph = valid_copy(given), model.graph
-    sizes = {}
+    sizes: dict[Dim, Dim] = {}
     for x in (x for x in fed_inputs(loss) if x.name in wired):
         y = wired[str(x.name)]
         _check_fit(x, y)
@@ -54,11 +54,11 @@ def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value])
     return op.Reshape(copies[result], op.const([], ir.DataType.INT64))
 
 
-def _renamed(dim: int | ir.SymbolicDim, sizes: Mapping[object, int | ir.SymbolicDim]) -> object:
+def _renamed(dim: Dim, sizes: Mapping[Dim, Dim]) -> Dim:
     """The loss's names for sizes are its own, but for those that the model's values settle."""
     if isinstance(dim, int) or dim.value is None:
         return dim
-    return sizes.get(dim, f"loss_{dim.value}")
+    return sizes.get(dim, ir.SymbolicDim(f"loss_{dim.value}"))
 
 
 def _check_fit(x: Value, y: Value) -> None:

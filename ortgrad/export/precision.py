@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import numpy as np
-from onnx_ir import DataType, Graph, TensorType
+from onnx_ir import DataType, Graph, TensorType, Value
 
 from ortgrad.export.layout import NEXT
 from ortgrad.graph import walk
@@ -41,9 +41,16 @@ def hold_in_float32(graph: Graph, names: Iterable[str | None]) -> bool:
 
 def without_bfloat16(graph: Graph) -> bool:
     """NumPy and JavaScript have no such type, so no host of theirs could feed it or take it."""
-    ends = (*graph.inputs, *graph.outputs)
+    ends = (x for x in (*graph.inputs, *graph.outputs) if not x.is_initializer())
     return hold_in_float32(graph, [x.name for x in ends if x.dtype == DataType.BFLOAT16])
 
 
 def widened(data: np.ndarray) -> np.ndarray:
     return data.astype(np.float32) if DataType.from_numpy(data.dtype) in HALF else data
+
+
+def narrow_again(x: Value) -> None:
+    """Give an input that `hold_in_float32` widened its own type back."""
+    kinds = {node.outputs[0].dtype if node.op_type == "Cast" else None for node, _ in x.uses()}
+    if len(kinds) == 1 and (kind := kinds.pop()) in HALF and not x.is_graph_output():
+        x.type = TensorType(kind)

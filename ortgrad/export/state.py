@@ -15,6 +15,7 @@ from ortgrad.export import layout
 from ortgrad.export.language_models import restore_inputs
 from ortgrad.export.layout import OPTIMIZER, State
 from ortgrad.export.onnx_files import StrPath
+from ortgrad.export.precision import narrow_again
 from ortgrad.export.scikit_learn import linear_weights
 from ortgrad.export.state_files import read_state
 from ortgrad.export.stored import data_of, overwrite, record_names, stored
@@ -96,7 +97,7 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
     places = {str(value.name): value for value in (*graph.inputs, *graph.initializers.values())}
     record_names(graph)
     inner = {name: x for name, x in stored(graph).items() if name not in places}
-    shapes = {name: x.shape for name, x in places.items()}
+    shapes: dict[str, Any] = {name: x.shape for name, x in places.items()}
     shapes |= {name: data_of(x).shape for name, x in inner.items()}
     linear = linear_weights(graph)
     shapes |= {name: shape for name, (shape, _) in linear.items()}
@@ -108,6 +109,8 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
             overwrite(inner[name], data)
             continue
         value = places[name]
+        if layout.role(value) == layout.STATE_ROLE:
+            narrow_again(value)
         value.const_value = ir.tensor(data.astype(value.dtype.numpy()) if value.dtype else data)
         if not value.is_initializer():
             graph.inputs.remove(value)

@@ -108,6 +108,6 @@ def _share_frozen(both: Sequence[ir.Model], path: Path) -> None:
                     offsets[key],
                     len(raw),
                     data.dtype,
-                    shape=data.shape,
+                    shape=ir.Shape(data.shape.numpy()),
                     name=str(value.name),
                 )

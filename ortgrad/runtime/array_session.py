@@ -159,7 +159,7 @@ def _callbacks() -> dict[str, int]:
     custom_operators.write(module := native.Native())
     names = [native.SETUP, *custom_operators.EXPORTS]
     functions = dict(zip(names, addresses(str(module), host_variants()[0], names), strict=True))
-    known = {"api": api().address, "memory": api().memory}
+    known: dict[str, Any] = {"api": api().address, "memory": api().memory}
     table = (Handle * len(native.ADDRESSES))(*map(known.get, native.ADDRESSES))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # The code reads it for good.
     ctypes.CFUNCTYPE(None, Handle)(functions[native.SETUP])(table)

@@ -49,7 +49,7 @@ class Input(NamedTuple):
                 f"{name!r} is {data.dtype}{list(data.shape)}, but the model takes {self.text}."
             )
         with np.errstate(all="ignore"):
-            cast = np.require(data, self.kind, "CA")
+            cast = np.require(data, self.kind, ["C", "A"])
         if self.kind.kind in "biu" and cast is not data and (cast != data).any():
             raise OrtgradError(
                 f"{name!r} has values that its type in the model, {self.kind}, lacks."
@@ -89,8 +89,8 @@ class BatchForm:
         found = {name: self.inputs[name].fitted(name, data) for name, data in given.items()}
         if self._causal and (tokens := found.get(self._roles.get(TOKENS, ""))) is not None:
             mask = np.ones_like(tokens)
-            if name := self._roles.get(MASK):
-                mask = found.setdefault(name, self.inputs[name].fitted(name, mask))
+            if masked := self._roles.get(MASK):
+                mask = found.setdefault(masked, self.inputs[masked].fitted(masked, mask))
             if TARGET not in found and mask.shape == tokens.shape:
                 found[TARGET] = np.where(mask != 0, tokens.astype(np.int64), IGNORED)
         if missing := [name for name in self.inputs if name not in found]:

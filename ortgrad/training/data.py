@@ -11,6 +11,7 @@ import numpy as np
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.layout import State
+from ortgrad.export.losses import TARGET
 from ortgrad.export.state_files import read_state
 from ortgrad.names import quoted
 from ortgrad.training.batches import BatchForm
@@ -37,18 +38,19 @@ def read_arrays(path: Path) -> State:
 
 
 class Examples:
-    """Arrays with a row for each example. An input with no axes is the same for all."""
+    """Arrays with a row for each example."""
 
     def __init__(self, path: Path, form: BatchForm, batch_size: int | None) -> None:
         self.form, found = form, read_arrays(path)
         self.arrays = {name: data for name, data in found.items() if form.takes(name)}
         self.unused = [name for name in found if name not in self.arrays]
-        lengths = {name: len(data) for name, data in self.arrays.items() if data.ndim}
+        self._axes = _example_axes(self.arrays, form)
+        lengths = {name: self.arrays[name].shape[axis] for name, axis in self._axes.items()}
         if len(set(lengths.values())) > 1:
             rows = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
             raise OrtgradError(f"Each array of {path} needs a row for each example, but {rows}.")
-        shapes = (x.shape for name, x in form.inputs.items() if name in lengths)
-        fixed = next((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), None)
+        declared = (_declared(form, name, self.arrays[name])[i] for name, i in self._axes.items())
+        fixed = next((size for size in declared if isinstance(size, int)), None)
         if fixed and batch_size not in (None, fixed):
             raise OrtgradError(f"The model takes only batches of {fixed}, not of {batch_size}.")
         self.size, self.count = fixed or batch_size or 32, max(lengths.values(), default=0)
@@ -64,7 +66,27 @@ class Examples:
             raise OrtgradError(f"{path} has no examples.")
 
     def batch(self, rows: np.ndarray | slice) -> State:
-        return {name: data[rows] if data.ndim else data for name, data in self.arrays.items()}
+        picks = {name: (*[slice(None)] * axis, rows) for name, axis in self._axes.items()}
+        return self.arrays | {name: self.arrays[name][pick] for name, pick in picks.items()}
 
     def in_order(self) -> Iterator[State]:
         return (self.batch(slice(i * self.size, (i + 1) * self.size)) for i in range(self.batches))
+
+
+def _example_axes(arrays: State, form: BatchForm) -> dict[str, int]:
+    """The axis of each array that runs over the examples. An array with none serves them all.
+
+    If some input's first axis varies, it is each one's first that does, as in a recurrent state
+    of shape [layers, batch, width]. Otherwise the model has a fixed size of batch, on axis 0.
+    """
+    shapes = {name: _declared(form, name, data) for name, data in arrays.items() if data.ndim}
+    free = {n: [i for i, d in enumerate(x) if not isinstance(d, int)] for n, x in shapes.items()}
+    if any(0 in axes for axes in free.values()):
+        return {name: axes[0] for name, axes in free.items() if axes}
+    return dict.fromkeys(shapes, 0)
+
+
+def _declared(form: BatchForm, name: str, data: np.ndarray) -> tuple[int | str | None, ...]:
+    """The input's shape. If the data has another rank, the check of a batch will say so."""
+    shape = form.inputs[name if name in form.inputs else TARGET].shape
+    return shape if shape is not None and len(shape) == data.ndim else (None,) * data.ndim

@@ -160,3 +160,23 @@ def test_train_graph_says_what_it_will_train():
     assert "195 parameters in 2 weights; 1,280 bytes stay frozen" in output
     assert "[64, 3]" in output and "w1" not in output
     assert "x float[N,5], target int64[N]" in output
+
+
+def test_a_recurrent_state_and_a_setting_are_batched_by_their_shapes():
+    text = """(float[?, 3] x, float[2, ?, 3] state, float[1] gain, int64 rate) => (float[?, 3] y) {
+        h = ReduceSum<axes=[0], keepdims=0>(state)  s = Add(x, h)  g = Mul(s, gain)  y = Mul(g, w)
+    }"""
+    model, optimizer = parse(text, 12, w=np.zeros(3, "f")), {"name": "sgd", "lr": 0.1}
+    ortgrad.export_training(model, None, "out", optimizer=optimizer, loss="mse")
+    x, *state = np.random.default_rng(0).standard_normal((3, 50, 3))
+    np.savez("data.npz", x=x, state=state, gain=[0.5], rate=8000, target=x + sum(state))
+    train("--epochs 30 --batch-size 10")
+    np.testing.assert_allclose(load_file(CHECKPOINT)["w"], 2, atol=0.01)
+
+
+def test_the_steps_before_a_bad_batch_are_kept():
+    data = examples(50)
+    data["target"][25] = 3
+    np.savez("data.npz", **data)
+    assert "Step 3 failed" in train("--batch-size 10 --no-shuffle", 1)
+    assert load_file(CHECKPOINT)["optimizer.step"] == 2

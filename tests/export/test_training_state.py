@@ -2,6 +2,7 @@
 
 import copy
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -87,8 +88,21 @@ def test_float16_follows_float32_where_its_gradients_would_underflow(name, tmp_p
     moved, expected = torch.from_numpy(files.state["w"]) - w, master.detach() - w
     assert (moved - expected).norm() < 0.05 * expected.norm()
     assert format_of(tmp_path) == "2"
-    trained = weights_of(ortgrad.load_state(model, files.state))["w"]
-    np.testing.assert_array_equal(trained, files.state["w"].astype(np.float16), strict=True)
+    for source in (model, onnx.load(tmp_path / "eval.onnx")):
+        trained = weights_of(ortgrad.load_state(source, files.state))["w"]
+        np.testing.assert_array_equal(trained, files.state["w"].astype(np.float16), strict=True)
+
+
+def test_a_bfloat16_model_takes_and_gives_float32(tmp_path):
+    text = """(bfloat16[3] x) => (bfloat16[3] y) {
+        a = Cast<to=1>(x)  b = Cast<to=1>(w)  c = Mul(a, b)  y = Cast<to=16>(c)
+    }"""
+    model, x = parse(text, w=np.ones(3, ml_dtypes.bfloat16)), np.float32([1, 2, 3])
+    ortgrad.export_training(model, None, tmp_path, optimizer={"name": "sgd", "lr": 1e-4}, loss="l1")
+    files = Training(tmp_path)
+    np.testing.assert_array_equal(files.evaluate({"x": x, "target": x} | files.state)["y"], x)
+    assert files.step(x=x, target=x * 0) == 2
+    np.testing.assert_allclose(1 - files.state["w"], x / 3e4, rtol=0.01)  # Too small for bfloat16.
 
 
 def test_the_loss_scale_falls_until_the_gradients_fit_and_rises_again(tmp_path):
