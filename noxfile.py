@@ -59,7 +59,7 @@ def sweeps(session: nox.Session) -> None:
 
 @nox.session
 def programs(session: nox.Session) -> None:
-    """A thousand random programs against eager."""
+    """Random programs against eager: a thousand wrapped, and 300 as files."""
     session.install("-e", ".[cpu,test]")
     arguments = ["-m", "slow", *PARALLEL, "tests/programs", *session.posargs]
     session.run("pytest", *arguments, env=WORKERS)
@@ -89,6 +89,16 @@ def files(session: nox.Session) -> None:
     paths = ["tests/examples/test_digits.py", "tests/integration/test_published_files.py"]
     session.run("pytest", "-m", "slow", "-s", *paths, "tests/cli", "tests/export", env=QUIET)
     session.run("pytest", "-m", "slow", "tests/training", "tests/compatibility", env=QUIET)
+
+
+@nox.session
+def lora(session: nox.Session) -> None:
+    """Quantised MiniLM's gradients and training, and the recipe of docs/lora.md on SmolLM2."""
+    session.install("-e", ".[cpu,test]", "onnxruntime-genai")
+    paths = ["tests/integration/test_published_forms.py", "tests/integration/test_lora_recipe.py"]
+    paths += ["tests/gradients/test_straight_through.py", "tests/export/test_lora.py"]
+    paths += ["tests/passes/test_unpacking.py"]
+    session.run("pytest", "-m", "slow", "-s", *paths, *session.posargs, env=QUIET)
 
 
 @nox.session(reuse_venv=False)

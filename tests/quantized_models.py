@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization as q
 from safetensors.numpy import load_file
@@ -143,7 +144,9 @@ def quantize(model, form):
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
             onnx.save(model, source)
             FORMS[form](source, target)
-            return onnx.load(target)
+            result = onnx.load(target)
+            result.graph.ClearField("value_info")  # Many published files declare no inner shapes.
+            return result
     finally:
         logging.disable(logging.NOTSET)
 
@@ -170,3 +173,8 @@ def train(folder, batch, steps):
         losses.append(float(results.pop("loss")))
         state |= {name.removesuffix(".next"): value for name, value in results.items()}
     return losses, state
+
+
+def mostly_slow(cases, *quick):
+    """Parameters of which the default run takes only a few."""
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (case not in quick)) for case in cases]

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.registry import carriers, find_template, templates, zero
 from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
 from ortgrad.export import models
 from ortgrad.export.differentiate import differentiate
 from ortgrad.export.weights import is_weight
+from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.functions import bodies
@@ -58,6 +58,7 @@ def model_operators(model: ir.Model) -> list[Entry]:
         for each in (node, *inner):
             if not _is_added(each):
                 how = _by_node(each) if on_the_way else NEEDLESS
+                how = TEMPLATE if find_template(each) is straight_through else how
                 counts[each.domain, each.op_type, how] += 1
     return [Entry(*key, count) for key, count in sorted(counts.items())]
 
@@ -79,7 +80,7 @@ def weights(graph: ir.Graph) -> list[ir.Value]:
 
 def _is_added(node: ir.Node) -> bool:
     """Whether preparation made it, other than in the place of one of its kind."""
-    replaces = notes.SOURCE.of(node) is not None
+    replaces = notes.SOURCE.of(node) is not None and not notes.TWIN.of(node)
     same = replaces and source(node).operator == operator_name(node)
     return str(node.name).startswith(walk.PREFIX) and not same
 

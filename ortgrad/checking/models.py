@@ -18,6 +18,7 @@ from ortgrad.checking.templates import describe_templates
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
 from ortgrad.export.differentiate import choose
+from ortgrad.export.models import unrounded
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION, describe, is_float, operator_name, source, tensor
 from ortgrad.names import unknown
@@ -32,16 +33,19 @@ def check_model(
 
     Inputs that are not `given` are made up, with these `sizes` for named dimensions.
     """
-    model = model.clone()
+    groups, smooth = _groups(model.graph, wrt), unrounded(model)
+    model = smooth or model.clone()
     for node in model.graph:  # A template is found by it.
         node.version = model.opset_imports.get(node.domain)
-    feeds, groups = _feeds(model, given, sizes), _groups(model.graph, wrt)
+    feeds = _feeds(model, given, sizes)
     names = [name for group in groups.values() for name in group]
     rows = compare(model, feeds, groups)
     culprit, notes = None, []
     if any(row.note == ROUGH or not row.ok for row in rows):
         culprit, count = _first_to_differ(model, feeds, names)
         notes = [] if culprit else [f"Each of {plural(count, 'node')} agrees when tried by itself."]
+    if smooth:
+        notes.append("Gradients pass straight through quantisation, so its rounding was left out.")
     return CheckResult(tuple(rows), culprit, tuple(notes), "finite differences")
 
 

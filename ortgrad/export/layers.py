@@ -15,7 +15,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.export.editing import builder_after, replace
 from ortgrad.export.stored import data_of
-from ortgrad.graph import inference, notes, walk
+from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.values import attribute, attributes, inputs, is_float, made_by
@@ -203,16 +203,16 @@ def _float_form(node: Node) -> FloatForm | None:
             results = qdq_form(op, node)
     except UnsupportedError:
         return None
-    made = walk.ancestors(results, stop=set(node.inputs))
-    own = (n for n in made if str(n.name).startswith(walk.PREFIX) and _positions(_FLOAT, n))
-    return FloatForm(next(own), outputs, results)
+    inner = results[0].producer()
+    while inner and not _positions(_FLOAT, inner):
+        inner = inputs(inner)[0].producer()
+    return inner and FloatForm(inner, outputs, results)
 
 
 def _describe(value: Value | None) -> None:
     """A form must know the shape of each scale and zero point."""
     if not sources(value) and (node := made_by(value, "DynamicQuantizeLinear")):
-        for output, kind in zip(node.outputs[1:], (DataType.FLOAT, DataType.UINT8), strict=True):
-            output.dtype, output.shape = kind, ir.Shape([])
+        inference.infer(node)
 
 
 def _unpacked_product(op: Builder, node: Node) -> Value:

@@ -14,7 +14,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.ranks import settle_ranks
 from ortgrad.export.scikit_learn import spell_out, unzip_maps
 from ortgrad.export.stored import all_values, own_values, record_names
-from ortgrad.gradients.straight_through import pass_straight_through
+from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -64,6 +64,16 @@ def standardize(model: ir.Model) -> None:
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in model.opset_imports.keys() - used:
         del model.opset_imports[domain]
+
+
+def unrounded(model: ir.Model) -> ir.Model | None:
+    """A copy that clips where the model quantises, but does not round. None if it never does."""
+    declared, copy = interface_shapes(model.graph), prepared(model.clone())
+    if not remove_rounding(copy.graph):
+        return None
+    standardize(copy)
+    tidy(copy, declared)
+    return copy
 
 
 def _check_data(model: ir.Model) -> None:
@@ -116,14 +126,14 @@ def tidy(model: ir.Model, declared: Shapes) -> None:
     interface = {*model.graph.inputs, *model.graph.outputs}
     graphs = list(walk.all_graphs(model.graph))
     values = [value for graph in graphs for value in dict.fromkeys(own_values(graph))]
-    taken = {value.name for value in values if value.is_initializer()}
+    taken = {value.name for value in values if value.is_initializer() or value in interface}
     numbers = (n for n in itertools.count() if f"{walk.PREFIX}{n}" not in taken)
     for value in values:
         shape = declared.get(value.name) if value in interface else None
         value.shape = static_shape(value.shape) if shape is None else shape
         if value.type is None:  # ONNX has no way to write a shape without a type.
             value.shape = None
-        if str(value.name).startswith(walk.PREFIX) and not value.is_initializer():
+        if str(value.name).startswith(walk.PREFIX) and value.name not in taken:
             value.name = f"{walk.PREFIX}{next(numbers)}"
     for node in (node for graph in graphs for node in graph):
         if not node.name or node.name.startswith(walk.PREFIX):

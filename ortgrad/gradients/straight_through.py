@@ -7,7 +7,7 @@ the twins only steer the sweep, and what backward does not read of them is dropp
 
 from __future__ import annotations
 
-from onnx_ir import DataType, Node, TensorType, Value
+from onnx_ir import DataType, Graph, Node, TensorType, Value
 
 from ortgrad.autodiff.registry import Gradients, has_users_template, register_gradient
 from ortgrad.errors import UnsupportedError
@@ -20,11 +20,12 @@ from ortgrad.graph.values import (
     constant,
     dtype,
     inputs,
+    made_by,
     opset,
     rank,
     source,
 )
-from ortgrad.ops.flow import keep_where, surrogate
+from ortgrad.ops.flow import surrogate
 from ortgrad.ops.quantized import FORMS, is_single, qdq_form
 
 Levels = dict[Value, Value]
@@ -42,6 +43,16 @@ def pass_straight_through(op: Builder, levels: Levels | None = None) -> None:
             _follow(op, node, levels)
         except UnsupportedError as error:
             _block(op, node, levels, error.reason)
+
+
+def remove_rounding(graph: Graph) -> bool:
+    """Make a graph compute the function whose gradient it is given. Returns whether it changed."""
+    ties = [node for node in graph.all_nodes() if made_by(node.outputs[0], "Surrogate")]
+    for node in ties:
+        node.domain, node.op_type, node.version = "", "Identity", None
+        node.replace_input_with(0, node.inputs[1])
+        node.resize_inputs(1)
+    return bool(ties)
 
 
 def _follow(op: Builder, node: Node, levels: Levels) -> None:
@@ -97,6 +108,7 @@ def _through_operator(op: Builder, node: Node, levels: Levels) -> None:
     same = op.node(node.op_type, operands, {}, outputs=len(node.outputs))
     same.version = node.version
     same.attributes.update(node.attributes)
+    notes.TWIN.set(same, True)
     inference.infer(same)
     for kind, y, twin in zip(given, node.outputs, same.outputs, strict=True):
         if kind in kinds and y.name:
@@ -107,13 +119,15 @@ def _unrounded(op: Builder, node: Node) -> Value:
     """As in PyTorch's fake quantisation, a value is in range if it rounds to a level that is."""
     x, y = op.cast(inputs(node)[0], FLOAT), node.outputs[0]
     if node.op_type == "DynamicQuantizeLinear":  # Its range is that of its input.
-        return op.Div(x, node.outputs[1])
+        return op.Add(op.Div(x, node.outputs[1]), op.cast(node.outputs[2], FLOAT))
     scale, zero = _scale_and_zero(op, node)
     steps = op.Div(x, scale)
     level = steps if dtype(y).is_floating_point() else op.Round(steps)
-    level = level if zero is None else op.Add(level, zero)
-    inside = op.And(op.GreaterOrEqual(level, dtype(y).min), op.LessOrEqual(level, dtype(y).max))
-    return keep_where(op, steps, inside)
+    if zero is not None:
+        level, steps = op.Add(level, zero), op.Add(steps, zero)
+    low, high = (op.const(end, FLOAT) for end in (dtype(y).min, dtype(y).max))
+    inside = op.And(op.GreaterOrEqual(level, low), op.LessOrEqual(level, high))
+    return op.Where(inside, steps, op.Where(op.Less(level, low), low, high))
 
 
 def _dequantized(op: Builder, node: Node, levels: Levels) -> Value:

@@ -39,6 +39,7 @@ FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again
 SHARED = Note("shared", False)  # It stands for several equal nodes.
 ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of the terms.
 PLAIN_SUM = Note("plain_sum", False)  # Its sum is short, or rough will do, or it is the user's.
+TWIN = Note("twin", False)  # It repeats a node of the user's on floats, for its gradient.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.

@@ -81,6 +81,15 @@ def _like_the_standard_one(node: Node) -> None:
         y.type = ir.TensorType(DataType.UINT8) if zero is None else zero.type
 
 
+@shape_rule("DynamicQuantizeLinear", since=11)
+def _dynamic_shapes(node: Node) -> None:
+    """The library's rule gives up on an input that has a dimension with no name."""
+    kinds = DataType.UINT8, DataType.FLOAT, DataType.UINT8
+    shapes = inputs(node)[0].shape, ir.Shape([]), ir.Shape([])
+    for y, kind, shape in zip(node.outputs, kinds, shapes, strict=False):
+        y.type, y.shape = ir.TensorType(kind), shape
+
+
 @_form("MatMulIntegerToFloat")
 def scaled_product(
     op: Builder,

@@ -17,6 +17,7 @@ from tests.quantized_models import (
     build,
     distance,
     float_model,
+    mostly_slow,
     quantize,
     quantized,
     result,
@@ -101,10 +102,11 @@ def test_an_adapter_adds_its_scaled_product_to_the_weight(layer, opset):
     np.testing.assert_allclose(arrays(whole)["w"], w, atol=1e-6)
 
 
+QUICK = [("mlp", "dynamic"), ("mlp", "nbits"), ("cnn", "qlinear by channel")]
 MORE = [("lstm", "dynamic"), ("attention", "dynamic"), ("attention", "fused dynamic")]
 
 
-@pytest.mark.parametrize(("kind", "form"), CASES + MORE)
+@pytest.mark.parametrize(("kind", "form"), mostly_slow(CASES + MORE, *QUICK))
 def test_a_quantised_model_keeps_its_values_and_merges_as_it_was_tuned(kind, form):
     base, feeds = quantized(kind, form), sample(float_model(kind))
     with warnings.catch_warnings(action="error"):
@@ -140,8 +142,7 @@ def test_an_update_far_below_a_step_of_the_grid_survives_merging(form):
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [("mlp", form) for form in ("dynamic", "fused dynamic", "qdq", "qlinear", "nbits", "bnb4")]
-    + [("cnn", "dynamic"), ("cnn", "qlinear by channel"), ("lstm", "dynamic")],
+    mostly_slow(CASES + MORE, *QUICK[1:]),
 )
 def test_only_the_adapters_train(kind, form, tmp_path):
     model = ortgrad.add_lora(quantized(kind, form), rank=4)
@@ -153,8 +154,9 @@ def test_only_the_adapters_train(kind, form, tmp_path):
     losses, state = train(tmp_path, feeds | {"target": target}, 40)
     assert all(".lora_" in name or name.startswith("optimizer.") for name in state)
     assert losses[-1] < losses[0] / 4
-    whole = merged(ortgrad.load_state(model, state))
-    assert np.mean((result(whole, feeds) - target) ** 2) < losses[0] / 4
+    for source in (model, onnx.load(tmp_path / "eval.onnx")):
+        whole = merged(ortgrad.load_state(source, state, outputs=["y"]))
+        assert np.mean((result(whole, feeds) - target) ** 2) < losses[0] / 4
 
 
 def test_scales_for_each_channel_in_an_old_opset():

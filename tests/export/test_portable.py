@@ -10,11 +10,14 @@ import pytest
 import torch
 from onnx_ir import DataType
 
+import ortgrad
 from ortgrad.graph.builder import schema, type_names
 from ortgrad.graph.values import OPSET, tensor
 from ortgrad.passes.legalize import specimen
 from ortgrad.runtime.kernels import has_kernel
 from ortgrad.targets import baseline
+from tests.eager_check import Lambda
+from tests.export.hosts import host
 
 NAMES = "float16 bfloat16 float double bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 TYPES = {f"tensor({name})": DataType[name.upper()] for name in NAMES.split()}
@@ -104,3 +107,11 @@ def test_exporting_needs_no_runtime(tmp_path):
         used = {node.op_type for node in onnx.load(tmp_path / f"{name}.onnx").graph.node}
         assert "Sin" in used
         assert not used & {"Cos", "Erf"}  # The oldest runtime has neither in float64.
+
+
+def test_the_gradient_of_a_slice_with_steps_loads_in_a_default_session(tmp_path):
+    x, dy = torch.randn(3, 4), torch.randn(3, 2)
+    ortgrad.export_gradients(Lambda(lambda x: x[:, ::2].sin()), x, tmp_path / "g.onnx")
+    found = host(tmp_path / "g.onnx")({"args.0": x, "output.grad": dy})["args.0.grad"]
+    torch.testing.assert_close(torch.tensor(found[:, ::2]), dy * x[:, ::2].cos())
+    assert not found[:, 1::2].any()

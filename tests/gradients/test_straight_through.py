@@ -1,11 +1,14 @@
 """Gradients pass through quantisation, and the values stay the model's."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper
+from typer.testing import CliRunner
 
 import ortgrad
+from ortgrad.cli import app
 from tests.onnx_check import check_against, gradients, make_model, normal, run
 from tests.quantized_models import (
     CASES,
@@ -13,6 +16,7 @@ from tests.quantized_models import (
     cosine,
     distance,
     float_model,
+    mostly_slow,
     quantized,
     sample,
     train,
@@ -151,7 +155,14 @@ def test_where_no_gradient_can_follow_the_node_is_named(middle, reason):
         ortgrad.differentiate(between(middle, c=True)[0])
 
 
-@pytest.mark.parametrize(("kind", "form"), [*CASES, ("lstm", "dynamic")])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    mostly_slow(
+        [*CASES, ("lstm", "dynamic"), ("attention", "dynamic")],
+        ("mlp", "qlinear"),
+        ("cnn", "dynamic"),
+    ),
+)
 def test_what_the_quantisers_write_has_the_float_model_s_gradient(kind, form):
     model, feeds = quantized(kind, form), sample(float_model(kind))
     y = run(model, feeds)["y"]
@@ -188,3 +199,11 @@ def test_float_weights_behind_a_quantiser_train(tmp_path):
     losses, state = train(tmp_path, sample(model) | {"target": normal(6, 8) / 4}, 20)
     assert {"w1", "w2", "w3"} < set(state)
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("form", mostly_slow([("dynamic",), ("qlinear by channel",)], ("dynamic",)))
+def test_the_check_command_compares_with_the_model_without_rounding(form, tmp_path):
+    onnx.save(quantized("mlp", form), tmp_path / "m.onnx")
+    done = CliRunner().invoke(app, ["check", str(tmp_path / "m.onnx")])
+    assert done.exit_code == 0, done.output
+    assert "rounding was left out" in done.output
