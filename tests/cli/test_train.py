@@ -74,7 +74,9 @@ def test_an_epoch_takes_each_example_once():
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_an_interrupted_run_resumes_to_the_same_bits(number, kernels, monkeypatch):
     line = f"--epochs 3 --batch-size 8 --accumulate 2 --seed 5 --resume --kernels {kernels}"
     train(f"{line} --checkpoint unbroken.safetensors")
@@ -123,6 +125,7 @@ def test_a_model_with_a_fixed_batch_size():
     assert "only batches of 16" in train("--batch-size 8", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A batch was skipped")
 def test_bad_input_writes_nothing():
     good = examples(50)

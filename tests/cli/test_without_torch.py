@@ -8,7 +8,7 @@ import onnx
 import pytest
 from safetensors.numpy import load_file
 
-from tests.training.folders import CLASSIFIER, SHAPES, examples, parse
+from tests.training.folders import CLASSIFIER, KERNELS, SHAPES, examples, parse
 
 SCRIPT = """
 import sys
@@ -30,7 +30,7 @@ def files(tmp_path, monkeypatch):
     np.savez("data.npz", **examples(64))
 
 
-@pytest.mark.parametrize("kernels", ["standard", pytest.param("generated", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_the_commands_work(kernels):
     done = python(
         SCRIPT,
@@ -60,7 +60,16 @@ def test_an_optimizer_that_needs_pytorch_says_so():
     assert "Error: The optimizer rmsprop needs PyTorch" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["ORTModule", "TrainStep", "check", "export_gradients"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ORTModule",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("TrainStep", "check", "export_gradients")
+        ),
+    ],
+)
 def test_a_name_that_needs_pytorch_says_so(name):
     done = python(f"import sys; sys.modules['torch'] = None; from ortgrad import {name}")
     assert f"ortgrad.{name} needs PyTorch, which is not installed" in done.stderr.splitlines()[-1]
