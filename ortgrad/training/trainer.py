@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.errors import OrtgradError
+from ortgrad.errors import OrtgradError, warn
 from ortgrad.export import layout
 from ortgrad.export.accumulation import accumulation_state, check_count, is_accumulation
 from ortgrad.export.layout import ACCUMULATE, ACCUMULATED, NEXT, OPTIMIZER, State
@@ -66,6 +66,11 @@ class Trainer:
         self._folder = folder = Folder(directory)
         self._places = dict(folder.state)
         state = self._fitted(read_state(folder.state_file)[0], set(folder.state), folder.state_file)
+        if any(x.dtype == np.float16 and n.endswith(".exp_avg_sq") for n, x in state.items()):
+            warn(
+                "An earlier ortgrad wrote this folder with Adam's moments in float16, where they "
+                "underflow and training can diverge. Export it again for float32 ones."
+            )
         self._state = self._put(state)
         # What a checkpoint cannot do without, and what else it holds.
         self._needed = {n for n in state if n in folder.changing or n.startswith(OPTIMIZER)}
@@ -172,10 +177,9 @@ class Trainer:
         values = self._state | self._put(emptied | state)
         self._state, self._seed, self._runs = values, int(seed), int(runs or state[layout.STEP])
         if not self._training().repeatable:
-            warnings.warn(
+            warn(
                 "Some of the model's random draws, such as those inside a loop, cannot be resumed. "
-                "They will differ from an unbroken run's.",
-                stacklevel=2,
+                "They will differ from an unbroken run's."
             )
 
     def export(self, path: StrPath, outputs: Names = None) -> None:

@@ -41,6 +41,8 @@ def test_the_commands_work(kernels):
         "train-graph m.onnx --loss cross-entropy -o out",
         f"train out --data data.npz --eval-data data.npz --kernels {kernels} -o t.onnx",
         "load-state m.onnx out/state.safetensors out/checkpoint.safetensors",
+        "add-lora m.onnx --rank 2 -o lora.onnx",
+        "merge-lora lora.onnx",
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert "Agrees with finite differences" in done.stdout
