@@ -45,7 +45,7 @@ class Edit:
 
     def _name_new_nodes(self) -> None:
         nodes, values = list(self.graph.all_nodes()), all_values(self.graph)
-        taken = {each.name for each in (*nodes, *values)}
+        taken = {node.name for node in nodes} | {value.name for value in values}
         names = (name for n in itertools.count() if (name := f"lora/{n}") not in taken)
         for node in nodes:
             if node not in self._nodes:

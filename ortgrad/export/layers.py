@@ -109,7 +109,7 @@ def sites(graph: Graph) -> Iterator[Site]:
     for node in list(graph.all_nodes()):
         for position in _positions(_FLOAT, node) + _positions(_QUANTIZED, node):
             found = sources(inputs(node, position + 1)[position])
-            weight = found and max(found, key=lambda value: data_of(value).size)
+            weight = max(found, key=lambda value: data_of(value).size) if found else None
             if weight and notes.NAME.of(weight):
                 yield Site(node, position, weight)
 
@@ -133,7 +133,7 @@ def layers(chosen: Sequence[Site]) -> Iterator[Layer]:
 
 def sources(value: Value | None) -> list[Value]:
     """The stored tensors that the value is prepared from, if from nothing else. It gets a shape."""
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     if value is None or node is None:
         return [value] if value is not None and value.is_initializer() else []
     if node.op_type == "Constant":
@@ -159,7 +159,8 @@ def evaluate(value: Value) -> np.ndarray:
     feeds = {str(x.name): evaluate(x) for x in node.inputs if x is not None}
     proto = ir.serde.serialize_node(node)
     proto.domain = ""  # ONNX Runtime's own QuantizeLinear and DequantizeLinear mean the same.
-    return np.asarray(ReferenceEvaluator(proto).run(None, feeds)[0])
+    (data,) = ReferenceEvaluator(proto).run(None, feeds)
+    return np.asarray(data)
 
 
 def adopt(form: FloatForm) -> None:
@@ -189,6 +190,7 @@ def _float_form(node: Node) -> FloatForm | None:
     for operand in node.inputs:
         _describe(operand)
     op, outputs = builder_after(node), node.outputs
+    results: Sequence[Value]
     try:
         if node.op_type in ("ConvInteger", "MatMulInteger"):
             if (scaled := _scaled(node)) is None:
@@ -206,7 +208,7 @@ def _float_form(node: Node) -> FloatForm | None:
     inner = results[0].producer()
     while inner and not _positions(_FLOAT, inner):
         inner = inputs(inner)[0].producer()
-    return inner and FloatForm(inner, outputs, results)
+    return FloatForm(inner, outputs, results) if inner else None
 
 
 def _describe(value: Value | None) -> None:
@@ -241,7 +243,7 @@ def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
     if not sources(scales[weight]) or not is_single(scales[1 - weight]):
         scales.reverse()
     known = sources(scales[weight]) and is_single(scales[1 - weight])
-    return (last, *scales) if known else None
+    return (last, scales[0], scales[1]) if known else None
 
 
 def _only_reader(node: Node, op_type: str) -> Node | None:

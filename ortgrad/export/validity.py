@@ -43,7 +43,7 @@ def _detach_constants(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         data = attribute(node, "value") if node.op_type == "Constant" else None
         if isinstance(data, ir.serde.TensorProtoTensor | ir.Tensor):
-            node.attributes.add(ir.AttrTensor("value", walk.unnamed(data)))
+            node.attributes.add(ir.Attr("value", ir.AttributeType.TENSOR, walk.unnamed(data)))
             node.outputs[0].const_value = None
 
 

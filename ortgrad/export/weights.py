@@ -170,7 +170,8 @@ def _reached(graph: Graph, outputs: Iterable[Value]) -> set[Value]:
     """The values to which a gradient can flow back."""
     found = set(outputs)
     for node in reversed(graph):
-        if find_template(node) is zero or found.isdisjoint(filter(may_be_float, node.outputs)):
+        live = any(y in found and may_be_float(y) for y in node.outputs)
+        if not live or find_template(node) is zero:
             continue
         if bodies := walk.subgraphs(node):
             found.update(x for body in bodies for x in _reached(body, body.outputs))

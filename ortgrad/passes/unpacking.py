@@ -66,7 +66,7 @@ def _is_float_tensor(x: Value) -> bool:
 def _bytes(x: Value | None) -> float:
     if x is None or x.dtype in (None, DataType.STRING) or not (x.shape and x.shape.is_static()):
         return 0
-    return math.prod(x.shape.numpy()) * x.dtype.itemsize  # type: ignore[union-attr]
+    return math.prod(x.shape.numpy()) * x.dtype.itemsize
 
 
 def _unpacking(x: Value, reader: Node) -> list[Node]:

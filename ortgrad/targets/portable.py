@@ -14,7 +14,7 @@ from ortgrad.ops.sums import plain
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.long_sums import shorten_sums
-from ortgrad.passes.lower import lower
+from ortgrad.passes.lower import final, lower
 from ortgrad.passes.narrow_floats import widen_others
 from ortgrad.passes.simplify import Rule, simplify
 from ortgrad.passes.unpacking import defer_unpacking
@@ -93,5 +93,22 @@ def _slice(op: Builder, node: Node) -> Any:
     return op.Slice(x, starts, ends, op.cast_like(axes, starts), steps)
 
 
+def _expand(op: Builder, node: Node) -> Any:
+    """The optimizer of ONNX Runtime 1.32 deletes an Expand from length 1 to length 0."""
+    (x, shape), y = inputs(node), node.outputs[0]
+    if x.shape is None or y.shape is None:
+        return None
+    ones = [axis for axis in range(-len(x.shape), 0) if y.shape[axis] == 0 != x.shape[axis]]
+    if not ones:
+        return None
+    emptied = op.Slice(x, [0] * len(ones), [0] * len(ones), ones)
+    return final(op.Expand(emptied, shape))
+
+
 # Forms that ONNX Runtime's graph optimizer, which is on where files run, leaves correct.
-RULES: dict[str, Rule] = {"MatMul": _matmul, "Slice": _slice, "Surrogate": _surrogate}
+RULES: dict[str, Rule] = {
+    "Expand": _expand,
+    "MatMul": _matmul,
+    "Slice": _slice,
+    "Surrogate": _surrogate,
+}

@@ -115,3 +115,11 @@ def test_the_gradient_of_a_slice_with_steps_loads_in_a_default_session(tmp_path)
     found = host(tmp_path / "g.onnx")({"args.0": x, "output.grad": dy})["args.0.grad"]
     torch.testing.assert_close(torch.tensor(found[:, ::2]), dy * x[:, ::2].cos())
     assert not found[:, 1::2].any()
+
+
+def test_an_expansion_to_nothing_survives_the_optimizer(tmp_path):
+    x = torch.randn(3, 1)
+    ortgrad.export_gradients(Lambda(lambda x: x.expand(3, 0).cos().sum(1)), x, tmp_path / "g.onnx")
+    found = host(tmp_path / "g.onnx")({"args.0": x, "output.grad": torch.ones(3)})
+    assert not found["output"].any()
+    assert not found["args.0.grad"].any()

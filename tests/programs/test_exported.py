@@ -134,7 +134,12 @@ def test_a_program_s_files(seed, tmp_path):
             try:
                 actual = run(in_eager(program, call)[0])
             except Exception as error:
-                assert call and "needs" in str(error), f"In call {call}: {error}\n\n{program}"
+                # A file may refuse other sizes than its example's, and an axis that is now empty.
+                shapes = (zip(x.shapes[0], x.shapes[call], strict=True) for x in program.inputs)
+                emptied = any(then > now == 0 for pairs in shapes for then, now in pairs)
+                assert call and (emptied or "needs" in str(error)), (
+                    f"In call {call}: {error}\n\n{program}"
+                )
             else:
                 compare(actual, program, call)
 
