@@ -125,6 +125,7 @@ FORMS = {
     "qlinear": functools.partial(_static, **_UNSIGNED),
     "qlinear by channel": functools.partial(_static, per_channel=True, **_UNSIGNED),
     "nbits": _four_bits,
+    "symmetric nbits": functools.partial(_four_bits, is_symmetric=True),
     "qdq in 4 bits": functools.partial(_four_bits, quant_format=q.QuantFormat.QDQ),
     "bnb4": _bnb4,
 }

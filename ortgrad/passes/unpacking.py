@@ -23,20 +23,22 @@ def defer_unpacking(op: Builder, fixed: set[Value] | None = None) -> None:
     fixed = set() if fixed is None else fixed
     fixed.update(x for x in op.graph.initializers.values() if not x.is_graph_input())
     _dequantize_again(op, fixed)
-    deferred = False
+    waiting: set[Value] = set()
+    read: set[Value] = set()  # An earlier node needs these, so they cannot wait for a later one.
     for node in list(op.graph):
         for body in walk.subgraphs(node):
             defer_unpacking(Builder(body, op), fixed)
-        given = [x for x in node.inputs if x is not None]
-        varying = [x for x in given if x not in fixed]
+        operands = walk.operands(node)
+        varying = [x for x in node.inputs if x is not None and x not in fixed]
         if not varying and not walk.subgraphs(node):
             fixed.update(node.outputs)
-        elif trigger := next(filter(_is_float_tensor, varying), None):
-            for x in given:
-                if x in fixed and (steps := _unpacking(x, node)):
-                    _defer(op, steps, trigger, fixed)
-                    deferred = True
-    if deferred:
+            continue
+        trigger = next(filter(_is_float_tensor, varying), None)
+        for x in filter(fixed.__contains__, operands):
+            if trigger and (steps := _unpacking(x, node, read)):
+                _defer(op, steps, trigger, waiting)
+            read.update(y for step in walk.ancestors([x], stop=read) for y in step.outputs)
+    if waiting:
         op.graph.sort()
 
 
@@ -69,14 +71,15 @@ def _bytes(x: Value | None) -> float:
     return math.prod(x.shape.numpy()) * x.dtype.itemsize
 
 
-def _unpacking(x: Value, reader: Node) -> list[Node]:
+def _unpacking(x: Value, reader: Node, read: set[Value]) -> list[Node]:
     """The added nodes that compute `x`, in order, if they enlarge a stored tensor."""
     steps: dict[Node, None] = {}
     sources: set[Value] = set()
 
     def visit(value: Value) -> None:
         node = value.producer()
-        if node is None or not (_is_added(node) and node.inputs) or node.graph is not reader.graph:
+        added = node is not None and _is_added(node) and node.inputs and value not in read
+        if node is None or not added or node.graph is not reader.graph:
             sources.add(value)
         elif node not in steps:
             for operand in filter(None, node.inputs):
@@ -89,18 +92,18 @@ def _unpacking(x: Value, reader: Node) -> list[Node]:
     return list(steps) if _SMALL / 8 < stored < _bytes(x) / 1.5 else []
 
 
-def _defer(op: Builder, steps: list[Node], trigger: Value, fixed: set[Value]) -> None:
+def _defer(op: Builder, steps: list[Node], trigger: Value, waiting: set[Value]) -> None:
     """An empty slice of the trigger, joined to a shape, ties that shape to the run at no cost."""
     nothing = op.cast(op.Slice(op.Reshape(trigger, [-1]), [0], [0]), DataType.INT64)
     for node in steps:
-        if all(x is None or x in fixed for x in node.inputs):
+        if waiting.isdisjoint(node.inputs):
             if max(map(_bytes, node.outputs)) <= _SMALL:
                 continue
             # Reshape has no kernel for 4-bit types.
             position, x = next((i, x) for i, x in enumerate(inputs(node)) if _is_whole_bytes(x))
             shape = op.Concat(op.shape(x), nothing, axis=0)
             node.replace_input_with(position, op.like(op.Reshape(x, shape, allowzero=1), x))
-        fixed.difference_update(node.outputs)
+        waiting.update(node.outputs)
 
 
 def _is_whole_bytes(x: Value | None) -> bool:

@@ -10,15 +10,19 @@ from tests.onnx_check import normal, run
 from tests.quantized_models import build, distance, mostly_slow, quantize, sample
 
 LAYERS = (
-    "(float[%s, 256] x) => (float[%s, 256] y) { h = MatMul(x, v) t = Tanh(h) y = MatMul(t, w) }"
+    "(float[%s, 320] x) => (float[%s, 320] y) { h = MatMul(x, v) t = Tanh(h) y = MatMul(t, w) }"
 )
-FORMS = ["nbits", "bnb4", "qdq in 4 bits", "dynamic", "fused dynamic", "qdq", "qlinear"]
+FORMS = ["nbits", "symmetric nbits", "bnb4", "qdq in 4 bits"]
+FORMS += ["dynamic", "fused dynamic", "qdq", "qlinear"]
 CASES = [(form, rows) for form in FORMS for rows in ("n", "3")]
 
 
-@pytest.mark.parametrize(("form", "rows"), mostly_slow(CASES, ("nbits", "3"), ("dynamic", "n")))
+@pytest.mark.parametrize(
+    ("form", "rows"), mostly_slow(CASES, ("symmetric nbits", "3"), ("dynamic", "n"))
+)
 def test_loading_makes_no_float_copy(form, rows, tmp_path):
-    weights = {name: normal(256, 256, seed=i) / 16 for i, name in enumerate("vw")}
+    """The layers are alike, so their gradients share constants."""
+    weights = {name: normal(320, 320, seed=i) / 16 for i, name in enumerate("vw")}
     base = quantize(build(LAYERS % (rows, rows), **weights), form)
     model = ortgrad.differentiate(base)
     options = onnxruntime.SessionOptions()
@@ -31,7 +35,7 @@ def test_loading_makes_no_float_copy(form, rows, tmp_path):
 
 
 def test_an_empty_batch():
-    base = quantize(build(LAYERS % ("n", "n"), v=(256, 256), w=(256, 256)), "nbits")
-    nothing = np.zeros((0, 256), np.float32)
+    base = quantize(build(LAYERS % ("n", "n"), v=(320, 320), w=(320, 320)), "nbits")
+    nothing = np.zeros((0, 320), np.float32)
     found = run(ortgrad.differentiate(base), {"x": nothing, "y.grad": nothing}, optimize=True)
-    assert found["x.grad"].shape == (0, 256)
+    assert found["x.grad"].shape == (0, 320)
