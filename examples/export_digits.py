@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -28,6 +29,9 @@ def main(folder: Path) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     batch = data["images"][:64], data["labels"][:64]
     ortgrad.export_training(model, batch, folder, optimizer=optimizer)
+    for name in ("train", "eval"):  # For the browser example.
+        adapted = ortgrad.for_webgpu(onnx.load(folder / f"{name}.onnx"))
+        onnx.save(adapted, folder / f"{name}.webgpu.onnx")
     save_file(data, folder / "digits.safetensors")
 
 

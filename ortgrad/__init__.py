@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ortgrad.checking.modules import check
     from ortgrad.engine.options import DebugOptions, LogLevel
     from ortgrad.export.differentiate import differentiate
+    from ortgrad.export.for_webgpu import for_webgpu
     from ortgrad.export.gradient_file import export_gradients
     from ortgrad.export.lora import add_lora
     from ortgrad.export.lora_merge import merge_lora
@@ -34,6 +35,7 @@ __all__ = [
     "differentiate",
     "export_gradients",
     "export_training",
+    "for_webgpu",
     "load_state",
     "merge_lora",
     "register_gradient",
@@ -51,6 +53,7 @@ _HOMES = {
     "differentiate": "ortgrad.export.differentiate",
     "export_gradients": "ortgrad.export.gradient_file",
     "export_training": "ortgrad.export.training_files",
+    "for_webgpu": "ortgrad.export.for_webgpu",
     "load_state": "ortgrad.export.state",
     "merge_lora": "ortgrad.export.lora_merge",
     "register_gradient": "ortgrad.gradients",

@@ -1,6 +1,7 @@
-import { loadModel, loadTensors, rows, step } from "./train.js";
+import { device, loadModel, loadTensors, rows, step } from "./train.js";
 
-const STEPS = 200, BATCH = 64;
+const query = new URLSearchParams(location.search);
+const STEPS = Number(query.get("steps") ?? 200), BATCH = Number(query.get("batch") ?? 64);
 const [axes, curve, status, again] = ["axes", "curve", "status", "again"].map((id) =>
   document.getElementById(id),
 );
@@ -12,15 +13,16 @@ for (const loss of [10, 1, 0.1, 0.01, 0.001]) {
   axes.innerHTML += `<line x1="${x(0)}" x2="${x(STEPS)}" y1="${y(loss)}" y2="${y(loss)}" />
     <text x="${x(0) - 8}" y="${y(loss) + 4}" text-anchor="end">${loss}</text>`;
 }
-for (let count = 0; count <= STEPS; count += 50) {
+for (let count = 0; count <= STEPS; count += Math.ceil(STEPS / 4)) {
   axes.innerHTML += `<text x="${x(count)}" y="298" text-anchor="middle">${count}</text>`;
 }
 axes.innerHTML += `<text x="${x(STEPS / 2)}" y="316" text-anchor="middle">step</text>
   <text x="${x(0)}" y="12">loss</text>`;
 
+document.getElementById("device").textContent = device === "webgpu" ? "WebGPU" : "the CPU";
 const data = await loadTensors("model/digits.safetensors");
-const train = await loadModel("model/train.onnx");
-const evaluate = await loadModel("model/eval.onnx");
+const train = await loadModel("model/train", await loadTensors("model/state.safetensors"));
+const evaluate = await loadModel("model/eval");
 
 async function accuracy(state) {
   const labels = data.test_labels;
@@ -48,6 +50,7 @@ async function run() {
     await new Promise((resolve) => setTimeout(resolve)); // Lets the page draw.
   }
   status.textContent = `Accuracy on held-out images: ${(100 * (await accuracy(state))).toFixed(1)}%`;
+  for (const tensor of Object.values(state)) tensor.dispose();
   again.disabled = false;
 }
 

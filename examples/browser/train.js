@@ -1,5 +1,6 @@
 // Training with ortgrad's files: all that a host needs.
-import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
+export const device = (await navigator.gpu?.requestAdapter()) ? "webgpu" : "wasm";
+const ort = await import(`./node_modules/onnxruntime-web/dist/ort.${device}.min.mjs`);
 
 const TYPES = { F32: ["float32", Float32Array], I64: ["int64", BigInt64Array] };
 
@@ -9,8 +10,18 @@ async function download(url) {
   return response.arrayBuffer();
 }
 
-export async function loadModel(url) {
-  return ort.InferenceSession.create(await download(url));
+// `path` has no suffix. For WebGPU, it loads what `ortgrad.for_webgpu` made of the file,
+// and the tensors of `state` stay on the GPU from one step to the next.
+export async function loadModel(path, state = {}) {
+  if (device === "wasm") return ort.InferenceSession.create(await download(`${path}.onnx`));
+  const weights = Object.keys(state).filter((name) => state[name].dims.length > 0);
+  return ort.InferenceSession.create(await download(`${path}.webgpu.onnx`), {
+    // With the default layout, Conv can be wrong for 6 channels, as in the gradient of a batch of 6.
+    executionProviders: [{ name: "webgpu", preferredLayout: "NCHW" }],
+    preferredOutputLocation: Object.fromEntries(
+      weights.map((name) => [`${name}.next`, "gpu-buffer"]),
+    ),
+  });
 }
 
 // A safetensors file is the length of a JSON header, that header, and the data.
@@ -36,6 +47,10 @@ export function rows(tensor, picks) {
 // Updates `state`, and returns the loss.
 export async function step(model, state, batch) {
   const { loss, ...next } = await model.run({ ...state, ...batch });
-  for (const [name, value] of Object.entries(next)) state[name.slice(0, -".next".length)] = value;
+  for (const [output, value] of Object.entries(next)) {
+    const name = output.slice(0, -".next".length);
+    state[name].dispose();
+    state[name] = value;
+  }
   return loss.data[0];
 }

@@ -1,0 +1,28 @@
+"""`for_webgpu`."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from ortgrad.export import models
+from ortgrad.export.differentiate import Model
+from ortgrad.export.validity import valid_copy
+from ortgrad.targets.webgpu.target import WebGpu
+
+
+def for_webgpu(onnx_model: Model) -> Model:
+    """Return one of ortgrad's graphs in the operators and types that WebGPU has kernels for.
+
+    This is for hosts that load the files themselves, such as a browser. `Trainer` does it by itself.
+    The result is standard ONNX with the same inputs and outputs. The argument is left unchanged.
+
+    Args:
+        onnx_model: `train.onnx`, `eval.onnx` or a model with gradients, as an `onnx.ModelProto` or
+            an `onnx_ir.Model`. The result has the same type.
+    """
+    model = valid_copy(onnx_model)
+    declared = models.interface_shapes(model.graph)
+    WebGpu().lower(model.graph)
+    models.tidy(model, declared)
+    return ir.to_proto(model) if isinstance(onnx_model, onnx.ModelProto) else model
