@@ -85,7 +85,7 @@ def models(session: nox.Session) -> None:
 @nox.session
 def files(session: nox.Session) -> None:
     """Exported files: training in a bare venv, MiniLM, Grad-CAM, and a model of over 2 GB."""
-    session.install("-e", ".[cpu,test]", "pillow")
+    session.install("-e", ".[cpu,test]", "pillow", "skl2onnx")
     paths = ["tests/examples/test_digits.py", "tests/integration/test_published_files.py"]
     session.run("pytest", "-m", "slow", "-s", *paths, "tests/cli", "tests/export", env=QUIET)
     session.run("pytest", "-m", "slow", "tests/training", "tests/compatibility", env=QUIET)
@@ -98,6 +98,16 @@ def lora(session: nox.Session) -> None:
     paths = ["tests/integration/test_published_forms.py", "tests/integration/test_lora_recipe.py"]
     paths += ["tests/gradients/test_straight_through.py", "tests/export/test_lora.py"]
     paths += ["tests/passes/test_unpacking.py"]
+    session.run("pytest", "-m", "slow", "-s", *paths, *session.posargs, env=QUIET)
+
+
+@nox.session
+def published(session: nox.Session) -> None:
+    """Fused operators, and training on shipped files: MiniLM, Silero, PP-OCR, Magika, SmolLM2."""
+    session.install("-e", ".[cpu,test]", "onnxruntime-genai", "pillow", "skl2onnx")
+    paths = ["tests/integration/test_shipped_models.py", "tests/export/test_scikit_learn.py"]
+    paths += ["tests/integration/test_published_forms.py"]
+    paths += ["tests/gradients/test_fused_attention.py", "tests/gradients/test_fused_layers.py"]
     session.run("pytest", "-m", "slow", "-s", *paths, *session.posargs, env=QUIET)
 
 
@@ -129,7 +139,7 @@ def webgpu(session: nox.Session) -> None:
 
 @nox.session
 def browser(session: nox.Session) -> None:
-    """Train examples/browser in headless Chromium. It needs npm and Chromium on the PATH."""
+    """Train examples/browser in headless Chromium, on the CPU and WebGPU. It needs npm too."""
     session.install("-e", ".[cpu,demo]", "playwright", "pytest")
     session.run("pytest", "-m", "slow", "-s", "tests/examples/test_browser.py", env=QUIET)
 
