@@ -14,7 +14,7 @@ from ortgrad.targets.webgpu.target import WebGpu
 def for_webgpu(onnx_model: Model) -> Model:
     """Return one of ortgrad's graphs in the operators and types that WebGPU has kernels for.
 
-    This is for hosts that load the files themselves, such as a browser. `Trainer` does it by itself.
+    This is for hosts that load the files themselves, such as a browser. `Trainer` needs no help.
     The result is standard ONNX with the same inputs and outputs. The argument is left unchanged.
 
     Args:
