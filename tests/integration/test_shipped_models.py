@@ -3,6 +3,8 @@
 The reference is the file itself in ONNX Runtime, by finite differences, or PyTorch's model.
 """
 
+from pydoc_data.topics import topics
+
 import numpy as np
 import onnx
 import pytest
@@ -179,7 +181,7 @@ def test_rapidocr(name, size, settings, tmp_path):
 
 def test_magika(tmp_path):
     path = published.from_wheel("magika==1.0.3")["model"]
-    texts = ((sentence * 200).encode()[:2048] for sentence in SENTENCES)
+    texts = (topics[name].encode()[:2048] for name in ("assignment", "exceptions"))
     feeds = {"bytes": np.array([list(text) for text in texts], np.int32)}
     assert len(check_gradients(path, feeds, "target_label", tmp_path / "differences")) >= 8
     settings = {"loss": "cross-entropy-with-probabilities"}
