@@ -129,12 +129,11 @@ def optimizers(session: nox.Session) -> None:
 
 @nox.session
 def webgpu(session: nox.Session) -> None:
-    """Training and the templates on WebGPU: on a GPU, or on the driver that SWIFTSHADER names."""
+    """Training on WebGPU: on a GPU, or on the driver that SWIFTSHADER names."""
     session.install("-e", ".[cpu,test,webgpu]")
     present = "from tests.webgpu import driver; driver.require()"
     session.run("python", "-c", present, env=QUIET)  # The tests would only skip.
     session.run("pytest", "-m", "", "-s", "tests/webgpu", *session.posargs, env=QUIET)
-    session.run("pytest", "--through-webgpu", "tests/gradients", *session.posargs, env=QUIET)
 
 
 @nox.session

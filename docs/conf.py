@@ -20,6 +20,7 @@ html_show_copyright = html_copy_source = False
 CONTENTS = {
     "Training": ["wrapper", "checking", "report", "train-step", "gpu", "from-ortmodule"],
     "ONNX files": ["differentiate", "gradient-files", "training-files", "lora", "templates"],
+    "Fine-tuning files": ["trainer", "fused-operators", "webgpu"],
     "Notebooks": ["../examples/*"],
     "Speed": ["performance", "skipping", "signals", "kernels"],
     "Reference": ["api", "commands", "operators", "models", "limits"],
