@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx_ir import DataType, Value
 
@@ -32,17 +34,18 @@ def attention(
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
-) -> tuple[Value, Value | None]:
+) -> tuple[Value, ...]:
     refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
     projected = op.MatMul(of_rank(x, 3), of_rank(weights, 2))
     projected = projected if bias is None else op.like(op.Add(projected, bias), projected)
-    widths = qkv_hidden_sizes or [op.size(weights, 1) // 3] * 3
+    widths: Sequence[Size] = [op.size(weights, 1) // 3] * 3
+    widths = qkv_hidden_sizes or widths
     q, k, v = op.Split(projected, widths, axis=2, _outputs=3)
     pasts = [past and op.Gather(of_rank(past, 5), i) for i in range(2)]
     settings = num_heads, scale, unidirectional, mask_filter_value
     y, k, v, _ = _attend(op, q, k, v, mask_index, attention_bias, pasts, *settings)
     if widths[1] != widths[2]:  # Keys and values of two widths cannot share a tensor.
-        return y, None
+        return (y,)
     return y, op.Concat(op.Unsqueeze(k, [0]), op.Unsqueeze(v, [0]), axis=0)
 
 

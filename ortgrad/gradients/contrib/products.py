@@ -19,11 +19,12 @@ _ACTIVATIONS = {
 }  # fmt: skip
 
 
-def _activated(op: Builder, x: Value, name: str, **parameters: float | None) -> Value:
+def _activated(op: Builder, x: Value, name: str, **parameters: Any) -> Value:
     if not name:
         return x
     refuse(**{f"activation {name!r}": name not in _ACTIVATIONS})
-    return op.emit(name, x, **{key: parameters.get(key) for key in _ACTIVATIONS[name]})
+    settings: dict[str, Any] = {key: parameters.get(key) for key in _ACTIVATIONS[name]}
+    return op.emit(name, x, **settings)
 
 
 @fused("FusedMatMul", "TransposeMatMul")
