@@ -46,8 +46,15 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    session.install("-e", ".[cpu,test]")
+    session.install("-e", ".[cpu,test,webgpu]")
     session.run("pytest", *PARALLEL, *session.posargs, env=WORKERS)
+
+
+@nox.session
+def cases(session: nox.Session) -> None:
+    """Every case of the tests that `tests` only samples."""
+    session.install("-e", ".[cpu,test]")
+    session.run("pytest", "-m", "sampled", *PARALLEL, *session.posargs, env=WORKERS)
 
 
 @nox.session
@@ -63,7 +70,7 @@ def sweeps(session: nox.Session) -> None:
 
 @nox.session
 def programs(session: nox.Session) -> None:
-    """A thousand random programs against eager."""
+    """Random programs against eager: a thousand wrapped, and 300 as files."""
     session.install("-e", ".[cpu,test]")
     arguments = ["-m", "slow", *PARALLEL, "tests/programs", *session.posargs]
     session.run("pytest", *arguments, env=WORKERS)
@@ -89,9 +96,38 @@ def models(session: nox.Session) -> None:
 @nox.session
 def files(session: nox.Session) -> None:
     """Exported files: training in a bare venv, MiniLM, Grad-CAM, and a model of over 2 GB."""
-    session.install("-e", ".[cpu,test]", "pillow")
+    session.install("-e", ".[cpu,test]", "pillow", "skl2onnx")
     paths = ["tests/examples/test_digits.py", "tests/integration/test_published_files.py"]
     session.run("pytest", "-m", "slow", "-s", *paths, "tests/cli", "tests/export", env=QUIET)
+    session.run("pytest", "-m", "slow", "tests/training", "tests/compatibility", env=QUIET)
+
+
+@nox.session
+def lora(session: nox.Session) -> None:
+    """Quantised MiniLM's gradients and training, and the recipe of docs/lora.md on SmolLM2."""
+    session.install("-e", ".[cpu,test]", "onnxruntime-genai")
+    paths = ["tests/integration/test_published_forms.py", "tests/integration/test_lora_recipe.py"]
+    paths += ["tests/gradients/test_straight_through.py", "tests/export/test_lora.py"]
+    paths += ["tests/passes/test_unpacking.py"]
+    session.run("pytest", "-m", "slow", "-s", *paths, *session.posargs, env=QUIET)
+
+
+@nox.session
+def published(session: nox.Session) -> None:
+    """Fused operators, and training on shipped files: MiniLM, Silero, PP-OCR, Magika, SmolLM2."""
+    session.install("-e", ".[cpu,test]", "onnxruntime-genai", "pillow", "skl2onnx")
+    paths = ["tests/integration/test_shipped_models.py", "tests/export/test_scikit_learn.py"]
+    paths += ["tests/integration/test_published_forms.py"]
+    paths += ["tests/gradients/test_fused_attention.py", "tests/gradients/test_fused_layers.py"]
+    session.run("pytest", "-m", "slow", "-s", *paths, *session.posargs, env=QUIET)
+
+
+@nox.session(reuse_venv=False)
+def no_torch(session: nox.Session) -> None:
+    """Every command on an ONNX file, in a new venv that has only the [onnx] extra."""
+    session.install(".[onnx]", "pytest")
+    session.run("python", "-c", "import importlib.util as u; assert not u.find_spec('torch')")
+    session.run("pytest", "-m", "", "tests/cli/test_without_torch.py", env=QUIET)
 
 
 @nox.session
@@ -103,8 +139,17 @@ def optimizers(session: nox.Session) -> None:
 
 
 @nox.session
+def webgpu(session: nox.Session) -> None:
+    """Training on WebGPU: on a GPU, or on the driver that SWIFTSHADER names."""
+    session.install("-e", ".[cpu,test,webgpu]")
+    present = "from tests.webgpu import driver; driver.require()"
+    session.run("python", "-c", present, env=QUIET)  # The tests would only skip.
+    session.run("pytest", "-m", "", "-s", "tests/webgpu", *session.posargs, env=QUIET)
+
+
+@nox.session
 def browser(session: nox.Session) -> None:
-    """Train examples/browser in headless Chromium. It needs npm and Chromium on the PATH."""
+    """Train examples/browser in headless Chromium, on the CPU and WebGPU. It needs npm too."""
     session.install("-e", ".[cpu,demo]", "playwright", "pytest")
     session.run("pytest", "-m", "slow", "-s", "tests/examples/test_browser.py", env=QUIET)
 
@@ -120,9 +165,9 @@ def on_standins(session: nox.Session, *packages: str) -> dict[str, str]:
     """Install the CUDA builds of PyTorch and ONNX Runtime, with stand-ins for NVIDIA's wheels."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"):
         session.skip("The stand-ins need Linux on x86-64, and gcc.")
-    others = [entry for entry in PROJECT["dependencies"] if not entry.startswith("torch")]
     for_torch = ["filelock", "fsspec", "jinja2", "networkx", "setuptools"]
-    session.install(*others, *for_torch, "onnxruntime-gpu", "pytest-xdist", TRITON, *packages)
+    tools = ["onnxruntime-gpu", "pytest-xdist", TRITON]
+    session.install(*PROJECT["dependencies"], *for_torch, *tools, *packages)
     session.install("--no-deps", "--no-compile", "torch===2.13.0", "-e", ".")  # Not 2.13.0+cpu.
     folder = str((session.cache_dir / "standins").resolve())
     session.run("python", "-m", "tests.cuda.standins", folder)
@@ -228,5 +273,5 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "-m", "benchmarks.speed", *session.posargs, env=QUIET)
     for measure in ("memory", "first-step"):
         session.run("python", "-m", "benchmarks.footprint", measure, env=QUIET)
-    for script in ("trainer", "long_chain"):
+    for script in ("trainer", "long_chain", "folders"):
         session.run("python", "-m", f"benchmarks.{script}", env=QUIET)

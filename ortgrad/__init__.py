@@ -3,18 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ortgrad import errors
 from ortgrad.errors import FallbackWarning, OrtgradError, UnsupportedError
 
 if TYPE_CHECKING:
     from ortgrad.checking.modules import check
     from ortgrad.engine.options import DebugOptions, LogLevel
     from ortgrad.export.differentiate import differentiate
+    from ortgrad.export.for_webgpu import for_webgpu
     from ortgrad.export.gradient_file import export_gradients
+    from ortgrad.export.lora import add_lora
+    from ortgrad.export.lora_merge import merge_lora
     from ortgrad.export.state import load_state
     from ortgrad.export.training_files import export_training
     from ortgrad.gradients import register_gradient
     from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
+    from ortgrad.training.trainer import Trainer
 
 __all__ = [
     "DebugOptions",
@@ -23,12 +28,16 @@ __all__ = [
     "ORTModule",
     "OrtgradError",
     "TrainStep",
+    "Trainer",
     "UnsupportedError",
+    "add_lora",
     "check",
     "differentiate",
     "export_gradients",
     "export_training",
+    "for_webgpu",
     "load_state",
+    "merge_lora",
     "register_gradient",
 ]
 
@@ -38,11 +47,15 @@ _HOMES = {
     "LogLevel": "ortgrad.engine.options",
     "ORTModule": "ortgrad.module.wrapper",
     "TrainStep": "ortgrad.module.train_step",
+    "Trainer": "ortgrad.training.trainer",
+    "add_lora": "ortgrad.export.lora",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
     "export_gradients": "ortgrad.export.gradient_file",
     "export_training": "ortgrad.export.training_files",
+    "for_webgpu": "ortgrad.export.for_webgpu",
     "load_state": "ortgrad.export.state",
+    "merge_lora": "ortgrad.export.lora_merge",
     "register_gradient": "ortgrad.gradients",
 }
 
@@ -50,7 +63,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ortgrad' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with errors.needs_torch(f"ortgrad.{name}"):
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
     return globals()[name]
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -43,5 +46,31 @@ class UnsupportedError(OrtgradError):
         return f"{text} {self.remedy}".rstrip()
 
 
+class NoTorchError(OrtgradError, ImportError):
+    """Something needs PyTorch, in an installation without it."""
+
+
+@contextlib.contextmanager
+def needs_torch(subject: str, alternative: str = "") -> Iterator[None]:
+    """For the imports in the block."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "torch":
+            raise
+        raise NoTorchError(
+            f"{subject} needs PyTorch, which is not installed. Run `pip install torch`, or install "
+            f"ortgrad's [cpu] or [gpu] extra. {alternative}".rstrip()
+        ) from None
+
+
 class FallbackWarning(UserWarning):
     """Part of a model runs in PyTorch instead of ONNX Runtime."""
+
+
+def warn(message: str) -> None:
+    """Issue a UserWarning at the line that called ortgrad."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ortgrad":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

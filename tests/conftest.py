@@ -1,7 +1,9 @@
 import gc
 import importlib.util
 import os
+import random
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--through-cuda", action="store_true", help="see tests/cuda/detour.py")
     parser.addoption("--with-triton", action="store_true", help="and there, generate kernels")
     parser.addoption("--compile-for", default="", help="Triton's targets, such as 80,90")
+    parser.addoption("--through-webgpu", action="store_true", help="see tests/webgpu/driver.py")
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +53,14 @@ def _short_trials(request, monkeypatch):
     """The interpreter takes milliseconds for each block."""
     if request.node.get_closest_marker("triton") or request.config.getoption("--with-triton"):
         monkeypatch.setattr("ortgrad.kernels.bodies._SMALL", 2**11)
+
+
+@pytest.fixture(autouse=True)
+def _through_webgpu(request, monkeypatch):
+    if request.config.getoption("--through-webgpu"):
+        from tests.webgpu import driver
+
+        monkeypatch.setattr("tests.onnx_check.run_gradients", driver.run_gradients)
 
 
 @pytest.fixture
@@ -80,6 +91,19 @@ def pytest_configure(config):
         interpreter.CAPABILITIES[:] = map(int, capabilities.split(","))
     for marker, reason in _NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {reason}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `sampled(count)`, each test has only so many quick cases, which a seed picks."""
+    tests = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            tests[item.path.name, item.originalname].append(item)
+    for name, cases in tests.items():
+        random.Random(str(name)).shuffle(cases)
+        for item in cases[cases[0].get_closest_marker("sampled").args[0] :]:
+            item.add_marker(pytest.mark.slow)
 
 
 def _has(marker):

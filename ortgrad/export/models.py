@@ -7,13 +7,14 @@ import os
 from collections.abc import Mapping
 
 import onnx_ir as ir
-from onnx_ir import Value
 from onnx_ir.passes.common import InlinePass
 
-import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.registry import carriers, has_template
+from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
 from ortgrad.export.ranks import settle_ranks
+from ortgrad.export.scikit_learn import spell_out, unzip_maps
+from ortgrad.export.stored import all_values, own_values, record_names
+from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import IR_VERSION, is_float
@@ -28,20 +29,31 @@ Shapes = Mapping[str | None, ir.Shape | None]
 def prepared(model: ir.Model) -> ir.Model:
     """The model in an opset that the templates know, with shapes, and without plain functions."""
     _check_data(model)
+    known = {value.name for value in all_values(model.graph)}
+    unzip_maps(model.graph)
     model = _converted(model)
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in body.all_nodes():
-            node.version = body.opset_imports.get(node.domain)
-    if model.functions:
-        InlinePass(lambda function: not has_template(function.domain, function.name))(model)
+    record_names(model.graph, known)
+    inlined(model)
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
+    pass_straight_through(Builder(model.graph))
+    spell_out(model.graph)
     settle_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))
     for node in model.graph.all_nodes():  # The model's own results must not change.
         notes.PLAIN_SUM.set(node, True)
+    return model
+
+
+def inlined(model: ir.Model) -> ir.Model:
+    """Write out the local functions, but for those that have a gradient template of their own."""
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            node.version = body.opset_imports.get(node.domain)
+    if model.functions:
+        InlinePass(lambda function: not has_template(function.domain, function.name))(model)
     return model
 
 
@@ -52,6 +64,16 @@ def standardize(model: ir.Model) -> None:
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in model.opset_imports.keys() - used:
         del model.opset_imports[domain]
+
+
+def unrounded(model: ir.Model) -> ir.Model | None:
+    """A copy that clips where the model quantises, but does not round. None if it never does."""
+    declared, copy = interface_shapes(model.graph), prepared(model.clone())
+    if not remove_rounding(copy.graph):
+        return None
+    standardize(copy)
+    tidy(copy, declared)
+    return copy
 
 
 def _check_data(model: ir.Model) -> None:
@@ -91,28 +113,6 @@ def _converted(model: ir.Model) -> ir.Model:
     return model
 
 
-def is_weight(value: Value) -> bool:
-    """Whether an initializer looks trainable: it is no scalar, setting or statistic."""
-    if not is_float(value) or not value.shape or 0 in value.shape:
-        return False
-    uses, pending = [], list(value.uses())
-    while pending:  # Exporters put Identity nodes after an initializer that stands for several.
-        node, position = pending.pop()
-        if node.op_type in ("Identity", "Cast"):
-            pending += node.outputs[0].uses()
-        else:
-            uses.append((node, position))
-    return bool(uses) and all(
-        node.inputs[i] in carriers(node) and not (node.op_type == "BatchNormalization" and i > 2)
-        for node, i in uses
-    )
-
-
-def own_values(graph: ir.Graph) -> list[Value]:
-    made = (value for node in graph for value in node.outputs if value.name)
-    return [*graph.inputs, *graph.initializers.values(), *made]
-
-
 def interface_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
     return {value.name: value.shape for value in (*graph.inputs, *graph.outputs)}
 
@@ -126,14 +126,14 @@ def tidy(model: ir.Model, declared: Shapes) -> None:
     interface = {*model.graph.inputs, *model.graph.outputs}
     graphs = list(walk.all_graphs(model.graph))
     values = [value for graph in graphs for value in dict.fromkeys(own_values(graph))]
-    taken = {value.name for value in values if value.is_initializer()}
+    taken = {value.name for value in values if value.is_initializer() or value in interface}
     numbers = (n for n in itertools.count() if f"{walk.PREFIX}{n}" not in taken)
     for value in values:
         shape = declared.get(value.name) if value in interface else None
         value.shape = static_shape(value.shape) if shape is None else shape
         if value.type is None:  # ONNX has no way to write a shape without a type.
             value.shape = None
-        if str(value.name).startswith(walk.PREFIX) and not value.is_initializer():
+        if str(value.name).startswith(walk.PREFIX) and value.name not in taken:
             value.name = f"{walk.PREFIX}{next(numbers)}"
     for node in (node for graph in graphs for node in graph):
         if not node.name or node.name.startswith(walk.PREFIX):

@@ -41,10 +41,12 @@ ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of 
 PLAIN_SUM = Note("plain_sum", False)  # Its sum is short, or rough will do, or it is the user's.
 SAFE_BRANCH = Note("safe_branch", "")  # Of an If: the branch that is right for every input.
 BARRIER = Note("barrier", False)  # It is there to make its readers wait for its input.
+TWIN = Note("twin", False)  # It repeats a node of the user's on floats, for its gradient.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.
 CONTENT = Note[list[int | ir.SymbolicDim] | None]("content", None)  # Its elements, as sizes.
+NAME = Note[str | None]("name", None)  # What it is called in the user's ONNX model.
 OUTLINE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
 
 # Of a graph.
