@@ -54,7 +54,7 @@ def tests(session: nox.Session) -> None:
 def cases(session: nox.Session) -> None:
     """Every case of the tests that `tests` only samples."""
     session.install("-e", ".[cpu,test]")
-    session.run("pytest", "-m", "sampled", *PARALLEL, *session.posargs, env=WORKERS)
+    session.run("pytest", "-m", "ordinary", *PARALLEL, *session.posargs, env=WORKERS)
 
 
 @nox.session

@@ -104,6 +104,8 @@ def pytest_collection_modifyitems(items):
         random.Random(str(name)).shuffle(cases)
         for item in cases[cases[0].get_closest_marker("sampled").args[0] :]:
             item.add_marker(pytest.mark.slow)
+        for item in cases:
+            item.add_marker(pytest.mark.ordinary)
 
 
 def _has(marker):

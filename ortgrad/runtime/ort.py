@@ -156,6 +156,8 @@ def start_cuda(device: torch.device) -> None:
 
 def refuse_capture() -> None:
     """A run uploads sizes from memory that it then frees, and opening a session waits."""
+    import torch
+
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise OrtgradError(
             "ortgrad cannot run while a CUDA graph is being captured, since a replay would not "

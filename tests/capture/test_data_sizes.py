@@ -45,6 +45,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("function", CASES.values(), ids=CASES)
+@pytest.mark.sampled(6)
 def test_any_count_from_none_to_all(function):
     wrapped, eager = pair(function)
     for numbers in ([2, 0, 3, 3, 1], [0, 0, 0, 0, 0], [0, 2, 0, 0, 0], [2, 3, 2, 2, 3]):

@@ -51,6 +51,7 @@ def assert_quiet(model, batch, context, **settings):
     ],
 )
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.sampled(6)
 def test_workload(name, precision, kernels, graphs):
     model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
     loss = assert_quiet(wrap(model, kernels=kernels), batch, context)

@@ -102,6 +102,7 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.sampled(5)
 def test_gradients_hold_at_other_sizes(name, path):
     module = MODULES[name]()
     weights = [key for key, _ in module.named_parameters()]

@@ -21,6 +21,7 @@ def exported(net, optimizer, folder, args=None, **options):
 
 @pytest.mark.parametrize("max_grad_norm", [None, 0.5])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(4)
 def test_fifty_steps_equal_torch_optim(name, max_grad_norm, tmp_path):
     (kind, options), net = OPTIMIZERS[name], Net()
     net.body[1].bias.requires_grad_(False)

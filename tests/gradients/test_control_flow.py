@@ -12,6 +12,7 @@ OPSETS = [11, 13, 20, 25]
 
 @pytest.mark.parametrize("opset", OPSETS)
 @pytest.mark.parametrize("c", [YES, NO])
+@pytest.mark.sampled(3)
 def test_if(c, opset):
     text = """
     y, z = If(c) <
@@ -53,11 +54,13 @@ y, z = Scan(x, u) <num_scan_inputs = 1, %s body = b (double[?,?] h, double[?,?] 
 
 
 @pytest.mark.parametrize("opset", OPSETS)
+@pytest.mark.sampled(1)
 def test_scan(opset):
     check_text(SCAN % "", {"x": X, "u": U, "w": W}, "y z", opset=opset)
 
 
 @pytest.mark.parametrize(("read", "written"), [(0, 1), (1, 0), (1, 1)])
+@pytest.mark.sampled(1)
 def test_scan_axes_and_directions(read, written):
     settings = f"""scan_input_axes = [-2], scan_output_axes = [-1],
         scan_input_directions = [{read}], scan_output_directions = [{written}],"""

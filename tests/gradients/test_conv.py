@@ -26,6 +26,7 @@ EXACT = {"forms": FORMS, "step": 0.1}
         ((2, 2, 5, 6), (3, 2, 2, 3), {"auto_pad": "VALID", "strides": [2, 2]}),
     ],
 )
+@pytest.mark.sampled(5)
 def test_conv(x, w, settings):
     order = 1 if "auto_pad" in settings else 2
     check_node("Conv", normal(*x), normal(*w), normal(w[0]), order=order, **EXACT, **settings)
@@ -47,6 +48,7 @@ def test_conv(x, w, settings):
         ((1, 2, 3), (2, 2, 3), {"strides": [2], "output_padding": [1], "output_shape": [5]}),
     ],
 )
+@pytest.mark.sampled(4)
 def test_conv_transpose(x, w, settings):
     bias = normal(w[1] * settings.get("group", 1))
     order = 2 if "group" in settings or settings.get("output_shape") == [6, 4] else 1

@@ -28,6 +28,7 @@ from tests.onnx_check import check_against, check_model, check_node, make_model,
     ],
     ids=str,
 )
+@pytest.mark.sampled(8)
 def test_einsum(equation, shapes):
     operands = [normal(*shape, dtype=np.float64, seed=i) for i, shape in enumerate(shapes)]
     check_node("Einsum", *operands, equation=equation, forms=["static", "symbolic"])

@@ -62,6 +62,7 @@ def test_attributes(op_type, settings):
 @pytest.mark.parametrize(
     "shapes", [((2, 3), (2, 3)), ((2, 1, 3), (4, 1)), ((), (3,)), ((1, 3), (2, 3)), ((0, 3), (3,))]
 )
+@pytest.mark.sampled(10)
 def test_broadcasting(op_type, shapes):
     check_node(op_type, normal(*shapes[0]), normal(*shapes[1], seed=1) * 1.37)
 
@@ -87,6 +88,7 @@ def test_clip(bounds):
 @pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
 @pytest.mark.parametrize("opset", [11, 13])
 @pytest.mark.parametrize("axis", [{}, {"axis": 0}, {"axis": -2}])
+@pytest.mark.sampled(4)
 def test_softmax(op_type, opset, axis):
     check_node(op_type, normal(2, 3, 4), opset=opset, **axis)
 

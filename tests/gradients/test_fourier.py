@@ -13,6 +13,7 @@ def signal(*shape):
 @pytest.mark.parametrize(
     ("parts", "inverse", "onesided"), [(1, 0, 0), (2, 0, 0), (1, 0, 1), (2, 1, 0)]
 )
+@pytest.mark.sampled(4)
 def test_dft(length, parts, inverse, onesided):
     inputs = signal(2, 5, 3, parts), length and np.int64(length), np.int64(-3)
     check_node("DFT", *inputs, inverse=inverse, onesided=onesided, forms=["static", "runtime"])
@@ -26,6 +27,7 @@ def test_inverse_real_dft(length):
 
 @pytest.mark.parametrize("form", ["static", "runtime"])
 @pytest.mark.parametrize("length", [2, 3, 4, 7, 16])
+@pytest.mark.sampled(3)
 def test_inverse_real_dft_with_too_many_or_too_few_bins(length, form):
     inputs = signal(2, 5, 2), np.int64(length)
     model, feeds = node_model("DFT", *inputs, inverse=1, onesided=1, form=form)

@@ -30,6 +30,7 @@ def compare_with_torch(x, grid, mode, padding, corners, form):
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.sampled(6)
 def test_grid_sample(mode, padding, corners):
     x, form = normal(2, 2, 4, 5, dtype=np.float64), "symbolic" if corners else "static"
     compare_with_torch(x, uniform(2, 5, 6, 2), mode, padding, corners, form)

@@ -23,6 +23,7 @@ def test_matmul(shapes):
 @pytest.mark.parametrize("flip_a", [0, 1])
 @pytest.mark.parametrize("flip_b", [0, 1])
 @pytest.mark.parametrize("bias", [None, (), (4,), (2, 1)])
+@pytest.mark.sampled(4)
 def test_gemm(flip_a, flip_b, bias):
     a, b = normal(*(2, 3)[:: -1 if flip_a else 1]), normal(*(3, 4)[:: -1 if flip_b else 1])
     rest = () if bias is None else (normal(*bias),)

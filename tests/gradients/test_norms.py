@@ -11,6 +11,7 @@ SCALE, BIAS = normal(4), normal(4, seed=1)
 
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("axis", [-1, 1])
+@pytest.mark.sampled(1)
 def test_layer_normalization(outputs, axis):
     shape = X.shape[axis:]
     check_node("LayerNormalization", X, normal(*shape), normal(*shape), axis=axis, outputs=outputs)
@@ -52,6 +53,7 @@ def test_lp_normalization(p):
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("ignored", [{}, {"ignore_index": 1}])
+@pytest.mark.sampled(6)
 def test_losses(op_type, reduction, weighted, ignored):
     weights = [np.abs(SCALE)] if weighted else []
     labels = ints(*range(15)).reshape(3, 5) % 4

@@ -56,6 +56,7 @@ def test_max_pool_gives_ties_to_the_first(fill):
 
 @pytest.mark.parametrize(("shape", "settings"), WINDOWS)
 @pytest.mark.parametrize("count_include_pad", [0, 1])
+@pytest.mark.sampled(6)
 def test_average_pool(shape, settings, count_include_pad):
     uneven = len(set(settings.get("pads", ()))) > 1 or "SAME" in settings.get("auto_pad", "")
     if count_include_pad and uneven:

@@ -43,6 +43,7 @@ def check(kind, arrays, forms=("static",), order=1, **settings):
 
 
 @pytest.mark.parametrize(("kind", "settings"), CELLS)
+@pytest.mark.sampled(2)
 def test_usual_cells(kind, settings):
     check(kind, operands(kind), ["static", "symbolic"], order=2, **settings)
     check(kind, operands(kind, steps=1, batch=1)[:3], opset=11, outputs=1, **settings)

@@ -20,6 +20,7 @@ def reduction(op_type, opset, axes):
 @pytest.mark.parametrize("opset", [11, 12, 13, 18, 20])
 @pytest.mark.parametrize("axes", [None, [1], [-1, 0]])
 @pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.sampled(15)
 def test_extremes_share_ties_as_pytorch_does(kind, opset, axes, keepdims):
     x = np.round(X)
     x[0, :2, 0] = np.inf if kind == "Max" else -np.inf
@@ -39,6 +40,7 @@ def test_extremes_share_ties_as_pytorch_does(kind, opset, axes, keepdims):
 @pytest.mark.parametrize("noop", [0, 1])
 @pytest.mark.parametrize("keepdims", [0, 1])
 @pytest.mark.parametrize("axes", [(), (ints(),), (ints(1),)])
+@pytest.mark.sampled(10)
 def test_noop_with_empty_axes(kind, noop, keepdims, axes):
     check_node(f"Reduce{kind}", normal(2, 3), *axes, noop_with_empty_axes=noop, keepdims=keepdims)
 
@@ -46,6 +48,7 @@ def test_noop_with_empty_axes(kind, noop, keepdims, axes):
 @pytest.mark.parametrize("kind", OTHERS)
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize(("axes", "keepdims"), [(None, 0), ([1], 1), ([-1, 0], 0)])
+@pytest.mark.sampled(15)
 def test_reductions(kind, opset, axes, keepdims):
     rest, settings = reduction(f"Reduce{kind}", opset, axes)
     x = np.abs(X) if kind == "LogSum" else X

@@ -35,6 +35,7 @@ def with_constants(model, feeds):
     "coordinates",
     ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"],
 )
+@pytest.mark.sampled(5)
 def test_coordinate_modes(mode, coordinates):
     settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "axes": [2, 3]}
     check(X, scales=floats(1.7, 0.6), **settings)

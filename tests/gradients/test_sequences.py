@@ -21,6 +21,7 @@ X, W = normal(3, 4, dtype=np.float64), normal(2, 4, dtype=np.float64)
         (ints(1, 0, 3), "axis = 1"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_split_and_pick(split, settings):
     text = f"""
     i = Constant<value_int = 0>()  j = Constant<value_int = -1>()
@@ -36,6 +37,7 @@ def test_split_and_pick(split, settings):
 
 @pytest.mark.parametrize("position", [None, 0, 1, -1, -2])
 @pytest.mark.parametrize("edit", ["SequenceInsert(s, p", "SequenceErase(s"])
+@pytest.mark.sampled(3)
 def test_insert_and_erase(edit, position):
     text = f"""
     p = Mul(w, w)  q = Sin(x)  s = SequenceConstruct(x, w, q)

@@ -67,6 +67,7 @@ REFERENCES = {
 
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("case", [*WITH_CPU_KERNEL, *WITH_CUDA_KERNEL_ONLY, FAKE_QUANT], ids=str)
+@pytest.mark.sampled(15)
 def test_matches_pytorch(case, symbolic):
     def reference(*tensors):
         given = iter(tensors)

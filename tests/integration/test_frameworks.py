@@ -60,6 +60,7 @@ def train_with_trainer(wrapper, folder, resume=None):
     return model, trainer.evaluate()["eval_loss"]
 
 
+@pytest.mark.sampled(0)
 def test_trainer_with_evaluation_a_checkpoint_and_a_resume(tmp_path):
     expected, loss = train_with_trainer(bare, tmp_path / "bare")
 

@@ -27,6 +27,7 @@ def settings():
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(settings()), ids=str)
+@pytest.mark.sampled(8)
 def test_kernels_compile(name, dtype):
     case, sizes = CASES[name]
     compiled = generated(case, Setting(NEON, dtype), sizes if dtype == F64 else None)

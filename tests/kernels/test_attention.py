@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 from ortgrad.ops.attention import attend, attend_grad
@@ -80,6 +81,7 @@ VARYING = attention(heads="hg", widths="wv", sizes=sized(
 
 
 @crossed(CASES, (F32, F64))
+@pytest.mark.sampled(10)
 def test_attention(name, setting):
     compare(CASES[name], setting)
 

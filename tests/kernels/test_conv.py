@@ -162,6 +162,7 @@ _DRAWN = [name for name in CASES if name.startswith("seed")]
 
 
 @crossed([name for name in CASES if name not in _DRAWN] + _DRAWN[::7], (F32, F64))
+@pytest.mark.sampled(30)
 def test_against_standard_operators(name, setting):
     compare(CASES[name], setting)
 

@@ -1,5 +1,6 @@
 """Matrix products, and all that can be done to a tile as it leaves the registers."""
 
+import pytest
 import torch
 
 from ortgrad.ops import activations, flow
@@ -95,6 +96,7 @@ CASES = {
 
 
 @crossed(CASES, (F32, F64))
+@pytest.mark.sampled(16)
 def test_product(name, setting):
     compare(CASES[name], setting)
 

@@ -90,6 +90,7 @@ LONG = {
 
 
 @crossed(LONG, (F32, F64), triton=True)
+@pytest.mark.sampled(6)
 def test_long_reductions_go_in_chunks(name, setting):
     shape, axes = LONG[name]
     longest = 400_003 // math.prod(size for size in shape if size != "n")

@@ -1,5 +1,7 @@
 """That the number of threads never changes a bit."""
 
+import pytest
+
 from tests.kernels.graphs import (
     F32,
     F64,
@@ -15,6 +17,7 @@ from tests.kernels.large import LARGE
 
 
 @crossed(LARGE, (F32, F64), count=1)
+@pytest.mark.sampled(5)
 def test_one_to_sixteen_threads_agree(name, setting):
     case, sizes = LARGE[name]
     compiled = generated(case, setting, None if setting.symbolic else sizes)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from ortgrad.graph import inference
@@ -53,6 +54,7 @@ def case_for(rule, clips, shapes=((7, 5), (), (3,), (130, 67), (16,))):
 
 
 @crossed(RULES, symbolic=[False], triton=True)
+@pytest.mark.sampled(5)
 def test_each_rule_in_place(name, setting):
     for number, rule in enumerate(RULES[name]):
         case = case_for(rule, clips=number % 3 == 0)

@@ -115,6 +115,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.sampled(1)
 def test_a_function_keeps_its_rules_under_a_transform(transform):
     def function(x):
         return Odd.apply(x.sin())

@@ -71,6 +71,7 @@ def _transposes(wrapped):
 
 
 @pytest.mark.parametrize("name", MIDDLES)
+@pytest.mark.sampled(4)
 def test_layers_between_convolutions(name):
     wrapped, eager = pair(Between(MIDDLES[name]()))
     for shape in ((2, 3, 8, 7), (3, 3, 5, 12), (4, 3, 9, 9)):
@@ -96,6 +97,7 @@ def test_results_have_eager_s_strides(layout):
 
 
 @pytest.mark.parametrize("name", ["batch norm", "group norm", "max pool", "transposed"])
+@pytest.mark.sampled(1)
 def test_second_derivatives(name):
     found, x = [], rand(2, 3, 6, 7, dtype=torch.float64)
     for model in pair(Between(MIDDLES[name]()).double()):

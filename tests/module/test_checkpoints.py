@@ -155,6 +155,7 @@ def test_early_stop_can_be_turned_off_later():
 
 @both_kinds
 @pytest.mark.parametrize("inner", [reentrant, stopping], ids=["reentrant", "stopping"])
+@pytest.mark.sampled(2)
 def test_nested(run, inner):
     def body(m, x):
         y = inner(functools.partial(edits, m), x.sin())

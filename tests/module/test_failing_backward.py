@@ -47,6 +47,7 @@ MODELS = {
 
 @pytest.mark.parametrize("kernels", ["generated", "standard"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(4)
 def test_pytorch_gives_the_gradients_that_the_graph_would_have(name, kernels, failing):
     module = MODELS[name]()
     sound, wrapped = (

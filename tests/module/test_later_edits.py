@@ -34,6 +34,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled(10)
 def test_an_input_and_the_result_are_edited(name, recompute):
     model = Lambda(FUNCTIONS[name])
     wrapped = ortgrad.ORTModule(model, fallback="never", recompute=recompute)

@@ -25,6 +25,7 @@ def compare(wrapped, eager, dtype, *args):
 
 
 @pytest.mark.parametrize("given", ["single", "half"])
+@pytest.mark.sampled(2)
 def test_operators_under_autocast(dtype, given):
     cases = {name: Autocast(Lambda(function), dtype) for name, function in OPERATORS.items()}
     args = operands(dtype if given == "half" else torch.float32)
@@ -41,6 +42,7 @@ def _onednn_where_it_works(dtype):
 
 @pytest.mark.usefixtures("_onednn_where_it_works")
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled(6)
 def test_layers_under_autocast(dtype, name):
     layer, shape = LAYERS[name]()
     wrapped, eager = (Autocast(model, dtype) for model in pair(layer))
@@ -59,6 +61,7 @@ def finite_gradients(model, x, cotangent):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled(6)
 def test_half_precision_weights(dtype, name):
     layer, shape = LAYERS[name]()
     compare(*pair(layer.to(dtype)), dtype, rand(*shape, dtype=dtype))

@@ -110,6 +110,7 @@ def batch(pattern, length=LENGTH):
         for j, e in enumerate(ENDS)
     ],
 )
+@pytest.mark.sampled(2)
 def test_any_mask_gives_eagers_results_from_one_graph(attention, end):
     wrapped, eager = pair(Net(attention, end))
     compare(wrapped, eager, *batch("right"))

@@ -62,6 +62,7 @@ class Pair:
 
 @EITHER_KERNELS
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(5)
 def test_fifty_steps_equal_torch_optim(name, kernels):
     kind, options = OPTIMIZERS[name]
     clips = 0.5 if name in ("nesterov", "adamw") else None
@@ -125,6 +126,7 @@ CHANGES = {
 
 @EITHER_KERNELS
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.sampled(12)
 def test_a_change_between_steps_takes_effect(name, kernels):
     pair = Pair(Net(), kernels=kernels)
     pair.step()
@@ -168,6 +170,7 @@ FUNCTIONS = {
 @EITHER_KERNELS
 @pytest.mark.parametrize("joined", [2**14, 1])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled(8)
 def test_weights_are_overwritten_only_after_their_last_use(name, joined, kernels, monkeypatch):
     monkeypatch.setattr(step_state, "_JOINED", joined)
     monkeypatch.setattr(step_state, "_CUT", 2**14 if joined > 1 else 3)

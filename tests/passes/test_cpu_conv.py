@@ -72,6 +72,7 @@ def compare(x, w, settings, *, op_type="Conv", symbolic=(), block=BLOCK, poison=
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("symbolic", [(), (0, 2, 3)])
+@pytest.mark.sampled(8)
 def test_results_are_kept(case, symbolic):
     nodes = compare(*CASES[case], symbolic=symbolic)
     if BLOCK:
@@ -81,6 +82,7 @@ def test_results_are_kept(case, symbolic):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("poison", ["x", "dy"])
+@pytest.mark.sampled(8)
 def test_non_finite_values_are_kept(case, poison):
     compare(*CASES[case], poison=poison)
 

@@ -52,6 +52,7 @@ def regions(monkeypatch):
 
 
 @pytest.mark.parametrize("pick", PICKS)
+@pytest.mark.sampled(5)
 def test_rows_pass_through_every_layer(pick, regions):
     torch.manual_seed(0)
     wrapped, eager = pair(Layers(PICKS[pick]))

@@ -52,6 +52,7 @@ def small_tensors_count(monkeypatch):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("build", [language_model, convolutions, recurrent])
 @pytest.mark.usefixtures("either_kernels")
+@pytest.mark.sampled(3)
 def test_gradients_are_eager_s(build, recompute):
     torch.manual_seed(0)
     model, batch = build()

@@ -14,6 +14,7 @@ QUICK, ALL = 30, 1000
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(ALL)]
 )
+@pytest.mark.sampled(10)
 def test_program(seed):
     draw(seed).check()
 

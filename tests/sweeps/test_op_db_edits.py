@@ -59,6 +59,7 @@ def same(a, b):
     "name",
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in NAMES],
 )
+@pytest.mark.sampled(5)
 def test_edits_after_forward(name):
     info, saved = op_db.operators()[name], []
     eager = Lambda(lambda batch: [info.op(*args, **kwargs) for args, kwargs in batch])
