@@ -151,6 +151,7 @@ def triton(session: nox.Session) -> None:
     session.install("-e", ".[cpu,test]", TRITON)
     chosen = ["-m", "triton", "--compile-for", "80,90", "tests/cuda", "tests/kernels"]
     session.run("pytest", *PARALLEL, *chosen, *session.posargs, env=WORKERS)
+    session.run("pytest", *PARALLEL, "-m", "not triton", "tests/cuda/test_library.py", env=WORKERS)
 
 
 @nox.session(python="3.11")

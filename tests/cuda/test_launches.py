@@ -13,7 +13,7 @@ from tests.cuda.test_steps import prepared
 
 pytestmark = [pytest.mark.standins, pytest.mark.triton]
 SHARES = {"gpt": 0.7}  # Of eager's launches. The others may have as many as eager.
-QUICK = [("lstm", "float32"), ("resnet", "autocast bfloat16")]
+QUICK = [("lstm", "float32"), ("gpt", "autocast bfloat16")]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow])
     for name in workloads.WORKLOADS

@@ -28,7 +28,7 @@ pytestmark = [
 slow = pytest.mark.slow
 FUSED = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
 KERNELS = [*FUSED, SDPBackend.MATH]
-QUICK = "conv", "packed", "padded keys", "deep lstm", "max pool", "embedding"
+QUICK = "conv", "packed", "deep lstm", "max pool"
 
 
 @pytest.fixture(autouse=True)
@@ -321,6 +321,31 @@ def test_no_mode_sees_a_call_and_autocast_leaves_it_alone():
         found = torch.autograd.grad(loss, x)
     assert_same(found, expected)
     assert not any("conv" in name for name in seen)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(9, 4), nn.Conv1d(4, 8, 3, padding=1)
+        self.attention, self.gru = PackedAttention(), nn.GRU(16, 4, batch_first=True)
+
+    def forward(self, tokens):
+        return self.gru(self.attention(self.conv(self.embed(tokens).mT).mT))[0].square().mean()
+
+
+@slow
+def test_a_train_step_takes_them_all_in_one_graph():
+    eager = copy.deepcopy(model := Mixed())
+    train = ortgrad.TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.5))
+    optimizer = torch.optim.SGD(eager.parameters(), lr=0.5)
+    for length in (5, 5, 6, 7):
+        tokens = torch.randint(9, (2, length))
+        optimizer.zero_grad()
+        (loss := eager(tokens)).backward()
+        optimizer.step()
+        assert_same(train(tokens), loss.detach())
+    assert_same(dict(model.state_dict()), dict(eager.state_dict()))
+    assert {"ScatterAdd", "ConvGrad", "AttentionGrad", "RecurrenceGrad"} <= calls_of(train)
 
 
 def _interrupt():

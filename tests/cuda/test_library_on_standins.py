@@ -92,7 +92,7 @@ def test_attention_runs_eager_s_kernel(name, dtype):
     assert bool(assert_eager_s_kernels(wrapped, eager, given)) == ("Attention" in calls_of(wrapped))
 
 
-@pytest.mark.parametrize("name", mostly_slow(["packed", "cross", "padded keys"], "packed"))
+@pytest.mark.parametrize("name", mostly_slow(["packed", "cross", "padded keys"]))
 def test_each_call_follows_sdpa_kernel_in_both_passes(name):
     case = CASES[name]._replace(make=cases.layer(PackedAttention, 0.25))
     wrapped, eager, given = both(case if name == "packed" else CASES[name], torch.bfloat16)
