@@ -27,7 +27,13 @@ def results(proto, feeds, kernels, folder):
 
 def as_in_a_file(case):
     """With its integer settings as constants, and its gradients. None if it is not all floats."""
-    model, data = ir.from_proto(case.model), case.data_sets[0][0]
+    model = ir.from_proto(case.model)
+    model.opset_imports[""] = min(model.opset_imports[""], 22)  # ONNX Runtime lags behind ONNX.
+    model.ir_version = min(model.ir_version, 10)
+    data, wanted = (
+        [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in arrays]
+        for arrays in case.data_sets[0]
+    )
     if not all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" for x in data):
         return None
     graph, feeds = model.graph, {}
@@ -43,7 +49,7 @@ def as_in_a_file(case):
     except ortgrad.OrtgradError:
         models.standardize(model := models.prepared(model))
     else:
-        for y, array in zip(graph.outputs, case.data_sets[0][1], strict=True):
+        for y, array in zip(graph.outputs, wanted, strict=True):
             if any(x.name == f"{y.name}.grad" for x in model.graph.inputs):
                 feeds[f"{y.name}.grad"] = np.asarray(random.normal(size=array.shape), array.dtype)
     return ir.to_proto(model), feeds
