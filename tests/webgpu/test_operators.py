@@ -95,3 +95,13 @@ def test_random_draws_are_uniform_and_unrelated(runner):
     for other in (*neighbours, drawn(6, -9), drawn(5, -8)):
         cells, _, _ = np.histogram2d(first, other, 16, [[0, 1]] * 2)
         assert 170 < np.sum((cells - 256) ** 2 / 256) < 350  # Chi-square, of 255 degrees.
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_wrong_is_left_to_the_cpu():
+    scales = np.float32([1, 2, 1.5, 1])
+    model, feeds = node_model("Resize", normal(2, 3, 2, 4), None, scales, mode="linear")
+    driver.require()
+    with pytest.warns(UserWarning, match="1 Resize"):
+        found = driver.run(ir.from_proto(model), feeds)
+    np.testing.assert_array_equal(found["y0"], run(model, feeds)["y0"])

@@ -60,6 +60,8 @@ def is_misfit(node: Node) -> bool:
         return not all(data is None or fits_int32(data) for data in held)
     if node.op_type in ("Conv", "ConvTranspose") and len(inputs(node)[1].shape or ()) > 4:
         return node.op_type == "ConvTranspose" or attribute(node, "group", 1) > 1
+    if node.op_type == "Resize":  # It has no antialiasing, and is wrong along the channels.
+        return True
     return node.op_type == "MaxPool" and len(node.outputs) > 1
 
 

@@ -71,7 +71,7 @@ def _check_indices(graph: Graph) -> None:
             indices = behind(inputs(node)[1], *_REARRANGING)
             size = op.size(inputs(node)[0], attribute(node, "axis", 0))
             outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
-            faults[indices, size] = op.ReduceMax(op.cast(outside, DataType.FLOAT), keepdims=0)
+            faults[indices, size] = op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0)
         reads_data = node.op_type not in ("Shape", "Size") and not given.isdisjoint(node.inputs)
         if (reads_data and not node.domain) or (
             node.op_type == "Cast" and is_float(inputs(node)[0])
