@@ -13,7 +13,7 @@ from ortgrad.errors import OrtgradError, warn
 from ortgrad.export.differentiate import MOST_NAMED, choose, refuse_settings, warn_of_zeros
 from ortgrad.export.stored import data_of, hoist, stored
 from ortgrad.graph import walk
-from ortgrad.graph.values import attribute, is_float, made_by
+from ortgrad.graph.values import attribute, behind, is_float, made_by
 from ortgrad.names import Names, listed, nearest, quoted
 
 ADAPTERS = (".lora_A", ".lora_B")
@@ -124,7 +124,9 @@ def _is_scale(node: Node, position: int) -> bool:
     other = node.inputs[1 - position]
     cast = made_by(other, "Cast")
     integers = cast and made_by(cast.inputs[0], "ConvInteger", "MatMulInteger")
-    return bool(integers or made_by(other, "DynamicQuantizeLinear"))
+    return bool(
+        integers or (other and made_by(behind(other, "StopGradient"), "DynamicQuantizeLinear"))
+    )
 
 
 def is_quantized(value: Value) -> bool:

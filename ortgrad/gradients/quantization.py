@@ -37,9 +37,18 @@ for _domain, _name in (*FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLine
 
 
 @register_gradient("DynamicQuantizeLinear")
-def dynamic_quantize_linear(op: Builder, node: Node, *dys: Value | None) -> Gradients:
-    """The scale passes nothing back: dequantising multiplies by what quantising divided by."""
-    return None
+def dynamic_quantize_linear(
+    op: Builder, node: Node, dq: None, d_scale: Value, d_zero: None
+) -> Gradients:
+    """The scale is a 255th of the input's range, which is widened to include zero."""
+    x = inputs(node)[0]
+
+    def share(end: Value) -> Value:
+        there = op.cast_like(op.And(op.Equal(x, end), op.Not(op.Equal(end, 0))), x)
+        return op.Div(there, op.Max(op.ReduceSum(there, keepdims=0), 1))
+
+    high, low = op.Max(op.ReduceMax(x, keepdims=0), 0), op.Min(op.ReduceMin(x, keepdims=0), 0)
+    return op.Mul(op.Sub(share(high), share(low)), op.Div(d_scale, 255))
 
 
 @register_gradient("DequantizeLinear", MICROSOFT)

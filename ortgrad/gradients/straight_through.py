@@ -25,7 +25,7 @@ from ortgrad.graph.values import (
     rank,
     source,
 )
-from ortgrad.ops.flow import surrogate
+from ortgrad.ops.flow import stop_gradient, surrogate
 from ortgrad.ops.quantized import FORMS, is_single, qdq_form
 
 Levels = dict[Value, Value]
@@ -119,7 +119,11 @@ def _unrounded(op: Builder, node: Node) -> Value:
     """As in PyTorch's fake quantisation, a value is in range if it rounds to a level that is."""
     x, y = op.cast(inputs(node)[0], FLOAT), node.outputs[0]
     if node.op_type == "DynamicQuantizeLinear":  # Its range is that of its input.
-        return op.Add(op.Div(x, node.outputs[1]), op.cast(node.outputs[2], FLOAT))
+        readers = node.outputs[1].uses()
+        scale = stop_gradient(op, node.outputs[1])  # Dequantising undoes any change of it.
+        for reader, position in readers:
+            reader.replace_input_with(position, scale)
+        return op.Add(op.Div(x, scale), op.cast(node.outputs[2], FLOAT))
     scale, zero = _scale_and_zero(op, node)
     steps = op.Div(x, scale)
     level = steps if dtype(y).is_floating_point() else op.Round(steps)
