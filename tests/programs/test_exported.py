@@ -153,7 +153,10 @@ def test_a_program_s_files(seed, tmp_path):
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.5)
     ortgrad.export_training(module, (dys,), tmp_path, optimizer=optimizer, dynamic_axes={})
     files = Training(tmp_path)
-    files.step(**{f"dys.{i}": dy for i, dy in enumerate(dys)})
+    for _ in range(30):  # In float16, a step that overflows only lowers the loss scale.
+        if files.state["optimizer.step"] == 0:
+            files.step(**{f"dys.{i}": dy for i, dy in enumerate(dys)})
+    assert files.state["optimizer.step"] == 1
     found = {
         f"{name}.grad": files.state.get(
             f"optimizer.x{name[3:]}.momentum_buffer", np.zeros_like(feeds[name].detach())
