@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -44,3 +45,16 @@ def host_variants() -> tuple[Processor, ...]:
         features.update({key: False for key in features if key.startswith(("avx512", "avx10"))})
     narrow = [Processor(triple, name, features.flatten(), bits, 16, 2**18) for bits in (256, 128)]
     return (*[widest] * has_512, *narrow)
+
+
+def code_obstacle() -> str:
+    """Why this process cannot run generated code, if it cannot."""
+    if os.name != "posix":
+        return "they are not generated for this operating system"
+    if not host_variants():
+        return "this processor has neither AVX2 nor NEON"
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this host forbids executable memory"
+    return ""

@@ -10,27 +10,20 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graph import notes
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import DOMAIN, ENTRY
-from ortgrad.kernels.processor import Processor, host_variants
-from ortgrad.runtime import custom_operators, native
+from ortgrad.kernels.processor import Processor, code_obstacle, host_variants
+from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import FATAL, SLOTS, Handle, api, library_path
 
 
 def host_processor() -> Processor | None:
     """The processor to generate kernels for, or None if this process cannot run any."""
-    if os.name != "posix" or library_path() is None:
-        return None
-    try:
-        llvm.check_jit_execution()
-    except OSError:
-        return None
-    return next(iter(host_variants()), None)
+    return None if code_obstacle() or library_path() is None else host_variants()[0]
 
 
 class Held:
@@ -103,7 +96,8 @@ class ArraySession:
         c, data, tally = api(), compiled.model, (ctypes.c_int64 * 2)()
         table = custom_operators.kernel_table(compiled.kernels, threads, tally)
         names = [ctypes.create_string_buffer(kind.encode()) for kind in compiled.kinds]
-        operators = [custom_operators.operator(_callbacks(), name, table) for name in names]
+        functions = custom_operators.callbacks("C library", c.address, c.memory.value)
+        operators = [custom_operators.operator(functions, name, table) for name in names]
         domain, options = (
             c.create("CreateCustomOpDomain", DOMAIN.encode()),
             c.create("CreateSessionOptions"),
@@ -151,16 +145,3 @@ def _releaser() -> Any:
     """A step frees thousands of values, and `Api.release` builds its function for each."""
     table = ctypes.cast(api().address, ctypes.POINTER(Handle))
     return ctypes.PYFUNCTYPE(None, Handle)(table[SLOTS["ReleaseValue"]])
-
-
-@functools.cache
-def _callbacks() -> dict[str, int]:
-    """The functions of a custom operator, which call nothing of Python's or PyTorch's."""
-    custom_operators.write(module := native.Native())
-    names = [native.SETUP, *custom_operators.EXPORTS]
-    functions = dict(zip(names, addresses(str(module), host_variants()[0], names), strict=True))
-    known: dict[str, Any] = {"api": api().address, "memory": api().memory}
-    table = (Handle * len(native.ADDRESSES))(*map(known.get, native.ADDRESSES))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # The code reads it for good.
-    ctypes.CFUNCTYPE(None, Handle)(functions[native.SETUP])(table)
-    return functions

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 from typing import Any
 
-import llvmlite.binding as llvm
 import torch
 
 from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.processor import code_obstacle, host_variants
 from ortgrad.runtime import c_api, custom_operators, exchange, native
 from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import RunError, is_lazy, make_plain
@@ -21,24 +19,10 @@ _DESCRIBE, _ADOPT = 5, 4  # Their places in DLPackExchangeAPI.
 
 
 @functools.cache
-def code_obstacle() -> str:
-    """Why this process cannot run generated code, if it cannot."""
-    if os.name != "posix":
-        return "they are not generated for this operating system"
-    if not host_variants():
-        return "this processor has neither AVX2 nor NEON"
-    try:
-        llvm.check_jit_execution()
-    except OSError:
-        return "this host forbids executable memory"
-    return ""
-
-
-@functools.cache
 def obstacle() -> str:
     """Why it cannot run generated kernels on the CPU, if it cannot."""
-    if code_obstacle():
-        return code_obstacle()
+    if reason := code_obstacle():
+        return reason
     if c_api.library_path() is None:
         return "this build of ONNX Runtime has no C library"
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):

@@ -16,8 +16,7 @@ import torch
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.language import I32, I64, PTR, Module, Type
 from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.processor import host_variants
-from ortgrad.runtime.bridge import code_obstacle
+from ortgrad.kernels.processor import code_obstacle, host_variants
 from ortgrad.runtime.ort import PROVIDERS, arena, guarded, ort, start_cuda
 
 _registering = threading.Lock()

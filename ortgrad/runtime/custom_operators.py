@@ -6,16 +6,19 @@ They are generated too, so no Python runs inside a graph.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
 from onnx_ir import DataType
 
+from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import MOST_INPUTS, Outcome, Slot
 from ortgrad.kernels.language import I32, I64, PTR, Type, Var, where
 from ortgrad.kernels.memory import Pointer
-from ortgrad.runtime.c_api import VERSION
-from ortgrad.runtime.native import Native, is_set
+from ortgrad.kernels.processor import host_variants
+from ortgrad.runtime.c_api import VERSION, Handle
+from ortgrad.runtime.native import ADDRESSES, SETUP, Native, is_set
 
 NUMBER = "kernel"  # The attribute that tells which of its session's kernels a node runs.
 # OrtCustomOp's functions. Each operator takes and gives any number of tensors of any types.
@@ -52,12 +55,28 @@ def operator(
 
 
 def kernel_table(
-    addresses: Sequence[int], threads: int, tally: ctypes.Array, queues: Sequence[ctypes.Array] = ()
+    kernels: Sequence[int], threads: int, tally: ctypes.Array, queues: Sequence[ctypes.Array] = ()
 ) -> ctypes.Array:
     """On a GPU, each kernel has a queue: see `Slot.QUEUE`."""
-    pairs = itertools.zip_longest(addresses, map(ctypes.addressof, queues))
+    pairs = itertools.zip_longest(kernels, map(ctypes.addressof, queues))
     fields = [x for code, queue in pairs for x in (code, threads, ctypes.addressof(tally), queue)]
     return (ctypes.c_void_p * len(fields))(*fields)
+
+
+@functools.cache
+def callbacks(copy: str, api: int, memory: int | None = None) -> dict[str, int]:
+    """The functions of a custom operator, for one copy of ONNX Runtime. They need no PyTorch.
+
+    Equal sources share their code and its table of addresses, so the copy's name goes into this.
+    """
+    write(k := Native())
+    k.string(copy)
+    names = [SETUP, *EXPORTS]
+    functions = dict(zip(names, addresses(str(k), host_variants()[0], names), strict=True))
+    table = (Handle * len(ADDRESSES))(*map({"api": api, "memory": memory}.get, ADDRESSES))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # The code reads it for good.
+    ctypes.CFUNCTYPE(None, Handle)(functions[SETUP])(table)
+    return functions
 
 
 def write(k: Native) -> None:

@@ -16,10 +16,9 @@ from ortgrad.errors import OrtgradError
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
 from ortgrad.kernels.launch import Launch, host_source
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.processor import code_obstacle, host_variants
 from ortgrad.kernels.triton import compiler
 from ortgrad.kernels.triton.kernel import Source
-from ortgrad.runtime import bridge
 from ortgrad.runtime.c_api import Handle
 from ortgrad.runtime.ort import PROVIDERS
 from ortgrad.runtime.session import RunError
@@ -50,7 +49,7 @@ class Gpu:
             return "they are only for NVIDIA's GPUs"
         if self.capability < _OLDEST_CAPABILITY:
             return "this GPU is too old for Triton"
-        return compiler.obstacle() or bridge.code_obstacle()
+        return compiler.obstacle() or code_obstacle()
 
     @functools.cached_property
     def identity(self) -> Any:

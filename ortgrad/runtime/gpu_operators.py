@@ -13,11 +13,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import DOMAIN
 from ortgrad.kernels.launch import Launch
-from ortgrad.kernels.processor import host_variants
-from ortgrad.runtime import custom_operators, native
+from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import Api, Handle
 from ortgrad.runtime.elf import library_naming
 from ortgrad.runtime.gpu import Gpu, host_code
@@ -93,20 +91,11 @@ class _Registry:
     def api(self) -> Api:
         return Api(self._seen[1])
 
-    @functools.cached_property
-    def _functions(self) -> dict[str, int]:
-        custom_operators.write(k := native.Native())
-        names = [native.SETUP, *custom_operators.EXPORTS]
-        found = dict(zip(names, addresses(str(k), host_variants()[0], names), strict=True))
-        self._table = (Handle * len(native.ADDRESSES))()
-        self._table[native.ADDRESSES.index("api")] = self.api.address
-        ctypes.CFUNCTYPE(None, Handle)(found[native.SETUP])(self._table)
-        return found
-
     def domain(self, provider: str, kinds: frozenset[str]) -> tuple[Handle, list[ctypes.Array]]:
         if (provider, kinds) not in self._domains:
             where, *names = (ctypes.create_string_buffer(x.encode()) for x in (provider, *kinds))
-            operators = [custom_operators.operator(self._functions, x, None, where) for x in names]
+            functions = custom_operators.callbacks("Python module", self.api.address)
+            operators = [custom_operators.operator(functions, x, None, where) for x in names]
             domain = self.api.create("CreateCustomOpDomain", DOMAIN.encode())
             for operator in operators:
                 self.api.call("CustomOpDomain_Add", domain, operator)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import ortgrad
+from ortgrad.kernels import processor
 from ortgrad.runtime import bridge, c_api
 
 
@@ -74,7 +75,7 @@ def forbid():
     [
         (c_api, "library_path", lambda: None, "has no C library"),
         (llvm, "check_jit_execution", forbid, "forbids executable memory"),
-        (bridge, "host_variants", tuple, "neither AVX2 nor NEON"),
+        (processor, "host_variants", tuple, "neither AVX2 nor NEON"),
     ],
     ids=["library", "memory", "processor"],
 )
