@@ -9,12 +9,13 @@ from onnx_ir import DataType, Graph, Node
 from ortgrad.graph.values import dims, is_float
 from ortgrad.kernels.fusion import Fusion, Parts, Written
 from ortgrad.kernels.grouping import group
-from ortgrad.kernels.inlining import Inliner
+from ortgrad.kernels.inlining import FUSIBLE, Inliner
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.library import SCHEDULES
 from ortgrad.kernels.processor import Processor
 from ortgrad.kernels.sweeps import Plan, Sweeps
 
+OPERATORS = FUSIBLE.union(SCHEDULES)
 _FEW_SIZES = 8
 
 

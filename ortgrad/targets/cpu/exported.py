@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortgrad.graph import inference
+from ortgrad.kernels.cpu import OPERATORS, CpuBackend
 from ortgrad.kernels.fusion import fuse
-from ortgrad.kernels.inlining import OPERATORS
 from ortgrad.kernels.processor import Processor
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
@@ -27,6 +27,6 @@ class ExportedCpu(Target):
             Pass("infer", inference.infer_graph),
             Pass("open", lambda graph: lower(graph, fusible.RULES, kept=OPERATORS)),
             Pass("simplify", simplify),
-            Pass("fuse", lambda graph: fuse(graph, self._processor)),
+            Pass("fuse", lambda graph: fuse(graph, CpuBackend(self._processor))),
             Pass("lower", lower),
         ]

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.kernels.cpu import CpuBackend
+from ortgrad.kernels.cpu import OPERATORS, CpuBackend
 from ortgrad.kernels.fusion import fuse
-from ortgrad.kernels.inlining import FUSIBLE
 from ortgrad.kernels.processor import Processor
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
@@ -97,9 +96,8 @@ class GeneratedCpu(StandardCpu):
 
     def _generate(self) -> Sequence[Pass]:
         backend = CpuBackend(self.processor)
-        kept = FUSIBLE.union(backend.schedules)
         return [
-            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=kept)),
+            Pass("open", lambda graph: lower(graph, fusible.RULES, kept=OPERATORS)),
             Pass("simplify opened", simplify),
             Pass("fuse", lambda graph: fuse(graph, backend, self._permits)),
         ]
