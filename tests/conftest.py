@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import random
+import signal
 import sys
 from collections import defaultdict
 
@@ -10,6 +11,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTMODULE_CACHE_DIR"] = ""
 os.environ["KINETO_LOG_LEVEL"] = "6"  # It is read once, by whichever test first profiles.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` starts us ignoring it.
 gc.set_threshold(20_000)  # Compiling makes millions of objects, few of them in cycles.
 pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 
