@@ -10,7 +10,7 @@ import pytest
 
 import ortgrad
 from ortgrad.export import models
-from ortgrad.kernels.inlining import OPERATORS
+from ortgrad.kernels.cpu import OPERATORS
 from ortgrad.targets.cpu import fusible
 from ortgrad.training.backends import backend_for
 from tests.sweeps.onnx_nodes import cases
