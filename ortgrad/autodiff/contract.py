@@ -8,10 +8,11 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Template
 from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.inference import BROADCASTING
-from ortgrad.graph.outlines import is_sequence, is_tensor
+from ortgrad.graph.partial_shapes import is_sequence, is_tensor
 from ortgrad.graph.values import describe, operator_name, source
 from ortgrad.graph.walk import captures
 
@@ -33,7 +34,8 @@ def checked_gradients(
     rule = f"The gradient template {name} for {operator_name(node)}"
     operands = [*node.inputs, *captures(node)]
     try:
-        gradients = as_tuple(template(op, node, *cotangents))
+        with building(op):
+            gradients = as_tuple(template(op, node, *cotangents))
     except UnsupportedError as error:
         error.source = error.source or source(node)
         raise

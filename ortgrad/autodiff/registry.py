@@ -15,7 +15,7 @@ Template = Callable[..., Gradients]
 T = TypeVar("T", bound=Template)
 
 _templates: dict[tuple[str, str], dict[int, Template]] = {}
-_carriers: dict[tuple[str, str], tuple[int, ...]] = {}
+_differentiable_inputs: dict[tuple[str, str], tuple[int, ...]] = {}
 _tables: dict[tuple[str, str], tuple[int, ...]] = {}
 
 
@@ -30,7 +30,7 @@ def register_gradient(op_type: str, domain: str = "", since: int = 1) -> Callabl
         @register_gradient("Sigmoid")
         def sigmoid(op, node, dy):
             y = node.outputs[0]
-            return op.Mul(dy, op.Mul(y, op.Sub(1, y)))
+            return dy * y * (1 - y)
 
     The template serves opset `since` and later ones, up to the next that has its own. It replaces
     an earlier one with the same arguments.
@@ -55,14 +55,16 @@ def register_zero(*op_types: str, domain: str = "") -> None:
         register_gradient(op_type, domain)(zero)
 
 
-def register_carriers(op_type: str, positions: tuple[int, ...], domain: str = "") -> None:
+def register_differentiable_inputs(
+    op_type: str, positions: tuple[int, ...], domain: str = ""
+) -> None:
     """Say that no other input is connected to the outputs: its gradient is absent, not zero."""
-    _carriers[domain, op_type] = positions
+    _differentiable_inputs[domain, op_type] = positions
 
 
-def carriers(node: Node) -> list[Value]:
+def differentiable_inputs(node: Node) -> list[Value]:
     """The operands through which a gradient can reach the node's outputs."""
-    positions = _carriers.get((node.domain, node.op_type))
+    positions = _differentiable_inputs.get((node.domain, node.op_type))
     if positions is None:
         return operands(node)
     return [value for i, value in enumerate(node.inputs) if i in positions and value is not None]

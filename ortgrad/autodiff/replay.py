@@ -10,9 +10,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
-from ortgrad.graph.inference import set_outline
+from ortgrad.graph.inference import set_partial_shape
 from ortgrad.graph.loops import initializers
-from ortgrad.graph.outlines import outline
+from ortgrad.graph.partial_shapes import partial_shape
 from ortgrad.graph.values import DOMAIN, inputs, scalar, source
 
 Fetch = Callable[[Builder, Value], Value]
@@ -69,7 +69,7 @@ class Replay:
         self._open[node] = value
         self._mapping[value] = copy = node.outputs[0]
         copy.type = value.type
-        set_outline(copy, outline(value))
+        set_partial_shape(copy, partial_shape(value))
         return copy
 
     def _dropout(self, node: Node) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from onnx_ir import Node, Value
 
 from ortgrad.autodiff.contract import checked_gradients
-from ortgrad.autodiff.registry import carriers, find_template
+from ortgrad.autodiff.registry import differentiable_inputs, find_template
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, rewrite
-from ortgrad.graph.outlines import is_sequence, is_tensor
+from ortgrad.graph.partial_shapes import is_sequence, is_tensor
 from ortgrad.graph.values import inputs, operator_name, opset, source
 from ortgrad.graph.walk import ancestors
 from ortgrad.ops.sequences import add, zeros_like
@@ -42,7 +42,9 @@ def backward(
     cotangents = dict(pins)
     for node in reversed(nodes):
         incoming = [cotangents.get(value) if value in active else None for value in node.outputs]
-        if all(dy is None for dy in incoming) or not any(v in active for v in carriers(node)):
+        if all(dy is None for dy in incoming) or not any(
+            v in active for v in differentiable_inputs(node)
+        ):
             continue
         template = find_template(node)
         if template is None:
@@ -64,7 +66,7 @@ def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
     """The float values that a change in `wrt` reaches."""
     active = set(wrt)
     for node in nodes:
-        if any(value in active for value in carriers(node)):
+        if any(value in active for value in differentiable_inputs(node)):
             active.update(filter(may_be_float, node.outputs))
     return active
 
@@ -77,7 +79,7 @@ def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[V
     reach = {value: 1 << position for position, value in enumerate(wrt)}
     for node in nodes:
         bits = 0
-        for value in carriers(node):
+        for value in differentiable_inputs(node):
             bits |= reach.get(value, 0)
         if node.op_type == "Untied" and reach.get(inputs(node)[1]):
             bits |= 1 << len(wrt)
@@ -94,7 +96,7 @@ def _inline_bodies(op: Builder, outputs: list[Value], wrt: Sequence[Value]) -> l
     pinned = set(pins)
     for node in op.graph:
         marked = [use.node for v in node.outputs if v in active for use in v.uses()]
-        if node not in unneeded and any(value in active for value in carriers(node)):
+        if node not in unneeded and any(value in active for value in differentiable_inputs(node)):
             if find_template(node) is None and _inline(op, node):
                 active.update(pin.inputs[0] for pin in marked if pin in pinned)  # type: ignore[misc]
             else:

@@ -131,7 +131,7 @@ def draw_plan(signature: Signature) -> Tensor:
 
 def as_plan(x: Value) -> Value:
     """Mark an input as a size, which keeps it on the host in both passes."""
-    notes.CONTENT.set(x, [unknown()])
+    notes.SYMBOLIC_VALUE.set(x, [unknown()])
     return x
 
 

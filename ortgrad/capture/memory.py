@@ -17,8 +17,8 @@ from ortgrad.capture.symbolic import Layout
 from ortgrad.capture.translator import Translator, aten
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import is_float
-from ortgrad.ops.flow import stop_gradient, surrogate
 from ortgrad.ops.pairs import each_part
+from ortgrad.ops.routing import stop_gradient, straight_through
 from ortgrad.torch_internals import OpOverload
 
 
@@ -67,7 +67,7 @@ def write(
     """Edit a view. An edit that autograd does not track changes data but not gradients."""
     memory, old = view.memory, view.memory.value
     whole = _with_view(op, old, view.steps, new, apply)
-    memory.value = whole if tracked or not is_float(old) else surrogate(op, whole, old)
+    memory.value = whole if tracked or not is_float(old) else straight_through(op, whole, old)
     memory.edits += 1
     memory.autograd_saw_edit |= tracked
 

@@ -216,7 +216,7 @@ def _picks(node: fx.Node) -> bool:
 
 
 def _signature(node: fx.Node) -> Any:
-    def outline(other: fx.Node) -> Any:
+    def signature(other: fx.Node) -> Any:
         return [(t.dtype, t.dim(), t.requires_grad) for t in kinds.tensors_of(other)]
 
-    return node.target, repr(fx.map_arg((node.args, node.kwargs), outline))
+    return node.target, repr(fx.map_arg((node.args, node.kwargs), signature))

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ortgrad import torch_internals as internals
-from ortgrad.autodiff.registry import carriers
+from ortgrad.autodiff.registry import differentiable_inputs
 from ortgrad.capture.memory import Memory, View
 from ortgrad.capture.modes import Modes
 from ortgrad.capture.nodes import user_line
@@ -195,7 +195,7 @@ class Recorder(Tracer):
     def _write(self, view: View, new: Value, tracked: bool) -> None:
         if view.memory in self._bypassed:
             old = view.memory.value
-            maker = None if made_by(old, "Surrogate") else old.producer()
+            maker = None if made_by(old, "StraightThrough") else old.producer()
             self._overwritten += [(n, self.op.source) for n in (*old.consumers(), maker) if n]
         super()._write(view, new, tracked)
 
@@ -204,9 +204,9 @@ class Recorder(Tracer):
         live = set(outputs)
         for node in reversed(self.op.graph):
             if not live.isdisjoint(node.outputs):
-                live.update(filter(is_float, carriers(node)))
+                live.update(filter(is_float, differentiable_inputs(node)))
         for node, where in self._overwritten:
-            if carriers(node) and not live.isdisjoint(node.outputs):
+            if differentiable_inputs(node) and not live.isdisjoint(node.outputs):
                 reason = "it edits, through `.data`, a tensor that autograd has used"
                 raise UnsupportedError(reason, where, WRAPPER)
 

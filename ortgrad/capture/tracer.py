@@ -27,9 +27,10 @@ from ortgrad.capture.translator import (
 )
 from ortgrad.capture.work import work_of
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import describe, is_float
-from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
 
 _DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -251,7 +252,8 @@ class Tracer(internals.TorchDispatchMode):
         converted = pytree.tree_map(lambda x: self._convert(x, varying), (given, keywords))
         op.results, op.arguments = results, given
         translate = complexes.translation_of(func, results)
-        outputs = as_tuple(translate(op, *converted[0], **converted[1]))
+        with building(op):
+            outputs = as_tuple(translate(op, *converted[0], **converted[1]))
         return [self._checked(func, *pair) for pair in zip(outputs, results, strict=True)]
 
     def _convert(self, argument: Any, varying: bool) -> Any:

@@ -186,7 +186,7 @@ class Translator(Builder):
         if expr not in self.scalars:
             name = f"size{len(self.symbols)}"
             value = self._scalar(expr, DataType.INT64, [1])
-            notes.CONTENT.set(value, [to_dim(symbol(name))])
+            notes.SYMBOLIC_VALUE.set(value, [to_dim(symbol(name))])
             self.symbols[name] = Symbolic(self, value)
         return symbol(str(Symbolic(self, self.scalars[expr]).dim))
 

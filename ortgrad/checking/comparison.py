@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortgrad.checking.experiment import GLOBAL, Experiment, Key, Outcome
+from ortgrad.checking.repeated_step import GLOBAL, Experiment, Key, Outcome
 from ortgrad.checking.result import Row
 from ortgrad.display import plural
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from ortgrad.autodiff.registry import carriers, find_template, templates, zero
+from ortgrad.autodiff.registry import differentiable_inputs, find_template, templates, zero
 from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
 from ortgrad.export import models
@@ -53,7 +53,7 @@ def model_operators(model: ir.Model) -> list[Entry]:
     needed = walk.ancestors(filter(may_be_float, graph.outputs))
     counts = Counter[tuple[str, str, str]]()
     for node in graph:
-        on_the_way = node in needed and not active.isdisjoint(carriers(node))
+        on_the_way = node in needed and not active.isdisjoint(differentiable_inputs(node))
         inner = (n for body in walk.subgraphs(node) for n in body.all_nodes())
         for each in (node, *inner):
             if not _is_added(each):
@@ -86,7 +86,9 @@ def _is_added(node: ir.Node) -> bool:
 
 
 def _by_node(node: ir.Node) -> str:
-    if not (any(map(may_be_float, carriers(node))) and any(map(may_be_float, node.outputs))):
+    if not (
+        any(map(may_be_float, differentiable_inputs(node))) and any(map(may_be_float, node.outputs))
+    ):
         return NEEDLESS
     if template := find_template(node):
         return ZERO if template is zero else TEMPLATE

@@ -12,7 +12,7 @@ import torch
 from onnx_ir import Node
 
 from ortgrad.checking.comparison import Comparison
-from ortgrad.checking.experiment import Experiment
+from ortgrad.checking.repeated_step import Experiment
 from ortgrad.checking.result import Culprit
 from ortgrad.engine.options import DebugOptions, Kernels, Options
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.autodiff.registry import carriers, find_template, zero
+from ortgrad.autodiff.registry import differentiable_inputs, find_template, zero
 from ortgrad.autodiff.sweep import dependents
 from ortgrad.checking.coverage import weights
 from ortgrad.checking.differences import ROUGH, Arrays, compare, is_float_array, runner
@@ -104,7 +104,11 @@ def _first_to_differ(model: ir.Model, feeds: Arrays, wrt: list[str]) -> tuple[Cu
     variables = [x for x in (*graph.inputs, *graph.initializers.values()) if x.name in wrt]
     active, count = dependents(graph, variables), 0
     for node in graph:
-        moving = [x for x in carriers(node) if x in active and is_float_array(values.get(x.name))]
+        moving = [
+            x
+            for x in differentiable_inputs(node)
+            if x in active and is_float_array(values.get(x.name))
+        ]
         floats = [y for y in node.outputs if y in active and is_float_array(values.get(y.name))]
         active.difference_update(y for y in node.outputs if _is_integer(values.get(y.name)))
         arrays = all(isinstance(values.get(x.name), np.ndarray) for x in walk.operands(node))

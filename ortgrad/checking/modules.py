@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ortgrad.checking.comparison import Comparison
-from ortgrad.checking.experiment import Experiment
 from ortgrad.checking.kernels import KernelSearch
+from ortgrad.checking.repeated_step import Experiment
 from ortgrad.checking.result import WAY_OUT, CheckResult
 from ortgrad.checking.search import Search
 from ortgrad.engine import progress

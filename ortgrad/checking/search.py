@@ -19,7 +19,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.modes import SWITCHES, modes_by_node
 from ortgrad.checking.comparison import Comparison, coarsest
-from ortgrad.checking.experiment import Experiment, Outcome
+from ortgrad.checking.repeated_step import Experiment, Outcome
 from ortgrad.checking.result import Culprit
 from ortgrad.checking.templates import templates_used
 from ortgrad.engine.options import Options

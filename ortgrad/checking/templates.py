@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.autodiff.registry import Template, carriers, find_template, zero
+from ortgrad.autodiff.registry import Template, differentiable_inputs, find_template, zero
 from ortgrad.autodiff.sweep import backward, dependents
 from ortgrad.errors import shown
 from ortgrad.graph import walk
@@ -24,7 +24,7 @@ def templates_used(graph: Graph, wrt: Sequence[Value]) -> tuple[str, ...]:
     forward = walk.ancestors(copy.outputs)
     active = dependents(copy, wrt)
     return describe_templates(
-        n for n in copy if n in forward and not active.isdisjoint(carriers(n))
+        n for n in copy if n in forward and not active.isdisjoint(differentiable_inputs(n))
     )
 
 

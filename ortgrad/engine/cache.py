@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ortgrad.autodiff.registry import templates
 from ortgrad.graph import notes
-from ortgrad.graph.values import content
+from ortgrad.graph.values import symbolic_value
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.store import Store, digest, open_store
 
@@ -68,7 +68,7 @@ def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
 
     def describe(value: ir.Value) -> Any:
         shape = value.shape and [d if isinstance(d, int) else [number(d)] for d in value.shape]
-        held = [d if isinstance(d, int) else [number(d)] for d in content(value) or ()]
+        held = [d if isinstance(d, int) else [number(d)] for d in symbolic_value(value) or ()]
         return number(value), value.dtype, shape, held
 
     def setting(attribute: ir.Attr) -> Any:
@@ -77,10 +77,10 @@ def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
             return data.dtype, data.shape, data.tobytes()
         return _outline(data, numbers) if isinstance(data, ir.Graph) else data
 
-    outline: list[Any] = [list(map(describe, graph.inputs))]
+    signature: list[Any] = [list(map(describe, graph.inputs))]
     for node in graph:
         settings = [(name, setting(attribute)) for name, attribute in node.attributes.items()]
         source = notes.SOURCE.of(node)  # Errors and profiles name the user's lines.
         wires = list(map(number, node.inputs)), list(map(describe, node.outputs))
-        outline.append((node.domain, node.op_type, node.version, settings, wires, source))
-    return [*outline, list(map(number, graph.outputs))]
+        signature.append((node.domain, node.op_type, node.version, settings, wires, source))
+    return [*signature, list(map(number, graph.outputs))]

@@ -14,8 +14,8 @@ import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward, connections, dependents
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import behind, content, made_by, tensor
-from ortgrad.ops.flow import recalled
+from ortgrad.graph.values import behind, made_by, symbolic_value, tensor
+from ortgrad.ops.routing import recalled
 from ortgrad.passes.opening import open_library_operators
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import choose_saved, remove_markers
@@ -184,8 +184,8 @@ def _reads(values: Sequence[Value], stop: set[Value]) -> set[Value]:
 
 def _sizes(graph: ir.Graph) -> set[Value]:
     """Every graph gets these inputs, from which kernels tell their tensors' shapes."""
-    return {value for value in graph.inputs if content(value)}
+    return {value for value in graph.inputs if symbolic_value(value)}
 
 
 def _is_size(value: Value) -> bool:
-    return content(value) is not None or made_by(value, "Shape", "Size") is not None
+    return symbolic_value(value) is not None or made_by(value, "Shape", "Size") is not None

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Value
 
-from ortgrad.autodiff.registry import carriers, find_template, zero
+from ortgrad.autodiff.registry import differentiable_inputs, find_template, zero
 from ortgrad.autodiff.sweep import backward, may_be_float
 from ortgrad.errors import OrtgradError, UnsupportedError, warn
 from ortgrad.export import models
@@ -134,7 +134,7 @@ def refuse_settings(variables: list[Value]) -> None:
     for x in variables:
         for node, position in x.uses():
             flat = find_template(node) in (zero, straight_through) or node.op_type == "CastLike"
-            if x not in carriers(node) and not flat and x.shape != [0]:
+            if x not in differentiable_inputs(node) and not flat and x.shape != [0]:
                 raise UnsupportedError(
                     f"its input {position} has no gradient",
                     source(node),

@@ -10,9 +10,9 @@ from onnx_ir import Value
 from torch import nn
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.calls import named_results, named_tensors
 from ortgrad.export.differentiate import add_gradients, choose, warn_of_zeros
 from ortgrad.export.onnx_files import StrPath, write_model
+from ortgrad.export.signatures import named_results, named_tensors
 from ortgrad.export.tracing import DynamicAxes, Trace
 from ortgrad.names import Names, listed, unknown
 

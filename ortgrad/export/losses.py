@@ -24,9 +24,9 @@ from ortgrad.graph.values import (
 )
 from ortgrad.names import unknown
 from ortgrad.ops.activations import exact_sigmoid
-from ortgrad.ops.flow import keep_where, with_slopes
 from ortgrad.ops.losses import binary_cross_entropies
 from ortgrad.ops.norms import widen
+from ortgrad.ops.routing import keep_where, with_slopes
 from ortgrad.passes.simplify import RESHAPES
 
 TARGET = "target"

@@ -10,18 +10,18 @@ from onnx_ir import Value
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ortgrad.capture import effects
+from ortgrad.capture import attribute_changes
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.calls import bind, loss_of, named_inputs, named_results
+from ortgrad.export.signatures import bind, loss_of, named_inputs, named_results
 from ortgrad.export.traced_training import master_step
 from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
 from ortgrad.export.training_folder import Folder
 from ortgrad.export.training_graph import Group, Trained, add_update
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
+from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.rules import Rule
-from ortgrad.optim.sharing import overlapping
 from ortgrad.optim.torch_optimizers import check_optimizer, has_rule, listed_optimizers, steps_done
 from ortgrad.passes.simplify import simplify
 from ortgrad.torch_internals import pytree
@@ -84,7 +84,7 @@ def _models(
 ) -> Folder:
     train = Trace(module, args, axes)
     with train.recording(wanted=()):
-        before = effects.attributes(module)
+        before = attribute_changes.attributes(module)
         _output_loss(train, train.call())
         edits = _edits(train)
         for name, value in edits.items():
@@ -145,7 +145,7 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
     }
     if pair := overlapping(trace.weights | constants):
         raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", remedy=WRAPPER)
-    after = effects.attributes(module)
+    after = attribute_changes.attributes(module)
     paths = {id(x): path for path, x in before.items() if isinstance(x, Tensor)}
     for x in trace.constants().values():
         where = Source(f"the tensor {paths.get(id(x), f'of shape {list(x.shape)}')}")
@@ -154,7 +154,7 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
         if recorder.view(recorder.lift(x)).memory.edits:
             raise UnsupportedError("forward edits it, but it is no buffer", where, _AS_BUFFER)
     weights = set(map(id, trace.weights.values()))
-    changes = effects.changed(before, after)
+    changes = attribute_changes.changed(before, after)
     changes = {path: x for path, x in changes.items() if id(before.get(path)) not in weights}
     if not changes:
         return
@@ -173,7 +173,7 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
     }
     recorder.touched.clear()
     trace.call()
-    again = effects.changed(after, effects.attributes(module))
+    again = attribute_changes.changed(after, attribute_changes.attributes(module))
     counted = [path for path in changes if isinstance(again.get(path), int | float | str)]
     if faults := counted + [carried[memory] for memory in carried if memory in recorder.touched]:
         reason = "forward carries it from one call to the next"

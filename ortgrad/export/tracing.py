@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from ortgrad import private_names
 from ortgrad import torch_internals as internals
-from ortgrad.capture import effects, generators
+from ortgrad.capture import attribute_changes, generators
 from ortgrad.capture.modes import restored
 from ortgrad.capture.patches import patches
 from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export import models
-from ortgrad.export.calls import bind, named_inputs
 from ortgrad.export.draws import draw
+from ortgrad.export.signatures import bind, named_inputs
 from ortgrad.export.sizes import compute
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -73,7 +73,7 @@ class Trace:
         _refuse_hooks(self.module, self.examples | self.weights)
         recorder, wanted = self.recorder, set(wanted)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(effects.undone(self.module))
+            stack.enter_context(attribute_changes.undone(self.module))
             stack.enter_context(restored())
             stack.enter_context(torch.inference_mode(False))
             fake_mode = stack.enter_context(internals.exporting())
@@ -194,7 +194,7 @@ class Trace:
         """A shape in terms of the user's labels."""
         labels = {symbol: label for label, symbol in self._symbols.items()}
         scalars = self.recorder.op.scalars.items()
-        known = {held[0]: labels.get(e) for e, v in scalars if (held := notes.CONTENT.of(v))}
+        known = {held[0]: labels.get(e) for e, v in scalars if (held := notes.SYMBOLIC_VALUE.of(v))}
         return shape and ir.Shape([d if isinstance(d, int) else known.get(d) for d in shape])
 
     def _compute_inputs(self, graph: ir.Graph) -> None:
@@ -204,7 +204,7 @@ class Trace:
         checks: dict[str, Value] = {}
         for (name, axis), label in self._axes.items():
             size = op.Shape(self.inputs[name], start=axis, end=axis + 1)
-            notes.CONTENT.set(size, None)
+            notes.SYMBOLIC_VALUE.set(size, None)
             if (first := sizes.setdefault(self._symbols[label], size)) is not size:
                 checks[f"{name}.shape[{axis}] == {label}"] = op.Equal(size, first)
         checks |= {self._in_words(expr): compute(op, expr, sizes) for expr in self._conditions}

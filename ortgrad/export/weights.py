@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.autodiff.registry import carriers, find_template, is_table, zero
+from ortgrad.autodiff.registry import differentiable_inputs, find_template, is_table, zero
 from ortgrad.autodiff.sweep import may_be_float
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.export.differentiate import MOST_NAMED, choose, refuse_settings, warn_of_zeros
@@ -108,7 +108,7 @@ def _is_operand(value: Value) -> bool:
         statistic = node.op_type == "BatchNormalization" and position > 2
         if statistic or _is_scale(node, position) or is_table(node, position):
             return False
-        if node.inputs[position] in carriers(node):
+        if node.inputs[position] in differentiable_inputs(node):
             computed = True
         elif find_template(node) is not zero and node.op_type != "CastLike":
             return False
@@ -179,5 +179,5 @@ def _reached(graph: Graph, outputs: Iterable[Value]) -> set[Value]:
             found.update(x for body in bodies for x in _reached(body, body.outputs))
             found.update(x for x in node.inputs if x is not None)
         else:
-            found.update(carriers(node))
+            found.update(differentiable_inputs(node))
     return found

@@ -11,7 +11,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.values import DOMAIN, attribute, inputs, opset
 from ortgrad.ops import activations as fused
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 
 def _leaky_slope(op: Builder, x: Value, negative: Value | float) -> Value:

@@ -10,7 +10,7 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output
 from ortgrad.graph.values import inputs, scalar
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 
 @register_gradient("Add")

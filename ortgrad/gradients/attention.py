@@ -17,7 +17,7 @@ from ortgrad.graph.functions import register_body
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, attributes, dims, dtype, inputs, rank
 from ortgrad.ops.attention import attend_grad
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 
 @register_body("Attention", "", stock=True)

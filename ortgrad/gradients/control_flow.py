@@ -21,14 +21,14 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
-from ortgrad.graph.inference import set_outline
+from ortgrad.graph.inference import set_partial_shape
 from ortgrad.graph.loops import counters, parameter
-from ortgrad.graph.outlines import (
-    Outline,
+from ortgrad.graph.partial_shapes import (
+    PartialShape,
     is_sequence,
     is_tensor,
     join,
-    outline,
+    partial_shape,
     stacked,
     static_part,
     unstacked,
@@ -93,7 +93,7 @@ def scan(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 
     def take(inner: Builder, stack: Value, axis: int, direction: int) -> Value:
         series.append((stack, axis, 1 - direction))
-        inner.graph.inputs.append(parameter(stack, unstacked(outline(stack), axis)))
+        inner.graph.inputs.append(parameter(stack, unstacked(partial_shape(stack), axis)))
         return inner.graph.inputs[-1]
 
     def fetch(inner: Builder, value: Value) -> Value:
@@ -193,9 +193,10 @@ class _Step:
         self.initial = [dys[i] or zeros_like(op, _final(node, i)) for i in self.states]
         self.initial += [zeros_like(op, x) for x in self.captured]
         shapes = [
-            join([outline(reads[i]), outline(writes[i]), outline(given[i])]) for i in self.states
+            join([partial_shape(reads[i]), partial_shape(writes[i]), partial_shape(given[i])])
+            for i in self.states
         ]
-        shapes += [outline(x) for x in self.captured]
+        shapes += [partial_shape(x) for x in self.captured]
         self.carried = list(map(parameter, self.initial, shapes))
 
     def sweep(self, op: Builder, replay: Replay, cotangent: Callable[[int], Value]) -> list[Value]:
@@ -248,7 +249,7 @@ def _record(op: Builder, node: Node, value: Value, length: Dim | None = None) ->
     for name in ("scan_output_axes", "scan_output_directions"):
         if name in node.attributes:
             node.attributes[name] = ir.AttrInt64s(name, [*attribute(node, name), 0])
-    shape = outline(value) if node.op_type == "Scan" else static_part(outline(value))
+    shape = partial_shape(value) if node.op_type == "Scan" else static_part(partial_shape(value))
     return _new_output(node, value, stacked(shape, length))
 
 
@@ -262,11 +263,11 @@ def _record_in_branch(op: Builder, node: Node, value: Value) -> Value:
     return _new_output(node, value, (None,) * rank(value))
 
 
-def _new_output(node: Node, like: Value, shape: Outline) -> Value:
+def _new_output(node: Node, like: Value, shape: PartialShape) -> Value:
     node.resize_outputs(len(node.outputs) + 1)
     output = node.outputs[-1]
     output.name, output.type = fresh_name("recorded"), ir.TensorType(dtype(like))
-    set_outline(output, shape)
+    set_partial_shape(output, shape)
     return output
 
 
@@ -281,7 +282,7 @@ def _tapes(
     if not all(is_tensor(state) or is_sequence(state) for state in states):
         raise UnsupportedError("backward needs the history of a state that is an Optional")
     trip, condition = counters()
-    carried = {state: parameter(state, outline(state)) for state in body.inputs[2:]}
+    carried = {state: parameter(state, partial_shape(state)) for state in body.inputs[2:]}
     empties = [empty_like(op, state) for state in states]
     tapes = [parameter(empty, None) for empty in empties]
     inner = op.subgraph([trip, condition, *carried.values(), *tapes])

@@ -8,7 +8,14 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
-from ortgrad.graph.windows import Window, declared_window, frame, shaped, split_padding, window_of
+from ortgrad.graph.windows import (
+    Window,
+    declared_window,
+    pad_or_crop,
+    shaped,
+    split_padding,
+    window_of,
+)
 from ortgrad.ops.conv import conv_input_grad, conv_weight_grad
 
 
@@ -19,7 +26,7 @@ def input_gradient(
     if not window.has_plain_pads:
         covered = [*sizes[:2], *window.covered(op.sizes(dy)[2:])]
         whole = input_gradient(op, dy, w, covered, window.unpadded(), group)
-        return frame(op, whole, window.before, sizes[2:])
+        return pad_or_crop(op, whole, window.before, sizes[2:])
     shape = op.value(sizes, DataType.INT64)
     return shaped(conv_input_grad(op, dy, w, shape, group=group, **window.settings()), sizes)
 
@@ -41,7 +48,7 @@ def _with_plain_pads(op: Builder, x: Value, y: Value, window: Window) -> tuple[V
     if window.has_plain_pads:
         return x, window
     starts = [-pad for pad in window.before]
-    return frame(op, x, starts, window.covered(op.sizes(y)[2:])), window.unpadded()
+    return pad_or_crop(op, x, starts, window.covered(op.sizes(y)[2:])), window.unpadded()
 
 
 def bias_gradient(op: Builder, dy: Value, bias: Value | None) -> Value | None:

@@ -11,8 +11,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, inputs
 from ortgrad.graph.windows import declared_window
+from ortgrad.ops.interpolation import Sampling, linear_taps
 from ortgrad.ops.norms import widen
-from ortgrad.ops.taps import Sampling, linear_taps
 
 
 @register_gradient("DeformConv")

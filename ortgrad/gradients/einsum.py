@@ -8,7 +8,7 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.shape_rules import subscripts
 from ortgrad.graph.values import inputs, rank, same_shape
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 Labelled = tuple[str, Value]
 

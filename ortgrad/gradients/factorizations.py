@@ -8,7 +8,7 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
-from ortgrad.graph.windows import frame
+from ortgrad.graph.windows import pad_or_crop
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.factorizations import (
     cholesky_solve,
@@ -17,8 +17,8 @@ from ortgrad.ops.factorizations import (
     solve_triangular,
     triangle,
 )
-from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import stop_gradient
 
 
 def _over_transpose(op: Builder, x: Value, upper: Value) -> Value:
@@ -64,7 +64,8 @@ def factor_lu_(op: Builder, node: Node, d: Value, *_: None) -> Gradients:
     height, width = op.sizes(a)[-2:]
     square = [maximum(height, width)] * 2
     factors, d, given = (
-        frame(op, x, [0, 0], square) for x in (factors, d, op.expand_like(op.cast_like(1, a), a))
+        pad_or_crop(op, x, [0, 0], square)
+        for x in (factors, d, op.expand_like(op.cast_like(1, a), a))
     )
     eye = on_diagonal(op, factors)
     lower = op.Where(eye, 1, triangle(op, factors, upper=False))
@@ -73,7 +74,7 @@ def factor_lu_(op: Builder, node: Node, d: Value, *_: None) -> Gradients:
     above = op.MatMul(triangle(op, d, upper=True), transposed(op, upper))
     middle = op.Add(triangle(op, below, upper=False, strict=True), triangle(op, above, upper=True))
     left = solve_triangular(op, transposed(op, lower), middle, upper=True, unit=True)
-    permuted = frame(op, _over_transpose(op, left, upper), [0, 0], [height, width])
+    permuted = pad_or_crop(op, _over_transpose(op, left, upper), [0, 0], [height, width])
     rows = op.expand_like(order, a)
     return op.like(spread(op, permuted, rows, op.shape(a), axis=rank(a) - 2), a)
 
@@ -96,4 +97,4 @@ def matrix_exp_(op: Builder, node: Node, dy: Value) -> Gradients:
     scale = stop_gradient(op, scale)
     halves = op.Concat(a, op.Div(dy, scale), axis=-1), op.Concat(zeros, a, axis=-1)
     y = matrix_exp(op, op.Concat(*halves, axis=-2))
-    return op.Mul(frame(op, y, [0, size], [size, size]), scale)
+    return op.Mul(pad_or_crop(op, y, [0, size], [size, size]), scale)

@@ -12,7 +12,7 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attributes, dims, inputs
 from ortgrad.ops.grids import grid_taps
-from ortgrad.ops.taps import slide_taps, spread_taps
+from ortgrad.ops.interpolation import slide_taps, spread_taps
 
 
 @register_gradient("GridSample")

@@ -11,8 +11,8 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import flatten_indices, flatten_scatter, index_add, spread
+from ortgrad.ops.routing import keep_where
 
 
 @register_gradient("Gather")

@@ -10,7 +10,6 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, register_body
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import DOMAIN, attribute, dims, inputs, opset, rank
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import (
     GROUP_AXES,
     all_but_channels,
@@ -26,6 +25,7 @@ from ortgrad.ops.norms import (
     through_normalization,
     widen,
 )
+from ortgrad.ops.routing import keep_where
 
 
 def _through_statistics(

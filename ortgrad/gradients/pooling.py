@@ -15,8 +15,8 @@ from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs, rank
 from ortgrad.graph.windows import Window, window_of
 from ortgrad.ops.extrema import arg_extremum
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 
 
 @register_gradient("MaxPool", since=8)

@@ -10,7 +10,7 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.gradients.reductions import Reduction
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import DOMAIN, INT64_MAX, attribute, attributes, inputs
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 from ortgrad.ops.scans import running_product
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.contract import sum_to
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, optional_output, register_body
 from ortgrad.graph.values import attribute, inputs, rank
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.norms import widen
 from ortgrad.ops.quantized import FORMS
+from ortgrad.ops.routing import keep_where
 
-register_carriers("FakeQuant", (0,), MICROSOFT)
+register_differentiable_inputs("FakeQuant", (0,), MICROSOFT)
 # The float inputs that are no scales.
 _OPERANDS = {
     "DynamicQuantizeLSTM": (0, 3, 5, 6, 7), "DynamicQuantizeMatMul": (0, 4),
@@ -33,7 +33,7 @@ def straight_through(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 
 for _domain, _name in (*FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLinear")):
     register_gradient(_name, _domain)(straight_through)
-    register_carriers(_name, _OPERANDS.get(_name, ()), _domain)
+    register_differentiable_inputs(_name, _OPERANDS.get(_name, ()), _domain)
 
 
 @register_gradient("DynamicQuantizeLinear")

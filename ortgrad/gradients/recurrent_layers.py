@@ -18,8 +18,8 @@ from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
 from ortgrad.graph.values import dtype
 from ortgrad.ops import recurrent as usual
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.recurrent import split_gates
+from ortgrad.ops.routing import keep_where
 
 Activation = Callable[[Builder, Value], Value]
 

@@ -10,8 +10,8 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs, integers, rank
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 from ortgrad.ops.scans import log_cum_sum_exp
 
 

@@ -6,17 +6,17 @@ import math
 
 from onnx_ir import Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, inputs, opset
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.interpolation import Sampling, Taps
 from ortgrad.ops.norms import widen
 from ortgrad.ops.regions import bin_taps, column, largest
-from ortgrad.ops.taps import Sampling, Taps
+from ortgrad.ops.routing import keep_where
 
-register_carriers("RoiAlign", (0,))
-register_carriers("MaxRoiPool", (0,))
+register_differentiable_inputs("RoiAlign", (0,))
+register_differentiable_inputs("MaxRoiPool", (0,))
 
 
 @register_gradient("RoiAlign")

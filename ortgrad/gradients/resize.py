@@ -10,19 +10,21 @@ from typing import Any
 
 from onnx_ir import DataType, Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.resized import setting
+from ortgrad.graph.resize_shapes import setting
 from ortgrad.graph.sizes import Size, maximum, product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, rank
-from ortgrad.graph.windows import entries, frame, shaped
+from ortgrad.graph.windows import entries, pad_or_crop, shaped
 from ortgrad.ops.indexing import index_add
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
 # Up to this length of an axis, a product with the whole matrix beats a scatter of its band.
 DENSE_LIMIT = 1024
 
-register_carriers("Resize", (0,))  # ONNX declares `roi` and `scales` not differentiable.
+register_differentiable_inputs(
+    "Resize", (0,)
+)  # ONNX declares `roi` and `scales` not differentiable.
 
 
 class Probe:
@@ -145,7 +147,7 @@ def _nearest(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
     sizes = _with(op, dy, axis, probe.before[axis])
     slots = _with(op, dy, axis, sizes[axis] + 1)
     summed = shaped(index_add(op, dy, _sources(op, probe, axis), slots, axis), slots)
-    return frame(op, summed, [1, *[0] * (len(sizes) - axis - 1)], sizes[axis:])
+    return pad_or_crop(op, summed, [1, *[0] * (len(sizes) - axis - 1)], sizes[axis:])
 
 
 def _dense(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:

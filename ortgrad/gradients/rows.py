@@ -6,14 +6,14 @@ from typing import Any
 
 from onnx_ir import Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import DOMAIN, attribute, inputs, made_by, rank
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 from ortgrad.ops.rows import linear_cross_entropy
 
-register_carriers("LinearCrossEntropy", (0, 1, 4), DOMAIN)
+register_differentiable_inputs("LinearCrossEntropy", (0, 1, 4), DOMAIN)
 
 
 @register_gradient("GemmOnRows", DOMAIN)

@@ -8,16 +8,21 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.autodiff.registry import (
+    Gradients,
+    register_differentiable_inputs,
+    register_gradient,
+    register_zero,
+)
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.loops import repeat
-from ortgrad.graph.outlines import drops_axis
+from ortgrad.graph.partial_shapes import drops_axis
 from ortgrad.graph.values import DOMAIN, attribute, inputs
 from ortgrad.ops.sequences import zeros_like
 
 register_zero("SequenceZeros", domain=DOMAIN)
-register_carriers("SequenceZeros", (), DOMAIN)
+register_differentiable_inputs("SequenceZeros", (), DOMAIN)
 
 
 @register_gradient("SequenceAdd", DOMAIN)

@@ -25,8 +25,8 @@ from ortgrad.graph.values import (
     rank,
     source,
 )
-from ortgrad.ops.flow import stop_gradient, surrogate
 from ortgrad.ops.quantized import FORMS, is_single, qdq_form
+from ortgrad.ops.routing import stop_gradient, straight_through
 
 Levels = dict[Value, Value]
 FLOAT = DataType.FLOAT
@@ -47,7 +47,7 @@ def pass_straight_through(op: Builder, levels: Levels | None = None) -> None:
 
 def remove_rounding(graph: Graph) -> bool:
     """Make a graph compute the function whose gradient it is given. Returns whether it changed."""
-    ties = [node for node in graph.all_nodes() if made_by(node.outputs[0], "Surrogate")]
+    ties = [node for node in graph.all_nodes() if made_by(node.outputs[0], "StraightThrough")]
     for node in ties:
         node.domain, node.op_type, node.version = "", "Identity", None
         node.replace_input_with(0, node.inputs[1])
@@ -178,9 +178,9 @@ def _tie(op: Builder, y: Value, twin: Value, levels: Levels) -> None:
     """Give `y` the gradient of `twin`."""
     op.like(twin, y)
     if _is_real(y):
-        _take_over(y, surrogate(op, y, op.cast_like(twin, y)), spared=twin.producer())
+        _take_over(y, straight_through(op, y, op.cast_like(twin, y)), spared=twin.producer())
     else:
-        levels[y] = surrogate(op, _as_float(op, y), twin)
+        levels[y] = straight_through(op, _as_float(op, y), twin)
 
 
 def _take_over(old: Value, new: Value, spared: Node | None) -> None:

@@ -13,7 +13,6 @@ from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import dtype
 from ortgrad.graph.windows import entries
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.norms import (
     all_but_channels,
@@ -22,6 +21,7 @@ from ortgrad.ops.norms import (
     per_channel,
     widen,
 )
+from ortgrad.ops.routing import keep_where
 
 
 @register_body("ConcatTraining", MICROSOFT)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.errors import OrtgradError, Source
 from ortgrad.graph import inference, notes
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, evaluate, product
-from ortgrad.graph.values import DOMAIN, OPSET, Dim, content, dims, dtype, rank
+from ortgrad.graph.values import DOMAIN, OPSET, Dim, dims, dtype, rank, symbolic_value
 from ortgrad.graph.walk import copy_node, fresh_name
 
 
@@ -50,6 +51,7 @@ class Builder:
         self.cursor: Node | None = None  # New nodes follow this one, or else end the graph.
         self.active: Container[Value] = ()
         self._parent = parent
+        self._subgraphs = weakref.WeakSet[Builder]()
         self._constants: dict[tuple[Any, ...], Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
@@ -102,7 +104,16 @@ class Builder:
         """A builder for the body of an If, Loop or Scan. End it with `finish`."""
         graph = Graph(inputs, (), nodes=(), name=fresh_name("body"))
         notes.INFERRED.set(graph, True)
-        return Builder(graph, self)
+        self._subgraphs.add(inner := Builder(graph, self))
+        return inner
+
+    def scope_of(self, operands: Sequence[Any]) -> Builder:
+        """The builder of the innermost subgraph that holds one of the operands, or this one."""
+        for inner in self._subgraphs:
+            found = inner.scope_of(operands)
+            if any(isinstance(x, Value) and x.graph is found.graph for x in operands):
+                return found
+        return self
 
     def finish(self, *outputs: Value) -> Graph:
         """End a subgraph. Each result must be made inside it, and listed once."""
@@ -139,7 +150,7 @@ class Builder:
             return data
         if isinstance(data, Symbolic):
             result = self.Squeeze(data.value, [0])
-            notes.CONTENT.set(result, [data.dim])
+            notes.SYMBOLIC_VALUE.set(result, [data.dim])
         elif isinstance(data, list | tuple) and any(isinstance(s, Symbolic) for s in data):
             parts = [s.value if isinstance(s, Symbolic) else [s] for s in data]
             result = parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)
@@ -185,7 +196,7 @@ class Builder:
         """The sizes that the graph takes as inputs, by name."""
         if self._parent is not None:
             return {name: Symbolic(self, s.value) for name, s in self._parent.symbols.items()}
-        named = ((content(value), value) for value in self.graph.inputs)
+        named = ((symbolic_value(value), value) for value in self.graph.inputs)
         return {str(held[0]): Symbolic(self, value) for held, value in named if held}
 
     def like(self, value: Value, other: Value) -> Value:

@@ -12,6 +12,7 @@ from onnx_ir import Node, Value
 
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, notes
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.shape_rules import has_shape_rule, shape_rule
 from ortgrad.graph.values import DOMAIN, attributes, opset, source
@@ -83,7 +84,8 @@ def _try_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
     """The body, tried on stand-ins, tells the results' number, types and shapes."""
     stand_ins = [None if value is None else twin(value) for value in node.inputs]
     scratch.symbols = {}  # It must not become a user of the real graph's values.
-    return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
+    with building(scratch):
+        return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
 
 
 def infer_from_body(node: Node) -> None:
@@ -100,7 +102,8 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def expand(op: Builder, node: Node) -> Results | None:
     """Emit the node's body, if it has one."""
     if body := _BODIES.get((node.domain, node.op_type)):
-        results = body(op, *node.inputs, **attributes(node))
+        with building(op):
+            results = body(op, *node.inputs, **attributes(node))
         for value in node.outputs[len(as_tuple(results)) :]:
             if value.uses() or value.is_graph_output():
                 raise UnsupportedError(f"its output {value.name!r} is not supported")
@@ -161,7 +164,8 @@ def rewrite(op: Builder, node: Node, rule: Callable[[Builder, Node], Any]) -> bo
     """
     saved = op.cursor, op.source
     op.cursor, op.source = node, source(node)
-    results = rule(op, node)
+    with building(op):
+        results = rule(op, node)
     if results is not None:
         for old, new in zip(node.outputs, as_tuple(results), strict=False):
             if new is not None:

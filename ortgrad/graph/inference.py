@@ -19,18 +19,25 @@ import onnx_shape_inference as library
 import sympy
 from onnx_ir import DataType, Graph, Node, Value
 
-from ortgrad.graph import notes, outlines
-from ortgrad.graph.outlines import Outline, is_sequence, join, outline, stacked, static_part
+from ortgrad.graph import notes, partial_shapes
+from ortgrad.graph.partial_shapes import (
+    PartialShape,
+    is_sequence,
+    join,
+    partial_shape,
+    stacked,
+    static_part,
+)
 from ortgrad.graph.values import (
     INT64_MAX,
     Dim,
     attribute,
     behind,
     constant,
-    content,
     inputs,
     opset,
     scalar,
+    symbolic_value,
 )
 from ortgrad.graph.walk import subgraphs
 
@@ -95,13 +102,13 @@ class _Context(library.ShapeInferenceContext):
             return None
         if value.const_value is not None and value.const_value.size > _MOST_SIZES:
             return None
-        return content(value) or super().get_symbolic_value(value)
+        return symbolic_value(value) or super().get_symbolic_value(value)
 
     def set_symbolic_value(self, value: Value, data: list[Dim]) -> None:
         if value.dtype != DataType.INT64 or value.shape not in ([], [len(data)]):
             return
         data = [canonical(dim) for dim in data]
-        notes.CONTENT.set(value, data)
+        notes.SYMBOLIC_VALUE.set(value, data)
         if all(isinstance(dim, int) and abs(dim) <= INT64_MAX for dim in data):
             value.const_value = ir.tensor(np.array(data if value.shape else data[0], np.int64))
 
@@ -115,7 +122,7 @@ def infer(node: Node) -> None:
         return
     context = _Context({node.domain: opset(node)}, policy="override")
     for body in subgraphs(node):
-        _infer_body(body, [static_part(outline(value)) for value in body.inputs])
+        _infer_body(body, [static_part(partial_shape(value)) for value in body.inputs])
     rule = library.registry.get(node.domain, node.op_type, version=opset(node))
     if not node.domain and node.op_type == "Split" and _varies(node, 1):
         rule = _infer_uneven_split
@@ -168,16 +175,16 @@ def infer_graph(graph: Graph) -> None:
     """Infer a model's graph afresh. Declared inner shapes count only where inference is silent."""
     for value in graph.inputs:
         if value.shape is not None and is_sequence(value):
-            set_outline(value, static_part(value.shape.dims))
+            set_partial_shape(value, static_part(value.shape.dims))
         elif value.shape is not None:
             value.shape = ir.Shape([_plain(dim) for dim in value.shape])
     _infer_nodes(graph)
 
 
-def set_outline(value: Value, shape: Outline) -> None:
+def set_partial_shape(value: Value, shape: PartialShape) -> None:
     """A sequence has no shape of its own: its tensors may differ."""
     if is_sequence(value):
-        notes.OUTLINE.set(value, shape)
+        notes.ELEMENT_SHAPE.set(value, shape)
         value.shape = None
     elif isinstance(shape, tuple):
         value.shape = ir.Shape([unknown() if dim is None else dim for dim in shape])
@@ -198,8 +205,8 @@ def _infer_nodes(graph: Graph) -> None:
             value.shape = None
         infer(node)
         for value, shape in zip(node.outputs, declared, strict=True):
-            if outline(value) is None and shape is not None:
-                set_outline(value, static_part(shape.dims))
+            if partial_shape(value) is None and shape is not None:
+                set_partial_shape(value, static_part(shape.dims))
 
 
 def declare_function_results(model: ir.Model) -> None:
@@ -219,46 +226,46 @@ def _plain(dim: Dim) -> Dim:
     return dim if dim.value and dim.value.isidentifier() else unknown()
 
 
-def _infer_body(body: Graph, shapes: Sequence[Outline]) -> None:
+def _infer_body(body: Graph, shapes: Sequence[PartialShape]) -> None:
     """Infer a subgraph whose inputs have these outlines, unless a builder has done so."""
     if not notes.INFERRED.of(body):
         for value, shape in zip(body.inputs, shapes, strict=True):
-            set_outline(value, shape)
+            set_partial_shape(value, shape)
         _infer_nodes(body)
 
 
-def _bind(inner: Value, outer: Value, shape: Outline) -> Outline:
+def _bind(inner: Value, outer: Value, shape: PartialShape) -> PartialShape:
     """Give a body's input its type. Its declared shape counts only where `shape` is unknown."""
     inner.type = inner.type or outer.type
     return static_part(inner.shape.dims) if shape is None and inner.shape is not None else shape
 
 
-def _describe(value: Value, like: Value, shape: Outline) -> None:
+def _describe(value: Value, like: Value, shape: PartialShape) -> None:
     value.type = like.type or value.type
-    set_outline(value, shape)
+    set_partial_shape(value, shape)
 
 
 def _infer_if(node: Node) -> None:
     for body in subgraphs(node):
         _infer_body(body, [])
     for value, a, b in zip(node.outputs, *(g.outputs for g in subgraphs(node)), strict=False):
-        _describe(value, a if a.type else b, join([outline(a), outline(b)]))
+        _describe(value, a if a.type else b, join([partial_shape(a), partial_shape(b)]))
 
 
 def _infer_scan(node: Node) -> None:
     body, count = attribute(node, "body"), len(node.inputs) - attribute(node, "num_scan_inputs")
-    shapes = [outline(value) for value in inputs(node)]
+    shapes = [partial_shape(value) for value in inputs(node)]
     length = None
     for i, axis in enumerate(attribute(node, "scan_input_axes", [0] * len(shapes[count:])), count):
         if isinstance(shape := shapes[i], tuple) and length is None:
             length = shape[axis]
-        shapes[i] = outlines.unstacked(shape, axis)
+        shapes[i] = partial_shapes.unstacked(shape, axis)
     _infer_body(body, list(map(_bind, body.inputs, inputs(node), shapes)))
     for value, state in zip(node.outputs[:count], body.inputs, strict=False):
-        _describe(value, state, outline(state))
+        _describe(value, state, partial_shape(state))
     axes = attribute(node, "scan_output_axes", itertools.repeat(0))
     for value, item, axis in zip(node.outputs[count:], body.outputs[count:], axes, strict=False):
-        _describe(value, item, stacked(outline(item), length, axis))
+        _describe(value, item, stacked(partial_shape(item), length, axis))
 
 
 def _infer_loop(node: Node) -> None:
@@ -268,22 +275,25 @@ def _infer_loop(node: Node) -> None:
     for value, kind in zip(body.inputs, (DataType.INT64, DataType.BOOL), strict=False):
         value.type = value.type or ir.TensorType(kind)
     counters = [(1,) * len(value.shape or ()) for value in body.inputs[:2]]
-    shapes = list(map(_bind, states, initial, map(outline, initial)))
+    shapes = list(map(_bind, states, initial, map(partial_shape, initial)))
     declared = {value: value.shape for inner in body.all_nodes() for value in inner.outputs}
     while not notes.INFERRED.of(body):
         _infer_body(body, [*counters, *shapes])
-        assumed, shapes = shapes, list(map(join, zip(shapes, map(outline, results), strict=True)))
+        assumed, shapes = (
+            shapes,
+            list(map(join, zip(shapes, map(partial_shape, results), strict=True))),
+        )
         if shapes == assumed:
             break
         for value, shape in declared.items():
             value.shape, value.const_value = shape, None
-            notes.CONTENT.set(value, None)
+            notes.SYMBOLIC_VALUE.set(value, None)
     for value, *chain in zip(node.outputs, initial, states, results, strict=False):
-        _describe(value, chain[1], join(map(outline, chain)))
+        _describe(value, chain[1], join(map(partial_shape, chain)))
     trips, count = _trips(node), len(initial)
     for value, item in zip(node.outputs[count:], body.outputs[count + 1 :], strict=False):
         # After no trip at all, ONNX Runtime puts 0 for each size that is not static.
-        shape = outline(item) if trips else static_part(outline(item))
+        shape = partial_shape(item) if trips else static_part(partial_shape(item))
         _describe(value, item, stacked(shape, trips))
 
 
@@ -302,10 +312,10 @@ def _infer_sequence_map(node: Node) -> None:
     for inner, outer in zip(body.inputs, inputs(node), strict=True):
         if inner.type is None and outer.dtype is not None:
             inner.type = ir.TensorType(outer.dtype)
-    _infer_body(body, [outline(value) for value in inputs(node)])
+    _infer_body(body, [partial_shape(value) for value in inputs(node)])
     for value, item in zip(node.outputs, body.outputs, strict=False):
         value.type = ir.SequenceType(item.type) if item.type else value.type
-        set_outline(value, static_part(outline(item)))
+        set_partial_shape(value, static_part(partial_shape(item)))
 
 
 _CONTROL_FLOW = {
@@ -333,13 +343,13 @@ def _correct(context: _Context, node: Node) -> None:
     if node.op_type == "Constant":
         output.const_value = ir.convenience.get_const_tensor(output)
     if node.op_type in _SEQUENCE_OPERATORS:
-        set_outline(output, outlines.of_sequence_operator(node))
+        set_partial_shape(output, partial_shapes.of_sequence_operator(node))
         return
-    if node.op_type == "Identity" and not outlines.is_tensor(x := inputs(node)[0]):
-        _describe(output, x, outline(x))
+    if node.op_type == "Identity" and not partial_shapes.is_tensor(x := inputs(node)[0]):
+        _describe(output, x, partial_shape(x))
         return
     shapes: list[Any] = [None if value is None else value.shape for value in node.inputs]
-    if node.op_type == "ConstantOfShape" and (sizes := content(inputs(node)[0])):
+    if node.op_type == "ConstantOfShape" and (sizes := symbolic_value(inputs(node)[0])):
         output.shape = ir.Shape(sizes)
     elif node.op_type == "ConstantOfShape" and output.shape is None:
         output.shape = _unknown_shape(_length(inputs(node)[0]))

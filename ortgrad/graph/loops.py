@@ -8,19 +8,20 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
-from ortgrad.graph.inference import set_outline
-from ortgrad.graph.outlines import Outline, is_sequence, outline, unstacked
+from ortgrad.graph.inference import set_partial_shape
+from ortgrad.graph.partial_shapes import PartialShape, is_sequence, partial_shape, unstacked
 from ortgrad.graph.values import tensor
 from ortgrad.graph.walk import fresh_name
 
 
-def parameter(like: Value, shape: Outline) -> Value:
+def parameter(like: Value, shape: PartialShape) -> Value:
     """A subgraph's input, of the type of `like`."""
     kind = ir.TensorType(like.type.dtype) if type(like.type) is ir.TensorType else like.type
     value = Value(name=fresh_name("input"), type=kind)
-    set_outline(value, shape)
+    set_partial_shape(value, shape)
     return value
 
 
@@ -43,9 +44,10 @@ def repeat(
     A state that is a tensor must keep its shape.
     """
     trip, condition = counters()
-    carried = [parameter(x, None if is_sequence(x) else outline(x)) for x in states]
+    carried = [parameter(x, None if is_sequence(x) else partial_shape(x)) for x in states]
     inner = op.subgraph([trip, condition, *carried])
-    results = as_tuple(step(inner, trip, *carried))
+    with building(inner):
+        results = as_tuple(step(inner, trip, *carried))
     body = inner.finish(condition, *results)
     return as_tuple(op.Loop(trips, True, *states, body=body, _outputs=len(results)))
 
@@ -62,10 +64,11 @@ def scan(
 
     With `reverse`, the series are read, and the stacks written, from the end.
     """
-    carried = [parameter(x, outline(x)) for x in states]
-    items = [parameter(x, unstacked(outline(x), 0)) for x in series]
+    carried = [parameter(x, partial_shape(x)) for x in states]
+    items = [parameter(x, unstacked(partial_shape(x), 0)) for x in series]
     inner = op.subgraph([*carried, *items])
-    results = step(inner, *carried, *items)
+    with building(inner):
+        results = step(inner, *carried, *items)
     outputs = op.Scan(
         *states,
         *series,

@@ -45,9 +45,9 @@ TWIN = Note("twin", False)  # It repeats a node of the user's on floats, for its
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.
-CONTENT = Note[list[int | ir.SymbolicDim] | None]("content", None)  # Its elements, as sizes.
+SYMBOLIC_VALUE = Note[list[int | ir.SymbolicDim] | None]("symbolic_value", None)  # As sizes.
 NAME = Note[str | None]("name", None)  # What it is called in the user's ONNX model.
-OUTLINE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
+ELEMENT_SHAPE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
 
 # Of a graph.
 INFERRED = Note("inferred", False)  # A builder has already inferred its shapes.

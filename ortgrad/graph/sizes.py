@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import sympy
 from onnx_ir import Value
 
 from ortgrad.graph import notes
 from ortgrad.graph.inference import expression, to_dim, unknown
-from ortgrad.graph.values import Dim, content
+from ortgrad.graph.values import Dim, symbolic_value
 
-if TYPE_CHECKING:
-    from ortgrad.graph.builder import Builder
+
+class Emitter(Protocol):
+    """The part of a builder that sizes need."""
+
+    def emit(self, op_type: str, *inputs: Any) -> Any: ...
 
 
 class Symbolic:
@@ -23,18 +26,20 @@ class Symbolic:
     A builder takes it wherever it takes an int, alone or in a list.
     """
 
-    def __init__(self, op: Builder, value: Value) -> None:
+    def __init__(self, op: Emitter, value: Value) -> None:
         self.op, self.value = op, value  # The value is int64[1].
-        if content(value) is None:
-            notes.CONTENT.set(value, [unknown()])
+        if symbolic_value(value) is None:
+            notes.SYMBOLIC_VALUE.set(value, [unknown()])
 
     @property
     def dim(self) -> Dim:
-        held = content(self.value)
+        held = symbolic_value(self.value)
         assert held is not None
         return held[0]
 
     def _apply(self, op_type: str, *operands: Size) -> Symbolic:
+        if any(isinstance(x, Value) for x in operands):
+            return NotImplemented  # Python then asks the value, whose result is a tensor.
         return Symbolic(self.op, self.op.emit(op_type, *([size] for size in operands)))
 
     def __add__(self, other: Size) -> Size:
@@ -69,7 +74,7 @@ class Symbolic:
     def _floor_divide(self, a: Size, b: Size) -> Size:
         result = self._apply("Div", a - a % b, b)  # Div alone rounds towards zero.
         quotient = expression(dim_of(a)) / expression(dim_of(b))
-        notes.CONTENT.set(result.value, [to_dim(sympy.floor(quotient))])
+        notes.SYMBOLIC_VALUE.set(result.value, [to_dim(sympy.floor(quotient))])
         return result
 
     def __bool__(self) -> bool:

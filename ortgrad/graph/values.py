@@ -87,9 +87,9 @@ def scalar(value: Value | None) -> Any:
     return data.item() if data is not None and data.size == 1 else None
 
 
-def content(value: Value) -> list[Dim] | None:
+def symbolic_value(value: Value) -> list[Dim] | None:
     """The symbolic elements of a shape-like value."""
-    return notes.CONTENT.of(value)
+    return notes.SYMBOLIC_VALUE.of(value)
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:

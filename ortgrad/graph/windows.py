@@ -10,7 +10,7 @@ from onnx_ir import Node, Shape, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, maximum
-from ortgrad.graph.values import attribute, constant, content, dims, inputs, rank
+from ortgrad.graph.values import attribute, constant, dims, inputs, rank, symbolic_value
 
 
 class Window(NamedTuple):
@@ -94,7 +94,7 @@ def split_padding(totals: Sequence[Size], mode: str) -> list[Size]:
     return [*less, *more] if mode == "SAME_UPPER" else [*more, *less]
 
 
-def frame(op: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:
+def pad_or_crop(op: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:
     """The box of `sizes` at `starts` in the last axes of `x`. What lies outside `x` is zero."""
     axes = list(range(rank(x) - len(sizes), rank(x)))
     shape = [*dims(x)[: axes[0]], *map(dim_of, sizes)]
@@ -124,7 +124,7 @@ def entries(op: Builder, vector: Value, count: int) -> list[Size]:
     """The elements of an int64 vector, such as a shape: ints where they are known."""
     if (data := constant(vector)) is not None:
         return data.tolist()
-    held = content(vector)
+    held = symbolic_value(vector)
     result: list[Size] = []
     for i in range(count):
         size = op.resolve(held[i]) if held else None

@@ -14,7 +14,7 @@ from onnx_ir import Graph, Value
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import expression
-from ortgrad.graph.values import DOMAIN, OPSET, Dim, constant, content, dims, dtype, tensor
+from ortgrad.graph.values import DOMAIN, OPSET, Dim, constant, dims, dtype, symbolic_value, tensor
 from ortgrad.kernels.expressions import Draw
 from ortgrad.kernels.fusion import Fusion
 from ortgrad.kernels.launch import Arguments
@@ -50,10 +50,10 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
     read = [
         x for node in nodes for x in walk.operands(node) if x in given or x.producer() not in needed
     ]
-    given |= dict.fromkeys(x for x in read if constant(x) is None and content(x) is None)
+    given |= dict.fromkeys(x for x in read if constant(x) is None and symbolic_value(x) is None)
     values = [*given, *read, *(y for node in nodes for y in node.outputs)]
     own = list(map(fusion.sizes.dim, arguments.variables))
-    named = [*own, *(dim for x in values for dim in (*(x.shape or ()), *(content(x) or ())))]
+    named = [*own, *(dim for x in values for dim in (*(x.shape or ()), *(symbolic_value(x) or ())))]
     symbols = sorted(
         {s for d in filter(_is_named, named) for s in expression(d).free_symbols}, key=str
     )
@@ -93,7 +93,7 @@ class _Boundary:
         self._graph, self._given = graph, given
 
     def __contains__(self, x: Any) -> bool:
-        known = constant(x) is not None or content(x) is not None
+        known = constant(x) is not None or symbolic_value(x) is not None
         return known or x in self._given or x.graph is not self._graph
 
 
@@ -116,7 +116,7 @@ def _shape(x: Value, lengths: Mapping[sympy.Symbol, int]) -> list[int]:
 
 
 def _known(x: Value, lengths: Mapping[sympy.Symbol, int]) -> np.ndarray | None:
-    if constant(x) is not None or (held := content(x)) is None:
+    if constant(x) is not None or (held := symbolic_value(x)) is None:
         return constant(x)
     return np.array([_number(dim, lengths) for dim in held], np.int64).reshape(dims(x))  # type: ignore[arg-type]
 
@@ -156,7 +156,7 @@ def _at_sizes(
         (copy,) = op.copy([node], mapping)
         for y in copy.outputs:
             y.shape = y.const_value = None
-            notes.CONTENT.set(y, None)
+            notes.SYMBOLIC_VALUE.set(y, None)
         inference.infer(copy)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             shape = ir.Shape(_shape(old, lengths))

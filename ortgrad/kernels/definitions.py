@@ -14,7 +14,6 @@ from ortgrad.graph.values import (
     attribute,
     attributes,
     constant,
-    content,
     dims,
     dtype,
     inputs,
@@ -22,6 +21,7 @@ from ortgrad.graph.values import (
     is_float,
     rank,
     scalar,
+    symbolic_value,
 )
 from ortgrad.kernels import pointwise
 from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Position
@@ -263,7 +263,7 @@ def _concat(r: Reader, node: Node) -> Definition | None:
 def _pad(r: Reader, node: Node) -> Definition | None:
     (x, pads, fill, axes), y = inputs(node, 4), node.outputs[0]
     known = constant(pads)
-    amounts = content(pads) if known is None else known.tolist()
+    amounts = symbolic_value(pads) if known is None else known.tolist()
     if axes is not None or amounts is None or attribute(node, "mode", "constant") != "constant":
         return None
     before: list[Any] = [r.sizes.size(amount) for amount in amounts[: rank(x)]]

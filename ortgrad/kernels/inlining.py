@@ -13,12 +13,12 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import (
     DOMAIN,
     attribute,
-    content,
     dtype,
     inputs,
     integers,
     rank,
     scalar,
+    symbolic_value,
 )
 from ortgrad.kernels import expressions
 from ortgrad.kernels.definitions import ALIASES, RULES, Definition, Guard
@@ -57,7 +57,7 @@ class Inliner:
         self.nodes: dict[Node, None] = {}  # Those that kernels take, in order.
         self.subgraphs: list[tuple[Graph, Sizes]] = []  # Each with the sizes that it can read.
         op = Builder(graph)
-        for value in sorted(graph.inputs, key=lambda value: content(value) is None):
+        for value in sorted(graph.inputs, key=lambda value: symbolic_value(value) is None):
             sizes.learn(op, value)
         for node in list(graph):
             if self._is_plain(node) and self._accepts(node) and (permits is None or permits(node)):
@@ -121,7 +121,7 @@ class Inliner:
 
     def _element(self, value: Value, index: Index, guard: Guard) -> Expression:
         value = self.base(value)
-        node, held = value.producer(), content(value)
+        node, held = value.producer(), symbolic_value(value)
         if (number := scalar(value)) is not None:
             return Constant(number, REGISTERS[dtype(value)])
         if held and len(held) == 1 and (size := self.sizes.size(held[0])) is not None:

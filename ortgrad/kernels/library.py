@@ -7,13 +7,13 @@ from ortgrad.kernels.conv.schedules import Conv, MaxPool, MaxPoolGrad, WeightGra
 from ortgrad.kernels.ctc import Ctc
 from ortgrad.kernels.embeddings import AddRows
 from ortgrad.kernels.fourier import Fourier
+from ortgrad.kernels.grid_sample import ReadTaps, SlideTaps, SpreadTaps
 from ortgrad.kernels.grouped_products import GroupedProduct
 from ortgrad.kernels.heads import LinearCrossEntropy
 from ortgrad.kernels.members import Schedule
 from ortgrad.kernels.pairs import Interleave
 from ortgrad.kernels.products import Product
 from ortgrad.kernels.scans import LinearScan
-from ortgrad.kernels.taps import ReadTaps, SlideTaps, SpreadTaps
 from ortgrad.kernels.triangles import Cholesky, SolveTriangular
 from ortgrad.kernels.updates import Update
 

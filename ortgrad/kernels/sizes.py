@@ -11,7 +11,7 @@ from onnx_ir import DataType, Shape, TensorType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import expression, to_dim
-from ortgrad.graph.values import Dim, content
+from ortgrad.graph.values import Dim, symbolic_value
 from ortgrad.kernels.polynomial import Size, product, terms, variable
 
 
@@ -31,7 +31,7 @@ class Sizes:
 
     def learn(self, op: Builder, value: Value) -> None:
         """Each new size of the value gets a Shape node after it, which is pruned if not used."""
-        held = content(value)
+        held = symbolic_value(value)
         if held and len(held) == 1 and value.dtype == DataType.INT64 and self.size(held[0]) is None:
             self._define(held[0], value)
         for axis, dim in enumerate(value.shape or () if type(value.type) is TensorType else ()):
@@ -53,7 +53,7 @@ class Sizes:
 
     def holders(self, values: Iterable[Value]) -> list[Value]:
         """Those of every variable in the values' shapes, and in the sizes that they hold."""
-        named = {dim for x in values for dim in (*(x.shape or ()), *(content(x) or ()))}
+        named = {dim for x in values for dim in (*(x.shape or ()), *(symbolic_value(x) or ()))}
         parts = (part for dim in named for part in terms(self.size(dim) or 0))
         return [self._holders[number] for monomial, _ in parts for number in monomial]
 

@@ -19,7 +19,7 @@ from ortgrad.graph import walk
 from ortgrad.graph.values import OPSET, tensor
 from ortgrad.ops.updates import Rule
 from ortgrad.optim.rules import coefficients
-from ortgrad.optim.step_graph import Outline, add_update
+from ortgrad.optim.step_graph import UpdateSpec, add_update
 from ortgrad.optim.step_state import StepState
 from ortgrad.optim.torch_optimizers import check_optimizer
 from ortgrad.runtime.session import Session
@@ -55,12 +55,12 @@ class FusedUpdate:
             for c in state.cohorts
         ]
 
-    def outline(self, state: StepState) -> Outline:
+    def spec(self, state: StepState) -> UpdateSpec:
         names = map(tuple, self.coefficients(state))
         cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
         precise = any(x.dtype == torch.float64 for x in state.vectors)
         kind = DTYPES[torch.float64 if precise else torch.float32]
-        return Outline(tuple(state.buckets), cohorts, self.max_grad_norm, kind)
+        return UpdateSpec(tuple(state.buckets), cohorts, self.max_grad_norm, kind)
 
     def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
         self.refresh()
@@ -78,15 +78,15 @@ class FusedUpdate:
     def _bind(self, parameters: list[Tensor], observer: Observer) -> Binding:
         target = observer.target(p.device for p in parameters)
         state = self.state_for(parameters, target.fuses_updates)
-        outline = self.outline(state)
-        key = outline, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in state.dense)
+        spec = self.spec(state)
+        key = spec, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in state.dense)
         if key not in self._sessions:
             weights, gradients = (
                 [tensor(walk.fresh_name(stem), kind, shape) for kind, shape in key[1]]
                 for stem in ("parameter", "gradient")
             )
             graph = ir.Graph([*weights, *gradients], (), nodes=(), opset_imports={"": OPSET})
-            given = add_update(graph, outline, gradients, weights, [])
+            given = add_update(graph, spec, gradients, weights, [])
             graph.inputs[:] = [*weights, *given, *gradients]
             devices = [x.device for x in state.vectors]
             program = Program(graph, (), devices, target, observer, ())
@@ -100,9 +100,9 @@ class Binding:
 
     def __init__(self, update: FusedUpdate, state: StepState, session: Session) -> None:
         self._update, self.state, self.session = update, state, session
-        outline = update.outline(state)
-        dtype = next(key for key, kind in DTYPES.items() if kind == outline.precision)
-        count = sum(len(names) for _, names in outline.cohorts)
+        spec = update.spec(state)
+        dtype = next(key for key, kind in DTYPES.items() if kind == spec.precision)
+        count = sum(len(names) for _, names in spec.cohorts)
         numbers = torch.empty(count, dtype=dtype, device=CPU)
         self._numbers = numbers.numpy()
         self.targets = session.hold(state.vectors)

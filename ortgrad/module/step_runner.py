@@ -23,7 +23,7 @@ from ortgrad.module.accumulation import NO_PARAMETERS, Accumulation
 from ortgrad.module.fused_update import Binding, FusedUpdate
 from ortgrad.module.runner import apply_edits, bind_sizes, compile_piece, edits_overlap, rebuild
 from ortgrad.module.updates import Updates
-from ortgrad.optim.step_graph import Outline, add_update
+from ortgrad.optim.step_graph import UpdateSpec, add_update
 from ortgrad.optim.torch_optimizers import REMEDY
 from ortgrad.runtime.session import Receipt, RunError, Session
 from ortgrad.targets.base import Role
@@ -49,7 +49,7 @@ class StepRunner:
         self.job = job
         self.loss = 0  # Which of the graph's outputs it is.
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
-        self._sessions: dict[tuple[tuple[int, ...], Outline | None], Session] = {}
+        self._sessions: dict[tuple[tuple[int, ...], UpdateSpec | None], Session] = {}
         self._bound: Binding | None = None
         self._live: list[Tensor] = []
 
@@ -122,7 +122,7 @@ class StepRunner:
     def _prepare(self, update: FusedUpdate, tensors: list[Tensor]) -> Binding:
         positions = self._trained(tensors)
         state = update.state_for([tensors[i] for i in positions], self.program.target.fuses_updates)
-        session = self._session(positions, update.outline(state), [x.device for x in state.vectors])
+        session = self._session(positions, update.spec(state), [x.device for x in state.vectors])
         bound = Binding(update, state, session)
         self._held = session.hold([self._one]) + bound.held
         self._fed = [i not in positions for i in range(len(tensors))]
@@ -155,31 +155,31 @@ class StepRunner:
         raise OrtgradError(NO_PARAMETERS)
 
     def _session(
-        self, positions: tuple[int, ...], outline: Outline | None, devices: list[torch.device]
+        self, positions: tuple[int, ...], spec: UpdateSpec | None, devices: list[torch.device]
     ) -> Session:
-        """Its first outputs, on `devices`, are the update's, or with no outline the gradients."""
-        if (positions, outline) not in self._sessions:
-            key = [positions, outline, self.loss, self.piece.edits]
+        """Its first outputs, on `devices`, are the update's, or with no spec the gradients."""
+        if (positions, spec) not in self._sessions:
+            key = [positions, spec, self.loss, self.piece.edits]
             (graph,), _ = self.program.compile(
-                Role.STEP, key, tuple, lambda: (self._derive(positions, outline), ())
+                Role.STEP, key, tuple, lambda: (self._derive(positions, spec), ())
             )
             session = self.program.open(Role.STEP, graph, [*devices, *self.piece.output_devices])
-            self._sessions[positions, outline] = session
-        return self._sessions[positions, outline]
+            self._sessions[positions, spec] = session
+        return self._sessions[positions, spec]
 
-    def _derive(self, positions: tuple[int, ...], outline: Outline | None) -> ir.Graph:
+    def _derive(self, positions: tuple[int, ...], spec: UpdateSpec | None) -> ir.Graph:
         piece, count = self.piece, len(self.piece.graph.outputs)
         wanted = tuple(i in positions for i in range(len(piece.graph.inputs)))
         graph = self.program.derivation(wanted).joint(tuple(i == self.loss for i in range(count)))
         # The cotangent stays an input: folded, it could leave one weight as another's gradient.
         *inputs, cotangent = graph.inputs
         outputs, gradients = graph.outputs[:count], graph.outputs[count:]
-        if outline is None:
+        if spec is None:
             graph.inputs[:], graph.outputs[:] = [cotangent, *inputs], [*gradients, *outputs]
             return graph
         edits = {edit.input: outputs[edit.output] for edit in piece.edits}
         given = add_update(
-            graph, outline, gradients, [edits.get(i, inputs[i]) for i in positions], outputs
+            graph, spec, gradients, [edits.get(i, inputs[i]) for i in positions], outputs
         )
         others = [x for i, x in enumerate(inputs) if i not in positions]
         graph.inputs[:] = [cotangent, *(inputs[i] for i in positions), *given, *others]

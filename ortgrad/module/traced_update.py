@@ -17,7 +17,7 @@ from ortgrad.engine.program import CPU, Program
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.optim.sharing import overlapping
+from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY
 from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.branches import Step

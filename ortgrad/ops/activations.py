@@ -8,7 +8,7 @@ from onnx_ir import Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 
 @operator

@@ -17,8 +17,8 @@ from ortgrad.graph.windows import shaped
 from ortgrad.ops.activations import softmax_grad
 from ortgrad.ops.dropout import random_bits
 from ortgrad.ops.elimination import transposed
-from ortgrad.ops.flow import scale_where
 from ortgrad.ops.norms import widen
+from ortgrad.ops.routing import scale_where
 
 # A softmax gives exactly zero to a score that its mask puts this far below another.
 HIDDEN = 1e8

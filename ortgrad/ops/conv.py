@@ -9,7 +9,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import Window, entries, frame, shaped
+from ortgrad.graph.windows import Window, entries, pad_or_crop, shaped
 
 
 @operator
@@ -35,7 +35,7 @@ def conv_input_grad(
         dx = op.ConvTranspose(dy, w, pads=window.before * 2, output_padding=extra, **settings)
         return shaped(dx, sizes)
     whole = shaped(op.ConvTranspose(dy, w, **settings), [*sizes[:2], *covered])
-    return frame(op, whole, window.before, sizes[2:])
+    return pad_or_crop(op, whole, window.before, sizes[2:])
 
 
 @operator

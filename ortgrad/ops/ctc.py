@@ -16,8 +16,8 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
 from ortgrad.graph.windows import shaped
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 from ortgrad.ops.signals import as_size
 
 

@@ -7,7 +7,7 @@ from onnx_ir import DataType, Node, Shape, TensorType, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.shape_rules import shape_rule
-from ortgrad.graph.values import DOMAIN, attribute, content, inputs
+from ortgrad.graph.values import DOMAIN, attribute, inputs, symbolic_value
 
 SEED_WORDS = 2
 # Wellons's lowbias32, a bijection in which each input bit flips each output bit half the time.
@@ -38,6 +38,6 @@ def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
 @shape_rule("RandomBits", DOMAIN)
 def _random_bits_shape(node: Node) -> None:
     """For a graph that is inferred afresh, as a file's is before it is fused."""
-    y, sizes = node.outputs[0], content(inputs(node)[1])
+    y, sizes = node.outputs[0], symbolic_value(inputs(node)[1])
     y.type = TensorType(DataType(attribute(node, "to")))
     y.shape = None if sizes is None else Shape(sizes)

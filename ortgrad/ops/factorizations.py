@@ -13,7 +13,7 @@ from ortgrad.graph.sizes import minimum
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.elimination import identity_like, transposed
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 
 
 def _numbers(op: Builder, a: Value) -> tuple[Value, Value]:

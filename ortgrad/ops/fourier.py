@@ -15,7 +15,7 @@ from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype, rank
 from ortgrad.graph.windows import entries, shaped
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.routing import keep_where
 from ortgrad.ops.signals import as_size, fit
 
 Parts = list[Value]  # The real part, and the imaginary one unless it is zero.

@@ -7,9 +7,9 @@ from onnx_ir import Node, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, maximum, product
 from ortgrad.graph.values import attribute, inputs
-from ortgrad.ops.flow import keep_where
+from ortgrad.ops.interpolation import Taps, cubic_taps, linear_taps, nearest_taps
 from ortgrad.ops.norms import widen
-from ortgrad.ops.taps import Taps, cubic_taps, linear_taps, nearest_taps
+from ortgrad.ops.routing import keep_where
 
 
 def grid_taps(op: Builder, node: Node) -> list[Taps]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_ir import Value
 
 from ortgrad.graph.builder import Builder
-from ortgrad.ops.flow import with_slopes
+from ortgrad.ops.routing import with_slopes
 
 
 def binary_cross_entropies(op: Builder, p: Value, target: Value) -> Value:

@@ -6,7 +6,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, Symbolic
-from ortgrad.ops.taps import Taps, linear_taps
+from ortgrad.ops.interpolation import Taps, linear_taps
 
 
 def bin_taps(

@@ -7,8 +7,8 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.ops.activations import log_softmax_grad
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 
 
 @operator

@@ -10,7 +10,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator, register_body
 from ortgrad.graph.loops import initializers, repeat
-from ortgrad.graph.outlines import is_sequence, is_tensor
+from ortgrad.graph.partial_shapes import is_sequence, is_tensor
 from ortgrad.graph.values import dtype
 
 

@@ -87,7 +87,7 @@ def _root(op: Builder, length: Symbolic) -> Size:
 
 def _opaque(op: Builder, size: Value) -> Symbolic:
     """Inference has no use for this size's formula, and would be slow to simplify it."""
-    notes.CONTENT.set(size, [unknown()])
+    notes.SYMBOLIC_VALUE.set(size, [unknown()])
     size.shape = Shape([1])
     return Symbolic(op, size)
 

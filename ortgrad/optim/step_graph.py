@@ -18,7 +18,7 @@ from ortgrad.optim.rules import clipping_factor
 from ortgrad.optim.step_state import Bucket
 
 
-class Outline(NamedTuple):
+class UpdateSpec(NamedTuple):
     """All that the update's nodes depend on."""
 
     buckets: tuple[Bucket, ...]
@@ -29,7 +29,7 @@ class Outline(NamedTuple):
 
 def add_update(
     graph: Graph,
-    outline: Outline,
+    spec: UpdateSpec,
     gradients: Sequence[Value],
     parameters: Sequence[Value],
     others: Sequence[Value],
@@ -40,22 +40,22 @@ def add_update(
     `parameters` are the graph's inputs, or for one that forward has edited, its value after that.
     """
     op = Builder(graph)
-    firsts = list(itertools.accumulate((len(names) for _, names in outline.cohorts), initial=0))
-    given = [tensor(walk.fresh_name("coefficients"), outline.precision, firsts[-1:])]
+    firsts = list(itertools.accumulate((len(names) for _, names in spec.cohorts), initial=0))
+    given = [tensor(walk.fresh_name("coefficients"), spec.precision, firsts[-1:])]
     # Adding zero makes a copy, where the new value might be another parameter's very memory.
     starts = [x if x.is_graph_input() else op.Add(x, 0) for x in parameters]
     # A lone update reads every gradient, and so waits for them anyway.
-    lone = len(outline.buckets) == 1 and len(outline.buckets[0].parts) == 1
+    lone = len(spec.buckets) == 1 and len(spec.buckets[0].parts) == 1
     ready = _after(op, given[0], others if lone else [*gradients, *starts, *others])
-    clip = clipping_factor(op, gradients, outline.max_grad_norm)
+    clip = clipping_factor(op, gradients, spec.max_grad_norm)
 
     def declare(like: Value, lengths: Sequence[int]) -> list[Value]:
         given.extend(tensor(walk.fresh_name("state"), like.dtype, [n]) for n in lengths)
         return given[-len(lengths) :]
 
     results: list[Value] = []
-    for bucket in outline.buckets:
-        (rule, names), like = outline.cohorts[bucket.cohort], starts[bucket.members[0]]
+    for bucket in spec.buckets:
+        (rule, names), like = spec.cohorts[bucket.cohort], starts[bucket.members[0]]
         work = [[[x[i] for i in bucket.members]] for x in (gradients, starts)]
         if len(bucket.parts) > 1:
             own = declare(like, bucket.parts)

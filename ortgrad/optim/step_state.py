@@ -15,7 +15,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.ops.updates import Rule
-from ortgrad.optim.sharing import overlapping
+from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY, steps_done
 from ortgrad.runtime.cuda import is_aligned
 from ortgrad.runtime.session import make_plain

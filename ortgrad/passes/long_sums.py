@@ -14,7 +14,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, as_tuple, rewrite
 from ortgrad.graph.sizes import Size, Symbolic, minimum, product
 from ortgrad.graph.values import HALF, attribute, dims, inputs, integers, rank, scalar
-from ortgrad.graph.windows import declared_window, frame
+from ortgrad.graph.windows import declared_window, pad_or_crop
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.norms import axes_from, inverse_deviation, widen
 from ortgrad.ops.sums import (
@@ -213,7 +213,7 @@ def _average_pool(op: Builder, node: Node) -> Any:
     def accurate(op: Builder) -> Value:
         sizes = op.sizes(x)
         counts = [size // k for size, k in zip(sizes[2:], kernel, strict=True)]
-        whole = frame(op, widen(op, x), [0] * len(kernel), window.covered(counts))
+        whole = pad_or_crop(op, widen(op, x), [0] * len(kernel), window.covered(counts))
         pairs = [size for pair in zip(counts, kernel, strict=True) for size in pair]
         cut = op.reshape(whole, [*sizes[:2], *pairs])
         return op.reshape(_mean(op, cut, list(range(3, rank(cut), 2))), [*sizes[:2], *counts])

@@ -19,13 +19,13 @@ from ortgrad.graph.values import (
     attribute,
     attributes,
     constant,
-    content,
     dims,
     inputs,
     made_by,
     opset,
     same_shape,
     scalar,
+    symbolic_value,
 )
 from ortgrad.ops.indexing import spread
 
@@ -131,7 +131,7 @@ def _identity(op: Builder, node: Node) -> Any:
 @rule("Shape")
 def _shape(op: Builder, node: Node) -> Any:
     """Take sizes from the graph's size inputs, so that backward need not keep the tensor."""
-    held = content(node.outputs[0])
+    held = symbolic_value(node.outputs[0])
     sizes = [op.resolve(dim) for dim in held or ()]
     return None if held is None or any(size is None for size in sizes) else op.value(sizes)
 

@@ -14,17 +14,17 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.inference import expression
-from ortgrad.graph.outlines import is_tensor
+from ortgrad.graph.partial_shapes import is_tensor
 from ortgrad.graph.values import (
     DOMAIN,
     HALF,
     Dim,
     behind,
     constant,
-    content,
     inputs,
     is_float,
     made_by,
+    symbolic_value,
 )
 from ortgrad.passes.simplify import RANDOM, RESHAPES
 
@@ -33,7 +33,7 @@ _PRODUCTS = (
     "ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "GroupedOuter",
     "GroupedProduct", "MatMul",
 )  # fmt: skip
-_MARKERS = ("StopGradient", "Surrogate", "Tied", "Untied", "WithSlopes")
+_MARKERS = ("StopGradient", "StraightThrough", "Tied", "Untied", "WithSlopes")
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
@@ -198,7 +198,7 @@ def estimated_size(dim: Dim) -> int:
 
 def free_values(graph: Graph) -> set[Value]:
     """What follows from constants and sizes alone."""
-    free = {value for value in graph.inputs if content(value)}
+    free = {value for value in graph.inputs if symbolic_value(value)}
     for node in graph:
         if all(value in free for value in walk.operands(node)):
             free.update(node.outputs)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import walk
-from ortgrad.graph.outlines import is_tensor
+from ortgrad.graph.partial_shapes import is_tensor
 from ortgrad.graph.values import is_float
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.passes.split import estimated_bytes, free_values

@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from ortgrad.graph.inference import expression
-from ortgrad.graph.values import Dim, content, dtype
+from ortgrad.graph.values import Dim, dtype, symbolic_value
 
 Place = tuple[int, int, bool]  # An input, then an axis of it, or else an element if flagged.
 Term = tuple[int, list[int]]  # A coefficient, and the variables that it multiplies.
@@ -23,7 +23,7 @@ def output_plan(graph: ir.Graph) -> tuple[list[Place], list[Any]]:
     """Where each variable is read, and each output's type and sizes, if they are known."""
     places: dict[sympy.Expr, Place] = {}
     for position, x in enumerate(graph.inputs):
-        for held, sizes in ((False, x.shape), (True, content(x))):
+        for held, sizes in ((False, x.shape), (True, symbolic_value(x))):
             for i, dim in enumerate(sizes or ()):
                 if not isinstance(dim, int) and dim.value is not None:
                     places.setdefault(expression(dim), (position, i, held))

@@ -19,7 +19,7 @@ from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import Api, Handle
 from ortgrad.runtime.elf import library_naming
 from ortgrad.runtime.gpu import Gpu, host_code
-from ortgrad.runtime.library.calls import Caller, LibraryCall, raising_failures
+from ortgrad.runtime.library.invocation import Caller, LibraryCall, raising_failures
 from ortgrad.runtime.python_session import PythonSession
 
 _loading = threading.RLock()

@@ -10,7 +10,15 @@ import onnx_ir as ir
 from ortgrad.errors import Source
 from ortgrad.graph import notes
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.values import IR_VERSION, attribute, behind, content, inputs, made_by, source
+from ortgrad.graph.values import (
+    IR_VERSION,
+    attribute,
+    behind,
+    inputs,
+    made_by,
+    source,
+    symbolic_value,
+)
 from ortgrad.passes.half import is_half
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.allocation import output_plan
@@ -23,7 +31,7 @@ _PRODUCTS = ("DeformConv", "Einsum", "Gemm", "MatMul")
 HALF_PRODUCT = "half"
 
 
-class Needs(NamedTuple):
+class CudaRequirements(NamedTuple):
     """What a run on a GPU must know of its graph."""
 
     plan: Any  # For `allocation.Allocator`.
@@ -55,7 +63,7 @@ class Lowered(NamedTuple):
     needs: Any = None  # The fields of `Needs`, in a graph for a GPU.
 
     @classmethod
-    def of(cls, graph: ir.Graph, needs: Needs | None = None) -> Lowered:
+    def of(cls, graph: ir.Graph, needs: CudaRequirements | None = None) -> Lowered:
         small = _is_small(graph)
         # Short names need no allocation, and each call copies and hashes them all.
         for number, value in enumerate((*graph.inputs, *graph.outputs)):
@@ -91,11 +99,11 @@ class Lowered(NamedTuple):
             for name, kind, took in graph.kernels
         ]
         return graph._replace(
-            sources=sources, kernels=kernels, needs=graph.needs and Needs(*graph.needs)
+            sources=sources, kernels=kernels, needs=graph.needs and CudaRequirements(*graph.needs)
         )
 
 
-def needs_of(graph: ir.Graph) -> Needs:
+def needs_of(graph: ir.Graph) -> CudaRequirements:
     nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
     unordered = [
         str(node.name)
@@ -104,8 +112,8 @@ def needs_of(graph: ir.Graph) -> Needs:
         and attribute(node, "reduction") in ("add", "mul")
         and not notes.ANY_ORDER.of(node)
     ]
-    computed = [i for i, y in enumerate(graph.outputs) if content(y) is None]
-    return Needs(
+    computed = [i for i, y in enumerate(graph.outputs) if symbolic_value(y) is None]
+    return CudaRequirements(
         output_plan(graph),
         computed,
         notes.CHECKED.of(graph),

@@ -13,7 +13,7 @@ from onnx_ir import DataType
 from ortgrad.errors import UnsupportedError
 from ortgrad.runtime import cuda, cuda_memory
 from ortgrad.runtime.allocation import Allocator
-from ortgrad.runtime.lowered import Lowered, Needs
+from ortgrad.runtime.lowered import CudaRequirements, Lowered
 from ortgrad.runtime.ort import (
     guarded,
     load,
@@ -114,7 +114,7 @@ class CudaSession(PythonSession):
     def __init__(
         self, graph: Lowered, device: torch.device, output_devices: Sequence[torch.device]
     ) -> None:
-        self._needs = needs = Needs(*graph.needs)
+        self._needs = needs = CudaRequirements(*graph.needs)
         devices = [*output_devices, *[device] * needs.checked]
         if others := {where for where in devices if where.type != "cpu"} - {device}:
             raise UnsupportedError(f"it works on both {device} and {others.pop()}")

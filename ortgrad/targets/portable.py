@@ -75,7 +75,7 @@ def _matmul(op: Builder, node: Node) -> Any:
     return op.Squeeze(plain(column) if notes.PLAIN_SUM.of(node) else column, [-1])
 
 
-def _surrogate(op: Builder, node: Node) -> Any:
+def _straight_through(op: Builder, node: Node) -> Any:
     """The model's own value takes its name back."""
     value, y = inputs(node)[0], node.outputs[0]
     if y.name == notes.NAME.of(y) and not y.is_graph_output():
@@ -110,5 +110,5 @@ RULES: dict[str, Rule] = {
     "Expand": _expand,
     "MatMul": _matmul,
     "Slice": _slice,
-    "Surrogate": _surrogate,
+    "StraightThrough": _straight_through,
 }

@@ -24,7 +24,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import HALF, content, opset
+from ortgrad.graph.values import HALF, opset, symbolic_value
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.runtime import cuda
@@ -86,7 +86,7 @@ class Through(Cuda):
         return None  # A graph from the cache would be missing from `_sizes`.
 
     def compile(self, graph, role=Role.FORWARD, after=None):
-        sizes = [content(x) is not None for x in graph.inputs]
+        sizes = [symbolic_value(x) is not None for x in graph.inputs]
         result = self._cuda.compile(graph, role, after)
         _sizes[result.model] = sizes
         return result

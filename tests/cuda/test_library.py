@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ortgrad
-from ortgrad.runtime.library import calls
+from ortgrad.runtime.library import invocation
 from ortgrad.targets import choice
 from ortgrad.targets.cuda import trials
 from tests.cuda import library_cases as cases
@@ -361,14 +361,14 @@ def _run_out_of_memory():
     [(_interrupt, KeyboardInterrupt), (_run_out_of_memory, torch.OutOfMemoryError)],
 )
 def test_a_failed_call_raises_as_itself_and_no_weight_moves(fault, error, monkeypatch):
-    faults, real = [], calls.FUNCTIONS["ConvGrad"]
+    faults, real = [], invocation.FUNCTIONS["ConvGrad"]
 
     def failing(dy, x, w, **settings):
         if faults and w is None:  # The first layer's, when the last layer's gradients are done.
             faults.pop()()
         real(dy, x, w, **settings)
 
-    monkeypatch.setitem(calls.FUNCTIONS, "ConvGrad", failing)
+    monkeypatch.setitem(invocation.FUNCTIONS, "ConvGrad", failing)
     model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Conv1d(3, 2, 2), Lambda(torch.mean))
     eager, x = copy.deepcopy(model), torch.randn(2, 2, 6)
     optimizers = [torch.optim.Adam(m.parameters(), lr=0.1) for m in (model, eager)]
@@ -390,13 +390,13 @@ def test_a_failed_call_raises_as_itself_and_no_weight_moves(fault, error, monkey
      pytest.param("gru", "Recurrence", marks=slow)],
 )  # fmt: skip
 def test_a_call_that_fails_its_trial_gives_way_to_standard_operators(name, function, monkeypatch):
-    real = calls.FUNCTIONS[function]
+    real = invocation.FUNCTIONS[function]
 
     def wrong(*operands, out, **settings):
         real(*operands, out=out, **settings)
         next(y for y in out if y is not None).mul_(1.1)
 
-    monkeypatch.setitem(calls.FUNCTIONS, function, wrong)
+    monkeypatch.setitem(invocation.FUNCTIONS, function, wrong)
     monkeypatch.setattr(trials, "_verdicts", {})
     with pytest.warns(RuntimeWarning, match="The library call for .* Standard operators run"):
         wrapped = check(CASES[name].model(), *CASES[name].inputs())
@@ -405,12 +405,12 @@ def test_a_call_that_fails_its_trial_gives_way_to_standard_operators(name, funct
 
 @slow
 def test_a_gradient_with_another_mask_fails_the_trial(monkeypatch):
-    real = calls.FUNCTIONS["AttentionGrad"]
+    real = invocation.FUNCTIONS["AttentionGrad"]
 
     def reseeded(*operands, plan, **settings):
         real(*operands, plan=plan + 4, **settings)
 
-    monkeypatch.setitem(calls.FUNCTIONS, "AttentionGrad", reseeded)
+    monkeypatch.setitem(invocation.FUNCTIONS, "AttentionGrad", reseeded)
     monkeypatch.setattr(trials, "_verdicts", {})
     with pytest.warns(RuntimeWarning, match="The library call for attention"):
         check(CASES["cross"].model(), *CASES["cross"].inputs())

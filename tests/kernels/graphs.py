@@ -13,7 +13,7 @@ from onnx_ir import DataType
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
-from ortgrad.graph.values import content, tensor
+from ortgrad.graph.values import symbolic_value, tensor
 from ortgrad.kernels.definitions import ALIASES
 from ortgrad.kernels.processor import host_variants
 from ortgrad.runtime.lowered import Lowered
@@ -162,7 +162,7 @@ class Compiled:
 def _is_stock_work(node):
     y = node.outputs[0]
     few = y.shape is not None and y.shape.is_static() and math.prod(y.shape) <= 8
-    on_sizes = content(y) is not None or (y.dtype == DataType.INT64 and few)
+    on_sizes = symbolic_value(y) is not None or (y.dtype == DataType.INT64 and few)
     return not (notes.GENERATED.of(node) or on_sizes or node.op_type in ("Constant", *ALIASES))
 
 

@@ -4,13 +4,13 @@ from tests.kernels import (
     test_attention,
     test_conv,
     test_definitions,
+    test_grid_sample,
     test_products,
     test_recurrent,
     test_reductions,
     test_skips,
-    test_taps,
     test_updates,
-)  # fmt: skip
+)
 from tests.kernels.graphs import Case, Input, indices
 
 
@@ -43,7 +43,7 @@ LARGE = {
     **{name: (test_conv.CASES[name], test_conv.LARGE[name]) for name in test_conv.LARGE},
     "recurrence in rows": (test_recurrent.gru(40, reverse=1), {"t": 3, "b": 211}),
     "recurrence in columns": (test_recurrent.lstm(260, projected=257), {"t": 3, "b": 19}),
-    "samples": (test_taps.CASES["bilinear"], {"n": 5, "c": 50, "h": 20, "w": 31, "p": 701}),
+    "samples": (test_grid_sample.CASES["bilinear"], {"n": 5, "c": 50, "h": 20, "w": 31, "p": 701}),
     "zero rows": (test_skips.PRODUCTS["zero rows"], {"m": 1301, "percent": 40}),
     "zero steps": (test_skips.PRODUCTS["zero steps"], {"m": 1301, "percent": 40}),
     "head": (test_skips.HEADS["all gradients"], {"m": 401, "percent": 80}),

@@ -3,7 +3,7 @@
 import torch
 
 from ortgrad.kernels import pointwise
-from ortgrad.ops import activations, flow
+from ortgrad.ops import activations, routing
 from tests.kernels.graphs import (
     BF16,
     F16,
@@ -23,9 +23,9 @@ from tests.kernels.graphs import (
 SIZES = sized("mn", (7, 67), (1, 3), (1, 1), (0, 5), (5, 0), (3, 16), (2, 4099))
 OURS = {
     "Gate": lambda op, x, y, a, b: activations.gate(op, x),
-    "KeepWhere": lambda op, x, y, a, b: flow.keep_where(op, x, a),
+    "KeepWhere": lambda op, x, y, a, b: routing.keep_where(op, x, a),
     "ReluGrad": lambda op, x, y, a, b: activations.relu_grad(op, x, y),
-    "ScaleWhere": lambda op, x, y, a, b: flow.scale_where(op, x, a, scale=1.25),
+    "ScaleWhere": lambda op, x, y, a, b: routing.scale_where(op, x, a, scale=1.25),
     "SigmoidGrad": lambda op, x, y, a, b: activations.sigmoid_grad(op, x, y),
     "Silu": lambda op, x, y, a, b: activations.silu(op, x),
     "SiluGrad": lambda op, x, y, a, b: activations.silu_grad(op, x, y),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ortgrad.ops import activations, flow
+from ortgrad.ops import activations, routing
 from ortgrad.ops.dropout import random_bits
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import F32, F64, Case, Input, compare, crossed, sized, special, whole
@@ -35,7 +35,7 @@ def matmul(left, right):
 def dropped(op, a, b, bias, residual, key):
     y = op.Gemm(a, b, bias)
     bits = op.like(random_bits(op, key, op.shape(residual), to=5), residual)
-    return op.Add(flow.scale_where(op, y, op.Greater(bits, -9000), scale=1.5), residual)
+    return op.Add(routing.scale_where(op, y, op.Greater(bits, -9000), scale=1.5), residual)
 
 
 def largest(op, a, b, bias):

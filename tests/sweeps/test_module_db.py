@@ -6,7 +6,7 @@ from torch import nn
 
 from ortgrad.capture.translations.norms import batch_norm
 from ortgrad.capture.translator import TRANSLATIONS, aten
-from ortgrad.ops.flow import surrogate
+from ortgrad.ops.routing import straight_through
 from tests.eager_check import rand
 from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, WRONG
 from tests.sweeps.module_db import FULL, MODULES, compare, sweep, write_summary
@@ -34,7 +34,7 @@ def wrong_value(op, x, *rest):
 
 
 def wrong_gradient(op, x, *rest):
-    return batch_norm(op, surrogate(op, x, op.Mul(x, 1.001)), *rest)
+    return batch_norm(op, straight_through(op, x, op.Mul(x, 1.001)), *rest)
 
 
 def wrong_buffers(op, x, *rest):

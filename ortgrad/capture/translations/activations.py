@@ -16,7 +16,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import is_float, rank
 from ortgrad.ops import activations as fused
-from ortgrad.ops.flow import keep_where, surrogate, with_slopes
+from ortgrad.ops.routing import keep_where, straight_through, with_slopes
 
 adopt(aten.relu, aten.hardswish, promote=1)
 
@@ -97,7 +97,7 @@ def hardtanh(op: Translator, x: Value, low: float, high: float) -> Value:
     (x,) = op.promote(x)
     y = op.Clip(x, low, high)
     outside = op.Or(op.LessOrEqual(x, low), op.GreaterOrEqual(x, high))
-    return surrogate(op, y, keep_where(op, x, op.Not(outside))) if is_float(x) else y
+    return straight_through(op, y, keep_where(op, x, op.Not(outside))) if is_float(x) else y
 
 
 @translation(aten.threshold.default)
@@ -114,7 +114,7 @@ def hardshrink(op: Translator, x: Value, limit: float) -> Value:
 @translation(aten.softshrink.default)
 def softshrink(op: Translator, x: Value, limit: float) -> Value:
     (x,) = op.promote(x)
-    return surrogate(op, op.Sub(x, op.Clip(x, -limit, limit)), hardshrink(op, x, limit))
+    return straight_through(op, op.Sub(x, op.Clip(x, -limit, limit)), hardshrink(op, x, limit))
 
 
 @translation(aten.softplus.default)

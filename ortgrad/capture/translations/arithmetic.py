@@ -12,7 +12,7 @@ from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import is_float, scalar
 from ortgrad.ops import elementary
-from ortgrad.ops.flow import keep_where, surrogate, with_slopes
+from ortgrad.ops.routing import keep_where, straight_through, with_slopes
 
 adopt(
     aten.abs, aten.neg, aten.exp, aten.log, aten.sqrt, aten.reciprocal, aten.erf, aten.sin,
@@ -81,7 +81,7 @@ def rsqrt(op: Translator, x: Value) -> Value:
 @translation(aten.log1p.default)
 def log1p(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    return surrogate(op, elementary.log1p(op, x), op.Log(op.Add(x, 1)))
+    return straight_through(op, elementary.log1p(op, x), op.Log(op.Add(x, 1)))
 
 
 @translation(aten.expm1.default)

@@ -9,8 +9,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import INT64_MAX, dtype
 from ortgrad.graph.windows import shaped
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 
 
 class Batch:

@@ -13,7 +13,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.ops.flow import keep_where, surrogate
+from ortgrad.ops.routing import keep_where, straight_through
 
 adopt(aten.bitwise_not, aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
 
@@ -64,4 +64,4 @@ def nextafter(op: Translator, x: Value, goal: Value) -> Value:
     y = op.Where(op.Equal(op.Abs(x), math.inf), op.Mul(op.Sign(x), limits.max), y)
     same = op.Equal(x, goal)
     y = op.Where(op.Or(same, op.IsNaN(goal)), goal, y)
-    return replacing(op, surrogate(op, y, keep_where(op, x, op.Not(same))), goal)
+    return replacing(op, straight_through(op, y, keep_where(op, x, op.Not(same))), goal)

@@ -19,7 +19,7 @@ from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.values import is_float
 from ortgrad.ops.elementary import is_nan
-from ortgrad.ops.flow import keep_where, surrogate
+from ortgrad.ops.routing import keep_where, straight_through
 
 Function = Callable[..., torch.Tensor]
 NAN_PLACE = 3  # Any other operand's place is the number of operands that are less than it.
@@ -54,7 +54,7 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
     for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)
         terms.append(keep_where(op, op.Mul(x, slope), op.Greater(slope, 0)))
-    return surrogate(op, y, op.Sum(*terms))
+    return straight_through(op, y, op.Sum(*terms))
 
 
 @translation(aten.fmax.default)
@@ -89,7 +89,7 @@ def clamp_by_numbers(op: Translator, x: Value, low: Any, high: Any) -> Value:
         return y
     less = op.LessOrEqual if eager_slopes(_at_least_zero, 1)[0, 0] else op.Less
     inside = [less(a, b) for a, b in ((low, x), (x, high)) if a and b]
-    return surrogate(op, y, keep_where(op, x, functools.reduce(op.And, inside)))
+    return straight_through(op, y, keep_where(op, x, functools.reduce(op.And, inside)))
 
 
 def _at_least_zero(x: torch.Tensor) -> torch.Tensor:

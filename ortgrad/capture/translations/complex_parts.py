@@ -15,8 +15,8 @@ from ortgrad.capture.complexes import complex_decomposition, is_complex, pair_tr
 from ortgrad.capture.translations import views
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads
 from ortgrad.errors import UnsupportedError
-from ortgrad.ops.flow import tied, with_slopes
 from ortgrad.ops.pairs import conjugate, pair, unpair
+from ortgrad.ops.routing import tied, with_slopes
 from ortgrad.torch_internals import OpOverload, pytree, schema
 
 pair_translation(aten.view_as_real.default, aten.view_as_complex.default)(lambda op, z: z)

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
-from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.routing import stop_gradient
 
 
 def _filled(op: Translator, fill: Any) -> Value:

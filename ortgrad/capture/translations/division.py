@@ -10,7 +10,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.values import is_float, scalar
 from ortgrad.ops.elementary import with_sign_of
-from ortgrad.ops.flow import with_slopes
+from ortgrad.ops.routing import with_slopes
 
 
 def _rounding(op_type: str) -> Any:

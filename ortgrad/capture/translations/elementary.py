@@ -14,7 +14,7 @@ from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.values import is_float
 from ortgrad.ops import elementary
 from ortgrad.ops.elementary import is_nan, is_negative, with_sign_of
-from ortgrad.ops.flow import keep_where, surrogate, with_slopes
+from ortgrad.ops.routing import keep_where, straight_through, with_slopes
 
 _LOG_2 = math.log(2)
 
@@ -24,7 +24,7 @@ def _logarithm(op: Translator, x: Value, base: int) -> Value:
     (x,) = op.promote(x)
     rough = op.Div(op.Log(x), math.log(base))
     whole = op.Round(rough)
-    return surrogate(op, op.Where(op.Equal(op.Pow(base, whole), x), whole, rough), rough)
+    return straight_through(op, op.Where(op.Equal(op.Pow(base, whole), x), whole, rough), rough)
 
 
 translation(aten.log2.default)(lambda op, x: _logarithm(op, x, 2))
@@ -144,7 +144,7 @@ def atan2(op: Translator, y: Value, x: Value) -> Value:
 def angle(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
     y = op.Where(is_nan(op, x), x, op.Mul(op.cast_like(op.Less(x, 0), x), math.pi))
-    return surrogate(op, y, op.Sign(x))
+    return straight_through(op, y, op.Sign(x))
 
 
 @translation(aten.signbit.default)

@@ -14,9 +14,9 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import frame, shaped
-from ortgrad.ops.flow import keep_where, stop_gradient, surrogate
+from ortgrad.graph.windows import pad_or_crop, shaped
 from ortgrad.ops.indexing import along, index_add
+from ortgrad.ops.routing import keep_where, stop_gradient, straight_through
 
 SUM, MEAN, MAX = range(3)
 
@@ -44,7 +44,7 @@ def embedding(
         proxy = op.Div(proxy, op.Unsqueeze(op.cast_like(counts, rows), [-1]))
     if not isinstance(padding, int) or padding >= 0:
         proxy = keep_where(op, proxy, op.Unsqueeze(op.Not(op.Equal(indices, padding)), [-1]))
-    return rows if proxy is rows else surrogate(op, rows, proxy)
+    return rows if proxy is rows else straight_through(op, rows, proxy)
 
 
 @decomposition(aten.embedding_renorm.default)
@@ -76,25 +76,27 @@ def embedding_bag(
     weight, weights = op.promote(weight, weights)
     indices, (count, width), length = unsigned(op, indices), op.result_sizes, op.numel(indices)
     starts = _tally(op, unsigned(op, offsets), length + 1)
-    bags = op.Sub(op.CumSum(frame(op, starts, [0], [length]), 0), 1)
+    bags = op.Sub(op.CumSum(pad_or_crop(op, starts, [0], [length]), 0), 1)
     # What belongs to no bag goes to one more, which is dropped.
     slots, sizes = op.Where(op.Equal(indices, padding), count, bags), [count + 1, width]
-    members = frame(op, _tally(op, slots, count + 1), [0], [count])
+    members = pad_or_crop(op, _tally(op, slots, count + 1), [0], [count])
     rows = op.Gather(weight, indices)
     if mode == MAX:
-        places = frame(op, _first_largest(op, rows, slots, count + 1), [0, 0], [count, width])
-        y = op.GatherElements(frame(op, rows, [0, 0], [length + 1, width]), places)
-        origins = op.Gather(frame(op, indices, [0], [length + 1]), places)
+        places = pad_or_crop(op, _first_largest(op, rows, slots, count + 1), [0, 0], [count, width])
+        y = op.GatherElements(pad_or_crop(op, rows, [0, 0], [length + 1, width]), places)
+        origins = op.Gather(pad_or_crop(op, indices, [0], [length + 1]), places)
     else:
         if weights is not None:
             rows = op.Mul(rows, op.Unsqueeze(weights, [1]))
-        y = frame(op, shaped(index_add(op, rows, slots, sizes, 0), sizes), [0, 0], [count, width])
+        y = pad_or_crop(
+            op, shaped(index_add(op, rows, slots, sizes, 0), sizes), [0, 0], [count, width]
+        )
         if mode == MEAN:
             y = op.Div(y, op.Unsqueeze(op.Max(op.cast_like(members, y), 1), [1]))
         origins = op.zeros_like(members)
     shapes = [[op.size_of(size) for size in result.shape] for result in op.results[1:]]
     rest = zip((bags, members, origins), shapes, strict=True)
-    return [y, *(frame(op, value, [0] * len(shape), shape) for value, shape in rest)]
+    return [y, *(pad_or_crop(op, value, [0] * len(shape), shape) for value, shape in rest)]
 
 
 def _first_largest(op: Translator, rows: Value, slots: Value, count: Size) -> Value:

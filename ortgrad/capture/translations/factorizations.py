@@ -26,7 +26,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.loops import repeat
 from ortgrad.graph.values import dims, dtype, rank
-from ortgrad.graph.windows import frame, shaped
+from ortgrad.graph.windows import pad_or_crop, shaped
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.factorizations import (
     exchanged,
@@ -62,7 +62,7 @@ def lu_factor(op: Translator, a: Value, pivot: bool, check_errors: bool) -> list
         return blanks(op, a)
     factors, _, pivots = factor_lu(op, a)
     factors = _regular(op, factors, factors, a)
-    pivots = frame(op, op.Squeeze(pivots, [-1]), [0], [op.size_of(op.results[1].shape[-1])])
+    pivots = pad_or_crop(op, op.Squeeze(pivots, [-1]), [0], [op.size_of(op.results[1].shape[-1])])
     pivots = require(op, op.Add(pivots, 1), op.Equal(factors, factors))
     return [factors, pivots, no_error(op, factors)]
 
@@ -95,7 +95,7 @@ def lu_unpack(op: Translator, factors: Value, pivots: Value, data: bool, permuta
         order = transposed(op, _order(op, pivots, height))
         results[0] = op.Equal(op.Unsqueeze(op.arange(height), [1]), order)
     if data and 0 not in dims(factors):
-        lower, upper = (frame(op, factors, [0, 0], op.sizes(y)[-2:]) for y in results[1:])
+        lower, upper = (pad_or_crop(op, factors, [0, 0], op.sizes(y)[-2:]) for y in results[1:])
         results[1] = op.Where(on_diagonal(op, lower), 1, triangle(op, lower, upper=False))
         results[2] = triangle(op, upper, upper=True)
     return results
@@ -129,11 +129,11 @@ def qr(op: Translator, a: Value, mode: str) -> list[Value]:
     if 0 in dims(a):
         return blanks(op, a)
     # A wide matrix has the Q of its first columns.
-    square = a if height >= width else frame(op, a, [0], [op.size(a, -2)])
+    square = a if height >= width else pad_or_crop(op, a, [0], [op.size(a, -2)])
     q, r = factor_qr(op, square)
     q, r = (_regular(op, x, r, square) for x in (q, r))
     if height < width:
-        rest = frame(op, a, [op.size(a, -2)], [op.size(a, -1) - op.size(a, -2)])
+        rest = pad_or_crop(op, a, [op.size(a, -2)], [op.size(a, -1) - op.size(a, -2)])
         r = op.Concat(r, op.MatMul(transposed(op, q), rest), axis=-1)
     return [blanks(op)[0] if mode == "r" else q, r]
 

@@ -12,7 +12,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import dims, rank
 from ortgrad.ops.extrema import extremum
-from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, with_slopes
+from ortgrad.ops.routing import keep_where, stop_gradient, straight_through, with_slopes
 
 _SMALLEST_SCALE = 6.1e-5  # The fused operator keeps a scale among float16's normal numbers.
 
@@ -39,7 +39,7 @@ def _quantized(
 
 def _straight_through(op: Translator, x: Value, *settings: Any, whole: bool = True) -> list[Value]:
     y, _, inside = _quantized(op, x, *settings, whole=whole)
-    return [surrogate(op, op.cast_like(y, x), keep_where(op, x, inside)), inside]
+    return [straight_through(op, op.cast_like(y, x), keep_where(op, x, inside)), inside]
 
 
 @translation(aten.fake_quantize_per_tensor_affine_cachemask.default)

@@ -17,8 +17,8 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import HALF, dims, rank
 from ortgrad.ops.attention import attend, composed, repeat_heads, swap_heads
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import widen
+from ortgrad.ops.routing import keep_where
 
 adopt(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.matmul)
 

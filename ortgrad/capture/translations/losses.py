@@ -11,8 +11,8 @@ from torch import Tensor
 from ortgrad.capture.translations.indexing import unsigned
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.values import rank
-from ortgrad.ops.flow import keep_where, stop_gradient
 from ortgrad.ops.losses import binary_cross_entropies
+from ortgrad.ops.routing import keep_where, stop_gradient
 
 NONE, MEAN, SUM = range(3)
 

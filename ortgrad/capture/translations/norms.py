@@ -14,7 +14,6 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype, rank
 from ortgrad.ops import norms
-from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.norms import (
     GROUP_AXES,
     all_but_channels,
@@ -23,6 +22,7 @@ from ortgrad.ops.norms import (
     normalize,
     per_channel,
 )
+from ortgrad.ops.routing import stop_gradient
 
 Optional = Value | None
 # Normalising so few elements leaves a gradient that is mostly cancellation, too much for float32.

@@ -18,9 +18,9 @@ from ortgrad.graph import notes
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import Window, frame, shaped
-from ortgrad.ops.flow import surrogate
+from ortgrad.graph.windows import Window, pad_or_crop, shaped
 from ortgrad.ops.pools import largest, window_max, winners
+from ortgrad.ops.routing import straight_through
 from ortgrad.ops.sums import rough_squares
 
 
@@ -79,7 +79,7 @@ def average_pool(
     if divisor is None and with_pads and window.after != before:
         # The padding counts, but not what overhangs it.
         padded = [size + 2 * pad for size, pad in zip(op.sizes(x)[2:], before, strict=True)]
-        x, with_pads = frame(op, x, [-pad for pad in before], padded), False
+        x, with_pads = pad_or_crop(op, x, [-pad for pad in before], padded), False
         pads = [pad - own for pad, own in zip(pads, before * 2, strict=True)]
     y = op.AveragePool(
         x,
@@ -132,7 +132,7 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
     finite = op.Less(rough_squares(op, dense), math.inf)
     y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
     notes.SAFE_BRANCH.set(y.producer(), "else_branch")
-    return surrogate(op, _result(op, y), _result(op, dense))
+    return straight_through(op, _result(op, y), _result(op, dense))
 
 
 @translation(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)

@@ -23,7 +23,7 @@ from ortgrad.capture.translations.indexing import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
-from ortgrad.ops.flow import scale_where, stop_gradient
+from ortgrad.ops.routing import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
 # A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.

@@ -16,7 +16,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, operator
 from ortgrad.graph.inference import unknown
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import frame, shaped
+from ortgrad.graph.windows import pad_or_crop, shaped
 from ortgrad.ops.norms import widen
 from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
@@ -57,7 +57,7 @@ def _in_cudnn(
     each, rows, finals = len(weights) // calls, layers * directions // calls, []
     for i in range(calls):
         x = drop(op, widen(op, x), dropout, shape) if i else x
-        own = [frame(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states]
+        own = [pad_or_crop(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states]
         given = op.cast(x, op.result_dtype), own, weights[i * each : (i + 1) * each]
         x, *last = recurrent_layers(op, kind, *given, directions)
         finals.append(last)
@@ -85,7 +85,7 @@ def recurrent_steps(
     groups = [[widen(op, w) for w in weights[i : i + each]] for i in range(0, len(weights), each)]
     for start in range(0, count, directions):
         states = (widen(op, s) for s in (h, c) if s is not None)
-        own = [frame(op, s, [start, 0, 0], [directions, *op.sizes(s)[1:]]) for s in states]
+        own = [pad_or_crop(op, s, [start, 0, 0], [directions, *op.sizes(s)[1:]]) for s in states]
         y, *last = _layer_in_steps(batch, kind, op, y, own, groups[start : start + directions])
         finals.append(last)
     y = shaped(y, [*op.sizes(x)[:2], directions * op.size(h, 2)])

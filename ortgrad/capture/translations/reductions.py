@@ -13,7 +13,7 @@ from ortgrad.graph.sizes import product
 from ortgrad.graph.values import is_float, rank
 from ortgrad.ops import scans
 from ortgrad.ops.extrema import arg_extremum, extremum
-from ortgrad.ops.flow import keep_where, with_slopes
+from ortgrad.ops.routing import keep_where, with_slopes
 
 
 def axes_of(x: Value, dims: int | list[int] | None) -> list[int]:

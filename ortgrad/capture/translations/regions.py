@@ -9,9 +9,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size, Symbolic
 from ortgrad.graph.windows import shaped
-from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.regions import bin_taps
+from ortgrad.ops.routing import stop_gradient
 
 
 @foreign(

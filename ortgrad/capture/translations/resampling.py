@@ -15,9 +15,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, dim_of, maximum
 from ortgrad.graph.values import is_float, rank
-from ortgrad.graph.windows import frame, shaped
-from ortgrad.ops.flow import stop_gradient, surrogate
-from ortgrad.ops.taps import cubic_taps, linear_taps
+from ortgrad.graph.windows import pad_or_crop, shaped
+from ortgrad.ops.interpolation import cubic_taps, linear_taps
+from ortgrad.ops.routing import stop_gradient, straight_through
 
 Scale = float | None
 LINEAR, NEAREST, CUBIC = range(3)
@@ -31,7 +31,7 @@ def blend(
     """Weighted sums along an axis, all given as [count, taps]. Taps not `inside` read nothing."""
     sizes = op.sizes(x)
     if inside is not None:  # A weight of zero would still spread a NaN.
-        x = frame(op, x, [0] * len(sizes[axis:]), [sizes[axis] + 1, *sizes[axis + 1 :]])
+        x = pad_or_crop(op, x, [0] * len(sizes[axis:]), [sizes[axis] + 1, *sizes[axis + 1 :]])
         taps = op.Where(inside, taps, sizes[axis])
     count, width = op.sizes(taps)
     weights = op.reshape(op.Transpose(weights), [width, count, *[1] * (rank(x) - axis - 1)])
@@ -195,7 +195,7 @@ def grid_sample(
     points = grid
     if padding != REFLECTION:  # The kernel mistakes a NaN, and a point that is very far away.
         points = op.Where(op.IsNaN(points), -_OUTSIDE, points)
-        points = surrogate(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
+        points = straight_through(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
     elif mode == NEAREST:  # It rounds before it reflects, which changes halves.
         turns = op.Round(op.Div(op.Sub(grid, 1), 4))
         points = op.Sub(1, op.Abs(op.Sub(op.Sub(grid, 1), op.Mul(turns, 4))))

@@ -16,7 +16,7 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.loops import repeat
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import HALF
-from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.sums import plain
 
 _MOST_CATEGORIES = 2**24

@@ -10,8 +10,8 @@ from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import is_float, rank
 from ortgrad.ops.elementary import is_nan
-from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import along
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.scans import linear_scan, log_cum_sum_exp, running, running_product
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ortgrad.capture.translations.indexing import scatter, scatter_operands
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.values import is_float
-from ortgrad.ops.flow import surrogate
+from ortgrad.ops.routing import straight_through
 from ortgrad.torch_internals import stock_decomposition
 
 
@@ -70,7 +70,7 @@ def _extreme(
     own, wins = (op.cast_like(op.Equal(*pair), x) for pair in ((x, y), (source, targets.take(y))))
     kept = op.Mul(x if include_self else targets.put(x, 0), own)
     total = targets.put(kept, op.Mul(source, wins), "add")
-    return surrogate(op, y, op.Div(total, targets.put(own, wins, "add")))
+    return straight_through(op, y, op.Div(total, targets.put(own, wins, "add")))
 
 
 def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:

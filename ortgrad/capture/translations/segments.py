@@ -12,8 +12,8 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import frame
-from ortgrad.ops.flow import keep_where, share_if_positive, surrogate
+from ortgrad.graph.windows import pad_or_crop
+from ortgrad.ops.routing import keep_where, share_if_positive, straight_through
 
 _STARTS = {"max": -math.inf, "min": math.inf, "sum": 0, "mean": 0, "prod": 1}
 
@@ -42,17 +42,17 @@ def segment_reduce(
     outer, length, inner = product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])
     edges = op.reshape(op.cast(given, DataType.INT64), [outer, op.size(given, -1)])
     if lengths is not None:
-        edges = op.CumSum(frame(op, edges, [-1], [count + 1]), 1)
+        edges = op.CumSum(pad_or_crop(op, edges, [-1], [count + 1]), 1)
         if not unsafe:
             edges = require(op, edges, op.Equal(op.Gather(edges, count, axis=1), length))
-    starts, ends = (frame(op, edges, [i], [count]) for i in range(2))
+    starts, ends = (pad_or_crop(op, edges, [i], [count]) for i in range(2))
     edges = require(op, edges, op.And(op.GreaterOrEqual(starts, 0), op.LessOrEqual(starts, ends)))
     # An element's slot is the number of edges up to it. The first and the last slot are outside.
     marks = op.full([outer, length + 1], 0, DataType.INT64)
     marks = op.ScatterElements(
         marks, edges, op.expand_like(op.const(1), edges), axis=1, reduction="add"
     )
-    slots = op.CumSum(frame(op, marks, [0], [length]), 1)
+    slots = op.CumSum(pad_or_crop(op, marks, [0], [length]), 1)
     x = op.reshape(op.promote(x)[0], [outer, length, inner])
     slots = op.expand_like(op.reshape(slots, [outer, length, 1]), x)
 
@@ -67,8 +67,8 @@ def segment_reduce(
         wins = op.Equal(x, op.GatherElements(y, slots, axis=1))
         ties = op.GatherElements(reduced(op.cast_like(wins, x), 0, "add"), slots, axis=1)
         shares = keep_where(op, share_if_positive(op, x, op.Max(ties, 1)), wins)
-        y = surrogate(op, reduced(x, start, kind), reduced(shares, 0, "add"))
-    y = frame(op, y, [1, 0], [count, inner])
+        y = straight_through(op, reduced(x, start, kind), reduced(shares, 0, "add"))
+    y = pad_or_crop(op, y, [1, 0], [count, inner])
     if kind == "mean":
         members = op.cast_like(op.Unsqueeze(op.Sub(ends, starts), [2]), y)
         y = op.Div(y, op.Max(members, 1))

@@ -11,7 +11,7 @@ from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import INT64_MAX, is_float, rank
-from ortgrad.ops.flow import surrogate
+from ortgrad.ops.routing import straight_through
 
 adopt(aten.t, aten.tril, aten.triu)
 
@@ -117,7 +117,7 @@ def replacing(op: Translator, new: Value, old: Value) -> Value:
     if not (is_float(new) and is_float(old)):
         return new
     nothing = op.Sign(op.ReduceSum(op.cast_like(old, new), keepdims=0))
-    return surrogate(op, new, op.Add(new, nothing))
+    return straight_through(op, new, op.Add(new, nothing))
 
 
 @translation(aten.copy.default)

@@ -17,8 +17,8 @@ from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dims, is_float, rank
 from ortgrad.ops.elementary import is_nan
-from ortgrad.ops.flow import keep_where, stop_gradient, surrogate
 from ortgrad.ops.indexing import along
+from ortgrad.ops.routing import keep_where, stop_gradient, straight_through
 from ortgrad.ops.scans import running
 
 
@@ -96,7 +96,9 @@ def _register_median(packet: Any, skips_nan: bool) -> None:
             return y
         ties = op.Or(op.Equal(x, y), op.And(is_nan(op, x), is_nan(op, y)))
         total = op.ReduceSum(keep_where(op, x, ties), keepdims=0)
-        return surrogate(op, y, op.Div(total, op.ReduceSum(op.cast_like(ties, x), keepdims=0)))
+        return straight_through(
+            op, y, op.Div(total, op.ReduceSum(op.cast_like(ties, x), keepdims=0))
+        )
 
 
 _register_median(aten.median, skips_nan=False)

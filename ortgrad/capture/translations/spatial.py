@@ -13,7 +13,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size, maximum
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import Window, frame, shaped
+from ortgrad.graph.windows import Window, pad_or_crop, shaped
 from ortgrad.ops.indexing import index_add
 from ortgrad.torch_internals import stock_decomposition
 
@@ -53,7 +53,7 @@ def convolution(
     if all(more < step for more, step in zip(extra, stride, strict=True)):
         return op.ConvTranspose(x, weight, bias, pads=padding * 2, output_padding=extra, **settings)
     # PyTorch allows as much output padding as dilation. ONNX does not.
-    y = frame(op, op.ConvTranspose(x, weight, **settings), padding, op.result_sizes[2:])
+    y = pad_or_crop(op, op.ConvTranspose(x, weight, **settings), padding, op.result_sizes[2:])
     return y if bias is None else op.Add(y, op.Unsqueeze(bias, list(range(1, count + 1))))
 
 
@@ -70,7 +70,7 @@ def _pad(mode: str, op: Translator, x: Value, pads: list[Size]) -> Value:
     y = op.Pad(x, [maximum(pad, 0) for pad in (*before, *after)], None, axes, mode=mode)
     if all(isinstance(pad, int) and pad >= 0 for pad in pads):
         return y
-    return frame(op, y, [maximum(-pad, 0) for pad in before], op.result_sizes[axes[0] :])
+    return pad_or_crop(op, y, [maximum(-pad, 0) for pad in before], op.result_sizes[axes[0] :])
 
 
 for _count in (1, 2, 3):
@@ -106,7 +106,7 @@ def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Va
 def unfold(op: Translator, x: Value, *settings: list[int]) -> Value:
     *planes, height, width = op.sizes(x)
     places, padded = _blocks(op, [height, width], *settings)
-    x = frame(op, x, [-pad for pad in per_axis(settings[2], 2)], padded)
+    x = pad_or_crop(op, x, [-pad for pad in per_axis(settings[2], 2)], padded)
     taken = op.Gather(op.reshape(x, [*planes, padded[0] * padded[1]]), places, axis=len(planes))
     return op.reshape(taken, op.result_sizes)
 
@@ -117,4 +117,6 @@ def fold(op: Translator, x: Value, image: list[Size], *settings: list[int]) -> V
     places, padded = _blocks(op, [height, width], *settings)
     sizes = [*planes, padded[0] * padded[1]]
     sums = shaped(index_add(op, op.promote(x)[0], places, sizes, len(planes)), sizes)
-    return frame(op, op.reshape(sums, planes + padded), per_axis(settings[2], 2), [height, width])
+    return pad_or_crop(
+        op, op.reshape(sums, planes + padded), per_axis(settings[2], 2), [height, width]
+    )

@@ -16,7 +16,7 @@ from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.extrema import extremum
-from ortgrad.ops.flow import keep_where, stop_gradient, surrogate, untied, with_slopes
+from ortgrad.ops.routing import keep_where, stop_gradient, straight_through, untied, with_slopes
 
 
 def _root(op: Translator, square: Value) -> Value:
@@ -68,7 +68,9 @@ def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:
     if math.isinf(order):
         return extreme(op, "Max" if order > 0 else "Min", size, dims, nan_is_tie=True)
     if order == 0:
-        return reduce(op, "ReduceSum", surrogate(op, op.cast_like(nonzero, x), op.Sign(x)), dims)
+        return reduce(
+            op, "ReduceSum", straight_through(op, op.cast_like(nonzero, x), op.Sign(x)), dims
+        )
     if order == 1 or all(op.size(x, axis) == 1 for axis in axes_of(x, dims)):
         return reduce(op, "ReduceSum", size, dims)
     total = reduce(op, "ReduceSum", op.Pow(keep_where(op, size, nonzero), order), dims)
@@ -102,7 +104,7 @@ def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Va
     size = op.Abs(gaps)
     y = op.Max(extreme(op, "Max", size, [-1], nan_is_tie=False), 0)
     largest = keep_where(op, size, op.Equal(size, op.Unsqueeze(y, [-1])))
-    return surrogate(op, y, reduce(op, "ReduceSum", largest, [-1]))
+    return straight_through(op, y, reduce(op, "ReduceSum", largest, [-1]))
 
 
 @translation(aten._euclidean_dist.default)
@@ -127,6 +129,6 @@ def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
     if math.isinf(p):
         y = extremum(op, sizes, kind="Max", axes=[1])
         ties = op.ReduceSum(keep_where(op, sizes, op.Equal(sizes, y)), [1])
-        return op.Squeeze(surrogate(op, y, ties), [1])
+        return op.Squeeze(straight_through(op, y, ties), [1])
     total = op.ReduceSum(op.Pow(op.Where(op.Equal(sizes, 0), 0, sizes), p), [1], keepdims=0)
     return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / p)

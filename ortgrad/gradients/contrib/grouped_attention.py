@@ -19,8 +19,8 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size, Symbolic, maximum
 from ortgrad.graph.values import dims, dtype
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.norms import rms_norm
+from ortgrad.ops.routing import keep_where
 
 register_tables("GroupQueryAttention", (7, 8), MICROSOFT)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ir import DataType, Node, Shape, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient
+from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.inference import expression, to_dim
@@ -12,7 +12,7 @@ from ortgrad.graph.shape_rules import shape_rule
 from ortgrad.graph.values import attribute, attributes, dims, dtype, inputs, rank
 from ortgrad.ops.indexing import index_add
 
-register_carriers("GatherBlockQuantized", (2,), MICROSOFT)
+register_differentiable_inputs("GatherBlockQuantized", (2,), MICROSOFT)
 
 
 @shape_rule("GatherBlockQuantized", MICROSOFT)

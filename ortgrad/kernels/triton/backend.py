@@ -10,7 +10,7 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import constant, content
+from ortgrad.graph.values import constant, symbolic_value
 from ortgrad.kernels.definitions import ALIASES
 from ortgrad.kernels.domains import Domain
 from ortgrad.kernels.fusion import Fusion, Parts, Written
@@ -41,7 +41,9 @@ class TritonBackend:
         """What follows from sizes alone stays on the host, unless only formulas read it."""
         few: dict[Node, None] = {}
         for node in graph:
-            given = (x for x in walk.operands(node) if constant(x) is None and content(x) is None)
+            given = (
+                x for x in walk.operands(node) if constant(x) is None and symbolic_value(x) is None
+            )
             if all(x.producer() in few for x in given) and all(map(_is_short, node.outputs)):
                 few[node] = None
         kept: set[Node] = set()
@@ -52,7 +54,7 @@ class TritonBackend:
                 n in kept or n.op_type not in _ON_TENSORS for n in readers
             ):
                 kept.add(node)
-        return lambda node: node in kept or content(node.outputs[0]) is not None
+        return lambda node: node in kept or symbolic_value(node.outputs[0]) is not None
 
     def gather(self, graph: Graph, inliner: Inliner) -> Sequence[Parts]:
         return side_by_side(group(graph, inliner, Domain))

@@ -10,7 +10,7 @@ from onnx_ir import Value
 
 from ortgrad.graph.values import attributes, made_by
 
-_TRANSPARENT = ("Identity", "StopGradient", "Surrogate")
+_TRANSPARENT = ("Identity", "StopGradient", "StraightThrough")
 
 
 class Formulas:

@@ -49,18 +49,18 @@ class Planner:
 
     def signature(self, found: Mapping[Place, Any]) -> Hashable:
         """All that a plan depends on, of an optimizer with these contents."""
-        outline: list[Any] = [*found, *self._surroundings.settings().items()]
+        signature: list[Any] = [*found, *self._surroundings.settings().items()]
         firsts: dict[int, Place] = {}  # One tensor in two places is one input.
         for place, x in found.items():
             if isinstance(x, Tensor):
-                outline.append((x.dtype, x.shape, x.device, firsts.setdefault(id(x), place)))
+                signature.append((x.dtype, x.shape, x.device, firsts.setdefault(id(x), place)))
             elif x is None or type(x) is bool:
-                outline.append(x)
+                signature.append(x)
             elif places.is_number(x) and self._varies(place):
-                outline.append((is_int(x), self._is_positive(place, x)))
+                signature.append((is_int(x), self._is_positive(place, x)))
             else:
-                outline.append((type(x), x if places.is_constant(x) else id(x)))
-        return tuple(outline)
+                signature.append((type(x), x if places.is_constant(x) else id(x)))
+        return tuple(signature)
 
     def plan(self, optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> list[Part]:
         found = places.contents(optimizer, gradients)

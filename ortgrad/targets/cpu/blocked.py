@@ -15,7 +15,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import frame, shaped
+from ortgrad.graph.windows import pad_or_crop, shaped
 
 NCHWC = "com.microsoft.nchwc"
 
@@ -39,7 +39,7 @@ class Blocked:
         """An image in blocks. Zeros fill the last one."""
         batch, channels, *image = self.op.sizes(x)
         if channels % 4 != 0:  # The kernel moves four channels at a time.
-            x = frame(self.op, x, [0, 0, 0], [self.whole(channels), *image])
+            x = pad_or_crop(self.op, x, [0, 0, 0], [self.whole(channels), *image])
         return self._emit("ReorderInput", [x], [batch, self.whole(channels), *image])
 
     def unpack(self, x: Value, channels: Size) -> Value:
@@ -67,7 +67,7 @@ class Blocked:
         count, depth, *kernel = op.sizes(w)
         if blocked_input:
             depth = self.whole(depth)
-            w = frame(op, w, [0, 0, 0], [depth, *kernel])
+            w = pad_or_crop(op, w, [0, 0, 0], [depth, *kernel])
         count, taps = self.whole(count), product(kernel)
         w = self.pack(op.reshape(w, [1, op.size(w, 0), depth, taps]))
         if blocked_input:
@@ -78,7 +78,7 @@ class Blocked:
         """The blocked filter that maps a Conv's outputs to its inputs, with the taps unflipped."""
         op, block = self.op, self.block
         count, depth, *kernel = op.sizes(w)
-        w = self.pack(frame(op, w, [0] * 4, [self.whole(count), depth, *kernel]))
+        w = self.pack(pad_or_crop(op, w, [0] * 4, [self.whole(count), depth, *kernel]))
         count, depth = self.whole(count) // group, self.whole(depth)
         view = [group, count // block, block, depth // block, product(kernel), block]
         return op.reshape(self.permute(w, view, 0, 3, 1, 4, 2, 5), [group * depth, count, *kernel])

@@ -18,7 +18,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size, maximum, minimum, product
 from ortgrad.graph.values import attribute, inputs
-from ortgrad.graph.windows import Window, declared_window, entries, frame, shaped
+from ortgrad.graph.windows import Window, declared_window, entries, pad_or_crop, shaped
 from ortgrad.passes.simplify import Rule
 from ortgrad.targets.cpu.blocked import Blocked
 
@@ -110,7 +110,7 @@ def _conv(block: int, op: Builder, node: Node) -> Value | None:
     x, w = op.reshape(x, p.x), op.reshape(w, p.w)
     w = b.filters(w, blocked_input=p.channels // p.group >= block)
     x = b.pack(x) if p.is_depthwise or p.channels >= block else x
-    bias = bias and frame(op, bias, [0], [b.whole(p.filters)])
+    bias = bias and pad_or_crop(op, bias, [0], [b.whole(p.filters)])
     group = b.whole(p.group) if p.is_depthwise else p.group
     y = b.conv(x, w, p.result, bias, group=group, **p.window.settings())
     return op.reshape(b.unpack(y, p.filters), [p.batch, p.filters, *result])
@@ -154,7 +154,7 @@ def _transposed(block: int, op: Builder, node: Node, sizes: list[Size]) -> Value
         # The kernel cannot crop, so take the gradient of the padding too, and crop that.
         whole = p._replace(image=p.window.covered(p.result), window=p.window.unpadded())
     dx = b.unpack(_by_phases(b, whole, dy, w), p.channels)
-    return op.reshape(dx if whole is p else frame(op, dx, starts, p.image), sizes)
+    return op.reshape(dx if whole is p else pad_or_crop(op, dx, starts, p.image), sizes)
 
 
 class Phase(NamedTuple):
@@ -218,7 +218,7 @@ def _by_phases(b: Blocked, p: Problem, dy: Value, w: Value) -> Value:
     blocks = [p.batch, channels // block]
     dx = op.reshape(dx, [*blocks, height * len(rows), width * len(columns) * block])
     if p.window.strides != [1, 1]:
-        dx = frame(op, dx, [0, 0], [p.image[0], p.image[1] * block])
+        dx = pad_or_crop(op, dx, [0, 0], [p.image[0], p.image[1] * block])
     return op.reshape(dx, [p.batch, channels, *p.image])
 
 
@@ -274,7 +274,9 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     batch = maximum((p.batch + lanes - 1) // lanes * lanes, 1)
     rows, columns = window.covered(p.result)
     x = op.reshape(x, [runs, p.batch, height, width * run])
-    x = frame(op, x, [0, -window.before[0], -window.before[1] * run], [batch, rows, columns * run])
+    x = pad_or_crop(
+        op, x, [0, -window.before[0], -window.before[1] * run], [batch, rows, columns * run]
+    )
     step: Size = window.strides[1]
     if window.dilations[1] != 1:  # Bring each window's taps together.
         taps = window.unpadded().positions(op, 1, p.result[1])
@@ -282,7 +284,7 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
         x, step = op.reshape(x, [runs, batch, rows, p.result[1] * kernel_width * run]), kernel_width
 
     filters, pixels = b.whole(p.filters), product(p.result)
-    dy = frame(
+    dy = pad_or_crop(
         op, op.reshape(dy, [1, p.batch, p.filters, pixels]), [0] * 3, [batch, p.filters, pixels]
     )
     dy = op.reshape(b.batch_in_lanes(dy, lanes), [batch // lanes, p.filters, pixels, lanes])
@@ -297,7 +299,7 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     area = kernel_height * kernel_width
     dw = b.permute(dw, [runs, filters // block, area, run, block], 1, 0, 3, 2, 4)
     dw = b.unpack(op.reshape(dw, [1, filters, runs * run, area]), p.filters)
-    return frame(op, dw, [0, 0], [p.channels, area])
+    return pad_or_crop(op, dw, [0, 0], [p.channels, area])
 
 
 def _depthwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
@@ -307,7 +309,7 @@ def _depthwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     blocks, batch, dy = channels // block, maximum(p.batch, 1), b.pack(dy)
     x = op.reshape(b.pack(x), [p.batch, blocks, p.image[0], p.image[1] * block])
     starts = [0, 0, -window.before[0], -window.before[1] * block]
-    x = frame(op, x, starts, [batch, blocks, rows, columns * block])
+    x = pad_or_crop(op, x, starts, [batch, blocks, rows, columns * block])
     if isinstance(batch, int):
         x = op.reshape(x, [1, batch * channels, rows, columns])
         dy = op.reshape(dy, [batch * channels, 1, *p.result])
@@ -322,7 +324,7 @@ def _depthwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     lines = op.Add(op.Unsqueeze(taps, [1, 2]), op.Mul(planes, rows))
     x = op.Gather(op.reshape(x, [batch * blocks * rows, columns * block]), lines)
     view = [blocks, height * width * block]
-    dy = frame(op, op.reshape(dy, [p.batch, *view]), [0] * 3, [batch, *view])
+    dy = pad_or_crop(op, op.reshape(dy, [p.batch, *view]), [0] * 3, [batch, *view])
     dw = b.conv(
         op.reshape(x, [kernel_height, channels, batch * height, columns]),
         op.reshape(b.permute(dy, [batch, *view], 1, 0, 2), [channels, 1, batch * height, width]),

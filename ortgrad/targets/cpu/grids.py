@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import inputs
 from ortgrad.ops.grids import grid_taps
-from ortgrad.ops.taps import read_taps
+from ortgrad.ops.interpolation import read_taps
 
 
 def in_taps(op: Builder, node: Node) -> Any:

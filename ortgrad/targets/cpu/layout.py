@@ -16,7 +16,7 @@ from ortgrad.autodiff.registry import has_users_template
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, rewrite
 from ortgrad.graph.inference import BROADCASTING
-from ortgrad.graph.resized import setting
+from ortgrad.graph.resize_shapes import setting
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import (
     DOMAIN,
@@ -40,7 +40,7 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _TRANSFORMS = ("Fourier", "RealFourier", "RealFourierAdjoint")
 _ELEMENTWISE = (
     *FORMULAS, *BROADCASTING, "Cast", "Celu", "Clip", "Cos", "Elu", "Expm1", "HardSigmoid",
-    "Identity", "Log1p", "Mish", "Selu", "Sin", "Softplus", "StopGradient", "Surrogate",
+    "Identity", "Log1p", "Mish", "Selu", "Sin", "Softplus", "StopGradient", "StraightThrough",
     "Tied", "WithSlopes",
 )  # fmt: skip
 _FEWEST_LANES = 8

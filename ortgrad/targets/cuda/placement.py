@@ -15,7 +15,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, behind, constant, content, inputs, made_by
+from ortgrad.graph.values import attribute, behind, constant, inputs, made_by, symbolic_value
 from ortgrad.passes.simplify import RANDOM
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
@@ -42,7 +42,7 @@ def check_indices(graph: Graph) -> None:
     for node in [node for node in graph if node.op_type in _INDEXED and not node.domain]:
         data, indices = inputs(node, 2)
         indices = behind(indices, *_KEEPS_ELEMENTS)
-        if content(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
+        if symbolic_value(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
         if known is not None and isinstance(size, int) and _within(known, size):
@@ -89,7 +89,7 @@ def _folded(op: Builder, node: Node) -> Value | None:
 
 def place(graph: Graph) -> None:
     """No pass may simplify after it: that would take the nodes that it adds for idle ones."""
-    _hoist_sizes(graph, {x for x in graph.inputs if content(x) is not None})
+    _hoist_sizes(graph, {x for x in graph.inputs if symbolic_value(x) is not None})
     _anchor_sizes(graph)
     on_host: set[Value] = set()
     for body in walk.all_graphs(graph):
@@ -98,20 +98,20 @@ def place(graph: Graph) -> None:
     op = Builder(graph)
     # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
     for position, y in enumerate(graph.outputs):
-        if made_by(y, "Constant") or (y in on_host and content(y) is None):
+        if made_by(y, "Constant") or (y in on_host and symbolic_value(y) is None):
             y = graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
         if y not in on_host:
-            notes.CONTENT.set(y, None)  # It is no size that can be read without a wait.
+            notes.SYMBOLIC_VALUE.set(y, None)  # It is no size that can be read without a wait.
     walk.prune(graph)
     for body in walk.all_graphs(graph):
         for x in body.inputs:
-            if not x.uses() and not x.is_graph_output() and content(x) is None:
+            if not x.uses() and not x.is_graph_output() and symbolic_value(x) is None:
                 Builder(body).Identity(x)
 
 
 def sizes_on_host(graph: Graph) -> set[Value]:
     """The values that ONNX Runtime will compute on the host, once `place` has run."""
-    found = {x for x in graph.inputs if content(x) is not None}
+    found = {x for x in graph.inputs if symbolic_value(x) is not None}
     for node in graph.all_nodes():
         given = [x for x in node.inputs if x is not None and constant(x) is None]
         derived = given and found.issuperset(given) and node.op_type not in _MAKE_TENSORS
@@ -148,7 +148,7 @@ def _anchor_sizes(graph: Graph) -> None:
     empty = op.const(np.zeros(0, np.int64))
     op.cursor = empty.producer()
     zero = op.Shape(empty)
-    for size in [x for x in graph.inputs if content(x) is not None]:
+    for size in [x for x in graph.inputs if symbolic_value(x) is not None]:
         readers = list(size.uses())
         anchored = op.Add(size, zero if size.shape else op.Squeeze(zero))
         for node, position in readers:
@@ -169,7 +169,7 @@ def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
     """Where an input tensor meets a size, as in a mean, have it arrive as a node's result."""
     for node in [node for node in op.graph if not notes.GENERATED.of(node)]:
         given = [x for x in node.inputs if x is not None and constant(x) is None]
-        tensors = [x for x in given if x not in on_host and content(x) is None]
+        tensors = [x for x in given if x not in on_host and symbolic_value(x) is None]
         if node.op_type in ("Shape", "Size") or (given and not tensors):
             on_host.update(node.outputs)
         elif len(tensors) < len(given):

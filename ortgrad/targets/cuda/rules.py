@@ -17,12 +17,12 @@ from ortgrad.graph.values import (
     INT64_MAX,
     attribute,
     attributes,
-    content,
     inputs,
     integers,
     is_float,
     rank,
     scalar,
+    symbolic_value,
 )
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.indexing import flatten_scatter
@@ -47,7 +47,11 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
     """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
     x, y = inputs(node)[0], node.outputs[0]
     scatters = node.op_type == "ScatterElements"
-    if is_float(x) or content(x) or (scatters and attribute(node, "reduction", "none") == "none"):
+    if (
+        is_float(x)
+        or symbolic_value(x)
+        or (scatters and attribute(node, "reduction", "none") == "none")
+    ):
         return None
     if x.dtype == DataType.INT64 and node.op_type in ("ReduceMax", "ReduceMin"):
         return _extreme_of_int64(op, node)
@@ -113,7 +117,7 @@ def _safe_branch(op: Builder, node: Node) -> Any:
 def _cum_sum(op: Builder, node: Node) -> Any:
     """The kernel sums each result from the start, so a long axis goes in blocks."""
     x, axis = inputs(node)[0], scalar(inputs(node)[1])
-    if x.shape is None or axis is None or content(x):
+    if x.shape is None or axis is None or symbolic_value(x):
         return None
     sizes, axis = op.sizes(x), axis % rank(x)
     if isinstance(length := sizes[axis], int) and length <= _BLOCK:

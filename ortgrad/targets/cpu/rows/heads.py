@@ -15,7 +15,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, dims, dtype, inputs, integers, made_by, rank, same_shape
-from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.rows import linear_cross_entropy
 from ortgrad.passes.row_index import known_sizes
 from ortgrad.passes.simplify import RESHAPES, permutation, simplify

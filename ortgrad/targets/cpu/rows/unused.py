@@ -35,7 +35,7 @@ from ortgrad.graph.values import (
 )
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.attention import HIDDEN
-from ortgrad.ops.flow import stop_gradient
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.rows import gemm_on_rows
 from ortgrad.passes.row_index import known_sizes
 from ortgrad.passes.simplify import RESHAPES, permutation, simplify
@@ -50,9 +50,11 @@ _FINITE = (
     "Abs", "Add", "And", "Cast", "Clip", "Cos", "Equal", "Erf", "Expand", "Gelu", "Greater",
     "GreaterOrEqual", "Identity", "LeakyRelu", "Less", "LessOrEqual", "Max", "Min", "Neg", "Not",
     "Or", "Relu", "ScaleWhere", "Sigmoid", "Silu", "Sin", "Softplus", "StopGradient", "Sub",
-    "Surrogate", "Tanh", "WithSlopes",
+    "StraightThrough", "Tanh", "WithSlopes",
 )  # fmt: skip
-Needs = dict[int, Mask | None]  # By an operand's position. One that is not listed is all needed.
+NeededRows = dict[
+    int, Mask | None
+]  # By an operand's position. One that is not listed is all needed.
 
 
 def skip_unused_rows(graph: Graph, wrt: Sequence[Value]) -> None:
@@ -106,7 +108,7 @@ class _Sweep:
                         self.masks.either(self.needs[x], mask) if x in self.needs else mask
                     )
 
-    def _through(self, node: Node) -> Needs:
+    def _through(self, node: Node) -> NeededRows:
         rule = _RULES.get(node.op_type) if node.domain in ("", DOMAIN) else None
         values = [x for x in (*node.inputs, *node.outputs) if x is not None]
         if not rule or has_users_template(node) or not all(map(self._is_sized, values)):
@@ -142,11 +144,11 @@ class _Sweep:
             x if x.dtype == DataType.BOOL else self.op.Not(self.op.Equal(x, 0)), count
         )
 
-    def elementwise(self, node: Node, mask: Mask | None) -> Needs:
+    def elementwise(self, node: Node, mask: Mask | None) -> NeededRows:
         given = enumerate(node.inputs)
         return {i: self.masks.unbroadcast(mask, dims(x)) for i, x in given if x in self._late}
 
-    def masked(self, node: Node, mask: Mask | None) -> Needs:
+    def masked(self, node: Node, mask: Mask | None) -> NeededRows:
         """Mul, KeepWhere and Where: each operand is needed only where the other lets it through."""
         operands, count, found = inputs(node), rank(node.outputs[0]), self.elementwise(node, mask)
         gates = {"Mul": {0: 1, 1: 0}, "KeepWhere": {0: 1}, "Where": {1: 0, 2: 0}}[node.op_type]
@@ -159,7 +161,7 @@ class _Sweep:
             found[i] = self.masks.unbroadcast(self.masks.both(mask, passes), dims(operands[i]))
         return found
 
-    def guarded(self, node: Node, mask: Mask | None) -> Needs:
+    def guarded(self, node: Node, mask: Mask | None) -> NeededRows:
         """Those that are finite only for some operands."""
         found, operands = self.elementwise(node, mask), inputs(node)
         if node.op_type == "Pow":
@@ -172,19 +174,19 @@ class _Sweep:
         safe = _floor(operands[-1]) > 0
         return {i: own for i, own in found.items() if safe or i < len(operands) - 1}
 
-    def reshape(self, node: Node, mask: Mask | None) -> Needs:
+    def reshape(self, node: Node, mask: Mask | None) -> NeededRows:
         return {0: self.masks.reshaped(mask, dims(node.outputs[0]), dims(inputs(node)[0]))}
 
-    def transpose(self, node: Node, mask: Mask | None) -> Needs:
+    def transpose(self, node: Node, mask: Mask | None) -> NeededRows:
         perm = permutation(node) or []
         return {0: self.masks.transposed(mask, sorted(range(len(perm)), key=perm.__getitem__))}
 
-    def concat(self, node: Node, mask: Mask | None) -> Needs:
+    def concat(self, node: Node, mask: Mask | None) -> NeededRows:
         return dict.fromkeys(
             range(len(node.inputs)), self.masks.anywhere(mask, [attribute(node, "axis")])
         )
 
-    def slice(self, node: Node, mask: Mask | None) -> Needs:
+    def slice(self, node: Node, mask: Mask | None) -> NeededRows:
         (x, starts, ends, _, steps), axes = inputs(node, 5), integers(node, "axes", 3)
         if (
             not isinstance(axes, list)
@@ -199,7 +201,7 @@ class _Sweep:
         places = shaped(places, [dims(y)[axis]])
         return {0: self.masks.scattered(mask, dims(y), axis, places, dims(x)[axis])}
 
-    def gather(self, node: Node, mask: Mask | None) -> Needs:
+    def gather(self, node: Node, mask: Mask | None) -> NeededRows:
         (x, places), y = inputs(node), node.outputs[0]
         axis = attribute(node, "axis", 0) % rank(x)
         if node.op_type == "GatherElements":
@@ -212,7 +214,7 @@ class _Sweep:
         mask = self.masks.reshaped(mask, dims(y), shape)
         return {0: self.masks.scattered(mask, shape, axis, flat, dims(x)[axis])}
 
-    def reduction(self, node: Node, mask: Mask | None) -> Needs:
+    def reduction(self, node: Node, mask: Mask | None) -> NeededRows:
         x, axes = inputs(node)[0], integers(node, "axes", 1)
         if not isinstance(axes, list) or not axes:
             return {}
@@ -220,17 +222,17 @@ class _Sweep:
         kept = [1 if i in axes else dim for i, dim in enumerate(dims(x))]
         return {0: self.masks.reshaped(mask, dims(node.outputs[0]), kept)}
 
-    def norm(self, node: Node, mask: Mask | None) -> Needs:
+    def norm(self, node: Node, mask: Mask | None) -> NeededRows:
         count = rank(node.outputs[0])
         if attribute(node, "epsilon", 1e-5) < _SMALLEST_EPSILON:
             return {}
         return {0: self.masks.anywhere(mask, range(attribute(node, "axis", -1) % count, count))}
 
-    def softmax(self, node: Node, mask: Mask | None) -> Needs:
+    def softmax(self, node: Node, mask: Mask | None) -> NeededRows:
         rows = self.masks.anywhere(mask, [attribute(node, "axis", -1)])
         return {0: self.masks.both(rows, self._support(node.outputs[0]))}
 
-    def product(self, node: Node, mask: Mask | None) -> Needs:
+    def product(self, node: Node, mask: Mask | None) -> NeededRows:
         (a, b), masks, count = inputs(node, 2), self.masks, rank(node.outputs[0])
         if min(rank(a), rank(b)) < 2 or attribute(node, "transA"):
             return {}
@@ -245,7 +247,7 @@ class _Sweep:
             )
         return found
 
-    def attention(self, node: Node, mask: Mask | None) -> Needs:
+    def attention(self, node: Node, mask: Mask | None) -> NeededRows:
         (_, key, _, given), masks, op = inputs(node, 4), self.masks, self.op
         queries, causal = masks.anywhere(mask, [2, 3]), attribute(node, "causal")
         # Which score is the largest of its row depends on the causal mask too.
@@ -258,7 +260,7 @@ class _Sweep:
             keys = masks.both(keys, Mask(later, queries.shape))
         return {0: queries, 1: keys, 2: keys}
 
-    def head(self, node: Node, mask: Mask | None) -> Needs:
+    def head(self, node: Node, mask: Mask | None) -> NeededRows:
         if (rows := self.masks.anywhere(mask, [1])) and not attribute(node, "gradients"):
             node.replace_input_with(3, self.op.Where(self.masks.flags(rows), inputs(node)[3], 0))
         counted = self._nonzero(inputs(node)[3], 2)

@@ -19,7 +19,7 @@ from ortgrad.capture.libraries import Family
 from ortgrad.capture.symbolic import DTYPES
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import content, dims, dtype, is_float
+from ortgrad.graph.values import dims, dtype, is_float, symbolic_value
 from ortgrad.passes.opening import open_library_operators
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.split import remove_markers
@@ -142,7 +142,7 @@ class Library(Trials):
     def _run(self, graph: Graph, given: list[Tensor]) -> list[Tensor]:
         target = self._target_with(_Untried(self._gpu, self._oracle, self._target_with))
         pairs, count = zip(given, graph.inputs, strict=True), len(graph.outputs)
-        moved = [x if content(value) else x.to(target.device) for x, value in pairs]
+        moved = [x if symbolic_value(value) else x.to(target.device) for x, value in pairs]
         session = target.open(target.compile(graph, Role.BACKWARD), [target.device] * count)
         return [y.cpu() for y in session.run(moved)]
 

@@ -18,7 +18,7 @@ from ortgrad.graph.values import Dim, attribute, dims, dtype, inputs, made_by, s
 from ortgrad.graph.windows import shaped
 from ortgrad.kernels.kernel import DOMAIN
 from ortgrad.passes.simplify import RESHAPES, permutation
-from ortgrad.runtime.library.calls import Length, LibraryCall, Operand
+from ortgrad.runtime.library.invocation import Length, LibraryCall, Operand
 from ortgrad.runtime.lowered import LIBRARY
 
 

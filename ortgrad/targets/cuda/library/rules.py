@@ -18,7 +18,6 @@ from ortgrad.graph.values import (
     attributes,
     behind,
     constant,
-    content,
     dims,
     dtype,
     inputs,
@@ -27,12 +26,13 @@ from ortgrad.graph.values import (
     rank,
     scalar,
     source,
+    symbolic_value,
 )
-from ortgrad.graph.windows import declared_window, entries, frame
+from ortgrad.graph.windows import declared_window, entries, pad_or_crop
 from ortgrad.kernels.definitions import ALIASES
-from ortgrad.ops.flow import keep_where
 from ortgrad.ops.fourier import is_own_mirror
 from ortgrad.ops.norms import per_channel, widen
+from ortgrad.ops.routing import keep_where
 from ortgrad.passes.simplify import RESHAPES, permutation
 from ortgrad.targets.cuda.library.nodes import Result, View, call, is_used, like, stored_as, view
 
@@ -180,7 +180,7 @@ def max_pool(op: Builder, node: Node) -> Any:
 
 def cumulative_sum(op: Builder, node: Node) -> Any:
     (x, axis), y = inputs(node), node.outputs[0]
-    if scalar(axis) is None or constant(x) is not None or content(x) is not None:
+    if scalar(axis) is None or constant(x) is not None or symbolic_value(x) is not None:
         return None
     axis, sizes = scalar(axis) % rank(x), op.sizes(x)
 
@@ -190,7 +190,7 @@ def cumulative_sum(op: Builder, node: Node) -> Any:
 
     (sums,) = call(op, [node], "CumSum", [ordered(x)], [Result(dtype(x), sizes)], axis=axis)
     if attribute(node, "exclusive", 0):
-        sums = frame(op, sums, [-1, *[0] * len(sizes[axis + 1 :])], sizes[axis:])
+        sums = pad_or_crop(op, sums, [-1, *[0] * len(sizes[axis + 1 :])], sizes[axis:])
     return ordered(sums)
 
 

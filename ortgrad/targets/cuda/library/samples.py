@@ -20,8 +20,8 @@ from ortgrad.ops import factorizations, groups, pools
 from ortgrad.ops import fourier as transforms
 from ortgrad.ops.attention import fused_attend
 from ortgrad.ops.ctc import ctc as ctc_loss
-from ortgrad.ops.flow import stop_gradient
 from ortgrad.ops.indexing import index_add
+from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.scans import running_product
 
 

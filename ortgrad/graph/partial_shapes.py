@@ -13,7 +13,7 @@ from ortgrad.graph import notes
 from ortgrad.graph.values import Dim, attribute, constant, inputs
 
 # None stands for a dimension, or a rank, that varies. A sequence with no tensor is "empty".
-Outline = tuple[Dim | None, ...] | Literal["empty"] | None
+PartialShape = tuple[Dim | None, ...] | Literal["empty"] | None
 
 
 def is_sequence(value: Value) -> bool:
@@ -24,24 +24,24 @@ def is_tensor(value: Value) -> bool:
     return not isinstance(value.type, ir.SequenceType | ir.OptionalType)
 
 
-def outline(value: Value) -> Outline:
+def partial_shape(value: Value) -> PartialShape:
     if is_sequence(value):
-        return notes.OUTLINE.of(value)
+        return notes.ELEMENT_SHAPE.of(value)
     return None if value.shape is None else value.shape.dims
 
 
-def static_part(shape: Outline) -> Outline:
+def static_part(shape: PartialShape) -> PartialShape:
     if not isinstance(shape, tuple):
         return shape
     return tuple(dim if isinstance(dim, int) else None for dim in shape)
 
 
-def join(outlines: Iterable[Outline]) -> Outline:
+def join(outlines: Iterable[PartialShape]) -> PartialShape:
     """What all of these have in common."""
     return functools.reduce(_common, outlines)
 
 
-def _common(a: Outline, b: Outline) -> Outline:
+def _common(a: PartialShape, b: PartialShape) -> PartialShape:
     if a == "empty" or b == "empty":
         return b if a == "empty" else a
     if a is None or b is None or len(a) != len(b):
@@ -49,28 +49,28 @@ def _common(a: Outline, b: Outline) -> Outline:
     return tuple(x if x is not None and x == y else None for x, y in zip(a, b, strict=True))
 
 
-def stacked(shape: Outline, length: Dim | None, axis: int = 0) -> Outline:
+def stacked(shape: PartialShape, length: Dim | None, axis: int = 0) -> PartialShape:
     if not isinstance(shape, tuple):
         return None
     axis %= len(shape) + 1
     return (*shape[:axis], length, *shape[axis:])
 
 
-def unstacked(shape: Outline, axis: int) -> Outline:
+def unstacked(shape: PartialShape, axis: int) -> PartialShape:
     if not isinstance(shape, tuple) or not shape:
         return None
     axis %= len(shape)
     return (*shape[:axis], *shape[axis + 1 :])
 
 
-def of_sequence_operator(node: Node) -> Outline:
+def of_sequence_operator(node: Node) -> PartialShape:
     """The outline of the result of an operator that makes or reads a sequence."""
     if node.op_type == "SequenceEmpty":
         return "empty"
     if node.op_type in ("SequenceConstruct", "SequenceInsert"):
         count = 2 if node.op_type == "SequenceInsert" else None
-        return join(map(outline, inputs(node, count)))
-    shape, axis = outline(inputs(node)[0]), attribute(node, "axis", 0)
+        return join(map(partial_shape, inputs(node, count)))
+    shape, axis = partial_shape(inputs(node)[0]), attribute(node, "axis", 0)
     if node.op_type == "ConcatFromSequence":
         return stacked(shape if attribute(node, "new_axis") else unstacked(shape, axis), None, axis)
     if node.op_type == "SplitToSequence" and isinstance(shape, tuple):

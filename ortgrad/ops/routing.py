@@ -14,7 +14,7 @@ def stop_gradient(op: Builder, x: Value) -> Value:
 
 
 @operator
-def surrogate(op: Builder, value: Value, proxy: Value) -> Value:
+def straight_through(op: Builder, value: Value, proxy: Value) -> Value:
     """The data of `value` with the gradient of `proxy`, which is not computed for its own sake."""
     return value
 

@@ -12,9 +12,9 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import entries, frame, shaped
-from ortgrad.ops.flow import keep_where
+from ortgrad.graph.windows import entries, pad_or_crop, shaped
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.routing import keep_where
 
 
 class Taps(NamedTuple):
@@ -102,7 +102,7 @@ class Sampling:
     def read(self) -> Value:
         """What each tap reads: [batch, channels, points, taps]."""
         op, sizes = self.op, [self.batch, self.channels]
-        flat = frame(op, op.reshape(self.x, [*sizes, self.pixels]), [0], [self.pixels + 1])
+        flat = pad_or_crop(op, op.reshape(self.x, [*sizes, self.pixels]), [0], [self.pixels + 1])
         taken = op.GatherElements(flat, self.indices, axis=2)
         return op.reshape(taken, [*sizes, self.count, self.width])
 
@@ -111,7 +111,7 @@ class Sampling:
         op, sizes = self.op, [self.batch, self.channels, self.pixels + 1]
         terms = op.reshape(terms, [*sizes[:2], self.count * self.width])
         flat = spread(op, terms, self.indices, op.value(sizes, DataType.INT64), axis=2)
-        return op.reshape(frame(op, shaped(flat, sizes), [0], [self.pixels]), self.sizes)
+        return op.reshape(pad_or_crop(op, shaped(flat, sizes), [0], [self.pixels]), self.sizes)
 
     def coordinate_gradients(self, dy: Value) -> list[Value]:
         """For each axis [batch, 1, points, 1], given `dy` as [batch, channels, points, 1]."""

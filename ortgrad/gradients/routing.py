@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
-from ortgrad.autodiff.registry import Gradients, register_carriers, register_gradient, register_zero
+from ortgrad.autodiff.registry import (
+    Gradients,
+    register_differentiable_inputs,
+    register_gradient,
+    register_zero,
+)
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs
-from ortgrad.ops.flow import keep_where, scale_where
+from ortgrad.ops.routing import keep_where, scale_where
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
 register_zero("Binarizer", domain="ai.onnx.ml")
@@ -16,16 +21,16 @@ register_zero("Binarizer", domain="ai.onnx.ml")
 # These read only the shape or the type of a float input, or draw at random.
 for _name in ("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"):
     register_zero(_name)
-    register_carriers(_name, ())
-register_carriers("CastLike", (0,))
+    register_differentiable_inputs(_name, ())
+register_differentiable_inputs("CastLike", (0,))
 register_zero("StopGradient", domain=DOMAIN)
-register_carriers("StopGradient", (), DOMAIN)
-register_carriers("Surrogate", (1,), DOMAIN)
-register_carriers("WithSlopes", (1, 3, 5), DOMAIN)
-register_carriers("Untied", (0,), DOMAIN)
-register_carriers("ShareIfPositive", (0,), DOMAIN)
-register_carriers("Recalled", (0,), DOMAIN)
-register_carriers("ArgExtremum", (), DOMAIN)
+register_differentiable_inputs("StopGradient", (), DOMAIN)
+register_differentiable_inputs("StraightThrough", (1,), DOMAIN)
+register_differentiable_inputs("WithSlopes", (1, 3, 5), DOMAIN)
+register_differentiable_inputs("Untied", (0,), DOMAIN)
+register_differentiable_inputs("ShareIfPositive", (0,), DOMAIN)
+register_differentiable_inputs("Recalled", (0,), DOMAIN)
+register_differentiable_inputs("ArgExtremum", (), DOMAIN)
 
 
 @register_gradient("Identity")
@@ -49,8 +54,8 @@ def bit_cast(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 
 
-@register_gradient("Surrogate", DOMAIN)
-def surrogate(op: Builder, node: Node, dy: Value) -> Gradients:
+@register_gradient("StraightThrough", DOMAIN)
+def straight_through(op: Builder, node: Node, dy: Value) -> Gradients:
     return None, dy
 
 

@@ -18,7 +18,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import dtype, rank
 from ortgrad.ops.elimination import eliminate, identity_like, transposed
-from ortgrad.ops.flow import stop_gradient, surrogate
+from ortgrad.ops.routing import stop_gradient, straight_through
 
 
 def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
@@ -81,13 +81,13 @@ def _product(op: Translator, x: Value) -> Value:
 def det(op: Translator, a: Value) -> Value:
     pivots, log_size = _determinant(op, a)
     proxy = op.Mul(_product(op, op.Sign(pivots)), op.Exp(log_size))
-    return surrogate(op, _product(op, pivots), proxy)
+    return straight_through(op, _product(op, pivots), proxy)
 
 
 @translation(aten.linalg_slogdet.default)
 def slogdet(op: Translator, a: Value) -> list[Value]:
     pivots, log_size = _determinant(op, a)
-    return [surrogate(op, _product(op, op.Sign(pivots)), op.Sign(log_size)), log_size]
+    return [straight_through(op, _product(op, op.Sign(pivots)), op.Sign(log_size)), log_size]
 
 
 @decomposition(aten.logdet.default)

@@ -9,7 +9,7 @@ from onnx_ir import Node, Shape, Value
 
 from ortgrad.graph.inference import expression, to_dim, unknown
 from ortgrad.graph.shape_rules import shape_rule
-from ortgrad.graph.values import Dim, attribute, content, inputs
+from ortgrad.graph.values import Dim, attribute, inputs, symbolic_value
 
 
 def setting(value: Value | None) -> np.ndarray | None:
@@ -46,7 +46,7 @@ def _scaled(dim: Dim, factor: np.float32) -> Dim:
 
 def _from_sizes(old: list[Dim], sizes: Value, policy: str) -> list[Dim] | None:
     data = setting(sizes)
-    asked = content(sizes) if data is None else data.tolist()
+    asked = symbolic_value(sizes) if data is None else data.tolist()
     if policy == "stretch":
         return asked
     if data is None or not all(isinstance(dim, int) and dim for dim in old):
