@@ -8,6 +8,7 @@ from collections.abc import Callable
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import OrtgradError, warn
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import (
@@ -80,6 +81,7 @@ def _class_axis(y: Value, given: int | None) -> int:
     return axis % rank(y)
 
 
+@formula
 def _cross_entropy(op: Builder, name: str, y: Value, axis: int) -> Value:
     others = [i for i in range(rank(y)) if i != axis]
     labels = tensor(TARGET, DataType.INT64, [dims(y)[i] for i in others])
@@ -101,9 +103,9 @@ def _cross_entropy(op: Builder, name: str, y: Value, axis: int) -> Value:
         p = op.GatherElements(widen(op, y), picks, axis=axis)
         valid = op.Not(op.Or(op.Less(p, 0), op.Greater(p, _MOST_PROBABILITY)))
         p = require(op, p, valid, "probabilities: for logits, use cross-entropy")
-        logs = op.Log(op.Add(p, _LEAST_PROBABILITY))
+        logs = op.Log(p + _LEAST_PROBABILITY)
     total = op.ReduceSum(op.cast_like(counts, logs), keepdims=0)
-    return op.Neg(op.Div(op.ReduceSum(keep_where(op, logs, counts), keepdims=0), total))
+    return -(op.ReduceSum(keep_where(op, logs, counts), keepdims=0) / total)
 
 
 def _logits(name: str, y: Value, axis: int) -> Value | None:
@@ -155,10 +157,11 @@ def _bce(op: Builder, p: Value, target: Value) -> Value:
     return binary_cross_entropies(op, p, target)
 
 
+@formula
 def _bce_with_logits(op: Builder, x: Value, target: Value) -> Value:
-    soft = op.Log(op.Add(op.Exp(op.Neg(op.Abs(x))), 1))
-    loss = op.Add(op.Sub(op.Relu(x), op.Mul(x, target)), soft)
-    return with_slopes(op, loss, x, op.Sub(exact_sigmoid(op, x), target))
+    soft = op.Log(op.Exp(-op.Abs(x)) + 1)
+    loss = op.Relu(x) - x * target + soft
+    return with_slopes(op, loss, x, exact_sigmoid(op, x) - target)
 
 
 _ELEMENTWISE: dict[str, Callable[[Builder, Value, Value], Value]] = {

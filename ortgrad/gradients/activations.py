@@ -17,7 +17,7 @@ from ortgrad.ops.routing import keep_where
 def _leaky_slope(op: Builder, x: Value, negative: Value | float) -> Value:
     """1 above zero and `negative` elsewhere, without Where, which is slow on mixed signs."""
     positive = op.cast_like(op.Greater(x, 0), x)
-    return op.Add(positive, op.Mul(op.Sub(1, positive), negative))
+    return positive + (1 - positive) * negative
 
 
 @register_gradient("Sigmoid")
@@ -45,7 +45,7 @@ def gelu(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("FastGelu", MICROSOFT)
 def biased_gelu(op: Builder, node: Node, dy: Value) -> Gradients:
     x, bias = inputs(node, 2)
-    shifted = x if bias is None else op.Add(x, bias)
+    shifted = x if bias is None else x + bias
     approximate = "tanh" if node.op_type == "FastGelu" else None
     dx = fused.gelu_grad(op, dy, shifted, approximate=approximate)
     return dx, bias and dx
@@ -58,23 +58,23 @@ def silu(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Swish")
 def swish(op: Builder, node: Node, dy: Value) -> Gradients:
-    return fused.silu_grad(op, dy, op.Mul(node.inputs[0], attribute(node, "alpha", 1.0)))
+    return fused.silu_grad(op, dy, node.inputs[0] * attribute(node, "alpha", 1.0))
 
 
 @register_gradient("QuickGelu", MICROSOFT)
 def quick_gelu(op: Builder, node: Node, dy: Value) -> Gradients:
-    return fused.silu_grad(op, dy, op.Mul(node.inputs[0], attribute(node, "alpha", 1.702)))
+    return fused.silu_grad(op, dy, node.inputs[0] * attribute(node, "alpha", 1.702))
 
 
 @register_gradient("LeakyRelu")
 def leaky_relu(op: Builder, node: Node, dy: Value) -> Gradients:
-    return op.Mul(dy, _leaky_slope(op, inputs(node)[0], attribute(node, "alpha", 0.01)))
+    return dy * _leaky_slope(op, inputs(node)[0], attribute(node, "alpha", 0.01))
 
 
 @register_gradient("PRelu")
 def prelu(op: Builder, node: Node, dy: Value) -> Gradients:
     x, slope = inputs(node)
-    return op.Mul(dy, _leaky_slope(op, x, slope)), op.Mul(dy, op.Min(x, 0))
+    return dy * _leaky_slope(op, x, slope), dy * op.Min(x, 0)
 
 
 @register_gradient("Elu")
@@ -83,47 +83,47 @@ def elu(op: Builder, node: Node, dy: Value) -> Gradients:
     x = inputs(node)[0]
     alpha, gamma = (1.0, 1.0) if node.op_type == "Elu" else (1.67326319217681, 1.05070102214813)
     x = op.Where(op.Equal(x, x), x, 1)  # As in PyTorch, a NaN counts as positive.
-    slope = op.Mul(_leaky_slope(op, x, attribute(node, "alpha", alpha)), op.Exp(op.Min(x, 0)))
-    return op.Mul(dy, op.Mul(slope, attribute(node, "gamma", gamma)))
+    slope = _leaky_slope(op, x, attribute(node, "alpha", alpha)) * op.Exp(op.Min(x, 0))
+    return dy * (slope * attribute(node, "gamma", gamma))
 
 
 @register_gradient("Celu")
 def celu(op: Builder, node: Node, dy: Value) -> Gradients:
     x = node.inputs[0]
     low = keep_where(op, x, op.Less(x, 0))
-    return op.Mul(dy, op.Exp(op.Div(low, attribute(node, "alpha", 1.0))))
+    return dy * op.Exp(low / attribute(node, "alpha", 1.0))
 
 
 @register_gradient("Softplus")
 def softplus(op: Builder, node: Node, dy: Value) -> Gradients:
-    return op.Mul(dy, op.Sigmoid(node.inputs[0]))
+    return dy * op.Sigmoid(node.inputs[0])
 
 
 @register_gradient("Softsign")
 def softsign(op: Builder, node: Node, dy: Value) -> Gradients:
-    denominator = op.Add(op.Abs(node.inputs[0]), 1)
-    return op.Div(dy, op.Mul(denominator, denominator))
+    denominator = op.Abs(node.inputs[0]) + 1
+    return dy / (denominator * denominator)
 
 
 @register_gradient("Mish")
 def mish(op: Builder, node: Node, dy: Value) -> Gradients:
     x = node.inputs[0]
     gate = op.Tanh(op.Softplus(x))
-    return op.Mul(dy, op.Add(gate, fused.tanh_grad(op, op.Mul(x, op.Sigmoid(x)), gate)))
+    return dy * (gate + fused.tanh_grad(op, x * op.Sigmoid(x), gate))
 
 
 @register_gradient("HardSigmoid")
 def hard_sigmoid(op: Builder, node: Node, dy: Value) -> Gradients:
     alpha = attribute(node, "alpha", 0.2)
-    line = op.Add(op.Mul(node.inputs[0], alpha), attribute(node, "beta", 0.5))
-    return keep_where(op, op.Mul(dy, alpha), op.And(op.Greater(line, 0), op.Less(line, 1)))
+    line = node.inputs[0] * alpha + attribute(node, "beta", 0.5)
+    return keep_where(op, dy * alpha, op.And(op.Greater(line, 0), op.Less(line, 1)))
 
 
 @register_gradient("HardSwish")
 def hard_swish(op: Builder, node: Node, dy: Value) -> Gradients:
-    x = node.inputs[0]
-    slope = op.Where(op.Less(x, 3), op.Add(op.Div(x, 3), 0.5), 1)
-    return keep_where(op, op.Mul(dy, slope), op.Not(op.LessOrEqual(x, -3)))
+    x = inputs(node)[0]
+    slope = op.Where(op.Less(x, 3), x / 3 + 0.5, 1)
+    return keep_where(op, dy * slope, op.Not(op.LessOrEqual(x, -3)))
 
 
 @register_gradient("ThresholdedRelu")

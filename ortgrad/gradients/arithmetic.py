@@ -21,32 +21,32 @@ def add(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Mean")
 def mean(op: Builder, node: Node, dy: Value) -> Gradients:
-    return [op.Div(dy, len(node.inputs))] * len(node.inputs)
+    return [dy / len(node.inputs)] * len(node.inputs)
 
 
 @register_gradient("Sub")
 def sub(op: Builder, node: Node, dy: Value) -> Gradients:
-    return dy, op.Neg(dy)
+    return dy, -dy
 
 
 @register_gradient("Mul")
 def mul(op: Builder, node: Node, dy: Value) -> Gradients:
     a, b = node.inputs
-    return op.Mul(dy, b) if op.wants(a) else None, op.Mul(dy, a) if op.wants(b) else None
+    return dy * b if op.wants(a) else None, dy * a if op.wants(b) else None
 
 
 @register_gradient("Div")
 def div(op: Builder, node: Node, dy: Value) -> Gradients:
     (a, b), y = node.inputs, node.outputs[0]
     # The two share no quotient: dy / b may overflow where y is 0.
-    db = op.Neg(op.Mul(dy, op.Div(y, b))) if op.wants(b) else None
-    return op.Div(dy, b) if op.wants(a) else None, db
+    db = -(dy * (y / b)) if op.wants(b) else None
+    return dy / b if op.wants(a) else None, db
 
 
 @register_gradient("Mod")
 def mod(op: Builder, node: Node, dy: Value) -> Gradients:
     a, b = node.inputs
-    return dy, op.Mul(dy, op.Round(op.Div(op.Sub(node.outputs[0], a), b)))
+    return dy, dy * op.Round((node.outputs[0] - a) / b)
 
 
 @register_gradient("Pow")
@@ -56,14 +56,14 @@ def power(op: Builder, node: Node, dy: Value) -> Gradients:
         if fixed == 0:
             return None
         lowered = x if fixed == 2 else op.Pow(x, fixed - 1)
-        return op.Mul(dy, op.Mul(lowered, fixed))
+        return dy * (lowered * fixed)
     exponent, y = op.cast_like(given, x), node.outputs[0]
-    slope = op.Mul(exponent, op.Pow(x, op.Sub(exponent, 1)))
-    dx = keep_where(op, op.Mul(dy, slope), op.Not(op.Equal(exponent, 0)))
+    slope = exponent * op.Pow(x, exponent - 1)
+    dx = keep_where(op, dy * slope, op.Not(op.Equal(exponent, 0)))
     # 0 ** e is flat in e for e >= 0, though log 0 is not finite.
     flat = op.And(op.Equal(x, 0), op.GreaterOrEqual(exponent, 0))
-    growth = keep_where(op, op.Mul(y, op.Log(x)), op.Not(flat))
-    return dx, op.cast_like(op.Mul(dy, growth), given) if op.wants(given) else None
+    growth = keep_where(op, y * op.Log(x), op.Not(flat))
+    return dx, op.cast_like(dy * growth, given) if op.wants(given) else None
 
 
 @register_gradient("Max")
@@ -73,13 +73,13 @@ def extreme(op: Builder, node: Node, dy: Value) -> Gradients:
     loses = op.Less if node.op_type == "Max" else op.Greater
     if len(node.inputs) == 2:  # Leaves the output unsaved, as PyTorch does.
         a, b = node.inputs
-        share = op.Div(dy, op.Add(op.cast_like(op.Equal(a, b), dy), 1))
+        share = dy / (op.cast_like(op.Equal(a, b), dy) + 1)
         return keep_where(op, share, op.Not(loses(a, b))), keep_where(
             op, share, op.Not(loses(b, a))
         )
     y = node.outputs[0]
     ties = functools.reduce(op.Add, [op.cast_like(op.Equal(x, y), dy) for x in node.inputs])
-    share = op.Div(dy, op.Max(ties, 1))
+    share = dy / op.Max(ties, 1)
     return [keep_where(op, share, op.Not(loses(x, y))) for x in node.inputs]
 
 
@@ -104,9 +104,9 @@ def dropout(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradient
     if training is None or scalar(training) is False:
         return dy
     ratio = op.cast_like(0.5 if given is None else given, dy)
-    scale = op.Where(training, op.Reciprocal(op.Sub(1, ratio)), 1)
-    dx = op.Mul(dy, op.Mul(op.cast_like(optional_output(node, 1), dy), scale))
+    scale = op.Where(training, op.Reciprocal(1 - ratio), 1)
+    dx = dy * (op.cast_like(optional_output(node, 1), dy) * scale)
     if not op.wants(given):
         return dx
-    d_ratio = keep_where(op, op.Mul(op.ReduceSum(op.Mul(dx, x), keepdims=0), scale), training)
+    d_ratio = keep_where(op, op.ReduceSum(dx * x, keepdims=0) * scale, training)
     return dx, op.cast_like(op.reshape_like(d_ratio, given), given)

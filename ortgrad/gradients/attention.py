@@ -49,9 +49,9 @@ def attention(
         for past, x in ((past_key, key), (past_value, value))
     )
     _, _, rows, width = op.sizes(q)
-    q = op.Div(q, op.Sqrt(op.cast_like(width, q))) if scale is None else op.Mul(q, scale)
+    q = q / op.Sqrt(op.cast_like(width, q)) if scale is None else q * scale
     scores = grouped_product(op, q, transposed(op, k))
-    capped = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap) if softcap > 0 else scores
+    capped = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
 
     columns = op.size(k, 2)
     bias = None if mask is None else _additive(op, mask, columns, q)
@@ -64,7 +64,7 @@ def attention(
     y = grouped_product(op, weights, op.cast_like(v, q))
     if rank(query) == 3:
         y = merge_heads(op, y)
-    stages = scores, capped, capped if bias is None else op.Add(capped, bias), weights
+    stages = scores, capped, capped if bias is None else capped + bias, weights
     return y, k, v, stages[qk_matmul_output_mode]
 
 
@@ -108,15 +108,15 @@ def _limits(
     keys, queries = op.arange(columns), op.Unsqueeze(op.arange(rows), [1])
     limits = []
     if lengths is None:
-        queries = op.Add(queries, past)
+        queries = queries + past
     else:
         lengths = op.Unsqueeze(lengths, [1, 2, 3])
-        queries = op.Add(queries, op.Sub(lengths, rows))
+        queries = queries + op.Sub(lengths, rows)
         limits.append(op.Less(keys, lengths))
     if left >= 0:
-        limits.append(op.GreaterOrEqual(keys, op.Sub(queries, left)))
+        limits.append(op.GreaterOrEqual(keys, queries - left))
     if right >= 0:
-        limits.append(op.LessOrEqual(keys, op.Add(queries, right)))
+        limits.append(op.LessOrEqual(keys, queries + right))
     return limits
 
 
@@ -125,8 +125,8 @@ def _softmax(op: Builder, scores: Value, bias: Value | None, precision: DataType
     if bias is None:
         return op.cast_like(op.Softmax(op.cast(scores, precision), axis=-1), scores)
     seeing = op.Not(op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
-    finite = op.Add(scores, keep_where(op, bias, seeing))
-    return op.Mul(_softmax(op, finite, None, precision), op.cast_like(seeing, scores))
+    finite = scores + keep_where(op, bias, seeing)
+    return _softmax(op, finite, None, precision) * op.cast_like(seeing, scores)
 
 
 @register_gradient("Attend", DOMAIN)

@@ -134,7 +134,7 @@ def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
         return None
     record = functools.cache(lambda value: _record(op, node, value))
     trips = op.Size(record(body.inputs[0]))
-    last = op.Sub(trips, 1)
+    last = trips - 1
     trip, condition = counters()
     inner = op.subgraph([trip, condition, *step.carried])
     replay = Replay(inner, body)
@@ -309,7 +309,7 @@ def _tapes(
 
 
 def _at(tape: Value, start: Value | None, op: Builder, i: Value) -> Value:
-    return op.SequenceAt(tape, i if start is None else op.Add(start, i))
+    return op.SequenceAt(tape, i if start is None else start + i)
 
 
 def _span(tape: Value, starts: Value, lengths: Value, op: Builder, trip: Value) -> Value:

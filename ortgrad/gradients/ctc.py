@@ -14,4 +14,4 @@ from ortgrad.graph.values import DOMAIN
 def ctc(op: Builder, node: Node, dy: Value | None, d_slopes: Value | None) -> Gradients:
     if dy is None or d_slopes is not None:
         raise UnsupportedError("the CTC loss has no second derivative")
-    return op.Mul(node.outputs[1], op.Unsqueeze(dy, [1]))
+    return node.outputs[1] * op.Unsqueeze(dy, [1])

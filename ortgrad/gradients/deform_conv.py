@@ -25,7 +25,7 @@ def deform_conv(op: Builder, node: Node, dy: Value) -> Gradients:
     gate = mask and op.reshape(mask, [sampling.batch, 1, sampling.count, 1])
 
     def gated(value: Value) -> Value:
-        return value if gate is None else op.Mul(value, gate)
+        return value if gate is None else value * gate
 
     rows = op.reshape(dy, [batch, group, filters // group, places])
     matrix = op.reshape(w, [group, filters // group, depth * product(kernel)])
@@ -45,7 +45,7 @@ def deform_conv(op: Builder, node: Node, dy: Value) -> Gradients:
         op.reshape_like(dw, w),
         op.reshape_like(op.Concat(*by_axis, axis=2), offset),
         bias_gradient(op, dy, bias),
-        mask and op.reshape_like(op.ReduceSum(op.Mul(d_columns, samples), [1]), mask),
+        mask and op.reshape_like(op.ReduceSum(d_columns * samples, [1]), mask),
     )
 
 
@@ -64,6 +64,6 @@ def _sampling(op: Builder, node: Node) -> Sampling:
         sizes = [size if i % len(image) == axis else 1 for i, size in enumerate(kernel + counts)]
         regular = op.reshape(op.Transpose(window.positions(op, axis, count), perm=[1, 0]), sizes)
         shift = op.Gather(offset, axis, axis=len(image) + 1)
-        axes.append(linear_taps(op, op.Add(op.cast_like(regular, shift), shift)))
+        axes.append(linear_taps(op, op.cast_like(regular, shift) + shift))
     x = op.reshape(x, [batch * groups, channels // groups, *image])
     return Sampling(op, x, kernel + counts, axes)

@@ -18,8 +18,8 @@ def eliminate_(
     da = db = None
     if dx is not None:
         db = eliminate(op, a, dx)[0]
-        da = op.Neg(op.MatMul(db, transposed(op, node.outputs[0])))
+        da = -op.MatMul(db, transposed(op, node.outputs[0]))
     if d_log is not None:
-        share = op.Mul(d_log, eliminate(op, a, identity_like(op, a))[0])
-        da = share if da is None else op.Add(da, share)
+        share = d_log * eliminate(op, a, identity_like(op, a))[0]
+        da = share if da is None else da + share
     return da, db

@@ -29,14 +29,14 @@ def _over_transpose(op: Builder, x: Value, upper: Value) -> Value:
 def _mirrored(op: Builder, x: Value) -> Value:
     """The symmetric matrix that has the upper triangle of `x`."""
     above = triangle(op, x, upper=True, strict=True)
-    return op.Add(triangle(op, x, upper=True), transposed(op, above))
+    return triangle(op, x, upper=True) + transposed(op, above)
 
 
 @register_gradient("SolveTriangular", DOMAIN)
 def solve_triangular_(op: Builder, node: Node, dx: Value) -> Gradients:
     upper, unit = attribute(node, "upper"), attribute(node, "unit")
     db = solve_triangular(op, transposed(op, inputs(node)[0]), dx, upper=not upper, unit=unit)
-    da = op.Neg(op.MatMul(db, transposed(op, node.outputs[0])))
+    da = -op.MatMul(db, transposed(op, node.outputs[0]))
     return triangle(op, da, upper=upper, strict=unit), db
 
 
@@ -44,7 +44,7 @@ def solve_triangular_(op: Builder, node: Node, dx: Value) -> Gradients:
 def cholesky_(op: Builder, node: Node, du: Value) -> Gradients:
     """It is symmetric, though the operator reads one triangle."""
     u = node.outputs[0]
-    middle = op.Mul(_mirrored(op, op.MatMul(du, transposed(op, u))), 0.5)
+    middle = _mirrored(op, op.MatMul(du, transposed(op, u))) * 0.5
     return _over_transpose(op, solve_triangular(op, u, middle, upper=True, unit=False), u)
 
 
@@ -54,7 +54,7 @@ def cholesky_solve_(op: Builder, node: Node, dx: Value) -> Gradients:
     factor = inputs(node)[0]
     db = cholesky_solve(op, factor, dx)
     outer = op.MatMul(db, transposed(op, node.outputs[0]))
-    return op.Neg(op.MatMul(factor, op.Add(outer, transposed(op, outer)))), db
+    return -op.MatMul(factor, outer + transposed(op, outer)), db
 
 
 @register_gradient("FactorLu", DOMAIN)
@@ -72,7 +72,7 @@ def factor_lu_(op: Builder, node: Node, d: Value, *_: None) -> Gradients:
     upper = op.Where(op.And(eye, op.Equal(given, 0)), 1, triangle(op, factors, upper=True))
     below = op.MatMul(transposed(op, lower), triangle(op, d, upper=False, strict=True))
     above = op.MatMul(triangle(op, d, upper=True), transposed(op, upper))
-    middle = op.Add(triangle(op, below, upper=False, strict=True), triangle(op, above, upper=True))
+    middle = triangle(op, below, upper=False, strict=True) + triangle(op, above, upper=True)
     left = solve_triangular(op, transposed(op, lower), middle, upper=True, unit=True)
     permuted = pad_or_crop(op, _over_transpose(op, left, upper), [0, 0], [height, width])
     rows = op.expand_like(order, a)
@@ -83,8 +83,8 @@ def factor_lu_(op: Builder, node: Node, d: Value, *_: None) -> Gradients:
 def factor_qr_(op: Builder, node: Node, dq: Value | None, dr: Value | None) -> Gradients:
     q, r = node.outputs
     dq, dr = dq or op.zeros_like(q), dr or op.zeros_like(r)
-    middle = op.Sub(op.MatMul(dr, transposed(op, r)), op.MatMul(transposed(op, q), dq))
-    return _over_transpose(op, op.Add(dq, op.MatMul(q, _mirrored(op, middle))), r)
+    middle = op.MatMul(dr, transposed(op, r)) - op.MatMul(transposed(op, q), dq)
+    return _over_transpose(op, dq + op.MatMul(q, _mirrored(op, middle)), r)
 
 
 @register_gradient("MatrixExp", DOMAIN)
@@ -95,6 +95,6 @@ def matrix_exp_(op: Builder, node: Node, dy: Value) -> Gradients:
     # The corner is linear in `dy`. A large one would only add squarings, and their rounding.
     scale = op.Max(op.ReduceMax(op.ReduceSum(op.Abs(dy), [rank(a) - 2]), [rank(a) - 1]), 1)
     scale = stop_gradient(op, scale)
-    halves = op.Concat(a, op.Div(dy, scale), axis=-1), op.Concat(zeros, a, axis=-1)
+    halves = op.Concat(a, dy / scale, axis=-1), op.Concat(zeros, a, axis=-1)
     y = matrix_exp(op, op.Concat(*halves, axis=-2))
-    return op.Mul(pad_or_crop(op, y, [0, size], [size, size]), scale)
+    return pad_or_crop(op, y, [0, size], [size, size]) * scale

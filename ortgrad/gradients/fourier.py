@@ -63,12 +63,12 @@ def dft(op: Builder, node: Node, dy: Value) -> Gradients:
         length = length_of(op, x, axis) if given_length is None else as_size(op, given_length)
         dx = _conjugate_transform(op, dy, axis, length)
     elif not attribute(node, "onesided", 0):
-        dx = op.Div(op.DFT(dy, None, axis), length_of(op, dy, axis))
+        dx = op.DFT(dy, None, axis) / length_of(op, dy, axis)
     else:  # Each bin stands for its mirror image too, unless it is its own.
         length = length_of(op, dy, axis)
-        bins = op.Div(op.DFT(dy, None, axis, onesided=1), length)
+        bins = op.DFT(dy, None, axis, onesided=1) / length
         mirrored = op.Slice(bins, [1], [(length + 1) // 2], [axis])
-        dx = op.Add(bins, op.Pad(mirrored, [1, 1 - length % 2], None, [axis]))
+        dx = bins + op.Pad(mirrored, [1, 1 - length % 2], None, [axis])
     return fit(op, fit(op, dx, axis, length_of(op, x, axis)), -1, op.size(x, -1))
 
 
@@ -81,14 +81,14 @@ def stft(op: Builder, node: Node, dy: Value) -> Gradients:
         length = as_size(op, given_length)
     else:
         length = op.size(signal, 1) if window is None else op.size(window, 0)
-    starts = op.Mul(op.arange(op.size(dy, 1)), as_size(op, step))
-    positions = op.Add(op.Unsqueeze(starts, [1]), op.arange(length))
+    starts = op.arange(op.size(dy, 1)) * as_size(op, step)
+    positions = op.Unsqueeze(starts, [1]) + op.arange(length)
     d_frames = fit(op, _conjugate_transform(op, dy, 2, length), -1, op.size(signal, 2))
     d_window = None
     if window is not None:
-        overlap = op.Mul(d_frames, op.Gather(signal, positions, axis=1))
+        overlap = d_frames * op.Gather(signal, positions, axis=1)
         d_window = op.ReduceSum(overlap, [0, 1, 3], keepdims=0)
-        d_frames = op.Mul(d_frames, op.Unsqueeze(window, [1]))
+        d_frames = d_frames * op.Unsqueeze(window, [1])
     d_signal = index_add(op, d_frames, positions, op.sizes(signal), 1)
     return op.reshape_like(d_signal, given), None, d_window
 
@@ -103,4 +103,4 @@ def _with_parts(op: Builder, signal: Value) -> Value:
 
 def _conjugate_transform(op: Builder, dy: Value, axis: Size, length: Size) -> Value:
     """The bins that a one-sided transform leaves out have a cotangent of zero."""
-    return op.Mul(op.DFT(fit(op, dy, axis, length), None, axis, inverse=1), length)
+    return op.DFT(fit(op, dy, axis, length), None, axis, inverse=1) * length

@@ -80,19 +80,19 @@ def _scatter(
     if reduction == "mul":  # The product of the other factors, with no division by a zero.
         zero = op.Equal(updates, 0)
         flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, updates)
-        others = op.Div(take(op.Mul(dy, put(data, nonzero, "mul"))), nonzero)
+        others = take(dy * put(data, nonzero, "mul")) / nonzero
         count, other_zero = (
             op.Sub(take(put(op.zeros_like(data), own, "add")), own)
             for own in (flags, keep_where(op, updates, zero))
         )
         # A single zero among the others has a slope, which a second derivative needs.
         factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
-        return put(dy, updates, "mul"), op.Mul(others, factor)
+        return put(dy, updates, "mul"), others * factor
     # At ties of "max" and "min", the winners share evenly.
     data_wins = op.cast_like(op.Equal(data, y), dy)
     update_wins = op.cast_like(op.Equal(updates, take(y)), dy)
-    share = op.Div(dy, put(data_wins, update_wins, "add"))
-    return op.Mul(share, data_wins), op.Mul(take(share), update_wins)
+    share = dy / put(data_wins, update_wins, "add")
+    return share * data_wins, take(share) * update_wins
 
 
 @register_gradient("TensorScatter")
@@ -102,7 +102,7 @@ def tensor_scatter(op: Builder, node: Node, dy: Value) -> Gradients:
     length = op.size(update, axis)
     positions = op.reshape(op.arange(length), [length, *[1] * (count - axis - 1)])
     if starts is not None:
-        positions = op.Add(positions, op.Unsqueeze(starts, list(range(1, count))))
+        positions = positions + op.Unsqueeze(starts, list(range(1, count)))
     if attribute(node, "mode") == "circular":
         positions = op.Mod(positions, op.size(cache, axis))
     d_cache = op.TensorScatter(dy, op.zeros_like(update), starts, **attributes(node))
@@ -124,5 +124,5 @@ def one_hot(op: Builder, node: Node, dy: Value) -> Gradients:
     if not op.wants(values):
         return None
     hot = op.OneHot(indices, depth, op.cast_like([0, 1], dy), axis=attribute(node, "axis", -1))
-    sums = [op.ReduceSum(op.Mul(dy, mask), keepdims=0) for mask in (op.Sub(1, hot), hot)]
+    sums = [op.ReduceSum(dy * mask, keepdims=0) for mask in (1 - hot, hot)]
     return None, None, op.Concat(*(op.Unsqueeze(total, [0]) for total in sums), axis=0)

@@ -16,11 +16,11 @@ def lrn(op: Builder, node: Node, dy: Value) -> Gradients:
     x, size = inputs(node)[0], attribute(node, "size")
     alpha, beta = attribute(node, "alpha", 1e-4) / size, attribute(node, "beta", 0.75)
     below, above = (size - 1) // 2, size // 2
-    squares = _sum_of_neighbours(op, op.Mul(x, x), below, above)
-    base = op.Add(op.Mul(squares, alpha), attribute(node, "bias", 1.0))
-    direct = op.Mul(dy, op.Pow(base, -beta))
-    shared = _sum_of_neighbours(op, op.Div(op.Mul(direct, x), base), above, below)
-    return op.Sub(direct, op.Mul(op.Mul(x, 2 * alpha * beta), shared))
+    squares = _sum_of_neighbours(op, x * x, below, above)
+    base = squares * alpha + attribute(node, "bias", 1.0)
+    direct = dy * op.Pow(base, -beta)
+    shared = _sum_of_neighbours(op, direct * x / base, above, below)
+    return direct - x * (2 * alpha * beta) * shared
 
 
 def _sum_of_neighbours(op: Builder, x: Value, below: int, above: int) -> Value:

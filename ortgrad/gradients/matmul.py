@@ -65,7 +65,7 @@ def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
         db = op.Gemm(dy, a, transA=1, transB=flip_a, alpha=alpha)
     elif op.wants(b):
         db = op.Gemm(a, dy, transA=not flip_a, alpha=alpha)
-    return da, db, None if c is None else dy if beta == 1 else op.Mul(dy, beta)
+    return da, db, None if c is None else dy if beta == 1 else dy * beta
 
 
 @register_gradient("Det")
@@ -79,4 +79,4 @@ def det(op: Builder, node: Node, dy: Value) -> Gradients:
     eye = op.Equal(op.Unsqueeze(positions, [1]), positions)
     units = op.cast_like(op.Unsqueeze(eye, [1]), x)
     replaced = op.Where(op.Unsqueeze(eye, [1, 3]), units, op.Unsqueeze(x, [-4, -3]))
-    return op.Mul(op.Unsqueeze(dy, [-2, -1]), op.Det(replaced))
+    return op.Unsqueeze(dy, [-2, -1]) * op.Det(replaced)

@@ -43,7 +43,7 @@ def _through_statistics(
     if d_mean is not None:
         terms.append(op.expand_like(op.Div(d_mean, count), normal))
     if d_variance is not None:
-        terms.append(op.Mul(normal, op.Div(op.Div(op.Mul(d_variance, 2), count), inverse)))
+        terms.append(normal * (op.Mul(d_variance, 2) / count / inverse))
     return terms[0] if len(terms) == 1 else op.Sum(*terms)
 
 
@@ -61,7 +61,7 @@ def normalize_(
 def moments(op: Builder, node: Node, d_mean: Value | None, d_variance: Value | None) -> Gradients:
     x, mean = inputs(node)[0], node.outputs[0]
     count = product([op.size(x, axis) for axis in attribute(node, "axes")])
-    spread = d_variance and op.Mul(op.Sub(x, mean), op.Div(op.Mul(d_variance, 2), count))
+    spread = d_variance and (x - mean) * (op.Mul(d_variance, 2) / count)
     return _plus(op, spread, d_mean and op.expand_like(op.Div(d_mean, count), x))
 
 
@@ -69,8 +69,8 @@ def moments(op: Builder, node: Node, d_mean: Value | None, d_variance: Value | N
 def rescale(op: Builder, node: Node, dy: Value) -> Gradients:
     """Two sums give the gradients of all three vectors."""
     (x, mean, gain, bias), axes = inputs(node, 4), attribute(node, "axes")
-    total, overlap = (op.ReduceSum(d, axes) for d in (dy, op.Mul(dy, op.Sub(x, mean))))
-    return op.Mul(dy, gain), op.Neg(op.Mul(total, gain)), overlap, bias and total
+    total, overlap = (op.ReduceSum(d, axes) for d in (dy, dy * (x - mean)))
+    return dy * gain, -(total * gain), overlap, bias and total
 
 
 @register_gradient("BatchNorm", DOMAIN)
@@ -87,16 +87,16 @@ def batch_norm(
     dy, axes = dy or op.zeros_like(x), all_but_channels(x)
     count = product([op.size(x, axis) for axis in axes])
     inverse = inverse_deviation(op, variance, _epsilon(node))
-    gain = op.Mul(weight, inverse)
+    gain = weight * inverse
     d_bias = op.ReduceSum(dy, axes, keepdims=0)
-    d_weight = op.Mul(op.ReduceSum(op.Mul(dy, centred), axes, keepdims=0), inverse)
-    slope, offset = op.Neg(op.Mul(op.Mul(d_weight, gain), inverse)), op.Neg(op.Mul(d_bias, gain))
-    slope = slope if d_variance is None else op.Add(slope, op.Mul(d_variance, 2))
-    offset = offset if d_mean is None else op.Add(offset, d_mean)
-    direct = channel_affine(op, dy, gain, op.Div(offset, count))
-    dx = op.Add(direct, op.Mul(centred, per_channel(op, op.Div(slope, count), x)))
+    d_weight = op.ReduceSum(dy * centred, axes, keepdims=0) * inverse
+    slope, offset = -(d_weight * gain * inverse), -(d_bias * gain)
+    slope = slope if d_variance is None else slope + op.Mul(d_variance, 2)
+    offset = offset if d_mean is None else offset + d_mean
+    direct = channel_affine(op, dy, gain, offset / count)
+    dx = direct + centred * per_channel(op, slope / count, x)
     if d_centred is not None:
-        dx = op.Add(dx, op.Sub(d_centred, op.ReduceMean(d_centred, axes)))
+        dx = dx + (d_centred - op.ReduceMean(d_centred, axes))
     return dx, d_weight, d_bias
 
 
@@ -112,8 +112,8 @@ def _through_saved(
     """What reaches `x` through its mean and its inverse deviation."""
     if d_mean is None and d_inverse is None:
         return None
-    normal = op.Mul(op.Sub(x, mean), inverse)
-    d_variance = d_inverse and op.Mul(op.cast_like(d_inverse, x), op.Mul(op.Pow(inverse, 3), -0.5))
+    normal = (x - mean) * inverse
+    d_variance = d_inverse and op.cast_like(d_inverse, x) * (op.Pow(inverse, 3) * -0.5)
     d_mean = d_mean and op.cast_like(d_mean, x)
     return _through_statistics(op, None, normal, inverse, axes, d_mean, d_variance)
 
@@ -144,9 +144,9 @@ def layer_normalization(
         if scale.shape is not None and dims(scale) == dims(x)[axes[0] :]:
             dx, d_scale = layer_norm_grad(op, wide, x, gain, mean, inverse, axis=axes[0])
         else:  # ONNX lets the scale broadcast in any way.
-            normal = op.Mul(op.Sub(x, mean), inverse)
-            dx = through_normalization(op, op.Mul(wide, gain), normal, inverse, axes)
-            d_scale = op.Mul(wide, normal)
+            normal = (x - mean) * inverse
+            dx = through_normalization(op, wide * gain, normal, inverse, axes)
+            d_scale = wide * normal
     dx = _plus(op, dx, _through_saved(op, x, mean, inverse, axes, d_mean, d_inverse))
     return dx and op.cast_like(dx, given), d_scale and op.cast_like(d_scale, scale), bias and dy
 
@@ -156,8 +156,8 @@ def rms_norm(op: Builder, node: Node, dy: Value | None, d_inverse: Value | None)
     (x, scale), inverse, axis = inputs(node), node.outputs[1], attribute(node, "axis")
     dx, d_scale = rms_norm_grad(op, dy, x, scale, inverse, axis=axis) if dy else (None, None)
     if d_inverse is not None:
-        slope = op.Div(op.Mul(d_inverse, op.Pow(inverse, 3)), product(op.sizes(x)[axis:]))
-        dx = _plus(op, dx, op.Mul(x, op.Neg(slope)))
+        slope = d_inverse * op.Pow(inverse, 3) / product(op.sizes(x)[axis:])
+        dx = _plus(op, dx, x * -slope)
     return dx, d_scale
 
 
@@ -187,7 +187,7 @@ def _root_mean_square_norm(
 ) -> tuple[Value, Value]:
     x = widen(op, given)
     _, inverse = _inverse_root_mean_square(op, x, axis, epsilon)
-    y = op.Mul(op.cast_like(op.Mul(x, inverse), scale), scale)
+    y = op.cast_like(x * inverse, scale) * scale
     return y, op.cast(inverse, DataType(stash_type))
 
 
@@ -198,22 +198,22 @@ def simplified_layer_normalization(
     given, scale = inputs(node)
     x = widen(op, given)
     axes, inverse = _inverse_root_mean_square(op, x, attribute(node, "axis", -1), _epsilon(node))
-    normal = op.Mul(x, inverse)
+    normal = x * inverse
     dy = op.zeros_like(x) if dy is None else op.cast_like(dy, x)
-    d_normal = op.Mul(dy, op.cast_like(scale, x))
-    overlap = op.ReduceMean(op.Mul(d_normal, normal), axes)
+    d_normal = dy * op.cast_like(scale, x)
+    overlap = op.ReduceMean(d_normal * normal, axes)
     if d_inverse is not None:
         count = product([op.size(x, axis) for axis in axes])
-        overlap = op.Add(overlap, op.Div(op.Mul(op.cast_like(d_inverse, x), inverse), count))
-    dx = op.Mul(op.Sub(d_normal, op.Mul(normal, overlap)), inverse)
-    return op.cast_like(dx, given), op.cast_like(op.Mul(dy, normal), scale)
+        overlap = overlap + op.cast_like(d_inverse, x) * inverse / count
+    dx = (d_normal - normal * overlap) * inverse
+    return op.cast_like(dx, given), op.cast_like(dy * normal, scale)
 
 
 def _inverse_root_mean_square(
     op: Builder, x: Value, axis: int, epsilon: float
 ) -> tuple[list[int], Value]:
     axes = axes_from(x, axis)
-    return axes, inverse_deviation(op, op.ReduceMean(op.Mul(x, x), axes), epsilon)
+    return axes, inverse_deviation(op, op.ReduceMean(x * x, axes), epsilon)
 
 
 @register_gradient("InstanceNormalization")
@@ -233,21 +233,20 @@ def batch_normalization(
         return _batch_training(op, node, dy, *rest)
     x, dy, axes = widen(op, given), widen(op, dy), all_but_channels(given)
     inverse = inverse_deviation(op, op.cast_like(variance, x), _epsilon(node))
-    gain = op.Mul(op.cast_like(scale, x), inverse)
-    centred = op.Sub(x, per_channel(op, op.cast_like(mean, x), x))
+    gain = op.cast_like(scale, x) * inverse
+    centred = x - per_channel(op, op.cast_like(mean, x), x)
     d_bias = op.ReduceSum(dy, axes, keepdims=0)
-    d_scale = op.Mul(op.ReduceSum(op.Mul(dy, centred), axes, keepdims=0), inverse)
-    d_variance = op.Mul(d_scale, op.Mul(op.Mul(gain, inverse), -0.5))
-    dx = op.Mul(dy, per_channel(op, gain, x))
-    results = dx, d_scale, d_bias, op.Neg(op.Mul(d_bias, gain)), d_variance
+    d_scale = op.ReduceSum(dy * centred, axes, keepdims=0) * inverse
+    d_variance = d_scale * (gain * inverse * -0.5)
+    dx = dy * per_channel(op, gain, x)
+    results = dx, d_scale, d_bias, -(d_bias * gain), d_variance
     return [op.cast_like(d, value) for d, value in zip(results, inputs(node), strict=True)]
 
 
 def _batch_training(op: Builder, node: Node, dy: Value, *d_running: Value | None) -> Gradients:
     x, momentum = inputs(node)[0], attribute(node, "momentum", 0.9)
     d_batch = [
-        d and op.Mul(per_channel(op, op.cast_like(d, widen(op, x)), x), 1 - momentum)
-        for d in d_running
+        d and per_channel(op, op.cast_like(d, widen(op, x)), x) * (1 - momentum) for d in d_running
     ]
     kept = [d and op.Mul(d, momentum) for d in d_running]
     return [*_affine(op, node, dy, all_but_channels(x), *d_batch), *kept]
@@ -266,10 +265,10 @@ def _affine(
     x, dy = widen(op, given), widen(op, dy)
     normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
     inverse = inverse_deviation(op, variance, _epsilon(node))
-    gain = op.Mul(inverse, per_channel(op, op.cast_like(scale, x), x))
+    gain = inverse * per_channel(op, op.cast_like(scale, x), x)
     direct = through_normalization(op, dy, normal, gain, axes)
     dx = _through_statistics(op, direct, normal, inverse, axes, d_mean, d_variance)
-    sums = [op.ReduceSum(d, all_but_channels(x), keepdims=0) for d in (op.Mul(dy, normal), dy)]
+    sums = [op.ReduceSum(d, all_but_channels(x), keepdims=0) for d in (dy * normal, dy)]
     return [op.cast_like(dx, given), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]
 
 
@@ -278,12 +277,12 @@ def mean_variance_normalization(op: Builder, node: Node, given: Value) -> Gradie
     """ONNX's body takes the variance as a difference of squares, which loses a small one."""
     x, y, dy = (widen(op, value) for value in (inputs(node)[0], node.outputs[0], given))
     axes = attribute(node, "axes", [0, 2, 3])
-    centred = op.Sub(x, op.ReduceMean(x, axes))
-    deviation = op.Sqrt(op.ReduceMean(op.Mul(centred, centred), axes))
-    unit = op.Div(centred, op.Where(op.Equal(deviation, 0), 1, deviation))
-    radial = op.Mul(unit, op.ReduceMean(op.Mul(dy, y), axes))
-    dx = op.Sub(op.Sub(dy, op.ReduceMean(dy, axes)), radial)
-    return op.cast_like(op.Div(dx, op.Add(deviation, attribute(node, "epsilon", 1e-9))), given)
+    centred = x - op.ReduceMean(x, axes)
+    deviation = op.Sqrt(op.ReduceMean(centred * centred, axes))
+    unit = centred / op.Where(op.Equal(deviation, 0), 1, deviation)
+    radial = unit * op.ReduceMean(dy * y, axes)
+    dx = dy - op.ReduceMean(dy, axes) - radial
+    return op.cast_like(dx / (deviation + attribute(node, "epsilon", 1e-9)), given)
 
 
 @register_gradient("LpNormalization")
@@ -291,8 +290,8 @@ def lp_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
     x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]
     l1 = attribute(node, "p", 2) == 1
     norm = op.ReduceL1(x, axes) if l1 else op.ReduceL2(x, axes)
-    radial = op.Mul(op.Sign(x) if l1 else y, op.ReduceSum(op.Mul(dy, y), axes))
-    return keep_where(op, op.Div(op.Sub(dy, radial), norm), op.Greater(norm, 0))
+    radial = (op.Sign(x) if l1 else y) * op.ReduceSum(dy * y, axes)
+    return keep_where(op, (dy - radial) / norm, op.Greater(norm, 0))
 
 
 def _epsilon(node: Node) -> float:

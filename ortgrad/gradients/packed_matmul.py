@@ -19,15 +19,15 @@ def matmul_nbits(op: Builder, node: Node, dy: Value) -> Gradients:
     _, _, scales, zero_points, groups, bias = inputs(node, 6)
     n, k, block = (attribute(node, name) for name in ("N", "K", "block_size"))
     blocks, d_weights = -(-k // block), _weights_gradient(op, node, dy)
-    groups = op.Div(op.arange(k), block) if groups is None else op.Slice(groups, [0], [k])
+    groups = op.arange(k) / block if groups is None else op.Slice(groups, [0], [k])
 
     def each_block(per_weight: Value) -> Value:
         return index_add(op, per_weight, groups, [n, blocks], 1)
 
     levels = nbits_weights(op, node, op.expand_like(op.cast_like(1, scales), scales))
-    d_scales, d_zero = op.reshape_like(each_block(op.Mul(d_weights, levels)), scales), None
+    d_scales, d_zero = op.reshape_like(each_block(d_weights * levels), scales), None
     if op.wants(zero_points):
-        d_zero = op.Neg(op.Mul(each_block(d_weights), op.reshape(scales, [n, blocks])))
+        d_zero = -(each_block(d_weights) * op.reshape(scales, [n, blocks]))
         d_zero = op.reshape_like(d_zero, zero_points)
     return op.MatMul(dy, nbits_weights(op, node, scales)), None, d_scales, d_zero, None, bias and dy
 
@@ -36,8 +36,8 @@ def matmul_nbits(op: Builder, node: Node, dy: Value) -> Gradients:
 def matmul_bnb4(op: Builder, node: Node, dy: Value) -> Gradients:
     absmax, count = inputs(node)[2], attribute(node, "N") * attribute(node, "K")
     levels = bnb4_weights(op, node, op.expand_like(op.cast_like(1, absmax), absmax))
-    terms = op.reshape(op.Mul(_weights_gradient(op, node, dy), levels), [count])
-    blocks = op.Div(op.arange(count), attribute(node, "block_size"))
+    terms = op.reshape(_weights_gradient(op, node, dy) * levels, [count])
+    blocks = op.arange(count) / attribute(node, "block_size")
     d_absmax = index_add(op, terms, blocks, op.sizes(absmax), 0)
     return op.MatMul(dy, bnb4_weights(op, node, absmax)), None, d_absmax
 

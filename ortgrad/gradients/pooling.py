@@ -57,7 +57,7 @@ def global_max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("GlobalAveragePool")
 def global_average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     x = inputs(node)[0]
-    return op.expand_like(op.Div(dy, product(op.sizes(x)[2:])), x)
+    return op.expand_like(dy / product(op.sizes(x)[2:]), x)
 
 
 @register_gradient("AveragePool")
@@ -66,13 +66,13 @@ def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     window, image = window_of(op, node, kernel), op.sizes(x)[2:]
     counts_pads = attribute(node, "count_include_pad", 0)
     if not attribute(node, "ceil_mode", 0) and (counts_pads or all(p == 0 for p in window.pads)):
-        return _unpool(op, op.Div(dy, math.prod(kernel)), x, window)
+        return _unpool(op, dy / math.prod(kernel), x, window)
     divisor = op.cast_like(_taps_inside(op, window, image, op.sizes(dy)[2:]), dy)
     if counts_pads:
         # Kernels differ on whether what overhangs the padding counts, so ask the kernel.
         inside = op.AveragePool(op.full([1, 1, *image], 1, dtype(dy)), **attributes(node))
-        return _unpool(op, op.Mul(dy, op.Div(inside, divisor)), x, window)
-    return _unpool(op, op.Div(dy, divisor), x, window)
+        return _unpool(op, dy * (inside / divisor), x, window)
+    return _unpool(op, dy / divisor, x, window)
 
 
 @register_gradient("LpPool", since=2)
@@ -81,10 +81,10 @@ def lp_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     """Zero where the norm is zero."""
     x, y, p = inputs(node)[0], node.outputs[0], attribute(node, "p", 2)
     zero = op.Equal(y, 0)
-    share = keep_where(op, op.Div(dy, op.Pow(op.Where(zero, 1, y), p - 1)), op.Not(zero))
+    share = keep_where(op, dy / op.Pow(op.Where(zero, 1, y), p - 1), op.Not(zero))
     if node.op_type == "LpPool":
         share = _unpool(op, share, x, window_of(op, node, attribute(node, "kernel_shape")))
-    return op.Mul(share, x if p == 2 else op.Mul(op.Sign(x), op.Pow(op.Abs(x), p - 1)))
+    return share * (x if p == 2 else op.Sign(x) * op.Pow(op.Abs(x), p - 1))
 
 
 @register_gradient("MaxUnpool")

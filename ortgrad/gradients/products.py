@@ -26,13 +26,13 @@ def reduce_prod(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
     zero = op.Equal(r.x, 0)
     flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, r.x)
-    others = op.Div(r.again("ReduceProd", nonzero), nonzero)
+    others = r.again("ReduceProd", nonzero) / nonzero
     # A single zero among the others is worth 0 but has a slope, which a second derivative needs.
     zeros = keep_where(op, r.x, zero)
-    other_zero = op.Sub(r.again("ReduceSum", zeros), zeros)
-    count = op.Sub(r.again("ReduceSum", flags), flags)
+    other_zero = r.again("ReduceSum", zeros) - zeros
+    count = r.again("ReduceSum", flags) - flags
     factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
-    return op.Mul(r.restore(dy), op.Mul(_vanishing(op, others, op.Greater(count, 0)), factor))
+    return r.restore(dy) * (_vanishing(op, others, op.Greater(count, 0)) * factor)
 
 
 @register_gradient("Prod", DOMAIN)
@@ -67,21 +67,21 @@ def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
     nonzero, zeros = op.Where(zero, 1, x), keep_where(op, x, zero)
     if node.domain:
         axis = settings.pop("axis")
-        rest = op.Mul(dy, running_product(op, nonzero, axis=axis))
+        rest = dy * running_product(op, nonzero, axis=axis)
     else:
-        rest = op.Mul(dy, op.CumProd(nonzero, axis, **settings))
+        rest = dy * op.CumProd(nonzero, axis, **settings)
 
     def later(terms: Value) -> Value:
         return op.CumSum(terms, axis, **settings | {"reverse": not settings.get("reverse")})
 
     flags = op.cast(zero, DataType.INT64)
     count = op.CumSum(flags, axis, **settings)
-    terms = _vanishing(op, op.Mul(dy, node.outputs[0]), op.Greater(count, 0))
+    terms = _vanishing(op, dy * node.outputs[0], op.Greater(count, 0))
     alone, paired = (keep_where(op, rest, op.Equal(count, n)) for n in (1, 2))
     # The other zero of a pair is worth 0 but has a slope, which a second derivative needs.
     paired = _vanishing(op, paired)
-    both = op.Mul(paired, op.CumSum(zeros, axis, **settings))
-    at_zero = op.Sub(later(op.Add(alone, both)), op.Mul(zeros, later(paired)))
+    both = paired * op.CumSum(zeros, axis, **settings)
+    at_zero = later(alone + both) - zeros * later(paired)
     earlier = op.CumSum(flags, axis, **settings | {"exclusive": 1})
-    dx = op.Where(zero, at_zero, op.Div(later(terms), nonzero))
+    dx = op.Where(zero, at_zero, later(terms) / nonzero)
     return _vanishing(op, dx, op.Greater(earlier, 0))

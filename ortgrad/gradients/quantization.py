@@ -45,10 +45,10 @@ def dynamic_quantize_linear(
 
     def share(end: Value) -> Value:
         there = op.cast_like(op.And(op.Equal(x, end), op.Not(op.Equal(end, 0))), x)
-        return op.Div(there, op.Max(op.ReduceSum(there, keepdims=0), 1))
+        return there / op.Max(op.ReduceSum(there, keepdims=0), 1)
 
     high, low = op.Max(op.ReduceMax(x, keepdims=0), 0), op.Min(op.ReduceMin(x, keepdims=0), 0)
-    return op.Mul(op.Sub(share(high), share(low)), op.Div(d_scale, 255))
+    return op.Sub(share(high), share(low)) * (d_scale / 255)
 
 
 @register_gradient("DequantizeLinear", MICROSOFT)
@@ -61,13 +61,11 @@ def dequantize_linear(op: Builder, node: Node, dy: Value) -> Gradients:
         )
     axis, block, dy = attribute(node, "axis", 1), attribute(node, "block_size"), widen(op, dy)
     ones = op.expand_like(op.cast_like(1, dy), scale)
-    terms = op.Mul(
-        dy, op.DequantizeLinear(x, ones, zero_point, axis=axis, block_size=block or None)
-    )
+    terms = dy * op.DequantizeLinear(x, ones, zero_point, axis=axis, block_size=block or None)
     if rank(scale) == 0 or not -rank(x) <= axis < rank(x):
         d_scale = op.reshape_like(op.ReduceSum(terms, keepdims=0), scale)
     elif block:
-        blocks = op.Div(op.arange(op.size(x, axis)), block)
+        blocks = op.arange(op.size(x, axis)) / block
         d_scale = index_add(op, terms, blocks, op.sizes(scale), axis % rank(x))
     else:  # A vector of one element serves the whole axis.
         others = [other for other in range(rank(x)) if other != axis % rank(x)]
@@ -88,9 +86,9 @@ def _round_to_levels(
 ) -> tuple[Value, Value]:
     scale = op.reshape(scale, [])
     zero = op.cast_like(op.cast(op.reshape(zero_point, []), DataType.INT64), x)
-    level = op.Add(op.Round(op.Div(x, scale)), zero)
+    level = op.Round(x / scale) + zero
     clipped = op.Clip(level, quant_min, quant_max)
-    return op.Mul(op.Sub(clipped, zero), scale), op.Equal(level, clipped)
+    return (clipped - zero) * scale, op.Equal(level, clipped)
 
 
 @register_gradient("FakeQuant", MICROSOFT)

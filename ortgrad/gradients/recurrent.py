@@ -36,7 +36,7 @@ def lstm_steps(
         op, x, r, h0, h, c0, c, gates, dy, d_cells, projection, direct, reverse=reverse
     )
     if projection:
-        rest[-1] = outer_sum(op, rest[-1], op.Mul(activated[3], op.Tanh(c)))
+        rest[-1] = outer_sum(op, rest[-1], activated[3] * op.Tanh(c))
     return _input(op, d_shares, w), *rest
 
 
@@ -48,8 +48,8 @@ def gru_steps(op: Builder, node: Node, dy: Value | None, d_gates: Value | None) 
         reset, update, new, linear = split_gates(op, gates, 4)
         d_reset, d_update, d_new, d_linear = split_gates(op, d_gates, 4)
         d_new, d_update = tanh_grad(op, d_new, new), sigmoid_grad(op, d_update, update)
-        d_reset = sigmoid_grad(op, op.Add(d_reset, op.Mul(d_new, linear)), reset)
-        direct = op.Concat(d_reset, d_update, op.Add(d_linear, op.Mul(d_new, reset)), axis=2)
+        d_reset = sigmoid_grad(op, d_reset + d_new * linear, reset)
+        direct = op.Concat(d_reset, d_update, d_linear + d_new * reset, axis=2)
         direct_x = op.Concat(d_reset, d_update, d_new, axis=2)
     d_shares, *rest = gru_steps_grad(op, x, r, h0, h, gates, dy, direct, direct_x, reverse=reverse)
     return _input(op, d_shares, w), *rest
@@ -63,7 +63,7 @@ def reset_first_gru_steps(
     h, update, reset, new = node.outputs
     before, width = previous(op, h0, h), op.size(r, 1)
     by_new = tanh_grad(op, op.Sub(1, update), new)
-    by_update = sigmoid_grad(op, op.Sub(before, new), update)
+    by_update = sigmoid_grad(op, before - new, update)
     by_reset = sigmoid_grad(op, before, reset)
     direct = direct_new = None
     if any(d_gates):
@@ -76,16 +76,16 @@ def reset_first_gru_steps(
     def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
         dy, direct, direct_new, update, reset, by_update, by_reset, by_new = items
         dh = plus(op, dh, dy)
-        dx_new = plus(op, op.Mul(dh, by_new), direct_new)
+        dx_new = plus(op, dh * by_new, direct_new)
         d_kept = times_r_new(op, dx_new)
-        parts = op.Mul(dh, by_update), op.Mul(d_kept, by_reset)
+        parts = dh * by_update, op.Mul(d_kept, by_reset)
         dx_gates = plus(op, op.Concat(*parts, axis=1), direct)
-        dh = op.Add(op.Mul(dh, update), op.Mul(d_kept, reset))
-        return [op.Add(dh, times_r_gates(op, dx_gates)), dx_gates, dx_new]
+        dh = dh * update + op.Mul(d_kept, reset)
+        return [dh + times_r_gates(op, dx_gates), dx_gates, dx_new]
 
     series = [dy, direct, direct_new, update, reset, by_update, by_reset, by_new]
     dh0, dx_gates, dx_new = backwards(op, [op.zeros_like(h0)], series, step)
-    dr = outer_sum(op, dx_gates, before), outer_sum(op, dx_new, op.Mul(reset, before))
+    dr = outer_sum(op, dx_gates, before), outer_sum(op, dx_new, reset * before)
     return op.Concat(dx_gates, dx_new, axis=2), op.Concat(*dr, axis=0), dh0
 
 

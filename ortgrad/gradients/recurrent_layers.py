@@ -168,9 +168,9 @@ def _activations(names: list[str], settings: dict[str, Any]) -> Iterator[Activat
 
 def _activate(op_type: str, parameters: dict[str, Any], op: Builder, x: Value) -> Value:
     if op_type == "Affine":
-        return op.Add(op.Mul(x, parameters["alpha"]), parameters["beta"])
+        return x * parameters["alpha"] + parameters["beta"]
     if op_type == "ScaledTanh":
-        return op.Mul(op.Tanh(op.Mul(x, parameters["beta"])), parameters["alpha"])
+        return op.Tanh(x * parameters["beta"]) * parameters["alpha"]
     return op.emit(op_type, x, **parameters)
 
 
@@ -179,13 +179,13 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
 
     def cell(op: Builder, h: Value, c: Value, x: Value) -> list[Value]:
         def peep(gate: Value, position: int, c: Value) -> Value:
-            return op.Add(gate, op.Mul(layer.peepholes[position], c)) if layer.peepholes else gate
+            return gate + layer.peepholes[position] * c if layer.peepholes else gate
 
         i, o, f, g = split_gates(op, op.Gemm(h, layer.r, x, transB=1), 4)
         i = layer.gate(op, 0, peep(i, 0, c))
         f = op.Sub(1, i) if coupled else layer.gate(op, 0, peep(f, 2, c))
         g = layer.gate(op, 1, g)
-        c = op.Add(op.Mul(f, c), op.Mul(i, g))
+        c = f * c + op.Mul(i, g)
         o = layer.gate(op, 0, peep(o, 1, c))
         return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
 
@@ -210,11 +210,11 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     def cell(op: Builder, h: Value, x: Value) -> list[Value]:
         x_update, x_reset, x_new = split_gates(op, x, 3)
         update, reset, linear = split_gates(op, op.Gemm(h, layer.r, bias, transB=1), 3)
-        update = layer.gate(op, 0, op.Add(x_update, update))
-        reset = layer.gate(op, 0, op.Add(x_reset, reset))
-        kept = op.Mul(reset, linear) if linear_first else op.Gemm(op.Mul(reset, h), r_new)
-        new = layer.gate(op, 1, op.Add(x_new, kept))
-        return [op.Add(new, op.Mul(update, op.Sub(h, new)))]
+        update = layer.gate(op, 0, x_update + update)
+        reset = layer.gate(op, 0, x_reset + reset)
+        kept = reset * linear if linear_first else op.Gemm(reset * h, r_new)
+        new = layer.gate(op, 1, x_new + kept)
+        return [new + update * (h - new)]
 
     if not layer.usual:
         return layer.run([layer.h], x, cell)

@@ -54,7 +54,7 @@ def reduce_sum(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("ReduceMean")
 def reduce_mean(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.expand_like(r.restore(op.Div(dy, r.count(dy))), r.x)
+    return op.expand_like(r.restore(dy / r.count(dy)), r.x)
 
 
 @register_gradient("ReduceMax")
@@ -70,19 +70,19 @@ def reduce_extreme(op: Builder, node: Node, dy: Value) -> Gradients:
         wins = op.Or(wins, op.IsNaN(r.x))
     mask = op.cast_like(wins, dy)
     share = op.Div(r.restore(dy), r.again("ReduceSum", mask))
-    return keep_where(op, share, wins) if nan_is_tie else op.Mul(share, mask)
+    return keep_where(op, share, wins) if nan_is_tie else share * mask
 
 
 @register_gradient("ReduceSumSquare")
 def reduce_sum_square(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.Mul(r.restore(op.Mul(dy, 2)), r.x)
+    return op.Mul(r.restore(dy * 2), r.x)
 
 
 @register_gradient("ReduceL1")
 def reduce_l1(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.Mul(r.restore(dy), op.Sign(r.x))
+    return r.restore(dy) * op.Sign(r.x)
 
 
 @register_gradient("ReduceL2")
@@ -90,7 +90,7 @@ def reduce_l2(op: Builder, node: Node, dy: Value) -> Gradients:
     """Zero where the norm is zero."""
     r = Reduction(op, node)
     zero = op.Equal(r.y, 0)
-    return op.Mul(r.restore(keep_where(op, op.Div(dy, op.Where(zero, 1, r.y)), op.Not(zero))), r.x)
+    return op.Mul(r.restore(keep_where(op, dy / op.Where(zero, 1, r.y), op.Not(zero))), r.x)
 
 
 @register_gradient("ReduceLogSum")
@@ -102,7 +102,7 @@ def reduce_log_sum(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("ReduceLogSumExp")
 def reduce_log_sum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.Mul(r.restore(dy), op.Exp(op.Sub(r.x, r.restore(r.y))))
+    return r.restore(dy) * op.Exp(op.Sub(r.x, r.restore(r.y)))
 
 
 @register_gradient("CumSum")
@@ -121,9 +121,9 @@ def log_cumsum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
         # In float64, Exp gives a subnormal for 0, and a second derivative would divide by it.
         counts = op.Not(op.LessOrEqual(signed, sys.float_info.min))
         log = op.Where(counts, op.Log(op.Where(counts, signed, 1)), float(dtype(x).min))
-        return op.Exp(op.Add(log_cum_sum_exp(op, op.Sub(log, y), axis=axis, reverse=reverse), x))
+        return op.Exp(log_cum_sum_exp(op, log - y, axis=axis, reverse=reverse) + x)
 
-    return op.Sub(share(dy), share(op.Neg(dy)))
+    return op.Sub(share(dy), share(-dy))
 
 
 @register_gradient("TopK")

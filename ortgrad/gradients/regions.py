@@ -23,7 +23,7 @@ register_differentiable_inputs("MaxRoiPool", (0,))
 def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
     x, rois, images = inputs(node)
     bins = [attribute(node, "output_height", 1), attribute(node, "output_width", 1)]
-    corners = op.Mul(widen(op, rois), attribute(node, "spatial_scale", 1.0))
+    corners = widen(op, rois) * attribute(node, "spatial_scale", 1.0)
     default = "half_pixel" if opset(node) >= 16 else "output_half_pixel"
     aligned = attribute(node, "coordinate_transformation_mode", default) == "half_pixel"
     settings = attribute(node, "sampling_ratio", 0), aligned
@@ -33,7 +33,7 @@ def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
     weights = sampling.weights()
     if attribute(node, "mode", "avg") == "avg":
         count = op.reshape(op.Max(op.Mul(*counts), 1), [op.size(rois, 0), 1, 1, 1])
-        return _write(op, sampling, op.Div(dy, op.cast_like(count, dy)), weights)
+        return _write(op, sampling, dy / op.cast_like(count, dy), weights)
     # ONNX takes the largest weighted tap, not the largest sample.
     rows, columns = (_on_axis(op, mask, axis) for axis, mask in enumerate(used))
     allowed = sampling.combine(op.And, [op.const([True]), rows, columns])
@@ -45,16 +45,16 @@ def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
 def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     x, rois = inputs(node)
     bins, rois = attribute(node, "pooled_shape"), widen(op, rois)
-    scaled = op.Mul(rois, attribute(node, "spatial_scale", 1.0))
-    corners = op.Mul(op.Sign(scaled), op.Floor(op.Add(op.Abs(scaled), 0.5)))  # Not to even.
+    scaled = rois * attribute(node, "spatial_scale", 1.0)
+    corners = op.Sign(scaled) * op.Floor(op.Abs(scaled) + 0.5)  # Not to even.
     axes = []
     for axis, size in enumerate(op.sizes(x)[2:]):
         start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (2, 4))
-        step = op.Div(op.Max(op.Add(op.Sub(end, start), 1), 1), bins[axis])
+        step = op.Max(end - start + 1, 1) / bins[axis]
         numbers = column(op, bins[axis], step)
-        low = op.Max(op.Add(op.Floor(op.Mul(numbers, step)), start), 0)
-        high = op.Min(op.Add(op.Ceil(op.Mul(op.Add(numbers, 1), step)), start), size)
-        positions = op.Add(low, op.cast_like(op.arange(largest(op, op.Sub(high, low))), low))
+        low = op.Max(op.Floor(numbers * step) + start, 0)
+        high = op.Min(op.Ceil((numbers + 1) * step) + start, size)
+        positions = low + op.cast_like(op.arange(largest(op, high - low)), low)
         positions = op.Where(op.Less(positions, high), positions, -1)
         axes.append(Taps(positions, op.Expand(op.cast_like(1, low), op.shape(positions))))
     sampling = _sampling(op, x, op.Gather(rois, 0, axis=1), bins, *axes)
@@ -90,6 +90,6 @@ def _write(
     op: Builder, sampling: Sampling, dy: Value, weights: Value, winner: Value | None = None
 ) -> Value:
     sizes = [1, sampling.channels, product(sampling.points), 1]
-    terms = op.Mul(op.reshape(op.Transpose(dy, perm=[1, 0, 2, 3]), sizes), weights)
+    terms = op.reshape(op.Transpose(dy, perm=[1, 0, 2, 3]), sizes) * weights
     stack = sampling.write(terms if winner is None else keep_where(op, terms, winner))
     return op.Transpose(op.Squeeze(stack, [0]), perm=[1, 0, 2, 3])

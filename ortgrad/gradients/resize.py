@@ -139,7 +139,7 @@ def _sum_runs(op: Builder, dy: Value, axis: int, length: Size, factor: int) -> V
 
 def _sources(op: Builder, probe: Probe, axis: int, **overrides: Any) -> Value:
     """The position that each output is nearest to, counted from 1. It is 0 outside a crop."""
-    numbers = op.Unsqueeze(op.Add(op.arange(probe.before[axis]), 1), [0])
+    numbers = op.Unsqueeze(op.arange(probe.before[axis]) + 1, [0])
     return op.cast(op.Squeeze(probe(numbers, axis, **overrides), [0]), INT64)
 
 
@@ -171,10 +171,10 @@ def _banded(op: Builder, node: Node, probe: Probe, dy: Value, axis: int) -> Valu
     teeth = op.Unsqueeze(op.arange(width), [1])
     responses = probe(op.Equal(op.Mod(op.arange(old), width), teeth), axis)
     nearest = {"mode": "nearest", "nearest_mode": "round_prefer_floor", "antialias": 0}
-    taps = op.Add(op.Sub(teeth, reach + 1), _sources(op, probe, axis, **nearest, exclude_outside=0))
+    taps = teeth - (reach + 1) + _sources(op, probe, axis, **nearest, exclude_outside=0)
     weights = op.cast_like(op.GatherElements(responses, op.Mod(taps, width), axis=0), dy)
     weights = op.reshape(weights, [width, new, *[1] * (rank(dy) - axis - 1)])
-    terms = op.Mul(op.Unsqueeze(dy, [axis]), weights)
+    terms = op.Unsqueeze(dy, [axis]) * weights
     inside = op.Max(op.Min(taps, old - 1), 0)  # Those that this moves have no weight.
     sizes = _with(op, dy, axis, old)
     return shaped(index_add(op, terms, inside, sizes, axis), sizes)

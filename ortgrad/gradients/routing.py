@@ -61,7 +61,7 @@ def straight_through(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("ShareIfPositive", DOMAIN)
 def share(op: Builder, node: Node, dy: Value) -> Gradients:
-    return op.Where(op.Greater(dy, 0), op.Div(dy, node.inputs[1]), dy)
+    return op.Where(op.Greater(dy, 0), dy / node.inputs[1], dy)
 
 
 @register_gradient("KeepWhere", DOMAIN)
@@ -77,7 +77,7 @@ def where(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("WithSlopes", DOMAIN)
 def with_slopes(op: Builder, node: Node, dy: Value) -> Gradients:
-    return [None, *(d for slope in node.inputs[2::2] for d in (op.Mul(dy, slope), None))]
+    return [None, *(d for slope in node.inputs[2::2] for d in (dy * slope, None))]
 
 
 @register_gradient("ScaleWhere", DOMAIN)

@@ -33,10 +33,10 @@ def head(op: Builder, node: Node, dy: Value, *unused: None) -> Gradients:
         # A mean over no labels has an infinite cotangent, and a gradient of zero.
         counts = op.Greater(op.ReduceSum(op.Abs(weights), keepdims=0), 0)
         scale = keep_where(op, _element(op, dy), counts)
-        found = {i: op.Mul(d, scale) for i, d in found.items()}
+        found = {i: d * scale for i, d in found.items()}
     else:
         wanted = [i for i, value in enumerate((x, w, bias)) if op.wants(value)]
-        scaled = keep_where(op, op.Mul(weights, dy), op.Not(op.Equal(weights, 0)))
+        scaled = keep_where(op, weights * dy, op.Not(op.Equal(weights, 0)))
         _, *results = as_tuple(
             linear_cross_entropy(op, x, w, classes, scaled, bias, gradients=wanted)
         )

@@ -20,4 +20,4 @@ def linear_scan_(op: Builder, node: Node, dy: Value) -> Gradients:
         return [None, db]
     forth, back = (db, y) if reverse else (y, db)
     previous = pad_step(op, without_step(op, forth, axis, first=False), axis, first=True)
-    return [op.Mul(op.like(previous, a), back), db]
+    return [op.like(previous, a) * back, db]

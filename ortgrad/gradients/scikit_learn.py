@@ -90,7 +90,7 @@ def linear_classifier(
 @fused("Scaler", domain=ML)
 def scaler(op: Builder, x: Value, *, offset: list[float], scale: list[float]) -> Value:
     wide = x if x.dtype == DataType.DOUBLE else op.cast(x, DataType.FLOAT)
-    y = op.Mul(op.Sub(wide, offset), scale)
+    y = (wide - offset) * scale
     return op.like(op.cast(y, DataType.FLOAT), x)
 
 
@@ -101,9 +101,9 @@ def normalizer(op: Builder, x: Value, *, norm: str = "MAX") -> Value:
     if norm == "MAX":
         total = op.ReduceMax(x, [-1])
     else:
-        total = op.ReduceSum(op.Abs(x) if norm == "L1" else op.Mul(x, x), [-1])
+        total = op.ReduceSum(op.Abs(x) if norm == "L1" else x * x, [-1])
     total = op.Where(op.Equal(total, 0), 1, total)
-    return op.Div(x, op.Sqrt(total) if norm == "L2" else total)
+    return x / (op.Sqrt(total) if norm == "L2" else total)
 
 
 @fused("Imputer", domain=ML)

@@ -54,7 +54,7 @@ def sequence_insert(op: Builder, node: Node, dy: Value) -> Gradients:
     if position is None:
         return op.SequenceErase(dy), op.SequenceAt(dy, -1)
     # Counted from the end, the new tensor lies one further back than the one that it displaced.
-    position = op.Sub(position, op.cast_like(op.Less(position, 0), position))
+    position = position - op.cast_like(op.Less(position, 0), position)
     return op.SequenceErase(dy, position), op.SequenceAt(dy, position)
 
 

@@ -104,10 +104,10 @@ def pad(op: Builder, node: Node, dy: Value) -> Gradients:
     x, pads, fill, axes = inputs(node, 4)
     if attribute(node, "mode", "constant") != "constant":
         return moved(op, node, dy, [pads, None, axes])
-    dx = op.Pad(dy, op.Neg(pads), None, axes)
+    dx = op.Pad(dy, -pads, None, axes)
     if not op.wants(fill):
         return dx
-    border = op.Mul(dy, op.Pad(op.zeros_like(x), pads, 1, axes))
+    border = dy * op.Pad(op.zeros_like(x), pads, 1, axes)
     return dx, None, op.reshape_like(op.ReduceSum(border, keepdims=0), fill)
 
 
@@ -137,7 +137,7 @@ def range_(op: Builder, node: Node, dy: Value) -> Gradients:
     """The limit only decides how many elements there are."""
     start, _, delta = inputs(node)
     steps = op.cast_like(op.arange(op.size(dy, 0)), dy)
-    d_start, d_delta = op.ReduceSum(dy), op.ReduceSum(op.Mul(dy, steps))
+    d_start, d_delta = op.ReduceSum(dy), op.ReduceSum(dy * steps)
     return op.reshape_like(d_start, start), None, op.reshape_like(d_delta, delta)
 
 

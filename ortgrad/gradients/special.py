@@ -17,17 +17,17 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 # The derivative, from the input and the output.
 SLOPES: dict[str, Callable[[Builder, Value, Value], Value]] = {
-    "Erfc": lambda op, x, y: op.Mul(op.Exp(op.Neg(op.Mul(x, x))), -ERF_SLOPE),
-    "Erfcx": lambda op, x, y: op.Sub(op.Mul(op.Mul(x, 2), y), ERF_SLOPE),
-    "Erfinv": lambda op, x, y: op.Div(op.Exp(op.Mul(y, y)), ERF_SLOPE),
-    "Ndtri": lambda op, x, y: op.Mul(op.Exp(op.Mul(op.Mul(y, y), 0.5)), _ROOT_TWO_PI),
-    "LogNdtr": lambda op, x, y: op.Div(op.Exp(op.Sub(op.Mul(op.Mul(x, x), -0.5), y)), _ROOT_TWO_PI),
+    "Erfc": lambda op, x, y: op.Exp(-op.Mul(x, x)) * -ERF_SLOPE,
+    "Erfcx": lambda op, x, y: op.Mul(x, 2) * y - ERF_SLOPE,
+    "Erfinv": lambda op, x, y: op.Exp(op.Mul(y, y)) / ERF_SLOPE,
+    "Ndtri": lambda op, x, y: op.Exp(op.Mul(y, y) * 0.5) * _ROOT_TWO_PI,
+    "LogNdtr": lambda op, x, y: op.Exp(op.Mul(x, x) * -0.5 - y) / _ROOT_TWO_PI,
     "Lgamma": lambda op, x, y: special.polygamma(op, x, n=0),
 }
 
 
 def by_slope(op: Builder, node: Node, dy: Value) -> Value:
-    return op.Mul(dy, SLOPES[node.op_type](op, inputs(node)[0], node.outputs[0]))
+    return dy * SLOPES[node.op_type](op, inputs(node)[0], node.outputs[0])
 
 
 for _name in SLOPES:
@@ -36,7 +36,7 @@ for _name in SLOPES:
 
 @register_gradient("Polygamma", DOMAIN)
 def polygamma(op: Builder, node: Node, dy: Value) -> Value:
-    return op.Mul(dy, special.polygamma(op, node.inputs[0], n=attribute(node, "n") + 1))
+    return dy * special.polygamma(op, node.inputs[0], n=attribute(node, "n") + 1)
 
 
 @register_gradient("Bessel", DOMAIN)
@@ -44,8 +44,8 @@ def bessel(op: Builder, node: Node, dy: Value) -> Value:
     x, y = inputs(node)[0], node.outputs[0]
     order, scaled = attribute(node, "order"), attribute(node, "scaled")
     slope = special.bessel(op, x, order=1 - order, scaled=scaled)
-    slope = op.Sub(slope, op.Mul(op.Sign(x), y)) if scaled else slope
+    slope = slope - op.Sign(x) * y if scaled else slope
     if order:
         away = op.Greater(op.Abs(x), float(dtype(x).eps))
-        slope = op.Where(away, op.Sub(slope, op.Div(y, op.Where(away, x, 1))), 0.5)
-    return op.Mul(dy, slope)
+        slope = op.Where(away, slope - y / op.Where(away, x, 1), 0.5)
+    return dy * slope

@@ -12,6 +12,7 @@ from onnx_ir import DataType, Graph, Node, TensorType, Value
 from ortgrad.autodiff.registry import Gradients, has_users_template, register_gradient
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, notes, walk
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder, schema, type_names
 from ortgrad.graph.functions import MICROSOFT, operator
 from ortgrad.graph.values import (
@@ -115,6 +116,7 @@ def _through_operator(op: Builder, node: Node, levels: Levels) -> None:
             _tie(op, y, twin, levels)
 
 
+@formula
 def _unrounded(op: Builder, node: Node) -> Value:
     """As in PyTorch's fake quantisation, a value is in range if it rounds to a level that is."""
     x, y = op.cast(inputs(node)[0], FLOAT), node.outputs[0]
@@ -123,12 +125,12 @@ def _unrounded(op: Builder, node: Node) -> Value:
         scale = stop_gradient(op, node.outputs[1])  # Dequantising undoes any change of it.
         for reader, position in readers:
             reader.replace_input_with(position, scale)
-        return op.Add(op.Div(x, scale), op.cast(node.outputs[2], FLOAT))
+        return x / scale + op.cast(node.outputs[2], FLOAT)
     scale, zero = _scale_and_zero(op, node)
-    steps = op.Div(x, scale)
+    steps = x / scale
     level = steps if dtype(y).is_floating_point() else op.Round(steps)
     if zero is not None:
-        level, steps = op.Add(level, zero), op.Add(steps, zero)
+        level, steps = level + zero, steps + zero
     low, high = (op.const(end, FLOAT) for end in (dtype(y).min, dtype(y).max))
     inside = op.And(op.GreaterOrEqual(level, low), op.LessOrEqual(level, high))
     return op.Where(inside, steps, op.Where(op.Less(level, low), low, high))

@@ -59,7 +59,7 @@ def softmax_cross_entropy(
     op: Builder, logits: Value, labels: Value, *, reduction: str = "mean"
 ) -> tuple[Value, Value]:
     log_probabilities = op.LogSoftmax(logits, axis=-1)
-    losses = op.Neg(op.ReduceSum(op.Mul(labels, log_probabilities), [-1], keepdims=0))
+    losses = -op.ReduceSum(labels * log_probabilities, [-1], keepdims=0)
     return _total(op, losses, None, reduction, ("mean", "sum")), log_probabilities
 
 
@@ -96,7 +96,7 @@ def softmax_cross_entropy_loss_internal(
     losses = keep_where(op, _losses(op, log_probabilities, labels, 1), counted)
     weights = op.cast_like(counted, losses)
     if class_weights is not None:
-        weights = op.Mul(weights, op.Gather(op.cast_like(class_weights, losses), labels))
+        weights = weights * op.Gather(op.cast_like(class_weights, losses), labels)
     loss = _total(op, losses, weights, reduction, ("mean", "sum", "none"))
     result = DataType(output_type or dtype(scores))
     return op.cast(loss, result), op.cast(log_probabilities, result)
@@ -104,7 +104,7 @@ def softmax_cross_entropy_loss_internal(
 
 def _losses(op: Builder, log_probabilities: Value, labels: Value, axis: int) -> Value:
     picked = op.GatherElements(log_probabilities, op.Unsqueeze(labels, [axis]), axis=axis)
-    return op.Neg(op.Squeeze(picked, [axis]))
+    return -op.Squeeze(picked, [axis])
 
 
 def _total(
@@ -112,13 +112,13 @@ def _total(
 ) -> Value:
     if reduction not in offered:
         raise UnsupportedError(f"its reduction is {reduction!r}, not one of {', '.join(offered)}")
-    weighted = losses if weights is None else op.Mul(losses, weights)
+    weighted = losses if weights is None else losses * weights
     if reduction == "none":
         return weighted
     total = op.ReduceSum(weighted, keepdims=0)
     if reduction == "sum":
         return total
-    return op.Div(total, op.numel(losses) if weights is None else op.ReduceSum(weights, keepdims=0))
+    return total / (op.numel(losses) if weights is None else op.ReduceSum(weights, keepdims=0))
 
 
 @register_body("BatchNormInternal", MICROSOFT)
@@ -139,11 +139,11 @@ def batch_norm_internal(
     normal, mean, variance = normalize(op, x, axes=axes, epsilon=epsilon)
     scale, bias = (per_channel(op, op.cast_like(vector, x), x) for vector in (scale, bias))
     count = product([op.size(x, axis) for axis in axes])
-    unbiased = op.Div(op.Mul(variance, count), count - 1)
+    unbiased = variance * count / (count - 1)
     statistics = [
         op.cast_like(op.reshape_like(value, running[0]), running[0])
         for value in (mean, unbiased, mean, inverse_deviation(op, variance, epsilon))
     ]
     for i, old in enumerate(running):
-        statistics[i] = op.Add(op.Mul(old, momentum), op.Mul(statistics[i], 1 - momentum))
-    return [op.cast_like(op.Add(op.Mul(normal, scale), bias), given), *statistics]
+        statistics[i] = op.Mul(old, momentum) + op.Mul(statistics[i], 1 - momentum)
+    return [op.cast_like(normal * scale + bias, given), *statistics]

@@ -15,33 +15,31 @@ from ortgrad.ops.elementary import cos
 # The input's gradient, from the output's cotangent, the input and the output.
 FORMULAS: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Neg": lambda op, dy, x, y: op.Neg(dy),
-    "Abs": lambda op, dy, x, y: op.Mul(dy, _sign(op, x)),
-    "Reciprocal": lambda op, dy, x, y: op.Neg(op.Mul(dy, op.Mul(y, y))),
-    "Sqrt": lambda op, dy, x, y: op.Div(dy, op.Mul(y, 2)),
+    "Abs": lambda op, dy, x, y: dy * _sign(op, x),
+    "Reciprocal": lambda op, dy, x, y: -(dy * op.Mul(y, y)),
+    "Sqrt": lambda op, dy, x, y: dy / op.Mul(y, 2),
     "Exp": lambda op, dy, x, y: op.Mul(dy, y),
     "Log": lambda op, dy, x, y: op.Div(dy, x),
-    "Expm1": lambda op, dy, x, y: op.Mul(dy, op.Exp(x)),
-    "Log1p": lambda op, dy, x, y: op.Div(dy, op.Add(x, 1)),
-    "Erf": lambda op, dy, x, y: op.Mul(
-        dy, op.Mul(op.Exp(op.Neg(op.Mul(x, x))), 2 / math.sqrt(math.pi))
-    ),
-    "Sin": lambda op, dy, x, y: op.Mul(dy, cos(op, x) if x.dtype == DataType.DOUBLE else op.Cos(x)),
-    "Cos": lambda op, dy, x, y: op.Neg(op.Mul(dy, op.Sin(x))),
-    "Tan": lambda op, dy, x, y: op.Mul(dy, op.Add(op.Mul(y, y), 1)),
-    "Asin": lambda op, dy, x, y: op.Div(dy, op.Sqrt(op.Sub(1, op.Mul(x, x)))),
-    "Acos": lambda op, dy, x, y: op.Neg(op.Div(dy, op.Sqrt(op.Sub(1, op.Mul(x, x))))),
-    "Atan": lambda op, dy, x, y: op.Div(dy, op.Add(op.Mul(x, x), 1)),
-    "Sinh": lambda op, dy, x, y: op.Mul(dy, op.Cosh(x)),
-    "Cosh": lambda op, dy, x, y: op.Mul(dy, op.Sinh(x)),
-    "Asinh": lambda op, dy, x, y: op.Div(dy, op.Sqrt(op.Add(op.Mul(x, x), 1))),
-    "Acosh": lambda op, dy, x, y: op.Div(dy, op.Sqrt(op.Sub(op.Mul(x, x), 1))),
-    "Atanh": lambda op, dy, x, y: op.Div(dy, op.Sub(1, op.Mul(x, x))),
+    "Expm1": lambda op, dy, x, y: dy * op.Exp(x),
+    "Log1p": lambda op, dy, x, y: dy / op.Add(x, 1),
+    "Erf": lambda op, dy, x, y: dy * (op.Exp(-op.Mul(x, x)) * (2 / math.sqrt(math.pi))),
+    "Sin": lambda op, dy, x, y: dy * (cos(op, x) if x.dtype == DataType.DOUBLE else op.Cos(x)),
+    "Cos": lambda op, dy, x, y: -(dy * op.Sin(x)),
+    "Tan": lambda op, dy, x, y: dy * (op.Mul(y, y) + 1),
+    "Asin": lambda op, dy, x, y: dy / op.Sqrt(1 - op.Mul(x, x)),
+    "Acos": lambda op, dy, x, y: -(dy / op.Sqrt(1 - op.Mul(x, x))),
+    "Atan": lambda op, dy, x, y: dy / (op.Mul(x, x) + 1),
+    "Sinh": lambda op, dy, x, y: dy * op.Cosh(x),
+    "Cosh": lambda op, dy, x, y: dy * op.Sinh(x),
+    "Asinh": lambda op, dy, x, y: dy / op.Sqrt(op.Mul(x, x) + 1),
+    "Acosh": lambda op, dy, x, y: dy / op.Sqrt(op.Mul(x, x) - 1),
+    "Atanh": lambda op, dy, x, y: dy / (1 - op.Mul(x, x)),
 }
 
 
 def _sign(op: Builder, x: Value) -> Value:
     """Zero at NaN, as in PyTorch, and several times faster than the Sign kernel."""
-    return op.Sub(op.cast_like(op.Greater(x, 0), x), op.cast_like(op.Less(x, 0), x))
+    return op.cast_like(op.Greater(x, 0), x) - op.cast_like(op.Less(x, 0), x)
 
 
 def unary(op: Builder, node: Node, dy: Value) -> Value:

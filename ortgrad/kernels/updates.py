@@ -18,7 +18,7 @@ from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer, converted
 from ortgrad.kernels.pointwise import FORMULAS
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.ops.updates import formula, rule_of
+from ortgrad.ops.updates import rule_of, step
 
 
 class Update(Schedule):
@@ -64,7 +64,7 @@ class Update(Schedule):
                 for j, lanes in k.vectors(most(end - begin, 0), k.processor.lanes(kind)):
                     state = [(x + j).load(lanes) for x in (p, *(slot + begin for slot in slots[0]))]
                     gradient = (g + j).load(lanes) * scale
-                    results = formula(
+                    results = step(
                         SimpleNamespace(**FORMULAS), self.rule, scalars, gradient, *state
                     )
                     for y, result in zip(

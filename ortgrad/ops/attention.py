@@ -66,15 +66,15 @@ def attend_grad(
     """The gradients of the query, the key and the value. With `of_scores`, the scores' too."""
     dy, q, *given = (swap_heads(op, x) for x in (dy, query, key, value))
     k, v = (repeat_heads(op, x, q) for x in given)
-    q = op.Mul(q, scale)
+    q = q * scale
     weights, attends = _weights(op, q, k, mask, causal)
-    dy = dy if attends is None else op.Mul(dy, op.cast_like(attends, dy))
+    dy = dy if attends is None else dy * op.cast_like(attends, dy)
     d_weights = _dropped(op, op.MatMul(dy, transposed(op, v)), keep, boost)
     d_scores = softmax_grad(op, d_weights, weights, axis=-1)
     dk = op.MatMul(transposed(op, d_scores), q)
     dv = op.MatMul(transposed(op, _dropped(op, weights, keep, boost)), dy)
     dk, dv = (_sum_heads(op, d, x) for d, x in zip((dk, dv), given, strict=True))
-    results = (swap_heads(op, d) for d in (op.Mul(op.MatMul(d_scores, k), scale), dk, dv))
+    results = (swap_heads(op, d) for d in (op.MatMul(d_scores, k) * scale, dk, dv))
     return *map(op.like, results, (query, key, value)), *[d_scores] * of_scores
 
 
@@ -121,9 +121,9 @@ def composed(
     boost: float,
 ) -> Value:
     """Attention on [..., length, width], whose leading axes may broadcast."""
-    weights, attends = _weights(op, op.Mul(query, scale), key, mask, causal)
+    weights, attends = _weights(op, query * scale, key, mask, causal)
     y = op.MatMul(_dropped(op, weights, keep, boost), value)
-    return y if attends is None else op.Mul(y, op.cast_like(attends, y))
+    return y if attends is None else y * op.cast_like(attends, y)
 
 
 def _weights(
@@ -137,14 +137,14 @@ def _weights(
     if causal:
         bias = op.Trilu(op.full([op.size(query, -2), op.size(key, -2)], -math.inf, scores.dtype), 1)
     if mask is None:
-        return op.Softmax(scores if bias is None else op.Add(scores, bias), axis=-1), None
+        return op.Softmax(scores if bias is None else scores + bias, axis=-1), None
     if mask.dtype == DataType.BOOL:
         mask = op.Where(mask, op.cast_like(0, scores), -math.inf)
     mask = op.cast_like(mask, scores)
     bias = mask if bias is None else op.Add(bias, mask)
     allowed = op.cast_like(op.Not(op.Equal(bias, -math.inf)), scores)
     attends = op.Greater(op.ReduceSum(allowed, [-1]), 0)
-    return op.Softmax(op.Add(scores, op.Where(attends, bias, 0)), axis=-1), attends
+    return op.Softmax(scores + op.Where(attends, bias, 0), axis=-1), attends
 
 
 def _dropped(op: Builder, x: Value, keep: Value | None, boost: float) -> Value:

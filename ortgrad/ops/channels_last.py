@@ -50,7 +50,7 @@ def channels_last_conv(
     batch, *image, channels = entries(op, shape, rank(x))
     sizes = op.value([batch, channels, *image], DataType.INT64)
     y = _last(op, conv_input_grad(op, _first(op, x), w, sizes, **settings), shape)
-    return y if bias is None else op.Add(y, bias)
+    return y if bias is None else y + bias
 
 
 @operator

@@ -40,9 +40,9 @@ def ctc(
     """
     steps, batch, _ = op.sizes(x)
     count = as_size(op, op.ReduceMax(target_lengths)) * 2 + 1
-    states, last = op.arange(count), op.Unsqueeze(op.Mul(target_lengths, 2), [1])
+    states, last = op.arange(count), op.Unsqueeze(target_lengths * 2, [1])
     is_label = op.And(op.Equal(op.Mod(states, 2), 1), op.Less(states, last))
-    places = op.Where(is_label, op.Add(op.Unsqueeze(starts, [1]), op.Div(states, 2)), 0)
+    places = op.Where(is_label, op.Unsqueeze(starts, [1]) + states / 2, 0)
     classes = shaped(op.Where(is_label, op.Gather(labels, places), blank), [batch, count])
     known = op.And(op.GreaterOrEqual(classes, 0), op.Less(classes, op.size(x, 2)))
     classes = require(op, classes, known)
@@ -56,7 +56,7 @@ def ctc(
 
         def step(op: Builder, before: Value, emitted: Value, live: Value) -> list[Value]:
             near, far = (_shifted(op, before, n * way, -math.inf) for n in (1, 2))
-            new = op.Add(_log_sum_exp(op, before, near, op.Where(skips, far, -math.inf)), emitted)
+            new = _log_sum_exp(op, before, near, op.Where(skips, far, -math.inf)) + emitted
             return [op.like(y, before) for y in (op.Where(live, new, before), new)]
 
         start = op.expand_like(op.Where(op.Equal(states, origin), 0, never), classes)
@@ -64,15 +64,15 @@ def ctc(
 
     (end, alpha), (_, beta) = sweep(0, 1), sweep(last, -1)
     ends = (op.GatherElements(y, last, axis=1) for y in (end, _shifted(op, end, 1, -math.inf)))
-    loss = op.Neg(_log_sum_exp(op, *ends))
-    shares = op.Exp(op.Sub(op.Add(op.Add(alpha, beta), loss), emitted))
+    loss = -_log_sum_exp(op, *ends)
+    shares = op.Exp(op.Add(alpha, beta) + loss - emitted)
     # At the last time, PyTorch lets a last label that is the blank replace the blank after it.
     doubled = op.Equal(op.GatherElements(_shifted(op, classes, 1, -1), last, axis=1), blank)
-    ending = op.Equal(op.Unsqueeze(op.arange(steps), [1]), op.Sub(input_lengths, 1))
+    ending = op.Equal(op.Unsqueeze(op.arange(steps), [1]), input_lengths - 1)
     replaced = op.And(op.Unsqueeze(ending, [2]), op.And(doubled, op.Equal(states, last)))
     shares = op.like(keep_where(op, shares, op.And(real, op.Not(replaced))), picks)
-    slopes = op.Sub(op.Exp(x), spread(op, shares, picks, op.shape(x), axis=2))
-    slopes = op.Where(op.Less(op.Sub(loss, x), math.inf), slopes, math.nan)
+    slopes = op.Exp(x) - spread(op, shares, picks, op.shape(x), axis=2)
+    slopes = op.Where(op.Less(loss - x, math.inf), slopes, math.nan)
     if zero_infinity:
         finite = op.Not(op.Equal(loss, math.inf))
         loss, live = keep_where(op, loss, finite), op.And(live, finite)
@@ -89,4 +89,4 @@ def _shifted(op: Builder, x: Value, distance: int, fill: float) -> Value:
 def _log_sum_exp(op: Builder, *terms: Value) -> Value:
     top = op.Max(*terms)
     top = op.Where(op.Equal(top, -math.inf), 0, top)
-    return op.Add(op.Log(op.Sum(*(op.Exp(op.Sub(term, top)) for term in terms))), top)
+    return op.Log(op.Sum(*(op.Exp(term - top) for term in terms))) + top

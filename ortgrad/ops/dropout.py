@@ -28,10 +28,10 @@ def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
     for word in range(SEED_WORDS):
         x = op.Mod(op.BitwiseXor(x, op.Gather(key, word)), _WORD)
         for shift, factor in MIXING:
-            x = op.Mod(op.Mul(op.BitwiseXor(x, op.Div(x, 2**shift)), factor), _WORD)
-    drawn = op.Sub(op.Div(x, 2 ** (32 - kind.bitwidth)), 2 ** (kind.bitwidth - 1))
+            x = op.Mod(op.BitwiseXor(x, x / 2**shift) * factor, _WORD)
+    drawn = x / 2 ** (32 - kind.bitwidth) - 2 ** (kind.bitwidth - 1)
     spelt = op.Greater(op.Size(key), SEED_WORDS)
-    given = op.Gather(key, op.Where(spelt, op.Add(counter, SEED_WORDS), 0))
+    given = op.Gather(key, op.Where(spelt, counter + SEED_WORDS, 0))
     return op.Reshape(op.cast(op.Where(spelt, given, drawn), kind), shape, allowzero=1)
 
 

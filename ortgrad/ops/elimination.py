@@ -37,9 +37,9 @@ def eliminate(op: Builder, a: Value, b: Value) -> list[Value]:
         swapped = op.GatherElements(table, op.expand_like(order, table), axis=-2)
         row, column = (op.Gather(swapped, at, axis=axis) for axis in (-2, -1))
         pivot = op.Gather(row, at, axis=-1)
-        row = op.Div(row, pivot)
-        cleared = op.Where(here, row, op.Sub(swapped, op.Mul(column, row)))
-        signed = op.Where(op.Equal(best, k), pivot, op.Neg(pivot))
+        row = row / pivot
+        cleared = op.Where(here, row, swapped - column * row)
+        signed = op.Where(op.Equal(best, k), pivot, -pivot)
         return [op.like(cleared, table), op.like(op.Where(here, signed, pivots), pivots)]
 
     start = [op.Concat(a, b, axis=-1), op.Expand(op.cast_like(1, a), [*batch, size, 1])]

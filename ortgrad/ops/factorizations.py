@@ -50,11 +50,11 @@ def solve_triangular(op: Builder, a: Value, b: Value, *, upper: bool, unit: bool
     a, size, (rows, _) = _wide(op, a), op.size(a, -1), _numbers(op, a)
 
     def step(op: Builder, trip: Value, x: Value) -> Value:
-        k = op.Sub(size - 1, trip) if upper else trip
+        k = size - 1 - trip if upper else trip
         column, row = _column(op, a, k), _row(op, x, k)
-        row = row if unit else op.Div(row, _row(op, column, k))
+        row = row if unit else row / _row(op, column, k)
         due = op.Less(rows, k) if upper else op.Greater(rows, k)
-        others = op.Where(due, op.Sub(x, op.Mul(column, row)), x)
+        others = op.Where(due, x - column * row, x)
         return op.like(op.Where(op.Equal(rows, k), row, others), x)
 
     return op.like(op.cast_like(repeat(op, op.value(size), [_wide(op, b)], step)[0], b), b)
@@ -67,8 +67,8 @@ def cholesky(op: Builder, a: Value) -> Value:
 
     def step(op: Builder, k: Value, x: Value) -> Value:
         row = _row(op, x, k)
-        row = op.Div(row, op.Sqrt(_column(op, row, k)))
-        others = op.Where(op.Greater(rows, k), op.Sub(x, op.Mul(transposed(op, row), row)), x)
+        row = row / op.Sqrt(_column(op, row, k))
+        others = op.Where(op.Greater(rows, k), x - transposed(op, row) * row, x)
         return op.like(op.Where(op.Equal(rows, k), row, others), x)
 
     (factor,) = repeat(op, op.value(op.size(a, -1)), [_wide(op, a)], step)
@@ -101,8 +101,8 @@ def factor_lu(op: Builder, a: Value) -> list[Value]:
         swap = op.like(exchanged(op, rows, k, best), order)
         y = op.like(op.GatherElements(x, op.expand_like(swap, x), axis=-2), x)
         row = _row(op, y, k)
-        ratios = op.Div(_column(op, y, k), _column(op, row, k))
-        right = op.Where(op.Greater(columns, k), op.Sub(y, op.Mul(ratios, row)), y)
+        ratios = _column(op, y, k) / _column(op, row, k)
+        right = op.Where(op.Greater(columns, k), y - ratios * row, y)
         y = op.Where(op.Greater(rows, k), op.Where(op.Equal(columns, k), ratios, right), y)
         moved, chosen = (
             op.GatherElements(order, swap, axis=-2),
@@ -123,16 +123,16 @@ def factor_qr(op: Builder, a: Value) -> list[Value]:
     (*batch, _, width), (rows, columns) = op.sizes(a), _numbers(op, a)
 
     def reflected(op: Builder, x: Value, v: Value) -> Value:
-        return op.like(op.Sub(x, op.Mul(v, op.MatMul(transposed(op, v), x))), x)
+        return op.like(x - v * op.MatMul(transposed(op, v), x), x)
 
     def clear(op: Builder, k: Value, x: Value, mirrors: Value) -> list[Value]:
         column = _column(op, x, k)
         head, tail = _row(op, column, k), keep_where(op, column, op.Greater(rows, k))
         rest = op.ReduceSumSquare(tail, [rank(a) - 2])
-        length = op.Sqrt(op.Add(op.Mul(head, head), rest))
-        signs = op.Less(op.Add(head, op.Reciprocal(head)), 0)  # A negative zero counts too.
-        head = op.Add(head, op.Where(signs, op.Neg(length), length))
-        v = op.Div(op.Where(op.Equal(rows, k), head, tail), op.Sqrt(op.Mul(length, op.Abs(head))))
+        length = op.Sqrt(head * head + rest)
+        signs = op.Less(head + op.Reciprocal(head), 0)  # A negative zero counts too.
+        head = head + op.Where(signs, -length, length)
+        v = op.Where(op.Equal(rows, k), head, tail) / op.Sqrt(length * op.Abs(head))
         v = keep_where(op, v, op.Not(op.Equal(rest, 0)))  # A column that is clear stays as it is.
         return [reflected(op, x, v), op.like(op.Where(op.Equal(columns, k), v, mirrors), x)]
 
@@ -140,7 +140,7 @@ def factor_qr(op: Builder, a: Value) -> list[Value]:
     r, mirrors = (op.like(x, a) for x in repeat(op, op.value(width), [wide, wide], clear))
 
     def gather(op: Builder, trip: Value, q: Value) -> Value:
-        return reflected(op, q, _column(op, mirrors, op.Sub(width - 1, trip)))
+        return reflected(op, q, _column(op, mirrors, width - 1 - trip))
 
     start = op.expand_like(op.cast_like(on_diagonal(op, a), wide), a)
     (q,) = repeat(op, op.value(width), [start], gather)
@@ -152,16 +152,16 @@ def factor_qr(op: Builder, a: Value) -> list[Value]:
 def matrix_exp(op: Builder, a: Value) -> Value:
     """Taylor's series for a matrix that is halved until its norm is at most 1, then squarings."""
     norm = op.ReduceMax(op.ReduceSum(op.Abs(a), [rank(a) - 2]), [rank(a) - 1])
-    halvings = op.Max(op.Ceil(op.Div(op.Log(norm), math.log(2))), 0)
+    halvings = op.Max(op.Ceil(op.Log(norm) / math.log(2)), 0)
     halvings = keep_where(op, halvings, op.Less(norm, math.inf))
-    x = op.Mul(a, op.Pow(op.cast_like(0.5, a), halvings))
+    x = a * op.Pow(op.cast_like(0.5, a), halvings)
     square = op.MatMul(x, x)
     powers = identity_like(op, a), x, square, op.MatMul(square, x)
     fourth, y = op.MatMul(square, square), None
     for first in range(16 if a.dtype == DataType.DOUBLE else 8, -1, -4):
         for n, power in reversed(list(enumerate(powers, first))):
             term = op.Div(power, float(math.factorial(n)))
-            y = term if y is None else op.Add(y, term)
+            y = term if y is None else y + term
         y = op.MatMul(fourth, y) if first else y
 
     def step(op: Builder, trip: Value, y: Value) -> Value:

@@ -98,12 +98,12 @@ def _cut(op: Builder, rows: Parts, count: Size) -> Parts:
 
 def _roots(op: Builder, steps: Value, length: Size, like: Value) -> Parts:
     """exp(-2 pi i steps / length)."""
-    angle = op.Div(op.Mul(op.cast(steps, DataType.DOUBLE), -2 * math.pi), length)
+    angle = op.cast(steps, DataType.DOUBLE) * (-2 * math.pi) / length
     return [op.cast(part, dtype(like)) for part in (op.Cos(angle), op.Sin(angle))]
 
 
 def _outer(op: Builder, rows: Size, columns: Size) -> Value:
-    return op.Mul(op.Unsqueeze(op.arange(rows), [1]), op.arange(columns))
+    return op.Unsqueeze(op.arange(rows), [1]) * op.arange(columns)
 
 
 def _times(op: Builder, op_type: str, a: Parts, b: Parts) -> Parts:
@@ -143,12 +143,12 @@ def _by_convolution(
     """Bluestein's method for any length, by transforms of `first * second`, at least twice that."""
 
     def chirp(places: Value) -> Parts:
-        steps = op.Mod(op.Mul(places, places), 2 * length)
+        steps = op.Mod(places * places, 2 * length)
         return _roots(op, op.Unsqueeze(steps, [0]), 2 * length, rows[0])
 
     room = first * second
     places = op.arange(room)
-    cos, sin = chirp(op.Min(places, op.Sub(room, places)))
+    cos, sin = chirp(op.Min(places, room - places))
     response = _in_two_steps(op, [cos, op.Neg(sin)], first, second)
     weighted = _times(op, "Mul", rows, chirp(op.arange(op.size(rows[0], 1))))
     spectrum = _times(op, "Mul", _in_two_steps(op, weighted, first, second), response)

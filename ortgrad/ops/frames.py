@@ -17,7 +17,7 @@ _MOST_LAYERS = 16  # Where more frames overlap, a scatter is quicker.
 
 
 def _places(op: Builder, count: Size, size: Size, step: int) -> Value:
-    return op.Add(op.Unsqueeze(op.Mul(op.arange(count), step), [1]), op.arange(size))
+    return op.Unsqueeze(op.arange(count) * step, [1]) + op.arange(size)
 
 
 @operator

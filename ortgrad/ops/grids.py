@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_ir import Node, Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, maximum, product
 from ortgrad.graph.values import attribute, inputs
@@ -22,20 +23,21 @@ def grid_taps(op: Builder, node: Node) -> list[Taps]:
     return [_taps(op, node, *pair) for pair in zip(coordinates, image, strict=True)]
 
 
+@formula
 def _taps(op: Builder, node: Node, coordinate: Value, size: Size) -> Taps:
     mode = attribute(node, "mode", "linear").removeprefix("bi")
     padding, corners = attribute(node, "padding_mode", "zeros"), attribute(node, "align_corners", 0)
     # The order of these steps is the kernels', so that a point falls on the same side of a pixel.
     span = op.cast_like(size - 1 if corners else size, coordinate)
-    scaled = op.Mul(op.Add(coordinate, 1), span)
-    points, rate = op.Div(scaled if corners else op.Sub(scaled, 1), 2), op.Div(span, 2)
+    scaled = (coordinate + 1) * span
+    points, rate = (scaled if corners else scaled - 1) / 2, span / 2
     if mode == "linear" and padding != "zeros":
         points, direction = _bring_inside(op, points, size, padding, corners)
-        rate = op.Unsqueeze(op.Mul(rate, direction), [-1])
+        rate = op.Unsqueeze(rate * direction, [-1])
     taps = {"nearest": nearest_taps, "linear": linear_taps, "cubic": cubic_taps}[mode](op, points)
     if mode != "linear" and padding != "zeros":
         taps = taps._replace(positions=_bring_inside(op, taps.positions, size, padding, corners)[0])
-    return taps._replace(slopes=taps.slopes and op.Mul(taps.slopes, rate))
+    return taps._replace(slopes=taps.slopes and taps.slopes * rate)
 
 
 def _bring_inside(
@@ -45,12 +47,12 @@ def _bring_inside(
     direction = op.cast_like(1, points)
     if padding == "reflection":
         low, span = (0, maximum(size - 1, 1)) if corners else (-0.5, size)
-        shifted = op.Sub(points, low)
-        flips = op.Floor(op.Div(op.Abs(shifted), span))
-        rest = op.Sub(op.Abs(shifted), op.Mul(flips, span))
-        odd = op.Greater(flips, op.Mul(op.Floor(op.Div(flips, 2)), 2))
-        points = op.Add(op.Where(odd, op.Sub(span, rest), rest), low)
+        shifted = points - low
+        flips = op.Floor(op.Abs(shifted) / span)
+        rest = op.Abs(shifted) - flips * span
+        odd = op.Greater(flips, op.Floor(flips / 2) * 2)
+        points = op.Where(odd, span - rest, rest) + low
         direction = op.Where(op.Xor(odd, op.Less(shifted, 0)), -1, direction)
     free = op.And(op.Greater(points, 0), op.Less(points, size - 1))
-    border = op.Mul(op.cast_like(op.Greater(points, 0), points), size - 1)
+    border = op.cast_like(op.Greater(points, 0), points) * (size - 1)
     return op.Where(free, points, border), keep_where(op, direction, free)

@@ -38,7 +38,7 @@ def grouped_product(op: Builder, x: Value, weights: Value, ends: Value, *, flipp
     start = op.SequenceConstruct(op.full([0, sizes[1]], 0, dtype(x)))
     (parts,) = repeat(op, op.value(op.size(ends, 0)), [start], step)
     y = op.ConcatFromSequence(parts, axis=0)
-    missing = op.Sub(op.value(sizes[:1]), op.Shape(y, end=1))
+    missing = op.value(sizes[:1]) - op.Shape(y, end=1)
     return shaped(op.Pad(y, op.Concat([0, 0], missing, [0], axis=0)), sizes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
@@ -32,6 +33,7 @@ def index_add(op: Builder, updates: Value, indices: Value, sizes: list[Size], ax
     return spread(op, updates, indices, op.value(sizes, DataType.INT64), axis=axis)
 
 
+@formula
 def flatten_indices(
     op: Builder, data: Value, indices: Value, batch_dims: int = 0
 ) -> tuple[list[Size], Value]:
@@ -41,12 +43,12 @@ def flatten_indices(
         raise UnsupportedError("the length of an index tuple is not known until run time")
     sizes, end = op.sizes(data), batch_dims + depth
     strides = [product(sizes[axis + 1 : end]) for axis in range(batch_dims, end)]
-    wrapped = op.Where(op.Less(indices, 0), op.Add(indices, sizes[batch_dims:end]), indices)
+    wrapped = op.Where(op.Less(indices, 0), indices + sizes[batch_dims:end], indices)
     rows = op.ReduceSum(op.Mul(wrapped, strides), [rank(indices) - 1], keepdims=0)
     if batch_dims:
-        batch = op.Mul(op.arange(product(sizes[:batch_dims])), product(sizes[batch_dims:end]))
+        batch = op.arange(product(sizes[:batch_dims])) * product(sizes[batch_dims:end])
         ones = [1] * (rank(rows) - batch_dims)
-        rows = op.Add(rows, op.reshape(batch, [*sizes[:batch_dims], *ones]))
+        rows = rows + op.reshape(batch, [*sizes[:batch_dims], *ones])
     return [product(sizes[:end]), product(sizes[end:])], op.reshape(rows, [op.numel(rows)])
 
 

@@ -32,17 +32,17 @@ def nearest_taps(op: Builder, points: Value) -> Taps:
 def linear_taps(op: Builder, points: Value) -> Taps:
     points = op.Unsqueeze(points, [-1])
     low, slopes = op.Floor(points), op.cast_like([-1, 1], points)
-    return Taps(op.Add(low, [0, 1]), op.Add(op.Mul(op.Sub(points, low), slopes), [1, 0]), slopes)
+    return Taps(op.Add(low, [0, 1]), op.Add((points - low) * slopes, [1, 0]), slopes)
 
 
 def cubic_taps(op: Builder, points: Value, a: float = -0.75) -> Taps:
     """Keys's kernel. Each of the four weights is a cubic in the point's fractional part."""
     points = op.Unsqueeze(points, [-1])
     low = op.Floor(points)
-    t = op.Sub(points, low)
+    t = points - low
     c3, c2, c1 = [a, a + 2, -a - 2, -a], [-2 * a, -a - 3, 2 * a + 3, a], [a, 0, -a, 0]
-    weights = op.Add(op.Mul(op.Add(op.Mul(op.Add(op.Mul(t, c3), c2), t), c1), t), [0, 1, 0, 0])
-    slopes = op.Add(op.Mul(op.Add(op.Mul(op.Mul(t, 3), c3), [2 * c for c in c2]), t), c1)
+    weights = op.Add(((t * c3 + c2) * t + c1) * t, [0, 1, 0, 0])
+    slopes = op.Add(t * 3 * c3, [2 * c for c in c2]) * t + c1
     return Taps(op.Add(low, [-1, 0, 1, 2]), weights, slopes)
 
 
@@ -139,7 +139,7 @@ def spread_taps(op: Builder, dy: Value, shape: Value, *taps: Value) -> Value:
     """The transpose of `read_taps`, for images of `shape`."""
     axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
     sampling = Sampling(op, dy, [op.size(dy, 2)], axes, entries(op, shape, len(axes) + 2))
-    return sampling.write(op.Mul(op.Unsqueeze(dy, [3]), sampling.weights()))
+    return sampling.write(op.Unsqueeze(dy, [3]) * sampling.weights())
 
 
 @operator

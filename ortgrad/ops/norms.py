@@ -16,17 +16,17 @@ GROUP_AXES = [2, 3]  # Those of one group, in what `grouped` returns.
 def normalize(op: Builder, x: Value, *, axes: list[int], epsilon: float) -> tuple[Value, ...]:
     """`x` with mean 0 and variance 1 over `axes`; then its mean and biased variance, axes kept."""
     mean = op.ReduceMean(x, axes)
-    centred = op.Sub(x, mean)
-    variance = op.ReduceMean(op.Mul(centred, centred), axes)
-    return op.Mul(centred, inverse_deviation(op, variance, epsilon)), mean, variance
+    centred = x - mean
+    variance = op.ReduceMean(centred * centred, axes)
+    return centred * inverse_deviation(op, variance, epsilon), mean, variance
 
 
 @operator
 def moments(op: Builder, x: Value, *, axes: list[int]) -> tuple[Value, Value]:
     """The mean and the biased variance over `axes`, which are kept."""
     mean = op.ReduceMean(x, axes)
-    centred = op.Sub(x, mean)
-    return mean, op.ReduceMean(op.Mul(centred, centred), axes)
+    centred = x - mean
+    return mean, op.ReduceMean(centred * centred, axes)
 
 
 @operator
@@ -34,13 +34,13 @@ def rescale(
     op: Builder, x: Value, mean: Value, gain: Value, bias: Value | None = None, *, axes: list[int]
 ) -> Value:
     """`(x - mean) * gain + bias`, where only `x` varies along `axes`."""
-    y = op.Mul(op.Sub(x, mean), gain)
-    return y if bias is None else op.Add(y, bias)
+    y = (x - mean) * gain
+    return y if bias is None else y + bias
 
 
 def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
     """`x` times one vector, plus another, along axis 1."""
-    return op.Add(op.Mul(x, per_channel(op, gain, x)), per_channel(op, bias, x))
+    return x * per_channel(op, gain, x) + per_channel(op, bias, x)
 
 
 @operator
@@ -49,9 +49,9 @@ def batch_norm(
 ) -> tuple[Value, ...]:
     """The result, `x` less its mean, and as vectors that mean and the biased variance."""
     mean = op.ReduceMean(x, all_but_channels(x), keepdims=0)
-    centred = op.Sub(x, per_channel(op, mean, x))
-    variance = op.ReduceMean(op.Mul(centred, centred), all_but_channels(x), keepdims=0)
-    gain = op.Mul(weight, inverse_deviation(op, variance, epsilon))
+    centred = x - per_channel(op, mean, x)
+    variance = op.ReduceMean(centred * centred, all_but_channels(x), keepdims=0)
+    gain = weight * inverse_deviation(op, variance, epsilon)
     return channel_affine(op, centred, gain, bias), centred, mean, variance
 
 
@@ -68,9 +68,9 @@ def layer_norm_grad(
     op: Builder, dy: Value, x: Value, scale: Value, mean: Value, inverse: Value, *, axis: int
 ) -> tuple[Value, Value]:
     """The gradients of `x` and of `scale`, which has the shape of the axes from `axis` on."""
-    normal = op.Mul(op.Sub(x, mean), inverse)
-    dx = through_normalization(op, op.Mul(dy, scale), normal, inverse, axes_from(x, axis))
-    return dx, _sum_rows(op, op.Mul(dy, normal), axis)
+    normal = (x - mean) * inverse
+    dx = through_normalization(op, dy * scale, normal, inverse, axes_from(x, axis))
+    return dx, _sum_rows(op, dy * normal, axis)
 
 
 @operator
@@ -78,8 +78,8 @@ def rms_norm(
     op: Builder, x: Value, scale: Value, *, axis: int, epsilon: float
 ) -> tuple[Value, Value]:
     """The result, and the inverse root mean square of the axes from `axis` on, axes kept."""
-    inverse = inverse_deviation(op, op.ReduceMean(op.Mul(x, x), axes_from(x, axis)), epsilon)
-    return op.Mul(op.Mul(x, inverse), scale), inverse
+    inverse = inverse_deviation(op, op.ReduceMean(x * x, axes_from(x, axis)), epsilon)
+    return x * inverse * scale, inverse
 
 
 @operator
@@ -87,10 +87,10 @@ def rms_norm_grad(
     op: Builder, dy: Value, x: Value, scale: Value, inverse: Value, *, axis: int
 ) -> tuple[Value, Value]:
     """The gradients of `x` and of `scale`."""
-    normal, d_normal = op.Mul(x, inverse), op.Mul(dy, scale)
-    overlap = op.ReduceMean(op.Mul(d_normal, normal), axes_from(x, axis))
-    dx = op.Mul(op.Sub(d_normal, op.Mul(normal, overlap)), inverse)
-    return dx, _sum_rows(op, op.Mul(dy, normal), axis)
+    normal, d_normal = x * inverse, dy * scale
+    overlap = op.ReduceMean(d_normal * normal, axes_from(x, axis))
+    dx = (d_normal - normal * overlap) * inverse
+    return dx, _sum_rows(op, dy * normal, axis)
 
 
 @operator
@@ -108,10 +108,10 @@ def group_norm_grad(
     op: Builder, dy: Value, x: Value, scale: Value, mean: Value, inverse: Value, *, groups: int
 ) -> tuple[Value, Value]:
     """The gradients of `x` and of `scale`."""
-    dy, normal = grouped(op, dy, groups), op.Mul(op.Sub(grouped(op, x, groups), mean), inverse)
-    d_normal = op.Mul(dy, _per_group(op, scale, groups))
+    dy, normal = grouped(op, dy, groups), (grouped(op, x, groups) - mean) * inverse
+    d_normal = dy * _per_group(op, scale, groups)
     dx = through_normalization(op, d_normal, normal, inverse, GROUP_AXES)
-    d_scale = op.ReduceSum(op.Mul(dy, normal), [0, 3], keepdims=0)
+    d_scale = op.ReduceSum(dy * normal, [0, 3], keepdims=0)
     return op.reshape_like(dx, x), op.reshape_like(d_scale, scale)
 
 
@@ -119,22 +119,22 @@ def _scaled_normal(
     op: Builder, x: Value, scale: Value, bias: Value | None, axes: list[int], epsilon: float
 ) -> tuple[Value, ...]:
     mean = op.ReduceMean(x, axes)
-    centred = op.Sub(x, mean)
+    centred = x - mean
     if x.dtype != DataType.DOUBLE:  # A long sum of large terms drifts. What is left tells how far.
         drift = op.ReduceMean(centred, axes)
-        mean, centred = op.Add(mean, drift), op.Sub(centred, drift)
-    inverse = inverse_deviation(op, op.ReduceMean(op.Mul(centred, centred), axes), epsilon)
-    y = op.Mul(op.Mul(centred, inverse), scale)
-    return y if bias is None else op.Add(y, bias), mean, inverse
+        mean, centred = mean + drift, centred - drift
+    inverse = inverse_deviation(op, op.ReduceMean(centred * centred, axes), epsilon)
+    y = centred * inverse * scale
+    return y if bias is None else y + bias, mean, inverse
 
 
 def through_normalization(
     op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
 ) -> Value:
     """The gradient of `normal = (x - mean) * inverse`, whose statistics are those of `x`."""
-    overlap = op.ReduceMean(op.Mul(dy, normal), axes)
-    centred = op.Sub(dy, op.ReduceMean(dy, axes))
-    return op.Mul(op.Sub(centred, op.Mul(normal, overlap)), inverse)
+    overlap = op.ReduceMean(dy * normal, axes)
+    centred = dy - op.ReduceMean(dy, axes)
+    return (centred - normal * overlap) * inverse
 
 
 def _sum_rows(op: Builder, x: Value, axis: int) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import attribute, dims, dtype, inputs, is_float
 from ortgrad.ops.norms import widen
@@ -19,6 +20,7 @@ _NF4 = [
 ]  # fmt: skip
 
 
+@formula
 def nbits_weights(op: Builder, node: Node, scales: Value) -> Value:
     """The weights of a MatMulNBits, if it had these scales."""
     _, packed, _, given, groups = inputs(node, 5)
@@ -32,14 +34,14 @@ def nbits_weights(op: Builder, node: Node, scales: Value) -> Value:
     codes = _codes(op, packed, shifts, n)
     if groups is not None:
         each = op.Gather(op.reshape(scales, [n, blocks]), _columns(op, groups, k), axis=1)
-        return op.Mul(op.Sub(op.cast_like(_columns(op, codes, k), scales), middle), each)
+        return (op.cast_like(_columns(op, codes, k), scales) - middle) * each
     codes, wide = (
         op.reshape(codes, [n * blocks, block]),
         widen(op, op.reshape(scales, [n * blocks])),
     )
     if given is not None and is_float(given):
-        levels = op.Sub(op.cast_like(codes, wide), widen(op, op.reshape(given, [n * blocks, 1])))
-        weights = op.Mul(levels, op.Unsqueeze(wide, [1]))
+        levels = op.cast_like(codes, wide) - widen(op, op.reshape(given, [n * blocks, 1]))
+        weights = levels * op.Unsqueeze(wide, [1])
     else:  # One node makes the floats, so they are in memory only once.
         if given is None:
             zeros = op.full([n * blocks], middle, DataType.UINT8)

@@ -57,7 +57,7 @@ def window_max(
         pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
         total = rough_squares(op, x)
         results = op.If(
-            op.IsNaN(op.Sub(total, total)),
+            op.IsNaN(total - total),
             then_branch=exact.finish(*exact_pool(exact, x, window, counts)[:outputs]),
             else_branch=quick.finish(*as_tuple(pooled)),
             _outputs=outputs,

@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import DataType, Node, Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, as_tuple
 from ortgrad.graph.shape_rules import shape_rule
@@ -33,6 +34,7 @@ def is_single(x: Value | None) -> bool:
     return x is None or (x.shape is not None and all(size == 1 for size in x.shape))
 
 
+@formula
 def dequantize(op: Builder, x: Value, scale: Value, zero: Value | None, axis: int = -1) -> Value:
     """A vector of scales or of zero points lies along `axis`. Those with more axes broadcast."""
     if is_single(scale) and is_single(zero):
@@ -43,7 +45,7 @@ def dequantize(op: Builder, x: Value, scale: Value, zero: Value | None, axis: in
             zero = op.expand_like(zero, scale)
         return op.DequantizeLinear(x, scale, zero, axis=axis)
     levels = op.cast_like(x, scale)
-    return op.Mul(levels if zero is None else op.Sub(levels, op.cast_like(zero, scale)), scale)
+    return (levels if zero is None else levels - op.cast_like(zero, scale)) * scale
 
 
 def _quantize(op: Builder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
@@ -154,11 +156,12 @@ def _conv(op: Builder, *given: Value, channels_last: int = 0, **window: Any) -> 
 
 
 @_form("QGemm")
+@formula
 def _gemm(op: Builder, *given: Value, **settings: Any) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _padded(given, 9)
     if c is not None:
-        unit = op.Mul(op.Mul(a_scale, b_scale), settings.get("alpha", 1.0))
-        c = op.Mul(op.cast_like(c, unit), unit)
+        unit = op.Mul(a_scale, b_scale) * settings.get("alpha", 1.0)
+        c = op.cast_like(c, unit) * unit
     b = dequantize(op, b, b_scale, b_zero, 0 if settings.get("transB") else 1)
     y = op.Gemm(dequantize(op, a, a_scale, a_zero), b, c, **settings)
     return y if scale is None else _quantize(op, y, scale, zero, a)

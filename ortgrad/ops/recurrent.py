@@ -63,10 +63,10 @@ def lstm_steps(
     times_r = multiplier(op, r, h, transposed=True)
 
     def step(op: Builder, h: Value, c: Value, x: Value) -> tuple[Value, ...]:
-        i, f, g, o = split_gates(op, op.Add(times_r(op, h), x), 4)
+        i, f, g, o = split_gates(op, times_r(op, h) + x, 4)
         i, f, g, o = gate(op, i), gate(op, f), op.Tanh(g), gate(op, o)
-        c = op.like(op.Add(op.Mul(f, c), op.Mul(i, g)), c)
-        shown = op.Mul(o, op.Tanh(c))
+        c = op.like(f * c + i * g, c)
+        shown = o * op.Tanh(c)
         h = op.like(op.Gemm(shown, projection, transB=1) if projection else shown, h)
         return h, c, h, c, op.like(op.Concat(i, f, g, o, axis=1), x)
 
@@ -93,10 +93,10 @@ def gru_steps(
 
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
         x_reset, x_update, x_new = split_gates(op, x, 3)
-        reset, update, linear = split_gates(op, op.Add(times_r(op, h), r_bias), 3)
-        reset, update = gate(op, op.Add(x_reset, reset)), gate(op, op.Add(x_update, update))
-        new = op.Tanh(op.Add(x_new, op.Mul(reset, linear)))
-        h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
+        reset, update, linear = split_gates(op, times_r(op, h) + r_bias, 3)
+        reset, update = gate(op, x_reset + reset), gate(op, x_update + update)
+        new = op.Tanh(x_new + reset * linear)
+        h = op.like(new + update * (h - new), h)
         return h, h, op.reshape(op.Concat(reset, update, new, linear, axis=1), sizes)
 
     return scan(op, [h], [shares(op, x, w, bias)], step, reverse=bool(reverse))[1:]
@@ -110,8 +110,8 @@ def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Va
 
     def step(op: Builder, h: Value, x_gates: Value, x_new: Value) -> tuple[Value, ...]:
         update, reset = split_gates(op, gate(op, op.Gemm(h, r_gates, x_gates, transB=1)), 2)
-        new = op.Tanh(op.Gemm(op.Mul(reset, h), r_new, x_new, transB=1))
-        h = op.like(op.Add(new, op.Mul(update, op.Sub(h, new))), h)
+        new = op.Tanh(op.Gemm(reset * h, r_new, x_new, transB=1))
+        h = op.like(new + update * (h - new), h)
         return h, h, *(op.like(value, h) for value in (update, reset, new))
 
     return scan(op, [h], op.Split(x, [2 * width, width], axis=2, _outputs=2), step)[1:]

@@ -46,16 +46,16 @@ def lstm_steps_grad(
         (i, f, g, o), squashed = split_gates(op, gates, 4), op.Tanh(c)
         dh = plus(op, dh, dy)
         d_shown = op.Gemm(dh, projection) if projection else dh
-        dc = op.Add(plus(op, dc, d_cell), tanh_grad(op, op.Mul(d_shown, o), squashed))
+        dc = plus(op, dc, d_cell) + tanh_grad(op, d_shown * o, squashed)
         dx = op.Concat(
-            sigmoid_grad(op, op.Mul(dc, g), i),
-            sigmoid_grad(op, op.Mul(dc, before), f),
-            tanh_grad(op, op.Mul(dc, i), g),
-            sigmoid_grad(op, op.Mul(d_shown, squashed), o),
+            sigmoid_grad(op, dc * g, i),
+            sigmoid_grad(op, dc * before, f),
+            tanh_grad(op, dc * i, g),
+            sigmoid_grad(op, d_shown * squashed, o),
             axis=1,
         )
         dx = op.like(plus(op, dx, direct), gates)
-        return [times_r(op, dx), op.Mul(dc, f), dx, *[dh] * bool(projection)]
+        return [times_r(op, dx), dc * f, dx, *[dh] * bool(projection)]
 
     zeros = [op.full([op.size(c0, 0), op.size(r, 1)], 0, dtype(c0)), op.zeros_like(c0)]
     series = [gates, c, previous(op, c0, c, reverse), dy, d_cells, direct]
@@ -85,16 +85,16 @@ def gru_steps_grad(
         gates, before, dy, direct = items
         reset, update, new, linear = split_gates(op, gates, 4)
         dh = plus(op, dh, dy)
-        kept = op.Mul(dh, update)
-        d_new = tanh_grad(op, op.Sub(dh, kept), new)
-        d_reset = sigmoid_grad(op, op.Mul(d_new, linear), reset)
-        d_update = sigmoid_grad(op, op.Mul(dh, op.Sub(before, new)), update)
+        kept = dh * update
+        d_new = tanh_grad(op, dh - kept, new)
+        d_reset = sigmoid_grad(op, d_new * linear, reset)
+        d_update = sigmoid_grad(op, dh * (before - new), update)
         dx, d_product = (
             op.reshape(op.Concat(d_reset, d_update, last, axis=1), sizes)
-            for last in (d_new, op.Mul(d_new, reset))
+            for last in (d_new, d_new * reset)
         )
         d_product = plus(op, d_product, direct)
-        return [op.Add(times_r(op, d_product), kept), dx, d_product]
+        return [times_r(op, d_product) + kept, dx, d_product]
 
     before = previous(op, h0, h, reverse)
     series = [gates, before, dy, direct]
@@ -119,7 +119,7 @@ def rnn_steps_grad(
     times_r = multiplier(op, r, h0)
 
     def step(op: Builder, dh: Value, dy: Value, h: Value) -> list[Value]:
-        dx = through(op, op.Add(dh, dy), h)
+        dx = through(op, dh + dy, h)
         return [times_r(op, dx), dx]
 
     dh0, dx = backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
@@ -159,7 +159,7 @@ def backwards(
 
 
 def plus(op: Builder, x: Value, other: Value | None) -> Value:
-    return x if other is None else op.Add(x, other)
+    return x if other is None else x + other
 
 
 def previous(op: Builder, first: Value, states: Value, reverse: int = 0) -> Value:

@@ -15,16 +15,16 @@ def bin_taps(
     """One axis's taps [regions, bins, taps], which of them are in use, and samples to a bin."""
     start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (1, 3))
     if aligned:
-        start, end = op.Sub(start, 0.5), op.Sub(end, 0.5)
-        step = op.Div(op.Sub(end, start), bins)
+        start, end = start - 0.5, end - 0.5
+        step = (end - start) / bins
     else:
-        step = op.Div(op.Max(op.Sub(end, start), 1), bins)
+        step = op.Max(end - start, 1) / bins
     most: Size = ratio
-    count = op.Add(op.zeros_like(step), most) if most != 0 else op.Max(op.Ceil(step), 0)
+    count = op.zeros_like(step) + most if most != 0 else op.Max(op.Ceil(step), 0)
     most = most if most != 0 else largest(op, count)
     numbers = op.cast_like(op.arange(most), step)
-    first = op.Add(start, op.Mul(column(op, bins, step), step))
-    points = op.Add(first, op.Div(op.Mul(op.Add(numbers, 0.5), step), op.Max(count, 1)))
+    first = start + column(op, bins, step) * step
+    points = first + (numbers + 0.5) * step / op.Max(count, 1)
     size, used = op.size(x, axis + 2), op.Less(numbers, count)
     near = op.And(op.And(op.GreaterOrEqual(points, -1), op.LessOrEqual(points, size)), used)
     positions, weights, _ = linear_taps(op, op.Min(op.Max(points, 0), size - 1))

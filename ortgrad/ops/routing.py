@@ -58,4 +58,4 @@ def with_slopes(op: Builder, value: Value, *pairs: Value) -> Value:
 @operator
 def scale_where(op: Builder, x: Value, mask: Value, *, scale: float) -> Value:
     """`x` times `scale` where the mask holds and times zero elsewhere: dropout."""
-    return op.Mul(x, op.Mul(op.cast_like(mask, x), scale))
+    return x * (op.cast_like(mask, x) * scale)

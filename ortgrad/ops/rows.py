@@ -20,7 +20,7 @@ def gemm_on_rows(
     Nothing may depend on those rows, so it has a Gemm's gradient. `flipped` is `transB`.
     """
     y = keep_where(op, op.Gemm(a, b, transB=flipped), rows)
-    return y if bias is None else op.Add(y, bias)
+    return y if bias is None else y + bias
 
 
 @operator
@@ -42,7 +42,7 @@ def linear_cross_entropy(
     """
     counts = op.Not(op.Equal(weights, 0))
     logs = op.LogSoftmax(op.Gemm(x, w, bias, transB=1), axis=1)
-    losses = op.Mul(op.GatherElements(logs, classes, axis=1), signed := op.Neg(weights))
+    losses = op.GatherElements(logs, classes, axis=1) * (signed := -weights)
     results = [op.like(keep_where(op, losses, counts), weights)]
     if gradients:
         picked = op.like(spread(op, signed, classes, op.shape(logs), axis=1), logs)

@@ -24,7 +24,7 @@ def running(
     positions = op.arange(length)
 
     def step(op: Builder, distance: Value | int, state: Value) -> Value:
-        origins = op.Sub(positions, distance)
+        origins = positions - distance
         earlier = op.like(op.Gather(state, op.Max(origins, 0), axis=axis), state)
         reaches = op.reshape(op.GreaterOrEqual(origins, 0), [length, *[1] * (rank(x) - axis - 1)])
         return op.like(op.Where(reaches, combine(op, earlier, state), state), state)
@@ -60,7 +60,7 @@ def linear_scan(op: Builder, a: Value, b: Value, *, axis: int, reverse: int) -> 
     zeros = op.full(op.sizes(series[1])[1:], 0, dtype(b))
 
     def step(op: Builder, state: Value, a: Value, b: Value) -> list[Value]:
-        return [op.Add(op.Mul(a, state), b)] * 2
+        return [a * state + b] * 2
 
     y = op.like(scan(op, [zeros], series, step, reverse=bool(reverse))[1], series[1])
     return op.Transpose(y, perm=[order.index(i) for i in range(rank(b))])

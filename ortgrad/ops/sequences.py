@@ -43,7 +43,7 @@ def extend(op: Builder, start: Value, count: Value, item: Callable[..., Value]) 
 @operator
 def sequence_add(op: Builder, a: Value, b: Value) -> Value:
     def item(op: Builder, i: Value) -> Value:
-        return op.Add(op.SequenceAt(a, i), op.SequenceAt(b, i))
+        return op.SequenceAt(a, i) + op.SequenceAt(b, i)
 
     return extend(op, empty_like(op, a), op.SequenceLength(a), item)
 

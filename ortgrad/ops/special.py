@@ -11,6 +11,7 @@ import sympy
 from numpy.polynomial import Polynomial, chebyshev
 from onnx_ir import DataType, Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.ops.elementary import log1p, polynomial, tan, with_sign_of
@@ -37,10 +38,10 @@ def _interpolant(function: Callable[..., Any], *settings: Any) -> list[float]:
 def _interpolated(op: Builder, t: Value, function: Callable[..., Any], *settings: Any) -> Value:
     """Clenshaw's recurrence."""
     first, *middle, last = _interpolant(function, *settings)
-    twice, later, latest = op.Add(t, t), op.cast_like(last, t), op.cast_like(0, t)
+    twice, later, latest = t + t, op.cast_like(last, t), op.cast_like(0, t)
     for coefficient in reversed(middle):
-        later, latest = op.Add(op.Sub(op.Mul(twice, later), latest), coefficient), later
-    return op.Add(op.Sub(op.Mul(t, later), latest), first)
+        later, latest = twice * later - latest + coefficient, later
+    return t * later - latest + first
 
 
 def _erfcx_curve(t: Any) -> Any:
@@ -50,71 +51,72 @@ def _erfcx_curve(t: Any) -> Any:
 
 def _scaled_tail(op: Builder, size: Value) -> Value:
     """erfcx of a float64 that is not negative."""
-    t = op.Sub(1, op.Div(8, op.Add(size, 4)))
-    return op.Div(_interpolated(op, t, _erfcx_curve), op.Add(op.Add(size, size), 1))
+    t = 1 - 8 / (size + 4)
+    return _interpolated(op, t, _erfcx_curve) / (size + size + 1)
 
 
 def _tail(op: Builder, x: Value) -> Value:
     """erfc of the size of a float64."""
-    return op.Mul(_scaled_tail(op, op.Abs(x)), op.Exp(op.Neg(op.Mul(x, x))))
+    return _scaled_tail(op, op.Abs(x)) * op.Exp(-(x * x))
 
 
+@formula
 def erf(op: Builder, x: Value) -> Value:
     """For float64, which the Erf kernel does not take."""
     series = [ERF_SLOPE * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(13)]
-    near = op.Mul(x, polynomial(op, op.Mul(x, x), series))
-    return op.Where(op.Less(op.Abs(x), 0.5), near, with_sign_of(op, op.Sub(1, _tail(op, x)), x))
+    near = x * polynomial(op, x * x, series)
+    return op.Where(op.Less(op.Abs(x), 0.5), near, with_sign_of(op, 1 - _tail(op, x), x))
 
 
 @operator
 def erfc(op: Builder, x: Value) -> Value:
     tail = _tail(op, _wide(op, x))
-    return op.cast_like(op.Where(op.Less(x, 0), op.Sub(2, tail), tail), x)
+    return op.cast_like(op.Where(op.Less(x, 0), 2 - tail, tail), x)
 
 
 @operator
 def erfcx(op: Builder, x: Value) -> Value:
     wide = _wide(op, x)
     tail = _scaled_tail(op, op.Abs(wide))
-    mirrored = op.Sub(op.Mul(op.Exp(op.Mul(wide, wide)), 2), tail)
+    mirrored = op.Exp(wide * wide) * 2 - tail
     return op.cast_like(op.Where(op.Less(x, 0), mirrored, tail), x)
 
 
 @operator
 def log_ndtr(op: Builder, x: Value) -> Value:
-    t = op.Mul(_wide(op, x), math.sqrt(0.5))
-    scaled, square = op.Mul(_scaled_tail(op, op.Abs(t)), 0.5), op.Mul(t, t)
-    upper = log1p(op, op.Neg(op.Mul(scaled, op.Exp(op.Neg(square)))))
-    return op.cast_like(op.Where(op.Less(x, 0), op.Sub(op.Log(scaled), square), upper), x)
+    t = _wide(op, x) * math.sqrt(0.5)
+    scaled, square = _scaled_tail(op, op.Abs(t)) * 0.5, t * t
+    upper = log1p(op, -(scaled * op.Exp(-square)))
+    return op.cast_like(op.Where(op.Less(x, 0), op.Log(scaled) - square, upper), x)
 
 
 def _inverse_erf(op: Builder, y: Value, rest: Value) -> Value:
     """`rest` is `1 - |y|`, which the caller may know to more digits than `y` shows."""
     # Winitzki's approximation is within 1%. Newton's method on log erfc does the remainder.
-    log_rest, log_both = op.Log(rest), op.Log(op.Mul(rest, op.Sub(2, rest)))
-    middle = op.Add(op.Mul(log_both, 0.5), 2 / (math.pi * 0.147))
-    z = op.Sqrt(op.Sub(op.Sqrt(op.Sub(op.Mul(middle, middle), op.Div(log_both, 0.147))), middle))
+    log_rest, log_both = op.Log(rest), op.Log(rest * (2 - rest))
+    middle = log_both * 0.5 + 2 / (math.pi * 0.147)
+    z = op.Sqrt(op.Sqrt(middle * middle - log_both / 0.147) - middle)
     for _ in range(3):
         scaled = _scaled_tail(op, z)
-        error = op.Sub(op.Sub(op.Log(scaled), op.Mul(z, z)), log_rest)
-        z = op.Add(z, op.Mul(error, op.Div(scaled, ERF_SLOPE)))
+        error = op.Log(scaled) - z * z - log_rest
+        z = z + error * (scaled / ERF_SLOPE)
     far = with_sign_of(op, op.Where(op.Equal(rest, 0), math.inf, z), y)
-    u = op.Div(y, ERF_SLOPE)
-    near = op.Mul(u, polynomial(op, op.Mul(u, u), [1, 1 / 3, 7 / 30, 127 / 630, 4369 / 22680]))
+    u = y / ERF_SLOPE
+    near = u * polynomial(op, u * u, [1, 1 / 3, 7 / 30, 127 / 630, 4369 / 22680])
     return op.Where(op.Less(op.Abs(y), 0.03), near, far)
 
 
 @operator
 def erfinv(op: Builder, x: Value) -> Value:
     wide = _wide(op, x)
-    return op.cast_like(_inverse_erf(op, wide, op.Sub(1, op.Abs(wide))), x)
+    return op.cast_like(_inverse_erf(op, wide, 1 - op.Abs(wide)), x)
 
 
 @operator
 def ndtri(op: Builder, x: Value) -> Value:
-    twice = op.Mul(_wide(op, x), 2)
-    z = _inverse_erf(op, op.Sub(twice, 1), op.Min(twice, op.Sub(2, twice)))
-    return op.cast_like(op.Mul(z, math.sqrt(2)), x)
+    twice = _wide(op, x) * 2
+    z = _inverse_erf(op, twice - 1, op.Min(twice, 2 - twice))
+    return op.cast_like(z * math.sqrt(2), x)
 
 
 def _stirling(op: Builder, z: Value, n: int, terms: int) -> Value:
@@ -123,27 +125,27 @@ def _stirling(op: Builder, z: Value, n: int, terms: int) -> Value:
         float(sympy.bernoulli(2 * k) * math.factorial(2 * k + n - 1) / math.factorial(2 * k))
         for k in range(1, terms + 1)
     ]
-    return op.Mul(polynomial(op, op.Reciprocal(op.Mul(z, z)), series), op.Pow(z, -2 - n))
+    return polynomial(op, op.Reciprocal(z * z), series) * op.Pow(z, -2 - n)
 
 
 def _angle(op: Builder, x: Value) -> Value:
     """Pi times `x`, less whole half turns."""
-    return op.Mul(op.Sub(x, op.Round(x)), math.pi)
+    return (x - op.Round(x)) * math.pi
 
 
 @operator
 def lgamma(op: Builder, x: Value) -> Value:
     wide, mirrored = _wide(op, x), op.Less(x, 0)
-    a = op.Where(mirrored, op.Sub(1, wide), wide)
+    a = op.Where(mirrored, 1 - wide, wide)
     small = op.Less(a, _SHIFT)
-    z = op.Where(small, op.Add(a, _SHIFT), a)
-    steps = functools.reduce(op.Mul, [op.Add(a, k) for k in range(_SHIFT)])
-    y = op.Mul(op.Sub(z, 0.5), op.Sub(op.Log(z), 1))
-    y = op.Add(y, op.Add(_stirling(op, z, -1, _TERMS), math.log(2 * math.pi) / 2 - 0.5))
-    y = op.Sub(y, op.Where(small, op.Log(steps), 0))
+    z = op.Where(small, a + _SHIFT, a)
+    steps = functools.reduce(op.Mul, [a + k for k in range(_SHIFT)])
+    y = (z - 0.5) * (op.Log(z) - 1)
+    y = y + (_stirling(op, z, -1, _TERMS) + (math.log(2 * math.pi) / 2 - 0.5))
+    y = y - op.Where(small, op.Log(steps), 0)
     y = op.Where(op.Or(op.Equal(a, 1), op.Equal(a, 2)), 0, y)
-    reflection = op.Log(op.Div(math.pi, op.Abs(op.Sin(_angle(op, wide)))))
-    y = op.Where(mirrored, op.Sub(reflection, y), y)
+    reflection = op.Log(math.pi / op.Abs(op.Sin(_angle(op, wide))))
+    y = op.Where(mirrored, reflection - y, y)
     return op.cast_like(op.Where(op.IsInf(wide), math.inf, y), x)
 
 
@@ -153,21 +155,21 @@ def polygamma(op: Builder, x: Value, *, n: int) -> Value:
     wide = _wide(op, x)
     shift, terms, limit, angle = _SHIFT + n, _TERMS, 0.0, _angle(op, wide)
     if n == 1:  # PyTorch's trigamma is coarser, by enough to show near a pole.
-        shift, terms, limit, angle = 6, 3, 0.5, _wide(op, op.Mul(x, math.pi))
+        shift, terms, limit, angle = 6, 3, 0.5, _wide(op, x * math.pi)
     mirrored, sign = op.Less(x, limit), (-1) ** (n + 1)
-    a = op.Where(mirrored, op.Sub(1, wide), wide)
-    z = op.Add(a, shift)
-    powers = [op.Pow(op.Add(a, k), -1 - n) for k in range(shift)]
-    steps = functools.reduce(op.Add, powers, op.Mul(op.Pow(z, -1 - n), 0.5))
-    leading = op.Mul(op.Pow(z, -n), float(math.factorial(n - 1))) if n else op.Neg(op.Log(z))
-    y = op.Add(op.Add(leading, _stirling(op, z, n, terms)), op.Mul(steps, float(math.factorial(n))))
+    a = op.Where(mirrored, 1 - wide, wide)
+    z = a + shift
+    powers = [op.Pow(a + k, -1 - n) for k in range(shift)]
+    steps = functools.reduce(op.Add, powers, op.Pow(z, -1 - n) * 0.5)
+    leading = op.Pow(z, -n) * float(math.factorial(n - 1)) if n else -op.Log(z)
+    y = leading + _stirling(op, z, n, terms) + op.Mul(steps, float(math.factorial(n)))
     in_cotangent: Any = Polynomial([0, math.pi])
     for _ in range(n):
         in_cotangent = in_cotangent.deriv() * Polynomial([-math.pi, 0, -math.pi])
     reflection = polynomial(op, op.Reciprocal(tan(op, angle)), in_cotangent.coef.tolist())
     if n == 0:
         reflection = op.Where(op.Equal(angle, 0), math.nan, reflection)
-    y = op.Where(mirrored, op.Neg(op.Add(y, reflection)), op.Mul(y, sign))
+    y = op.Where(mirrored, -(y + reflection), y * sign)
     if n > 1:  # As PyTorch's zeta function has it.
         y = op.Where(
             op.IsInf(wide), op.Where(mirrored, op.cast_like(sign * math.inf, y), math.nan), y
@@ -184,9 +186,9 @@ def _bessel_curve(t: Any, order: int, far: bool) -> Any:
 def bessel(op: Builder, x: Value, *, order: int, scaled: int) -> Value:
     """The modified function of the first kind, of order 0 or 1. `scaled` divides by exp(|x|)."""
     size = op.Abs(_wide(op, x))
-    near = _interpolated(op, op.Sub(op.Div(size, 4), 1), _bessel_curve, order, False)
-    far = _interpolated(op, op.Sub(op.Div(16, size), 1), _bessel_curve, order, True)
-    near = op.Mul(near, size) if order else near
-    y = op.cast_like(op.Where(op.Less(size, 8), near, op.Div(far, op.Sqrt(size))), x)
-    y = y if scaled else op.Mul(y, op.Exp(op.Abs(x)))
+    near = _interpolated(op, size / 4 - 1, _bessel_curve, order, False)
+    far = _interpolated(op, 16 / size - 1, _bessel_curve, order, True)
+    near = near * size if order else near
+    y = op.cast_like(op.Where(op.Less(size, 8), near, far / op.Sqrt(size)), x)
+    y = y if scaled else y * op.Exp(op.Abs(x))
     return with_sign_of(op, y, x) if order else y

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from onnx_ir import DataType, Shape, Value
 
 from ortgrad.graph import notes
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import unknown
 from ortgrad.graph.loops import counters, parameter
@@ -106,6 +107,7 @@ def _in_blocks(
     return op.reshape(x, [outer, count, *block, inner]), count
 
 
+@formula
 def blocked_running_sum(op: Builder, x: Value, axis: int, exclusive: int, reverse: int) -> Value:
     """CumSum along an axis that is not empty: within blocks, plus the totals of earlier ones."""
     sizes = op.sizes(x)
@@ -121,6 +123,6 @@ def blocked_running_sum(op: Builder, x: Value, axis: int, exclusive: int, revers
     for level in range(last - 1, 0, -1):
         x = plain(op.ReduceSum(x, [level + 1]))
         totals = plain(op.CumSum(x, level, exclusive=1, reverse=reverse))
-        earlier = totals if earlier is None else op.Add(earlier, totals)
-    y = op.reshape(op.Add(y, earlier), [outer, count * product(block), inner])
+        earlier = totals if earlier is None else earlier + totals
+    y = op.reshape(y + earlier, [outer, count * product(block), inner])
     return op.reshape(shaped(op.Slice(y, [0], [length], [1]), [outer, length, inner]), sizes)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from onnx_ir import Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, operator
 from ortgrad.ops.norms import widen
@@ -39,32 +40,33 @@ class Rule(NamedTuple):
         )
 
 
-def formula(op: Any, rule: Rule, c: Mapping[str, Any], g: Any, p: Any, *state: Any) -> list[Any]:
-    """The next parameter and slots. `op` makes nodes, or the instructions of a kernel."""
+def step(op: Any, rule: Rule, c: Mapping[str, Any], g: Any, p: Any, *state: Any) -> list[Any]:
+    """The next parameter and slots. The operands are a graph's values, or a kernel's vectors."""
     slots = list(state)
-    g = op.Neg(g) if rule.maximize else g
+    g = -g if rule.maximize else g
     if rule.decays and rule.decoupled:
-        p = op.Mul(p, c["decay"])
+        p = p * c["decay"]
     elif rule.decays:
-        g = op.Add(g, op.Mul(p, c["decay"]))
+        g = g + p * c["decay"]
     if rule.adaptive:
-        slots[0] = op.Add(slots[0], op.Mul(op.Sub(g, slots[0]), c["gain"]))
-        slots[1] = op.Add(op.Mul(slots[1], c["beta2"]), op.Mul(op.Mul(g, c["gain2"]), g))
+        slots[0] = slots[0] + (g - slots[0]) * c["gain"]
+        slots[1] = slots[1] * c["beta2"] + g * c["gain2"] * g
         slots[2:] = [op.Max(largest, slots[1]) for largest in slots[2:]]
-        g = op.Div(slots[0], op.Add(op.Sqrt(slots[-1]), c["eps"]))
+        g = slots[0] / (op.Sqrt(slots[-1]) + c["eps"])
     elif slots:
-        slots[0] = op.Add(op.Mul(slots[0], c["momentum"]), op.Mul(g, c["gain"]))
-        g = op.Add(g, op.Mul(slots[0], c["momentum"])) if rule.nesterov else slots[0]
-    return [op.Sub(p, op.Mul(g, c["rate"])), *slots]
+        slots[0] = slots[0] * c["momentum"] + g * c["gain"]
+        g = g + slots[0] * c["momentum"] if rule.nesterov else slots[0]
+    return [p - g * c["rate"], *slots]
 
 
+@formula
 def updated(
     op: Builder, rule: Rule, scalars: Mapping[str, Any], gradient: Value, state: Sequence[Value]
 ) -> list[Value]:
     """The next parameter and slots, from the present ones. Half precision is rounded once."""
     g, p, *slots = (widen(op, x) for x in (gradient, *state))
     c = {name: op.cast_like(x, p) for name, x in scalars.items()}
-    results = formula(op, rule, c, g, p, *slots)
+    results = step(op, rule, c, g, p, *slots)
     return [op.cast_like(new, old) for new, old in zip(results, state, strict=True)]
 
 
@@ -88,7 +90,7 @@ def update(
     count = (len(tensors) - len(rule.slots)) // 2
     flat = [op.reshape(x, [op.numel(x)]) for x in tensors[: 2 * count]]
     g, p = (op.Concat(*flat[i : i + count], axis=0) for i in (0, count))
-    g = g if clip is None else op.Mul(widen(op, g), op.cast_like(clip, widen(op, g)))
+    g = g if clip is None else widen(op, g) * op.cast_like(clip, widen(op, g))
     scalars = {name: op.Slice(coefficients, [i], [i + 1]) for i, name in enumerate(names, first)}
     p, *slots = updated(op, rule, scalars, g, [p, *tensors[2 * count :]])
     lengths = [op.size(x, 0) for x in flat[count:]]

@@ -10,6 +10,7 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import OrtgradError
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.names import nearest, unknown
 from ortgrad.ops.norms import widen
@@ -80,6 +81,7 @@ def idle_coefficients(rule: Rule) -> dict[str, float]:
     return zeros | {"decay": float(rule.decoupled), "momentum": 1.0, "beta2": 1.0, "eps": 1.0}
 
 
+@formula
 def clipping_factor(
     op: Builder, gradients: Sequence[Value], max_norm: float | None
 ) -> Value | None:
@@ -87,12 +89,12 @@ def clipping_factor(
     if max_norm is None:
         return None
     total = op.Sum(*(_sum_of_squares(op, widen(op, g)) for g in gradients))
-    scale = op.Div(float(max_norm), op.Add(op.Sqrt(total), 1e-6))
+    scale = float(max_norm) / (op.Sqrt(total) + 1e-6)
     return op.Where(op.Greater(scale, 1), 1, scale)  # Unlike Min, it keeps NaN in every runtime.
 
 
 def _sum_of_squares(op: Builder, x: Value) -> Value:
-    return op.cast(op.ReduceSum(op.Mul(x, x), keepdims=0), DataType.DOUBLE)
+    return op.cast(op.ReduceSum(x * x, keepdims=0), DataType.DOUBLE)
 
 
 def check_max_norm(max_norm: float | None) -> None:

@@ -40,7 +40,7 @@ def mish(op: Translator, x: Value) -> Value:
 def leaky_relu(op: Translator, x: Value, slope: float) -> Value:
     (x,) = op.promote(x)
     if x.dtype == DataType.DOUBLE:
-        return op.Where(op.Greater(x, 0), x, op.Mul(x, slope))
+        return op.Where(op.Greater(x, 0), x, x * slope)
     return op.LeakyRelu(x, alpha=slope)
 
 
@@ -63,11 +63,11 @@ def elu(
     """`rate` stands for the input's scale in the derivative."""
     (x,), rate = op.promote(x), rate or inner
     if x.dtype != DataType.DOUBLE and inner > 0:
-        return op.Mul(op.Elu(op.Mul(x, inner), alpha=alpha * inner), scale / inner)
+        return op.Elu(x * inner, alpha=alpha * inner) * (scale / inner)
     positive, low = op.Not(op.LessOrEqual(x, 0)), op.Min(x, 0)
-    y = op.Where(positive, x, op.Mul(expm1(op, op.Mul(low, inner)), alpha))
-    slope = op.Where(positive, 1, op.Mul(op.Exp(op.Mul(low, rate)), alpha * rate))
-    return op.Mul(with_slopes(op, y, x, slope), scale)
+    y = op.Where(positive, x, expm1(op, low * inner) * alpha)
+    slope = op.Where(positive, 1, op.Exp(low * rate) * (alpha * rate))
+    return with_slopes(op, y, x, slope) * scale
 
 
 @translation(aten.celu.default)
@@ -79,7 +79,7 @@ def celu(op: Translator, x: Value, alpha: float) -> Value:
 def prelu(op: Translator, x: Value, slope: Value) -> Value:
     x, slope = op.promote(x, slope)
     if x.dtype == DataType.DOUBLE:
-        return op.Where(op.Greater(x, 0), x, op.Mul(x, slope))
+        return op.Where(op.Greater(x, 0), x, x * slope)
     return op.PRelu(x, slope)
 
 
@@ -88,7 +88,7 @@ def hardsigmoid(op: Translator, x: Value) -> Value:
     """Its slope is a float32 sixth, even in float64."""
     (x,) = op.promote(x)
     slope = op.Mul(op.cast_like(op.Less(op.Abs(x), 3), x), float(np.float32(1 / 6)))
-    return with_slopes(op, op.Div(op.Clip(op.Add(x, 3), 0, 6), 6), x, slope)
+    return with_slopes(op, op.Clip(x + 3, 0, 6) / 6, x, slope)
 
 
 @translation(aten.hardtanh.default)
@@ -114,26 +114,26 @@ def hardshrink(op: Translator, x: Value, limit: float) -> Value:
 @translation(aten.softshrink.default)
 def softshrink(op: Translator, x: Value, limit: float) -> Value:
     (x,) = op.promote(x)
-    return straight_through(op, op.Sub(x, op.Clip(x, -limit, limit)), hardshrink(op, x, limit))
+    return straight_through(op, x - op.Clip(x, -limit, limit), hardshrink(op, x, limit))
 
 
 @translation(aten.softplus.default)
 def softplus(op: Translator, x: Value, beta: float, limit: float) -> Value:
     (x,) = op.promote(x)
-    scaled = op.Mul(x, beta)
-    return op.Where(op.Greater(scaled, limit), x, op.Div(op.Softplus(scaled), beta))
+    scaled = x * beta
+    return op.Where(op.Greater(scaled, limit), x, op.Softplus(scaled) / beta)
 
 
 @translation(aten.log_sigmoid.default)
 def log_sigmoid(op: Translator, x: Value) -> Value:
-    return op.Neg(op.Softplus(op.Neg(*op.promote(x))))
+    return -op.Softplus(op.Neg(*op.promote(x)))
 
 
 @translation(aten.glu.default)
 def glu(op: Translator, x: Value, dim: int) -> Value:
     half = op.size(x, dim) // 2
     a, gate = op.Split(*op.promote(x), [half, half], axis=dim, _outputs=2)
-    return op.Mul(a, op.Sigmoid(gate))
+    return a * op.Sigmoid(gate)
 
 
 def _softmax(op: Translator, op_type: str, x: Value, dim: int) -> Value:

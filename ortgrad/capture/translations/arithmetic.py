@@ -24,19 +24,19 @@ adopt(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, unify=2)
 
 
 def _scaled(op: Translator, x: Value, alpha: Any) -> Value:
-    return x if alpha == 1 else op.Mul(x, op.cast_like(alpha, x))
+    return x if alpha == 1 else x * op.cast_like(alpha, x)
 
 
 @translation(aten.add.Tensor, aten.add.Scalar)
 def add(op: Translator, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = op.promote(a, b)
-    return op.Or(a, b) if a.dtype == DataType.BOOL else op.Add(a, _scaled(op, b, alpha))
+    return op.Or(a, b) if a.dtype == DataType.BOOL else a + _scaled(op, b, alpha)
 
 
 @translation(aten.sub.Tensor, aten.sub.Scalar)
 def sub(op: Translator, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = op.promote(a, b)
-    return op.Sub(a, _scaled(op, b, alpha))
+    return a - _scaled(op, b, alpha)
 
 
 @translation(aten.rsub.Tensor, aten.rsub.Scalar)
@@ -81,35 +81,35 @@ def rsqrt(op: Translator, x: Value) -> Value:
 @translation(aten.log1p.default)
 def log1p(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    return straight_through(op, elementary.log1p(op, x), op.Log(op.Add(x, 1)))
+    return straight_through(op, elementary.log1p(op, x), op.Log(x + 1))
 
 
 @translation(aten.expm1.default)
 def expm1(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
     exp = op.Exp(x)
-    near = op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(exp, 1))
-    return with_slopes(op, op.Where(op.Less(op.Abs(x), 1), near, op.Sub(exp, 1)), x, exp)
+    near = op.Tanh(x * 0.5) * (exp + 1)
+    return with_slopes(op, op.Where(op.Less(op.Abs(x), 1), near, exp - 1), x, exp)
 
 
 @translation(aten.addcmul.default)
 def addcmul(op: Translator, x: Value, a: Value, b: Value, value: Any) -> Value:
     x, a, b = op.promote(x, a, b)
-    return op.Add(x, op.Mul(_scaled(op, a, value), b))
+    return x + _scaled(op, a, value) * b
 
 
 @translation(aten.addcdiv.default)
 def addcdiv(op: Translator, x: Value, a: Value, b: Value, value: Any) -> Value:
     x, a, b = op.promote(x, a, b)
-    return op.Add(x, op.Div(_scaled(op, a, value), b))
+    return x + _scaled(op, a, value) / b
 
 
 @translation(aten.lerp.Scalar, aten.lerp.Tensor)
 def lerp(op: Translator, start: Value, end: Value, weight: Any) -> Value:
     """Measured from the nearer end, so that both are reached exactly."""
     start, end, weight = op.promote(start, end, weight)
-    span, rest, early = op.Sub(end, start), op.Sub(1, weight), op.Less(op.Abs(weight), 0.5)
-    y = op.Where(early, op.Add(start, op.Mul(weight, span)), op.Sub(end, op.Mul(rest, span)))
+    span, rest, early = end - start, op.Sub(1, weight), op.Less(op.Abs(weight), 0.5)
+    y = op.Where(early, start + weight * span, end - rest * span)
     return with_slopes(op, y, start, rest, end, weight, weight, span)
 
 

@@ -46,7 +46,7 @@ def shift_left(op: Translator, x: Any, count: Any) -> Value:
 @translation(aten.bitwise_right_shift, aten.__rshift__)
 def shift_right(op: Translator, x: Any, count: Any) -> Value:
     x, factor = _as_factor(op, x, count)
-    return op.Div(op.Sub(x, op.Mod(x, factor)), factor)
+    return (x - op.Mod(x, factor)) / factor
 
 
 @translation(aten.nextafter.default)
@@ -57,11 +57,11 @@ def nextafter(op: Translator, x: Value, goal: Value) -> Value:
     (x, goal), limits = op.promote(x, goal), torch.finfo(op.result.dtype)
     # A tiny number is scaled up, or that addend would be rounded itself.
     scale = op.Where(op.Less(op.Abs(x), 1), op.cast_like(limits.eps**-2, x), 1)
-    scaled = op.Mul(x, scale)
-    share = op.Mul(op.Abs(scaled), limits.eps / 2 * (1 + limits.eps))
-    step = op.Max(share, op.Mul(op.Mul(scale, limits.eps), limits.tiny))
-    y = op.Div(op.Add(scaled, op.Where(op.Less(goal, x), op.Neg(step), step)), scale)
-    y = op.Where(op.Equal(op.Abs(x), math.inf), op.Mul(op.Sign(x), limits.max), y)
+    scaled = x * scale
+    share = op.Abs(scaled) * (limits.eps / 2 * (1 + limits.eps))
+    step = op.Max(share, scale * limits.eps * limits.tiny)
+    y = (scaled + op.Where(op.Less(goal, x), -step, step)) / scale
+    y = op.Where(op.Equal(op.Abs(x), math.inf), op.Sign(x) * limits.max, y)
     same = op.Equal(x, goal)
     y = op.Where(op.Or(same, op.IsNaN(goal)), goal, y)
     return replacing(op, straight_through(op, y, keep_where(op, x, op.Not(same))), goal)

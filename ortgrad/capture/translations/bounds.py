@@ -49,11 +49,11 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
         others = operands[:i] + operands[i + 1 :]
         flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
         places.append(op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags)))
-    case = functools.reduce(lambda high, low: op.Add(op.Mul(high, NAN_PLACE + 1), low), places)
+    case = functools.reduce(lambda high, low: op.Mul(high, NAN_PLACE + 1) + low, places)
     terms = []
     for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)
-        terms.append(keep_where(op, op.Mul(x, slope), op.Greater(slope, 0)))
+        terms.append(keep_where(op, x * slope, op.Greater(slope, 0)))
     return straight_through(op, y, op.Sum(*terms))
 
 

@@ -41,11 +41,11 @@ def complex_(op: Translator, real: Value, imaginary: Value) -> Value:
 def polar(op: Translator, size: Value, angle: Value) -> Value:
     """PyTorch differentiates by the result's direction, which a negative size turns round."""
     cos, sin, sign = op.Cos(angle), op.Sin(angle), op.Sign(size)
-    real, imaginary = op.Mul(size, cos), op.Mul(size, sin)
+    real, imaginary = size * cos, size * sin
     for _ in range(2):  # The slopes read the result, whose own slopes a second derivative needs.
         real, imaginary = (
-            with_slopes(op, real, size, op.Mul(sign, cos), angle, op.Neg(imaginary)),
-            with_slopes(op, imaginary, size, op.Mul(sign, sin), angle, real),
+            with_slopes(op, real, size, sign * cos, angle, -imaginary),
+            with_slopes(op, imaginary, size, sign * sin, angle, real),
         )
     return pair(op, *(op.reshape(part, op.result_sizes) for part in (real, imaginary)))
 

@@ -36,11 +36,11 @@ def histc(op: Translator, x: Value, bins: Size, low: Any, high: Any) -> Value:
         x = require(op, x, op.Less(op.Abs(x), math.inf), "finite values")
         low, high = op.ReduceMin(x), op.ReduceMax(x)
         margin = op.cast_like(op.Equal(low, high), x)
-        low, high = op.Sub(low, margin), op.Add(high, margin)
+        low, high = low - margin, high + margin
     low, high = op.cast_like(low, x), op.cast_like(high, x)
     span = op.Sub(high, low)
     span = require(op, span, op.And(op.Greater(span, 0), op.Less(span, math.inf)), "a finite range")
     inside = op.And(op.GreaterOrEqual(x, low), op.LessOrEqual(x, high))
-    place = op.Where(inside, op.Div(op.Mul(op.Sub(x, low), bins), span), 0)
+    place = op.Where(inside, (x - low) * bins / span, 0)
     place = op.Min(op.cast(place, DataType.INT64), bins - 1)
     return index_add(op, op.cast(inside, DataType.INT64), place, [bins], 0)

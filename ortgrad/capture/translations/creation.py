@@ -43,7 +43,7 @@ def arange(op: Translator, *bounds: Any) -> Value:
     # PyTorch computes each element in the widest type, where Range would add up rounding errors.
     wide = DataType.DOUBLE if op.result.dtype.is_floating_point else DataType.INT64
     counts = op.cast(op.arange(op.result_sizes[0]), wide)
-    return op.Add(op.Mul(counts, step), start)
+    return counts * step + start
 
 
 @translation(aten.linspace)
@@ -53,9 +53,9 @@ def linspace(op: Translator, start: Any, end: Any, steps: Size) -> Value:
         raise UnsupportedError("which integers PyTorch rounds its steps to depends on the device")
     start, end = (stop_gradient(op, op.cast(x, DataType.DOUBLE)) for x in op.promote(start, end))
     counts, last = op.cast(op.arange(steps), DataType.DOUBLE), op.cast_like(steps - 1, start)
-    step = op.Div(op.Sub(end, start), op.Max(last, 1))
-    rising, falling = op.Add(start, op.Mul(counts, step)), op.Mul(op.Sub(last, counts), step)
-    return op.Where(op.LessOrEqual(counts, op.Div(last, 2)), rising, op.Sub(end, falling))
+    step = op.Sub(end, start) / op.Max(last, 1)
+    rising, falling = start + counts * step, (last - counts) * step
+    return op.Where(op.LessOrEqual(counts, last / 2), rising, end - falling)
 
 
 @translation(aten.eye)

@@ -36,11 +36,11 @@ def ctc_loss(
     checks = [op.GreaterOrEqual(given, 0) for given in (durations, lengths)]
     checks.append(op.LessOrEqual(durations, steps))
     if rank(targets) == 2:
-        starts = op.Mul(op.arange(batch), op.size(targets, 1))
+        starts = op.arange(batch) * op.size(targets, 1)
         checks.append(op.LessOrEqual(lengths, op.size(targets, 1)))
     else:
         ends = op.like(op.CumSum(lengths, 0), lengths)
-        starts = op.Sub(ends, lengths)
+        starts = ends - lengths
         checks.append(op.Equal(op.Gather(ends, -1), op.size(targets, 0)))
     lengths = require(op, lengths, functools.reduce(op.And, checks))
     labels = op.cast(op.reshape(targets, [op.numel(targets)]), DataType.INT64)
@@ -51,4 +51,4 @@ def ctc_loss(
         return op.reshape(losses, op.result_sizes)
     if reduction == SUM:
         return op.ReduceSum(losses, keepdims=0)
-    return op.ReduceMean(op.Div(losses, op.cast_like(op.Max(lengths, 1), x)), keepdims=0)
+    return op.ReduceMean(losses / op.cast_like(op.Max(lengths, 1), x), keepdims=0)

@@ -26,8 +26,8 @@ translation(aten.round.default)(_rounding("Round"))
 def round_decimals(op: Translator, x: Value, decimals: int) -> Value:
     (x,), scale = op.promote(x), 10.0 ** abs(decimals)
     if decimals < 0:
-        return op.Mul(op.Round(op.Div(x, scale)), scale)
-    return op.Div(op.Round(op.Mul(x, scale)), scale)
+        return op.Round(x / scale) * scale
+    return op.Round(x * scale) / scale
 
 
 @translation(aten.trunc.default)
@@ -37,7 +37,7 @@ def trunc(op: Translator, x: Value) -> Value:
 
 @translation(aten.frac.default)
 def frac(op: Translator, x: Value) -> Value:
-    return op.Sub(x, trunc(op, x))
+    return x - trunc(op, x)
 
 
 def _nonzero(op: Translator, divisor: Value) -> Value:
@@ -53,14 +53,14 @@ def _overshoots(op: Translator, rest: Value, b: Value) -> Value:
 def _quotient(op: Translator, a: Value, b: Value, mode: str) -> Value:
     if not is_float(a):
         b = _nonzero(op, b)
-        whole = op.Div(a, b)
-        excess = _overshoots(op, op.Sub(a, op.Mul(whole, b)), b)
-        return op.Sub(whole, op.cast_like(excess, a)) if mode == "floor" else whole
+        whole = a / b
+        excess = _overshoots(op, a - whole * b, b)
+        return whole - op.cast_like(excess, a) if mode == "floor" else whole
     if mode == "trunc":
-        return trunc(op, op.Div(a, b))
+        return trunc(op, a / b)
     rest = op.Mod(a, b, fmod=1)  # The floor of a / b is one too high where that rounds up.
-    whole = op.Sub(op.Div(op.Sub(a, rest), b), op.cast_like(_overshoots(op, rest, b), a))
-    return op.Round(op.Where(op.Equal(b, 0), op.Div(a, b), whole))
+    whole = (a - rest) / b - op.cast_like(_overshoots(op, rest, b), a)
+    return op.Round(op.Where(op.Equal(b, 0), a / b, whole))
 
 
 @translation(aten.div.Tensor_mode, aten.div.Scalar_mode)
@@ -79,11 +79,11 @@ def _remainder(op: Translator, a: Any, b: Any, mode: str) -> Value:
     if not is_float(a) and mode == "floor":
         return op.Mod(a, _nonzero(op, b))
     if not is_float(a):  # With fmod=1, the kernel goes through float64.
-        return op.Sub(a, op.Mul(_quotient(op, a, b, mode), b))
+        return a - _quotient(op, a, b, mode) * b
     rest = op.Mod(a, b, fmod=1)
     if mode == "floor":
-        rest = op.Where(_overshoots(op, rest, b), op.Add(rest, b), rest)
-    return with_slopes(op, rest, a, op.cast_like(1, a), b, op.Neg(_quotient(op, a, b, mode)))
+        rest = op.Where(_overshoots(op, rest, b), rest + b, rest)
+    return with_slopes(op, rest, a, op.cast_like(1, a), b, -_quotient(op, a, b, mode))
 
 
 @translation(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)

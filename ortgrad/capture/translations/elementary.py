@@ -22,7 +22,7 @@ _LOG_2 = math.log(2)
 def _logarithm(op: Translator, x: Value, base: int) -> Value:
     """Exact at the powers of the base, since `floor(log2(x))` is a common way to count."""
     (x,) = op.promote(x)
-    rough = op.Div(op.Log(x), math.log(base))
+    rough = op.Log(x) / math.log(base)
     whole = op.Round(rough)
     return straight_through(op, op.Where(op.Equal(op.Pow(base, whole), x), whole, rough), rough)
 
@@ -37,7 +37,7 @@ translation(aten.rad2deg.default)(lambda op, x: op.Mul(*op.promote(x, 180 / math
 @translation(aten.ldexp.Tensor)
 def ldexp(op: Translator, x: Value, exponent: Value) -> Value:
     x, exponent = (op.cast(v, DataType.DOUBLE) for v in (x, exponent))
-    return op.Mul(x, op.Pow(2, exponent))
+    return x * op.Pow(2, exponent)
 
 
 @translation(aten.frexp.Tensor)
@@ -45,20 +45,20 @@ def frexp(op: Translator, x: Value) -> list[Value]:
     wide = op.cast(x, DataType.DOUBLE)
     size = op.Abs(wide)
     size = op.Where(op.And(op.Greater(size, 0), op.Less(size, math.inf)), size, 0.5)
-    nearest = op.Min(op.Round(op.Div(op.Log(size), _LOG_2)), 1023)
+    nearest = op.Min(op.Round(op.Log(size) / _LOG_2), 1023)
     power = op.Pow(2, nearest)
     reaches = op.cast_like(op.GreaterOrEqual(size, power), size)
-    return [op.Div(op.Div(wide, power), op.Add(reaches, 1)), op.Add(nearest, reaches)]
+    return [wide / power / (reaches + 1), nearest + reaches]
 
 
 @translation(aten.logit.default)
 def logit(op: Translator, x: Value, eps: Any) -> Value:
     x, low = op.promote(x, 0 if eps is None else eps)
-    high = op.Sub(1, low)
+    high = 1 - low
     below, above = op.Less(x, low), op.Greater(x, high)
     z = x if eps is None else op.Where(below, low, op.Where(above, high, x))
-    y, outside = op.Log(op.Div(z, op.Sub(1, z))), op.Or(below, above)
-    slope = op.Reciprocal(op.Mul(z, op.Sub(1, z)))
+    y, outside = op.Log(z / (1 - z)), op.Or(below, above)
+    slope = op.Reciprocal(z * (1 - z))
     if eps is None:
         return with_slopes(op, y, x, op.Where(outside, math.nan, slope))
     return with_slopes(op, y, x, keep_where(op, slope, op.Not(outside)))
@@ -67,14 +67,14 @@ def logit(op: Translator, x: Value, eps: Any) -> Value:
 @translation(aten.sinc.default)
 def sinc(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    flat = op.Equal(op.Mul(x, x), 0)
+    flat = op.Equal(x * x, 0)
     away = op.Where(flat, 1, x)
-    angle = op.Mul(away, math.pi)
+    angle = away * math.pi
     # Near zero the slope is what little two terms differ by, so both are rounded with care.
     wide = op.cast(angle, DataType.DOUBLE)
     sin, cos = op.cast_like(op.Sin(wide), x), op.cast_like(op.Cos(wide), x)
-    slope = op.Div(op.Sub(op.Mul(angle, cos), sin), op.Mul(op.Mul(away, away), math.pi))
-    y = op.Where(flat, 1, op.Div(sin, angle))
+    slope = (angle * cos - sin) / (away * away * math.pi)
+    y = op.Where(flat, 1, sin / angle)
     return with_slopes(op, y, x, keep_where(op, slope, op.Not(flat)))
 
 
@@ -82,16 +82,16 @@ def sinc(op: Translator, x: Value) -> Value:
 def entr(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
     log = op.Log(x)
-    y = op.Where(op.Less(x, 0), -math.inf, op.Where(op.Equal(x, 0), 0, op.Neg(op.Mul(x, log))))
-    return with_slopes(op, y, x, op.Sub(-1, log))
+    y = op.Where(op.Less(x, 0), -math.inf, op.Where(op.Equal(x, 0), 0, -(x * log)))
+    return with_slopes(op, y, x, -1 - log)
 
 
 def _times_log(op: Translator, x: Value, y: Value, log: Value) -> Value:
     """`x * log`, where `log` is that of `y`, and zero times anything but NaN is zero."""
     zero = op.Equal(x, 0)
-    value = op.Where(op.And(zero, op.Equal(y, y)), 0, op.Mul(x, log))
+    value = op.Where(op.And(zero, op.Equal(y, y)), 0, x * log)
     slope = op.Where(op.And(zero, op.LessOrEqual(y, 0)), 0, log)
-    return with_slopes(op, value, x, slope, y, op.Div(x, y))
+    return with_slopes(op, value, x, slope, y, x / y)
 
 
 @translation(aten.xlogy)
@@ -109,8 +109,8 @@ def xlog1py(op: Translator, x: Any, y: Any) -> Value:
 @translation(aten.logaddexp.default)
 def logaddexp(op: Translator, a: Value, b: Value, unit: float = 1) -> Value:
     a, b = op.promote(a, b)
-    y, gap = elementary.log_add_exp(op, a, b, unit), op.Mul(op.Sub(a, b), unit)
-    return with_slopes(op, y, a, op.Sigmoid(gap), b, op.Sigmoid(op.Neg(gap)))
+    y, gap = elementary.log_add_exp(op, a, b, unit), (a - b) * unit
+    return with_slopes(op, y, a, op.Sigmoid(gap), b, op.Sigmoid(-gap))
 
 
 translation(aten.logaddexp2.default)(lambda op, a, b: logaddexp(op, a, b, _LOG_2))
@@ -120,11 +120,11 @@ translation(aten.logaddexp2.default)(lambda op, a, b: logaddexp(op, a, b, _LOG_2
 def hypot(op: Translator, a: Value, b: Value) -> Value:
     a, b = op.promote(a, b)
     large, small = op.Max(op.Abs(a), op.Abs(b)), op.Min(op.Abs(a), op.Abs(b))
-    ratio = op.Where(op.Equal(large, 0), 0, op.Div(small, large))  # Squares could overflow.
-    y = op.Mul(large, op.Sqrt(op.Add(op.Mul(ratio, ratio), 1)))
+    ratio = op.Where(op.Equal(large, 0), 0, small / large)  # Squares could overflow.
+    y = large * op.Sqrt(ratio * ratio + 1)
     y = op.Where(op.Or(op.IsInf(a), op.IsInf(b)), math.inf, y)
     for _ in range(2):  # The slopes read the result, whose own slopes a second derivative needs.
-        y = with_slopes(op, y, a, op.Div(a, y), b, op.Div(b, y))
+        y = with_slopes(op, y, a, a / y, b, b / y)
     return y
 
 
@@ -132,18 +132,18 @@ def hypot(op: Translator, a: Value, b: Value) -> Value:
 def atan2(op: Translator, y: Value, x: Value) -> Value:
     y, x = op.promote(y, x)
     rise, run = op.Abs(y), op.Abs(x)
-    ratio = op.Where(op.Equal(rise, run), op.Sign(rise), op.Div(rise, run))  # 0/0 and inf/inf.
+    ratio = op.Where(op.Equal(rise, run), op.Sign(rise), rise / run)  # 0/0 and inf/inf.
     angle = op.Atan(ratio)
-    angle = with_sign_of(op, op.Where(is_negative(op, x), op.Sub(math.pi, angle), angle), y)
-    square = op.Add(op.Mul(x, x), op.Mul(y, y))
+    angle = with_sign_of(op, op.Where(is_negative(op, x), math.pi - angle, angle), y)
+    square = x * x + y * y
     scale = op.Reciprocal(op.Where(op.Equal(square, 0), math.inf, square))
-    return with_slopes(op, angle, y, op.Mul(x, scale), x, op.Neg(op.Mul(y, scale)))
+    return with_slopes(op, angle, y, x * scale, x, -(y * scale))
 
 
 @translation(aten.angle.default)
 def angle(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    y = op.Where(is_nan(op, x), x, op.Mul(op.cast_like(op.Less(x, 0), x), math.pi))
+    y = op.Where(is_nan(op, x), x, op.cast_like(op.Less(x, 0), x) * math.pi)
     return straight_through(op, y, op.Sign(x))
 
 
@@ -156,7 +156,7 @@ def signbit(op: Translator, x: Value) -> Value:
 def copysign(op: Translator, x: Value, sign: Any) -> Value:
     x, sign = op.promote(x, sign)
     y = with_sign_of(op, op.Abs(x), sign)
-    ratio = op.Round(op.Where(op.Equal(x, 0), 0, op.Div(y, x)))
+    ratio = op.Round(op.Where(op.Equal(x, 0), 0, y / x))
     return replacing(op, with_slopes(op, y, x, ratio), sign)
 
 

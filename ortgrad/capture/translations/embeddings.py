@@ -41,7 +41,7 @@ def embedding(
     proxy = rows = op.Gather(weight, indices)
     if by_frequency:
         counts = op.Gather(_tally(op, indices, op.size(weight, 0)), indices)
-        proxy = op.Div(proxy, op.Unsqueeze(op.cast_like(counts, rows), [-1]))
+        proxy = proxy / op.Unsqueeze(op.cast_like(counts, rows), [-1])
     if not isinstance(padding, int) or padding >= 0:
         proxy = keep_where(op, proxy, op.Unsqueeze(op.Not(op.Equal(indices, padding)), [-1]))
     return rows if proxy is rows else straight_through(op, rows, proxy)
@@ -76,7 +76,7 @@ def embedding_bag(
     weight, weights = op.promote(weight, weights)
     indices, (count, width), length = unsigned(op, indices), op.result_sizes, op.numel(indices)
     starts = _tally(op, unsigned(op, offsets), length + 1)
-    bags = op.Sub(op.CumSum(pad_or_crop(op, starts, [0], [length]), 0), 1)
+    bags = op.CumSum(pad_or_crop(op, starts, [0], [length]), 0) - 1
     # What belongs to no bag goes to one more, which is dropped.
     slots, sizes = op.Where(op.Equal(indices, padding), count, bags), [count + 1, width]
     members = pad_or_crop(op, _tally(op, slots, count + 1), [0], [count])
@@ -87,12 +87,12 @@ def embedding_bag(
         origins = op.Gather(pad_or_crop(op, indices, [0], [length + 1]), places)
     else:
         if weights is not None:
-            rows = op.Mul(rows, op.Unsqueeze(weights, [1]))
+            rows = rows * op.Unsqueeze(weights, [1])
         y = pad_or_crop(
             op, shaped(index_add(op, rows, slots, sizes, 0), sizes), [0, 0], [count, width]
         )
         if mode == MEAN:
-            y = op.Div(y, op.Unsqueeze(op.Max(op.cast_like(members, y), 1), [1]))
+            y = y / op.Unsqueeze(op.Max(op.cast_like(members, y), 1), [1])
         origins = op.zeros_like(members)
     shapes = [[op.size_of(size) for size in result.shape] for result in op.results[1:]]
     rest = zip((bags, members, origins), shapes, strict=True)

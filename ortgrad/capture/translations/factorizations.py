@@ -49,7 +49,7 @@ def _limit_work(op: Translator) -> None:
 
 
 def _regular(op: Translator, y: Value, triangular: Value, a: Value) -> Value:
-    floor = op.Mul(op.ReduceMax(op.Abs(a), [rank(a) - 2]), LARGEST * float(dtype(a).eps))
+    floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * (LARGEST * float(dtype(a).eps))
     return with_diagonal_above(op, y, op.Abs(triangular), floor)
 
 
@@ -63,7 +63,7 @@ def lu_factor(op: Translator, a: Value, pivot: bool, check_errors: bool) -> list
     factors, _, pivots = factor_lu(op, a)
     factors = _regular(op, factors, factors, a)
     pivots = pad_or_crop(op, op.Squeeze(pivots, [-1]), [0], [op.size_of(op.results[1].shape[-1])])
-    pivots = require(op, op.Add(pivots, 1), op.Equal(factors, factors))
+    pivots = require(op, pivots + 1, op.Equal(factors, factors))
     return [factors, pivots, no_error(op, factors)]
 
 
@@ -75,7 +75,7 @@ def lu(a: Tensor, pivot: bool = True) -> Any:
 def _order(op: Translator, pivots: Value, height: Any) -> Value:
     """A column with the row of the matrix at each row of its factors' product."""
     *batch, count = op.sizes(pivots)
-    pivots = op.Sub(op.cast(pivots, DataType.INT64), 1)
+    pivots = op.cast(pivots, DataType.INT64) - 1
     pivots = require(op, pivots, op.And(op.GreaterOrEqual(pivots, 0), op.Less(pivots, height)))
     rows = op.arange(height)
 

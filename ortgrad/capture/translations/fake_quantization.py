@@ -27,14 +27,15 @@ def _quantized(
 ) -> tuple[Value, Value, Value]:
     """The result, its distance from zero in steps, and where it is not clamped."""
     scale = op.cast(op.value(scale, DataType.FLOAT), DataType.FLOAT)  # Even for float64.
-    scaled = op.Mul(x, op.cast_like(op.Reciprocal(scale), x))
+    scaled = x * op.cast_like(op.Reciprocal(scale), x)
     zero = op.cast_like(zero, x)
-    level = op.Add(op.Round(scaled), zero) if whole else op.Round(op.Add(scaled, zero))
+    level = op.Round(scaled) + zero if whole else op.Round(scaled + zero)
     inside = op.And(op.GreaterOrEqual(level, low), op.LessOrEqual(level, high))
-    steps = op.Sub(
-        op.Where(inside, level, op.Where(op.Greater(level, high), high, op.cast_like(low, x))), zero
+    steps = (
+        op.Where(inside, level, op.Where(op.Greater(level, high), high, op.cast_like(low, x)))
+        - zero
     )
-    return op.Mul(op.cast(steps, DataType.FLOAT), scale), steps, inside
+    return op.cast(steps, DataType.FLOAT) * scale, steps, inside
 
 
 def _straight_through(op: Translator, x: Value, *settings: Any, whole: bool = True) -> list[Value]:
@@ -73,9 +74,9 @@ def _learnable(
     y = op.cast_like(_quantized(op, x, *grid)[0], x)
     # PyTorch's backward pass may round a half the other way.
     seen, steps, inside = _quantized(op, x, *grid, whole=False)
-    error = op.Sub(stop_gradient(op, op.cast_like(seen, x)), x)
-    by_scale = op.Mul(op.Where(inside, op.Div(error, scale), steps), factor)
-    by_zero = op.Where(inside, 0, op.Mul(scale, -factor))
+    error = stop_gradient(op, op.cast_like(seen, x)) - x
+    by_scale = op.Where(inside, error / scale, steps) * factor
+    by_zero = op.Where(inside, 0, scale * -factor)
     return with_slopes(op, y, x, op.cast_like(inside, x), scale, by_scale, zero, by_zero)
 
 
@@ -100,20 +101,17 @@ def _grid(
     centred = op.And(op.And(op.Less(least, 0), op.Greater(most, 0)), symmetric)
     if symmetric:
         below, above = -(span // 2 + 1), span // 2
-        step = op.Max(op.Div(least, below), op.Div(most, above))
-        least = op.Where(centred, op.Mul(step, below), least)
-        most = op.Where(centred, op.Mul(step, above), most)
+        step = op.Max(least / below, most / above)
+        least = op.Where(centred, step * below, least)
+        most = op.Where(centred, step * above, most)
     least, most = op.Min(least, 0), op.Max(most, 0)
-    scale = op.cast_like(op.Div(op.Sub(op.cast(most, double), op.cast(least, double)), span), most)
+    scale = op.cast_like((op.cast(most, double) - op.cast(least, double)) / span, most)
     scale = op.Where(op.Equal(op.Reciprocal(scale), math.inf), 0.1, scale)
     # A range that is too narrow is stretched, and zero keeps its place in it.
-    stretch, scale = op.Max(op.Div(_SMALLEST_SCALE, scale), 1), op.Max(scale, _SMALLEST_SCALE)
-    down, up = (
-        op.Div(op.cast(op.Mul(end, stretch), double), op.cast(scale, double))
-        for end in (least, most)
-    )
-    from_below = op.Less(op.Sub(abs(low), down), op.Add(abs(high), up))
-    zero = op.Where(from_below, op.Sub(low, down), op.Sub(high, up))
+    stretch, scale = op.Max(_SMALLEST_SCALE / scale, 1), op.Max(scale, _SMALLEST_SCALE)
+    down, up = (op.cast(end * stretch, double) / op.cast(scale, double) for end in (least, most))
+    from_below = op.Less(abs(low) - down, abs(high) + up)
+    zero = op.Where(from_below, low - down, high - up)
     return scale, op.Round(op.Clip(op.Where(centred, (low + high) / 2, zero), low, high))
 
 
@@ -149,7 +147,7 @@ def observe_and_quantize(
     for kind, old in (("Min", least), ("Max", most)):
         axes = list(range(by_channel, rank(x)))
         new = op.reshape_like(extremum(op, stop_gradient(op, x), kind=kind, axes=axes), old)
-        moved = op.Add(old, op.Mul(op.Sub(new, old), rate))
+        moved = old + op.Sub(new, old) * rate
         new = op.Where(observes, op.Where(op.Equal(op.Abs(old), math.inf), new, moved), old)
         op.update(old, new)
         ends.append(op.reshape(new, [length]))

@@ -42,7 +42,7 @@ def _normalized(op: Translator, parts: Parts, lengths: list[Size], normalization
     else:
         wide = op.value(count, DataType.DOUBLE)
         scale = op.Reciprocal(op.Sqrt(wide) if normalization == _BY_ROOT else wide)
-    return [op.Mul(x, op.cast_like(scale, x)) for x in parts]
+    return [x * op.cast_like(scale, x) for x in parts]
 
 
 def _transformed(op: Translator, parts: Parts, axes: list[int], forward: bool) -> Parts:
@@ -71,10 +71,10 @@ def real_to_complex(
     parts = resized(op, real_fourier, parts, last, bins)
     if not onesided:  # The other bins are the conjugates of their mirror images.
         places = op.arange(length)
-        sources = op.Min(places, op.Sub(length, places))
+        sources = op.Min(places, length - places)
         real, imaginary = (op.like(op.Gather(part, sources, axis=last), x) for part in parts)
         own = op.reshape(op.Equal(sources, places), [length, *[1] * (rank(x) - last - 1)])
-        parts = [real, op.Where(own, imaginary, op.Neg(imaginary))]
+        parts = [real, op.Where(own, imaginary, -imaginary)]
     return pair(op, *_transformed(op, list(parts), others, forward=True))
 
 
@@ -90,8 +90,8 @@ def complex_to_real(
         parts = [shaped(fit(op, x, last, bins), sizes) for x in parts]
     # Each bin stands for its mirror image too, unless it is its own.
     single = is_own_mirror(op, length, bins, len(sizes) - last)
-    weights = op.Sub(2, op.cast_like(single, z))
-    parts = [op.Mul(x, weights) for x in _transformed(op, parts, others, forward=False)]
+    weights = 2 - op.cast_like(single, z)
+    parts = [x * weights for x in _transformed(op, parts, others, forward=False)]
     return resized(op, real_fourier_adjoint, parts, last, length)
 
 

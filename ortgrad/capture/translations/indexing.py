@@ -94,7 +94,7 @@ def scatter_add(op: Translator, x: Value, dim: int, index: Value, source: Value)
 
 @translation(aten.index_add.default)
 def index_add(op: Translator, x: Value, dim: int, index: Value, source: Value, alpha: Any) -> Value:
-    source = op.Mul(_vector(op, source), alpha)
+    source = _vector(op, source) * alpha
     return scatter(
         op, x, dim, along(op, _vector(op, index), source, dim % rank(source)), source, "add"
     )

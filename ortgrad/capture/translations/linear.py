@@ -29,7 +29,7 @@ _KEY_PADDING = 1
 def linear(op: Translator, x: Value, weight: Value, bias: Value | None) -> Value:
     if rank(weight) != 2 or (bias is not None and rank(bias) > 1):
         y = op.MatMul(x, op.Transpose(weight))
-        return y if bias is None else op.Add(y, bias)
+        return y if bias is None else y + bias
     *batch, width = op.sizes(x)
     y = op.Gemm(op.reshape(x, [product(batch), width]), weight, bias, transB=1)
     return op.reshape(y, op.result_sizes)
@@ -47,8 +47,8 @@ def addmm(op: Translator, bias: Value, a: Value, b: Value, beta: Any, alpha: Any
 @translation(aten.baddbmm.default, aten.addmv.default)
 def baddbmm(op: Translator, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
     # With beta 0, PyTorch ignores even a NaN in the bias, which is often uninitialised.
-    offset = keep_where(op, bias, op.const(False)) if beta == 0 else op.Mul(bias, beta)
-    return op.Add(op.Mul(op.MatMul(a, b), alpha), offset)
+    offset = keep_where(op, bias, op.const(False)) if beta == 0 else bias * beta
+    return op.MatMul(a, b) * alpha + offset
 
 
 @decomposition(aten.bilinear.default)
@@ -78,7 +78,7 @@ def attention(
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(max(width, 1))
     elif scale is None:
-        query, scale = op.Div(query, op.Sqrt(op.cast_like(width, query))), 1
+        query, scale = query / op.Sqrt(op.cast_like(width, query)), 1
     keep, boost = None, 0.0 if dropout == 1 else 1 / (1 - dropout)
     if dropout:
         keep = kept(op, dropout, (*op.result.shape[:-1], op.arguments[1].shape[-2]))

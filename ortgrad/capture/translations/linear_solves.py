@@ -28,7 +28,7 @@ def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
     a, b = (op.cast(x, DataType.DOUBLE) for x in (a, b))
     solution, log_size, pivots = eliminate(op, a, b)
     pivots = stop_gradient(op, pivots)
-    floor = op.Mul(op.ReduceMax(op.Abs(a), [rank(a) - 2]), noise)
+    floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * noise
     regular = op.Greater(op.Abs(transposed(op, pivots)), floor)
     return [require(op, result, regular) for result in (solution, log_size, pivots)]
 
@@ -80,7 +80,7 @@ def _product(op: Translator, x: Value) -> Value:
 @translation(aten.linalg_det.default)
 def det(op: Translator, a: Value) -> Value:
     pivots, log_size = _determinant(op, a)
-    proxy = op.Mul(_product(op, op.Sign(pivots)), op.Exp(log_size))
+    proxy = _product(op, op.Sign(pivots)) * op.Exp(log_size)
     return straight_through(op, _product(op, pivots), proxy)
 
 

@@ -31,15 +31,15 @@ def nll_loss(
     target = op.Unsqueeze(target, [axis]) if rank(target) < rank(x) else target
     counts = op.Not(op.Equal(target, ignored))
     classes = unsigned(op, op.Where(counts, target, 0))
-    losses, weights = op.Neg(op.GatherElements(x, classes, axis=axis)), op.cast_like(counts, x)
+    losses, weights = -op.GatherElements(x, classes, axis=axis), op.cast_like(counts, x)
     if weight is not None:
-        weights = op.Mul(weights, op.Gather(stop_gradient(op, weight), classes))
-        losses = op.Mul(losses, weights)
+        weights = weights * op.Gather(stop_gradient(op, weight), classes)
+        losses = losses * weights
     losses, total = keep_where(op, losses, counts), op.ReduceSum(weights, keepdims=0)
     if reduction == NONE:
         return [op.reshape(losses, op.result_sizes), total]
     loss = op.ReduceSum(losses, keepdims=0)
-    return [op.Div(loss, total) if reduction == MEAN else loss, total]
+    return [loss / total if reduction == MEAN else loss, total]
 
 
 @decomposition(aten.mse_loss.default)
@@ -80,11 +80,11 @@ def binary_cross_entropy(
 ) -> Value:
     x, target, weight = op.promote(x, target, weight)
     loss = binary_cross_entropies(op, x, op.reshape_like(target, x))
-    loss = loss if weight is None else op.Mul(loss, weight)
+    loss = loss if weight is None else loss * weight
     if reduction == NONE:
         return loss
     total = op.ReduceSum(loss, keepdims=0)
-    return op.Div(total, op.numel(loss)) if reduction == MEAN else total
+    return total / op.numel(loss) if reduction == MEAN else total
 
 
 @decomposition(aten.soft_margin_loss.default)

@@ -30,8 +30,8 @@ _SHORT = 4
 
 
 def _affine(op: Translator, x: Value, weight: Optional, bias: Optional) -> Value:
-    x = x if weight is None else op.Mul(x, per_channel(op, op.cast_like(weight, x), x))
-    return x if bias is None else op.Add(x, per_channel(op, op.cast_like(bias, x), x))
+    x = x if weight is None else x * per_channel(op, op.cast_like(weight, x), x)
+    return x if bias is None else x + per_channel(op, op.cast_like(bias, x), x)
 
 
 @translation(aten.layer_norm.default)
@@ -173,8 +173,8 @@ def _channel_norm(
     if not training:
         mean, variance = (stop_gradient(op, v) for v in op.promote(running_mean, running_variance))
         gain = inverse_deviation(op, variance, eps)
-        gain = gain if weight is None else op.Mul(gain, op.cast_like(weight, x))
-        return [_affine(op, op.Sub(x, per_channel(op, mean, x)), gain, bias), mean, variance]
+        gain = gain if weight is None else gain * op.cast_like(weight, x)
+        return [_affine(op, x - per_channel(op, mean, x), gain, bias), mean, variance]
     if 0 in axes and weight is not None and bias is not None:
         affine = op.cast_like(weight, x), op.cast_like(bias, x)
         y, _, *statistics = norms.batch_norm(op, x, *affine, epsilon=eps)
@@ -183,12 +183,12 @@ def _channel_norm(
         normal, mean, variance = normalize(op, x, axes=axes, epsilon=eps)
         y = _affine(op, normal, weight, bias)
     count = op.cast_like(product([op.size(x, axis) for axis in axes]), x)
-    unbiased = op.Mul(variance, op.Div(count, op.Sub(count, 1)))
+    unbiased = variance * (count / (count - 1))
     for running, batch in ((running_mean, mean), (running_variance, unbiased)):
         if running is not None and 0 not in op.result.shape:
             batch = op.ReduceMean(batch, all_but_channels(x), keepdims=0)
-            kept = op.Mul(op.cast_like(running, x), 1 - momentum)
-            op.update(running, op.Add(kept, op.Mul(batch, momentum)))
+            kept = op.cast_like(running, x) * (1 - momentum)
+            op.update(running, kept + op.Mul(batch, momentum))
     return [y, mean, variance]
 
 

@@ -89,7 +89,7 @@ def average_pool(
         count_include_pad=with_pads or divisor is not None,
     )
     y = _result(op, y)
-    return y if divisor is None else op.Div(op.Mul(y, math.prod(window.kernel)), divisor)
+    return y if divisor is None else y * math.prod(window.kernel) / divisor
 
 
 def _tiles(op: Translator, x: Value, count: int) -> Window | None:
@@ -103,9 +103,9 @@ def _tiles(op: Translator, x: Value, count: int) -> Window | None:
 
 def _adaptive(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
     """The positions from each window's start on, [count, taps], and its end, [count, 1]."""
-    scaled = op.Unsqueeze(op.Mul(op.arange(count), length), [1])
-    ends = op.Div(op.Add(scaled, length + count - 1), count)
-    return op.Add(op.Div(scaled, count), op.arange((length + 2 * count - 2) // count)), ends
+    scaled = op.Unsqueeze(op.arange(count) * length, [1])
+    ends = (scaled + (length + count - 1)) / count
+    return scaled / count + op.arange((length + 2 * count - 2) // count), ends
 
 
 @translation(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
@@ -120,11 +120,11 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
     for axis, count in enumerate(sizes, 2):
         taps, ends = _adaptive(op, op.size(x, axis), count)
         starts, places = op.Gather(taps, [0], axis=1), op.arange(op.size(x, axis))
-        share = op.Reciprocal(op.cast_like(op.Sub(ends, starts), x))
+        share = op.Reciprocal(op.cast_like(ends - starts, x))
         inside = op.And(op.GreaterOrEqual(places, starts), op.Less(places, ends))
         perm = list(range(rank(x)))
         perm[axis], perm[-1] = perm[-1], perm[axis]
-        matrix = op.Transpose(op.Mul(op.cast_like(inside, x), share))
+        matrix = op.Transpose(op.cast_like(inside, x) * share)
         dense = op.Transpose(op.MatMul(op.Transpose(dense, perm=perm), matrix), perm=perm)
         weights = exact.expand_like(share, taps)
         sparse = blend(exact, sparse, axis, taps, weights, exact.Less(taps, ends))
@@ -153,21 +153,21 @@ def fractional_max_pool(
     batch, channels, *image = op.sizes(x)
     samples = op.Slice(op.cast_like(samples, x), [0], [batch])
     samples = op.reshape(samples, [batch * channels, len(kernel)])
-    corners = op.Mul(op.arange(batch * channels), product(image))
+    corners = op.arange(batch * channels) * product(image)
     offsets = op.const(0, DataType.INT64)
     for axis, size, k, count in zip(axes, image, kernel, counts, strict=True):
         sample = op.Gather(samples, [1 - axis if len(kernel) == 2 else axis], axis=1)
-        rate = op.Div(op.cast_like(size - k, x), op.Max(op.cast_like(count - 1, x), 1))
+        rate = op.cast_like(size - k, x) / op.Max(op.cast_like(count - 1, x), 1)
         steps, stride = op.arange(count), product(image[axis + 1 :])
-        starts = op.Floor(op.Mul(op.Add(op.cast_like(steps, x), sample), rate))
-        starts = op.cast(op.Sub(starts, op.Floor(op.Mul(sample, rate))), DataType.INT64)
+        starts = op.Floor((op.cast_like(steps, x) + sample) * rate)
+        starts = op.cast(starts - op.Floor(sample * rate), DataType.INT64)
         starts = op.Where(op.Less(steps, count - 1), starts, size - k)
         starts = op.reshape(starts, [batch * channels, *[1] * axis, count])
-        corners = op.Add(op.Unsqueeze(corners, [-1]), op.Mul(starts, stride))
-        offsets = op.Add(op.Unsqueeze(offsets, [-1]), op.Mul(op.arange(k), stride))
+        corners = op.Unsqueeze(corners, [-1]) + starts * stride
+        offsets = op.Unsqueeze(offsets, [-1]) + op.arange(k) * stride
     flat = op.reshape(x, [op.numel(x)])
     corners = op.reshape(corners, [batch, channels, *counts, 1])
-    places = winners(op, flat, op.Add(corners, op.reshape(offsets, [product(kernel)])), rank(x))
+    places = winners(op, flat, corners + op.reshape(offsets, [product(kernel)]), rank(x))
     return _maxima(op, x, op.Gather(flat, places), places)
 
 

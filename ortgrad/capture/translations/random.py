@@ -78,7 +78,7 @@ def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
 def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Value:
     """Its gradient is zero: PyTorch does not reparameterise here."""
     mean, std, noise = op.promote(mean, std, standard(op, aten.randn.generator, generator))
-    y = op.Add(op.Mul(noise, require(op, std, op.GreaterOrEqual(std, 0))), mean)
+    y = noise * require(op, std, op.GreaterOrEqual(std, 0)) + mean
     return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
 
 

@@ -44,7 +44,7 @@ def sum_(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool 
 
 @translation(aten.mean.default, aten.mean.dim)
 def mean(op: Translator, x: Value, dims: list[int] | None = None, keepdim: bool = False) -> Value:
-    return op.Div(sum_(op, x, dims), product([op.size(x, axis) for axis in axes_of(x, dims)]))
+    return sum_(op, x, dims) / product([op.size(x, axis) for axis in axes_of(x, dims)])
 
 
 @translation(aten.prod.default, aten.prod.dim_int)

@@ -37,7 +37,7 @@ def roi_align(
         raise UnsupportedError("the size of its result varies")
     x, rois = op.promote(x, stop_gradient(op, rois))
     (batch, channels, rows, columns), regions = op.sizes(x), op.size(rois, 0)
-    corners = op.Mul(op.Gather(rois, [1, 2, 3, 4], axis=1), scale)
+    corners = op.Gather(rois, [1, 2, 3, 4], axis=1) * scale
     (down, _, tall), (across, _, wide) = (
         bin_taps(op, x, corners, axis, bins, max(ratio, 0), aligned)
         for axis, bins in enumerate((height, width))
@@ -58,17 +58,17 @@ def roi_align(
 
     def listed(table: Value, bin: Value, tap: Value) -> Value:
         _, bins, taps = op.sizes(table)
-        place = op.Add(op.Mul(op.Add(op.Mul(region, bins), bin), taps), tap)
+        place = (region * bins + bin) * taps + tap
         return op.Gather(op.reshape(table, [op.numel(table)]), place)
 
     row = op.cast(listed(down.positions, i, i_tap), DataType.INT64)
     column = op.cast(listed(across.positions, j, j_tap), DataType.INT64)
-    pixel = op.Add(op.Mul(op.Add(op.Mul(op.Gather(images, region), rows), row), columns), column)
+    pixel = (op.Gather(images, region) * rows + row) * columns + column
     weight = op.Mul(listed(down.weights, i, i_tap), listed(across.weights, j, j_tap))
     pixels = op.reshape(op.Transpose(x, perm=[0, 2, 3, 1]), [batch * rows * columns, channels])
-    terms = op.Mul(op.Gather(pixels, pixel), op.Unsqueeze(weight, [1]))
-    bins = op.Add(op.Mul(op.Add(op.Mul(region, height), i), width), j)
+    terms = op.Gather(pixels, pixel) * op.Unsqueeze(weight, [1])
+    bins = (region * height + i) * width + j
     sums = index_add(op, terms, bins, [regions * height * width, channels], 0)
     samples = op.reshape(op.Max(op.Mul(tall, wide), 1), [regions, 1, 1, 1])
-    y = op.Div(op.reshape(sums, [regions, height, width, channels]), samples)
+    y = op.reshape(sums, [regions, height, width, channels]) / samples
     return op.Transpose(y, perm=[0, 3, 1, 2])

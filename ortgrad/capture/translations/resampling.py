@@ -57,11 +57,11 @@ def _refuse_shortcuts(op: Translator, scales: list[Scale], *factors: int) -> Non
 def _step(op: Translator, old: Size, new: Size, scale: Scale, corners: bool, dtype: Any) -> Value:
     """The distance between outputs, in inputs, rounded as PyTorch rounds it."""
     if corners:
-        step = op.Div(op.value(old - 1, dtype), op.value(maximum(new - 1, 1), dtype))
-        return op.Mul(step, op.Min(op.value(new - 1, dtype), 1))
+        step = op.value(old - 1, dtype) / op.value(maximum(new - 1, 1), dtype)
+        return step * op.Min(op.value(new - 1, dtype), 1)
     if scale:
         return op.const(1 / scale, dtype)
-    return op.Div(op.value(old, dtype), op.value(new, dtype))
+    return op.value(old, dtype) / op.value(new, dtype)
 
 
 def _whole_factor(old: Size, new: Size, scale: Scale) -> float | None:
@@ -82,7 +82,7 @@ def nearest(offset: float, op: Translator, x: Value, size: Any, *given: Any) -> 
         return op.Resize(x, None, scales, **mode)
     for axis, (old, new, scale) in enumerate(axes, 2):
         step = _step(op, old, new, scale, False, DataType.FLOAT)
-        points = op.Mul(op.Add(op.cast(op.arange(new), DataType.FLOAT), offset), step)
+        points = (op.cast(op.arange(new), DataType.FLOAT) + offset) * step
         x = op.Gather(x, op.Min(op.cast(points, DataType.INT64), old - 1), axis=axis)
     return x
 
@@ -115,7 +115,7 @@ def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given
         if mode == "linear":  # PyTorch copies an axis that keeps its length, whatever the scale.
             step = op.Where(op.Equal(op.value(old), op.value(new)), 1, step)
         offset = 0 if corners else 0.5
-        points = op.Sub(op.Mul(op.Add(op.cast_like(op.arange(new), x), offset), step), offset)
+        points = (op.cast_like(op.arange(new), x) + offset) * step - offset
         taps = linear_taps(op, op.Max(points, 0)) if mode == "linear" else cubic_taps(op, points)
         places = op.Max(op.Min(op.cast(taps.positions, DataType.INT64), old - 1), 0)
         x = blend(op, x, axis, places, taps.weights)
@@ -123,19 +123,19 @@ def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given
 
 
 def _triangle(op: Translator, t: Value) -> Value:
-    return op.Sub(1, t)
+    return 1 - t
 
 
 def _cubic(op: Translator, t: Value) -> Value:
-    near = op.Add(op.Mul(op.Sub(op.Mul(t, 1.5), 2.5), op.Mul(t, t)), 1)
-    far = op.Mul(op.Sub(op.Mul(op.Add(op.Mul(op.Sub(t, 5), t), 8), t), 4), -0.5)
+    near = (t * 1.5 - 2.5) * (t * t) + 1
+    far = (((t - 5) * t + 8) * t - 4) * -0.5
     return op.Where(op.Less(t, 1), near, far)
 
 
 def _lanczos(op: Translator, t: Value) -> Value:
-    angle = op.Mul(t, math.pi)
-    waves = op.Mul(op.Mul(op.Sin(angle), op.Sin(op.Div(angle, 3))), 3)
-    return op.Where(op.Equal(t, 0), 1, op.Div(waves, op.Mul(angle, angle)))
+    angle = t * math.pi
+    waves = op.Sin(angle) * op.Sin(angle / 3) * 3
+    return op.Where(op.Equal(t, 0), 1, waves / (angle * angle))
 
 
 def antialiased(
@@ -157,17 +157,17 @@ def antialiased(
             continue
         step = _step(op, old, new, scale, corners, x.dtype)
         stretch = op.Max(step, 1)
-        reach, most = op.Mul(stretch, radius), radius * old // maximum(new - int(corners), 1) + 1
+        reach, most = stretch * radius, radius * old // maximum(new - int(corners), 1) + 1
         most = math.ceil(radius / scale) if scale and not corners else most
-        centres = op.Unsqueeze(op.Mul(op.Add(op.cast_like(op.arange(new), x), 0.5), step), [1])
-        starts = op.Max(op.Floor(op.Add(op.Sub(centres, reach), 0.5)), 0)
-        ends = op.Min(op.Floor(op.Add(op.Add(centres, reach), 0.5)), old)
-        taps = op.Add(starts, op.cast_like(op.arange(2 * maximum(most, radius) + 1), x))
+        centres = op.Unsqueeze((op.cast_like(op.arange(new), x) + 0.5) * step, [1])
+        starts = op.Max(op.Floor(centres - reach + 0.5), 0)
+        ends = op.Min(op.Floor(centres + reach + 0.5), old)
+        taps = starts + op.cast_like(op.arange(2 * maximum(most, radius) + 1), x)
         inside = op.Less(taps, ends)
-        distances = op.Abs(op.Div(op.Add(op.Sub(taps, centres), 0.5), stretch))
+        distances = op.Abs((taps - centres + 0.5) / stretch)
         weights = op.Where(op.And(inside, op.Less(distances, radius)), shape(op, distances), 0)
         total = op.ReduceSum(weights, [1])
-        weights = op.Div(weights, op.Where(op.Equal(total, 0), 1, total))
+        weights = weights / op.Where(op.Equal(total, 0), 1, total)
         x = blend(op, x, axis, op.cast(taps, DataType.INT64), weights, inside)
     return x
 
@@ -197,8 +197,8 @@ def grid_sample(
         points = op.Where(op.IsNaN(points), -_OUTSIDE, points)
         points = straight_through(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
     elif mode == NEAREST:  # It rounds before it reflects, which changes halves.
-        turns = op.Round(op.Div(op.Sub(grid, 1), 4))
-        points = op.Sub(1, op.Abs(op.Sub(op.Sub(grid, 1), op.Mul(turns, 4))))
+        turns = op.Round((grid - 1) / 4)
+        points = 1 - op.Abs(grid - 1 - turns * 4)
     y = op.GridSample(
         x,
         points,
@@ -208,8 +208,8 @@ def grid_sample(
     )
     if rank(x) == 4 and (mode == CUBIC or (mode, padding) == (LINEAR, ZEROS)):
         # Here PyTorch gives NaN for a point that is not finite.
-        flaws = op.Add(*(op.Gather(op.Sub(grid, grid), axis, axis=3) for axis in range(2)))
-        y = op.Add(y, stop_gradient(op, op.Unsqueeze(flaws, [1])))
+        flaws = op.Add(*(op.Gather(grid - grid, axis, axis=3) for axis in range(2)))
+        y = y + stop_gradient(op, op.Unsqueeze(flaws, [1]))
     return y
 
 
@@ -222,7 +222,7 @@ def affine_grid(op: Translator, theta: Value, size: list[Size], corners: bool) -
         for i in range(len(image) + 1)
     )
     for later, (column, length) in enumerate(zip(columns, reversed(image), strict=True)):
-        twice = op.cast_like(op.Sub(op.Mul(op.arange(length), 2), length - 1), theta)
-        line = op.Div(twice, maximum(length - int(corners), 1))
-        grid = op.Add(grid, op.Mul(op.reshape(line, [length, *[1] * (later + 1)]), column))
+        twice = op.cast_like(op.arange(length) * 2 - (length - 1), theta)
+        line = twice / maximum(length - int(corners), 1)
+        grid = grid + op.reshape(line, [length, *[1] * (later + 1)]) * column
     return grid

@@ -37,19 +37,19 @@ def multinomial(op: Translator, p: Value, count: Size, replacement: bool, genera
         return _search(op, p, standard(op, aten.rand.generator, generator, torch.float64))
     # Each category waits an exponential time, at its own rate. The first to come are drawn.
     draw = Call.of(aten.exponential.default, given.empty(), 1.0, generator=op.generator(generator))
-    speeds = op.Div(p, op.draw(draw, given))
+    speeds = p / op.draw(draw, given)
     return op.TopK(op.cast(speeds, DataType.DOUBLE), [count], axis=-1, _outputs=2)[1]
 
 
 def _search(op: Translator, p: Value, levels: Value) -> Value:
     """The first category whose cumulative share reaches each level, by bisection."""
     totals, last = plain(op.CumSum(p, -1)), op.size(p, -1) - 1
-    shares = op.cast(op.Div(totals, op.Gather(totals, [-1], axis=-1)), DataType.DOUBLE)
+    shares = op.cast(totals / op.Gather(totals, [-1], axis=-1), DataType.DOUBLE)
 
     def halve(op: Any, _: Value, low: Value, high: Value) -> list[Value]:
-        middle = op.Div(op.Add(low, high), 2)
+        middle = (low + high) / 2
         short = op.Less(op.GatherElements(shares, middle, axis=-1), levels)
-        ends = op.Where(short, op.Add(middle, 1), low), op.Where(short, high, middle)
+        ends = op.Where(short, middle + 1, low), op.Where(short, high, middle)
         return [op.like(end, levels) for end in ends]
 
     trips = (last if isinstance(last, int) else _MOST_CATEGORIES - 1).bit_length()

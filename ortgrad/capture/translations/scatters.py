@@ -53,7 +53,7 @@ def scatter_reduce(
     if how == "mean":
         count = targets.put(op.zeros_like(x), 1, "add")
         count = op.Add(count, 1) if include_self else op.Max(count, 1)
-        y = op.Div(y if is_float(y) else op.Sub(y, op.Mod(y, count)), count)
+        y = op.Div(y if is_float(y) else y - op.Mod(y, count), count)
     return op.reshape(y, op.result_sizes)
 
 
@@ -68,8 +68,8 @@ def _extreme(
     old, new = (op.cast_like(op.IsNaN(v), x) for v in (start, source))
     y = op.Where(op.Greater(targets.put(old, new, "add"), 0), math.nan, y)  # The kernel skips NaN.
     own, wins = (op.cast_like(op.Equal(*pair), x) for pair in ((x, y), (source, targets.take(y))))
-    kept = op.Mul(x if include_self else targets.put(x, 0), own)
-    total = targets.put(kept, op.Mul(source, wins), "add")
+    kept = (x if include_self else targets.put(x, 0)) * own
+    total = targets.put(kept, source * wins, "add")
     return straight_through(op, y, op.Div(total, targets.put(own, wins, "add")))
 
 

@@ -70,7 +70,7 @@ def segment_reduce(
         y = straight_through(op, reduced(x, start, kind), reduced(shares, 0, "add"))
     y = pad_or_crop(op, y, [1, 0], [count, inner])
     if kind == "mean":
-        members = op.cast_like(op.Unsqueeze(op.Sub(ends, starts), [2]), y)
-        y = op.Div(y, op.Max(members, 1))
+        members = op.cast_like(op.Unsqueeze(ends - starts, [2]), y)
+        y = y / op.Max(members, 1)
         y = op.Where(op.Equal(members, 0), math.nan, y) if initial is None else y
     return op.reshape(y, op.result_sizes)

@@ -117,7 +117,7 @@ def replacing(op: Translator, new: Value, old: Value) -> Value:
     if not (is_float(new) and is_float(old)):
         return new
     nothing = op.Sign(op.ReduceSum(op.cast_like(old, new), keepdims=0))
-    return straight_through(op, new, op.Add(new, nothing))
+    return straight_through(op, new, new + nothing)
 
 
 @translation(aten.copy.default)

@@ -73,7 +73,7 @@ def _middle(op: Translator, x: Value, axis: int, skips_nan: bool) -> Value:
     length = op.size(x, axis)
     numbers = op.ReduceSum(op.cast(op.Equal(x, x), DataType.INT64), [axis])
     if skips_nan:
-        place = op.Div(op.Sub(op.Where(op.Equal(numbers, 0), length, numbers), 1), 2)
+        place = (op.Where(op.Equal(numbers, 0), length, numbers) - 1) / 2
     else:
         place = op.Where(op.Equal(numbers, length), (length - 1) // 2, numbers)
     return op.GatherElements(_order(op, x, axis, length), place, axis=axis)
@@ -96,9 +96,7 @@ def _register_median(packet: Any, skips_nan: bool) -> None:
             return y
         ties = op.Or(op.Equal(x, y), op.And(is_nan(op, x), is_nan(op, y)))
         total = op.ReduceSum(keep_where(op, x, ties), keepdims=0)
-        return straight_through(
-            op, y, op.Div(total, op.ReduceSum(op.cast_like(ties, x), keepdims=0))
-        )
+        return straight_through(op, y, total / op.ReduceSum(op.cast_like(ties, x), keepdims=0))
 
 
 _register_median(aten.median, skips_nan=False)
@@ -113,8 +111,8 @@ def mode(op: Translator, x: Value, dim: int, keepdim: bool) -> list[Value]:
     positions = op.arange(length)
     order = require(op, _order(op, x, axis, length), op.Equal(x, x))  # NaN upsets PyTorch's sort.
     ranked = op.GatherElements(x, order, axis=axis)
-    repeats = op.Equal(ranked, op.Gather(ranked, op.Max(op.Sub(positions, 1), 0), axis=axis))
+    repeats = op.Equal(ranked, op.Gather(ranked, op.Max(positions - 1, 0), axis=axis))
     places = along(op, positions, x, axis)
     starts = running(op, op.Where(repeats, 0, places), axis, lambda op, a, b: op.Max(a, b))
-    end = op.ArgMax(op.Sub(places, starts), axis=axis)
+    end = op.ArgMax(places - starts, axis=axis)
     return _picked(op, x, op.GatherElements(order, end, axis=axis), axis)

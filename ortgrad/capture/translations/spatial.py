@@ -54,7 +54,7 @@ def convolution(
         return op.ConvTranspose(x, weight, bias, pads=padding * 2, output_padding=extra, **settings)
     # PyTorch allows as much output padding as dilation. ONNX does not.
     y = pad_or_crop(op, op.ConvTranspose(x, weight, **settings), padding, op.result_sizes[2:])
-    return y if bias is None else op.Add(y, op.Unsqueeze(bias, list(range(1, count + 1))))
+    return y if bias is None else y + op.Unsqueeze(bias, list(range(1, count + 1)))
 
 
 @decomposition(aten.conv_tbc.default)
@@ -99,7 +99,7 @@ def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Va
         for axis, extent in enumerate(window.covered([1, 1]))
     )
     rows, columns = op.Unsqueeze(rows, [1, 3]), op.Unsqueeze(columns, [0, 2])
-    return op.Add(op.Mul(rows, padded[1]), columns), padded
+    return rows * padded[1] + columns, padded
 
 
 @translation(aten.im2col.default)

@@ -35,7 +35,7 @@ def i1(op: Translator, x: Value, scaled: int = 0) -> Value:
     (x,) = op.promote(x)
     y = special.bessel(op, x, order=1, scaled=scaled)
     if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_PLACE]):
-        return op.Mul(y, op.Where(op.IsNaN(x), op.cast_like(math.nan, x), 1))
+        return y * op.Where(op.IsNaN(x), op.cast_like(math.nan, x), 1)
     return y
 
 
@@ -50,5 +50,5 @@ def polygamma(op: Translator, n: int, x: Value) -> Value:
 @translation(aten.mvlgamma.default)
 def mvlgamma(op: Translator, x: Value, p: int) -> Value:
     (x,) = op.promote(x)
-    terms = [special.lgamma(op, op.Sub(x, k / 2)) for k in range(p)]
+    terms = [special.lgamma(op, x - k / 2) for k in range(p)]
     return op.Add(functools.reduce(op.Add, terms), p * (p - 1) * math.log(math.pi) / 4)

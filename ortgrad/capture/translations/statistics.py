@@ -31,17 +31,17 @@ def var_mean(op: Translator, x: Value, dims: Any, correction: Any, keepdim: bool
     count = op.cast_like(product([op.size(x, axis) for axis in axes]), x)
 
     def average(value: Value) -> Value:
-        return op.Div(op.ReduceSum(value, axes) if axes else value, count)
+        return (op.ReduceSum(value, axes) if axes else value) / count
 
     # A second pass takes out the rounding of the first, so that equal elements have no variance.
     rough = average(x)
-    shifted = op.Sub(x, rough)
+    shifted = x - rough
     error = stop_gradient(op, average(shifted))
-    centred = op.Sub(shifted, error)
-    squares = with_slopes(op, op.Mul(centred, centred), x, op.Mul(shifted, 2))
-    freedom = op.Max(op.Sub(count, correction), 0)
-    variance = op.Div(reduce(op, "ReduceSum", squares, dims), freedom)
-    return [variance, op.reshape(op.Add(rough, error), op.result_sizes)]
+    centred = shifted - error
+    squares = with_slopes(op, centred * centred, x, shifted * 2)
+    freedom = op.Max(count - correction, 0)
+    variance = reduce(op, "ReduceSum", squares, dims) / freedom
+    return [variance, op.reshape(rough + error, op.result_sizes)]
 
 
 @translation(aten.std_mean.correction)
@@ -97,7 +97,7 @@ def renorm(x: Tensor, p: float, dim: int, limit: float) -> Tensor:
 
 @translation(aten._cdist_forward.default)
 def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Value:
-    gaps = op.Sub(op.Unsqueeze(a, [-2]), op.Unsqueeze(b, [-3]))
+    gaps = op.Unsqueeze(a, [-2]) - op.Unsqueeze(b, [-3])
     if not math.isinf(p):
         return _norm(op, gaps, p, [-1])
     # Unlike in a norm, each of the largest differences gets the whole gradient.
@@ -111,8 +111,8 @@ def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Va
 def euclidean_dist(op: Translator, a: Value, b: Value) -> Value:
     a, b = op.promote(a, b)
     b = transposed(op, b)
-    lengths = op.Add(op.ReduceSumSquare(a, [-1]), op.ReduceSumSquare(b, [-2]))
-    square = op.Sub(lengths, op.MatMul(op.Mul(a, 2), b))
+    lengths = op.ReduceSumSquare(a, [-1]) + op.ReduceSumSquare(b, [-2])
+    square = lengths - op.MatMul(a * 2, b)
     return op.Sqrt(keep_where(op, square, op.Not(op.LessOrEqual(square, 0))))
 
 

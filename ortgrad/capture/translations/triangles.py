@@ -104,8 +104,8 @@ def cholesky_with_info(op: Translator, a: Value, upper: bool, check_errors: bool
         return blanks(op, a)
     factor = cholesky(op, _turned(op, a, not upper))
     # Rounding decides whether LAPACK gets through a matrix that is definite by so little.
-    floor = op.Mul(op.Abs(a), 2 * float(op.result_dtype.eps))
-    factor = with_diagonal_above(op, factor, op.Mul(factor, factor), floor)
+    floor = op.Abs(a) * (2 * float(op.result_dtype.eps))
+    factor = with_diagonal_above(op, factor, factor * factor, floor)
     return [_turned(op, factor, not upper), no_error(op, factor)][: len(op.results)]
 
 

@@ -22,7 +22,7 @@ def _places(op: Translator, sizes: list[Size], strides: list[Size]) -> Value:
     """Where each element of a strided tensor is, counted from its first."""
     places = op.const(0, DataType.INT64)
     for size, stride in zip(sizes, strides, strict=True):
-        places = op.Add(op.Unsqueeze(places, [-1]), op.Mul(op.arange(size), stride))
+        places = op.Unsqueeze(places, [-1]) + op.arange(size) * stride
     return places
 
 
@@ -32,7 +32,7 @@ def diagonal(op: Translator, x: Value, offset: Size, dim1: int, dim2: int) -> Va
     x = op.Transpose(x, perm=[*(axis for axis in range(rank(x)) if axis not in pair), *pair])
     *batch, height, width = op.sizes(x)
     first = maximum(offset, 0) + maximum(-offset, 0) * width
-    places = op.Add(_places(op, op.result_sizes[-1:], [width + 1]), first)
+    places = _places(op, op.result_sizes[-1:], [width + 1]) + first
     return op.Gather(op.reshape(x, [*batch, height * width]), places, axis=len(batch))
 
 

@@ -37,7 +37,7 @@ def attention(
 ) -> tuple[Value, ...]:
     refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
     projected = op.MatMul(of_rank(x, 3), of_rank(weights, 2))
-    projected = projected if bias is None else op.like(op.Add(projected, bias), projected)
+    projected = projected if bias is None else op.like(projected + bias, projected)
     widths: Sequence[Size] = [op.size(weights, 1) // 3] * 3
     widths = qkv_hidden_sizes or widths
     q, k, v = op.Split(projected, widths, axis=2, _outputs=3)
@@ -96,7 +96,7 @@ def _unpacked(op: Builder, x: Value, count: int) -> list[Value]:
 
 def scaled(op: Builder, q: Value, scale: float) -> Value:
     """A scale of 0 stands for the usual one."""
-    return op.Mul(q, scale) if scale else op.Div(q, op.Sqrt(op.cast_like(op.size(q, -1), q)))
+    return q * scale if scale else q / op.Sqrt(op.cast_like(op.size(q, -1), q))
 
 
 def _attend(
@@ -124,15 +124,13 @@ def _attend(
     keys, values = (op.reshape(x, [batch, heads, columns, op.size(x, 3)]) for x in (k, v))
     scores = op.MatMul(scaled(op, q, scale), transposed(op, keys))
     if bias is not None:
-        scores = op.like(op.Add(scores, bias), scores)
+        scores = op.like(scores + bias, scores)
     if mask is not None:
         seen = _unpadded(op, mask, batch, columns)
-        scores = op.like(
-            op.Add(scores, op.Where(seen, op.cast_like(0, q), mask_filter_value)), scores
-        )
+        scores = op.like(scores + op.Where(seen, op.cast_like(0, q), mask_filter_value), scores)
     if causal:  # The last query sees every key, even where there are more keys than queries.
         queries = op.Unsqueeze(op.arange(rows), [1])
-        earlier = op.LessOrEqual(op.arange(columns), op.Add(queries, before))
+        earlier = op.LessOrEqual(op.arange(columns), queries + before)
         seen = op.Or(earlier, op.Equal(queries, rows - 1))
         scores = op.like(op.Where(seen, scores, np.finfo(dtype(q).numpy()).min), scores)
     return merge_heads(op, op.MatMul(op.Softmax(scores, axis=-1), values)), k, v, scores

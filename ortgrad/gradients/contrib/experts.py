@@ -49,14 +49,14 @@ def mixture_of_experts(
     probabilities = op.Softmax(of_rank(router_probs, 2), axis=1)
     shares, chosen = op.TopK(probabilities, [k], axis=1, _outputs=2)
     if normalize_routing_weights:
-        shares = op.Div(shares, op.ReduceSum(shares, [1]))
+        shares = shares / op.ReduceSum(shares, [1])
     shares = op.ScatterElements(op.zeros_like(probabilities), chosen, shares, axis=1)
     results = _layer(op, hidden, fc2_weights, fc2_bias)
-    weighted = op.like(op.Mul(results, op.Unsqueeze(transposed(op, shares), [2])), results)
+    weighted = op.like(results * op.Unsqueeze(transposed(op, shares), [2]), results)
     return op.reshape_like(op.ReduceSum(weighted, [0], keepdims=0), x)
 
 
 def _layer(op: Builder, x: Value, weights: Value, bias: Value | None) -> Value:
     """As [experts, tokens, features]."""
     y = op.MatMul(x, transposed(op, of_rank(weights, 3)))
-    return y if bias is None else op.like(op.Add(y, op.Unsqueeze(bias, [1])), y)
+    return y if bias is None else op.like(y + op.Unsqueeze(bias, [1]), y)

@@ -19,13 +19,13 @@ def swiglu(
 ) -> Value:
     if limit is not None:
         gate, up = op.Clip(gate, None, limit), op.Clip(up, -limit, limit)
-    return op.Mul(op.Mul(gate, op.Sigmoid(op.Mul(gate, alpha))), op.Add(up, beta))
+    return gate * op.Sigmoid(gate * alpha) * (up + beta)
 
 
 @fused("BiasSplitGelu", wide=True)
 def bias_split_gelu(op: Builder, x: Value, bias: Value) -> Value:
-    left, right = halves(op, op.like(op.Add(x, bias), x))
-    return op.Mul(left, op.Gelu(right))
+    left, right = halves(op, op.like(x + bias, x))
+    return left * op.Gelu(right)
 
 
 @fused("GatedAdd")
@@ -33,9 +33,9 @@ def gated_add(
     op: Builder, x: Value, y: Value, gate: Value, gate_weight: Value | None = None
 ) -> Value:
     refuse(gate_weight=gate_weight)
-    return op.like(op.Add(x, op.Mul(y, gate)), x)
+    return op.like(x + y * gate, x)
 
 
 @fused("ScaledSiLU", wide=True)
 def scaled_silu(op: Builder, x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> Value:
-    return silu(op, op.like(op.Mul(x, op.cast_like(scale or alpha, x)), x))
+    return silu(op, op.like(x * op.cast_like(scale or alpha, x), x))

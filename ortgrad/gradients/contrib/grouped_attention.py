@@ -81,13 +81,13 @@ def group_query_attention(
 
     batch, _, rows, _ = op.sizes(q)
     total = Symbolic(op, op.reshape(op.cast(total_sequence_length, DataType.INT64), [1]))
-    lengths = op.Add(_per_sequence(op, seqlens_k, batch), 1)
+    lengths = _per_sequence(op, seqlens_k, batch) + 1
     prompt = op.Equal(total.value, [rows])  # Its shorter sequences are padded on the right.
     if query_seqlens is not None:
-        before = op.Sub(lengths, _per_sequence(op, query_seqlens, batch))
+        before = lengths - _per_sequence(op, query_seqlens, batch)
     else:
-        before = op.like(op.Where(prompt, 0, op.Sub(lengths, rows)), lengths)
-    positions = op.Add(before, op.arange(rows))
+        before = op.like(op.Where(prompt, 0, lengths - rows), lengths)
+    positions = before + op.arange(rows)
 
     if do_rotary:
         if cos_cache is None or sin_cache is None:
@@ -96,10 +96,10 @@ def group_query_attention(
         if position_ids is not None:
             turns = op.reshape(position_ids, [batch, rows])
             if query_seqlens is None:  # Of a prompt's, the kernel reads only the first.
-                counted = op.Add(op.Slice(turns, [0, 0], [1, 1], [0, 1]), op.arange(rows))
+                counted = op.Slice(turns, [0, 0], [1, 1], [0, 1]) + op.arange(rows)
                 turns = op.like(op.Where(prompt, counted, turns), turns)
         elif query_seqlens is not None:  # Padding must not run off the end of the tables.
-            turns = op.Min(turns, op.Sub(lengths, 1))
+            turns = op.Min(turns, lengths - 1)
         angles = [
             op.Unsqueeze(op.Gather(of_rank(t, 2), turns), [1]) for t in (cos_cache, sin_cache)
         ]
@@ -111,34 +111,34 @@ def group_query_attention(
     # A layer that shares another's cache brings no keys of its own.
     fresh = op.size(k, 2)
     new = op.like(op.Where(op.Equal([fresh], op.const([0])), lengths, before), lengths)
-    end = lengths if query_seqlens is not None else op.Add(new, fresh)
+    end = lengths if query_seqlens is not None else new + fresh
     room = 0 if past_key is None else op.size(of_rank(past_key, 4), 2)
     window = local_window_size if sliding_window_cache else 0
     first = _evicted(op, new, room, window) if window else 0
-    fits = op.And(op.GreaterOrEqual(new, 0), op.LessOrEqual(op.Sub(new, first), room))
+    fits = op.And(op.GreaterOrEqual(new, 0), op.LessOrEqual(new - first, room))
     fits = op.And(fits, op.And(op.Greater(lengths, 0), op.LessOrEqual(lengths, total)))
     spans = _Spans(first, require(op, new, fits, "lengths that fit the cache"), end)
     columns = op.arange(total)
     keys, values = _cached(op, [(past_key, k), (past_value, v)], spans, columns)
     kept = op.arange(maximum(total, room))
     if window:
-        kept = op.Add(op.arange(room), _evicted(op, lengths, room, window))
+        kept = op.arange(room) + _evicted(op, lengths, room, window)
     presents = _cached(op, [(past_key, k), (past_value, v)], spans, kept)
 
     scores = grouped_product(op, scaled(op, q, scale), transposed(op, keys))
     if softcap > 0:
-        scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+        scores = op.Tanh(scores / softcap) * softcap
     if attention_bias is not None:
         bias = op.Slice(of_rank(attention_bias, 4), [0, 0], [rows, total], [2, 3])
-        scores = op.like(op.Add(scores, bias), scores)
-    ends = op.Unsqueeze(op.Min(op.Add(positions, 1), lengths) if causal else lengths, [1, 3])
+        scores = op.like(scores + bias, scores)
+    ends = op.Unsqueeze(op.Min(positions + 1, lengths) if causal else lengths, [1, 3])
     seen = op.Less(columns, ends)
     if local_window_size >= 0:
-        seen = op.And(seen, op.GreaterOrEqual(columns, op.Sub(ends, local_window_size)))
+        seen = op.And(seen, op.GreaterOrEqual(columns, ends - local_window_size))
     if head_sink is None and smooth_softmax == 1:
         head_sink = op.full([num_heads], 0, dtype(q))
     hidden = op.Where(seen, op.cast_like(0, q), -math.inf)
-    weights = _softmax(op, op.like(op.Add(scores, hidden), scores), head_sink)
+    weights = _softmax(op, op.like(scores + hidden, scores), head_sink)
     y = merge_heads(op, grouped_product(op, weights, values))
     return y, *presents, weights if qk_output == 2 else keep_where(op, scores, seen)
 
@@ -160,7 +160,7 @@ def _per_sequence(op: Builder, x: Value, batch: Size) -> Value:
 def _evicted(op: Builder, lengths: Value, room: Size, window: int) -> Value:
     """How many keys a sliding cache has dropped. It drops all that it can whenever it is full."""
     step = room - window + 1
-    return op.Mul(op.Div(op.Add(op.Max(op.Sub(lengths, room), 0), step - 1), step), step)
+    return (op.Max(lengths - room, 0) + (step - 1)) / step * step
 
 
 def _cached(
@@ -171,8 +171,8 @@ def _cached(
     batch, heads, _, width = op.sizes(x)
     room, count = 0 if past is None else op.size(past, 2), op.size(positions, -1)
     # The rows to choose from are one of zeros, the past's, and the new.
-    in_past = op.Add(op.Sub(positions, spans.first), 1)
-    in_new = op.Add(op.Sub(positions, spans.new), room + 1)
+    in_past = positions - spans.first + 1
+    in_new = positions - spans.new + (room + 1)
     rows = op.Where(op.Less(positions, spans.new), op.Max(in_past, 0), in_new)
     rows = op.Where(op.Less(positions, spans.end), rows, 0)
     sizes = [batch, heads, count, width]

@@ -43,7 +43,7 @@ def causal_conv_with_state(
 def linear_attention_gate(
     op: Builder, a: Value, dt_bias: Value, decay_scale: Value, b: Value | None = None
 ) -> tuple[Value, ...]:
-    decay = op.like(op.Mul(op.Softplus(op.Add(widen(op, a), dt_bias)), decay_scale), a)
+    decay = op.like(op.Softplus(widen(op, a) + dt_bias) * decay_scale, a)
     return op.cast_like(decay, a), *([op.Sigmoid(b)] if b else [])
 
 
@@ -93,11 +93,11 @@ def linear_attention(
 
     def step(op: Builder, state: Value, *items: Value) -> list[Value]:
         now = dict(zip(series, items, strict=True))
-        new = op.like(op.Mul(state, now["kept"]), state) if "kept" in now else state
+        new = op.like(state * now["kept"], state) if "kept" in now else state
         v = now["v"]
         if "rate" in now:
-            v = op.like(op.Mul(op.Sub(v, op.MatMul(now["k"], new)), now["rate"]), v)
-        new = op.like(op.Add(new, op.Mul(op.Transpose(now["k"], perm=[0, 1, 3, 2]), v)), state)
+            v = op.like((v - op.MatMul(now["k"], new)) * now["rate"], v)
+        new = op.like(new + op.Transpose(now["k"], perm=[0, 1, 3, 2]) * v, state)
         return [new, op.MatMul(now["q"], new)]
 
     last, ys = scan(op, [first], list(series.values()), step)

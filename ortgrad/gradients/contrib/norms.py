@@ -14,7 +14,7 @@ from ortgrad.ops.norms import group_norm, layer_norm, rms_norm, widen
 def _sum(op: Builder, x: Value, *terms: Value | None) -> Value:
     """The terms broadcast to `x`."""
     for term in filter(None, terms):
-        x = op.like(op.Add(x, widen(op, term)), x)
+        x = op.like(x + widen(op, term), x)
     return x
 
 
@@ -108,7 +108,7 @@ def gated_rms_norm(
     heads = op.reshape(x, [*leading, hidden // width, width])
     y, _ = rms_norm(op, heads, scale, axis=rank(x), epsilon=epsilon)
     gate = op.Sigmoid(gate) if activation == "sigmoid" else silu(op, gate)
-    return op.Mul(op.reshape_like(y, x), op.reshape_like(gate, x))
+    return op.reshape_like(y, x) * op.reshape_like(gate, x)
 
 
 @fused("GroupNorm", wide=True)

@@ -40,7 +40,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Value:
     y = op.MatMul(_arranged(op, a, transA, transBatchA), _arranged(op, b, transB, transBatchB))
-    return y if alpha == 1 else op.Mul(y, alpha)
+    return y if alpha == 1 else y * alpha
 
 
 def _arranged(op: Builder, x: Value, transpose: int, rows_first: int) -> Value:
@@ -78,7 +78,7 @@ def fused_gemm(
 @fused("GemmFastGelu")
 def gemm_fast_gelu(op: Builder, x: Value, w: Value, bias: Value | None = None) -> Value:
     y = op.MatMul(x, w)
-    return op.Gelu(y if bias is None else op.like(op.Add(y, bias), y), approximate="tanh")
+    return op.Gelu(y if bias is None else op.like(y + bias, y), approximate="tanh")
 
 
 @fused("FusedConv")
@@ -105,7 +105,7 @@ def fused_conv(
         "strides": strides,
     }
     y = op.Conv(of_rank(x, rank(w)), w, bias, auto_pad=auto_pad, group=group, **window)
-    y = y if skip is None else op.Add(y, op.reshape_like(skip, y))
+    y = y if skip is None else y + op.reshape_like(skip, y)
     if activation == "Clip":
         return op.Clip(y, *activation_params)
     names = _ACTIVATIONS.get(activation, [])

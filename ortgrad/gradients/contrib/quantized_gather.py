@@ -40,12 +40,12 @@ def gather_block_quantized(op: Builder, node: Node, dy: Value) -> Gradients:
     rows = op.Mod(op.cast(op.reshape(indices, [op.numel(indices)]), DataType.INT64), length)
     sizes, after = op.sizes(dy), gathered + rank(indices)
     sizes = [*sizes[:gathered], op.size(rows, 0), *sizes[after:]]
-    slopes = op.reshape(op.Mul(dy, levels), sizes)
+    slopes = op.reshape(dy * levels, sizes)
     block = attribute(node, "block_size", 128) or op.size(data, blocked)
     if blocked == gathered:
-        rows, length = op.Div(rows, block), op.size(scales, blocked)
+        rows, length = rows / block, op.size(scales, blocked)
     else:
-        blocks = op.Div(op.arange(sizes[blocked]), block)
+        blocks = op.arange(sizes[blocked]) / block
         sizes[blocked] = op.size(scales, blocked)
         slopes = index_add(op, slopes, blocks, sizes, blocked)
     sizes[gathered] = length

@@ -31,7 +31,7 @@ def rotated(op: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> 
     a, b = op.Split(pairs, [1, 1], axis=axis, _outputs=2)
     cos, sin = op.Unsqueeze(cos, [axis]), op.Unsqueeze(sin, [axis])
     a_cos, a_sin, b_cos, b_sin = (op.like(op.Mul(p, t), p) for p in (a, b) for t in (cos, sin))
-    turned = op.Concat(op.Sub(a_cos, b_sin), op.Add(a_sin, b_cos), axis=axis)
+    turned = op.Concat(a_cos - b_sin, a_sin + b_cos, axis=axis)
     turned = op.reshape(turned, [*leading, 2 * half])
     return turned if rest is None else op.like(op.Concat(turned, rest, axis=-1), x)
 
@@ -53,7 +53,7 @@ def rotary_embedding(
     refuse(is_packed_batching=is_packed_batching)
     positions = op.cast(position_ids, DataType.INT64)
     if rank(positions) < 2:  # It is the first token's.
-        positions = op.Add(op.reshape(positions, [1, 1]), op.arange(op.size(x, -2)))
+        positions = op.reshape(positions, [1, 1]) + op.arange(op.size(x, -2))
     cos, sin = (op.Gather(of_rank(table, 2), positions) for table in (cos_cache, sin_cache))
     return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
 
@@ -83,9 +83,9 @@ def multimodal_rotary_embedding(
             streams[stream : 3 * mrope_section[stream] : 3] = stream
     positions = op.Transpose(of_rank(position_ids, 3), perm=[1, 2, 0])
     rows = op.Gather(op.cast(positions, DataType.INT64), streams.tolist(), axis=2)
-    places = op.Add(op.Mul(rows, len(streams)), list(range(len(streams))))
+    places = rows * len(streams) + list(range(len(streams)))
     flat = (op.reshape(t, [op.size(t, 0) * len(streams)]) for t in (cos_cache, sin_cache))
-    cos, sin = (op.Mul(op.Gather(table, places), scale) for table in flat)
+    cos, sin = (op.Gather(table, places) * scale for table in flat)
     return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
 
 

@@ -21,7 +21,7 @@ from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.triton.kernel import WARP, GlobalPointer
 from ortgrad.kernels.triton.points import BlockPoint, Side
 from ortgrad.kernels.updates import Update
-from ortgrad.ops.updates import formula
+from ortgrad.ops.updates import step
 
 _UPDATED = 16  # Elements for each thread, which share the cost of finding their parameter.
 
@@ -51,7 +51,7 @@ class TritonUpdate(Update):
             names = enumerate(attribute(self.node, "names"), attribute(self.node, "first"))
             scalars = {name: (k.read(coefficients) + i).load().to(kind) for i, name in names}
             g = g * k.read(clip).load().to(kind) if clip else g
-            results = formula(SimpleNamespace(**FORMULAS), self.rule, scalars, g, *state)
+            results = step(SimpleNamespace(**FORMULAS), self.rule, scalars, g, *state)
             targets = [own(made[:count]), *(slot + before for slot in made[count:])]
             for y, result in zip(targets, results, strict=True):
                 (y + positions).store(converted(result, stored), mask)
