@@ -10,7 +10,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.graph.values import OPSET
 from ortgrad.kernels.kernel import DOMAIN
 from ortgrad.kernels.launch import Launch
@@ -21,8 +21,6 @@ from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Pass
 from ortgrad.targets.cuda.generated import GeneratedCuda
 from ortgrad.targets.devices import DeviceTarget
-
-_TYPES = {kind: own for own, kind in DTYPES.items()}
 
 
 class Direct(GeneratedCuda):
@@ -53,7 +51,7 @@ class DirectSession(Session):
         proto = onnx.load_from_string(graph.model).graph
         self._nodes = [(node, _evaluator(node)) for node in proto.node]
         described = itertools.chain(proto.value_info, proto.output)
-        self._types = {y.name: _TYPES[y.type.tensor_type.elem_type] for y in described}
+        self._types = {y.name: TORCH_DTYPES[y.type.tensor_type.elem_type] for y in described}
         super().__init__(graph, gpu.device)
 
     def hold(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -101,7 +99,7 @@ def _stock(node: Any, evaluator: ReferenceEvaluator, given: list[Tensor]) -> Ten
     if node.op_type == "Constant":
         data = onnx.numpy_helper.to_array(proto := node.attribute[0].t)
         flat = torch.tensor(list(data.tobytes()), dtype=torch.uint8)
-        return flat.view(_TYPES[proto.data_type]).view(data.shape)
+        return flat.view(TORCH_DTYPES[proto.data_type]).view(data.shape)
     views = node.op_type in (*RESHAPES, "Identity")
     shape_only = views or node.op_type in ("Shape", "Size")
     arrays = [np.broadcast_to(False, given[0].shape)] * shape_only

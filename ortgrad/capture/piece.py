@@ -22,7 +22,7 @@ from ortgrad.capture.branches import trace_cond
 from ortgrad.capture.eager_saves import Saves, eager_saves
 from ortgrad.capture.memory import Memory
 from ortgrad.capture.modes import SWITCHES, Modes, restored
-from ortgrad.capture.symbolic import DTYPES, SYMBOLIC, Call, Layout, free_symbols
+from ortgrad.capture.symbolic import SYMBOLIC, TORCH_DTYPES, Call, Layout, free_symbols
 from ortgrad.capture.tracer import Tracer
 from ortgrad.capture.translator import Translator
 from ortgrad.errors import UnsupportedError
@@ -279,5 +279,6 @@ def _plain(value: Any) -> Any:
 
 
 def _scalar_tensor(expr: sympy.Basic, value: Value) -> Call:
-    dtype = next(key for key, onnx_type in DTYPES.items() if onnx_type == value.dtype)
+    assert value.dtype is not None
+    dtype = TORCH_DTYPES[value.dtype]
     return Call.of(torch.full, [1] * len(value.shape or ()), expr, dtype=dtype, device="cpu")

@@ -26,6 +26,7 @@ DTYPES = {
     torch.float32: DataType.FLOAT,
     torch.float64: DataType.DOUBLE,
 }
+TORCH_DTYPES = {onnx_type: torch_type for torch_type, onnx_type in DTYPES.items()}
 
 
 def onnx_dtype(dtype: torch.dtype) -> DataType:

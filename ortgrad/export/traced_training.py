@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ortgrad import private_names
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.layout import OPTIMIZER
 from ortgrad.export.tracing import as_onnx
@@ -155,7 +155,7 @@ def _after(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor], plan: list[
                 known = constant(value)
                 places.write(twin, found, part.place(own), form(0 if known is None else known))
             elif form is not EDIT:
-                kind = next(key for key, onnx_type in DTYPES.items() if onnx_type == dtype(value))
+                kind = TORCH_DTYPES[dtype(value)]
                 blank = torch.zeros(value.shape.numpy(), dtype=kind, device=form)  # type: ignore[union-attr]
                 places.write(twin, found, part.place(own), blank)
     return twin
@@ -215,9 +215,8 @@ def named_group(options: Mapping[str, Any], weights: Mapping[str, Value]) -> Gro
     kind = next(
         x for key, x in vars(torch.optim).items() if key.lower() == name and isinstance(x, type)
     )
-    kinds = {onnx_type: key for key, onnx_type in DTYPES.items()}
     names = {
-        torch.empty(x.shape.numpy(), dtype=kinds[dtype(x)], device="cpu"): key  # type: ignore[union-attr]
+        torch.empty(x.shape.numpy(), dtype=TORCH_DTYPES[dtype(x)], device="cpu"): key  # type: ignore[union-attr]
         for key, x in weights.items()
     }
     known = kind([torch.empty(0, 0, device="cpu")]).defaults

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.complexes import as_pairs
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import DTYPES, TORCH_DTYPES
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import CPU, Program
 from ortgrad.graph import walk
@@ -101,7 +101,7 @@ class Binding:
     def __init__(self, update: FusedUpdate, state: StepState, session: Session) -> None:
         self._update, self.state, self.session = update, state, session
         spec = update.spec(state)
-        dtype = next(key for key, kind in DTYPES.items() if kind == spec.precision)
+        dtype = TORCH_DTYPES[spec.precision]
         count = sum(len(names) for _, names in spec.cohorts)
         numbers = torch.empty(count, dtype=dtype, device=CPU)
         self._numbers = numbers.numpy()

@@ -16,7 +16,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.autodiff.sweep import connections
 from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.capture.piece import Piece
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.engine.observer import Observer
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.module.accumulation import NO_PARAMETERS, Accumulation
@@ -132,7 +132,7 @@ class StepRunner:
     @functools.cached_property
     def _one(self) -> Tensor:
         kind, device = self.piece.graph.outputs[self.loss].dtype, self.piece.output_devices
-        dtype = next(key for key, own in DTYPES.items() if own == kind)
+        dtype = TORCH_DTYPES[kind]
         return torch.ones((), dtype=dtype, device=device[self.loss])
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import torch
 
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import DOMAIN, ENTRY
 from ortgrad.kernels.processor import Processor
@@ -44,7 +44,7 @@ class CSession(Session):
         )
         c.call("GetDimensions", info, shape := (ctypes.c_int64 * rank)(), rank)
         c.release("TensorTypeAndShapeInfo", info)
-        dtype = next(key for key, own in DTYPES.items() if own == kind)
+        dtype = TORCH_DTYPES[kind]
         copy = torch.empty(list(shape), dtype=dtype, device=self.device)
         ctypes.memmove(copy.data_ptr(), c.create("GetTensorMutableData", inside), copy.nbytes)
         return copy

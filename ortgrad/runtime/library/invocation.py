@@ -17,7 +17,7 @@ from onnx_ir import DataType
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
 from ortgrad.kernels.language import I32, PTR, Module, Type
@@ -55,7 +55,6 @@ _VIEWS: dict[str, Callable[..., Tensor]] = {
     "permute": Tensor.permute,
     "view": Tensor.view,
 }
-_TYPES = {kind: own for own, kind in DTYPES.items()}
 _PYTHON = (
     "PyGILState_Ensure", "PyGILState_Release", "PyLong_FromVoidPtr", "PyObject_CallOneArg",
     "PyObject_SetAttrString", "PyErr_Fetch", "PyErr_NormalizeException",
@@ -106,7 +105,7 @@ class _Layout:
 
         shape = numbers(operand.shape or ())
         self.shape, self.elements = (_Int * len(shape))(*shape), math.prod(shape)
-        view = torch.empty(shape, dtype=_TYPES[DataType(operand.dtype)], device="meta")
+        view = torch.empty(shape, dtype=TORCH_DTYPES[DataType(operand.dtype)], device="meta")
         for name, lengths in operand.views:
             view = _VIEWS[name](view, numbers(lengths))
         # Most steps bring the same addresses again. The tensors own no memory, so they can stay.

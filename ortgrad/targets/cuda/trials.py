@@ -13,7 +13,7 @@ from onnx_ir import Graph
 from torch import Tensor
 
 from ortgrad.capture.modes import outside_capture
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError
 from ortgrad.graph.values import dtype, source
 from ortgrad.kernels.bodies import Body, Sample, sample_bodies
@@ -26,7 +26,6 @@ from ortgrad.store import digest, open_store
 
 # From a graph in standard operators to a function, which gives None if an index is out of range.
 Oracle = Callable[[Graph], Callable[[list[Tensor]], list[Tensor] | None]]
-_TYPES = {kind: own for own, kind in DTYPES.items()}
 # Relative to a result's largest element. Sums in another order and roundings to half stay below.
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _NOISE_MARGIN = 8
@@ -84,7 +83,7 @@ class Trials:
 
     def _compare(self, body: Body, read: int, launch: Launch) -> bool | None:
         """None if no sample shows anything. The kernel takes the first `read` of the inputs."""
-        device, types = self._gpu.device, [_TYPES[dtype(y)] for y in body.graph.outputs]
+        device, types = self._gpu.device, [TORCH_DTYPES[dtype(y)] for y in body.graph.outputs]
         reference = self._oracle(body.graph)
 
         def allocate(position: int, shape: list[int]) -> Tensor:
@@ -112,7 +111,7 @@ def _samples(body: Body, device: torch.device) -> Iterator[tuple[list[Tensor], b
     generator = torch.Generator(device).manual_seed(0)
 
     def sample(x: Sample, signed: bool, below: int) -> Tensor:
-        empty = torch.empty(x.shape, dtype=_TYPES[x.dtype], device=device)
+        empty = torch.empty(x.shape, dtype=TORCH_DTYPES[x.dtype], device=device)
         if x.data is not None:
             data = torch.frombuffer(bytearray(x.data.tobytes()), dtype=empty.dtype)
             return empty.copy_(data.view(x.shape))

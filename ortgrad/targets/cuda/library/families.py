@@ -16,7 +16,7 @@ from torch.backends import cudnn
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward
 from ortgrad.capture.libraries import Family
-from ortgrad.capture.symbolic import DTYPES
+from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dims, dtype, is_float, symbolic_value
@@ -73,7 +73,6 @@ _PROMISED: dict[str, Rule] = {
 IN_HALF = frozenset(
     (*_PROMISED, *_FAMILIES[Family.CONVOLUTION][1], *_FAMILIES[Family.GROUPED_PRODUCTS][1])
 )
-_TYPES = {kind: own for own, kind in DTYPES.items()}
 # Relative to a result's largest element. A fault in a call is gross, and float32 may be TF32.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _BFLOAT16_SINCE = 80  # The compute capability from which cuDNN's recurrent layers take it.
@@ -97,10 +96,10 @@ class Library(Trials):
     def _apply(self, family: Family, rule: Rule, op: Builder, node: Node) -> Any:
         """The rule goes first, so that only what is needed is tried."""
         values = [x for x in (*node.inputs, *node.outputs) if x is not None]
-        if any(x.shape is None or x.dtype not in _TYPES or 0 in x.shape for x in values):
+        if any(x.shape is None or x.dtype not in TORCH_DTYPES or 0 in x.shape for x in values):
             return None
         results = rule(op, node)
-        offered = results is not None and self.offers(family, _TYPES[dtype(node.outputs[0])])
+        offered = results is not None and self.offers(family, TORCH_DTYPES[dtype(node.outputs[0])])
         return results if offered else None
 
     def offers(self, family: Family, dtype: torch.dtype) -> bool:
