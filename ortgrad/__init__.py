@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from ortgrad.checking.modules import check
     from ortgrad.engine.options import DebugOptions, LogLevel
     from ortgrad.export.differentiate import differentiate
+    from ortgrad.export.export_gradients import export_gradients
+    from ortgrad.export.export_training import export_training
     from ortgrad.export.for_webgpu import for_webgpu
-    from ortgrad.export.gradient_file import export_gradients
-    from ortgrad.export.lora import add_lora
-    from ortgrad.export.lora_merge import merge_lora
-    from ortgrad.export.state import load_state
-    from ortgrad.export.training_files import export_training
+    from ortgrad.export.load_state import load_state
+    from ortgrad.export.lora.add import add_lora
+    from ortgrad.export.lora.merge import merge_lora
     from ortgrad.gradients import register_gradient
     from ortgrad.module.train_step import TrainStep
     from ortgrad.module.wrapper import ORTModule
@@ -48,14 +48,14 @@ _HOMES = {
     "ORTModule": "ortgrad.module.wrapper",
     "TrainStep": "ortgrad.module.train_step",
     "Trainer": "ortgrad.training.trainer",
-    "add_lora": "ortgrad.export.lora",
+    "add_lora": "ortgrad.export.lora.add",
     "check": "ortgrad.checking.modules",
     "differentiate": "ortgrad.export.differentiate",
-    "export_gradients": "ortgrad.export.gradient_file",
-    "export_training": "ortgrad.export.training_files",
+    "export_gradients": "ortgrad.export.export_gradients",
+    "export_training": "ortgrad.export.export_training",
     "for_webgpu": "ortgrad.export.for_webgpu",
-    "load_state": "ortgrad.export.state",
-    "merge_lora": "ortgrad.export.lora_merge",
+    "load_state": "ortgrad.export.load_state",
+    "merge_lora": "ortgrad.export.lora.merge",
     "register_gradient": "ortgrad.gradients",
 }
 

@@ -26,8 +26,8 @@ import ortgrad
 from ortgrad import private_names
 from tests.eager_check import compare, rand
 
-MODULES = ["module.wrapper", "module.train_step", "checking.modules", "export.gradient_file"]
-MODULES += ["export.module_training"]
+MODULES = ["module.wrapper", "module.train_step", "checking.modules", "export.export_gradients"]
+MODULES += ["export.from_torch.training"]
 
 
 class Net(nn.Sequential):

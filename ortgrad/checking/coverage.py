@@ -11,9 +11,9 @@ import onnx_ir as ir
 from ortgrad.autodiff.registry import differentiable_inputs, find_template, templates, zero
 from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
-from ortgrad.export import models
 from ortgrad.export.differentiate import differentiate
-from ortgrad.export.weights import is_weight
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.weights import is_weight
 from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import schema
@@ -48,7 +48,7 @@ def known_operators() -> list[Entry]:
 
 def model_operators(model: ir.Model) -> list[Entry]:
     """A node needs a gradient if it lies between a float input or weight and a float output."""
-    graph = models.prepared(model.clone()).graph
+    graph = preparation.prepared(model.clone()).graph
     active = dependents(graph, filter(is_float, (*graph.inputs, *weights(graph))))
     needed = walk.ancestors(filter(may_be_float, graph.outputs))
     counts = Counter[tuple[str, str, str]]()

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ortgrad.checking.result import Row
 from ortgrad.errors import OrtgradError
 from ortgrad.export.differentiate import differentiate
-from ortgrad.export.onnx_files import save
+from ortgrad.export.onnx_model.files import save
 from ortgrad.runtime.ort import PROVIDERS, ort, session_options
 
 Arrays = dict[str, Any]

@@ -18,7 +18,7 @@ from ortgrad.checking.templates import describe_templates
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
 from ortgrad.export.differentiate import choose
-from ortgrad.export.models import unrounded
+from ortgrad.export.onnx_model.preparation import unrounded
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION, describe, is_float, operator_name, source, tensor
 from ortgrad.names import unknown

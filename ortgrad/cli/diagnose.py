@@ -40,7 +40,7 @@ def ops(
 ) -> None:
     """List the ONNX operators that have a gradient, or what a model has and lacks."""
     from ortgrad.checking import coverage
-    from ortgrad.export.onnx_files import read_model
+    from ortgrad.export.onnx_model.files import read_model
 
     if model is None:
         entries = coverage.known_operators()
@@ -92,7 +92,7 @@ def check(
 ) -> None:
     """Compare a model's gradients with finite differences, and name the operator at fault."""
     from ortgrad.checking.models import check_model
-    from ortgrad.export.onnx_files import read_model
+    from ortgrad.export.onnx_model.files import read_model
     from ortgrad.training.data import read_arrays
 
     sizes = dict(map(_size, size or ()))

@@ -37,7 +37,7 @@ def grad(
     ortgrad grad model.onnx --of logits --wrt image -o saliency.onnx
     """
     from ortgrad.export.differentiate import differentiate
-    from ortgrad.export.onnx_files import files_of, read_model, write_model
+    from ortgrad.export.onnx_model.files import files_of, read_model, write_model
     from ortgrad.names import quoted
 
     given = read_model(model)
@@ -95,8 +95,8 @@ def train_graph(
 
     ortgrad train-graph model.onnx --loss cross-entropy --wrt 'head.*' -o out
     """
-    from ortgrad.export.training_files import export_model
-    from ortgrad.export.training_summary import summary
+    from ortgrad.export.export_training import export_model
+    from ortgrad.export.folder.summary import summary
 
     output = output or model.with_suffix(".training")
     options = {"weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
@@ -138,9 +138,9 @@ def load_state(
 
     ortgrad load-state model.onnx out/state.safetensors -o trained.onnx
     """
-    from ortgrad.export.onnx_files import files_of, read_model, write_model
-    from ortgrad.export.state import load_state
-    from ortgrad.export.state_files import read_state
+    from ortgrad.export.folder.state_files import read_state
+    from ortgrad.export.load_state import load_state
+    from ortgrad.export.onnx_model.files import files_of, read_model, write_model
 
     given = read_model(model)
     output = output or model.with_suffix(".trained.onnx")

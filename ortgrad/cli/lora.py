@@ -37,13 +37,13 @@ def add_lora(
     ortgrad add-lora model.onnx --rank 4 --targets q_proj --targets v_proj -o lora.onnx
     """
     from ortgrad.display import plural
-    from ortgrad.export import lora
-    from ortgrad.export.onnx_files import files_of, read_model, write_model
-    from ortgrad.export.weights import ADAPTERS
+    from ortgrad.export.lora import add
+    from ortgrad.export.onnx_model.files import files_of, read_model, write_model
+    from ortgrad.export.onnx_model.weights import ADAPTERS
 
     given = read_model(model)
     output = output or model.with_suffix(".lora.onnx")
-    result = lora.add_lora(given, rank, alpha, targets or "*")
+    result = add.add_lora(given, rank, alpha, targets or "*")
     held = result.graph.initializers.items()
     sizes = [x.const_value.size for name, x in held if name.endswith(ADAPTERS) and x.const_value]
     write_model(result, output, files_of(given))
@@ -63,10 +63,10 @@ def merge_lora(
 
     ortgrad merge-lora tuned.onnx -o merged.onnx
     """
-    from ortgrad.export import lora_merge
-    from ortgrad.export.onnx_files import files_of, read_model, write_model
+    from ortgrad.export.lora import merge
+    from ortgrad.export.onnx_model.files import files_of, read_model, write_model
 
     given = read_model(model)
     output = output or model.with_suffix(".merged.onnx")
-    write_model(lora_merge.merge_lora(given), output, files_of(given))
+    write_model(merge.merge_lora(given), output, files_of(given))
     typer.echo(f"Wrote {output}.")

@@ -68,8 +68,8 @@ def train(
 
     ortgrad train out --data train.npz --eval-data test.npz --epochs 3 -o trained.onnx
     """
-    from ortgrad.export import layout
-    from ortgrad.export.state_files import spare_name
+    from ortgrad.export.folder import layout
+    from ortgrad.export.folder.state_files import spare_name
     from ortgrad.files import drafts, refuse_overwriting
     from ortgrad.training.data import Examples
     from ortgrad.training.loop import Loop

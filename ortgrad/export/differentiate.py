@@ -12,9 +12,9 @@ from onnx_ir import Value
 from ortgrad.autodiff.registry import differentiable_inputs, find_template, zero
 from ortgrad.autodiff.sweep import backward, may_be_float
 from ortgrad.errors import OrtgradError, UnsupportedError, warn
-from ortgrad.export import models
-from ortgrad.export.stored import hoist, own_values
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.stored_tensors import hoist, own_values
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -44,8 +44,8 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
 
 
 def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
-    declared = models.interface_shapes(model.graph)
-    model = models.prepared(model)
+    declared = preparation.interface_shapes(model.graph)
+    model = preparation.prepared(model)
     graph = model.graph
     wrt = None if wrt is None else listed(wrt)
     hoist(graph, wrt or ())
@@ -55,14 +55,16 @@ def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     variables = choose("wrt", wrt, values, fed)
     refuse_settings(variables)
     for value in (*outputs, *variables):
-        declared[f"{value.name}.grad"] = declared.get(value.name, models.static_shape(value.shape))
+        declared[f"{value.name}.grad"] = declared.get(
+            value.name, preparation.static_shape(value.shape)
+        )
     forward = set(graph)
     unreached = add_gradients(graph, outputs, {str(x.name): x for x in variables})
     if wrt is not None:
         warn_of_zeros(unreached)
     simplify(graph, frozen=forward)
-    models.standardize(model)
-    models.tidy(model, declared)
+    preparation.standardize(model)
+    preparation.tidy(model, declared)
     return model
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from ortgrad.export import models
 from ortgrad.export.differentiate import Model
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.targets.webgpu.target import WebGpu
 
 
@@ -22,7 +22,7 @@ def for_webgpu(onnx_model: Model) -> Model:
             an `onnx_ir.Model`. The result has the same type.
     """
     model = valid_copy(onnx_model)
-    declared = models.interface_shapes(model.graph)
+    declared = preparation.interface_shapes(model.graph)
     WebGpu().lower(model.graph)
-    models.tidy(model, declared)
+    preparation.tidy(model, declared)
     return ir.to_proto(model) if isinstance(onnx_model, onnx.ModelProto) else model

@@ -20,7 +20,7 @@ from ortgrad.capture.piece import Piece
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.signatures import loss_of
+from ortgrad.export.from_torch.signatures import loss_of
 from ortgrad.module import prepared
 from ortgrad.module.accumulation import Accumulation
 from ortgrad.module.backend import Backend

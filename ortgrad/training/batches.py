@@ -9,10 +9,10 @@ import numpy as np
 from onnx_ir import Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.language_models import MASK, NEXT_TOKENS, TOKENS
-from ortgrad.export.layout import role
-from ortgrad.export.losses import IGNORED, TARGET
-from ortgrad.export.precision import widened
+from ortgrad.export.folder.layout import role
+from ortgrad.export.folder.precision import widened
+from ortgrad.export.from_onnx.language_models import MASK, NEXT_TOKENS, TOKENS
+from ortgrad.export.from_onnx.losses import IGNORED, TARGET
 from ortgrad.graph.values import Dim, describe, dtype
 from ortgrad.names import nearest, quoted
 

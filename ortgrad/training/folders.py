@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export import layout
-from ortgrad.export.accumulation import gradients_of
-from ortgrad.export.loss_models import fed_inputs
-from ortgrad.export.onnx_files import StrPath, files_of, read_model
-from ortgrad.export.precision import without_bfloat16
-from ortgrad.export.state_files import read_names
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.accumulation import gradients_of
+from ortgrad.export.folder.precision import without_bfloat16
+from ortgrad.export.folder.state_files import read_names
+from ortgrad.export.from_onnx.loss_models import fed_inputs
+from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
 from ortgrad.training.batches import BatchForm, Input
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.state_files import digest, read_metadata
+from ortgrad.export.folder.state_files import digest, read_metadata
 from ortgrad.training.data import Examples
 from ortgrad.training.trainer import Trainer
 

@@ -10,8 +10,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.accumulation import add_accumulation, is_accumulation
-from ortgrad.export.loss_models import fed_inputs
+from ortgrad.export.folder.accumulation import add_accumulation, is_accumulation
+from ortgrad.export.from_onnx.loss_models import fed_inputs
 from ortgrad.graph import inference, walk
 from ortgrad.training import draws
 from ortgrad.training.backends import Backend

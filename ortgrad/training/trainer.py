@@ -14,12 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export import layout
-from ortgrad.export.accumulation import accumulation_state, check_count, is_accumulation
-from ortgrad.export.layout import ACCUMULATE, ACCUMULATED, NEXT, OPTIMIZER, State
-from ortgrad.export.onnx_files import StrPath, files_of, write_model
-from ortgrad.export.state import load_state
-from ortgrad.export.state_files import read_state, write_state
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.accumulation import accumulation_state, check_count, is_accumulation
+from ortgrad.export.folder.layout import ACCUMULATE, ACCUMULATED, NEXT, OPTIMIZER, State
+from ortgrad.export.folder.state_files import read_state, write_state
+from ortgrad.export.load_state import load_state
+from ortgrad.export.onnx_model.files import StrPath, files_of, write_model
 from ortgrad.files import drafts, refuse_overwriting
 from ortgrad.graph.values import tensor
 from ortgrad.names import Names, listed, quoted, unknown

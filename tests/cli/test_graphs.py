@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import ortgrad
 from ortgrad.cli import app
-from ortgrad.export import onnx_files
-from ortgrad.export.validity import MAX_NESTING
+from ortgrad.export.onnx_model import files as onnx_files
+from ortgrad.export.onnx_model.validation import MAX_NESTING
 from tests.export.hosts import Training, host
 from tests.onnx_check import normal
 

@@ -14,8 +14,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from transformers import AutoTokenizer
 
 import ortgrad
-from ortgrad.export.models import unrounded
-from ortgrad.export.weights import is_weight
+from ortgrad.export.onnx_model.preparation import unrounded
+from ortgrad.export.onnx_model.weights import is_weight
 from tests.integration.test_published_files import MINILM, SENTENCES
 from tests.onnx_check import run
 from tests.quantized_models import Batches, cosine, distance, train

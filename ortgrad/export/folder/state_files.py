@@ -14,8 +14,8 @@ import numpy as np
 import safetensors.numpy
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.layout import STEP, State, check_format
-from ortgrad.export.onnx_files import StrPath
+from ortgrad.export.folder.layout import STEP, State, check_format
+from ortgrad.export.onnx_model.files import StrPath
 
 EXPORTED = "ortgrad.exported"  # In the metadata: the digest of the state as it was exported.
 

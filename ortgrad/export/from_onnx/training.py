@@ -11,17 +11,17 @@ import onnx_ir as ir
 from onnx_ir import Node
 
 from ortgrad.errors import OrtgradError, UnsupportedError
-from ortgrad.export import models
 from ortgrad.export.differentiate import choose
-from ortgrad.export.language_models import note_head_sizes, supply_inputs
-from ortgrad.export.layout import State
-from ortgrad.export.loss_models import add_loss_model, fed_inputs
-from ortgrad.export.losses import CAUSAL, LOSSES, TARGET, add_loss
-from ortgrad.export.stored import hoist
-from ortgrad.export.training_folder import Folder
-from ortgrad.export.training_graph import Group, Trained, add_update
-from ortgrad.export.validity import valid_copy
-from ortgrad.export.weights import to_train
+from ortgrad.export.folder.layout import State
+from ortgrad.export.folder.update import Group, Trained, add_update
+from ortgrad.export.folder.writing import Folder
+from ortgrad.export.from_onnx.language_models import note_head_sizes, supply_inputs
+from ortgrad.export.from_onnx.loss_models import add_loss_model, fed_inputs
+from ortgrad.export.from_onnx.losses import CAUSAL, LOSSES, TARGET, add_loss
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.stored_tensors import hoist
+from ortgrad.export.onnx_model.validation import valid_copy
+from ortgrad.export.onnx_model.weights import to_train
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
@@ -65,24 +65,24 @@ def training_models(
     hoist(evaluation.graph, weights)
     _lift(evaluation.graph, list(state))
     for model in (train, evaluation):
-        models.standardize(model)
+        preparation.standardize(model)
         for name, value in list(model.graph.initializers.items()):
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del model.graph.initializers[name]
-        models.tidy(model, declared)
+        preparation.tidy(model, declared)
         if objective.loss == CAUSAL:
             supply_inputs(model.graph, {*state, *optimizer_state})
     return Folder(train, evaluation, state | optimizer_state)
 
 
-def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, models.Shapes]:
+def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, preparation.Shapes]:
     """A prepared copy whose first output is `loss`, and the shapes to declare."""
     model = valid_copy(given)
-    declared = models.interface_shapes(model.graph)
-    model = models.prepared(model)
+    declared = preparation.interface_shapes(model.graph)
+    model = preparation.prepared(model)
     graph, op = model.graph, Builder(model.graph)
     note_head_sizes(graph)
-    values = {str(value.name): value for value in models.own_values(graph)}
+    values = {str(value.name): value for value in preparation.own_values(graph)}
     kind, count = objective.loss, len(graph.inputs)
     if isinstance(kind, ir.Model):
         wired = _wiring(kind, objective, values, graph)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.layout import ROLE
-from ortgrad.export.losses import TARGET
+from ortgrad.export.folder.layout import ROLE
+from ortgrad.export.from_onnx.losses import TARGET
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.notes import Note

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_ir import DataType, Graph, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.layout import (
+from ortgrad.export.folder.layout import (
     ACCUMULATE,
     ACCUMULATED,
     GRADIENT,

@@ -9,17 +9,17 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.errors import needs_torch
-from ortgrad.export import onnx_training
-from ortgrad.export.accumulation import check_count
-from ortgrad.export.onnx_files import StrPath, files_of, read_model
-from ortgrad.export.training_folder import Folder, write_training
-from ortgrad.export.training_graph import Group
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.folder.accumulation import check_count
+from ortgrad.export.folder.update import Group
+from ortgrad.export.folder.writing import Folder, write_training
+from ortgrad.export.from_onnx import training
+from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.names import Names
 from ortgrad.optim.rules import check_max_norm
 
 if TYPE_CHECKING:
-    from ortgrad.export.tracing import DynamicAxes
+    from ortgrad.export.from_torch.tracing import DynamicAxes
 
 
 def export_training(
@@ -92,7 +92,7 @@ def export_training(
         )
     _check(max_grad_norm, accumulate)
     with needs_torch("Exporting anything but an ONNX model or its path"):
-        from ortgrad.export.module_training import training_models
+        from ortgrad.export.from_torch.training import training_models
 
     made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes, share_frozen)
     write_training(directory, made, accumulate, share_frozen)
@@ -118,10 +118,8 @@ def export_model(
     if loss is not None and not named:
         loss = _opened(loss)
         sources += files_of(loss)
-    objective = onnx_training.Objective(loss, of, class_axis)
-    made = onnx_training.training_models(
-        model, objective, wrt, optimizer, max_grad_norm, _traced_group
-    )
+    objective = training.Objective(loss, of, class_axis)
+    made = training.training_models(model, objective, wrt, optimizer, max_grad_norm, _traced_group)
     write_training(directory, made, accumulate, share_frozen, sources)
     return made
 
@@ -138,6 +136,6 @@ def _opened(model: Any) -> ir.Model:
 
 def _traced_group(options: Any, weights: Any) -> Group:
     with needs_torch(f"The optimizer {options['name']}", "sgd, adam and adamw do not need it."):
-        from ortgrad.export.traced_training import named_group
+        from ortgrad.export.from_torch.traced_optimizer import named_group
 
     return named_group(options, weights)

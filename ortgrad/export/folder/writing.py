@@ -12,11 +12,17 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.errors import warn
-from ortgrad.export import layout, models, state_files
-from ortgrad.export.accumulation import accumulation_state, add_accumulation, gradients_of, join
-from ortgrad.export.layout import EVAL, FROZEN, STATE_FILE, TRAIN, State
-from ortgrad.export.onnx_files import StrPath, save
-from ortgrad.export.precision import hold_in_float32, widened, without_bfloat16
+from ortgrad.export.folder import layout, state_files
+from ortgrad.export.folder.accumulation import (
+    accumulation_state,
+    add_accumulation,
+    gradients_of,
+    join,
+)
+from ortgrad.export.folder.layout import EVAL, FROZEN, STATE_FILE, TRAIN, State
+from ortgrad.export.folder.precision import hold_in_float32, widened, without_bfloat16
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.files import StrPath, save
 from ortgrad.files import drafts
 from ortgrad.graph.values import tensor
 
@@ -78,7 +84,7 @@ def _finish(made: Folder, accumulate: int | None) -> bool:
     for model in (made.train, made.evaluation):
         for x in (x for x in model.graph.inputs if x.name in state):
             x.metadata_props[layout.ROLE] = layout.STATE_ROLE
-        models.tidy(model, models.interface_shapes(model.graph))
+        preparation.tidy(model, preparation.interface_shapes(model.graph))
     return any(changed) or accumulate is not None or layout.LOSS_SCALE in state
 
 

@@ -11,8 +11,9 @@ from onnx_ir import Graph, Value
 
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.export.differentiate import MOST_NAMED, Model
-from ortgrad.export.editing import Edit, builder_after, free_name, initializer, replace, rewire
-from ortgrad.export.layers import (
+from ortgrad.export.lora.add import PARTS
+from ortgrad.export.lora.editing import Edit, builder_after, free_name, initializer, replace, rewire
+from ortgrad.export.lora.layers import (
     Layer,
     adopt,
     by_weight,
@@ -21,8 +22,7 @@ from ortgrad.export.layers import (
     sites,
     sources,
 )
-from ortgrad.export.lora import PARTS
-from ortgrad.export.stored import data_of, overwrite, stored
+from ortgrad.export.onnx_model.stored_tensors import data_of, overwrite, stored
 from ortgrad.graph import walk
 from ortgrad.graph.values import inputs, is_float
 from ortgrad.names import quoted

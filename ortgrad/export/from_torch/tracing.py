@@ -21,10 +21,10 @@ from ortgrad.capture.patches import patches
 from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export import models
-from ortgrad.export.draws import draw
-from ortgrad.export.signatures import bind, named_inputs
-from ortgrad.export.sizes import compute
+from ortgrad.export.from_torch.random_draws import draw
+from ortgrad.export.from_torch.signatures import bind, named_inputs
+from ortgrad.export.from_torch.symbolic_sizes import compute
+from ortgrad.export.onnx_model import preparation
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
@@ -145,7 +145,7 @@ class Trace:
                 graph.register_initializer(value)
         graph.name = type(self.module).__name__
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ortgrad")
-        models.tidy(model, declared)
+        preparation.tidy(model, declared)
         return model
 
     def _sizes(self, shapes: Any) -> dict[str | None, Any]:

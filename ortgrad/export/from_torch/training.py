@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from ortgrad.capture import attribute_changes
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.signatures import bind, loss_of, named_inputs, named_results
-from ortgrad.export.traced_training import master_step
-from ortgrad.export.tracing import DynamicAxes, Trace, as_onnx, weights_of
-from ortgrad.export.training_folder import Folder
-from ortgrad.export.training_graph import Group, Trained, add_update
+from ortgrad.export.folder.update import Group, Trained, add_update
+from ortgrad.export.folder.writing import Folder
+from ortgrad.export.from_torch.signatures import bind, loss_of, named_inputs, named_results
+from ortgrad.export.from_torch.traced_optimizer import master_step
+from ortgrad.export.from_torch.tracing import DynamicAxes, Trace, as_onnx, weights_of
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
 from ortgrad.optim.aliasing import overlapping

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export import models
 from ortgrad.export.differentiate import Model
-from ortgrad.export.stored import all_values, record_names, stored
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.stored_tensors import all_values, record_names, stored
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
@@ -24,7 +24,7 @@ class Edit:
     """A copy of a model that stays in its own opset, and keeps its names."""
 
     def __init__(self, given: onnx.ModelProto | ir.Model) -> None:
-        self.model = models.inlined(valid_copy(given))
+        self.model = preparation.inlined(valid_copy(given))
         self.graph = self.model.graph
         record_names(self.graph)
         self._nodes = set(self.graph.all_nodes())

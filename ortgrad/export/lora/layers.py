@@ -13,8 +13,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.errors import UnsupportedError
-from ortgrad.export.editing import builder_after, replace
-from ortgrad.export.stored import data_of
+from ortgrad.export.lora.editing import builder_after, replace
+from ortgrad.export.onnx_model.stored_tensors import data_of
 from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT

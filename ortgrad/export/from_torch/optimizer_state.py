@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export import layout
-from ortgrad.export.accumulation import is_accumulation
-from ortgrad.export.layout import LAG, OPTIMIZER, STEP, State, rate_name
-from ortgrad.export.traced_training import FIRST, TracedStep
-from ortgrad.export.tracing import weights_of
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.accumulation import is_accumulation
+from ortgrad.export.folder.layout import LAG, OPTIMIZER, STEP, State, rate_name
+from ortgrad.export.from_torch.traced_optimizer import FIRST, TracedStep
+from ortgrad.export.from_torch.tracing import weights_of
 from ortgrad.names import quoted
 from ortgrad.ops.updates import Rule
 from ortgrad.optim.torch_optimizers import has_rule, listed_optimizers

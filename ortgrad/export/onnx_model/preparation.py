@@ -11,9 +11,9 @@ from onnx_ir.passes.common import InlinePass
 
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
-from ortgrad.export.ranks import settle_ranks
-from ortgrad.export.scikit_learn import spell_out, unzip_maps
-from ortgrad.export.stored import all_values, own_values, record_names
+from ortgrad.export.onnx_model.ranks import settle_ranks
+from ortgrad.export.onnx_model.scikit_learn import spell_out, unzip_maps
+from ortgrad.export.onnx_model.stored_tensors import all_values, own_values, record_names
 from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
 from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder

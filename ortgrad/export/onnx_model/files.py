@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.validity import TOO_DEEP, valid_copy
+from ortgrad.export.onnx_model.validation import TOO_DEEP, valid_copy
 from ortgrad.files import drafts
 from ortgrad.graph import notes
 

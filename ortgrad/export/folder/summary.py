@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 
 from ortgrad.display import Table, plural
-from ortgrad.export import layout
-from ortgrad.export.accumulation import gradients_of
-from ortgrad.export.training_folder import Folder
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.accumulation import gradients_of
+from ortgrad.export.folder.writing import Folder
 from ortgrad.graph.values import describe
 
 _ROWS = 24

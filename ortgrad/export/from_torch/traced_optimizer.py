@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from ortgrad import private_names
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.layout import OPTIMIZER
-from ortgrad.export.tracing import as_onnx
-from ortgrad.export.training_graph import Group, Trained, Writer, select
+from ortgrad.export.folder.layout import OPTIMIZER
+from ortgrad.export.folder.update import Group, Trained, Writer, select
+from ortgrad.export.from_torch.tracing import as_onnx
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import attribute, behind, constant, dtype, made_by, same_shape, tensor

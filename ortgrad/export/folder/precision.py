@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from onnx_ir import DataType, Graph, TensorType, Value
 
-from ortgrad.export.layout import NEXT
+from ortgrad.export.folder.layout import NEXT
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import HALF, dtype

@@ -11,15 +11,15 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export import layout
-from ortgrad.export.language_models import restore_inputs
-from ortgrad.export.layout import OPTIMIZER, State
-from ortgrad.export.onnx_files import StrPath
-from ortgrad.export.precision import narrow_again
-from ortgrad.export.scikit_learn import linear_weights
-from ortgrad.export.state_files import read_state
-from ortgrad.export.stored import data_of, overwrite, record_names, stored
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.layout import OPTIMIZER, State
+from ortgrad.export.folder.precision import narrow_again
+from ortgrad.export.folder.state_files import read_state
+from ortgrad.export.from_onnx.language_models import restore_inputs
+from ortgrad.export.onnx_model.files import StrPath
+from ortgrad.export.onnx_model.scikit_learn import linear_weights
+from ortgrad.export.onnx_model.stored_tensors import data_of, overwrite, record_names, stored
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import walk
 from ortgrad.names import Names, listed, nearest, quoted, unknown
 
@@ -75,7 +75,7 @@ def _fitting(state: State, shapes: Mapping[str, Any]) -> State:
 def _into_module(module: Any, state: State, optimizer: Any) -> Any:
     import torch
 
-    from ortgrad.export.optimizer_state import as_tensor, optimizer_writes
+    from ortgrad.export.from_torch.optimizer_state import as_tensor, optimizer_writes
 
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors |= module.named_buffers(remove_duplicate=False)

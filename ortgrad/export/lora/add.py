@@ -18,8 +18,8 @@ from onnx_ir import DataType, Graph, Value
 
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.export.differentiate import MOST_NAMED, Model
-from ortgrad.export.editing import Edit, builder_after, initializer, replace, rewire
-from ortgrad.export.layers import (
+from ortgrad.export.lora.editing import Edit, builder_after, initializer, replace, rewire
+from ortgrad.export.lora.layers import (
     FloatForm,
     Layer,
     Site,
@@ -28,8 +28,8 @@ from ortgrad.export.layers import (
     layers,
     sites,
 )
-from ortgrad.export.stored import stored
-from ortgrad.export.weights import ADAPTERS, is_quantized, is_weight
+from ortgrad.export.onnx_model.stored_tensors import stored
+from ortgrad.export.onnx_model.weights import ADAPTERS, is_quantized, is_weight
 from ortgrad.graph.values import attribute, dtype, inputs, made_by
 from ortgrad.names import Names, listed, nearest, quoted
 

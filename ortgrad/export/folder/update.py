@@ -13,11 +13,11 @@ from onnx_ir import DataType, Graph, Value
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward, connections, dependents
 from ortgrad.errors import OrtgradError
-from ortgrad.export import layout
-from ortgrad.export.accumulation import cut
-from ortgrad.export.layout import LAG, NEXT, OPTIMIZER, STEP, State, rate_name
-from ortgrad.export.precision import hold_in_float32, widened
-from ortgrad.export.stored import own_values
+from ortgrad.export.folder import layout
+from ortgrad.export.folder.accumulation import cut
+from ortgrad.export.folder.layout import LAG, NEXT, OPTIMIZER, STEP, State, rate_name
+from ortgrad.export.folder.precision import hold_in_float32, widened
+from ortgrad.export.onnx_model.stored_tensors import own_values
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor

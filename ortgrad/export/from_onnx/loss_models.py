@@ -8,9 +8,9 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export import models
-from ortgrad.export.stored import all_values
-from ortgrad.export.validity import valid_copy
+from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.stored_tensors import all_values
+from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import Dim, describe, is_float, tensor
@@ -31,7 +31,7 @@ def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value])
         x.shape = x.shape if y.shape is None else y.shape
     for x in (x for x in fed_inputs(loss) if x.name not in wired and x.shape is not None):
         x.shape = ir.Shape([_renamed(dim, sizes) for dim in x.shape or ()])
-    loss = models.prepared(loss)
+    loss = preparation.prepared(loss)
     result, *others = loss.graph.outputs
     if others or not is_float(result) or any(size != 1 for size in result.shape or ()):
         found = ", ".join(map(describe, loss.graph.outputs))

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.scikit_learn import without_map_types
+from ortgrad.export.onnx_model.scikit_learn import without_map_types
 from ortgrad.graph import walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.values import attribute, source

@@ -1,0 +1,1 @@
+"""Building the graphs of a training folder from an ONNX model and a loss."""

@@ -1,0 +1,1 @@
+"""Tracing PyTorch modules and optimizers into graphs that run without PyTorch."""

@@ -1,0 +1,1 @@
+"""Adding LoRA adapters to an ONNX model, and merging them into its weights."""

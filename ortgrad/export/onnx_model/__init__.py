@@ -1,0 +1,1 @@
+"""Reading an ONNX model, preparing it, adding its gradients, and writing it."""
