@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +39,18 @@ class Body(NamedTuple):
     graph: Graph  # It has only static sizes.
     inputs: list[Sample]  # The kernel's own come first.
     variables: list[int]  # For the kernel.
-    least_length: int  # Of the axes that data picks from.
+    least_length: int  # Of the axes that are indexed by data.
+    # Inputs that the kernel also recomputes from other inputs. The graph's last outputs give them.
+    derived: list[int]
 
 
 def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
     """Nothing says which sizes suit a graph, so each guess is checked by inferring shapes anew."""
     given = dict.fromkeys(arguments.inputs)
-    needed = walk.ancestors(fusion.outputs, _Boundary(fusion.graph, given))
+    inlined = {node for part in fusion.parts for member in part for node in member.taken}
+    derived = {x: i for i, x in enumerate(given) if x.producer() in inlined}
+    outputs = [*fusion.outputs, *derived]
+    needed = walk.ancestors(outputs, _Boundary(fusion.graph, given.keys() - derived))
     nodes = [node for node in fusion.graph if node in needed]
     read = [
         x for node in nodes for x in walk.operands(node) if x in given or x.producer() not in needed
@@ -64,7 +69,7 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
         lengths = dict(guess)
         for _ in range(len(symbols) + 1):
             try:
-                graph = _at_sizes(nodes, list(given), read, list(fusion.outputs), lengths)
+                graph = _at_sizes(nodes, list(given), read, outputs, lengths)
                 variables = [_number(dim, lengths) for dim in own]
                 inputs = [
                     Sample(dtype(x), _shape(x, lengths), _known(x, lengths), x in keys)
@@ -75,7 +80,7 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
                     break
                 lengths |= error.corrections
             else:
-                yield Body(graph, inputs, variables, max(least, 1))
+                yield Body(graph, inputs, variables, max(least, 1), list(derived.values()))
                 break
 
 
@@ -89,7 +94,7 @@ class _Unsuited(Exception):
 class _Boundary:
     """Where a body starts: at the kernel's inputs, at sizes, at constants and at outer values."""
 
-    def __init__(self, graph: Graph, given: Mapping[Value, None]) -> None:
+    def __init__(self, graph: Graph, given: Container[Value]) -> None:
         self._graph, self._given = graph, given
 
     def __contains__(self, x: Any) -> bool:
@@ -153,6 +158,8 @@ def _at_sizes(
         if (data := _known(x, lengths)) is not None:
             mapping[x] = op.const(data)
     for node in nodes:
+        for y in node.outputs:
+            mapping.pop(y, None)  # A derived input is computed here, not read.
         (copy,) = op.copy([node], mapping)
         for y in copy.outputs:
             y.shape = y.const_value = None

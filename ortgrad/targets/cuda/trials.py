@@ -96,7 +96,9 @@ class Trials:
             if expected is None or not (is_last or _are_finite(expected)):
                 continue
             expected = [y.to(device) for y in expected]
-            found = self._gpu.run(launch, body.variables, given[:read], allocate)
+            derived = dict(zip(body.derived, expected[len(launch.outputs) :], strict=True))
+            operands = [derived.get(i, x) for i, x in enumerate(given[:read])]
+            found = self._gpu.run(launch, body.variables, operands, allocate)
             if all(map(_is_close, found, expected)):
                 return True
             if is_last or _are_finite(found):
