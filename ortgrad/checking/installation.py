@@ -10,7 +10,7 @@ from typing import Any
 from ortgrad.checking.result import CheckResult
 from ortgrad.errors import OrtgradError
 
-_LIBRARIES = ("ortgrad", "torch", "onnx", "onnx-ir", "onnxscript", "numpy")
+_LIBRARIES = ("ortgrad", "torch", "onnx", "onnx-ir", "onnxscript", "numpy", "llvmlite", "triton")
 _CNN = """<ir_version: 10, opset_import: ["": 20]>
 g (float[batch, 1, 8, 8] images) => (float[batch, 3] logits) {
     maps = Conv(images, filters)

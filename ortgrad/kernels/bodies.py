@@ -1,4 +1,4 @@
-"""A kernel's standard body, as a graph of its own at sample sizes."""
+"""The standard operators that a kernel replaces, as a small graph to compare the kernel with."""
 
 from __future__ import annotations
 
@@ -21,31 +21,31 @@ from ortgrad.kernels.launch import Arguments
 from ortgrad.kernels.polynomial import estimate
 from ortgrad.ops.dropout import SEED_WORDS
 
-# For sizes that vary, and in this order. Long ones take a loop round more than once.
+# Lengths to try for symbolic sizes, in order. A long one makes a kernel's loop repeat.
 _LENGTHS = (4200, 1080, 264, 72, 24, 12, 6, 2)
 _SMALL, _HUGE = 2**17, 2**28  # Numbers of elements.
 
 
 class Sample(NamedTuple):
-    """What to give an input."""
+    """The description of one sample input."""
 
     dtype: ir.DataType
     shape: list[int]
-    data: np.ndarray | None  # If it is a constant, or holds sizes.
+    data: np.ndarray | None  # Given for a constant or for sizes. Otherwise it is random.
     is_seed: bool
 
 
 class Body(NamedTuple):
     graph: Graph  # It has only static sizes.
     inputs: list[Sample]  # The kernel's own come first.
-    variables: list[int]  # For the kernel.
+    variables: list[int]  # The values of the kernel's symbolic sizes.
     least_length: int  # Of the axes that are indexed by data.
     # Inputs that the kernel also recomputes from other inputs. The graph's last outputs give them.
     derived: list[int]
 
 
 def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
-    """Nothing says which sizes suit a graph, so each guess is checked by inferring shapes anew."""
+    """Bodies at guessed sizes. Shape inference checks each guess, since not all sizes fit."""
     given = dict.fromkeys(arguments.inputs)
     inlined = {node for part in fusion.parts for member in part for node in member.taken}
     derived = {x: i for i, x in enumerate(given) if x.producer() in inlined}
@@ -85,14 +85,14 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
 
 
 class _Unsuited(Exception):
-    """The graph cannot have these sizes. Some, as of a strided slice, follow from the others."""
+    """The graph cannot have these sizes. `corrections` has those that others determine."""
 
     def __init__(self, corrections: Mapping[sympy.Symbol, int] | None = None) -> None:
         self.corrections = corrections
 
 
 class _Boundary:
-    """Where a body starts: at the kernel's inputs, at sizes, at constants and at outer values."""
+    """The values at which a body starts: the kernel's inputs, sizes, constants and outer values."""
 
     def __init__(self, graph: Graph, given: Container[Value]) -> None:
         self._graph, self._given = graph, given
@@ -107,7 +107,7 @@ def _is_named(dim: Dim) -> bool:
 
 
 def _number(dim: Dim, lengths: Mapping[sympy.Symbol, int]) -> int:
-    """Only dropout's key has a length with no name."""
+    """A dimension's value at these lengths. The only unnamed one is dropout's key's."""
     if not isinstance(dim, int) and dim.value is None:
         return SEED_WORDS
     found = expression(dim).xreplace({s: sympy.Integer(n) for s, n in lengths.items()})
@@ -127,7 +127,7 @@ def _known(x: Value, lengths: Mapping[sympy.Symbol, int]) -> np.ndarray | None:
 
 
 def _guesses(symbols: list[sympy.Symbol], values: list[Value]) -> list[dict[sympy.Symbol, int]]:
-    """The longest that keep tensors small come first, and different sizes before equal ones."""
+    """Lengths to try: first the longest that keep tensors small, and unequal before equal."""
     if not symbols:
         return [{}]
     ranked = []

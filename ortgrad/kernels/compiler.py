@@ -1,4 +1,4 @@
-"""From a module's source to functions that can be called. Equal sources compile once."""
+"""Compiling LLVM text to callable functions, with a cache in memory and on disk."""
 
 from __future__ import annotations
 

@@ -25,10 +25,10 @@ class Fusion(NamedTuple):
 
     graph: Graph
     sizes: Sizes
-    parts: Parts  # None reads what another makes.
-    lead: Member  # The one that names it.
-    outputs: dict[Value, list[Size]]  # What must reach memory, and in which shape.
-    is_trusted: Callable[[Value], bool]  # Whether an input surely has the size that it declares.
+    parts: Parts  # Independent groups that share one launch.
+    lead: Member  # The member that gives the kernel its name and its source line.
+    outputs: dict[Value, list[Size]]  # The values to store, with their shapes.
+    is_trusted: Callable[[Value], bool]  # Whether an input's size needs no check at run time.
 
 
 class Written(NamedTuple):
@@ -40,23 +40,23 @@ class Written(NamedTuple):
 
 
 class Backend(Protocol):
-    """The writer of one kind of device's kernels."""
+    """Writes kernels for one kind of device."""
 
     @property
     def schedules(self) -> Mapping[str, type[Schedule]]: ...
 
     def size_arithmetic(self, graph: Graph) -> Callable[[Node], bool]:
-        """A test for the nodes that only compute sizes, which stock kernels keep."""
+        """A predicate for nodes that only compute sizes. Those are left to stock kernels."""
 
     def gather(self, graph: Graph, inliner: Inliner) -> Sequence[Parts]:
-        """The members of each kernel."""
+        """Group the graph's nodes into kernels."""
 
     def write(self, fusion: Fusion) -> Written | None:
-        """None leaves the nodes as they are."""
+        """Write one kernel, or return None to leave its nodes unfused."""
 
 
 def fuse(graph: Graph, backend: Backend, permits: Callable[[Node], bool] | None = None) -> None:
-    """`permits` is asked once about each node that a kernel could take."""
+    """Fuse in place. `permits` is called once for each fusible node, and can exclude it."""
     _fuse(graph, backend, permits, Sizes(), is_main=True)
     walk.prune(graph)
     graph.sort()
@@ -74,29 +74,29 @@ def _fuse(
         _fuse(body, backend, permits, known, is_main=False)
     kernels = backend.gather(graph, inliner)
     groups = [[member for part in parts for member in part] for parts in kernels]
-    homes = {y: i for i, members in enumerate(groups) for m in members for y in m.outputs}
-    demands = {y: inliner.demands(y) for y in homes}
-    needed = {y for y in homes if demands[y]}
+    kernel_of = {y: i for i, members in enumerate(groups) for m in members for y in m.outputs}
+    demands = {y: inliner.demands(y) for y in kernel_of}
+    needed = {y for y in kernel_of if demands[y]}
     for i, members in enumerate(groups):
-        needed.update(x.tensor for m in members for x in m.loads if homes.get(x.tensor, i) != i)
-    # A kernel writes its result in the one shape that stock nodes want, which saves them a copy.
-    shown = {y: found[0] if len(found) == 1 else y for y, found in demands.items()}
+        needed.update(x.tensor for m in members for x in m.loads if kernel_of.get(x.tensor, i) != i)
+    # If stock nodes read a result in only one shape, the kernel writes that shape, to save a copy.
+    stored_as = {y: found[0] if len(found) == 1 else y for y, found in demands.items()}
 
     def is_trusted(x: Value) -> bool:
         """ONNX Runtime checks the static sizes of the main graph's inputs."""
         given = is_main and x.is_graph_input() and x.shape is not None and x.shape.is_static()
-        return given or x in homes or x.const_value is not None
+        return given or x in kernel_of or x.const_value is not None
 
     order = {node: i for i, node in enumerate(graph)}
     made: dict[Value, Value] = {}
     for parts, members in zip(kernels, groups, strict=True):
         lead = max(members, key=lambda m: (bool(m.schedule), bool(m.reducer), order[m.node]))
-        shapes = {y: sizes.shape(shown[y]) for m in members for y in m.outputs if y in needed}
+        shapes = {y: sizes.shape(stored_as[y]) for m in members for y in m.outputs if y in needed}
         kernel = backend.write(Fusion(graph, sizes, parts, lead, shapes, is_trusted))
         if kernel is None:
             continue
         assert not any(y in kernel.inputs for member in members for y in member.outputs)
-        outputs = [walk.twin(shown[y]) for y in kernel.outputs]
+        outputs = [walk.twin(stored_as[y]) for y in kernel.outputs]
         name = walk.fresh_name(kernel.kind)
         node = Node(DOMAIN, kernel.kind, kernel.inputs, outputs=outputs, name=name)
         taken = sorted({n for member in members for n in member.taken}, key=order.__getitem__)
@@ -107,8 +107,8 @@ def _fuse(
         made.update(zip(kernel.outputs, outputs, strict=True))
     for old, new in made.items():
         _replace(old, new)
-        if shown[old] is not old:
-            _replace(shown[old], new)
+        if stored_as[old] is not old:
+            _replace(stored_as[old], new)
 
 
 def _replace(old: Value, new: Value) -> None:

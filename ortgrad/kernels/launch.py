@@ -17,9 +17,9 @@ from ortgrad.kernels.language import I32, I64, PTR, Int, Module, Type, Var, ceil
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size
 
-# A polynomial. Each term has its variables' positions in the node's first input, and a factor.
+# A polynomial in the sizes that are the node's first input, as (positions, coefficient) terms.
 Terms = Sequence[tuple[Sequence[int], int]]
-# Kernels, stock ones too, load this many bytes at once, and fail on an address that is no multiple.
+# Generated and stock kernels load this many bytes at once, and need addresses aligned to it.
 ALIGNMENT = 16
 _HIDDEN_ARGUMENTS = 2  # Triton adds pointers for scratch memory, which our kernels do not use.
 
@@ -30,8 +30,8 @@ class Launch(NamedTuple):
     variables: int
     inputs: list[Terms | None]  # How many elements each must have.
     outputs: list[list[Terms]]  # Their shapes.
-    counted: list[int]  # The inputs whose numbers of elements it is told.
-    grid: list[list[tuple[Terms, int]]]  # For each part, the lengths that blocks of a size cover.
+    counted: list[int]  # The inputs whose element counts are passed to the kernel.
+    grid: list[list[tuple[Terms, int]]]  # For each part, (length, block size) by axis.
     threads: int
     shared_bytes: int
     binary: str  # In base64.
@@ -75,7 +75,7 @@ class Arguments:
 
 
 def evaluate(terms: Terms, variables: Any) -> Any:
-    """An int or a kernel's value, as the variables are."""
+    """Evaluate a polynomial on ints, or on values of the kernel language."""
     return sum(
         functools.reduce(operator.mul, (variables[i] for i in monomial), factor)
         for monomial, factor in terms
@@ -83,7 +83,7 @@ def evaluate(terms: Terms, variables: Any) -> Any:
 
 
 def host_source(launch: Launch) -> str:
-    """A function of a `kernel.Slot` table that checks sizes, allocates the outputs and launches."""
+    """The host function's source: it checks sizes, allocates the outputs and launches."""
     k = Module()
     with k.function(ENTRY, I32, call=PTR) as (address,):
         call = Pointer(address, PTR)

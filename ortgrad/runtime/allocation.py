@@ -1,4 +1,4 @@
-"""Making a run's outputs in PyTorch's memory, from sizes that its inputs tell."""
+"""Allocating a run's outputs in PyTorch's memory, with shapes computed from its inputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import torch
 from ortgrad.graph.inference import expression
 from ortgrad.graph.values import Dim, dtype, symbolic_value
 
-Place = tuple[int, int, bool]  # An input, then an axis of it, or else an element if flagged.
+# Where a size is read: an input's position, an index, and whether that indexes data or the shape.
+Place = tuple[int, int, bool]
 Term = tuple[int, list[int]]  # A coefficient, and the variables that it multiplies.
 _NAMES = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
 
@@ -23,13 +24,14 @@ def output_plan(graph: ir.Graph) -> tuple[list[Place], list[Any]]:
     """Where each variable is read, and each output's type and sizes, if they are known."""
     places: dict[sympy.Expr, Place] = {}
     for position, x in enumerate(graph.inputs):
-        for held, sizes in ((False, x.shape), (True, symbolic_value(x))):
+        for in_data, sizes in ((False, x.shape), (True, symbolic_value(x))):
             for i, dim in enumerate(sizes or ()):
                 if not isinstance(dim, int) and dim.value is not None:
-                    places.setdefault(expression(dim), (position, i, held))
+                    places.setdefault(expression(dim), (position, i, in_data))
     variables: dict[sympy.Expr, int] = {}
 
     def terms(dim: Dim) -> list[Term] | None:
+        """The dimension as a polynomial in the inputs' sizes, or None if it is not one."""
         expr = expression(dim)
         found = []
         for term in [expr] if expr in places else sympy.Add.make_args(expr):
@@ -62,8 +64,8 @@ class Allocator:
     def __call__(self, feeds: Any, skip: int = 0) -> list[torch.Tensor | None]:
         """Uninitialised outputs for these OrtValues, with None where the size is not known."""
         values = tuple(
-            int(feeds[position].numpy().flat[i]) if held else feeds[position].shape()[i]
-            for position, i, held in self._places
+            int(feeds[position].numpy().flat[i]) if in_data else feeds[position].shape()[i]
+            for position, i, in_data in self._places
         )
         layouts = [None] * skip + self._layouts(values)[skip:]
         return [

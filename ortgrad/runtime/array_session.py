@@ -14,11 +14,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graph import notes
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import DOMAIN, ENTRY
 from ortgrad.kernels.processor import Processor, code_obstacle, host_variants
 from ortgrad.runtime import custom_operators
-from ortgrad.runtime.c_api import FATAL, SLOTS, Handle, api, library_path
+from ortgrad.runtime.c_api import SLOTS, Handle, api, library_path
+from ortgrad.runtime.c_loading import (
+    OperatorDomain,
+    create_session,
+    in_listed_order,
+    session_options,
+)
 
 
 def host_processor() -> Processor | None:
@@ -26,7 +30,7 @@ def host_processor() -> Processor | None:
     return None if code_obstacle() or library_path() is None else host_variants()[0]
 
 
-class Held:
+class OrtValue:
     """An OrtValue, and the array whose memory it has borrowed, if any."""
 
     __slots__ = ("_array", "_release", "handle")
@@ -38,7 +42,7 @@ class Held:
         self._release(self.handle)
 
     @classmethod
-    def of(cls, array: np.ndarray) -> Held:
+    def of(cls, array: np.ndarray) -> OrtValue:
         c, shape = api(), (ctypes.c_int64 * array.ndim)(*array.shape)
         facts = (
             array.ctypes.data,
@@ -50,7 +54,7 @@ class Held:
         return cls(c.create("CreateTensorWithDataAsOrtValue", c.memory, *facts).value, array)
 
     def numpy(self) -> np.ndarray:
-        """It shares the value's memory, and keeps that alive."""
+        """An array that shares this value's memory and keeps it alive."""
         if self._array is not None:
             return self._array
         c, value = api(), Handle(self.handle)
@@ -68,65 +72,43 @@ class Held:
         return np.frombuffer(memory, kind).reshape(list(shape))
 
 
-class Compiled(NamedTuple):
-    """A model as bytes, and the code of its generated nodes."""
+class SerializedModel(NamedTuple):
+    """A lowered model as bytes, with the types and the source of its generated kernels."""
 
     model: bytes
-    kinds: list[str]
-    kernels: list[int]  # Their addresses.
+    op_types: list[str]
+    code: list[str]
 
     @classmethod
-    def of(cls, model: ir.Model, processor: Processor) -> Compiled:
-        code, kinds = dict[str, int](), set[str]()
-        for node in model.graph.all_nodes():
-            if generated := notes.GENERATED.of(node):
-                number = code.setdefault(generated.code, len(code))
-                node.attributes.add(ir.AttrInt64(custom_operators.NUMBER, number))
-                kinds.add(node.op_type)
-        for value in (value for node in model.graph for value in node.outputs):
-            value.shape = None  # ONNX Runtime would share buffers on the strength of their names.
-        proto = ir.to_proto(model)
-        proto.graph.node.reverse()  # ONNX Runtime searches from the last, and so keeps the order.
-        kernels = [addresses(source, processor, [ENTRY])[0] for source in code]
-        return cls(proto.SerializeToString(), sorted(kinds), kernels)
+    def of(cls, model: ir.Model) -> SerializedModel:
+        op_types = {node.op_type for node in model.graph.all_nodes() if notes.GENERATED.of(node)}
+        code = custom_operators.prepare_graph(model.graph)
+        return cls(in_listed_order(ir.to_proto(model)), sorted(op_types), code)
 
 
 class ArraySession:
-    def __init__(self, compiled: Compiled, threads: int, settings: Mapping[str, str]) -> None:
-        c, data, tally = api(), compiled.model, (ctypes.c_int64 * 2)()
-        table = custom_operators.kernel_table(compiled.kernels, threads, tally)
-        names = [ctypes.create_string_buffer(kind.encode()) for kind in compiled.kinds]
-        functions = custom_operators.callbacks("C library", c.address, c.memory.value)
-        operators = [custom_operators.operator(functions, name, table) for name in names]
-        domain, options = (
-            c.create("CreateCustomOpDomain", DOMAIN.encode()),
-            c.create("CreateSessionOptions"),
-        )
-        try:
-            for operator in operators:
-                c.call("CustomOpDomain_Add", domain, operator)
-            if operators:
-                c.call("AddCustomOpDomain", options, domain)
-            c.call("SetSessionGraphOptimizationLevel", options, 0)
-            c.call("SetIntraOpNumThreads", options, threads)
-            c.call("SetSessionLogSeverityLevel", options, FATAL)
+    def __init__(
+        self,
+        model: SerializedModel,
+        processor: Processor,
+        threads: int,
+        settings: Mapping[str, str],
+    ) -> None:
+        c, tally = api(), (ctypes.c_int64 * 2)()
+        callbacks = custom_operators.callbacks("C library", c.address, c.memory.value)
+        domain = OperatorDomain(callbacks, model.op_types, model.code, processor, threads, tally)
+        with session_options(threads, settings) as options:
+            domain.add_to(options)
             c.call("DisableMemPattern", options)
-            for key, setting in {"session.force_spinning_stop": "1", **settings}.items():
-                c.call("AddSessionConfigEntry", options, key.encode(), os.fsencode(setting))
-            self._session = c.create(
-                "CreateSessionFromArray", c.environment, data, len(data), options
-            )
-        finally:
-            c.release("SessionOptions", options)
-        kept = table, tally, names, operators
-        weakref.finalize(self, _close, os.getpid(), self._session, domain, kept).atexit = False
+            self._session = create_session(model.model, options)
+        weakref.finalize(self, _close, os.getpid(), self._session, domain).atexit = False
 
-    def run(self, inputs: Mapping[str, Held], outputs: Sequence[str]) -> list[Held]:
+    def run(self, inputs: Mapping[str, OrtValue], outputs: Sequence[str]) -> list[OrtValue]:
         feeds = (Handle * len(inputs))(*(value.handle for value in inputs.values()))
         fetches = (Handle * len(outputs))()
         ends = _names(tuple(inputs)), feeds, len(feeds), _names(tuple(outputs)), len(fetches)
         api().call("Run", self._session, None, *ends, fetches)
-        return list(map(Held, fetches))
+        return list(map(OrtValue, fetches))
 
 
 @functools.lru_cache(16)
@@ -134,14 +116,14 @@ def _names(names: tuple[str, ...]) -> ctypes.Array:
     return (ctypes.c_char_p * len(names))(*map(str.encode, names))
 
 
-def _close(process: int, session: Handle, domain: Handle, kept: object) -> None:
+def _close(process: int, session: Handle, domain: OperatorDomain) -> None:
     if process == os.getpid():  # A forked child would wait for ever for its parent's threads.
         api().release("Session", session)
-        api().release("CustomOpDomain", domain)
+        api().release("CustomOpDomain", domain.handle)
 
 
 @functools.cache
 def _releaser() -> Any:
-    """A step frees thousands of values, and `Api.release` builds its function for each."""
+    """A step frees thousands of values, and `Api.release` builds a ctypes function each time."""
     table = ctypes.cast(api().address, ctypes.POINTER(Handle))
     return ctypes.PYFUNCTYPE(None, Handle)(table[SLOTS["ReleaseValue"]])

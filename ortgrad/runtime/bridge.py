@@ -15,12 +15,12 @@ from ortgrad.runtime.ort import ort
 from ortgrad.runtime.session import RunError, is_lazy, make_plain
 
 _Object, _Address = ctypes.py_object, ctypes.c_void_p
-_DESCRIBE, _ADOPT = 5, 4  # Their places in DLPackExchangeAPI.
+_DESCRIBE, _ADOPT = 5, 4  # DLPackExchangeAPI's slots for reading a tensor and for making one.
 
 
 @functools.cache
 def obstacle() -> str:
-    """Why it cannot run generated kernels on the CPU, if it cannot."""
+    """Why this process cannot run generated kernels on the CPU, or "" if it can."""
     if reason := code_obstacle():
         return reason
     if c_api.library_path() is None:
@@ -64,7 +64,7 @@ class Bridge:
             "error": id(RunError),
         }
         table = (_Address * len(found))(*map(found.get, native.ADDRESSES))
-        # Tensors that are freed as the interpreter ends still read the table.
+        # The table is never freed: tensors that are released at exit still read it.
         ctypes.pythonapi.Py_IncRef(_Object(table))
         ctypes.CFUNCTYPE(None, _Address)(self.functions[native.SETUP])(table)
         count = ctypes.c_int64

@@ -32,7 +32,7 @@ SLOTS = {
     "CreateAndRegisterAllocator": 144, "KernelContext_GetAllocator": 253,
     "KernelContext_ParallelFor": 274,
 }  # fmt: skip
-FATAL = 4  # The level of logging: errors reach the user as exceptions.
+FATAL = 4  # The log level. Errors reach the user as exceptions, so they need no logging.
 _TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _ARENA, _DEFAULT_MEMORY = 1, 0
 Handle = ctypes.c_void_p
@@ -60,7 +60,7 @@ class Api:
         self._raw(f"Release{kind}", None, handle)
 
     def _raw(self, name: str, result: Any, *arguments: Any) -> Any:
-        """Integers pass as 64 bits, which serves narrower parameters too."""
+        """Integers pass as 64 bits, which is also right for narrower parameters."""
         wide = [ctypes.c_int64(x) if isinstance(x, int) else x for x in arguments]
         return ctypes.CFUNCTYPE(result, *[_type_of(x) for x in wide])(self._table[SLOTS[name]])(
             *wide
@@ -68,7 +68,7 @@ class Api:
 
 
 class Library(Api):
-    """A copy of ONNX Runtime beside the Python module's."""
+    """The C library. It is a second copy of ONNX Runtime, separate from the Python module."""
 
     def __init__(self, path: Path) -> None:
         library = ctypes.CDLL(str(path))
@@ -76,7 +76,7 @@ class Library(Api):
         super().__init__(library.OrtGetApiBase())
         self.environment = self.create("CreateEnv", FATAL, b"ortgrad")
         self.memory = self.create("CreateCpuMemoryInfo", _ARENA, _DEFAULT_MEMORY)
-        # All sessions share one arena. If the application has registered its own, that will do.
+        # All sessions share one arena. This fails harmlessly if the application registered one.
         self._raw("CreateAndRegisterAllocator", Handle, self.environment, self.memory, None)
 
 
@@ -92,7 +92,7 @@ def library_path() -> Path | None:
 
 @contextlib.contextmanager
 def _without_telemetry() -> Iterator[None]:
-    """This copy of the library is ours alone, and reads the variable once, as it starts."""
+    """The library reads the variable once, at start-up, and only ortgrad uses this copy."""
     asked = _TELEMETRY in os.environ
     os.environ.setdefault(_TELEMETRY, "1")
     try:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,19 @@ import onnx
 import torch
 
 from ortgrad.capture.symbolic import TORCH_DTYPES
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import DOMAIN, ENTRY
 from ortgrad.kernels.processor import Processor
-from ortgrad.runtime import custom_operators
 from ortgrad.runtime.bridge import bridge
-from ortgrad.runtime.c_api import FATAL, Handle, api
-from ortgrad.runtime.exchange import Plan
+from ortgrad.runtime.c_api import Handle, api
+from ortgrad.runtime.c_loading import (
+    OperatorDomain,
+    create_session,
+    in_listed_order,
+    session_options,
+)
+from ortgrad.runtime.exchange import SessionTable
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.runtime.session import Session
 from ortgrad.runtime.threads import torch_thread_pauser
-
-_SETTINGS = {b"session.force_spinning_stop": b"1", b"session.use_env_allocators": b"1"}
 
 
 class CSession(Session):
@@ -67,29 +67,25 @@ class _Loaded:
         self, graph: Lowered, processor: Processor, threads: int, tally: ctypes.Array, profile: str
     ) -> None:
         c = api()
-        kernels = [addresses(code, processor, [ENTRY])[0] for code in graph.code]
-        table = custom_operators.kernel_table(kernels, threads, tally)
-        names = [
-            ctypes.create_string_buffer(name.encode()) for name in {k.kind for k in graph.kernels}
-        ]
-        operators = [custom_operators.operator(bridge().functions, name, table) for name in names]
-        domain = c.create("CreateCustomOpDomain", DOMAIN.encode())
-        with _options(threads) as options:
-            for operator in operators:
-                c.call("CustomOpDomain_Add", domain, operator)
-            if operators:
-                c.call("AddCustomOpDomain", options, domain)
-            if not graph.small:  # It saves calls to the allocator, but not memory.
+        op_types = {kernel.kind for kernel in graph.kernels}
+        domain = OperatorDomain(bridge().functions, op_types, graph.code, processor, threads, tally)
+        with session_options(threads) as options:
+            domain.add_to(options)
+            if not graph.small:  # The pattern saves calls to the allocator, but not memory.
                 c.call("DisableMemPattern", options)
             if profile:
                 c.call("EnableProfiling", options, os.fsencode(profile))
-            self._session = _create(_for_its_own_order(graph.model), options)
+            self._session = create_session(
+                in_listed_order(onnx.load_model_from_string(graph.model)), options
+            )
         ends = [
             (ctypes.c_char_p * len(x))(*map(str.encode, x)) for x in (graph.inputs, graph.outputs)
         ]
         fields = [field for names in ends for field in (ctypes.addressof(names), len(names))]
-        kept: list[Any] = [table, tally, names, operators, ends]
-        kept.append(plan := (Handle * len(Plan))(self._session, *fields, domain, id(kept)))
+        kept: list[Any] = [domain, ends]
+        kept.append(
+            plan := (Handle * len(SessionTable))(self._session, *fields, domain.handle, id(kept))
+        )
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         self.address = Handle(ctypes.addressof(plan))
         self._owner = bridge().own_session(self.address)
@@ -103,36 +99,7 @@ class _Loaded:
 
 
 def save_as_loaded(model: bytes, path: Path) -> None:
-    """Load a model, and write what ONNX Runtime has made of it."""
-    with _options(1) as options:
+    """Load a model, and save it as ONNX Runtime has transformed it."""
+    with session_options(1) as options:
         api().call("SetOptimizedModelFilePath", options, os.fsencode(path))
-        api().release("Session", _create(model, options))
-
-
-@contextlib.contextmanager
-def _options(threads: int) -> Iterator[Handle]:
-    c, options = api(), api().create("CreateSessionOptions")
-    try:
-        c.call("SetSessionGraphOptimizationLevel", options, 0)
-        c.call("SetIntraOpNumThreads", options, threads)
-        c.call("SetSessionLogSeverityLevel", options, FATAL)
-        for key, setting in _SETTINGS.items():
-            c.call("AddSessionConfigEntry", options, key, setting)
-        yield options
-    finally:
-        c.release("SessionOptions", options)
-
-
-def _create(model: bytes, options: Handle) -> Handle:
-    return api().create("CreateSessionFromArray", api().environment, model, len(model), options)
-
-
-def _for_its_own_order(model: bytes) -> bytes:
-    """The model with its nodes listed backwards, so that they run in the order that they had.
-
-    The C API cannot ask for that order, on which peak memory depends. ONNX Runtime searches depth
-    first from the last node listed, and so would leave every weight's gradient until the end.
-    """
-    proto = onnx.load_model_from_string(model)
-    proto.graph.node.reverse()
-    return proto.SerializeToString()
+        api().release("Session", create_session(model, options))

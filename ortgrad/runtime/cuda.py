@@ -1,4 +1,4 @@
-"""PyTorch's CUDA settings, as ONNX Runtime's."""
+"""Translating PyTorch's CUDA settings into the options of ONNX Runtime's CUDA provider."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from ortgrad.kernels.launch import ALIGNMENT
 from ortgrad.runtime.lowered import HALF_PRODUCT, Lowered
 from ortgrad.torch_internals import assert_on_device
 
-# ONNX Runtime takes 0, PyTorch's default stream, for "none". CUDA knows that stream as 1 too.
+# PyTorch's default stream is 0, which ONNX Runtime reads as "no stream". 1 is CUDA's alias for it.
 _DEFAULT_STREAM = 1
 
 
 class Settings(NamedTuple):
-    """What ONNX Runtime fixes when a session opens, and PyTorch can change at any call."""
+    """Settings that are fixed when a session opens, though PyTorch's can change at any call."""
 
     stream: int
-    tf32: bool  # Without it, cuDNN gets no tensor cores in any type.
+    tf32: bool  # When it is off, the provider denies cuDNN tensor cores even for float16.
     deterministic: bool
 
     @classmethod
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
             "user_compute_stream": str(self.stream),
             "use_tf32": str(int(self.tf32)),
             "cudnn_conv_algo_search": "HEURISTIC",
-            # For a session with an arena of its own, which would otherwise double as it grows.
+            # If the session has its own arena, that would otherwise double each time it grows.
             "arena_extend_strategy": "kSameAsRequested",
         }
 
@@ -51,7 +51,7 @@ def _allows_tf32(kind: str) -> bool:
 
 
 def check_flags(graph: Lowered) -> None:
-    """Refuse a node that cannot follow a flag of PyTorch's."""
+    """Refuse a graph that cannot obey PyTorch's deterministic or benchmark flags."""
     needs, ordered = graph.needs, torch.are_deterministic_algorithms_enabled()
     if needs.unordered and ordered:
         reason = "on a GPU, ONNX Runtime has no deterministic kernel for it"
@@ -59,7 +59,7 @@ def check_flags(graph: Lowered) -> None:
     if needs.convolutions and (ordered or cudnn.deterministic):
         reason = "ONNX Runtime cannot keep cuDNN to deterministic convolutions"
         raise UnsupportedError(reason, graph.sources[needs.convolutions[0]])
-    # A pool's gradient is a convolution too, but one that eager would not search for.
+    # A pool's gradient may use a Conv node too, but `cudnn.benchmark` does not apply to pools.
     for name in needs.convolutions if needs.convolutions and cudnn.benchmark else ():
         if "conv" in graph.sources[name].operator.lower():
             reason = "ONNX Runtime cannot time cuDNN's convolutions, as `cudnn.benchmark` asks"

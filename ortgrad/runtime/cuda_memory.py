@@ -1,7 +1,7 @@
 """ONNX Runtime's scratch memory on a GPU, taken from PyTorch's caching allocator.
 
 The two then share one pool, which `torch.cuda.empty_cache` frees. A block belongs to the current
-stream, which is the one that a session runs on, so it can be reused before its kernels have ended.
+stream, which is the one that a session runs on, so it can be freed while kernels are still queued.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ def uses_pytorch_allocator(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """By the words of ONNX Runtime's own arena, or those for another allocator."""
+    """ONNX Runtime has no such error type, so this matches the messages of both allocators."""
     return "Failed to allocate" in str(error) or "CUDAExternalAllocator::Alloc" in str(error)
 
 
 @functools.cache
 def _register(device: torch.device) -> bool:
-    """A provider refuses another's allocator beside another's stream. The environment does not."""
+    """The provider's options refuse an external allocator with a user's stream, but this works."""
     if code_obstacle():
         return False
     memory, settings = arena("Cuda", device.index or 0)
@@ -50,7 +50,7 @@ def _register(device: torch.device) -> bool:
 
 @functools.cache
 def _hooks() -> dict[str, str]:
-    """PyTorch's C interface returns an address through a pointer, not as its result."""
+    """The allocator's callbacks. A generated adapter gives PyTorch's the signature of malloc."""
     library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"))
     k = Module()
     raw_alloc = Pointer(k.variable("raw_alloc"), PTR)

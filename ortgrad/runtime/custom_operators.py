@@ -10,8 +10,10 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
+import onnx_ir as ir
 from onnx_ir import DataType
 
+from ortgrad.graph import notes
 from ortgrad.kernels.compiler import addresses
 from ortgrad.kernels.kernel import MOST_INPUTS, Outcome, Slot
 from ortgrad.kernels.language import I32, I64, PTR, Type, Var, where
@@ -26,7 +28,7 @@ _CALLBACKS = (
     None, "name", "zero", "zero", "one", "zero", "one", None, "zero", "variadic", "variadic",
     "zero", "zero", "zero", "one", "zero", "create", "compute", None, "one", "one", *[None] * 4,
 )  # fmt: skip
-# A GPU's operator names its provider, and has one more input in front: its sizes, on the host.
+# An operator for a GPU also names its provider, and has an extra first input: sizes on the host.
 _FOR_A_GPU = {2: "provider", 3: "input_type", 4: "two", 9: "input_arity", 11: "input_memory"}
 EXPORTS = sorted({*filter(None, _CALLBACKS), *_FOR_A_GPU.values()})
 _NAME, KERNELS, _PROVIDER = range(len(_CALLBACKS) + 1, len(_CALLBACKS) + 4)  # Our own fields.
@@ -39,6 +41,18 @@ _FAILURES = {
 }
 _CONTEXT, _ALLOCATOR, _SCRATCH = range(len(Slot), len(Slot) + 3)
 _INVALID_ARGUMENT = 2
+
+
+def prepare_graph(graph: ir.Graph) -> list[str]:
+    """Make a lowered graph ready to serialize, and return the source of each distinct kernel."""
+    code: dict[str, int] = {}
+    for node in graph.all_nodes():
+        if generated := notes.GENERATED.of(node):
+            node.attributes.add(ir.AttrInt64(NUMBER, code.setdefault(generated.code, len(code))))
+    # ONNX Runtime would share a buffer between values whose symbolic sizes have equal names.
+    for value in (value for node in graph for value in node.outputs):
+        value.shape = None
+    return list(code)
 
 
 def operator(
@@ -67,14 +81,14 @@ def kernel_table(
 def callbacks(copy: str, api: int, memory: int | None = None) -> dict[str, int]:
     """The functions of a custom operator, for one copy of ONNX Runtime. They need no PyTorch.
 
-    Equal sources share their code and its table of addresses, so the copy's name goes into this.
+    Modules with equal source share one table of addresses, so `copy` makes the source distinct.
     """
     write(k := Native())
     k.string(copy)
     names = [SETUP, *EXPORTS]
     functions = dict(zip(names, addresses(str(k), host_variants()[0], names), strict=True))
     table = (Handle * len(ADDRESSES))(*map({"api": api, "memory": memory}.get, ADDRESSES))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # The code reads it for good.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # The code reads it until the process ends.
     ctypes.CFUNCTYPE(None, Handle)(functions[SETUP])(table)
     return functions
 

@@ -22,7 +22,7 @@ def library_naming(name: str, address: int) -> bytes:
     with Path(sys.executable).open("rb") as interpreter:
         machine = _HEADER.unpack_from(interpreter.read(64), len(_IDENTITY))[1]
     symbols = bytes(_SYMBOL.size) + _SYMBOL.pack(1, _GLOBAL_FUNCTION, 0, _ABSOLUTE, address, 0)
-    buckets = struct.pack("<5I", 1, 2, 1, 0, 0)  # One bucket, which has the second symbol.
+    buckets = struct.pack("<5I", 1, 2, 1, 0, 0)  # A hash table with one bucket, for symbol 1.
     names = b"\0" + name.encode() + b"\0"
     segments_at = len(_IDENTITY) + _HEADER.size
     dynamic_at = segments_at + 3 * _SEGMENT.size

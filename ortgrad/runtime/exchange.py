@@ -1,6 +1,6 @@
-"""A whole run in one generated function, from a list of PyTorch's tensors to another.
+"""Tensor exchange: one generated function runs a session on a list of PyTorch's tensors.
 
-Tensors cross by DLPack's C interface, with no copy. A value held in ONNX Runtime is a capsule.
+Tensors cross by DLPack's C interface, with no copy. Python sees an OrtValue as a capsule.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _CPU = 1
 _MANAGED = 10  # DLManagedTensorVersioned's length, in words. Its last six are a DLTensor.
 
 
-class Plan(enum.IntEnum):
+class SessionTable(enum.IntEnum):
     """The table that `run` is given for a session."""
 
     SESSION = 0
@@ -53,10 +53,10 @@ def write(k: Native) -> None:
         k.python("PyMem_RawFree", None, managed)
     with k.function("drop_session", "void", capsule=PTR) as (capsule,):
         fields = Pointer(_inside(k, capsule), PTR)
-        k.ort("ReleaseSession", fields[Plan.SESSION])
-        k.ort("ReleaseCustomOpDomain", fields[Plan.DOMAIN])
-        k.python("Py_DecRef", None, fields[Plan.KEPT])
-    # A finalizer in Python would swallow a KeyboardInterrupt that came while threads were joined.
+        k.ort("ReleaseSession", fields[SessionTable.SESSION])
+        k.ort("ReleaseCustomOpDomain", fields[SessionTable.DOMAIN])
+        k.python("Py_DecRef", None, fields[SessionTable.KEPT])
+    # A capsule frees the session, since a Python finalizer would swallow a KeyboardInterrupt.
     with k.function("own_session", PTR, plan=PTR) as (plan,):
         k.finish(k.python("PyCapsule_New", PTR, plan, k.null, k.symbol("drop_session")))
     with k.function("borrow", PTR, tensor=PTR) as (tensor,):
@@ -75,7 +75,7 @@ def write(k: Native) -> None:
 
 def _run(k: Native, plan: Pointer, values: Var, count: Var, targets: Var, bound: Var) -> Var:
     """The first `bound` outputs go into `targets`. The next `count` become tensors."""
-    inputs, outputs = plan.of(I64)[Plan.INPUTS], plan.of(I64)[Plan.OUTPUTS]
+    inputs, outputs = plan.of(I64)[SessionTable.INPUTS], plan.of(I64)[SessionTable.OUTPUTS]
     memory = _allocate(k, 3 * inputs + outputs + 1)
     feeds, borrowed, copies, fetches = (memory + i * inputs for i in range(4))
     result, fine = Cell(k.null), Cell(k.constant(True, BOOL))
@@ -89,8 +89,14 @@ def _run(k: Native, plan: Pointer, values: Var, count: Var, targets: Var, bound:
         for i in k.loop(bound):
             fetches[i] = _inside(k, k.python("PyList_GetItem", PTR, targets, i))
         thread = k.python("PyEval_SaveThread", PTR)
-        ends = plan[Plan.INPUT_NAMES], feeds.address, inputs, plan[Plan.OUTPUT_NAMES], outputs
-        status = k.ort("Run", plan[Plan.SESSION], k.null, *ends, fetches.address)
+        ends = (
+            plan[SessionTable.INPUT_NAMES],
+            feeds.address,
+            inputs,
+            plan[SessionTable.OUTPUT_NAMES],
+            outputs,
+        )
+        status = k.ort("Run", plan[SessionTable.SESSION], k.null, *ends, fetches.address)
         k.python("PyEval_RestoreThread", None, thread)
         with k.when(is_set(status)):
             k.python("PyErr_SetString", None, k.address("error"), k.ort("GetErrorMessage", status))
@@ -105,7 +111,7 @@ def _run(k: Native, plan: Pointer, values: Var, count: Var, targets: Var, bound:
 
 
 def _feed(k: Native, given: Var, feed: Pointer, borrowed: Pointer, copy: Pointer) -> None:
-    """It leaves `feed` null once it has raised an exception."""
+    """Store an OrtValue for one input in `feed`, or set a Python exception and leave it null."""
     with k.when(is_set(given)):
         is_held = k.python("PyCapsule_IsValid", I32, given, k.null).differs(0)
         with k.when(is_held):
@@ -140,9 +146,9 @@ def _results(k: Native, values: Pointer, length: Var, count: Var) -> Var:
 
 
 def _borrow(k: Native, tensor: Var) -> Var:
-    """An OrtValue over the tensor's memory, or null unless that holds its values in order.
+    """An OrtValue that shares the tensor's memory, or null if the tensor needs a dense copy.
 
-    Every tensor passes here before its pointer crosses.
+    This is the one check that every tensor passes before ONNX Runtime gets its pointer.
     """
     described = _DLTensor(Pointer.on_stack(k, I64, 6))
     lazy = k.python("PyObject_CallOneArg", PTR, k.address("is_lazy"), tensor)

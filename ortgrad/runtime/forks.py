@@ -15,7 +15,7 @@ def watch(session: Any) -> None:
 
 
 def _abandon() -> None:
-    """Freeing one would wait for those threads for ever. The child opens its own."""
+    """Leak the inherited sessions: freeing one would wait for ever to join missing threads."""
     for session in _sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.forget()))
 

@@ -1,4 +1,4 @@
-"""A GPU as the generated kernels see it: through NVIDIA's driver, on PyTorch's current stream."""
+"""Loading and launching Triton kernels through NVIDIA's driver, on PyTorch's current stream."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ortgrad.runtime.ort import PROVIDERS
 from ortgrad.runtime.session import RunError
 
 _OLDEST_CAPABILITY = 75  # Triton 3.6 compiles for no earlier one.
-_MOST_SHARED_BYTES = 8  # The attribute of a function that raises its limit.
+_MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _USUAL_SHARED_BYTES = 48 * 1024
 _Int = ctypes.c_int64
 
@@ -42,7 +42,7 @@ class Gpu:
         return 10 * major + minor
 
     def obstacle(self) -> str:
-        """Why it cannot run Triton kernels, if it cannot."""
+        """Why this GPU cannot run Triton kernels, or "" if it can."""
         if sys.platform != "linux":
             return "they are not generated for this operating system"
         if torch.version.cuda is None:
@@ -53,20 +53,20 @@ class Gpu:
 
     @functools.cached_property
     def identity(self) -> Any:
-        """What a kernel's binary depends on, and whether it computes rightly."""
+        """The cache's key for kernels: the GPU's model, the driver and Triton's version."""
         _driver("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
         name = torch.cuda.get_device_name(self.device)
         return name, self.capability, version.value, compiler.version()
 
     def current_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """For another thread to work on this device, and on this thread's stream."""
+        """A context in which another thread uses this device and this thread's current stream."""
         return _on_stream(torch.cuda.current_stream(self.device))
 
     def compile(self, source: Source) -> compiler.Binary:
         return compiler.binary(source, self.capability)
 
     def queue(self, launch: Launch) -> ctypes.Array:
-        """See `Slot.QUEUE`."""
+        """The launch function, the kernel and the stream, for `Slot.QUEUE`."""
         if launch.binary not in self._functions:
             self._functions[launch.binary] = self._load(launch)
         launcher = ctypes.cast(_library().cuLaunchKernel, Handle)
@@ -74,7 +74,7 @@ class Gpu:
         return (Handle * 3)(launcher, self._functions[launch.binary], stream)
 
     def _load(self, launch: Launch) -> int:
-        """It is never unloaded."""
+        """Load the kernel's binary, for the life of the process."""
         module, function = Handle(), Handle()
         with self._context():
             _driver("cuModuleLoadData", ctypes.byref(module), base64.b64decode(launch.binary))
@@ -85,7 +85,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
-        """The one that PyTorch and ONNX Runtime share. A thread has none until it uses CUDA."""
+        """Enter the device's primary context. A thread has no context until it first uses CUDA."""
         device, context = ctypes.c_int(), Handle()
         _driver("cuInit", 0)
         _driver("cuDeviceGet", ctypes.byref(device), self.device.index or 0)
@@ -103,7 +103,7 @@ class Gpu:
         inputs: Sequence[torch.Tensor],
         allocate: Callable[[int, list[int]], torch.Tensor],
     ) -> list[torch.Tensor]:
-        """Launch by the code that a graph uses, but with no ONNX Runtime.
+        """Launch one kernel with the same host code that a graph uses, but with no ONNX Runtime.
 
         `allocate` makes an output from its position and shape.
         """
@@ -115,7 +115,7 @@ class Gpu:
         def output(_: int, position: int, sizes: Any, rank: int) -> int:
             try:
                 outputs.append(allocate(position, sizes[:rank]))
-            except BaseException as error:  # None can pass through the generated code.
+            except BaseException as error:  # Exceptions cannot unwind generated code.
                 errors.append(error)
                 table[Slot.STATUS] = 1
                 return 0
@@ -148,7 +148,7 @@ def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def host_code(launch: Launch) -> int:
-    """The address of the function that launches it."""
+    """The address of the generated host function that launches a kernel."""
     return addresses(host_source(launch), host_variants()[0], [ENTRY])[0]
 
 

@@ -1,7 +1,7 @@
 """Giving a session of ONNX Runtime's Python module the custom operators for a GPU's kernels.
 
 The C library beside that module is a second copy of ONNX Runtime, and the CUDA provider serves
-only the copy that loads it first. An application may use the module too, so we do.
+only the copy that loads it first. The application may use the module, so ortgrad must too.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _loading = threading.RLock()
 
 
 class WithGpuKernels(PythonSession):
-    """Each session that it opens launches on the stream that is current as it does."""
+    """A session with GPU kernels. They launch on the stream that was current when it opened."""
 
     def __init__(self, gpu: Gpu, *arguments: Any) -> None:
         self._gpu, self._tables = gpu, list[Any]()
@@ -49,8 +49,8 @@ class WithGpuKernels(PythonSession):
             return super()._load_with(options, settings)
 
     def _prepared(self, code: str) -> tuple[int, ctypes.Array, Any]:
-        """The host's code for a node, its queue, and what must be kept alive with that."""
-        if code.startswith("{"):  # A launch is a list.
+        """The address of a node's host code, its queue, and an object that must outlive both."""
+        if code.startswith("{"):  # In JSON, a library call is an object, and a launch a list.
             caller = Caller(LibraryCall.from_json(code), self._gpu.device)
             return caller.address, caller.queue, caller
         launch = Launch.from_json(code)
@@ -62,7 +62,7 @@ class WithGpuKernels(PythonSession):
 
 
 class _Registry:
-    """Nothing here is ever freed, since ONNX Runtime reads an operator until its session ends."""
+    """The process's custom operators. They are never freed, since open sessions read them."""
 
     def __init__(self) -> None:
         self._seen = 0, 0
@@ -80,10 +80,10 @@ class _Registry:
         self._seen = options, api_base
 
     def address_of(self, options: Any) -> int:
-        """The OrtSessionOptions inside the module's object, which it shows only to a library."""
+        """The address of the OrtSessionOptions, which the module reveals only to a library."""
         self._seen = 0, 0
         options.register_custom_ops_library(self._path)
-        if not all(self._seen):  # An exception in the callback has been printed and dropped.
+        if not all(self._seen):  # Only an interrupt can stop the callback, and ctypes drops it.
             raise KeyboardInterrupt
         return self._seen[0]
 

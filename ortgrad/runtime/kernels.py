@@ -1,7 +1,7 @@
 """Asking a provider whether it has a kernel for a node.
 
-It is shown the node. The kernel registry cannot be listed instead: onnxruntime-gpu crashes when
-asked for it without TensorRT, the training build has no such call, and it ignores attributes.
+The test is to load a model of that one node. Listing the kernel registry would not do: that call
+crashes onnxruntime-gpu without TensorRT, is absent from the training build, and ignores attributes.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def has_kernel(device: torch.device, model: bytes) -> bool:
             raise
         except Exception:  # ONNX Runtime's errors have no base class of their own.
             return False
-        # With no kernel, it may still load as a function's body, or between casts.
+        # A node with no kernel may still load, expanded as a function or wrapped in casts.
         return _operators(path.read_bytes()) == _operators(model)
 
 

@@ -22,7 +22,7 @@ from ortgrad.graph.values import (
 from ortgrad.passes.half import is_half
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.allocation import output_plan
-from ortgrad.runtime.custom_operators import NUMBER
+from ortgrad.runtime.custom_operators import prepare_graph
 
 LIBRARY = "Library"  # The kind of a node that makes a library call starts with it.
 _SMALL_TENSOR = 2**14
@@ -35,10 +35,10 @@ class CudaRequirements(NamedTuple):
     """What a run on a GPU must know of its graph."""
 
     plan: Any  # For `allocation.Allocator`.
-    computed: list[int]  # The outputs that are no mere sizes, and so come from the GPU.
+    computed: list[int]  # The outputs that the GPU computes, as opposed to sizes.
     checked: bool  # Whether a last, added output tells if every index was in range.
     products: list[str]  # The values of `product_kind` among its nodes.
-    convolutions: list[str]  # The names of those that ONNX Runtime hands to cuDNN.
+    convolutions: list[str]  # The names of the nodes that ONNX Runtime hands to cuDNN.
     pins: bool  # Whether a kernel may take pinned memory.
     unordered: str  # The name of a node that adds floats in no fixed order, if any.
 
@@ -48,7 +48,7 @@ class KernelNode(NamedTuple):
 
     name: str
     kind: str
-    took: list[tuple[str, Source]]  # The operators that it does the work of.
+    took: list[tuple[str, Source]]  # The operators that were fused into it.
 
 
 class Lowered(NamedTuple):
@@ -60,7 +60,7 @@ class Lowered(NamedTuple):
     sources: dict[str, Source]  # By node name.
     kernels: list[KernelNode]
     code: list[str]  # The source of each distinct kernel.
-    needs: Any = None  # The fields of `Needs`, in a graph for a GPU.
+    needs: Any = None  # The fields of `CudaRequirements`, in a graph for a GPU.
 
     @classmethod
     def of(cls, graph: ir.Graph, needs: CudaRequirements | None = None) -> Lowered:
@@ -68,15 +68,12 @@ class Lowered(NamedTuple):
         # Short names need no allocation, and each call copies and hashes them all.
         for number, value in enumerate((*graph.inputs, *graph.outputs)):
             value.name = f"v{number}"
-        kernels, code = [], dict[str, int]()
-        for node in graph.all_nodes():
-            if generated := notes.GENERATED.of(node):
-                number = code.setdefault(generated.code, len(code))
-                node.attributes.add(ir.AttrInt64(NUMBER, number))
-                kernels.append(KernelNode(str(node.name), node.op_type, list(generated.nodes)))
-        # Inner shapes stay out: ONNX Runtime would share buffers on the strength of their names.
-        for value in (value for node in graph for value in node.outputs):
-            value.shape = None
+        kernels = [
+            KernelNode(str(node.name), node.op_type, list(generated.nodes))
+            for node in graph.all_nodes()
+            if (generated := notes.GENERATED.of(node))
+        ]
+        code = prepare_graph(graph)
         return cls(
             ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString(),
             [str(value.name) for value in graph.inputs],
@@ -85,13 +82,13 @@ class Lowered(NamedTuple):
             small,
             {str(node.name): source(node) for node in graph.all_nodes()},
             kernels,
-            list(code),
+            code,
             needs,
         )
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Lowered:
-        """JSON has turned its tuples into lists."""
+        """Restore the named tuples that JSON stored as lists."""
         graph = cls(*fields)
         sources = {name: Source(*entry) for name, entry in graph.sources.items()}
         kernels = [
@@ -129,9 +126,10 @@ def is_convolution(node: ir.Node) -> bool:
 
 
 def product_kind(node: ir.Node) -> str | None:
-    """Whose setting tells if the node may use tensor cores: "conv", "matmul" or nobody's.
+    """Which TF32 setting of PyTorch's governs the node: "conv", "matmul" or `HALF_PRODUCT`.
 
-    That is `HALF_PRODUCT`, whose operands hold half-precision numbers, which TF32 does not round.
+    The last has operands that hold half-precision numbers. TF32 is exact for those, so it may
+    always be on.
     """
     # A kernel of Microsoft's domain may have a product inside.
     product = node.domain == MICROSOFT or (not node.domain and node.op_type in _PRODUCTS)
@@ -151,7 +149,7 @@ def _holds_halves(x: ir.Value) -> bool:
 
 
 def _is_small(graph: ir.Graph) -> bool:
-    """Whether every node is done before a second thread could be woken to share it."""
+    """Whether every node finishes faster than a second thread could wake to help."""
     for node in graph.all_nodes():
         if generated := notes.GENERATED.of(node):
             if generated.threaded:

@@ -27,7 +27,7 @@ SETUP = "setup"
 
 
 class Native(Module):
-    """`setup(table)` must be called first, with the `ADDRESSES`."""
+    """A module whose code calls C functions. First call its `setup` with a table of `ADDRESSES`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,12 +43,12 @@ class Native(Module):
         return self.call(self.address(name), Type(result) if result else None, *arguments)
 
     def ort(self, name: str, *arguments: Int) -> Var:
-        """Most return a status, which is null on success."""
+        """Call a function of the C API. Most return a status, which is null on success."""
         function = Pointer(self.address("api"), PTR)[SLOTS[name]]
         return self.call(function, None if name.startswith("Release") else Type(PTR), *arguments)
 
     def get(self, name: str, kind: str, *arguments: Int) -> Var:
-        """The result of a function that cannot fail."""
+        """Call a function of the C API that cannot fail, and return its out-parameter."""
         result = Pointer.on_stack(self, kind, 1)
         self.ort(name, *arguments, result.address)
         return result.load()

@@ -23,14 +23,14 @@ if TYPE_CHECKING:  # `Trainer` and the commands use this module where there is n
     import torch
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-# Each installs the same `onnxruntime` folder.
+# Each of these packages installs the same `onnxruntime` folder.
 _BUILDS = (
     "onnxruntime", "onnxruntime-gpu", "onnxruntime-training", "onnxruntime-training-cpu",
     "onnxruntime-directml", "onnxruntime-openvino", "onnxruntime-qnn", "onnxruntime-rocm",
 )  # fmt: skip
 _WITH_LIBRARIES = "'onnxruntime-gpu[cuda,cudnn]'"
 _WARNINGS, _ERRORS = 2, 3
-# A pool runs in cuDNN, which newer builds look for only when a node needs it.
+# ONNX Runtime 1.32 looks for cuDNN only when a node needs it, so the trial has a pool.
 _TRIAL = """<ir_version: 10, opset_import: ["": 20]>
     g (float[1, 1, 2] x) => (float[1, 1, 1] y) { y = GlobalAveragePool(x) }"""
 
@@ -71,7 +71,7 @@ def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def native() -> ModuleType:
-    """The binding under the Python wrappers, whose checks would cost more than a small model."""
+    """The pybind module. The Python wrappers' checks take longer than a small model's run."""
     return ort().capi._pybind_state
 
 
@@ -89,14 +89,14 @@ def is_training_build() -> bool:
 
 
 def package_folder() -> Path | None:
-    """Found without an import, which would start the Python module's telemetry."""
+    """The `onnxruntime` folder. It is not imported, since that would start its telemetry."""
     spec = importlib.util.find_spec("onnxruntime")
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
 @functools.cache
 def build_identity() -> list[tuple[str, int, int]]:
-    """What changes when another build or release is installed."""
+    """A fingerprint of the installed build and release, for the cache's key."""
     files = sorted((package_folder() or Path()).glob("capi/*onnxruntime*"))
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
@@ -120,7 +120,7 @@ def provider(device: torch.device) -> str:
 
 def session_options(threads: int = 1) -> Any:
     options = ort().SessionOptions()
-    # Its rewrites are made for inference: some change results, and they need constant weights.
+    # The optimizer is made for inference: some rewrites change results, or need constant weights.
     options.graph_optimization_level = ort().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors reach the user as exceptions.
@@ -141,7 +141,7 @@ def load(
 
 
 def guarded(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """ONNX Runtime switches the thread's device to load, run or free a session, for good."""
+    """Restore the current device, which ONNX Runtime changes to load, run or free a session."""
     import torch
 
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
@@ -155,7 +155,7 @@ def start_cuda(device: torch.device) -> None:
 
 
 def refuse_capture() -> None:
-    """A run uploads sizes from memory that it then frees, and opening a session waits."""
+    """A CUDA graph cannot hold a run, which uploads sizes from host memory that it then frees."""
     import torch
 
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -172,12 +172,12 @@ def _load_on_cuda(
     with contextlib.ExitStack() as stack:
         if device.index:
             settings = {**settings, "device_id": str(device.index)}
-            # With that option, every load warns that it found no plugin, and none is needed.
+            # With that option, ONNX Runtime 1.32 warns of a missing plugin that it does not need.
             ort().set_default_logger_severity(_ERRORS)
             stack.callback(ort().set_default_logger_severity, _WARNINGS)
         chosen = [(PROVIDERS["cuda"], dict(settings))]
         session = ort().InferenceSession(model, options, chosen, enable_fallback=False)
-    session.disable_fallback()  # Older builds ignore that keyword.
+    session.disable_fallback()  # ONNX Runtime 1.22 ignores that keyword.
     if PROVIDERS["cuda"] not in session.get_providers():
         raise RuntimeError("it chose the CPU instead")
     return session
@@ -185,7 +185,7 @@ def _load_on_cuda(
 
 @functools.cache
 def _try_cuda(device: torch.device) -> None:
-    """A provider whose libraries are missing gives way to the CPU's, with only a line of log."""
+    """Run a tiny model, since missing libraries only make ONNX Runtime log and use the CPU."""
     import torch
 
     model, detail = onnx.parser.parse_model(_TRIAL).SerializeToString(), ""
@@ -216,7 +216,7 @@ def share_cpu_arena() -> None:
 
 
 def arena(kind: str, index: int) -> tuple[Any, Any]:
-    """What describes an arena with the default settings, for registering one."""
+    """The memory info and the configuration that register an arena with default settings."""
     module = ort()
     allocator, memory = module.OrtAllocatorType.ORT_ARENA_ALLOCATOR, module.OrtMemType.DEFAULT
     return module.OrtMemoryInfo(kind, allocator, index, memory), module.OrtArenaCfg(0, -1, -1, -1)

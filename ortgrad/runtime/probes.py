@@ -26,7 +26,7 @@ def standard_session(graph: Lowered, output_devices: Sequence[torch.device]) -> 
 
 
 def run_once(text: str, *inputs: Any) -> list[Any]:
-    """The outputs of a model in ONNX's text format, whose inputs are float32. Both are lists."""
+    """The outputs of a model in ONNX's text format, as lists. The inputs become float32."""
     model = onnx.parser.parse_model(text)
     names = [[x.name for x in ends] for ends in (model.graph.input, model.graph.output)]
     graph = Lowered(model.SerializeToString(), names[0], names[1], [], True, {}, [], [])

@@ -38,16 +38,16 @@ class PythonSession(Session):
         super().__init__(graph, device)
 
     def hold(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return list(map(self._gathered(tensors).__getitem__, range(len(tensors))))
+        return list(map(self._as_vector(tensors).__getitem__, range(len(tensors))))
 
     def as_tensor(self, value: Any) -> torch.Tensor:
-        tensor = from_dlpack(self._gathered([value]).dlpack_at(0))
+        tensor = from_dlpack(self._as_vector([value]).dlpack_at(0))
         return tensor.view(torch.bool) if value.element_type() == DataType.BOOL else tensor
 
     def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
         rest = range(len(targets), len(self.graph.outputs))
         session = self._opened.get(None) or self._open(None)
-        fetches = self._gathered([*targets, *[self._blank] * len(rest)] if targets else ())
+        fetches = self._as_vector([*targets, *[self._unallocated] * len(rest)] if targets else ())
 
         def outputs(_: None) -> list[Any]:
             return [self._tensor(fetches, i) for i in rest[:count]] + [
@@ -56,16 +56,16 @@ class PythonSession(Session):
 
         if self.threads > 1:
             torch_thread_pauser()()
-        return self._execute(session, self._gathered(values), fetches, outputs, receipt)
+        return self._execute(session, self._as_vector(values), fetches, outputs, receipt)
 
     @functools.cached_property
-    def _blank(self) -> Any:
-        """An output that was never made, which stands for one that the run allocates."""
+    def _unallocated(self) -> Any:
+        """An empty OrtValue. In a run's outputs, it asks ONNX Runtime to allocate that one."""
         self._binding = native().SessionIOBinding(next(iter(self._opened.values())))
         self._binding.bind_output(self.graph.outputs[0], self._devices[0])
         return self._binding.get_outputs()[0]
 
-    def _gathered(self, values: Iterable[Any]) -> Any:
+    def _as_vector(self, values: Iterable[Any]) -> Any:
         vector = self._vector()
         for x in values:
             if not isinstance(x, torch.Tensor):
@@ -78,7 +78,9 @@ class PythonSession(Session):
             if self._flagged:
                 vector.push_back(to_dlpack(x.view(torch.uint8) if flag else x), flag)
             else:
-                vector.push_back(dlpack_tensor=to_dlpack(x))  # By name, it is quicker.
+                vector.push_back(
+                    dlpack_tensor=to_dlpack(x)
+                )  # The keyword picks the overload faster.
         return vector
 
     def _tensor(self, fetches: Any, position: int) -> torch.Tensor:
@@ -137,10 +139,10 @@ class CudaSession(PythonSession):
         self, settings: Any, values: list[Any], count: int, targets: list[Any], receipt: Any
     ) -> list[Any]:
         session = self._opened.get(settings) or self._open(settings)
-        feeds, rest = self._gathered(values), range(len(targets), self._count)
+        feeds, rest = self._as_vector(values), range(len(targets), self._count)
         made: list[Any] = self._allocate(feeds, skip=len(targets))
-        fetches = self._gathered(
-            [*targets, *(self._blank if y is None else y for y in made[len(targets) :])]
+        fetches = self._as_vector(
+            [*targets, *(self._unallocated if y is None else y for y in made[len(targets) :])]
         )
 
         def outputs(_: None) -> list[Any]:
@@ -156,7 +158,7 @@ class CudaSession(PythonSession):
         except RunError as error:
             if not cuda_memory.is_out_of_memory(error):
                 raise
-            # A run with targets may have written some, and PyTorch's allocator has tried already.
+            # No retry if state may be half written, or if PyTorch's allocator has itself retried.
             if targets or cuda_memory.uses_pytorch_allocator(self.device):
                 raise RunError(f"CUDA out of memory. {error}") from None
             torch.cuda.empty_cache()  # PyTorch may hold the free memory.
@@ -189,5 +191,5 @@ def _ort_device(device: torch.device) -> Any:
 
 @functools.cache
 def _takes_bool_flag() -> bool:
-    """Older builds take a bool tensor as uint8, with a flag."""
+    """Whether a bool tensor must be passed as uint8 with a flag, as in ONNX Runtime 1.22."""
     return "is_bool_tensor" in (native().OrtValueVector.push_back.__doc__ or "")

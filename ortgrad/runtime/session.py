@@ -25,17 +25,17 @@ class RunError(OrtgradError):
     """ONNX Runtime failed while it ran a graph."""
 
 
-# Whether a tensor's values are the negatives of its bytes. Only complex ones have the other flag.
+# A tensor with this bit stores the negatives of its values. Only complex ones have the conj bit.
 is_lazy = torch.Tensor.is_neg
 
 
 def make_plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in dense memory, from a tensor that is strided, sparse, lazy or has none."""
+    """A contiguous copy of a tensor that is strided, sparse, lazily negated or has no storage."""
     return tensor.detach().to_dense().clone(memory_format=torch.contiguous_format)
 
 
 class Receipt:
-    """Proof that a run has ended, which no KeyboardInterrupt can come ahead of."""
+    """Records a run's result, so that a caller knows if it finished, even after an interrupt."""
 
     def __init__(self) -> None:
         self._results: list[Any] = []
@@ -58,7 +58,7 @@ class Session:
         self.graph, self.device = graph, device
         self.threads = 1 if graph.small or graph.needs else torch.get_num_threads()
         self._opened: dict[Hashable, Any] = {}
-        # The multiplications that its generated kernels were due, and those that they skipped.
+        # Counts of the generated kernels' multiplications: all of them, and those skipped.
         self.tally = (ctypes.c_int64 * 2)()
         self._profile_prefix = ""
         self._open(self._settings())
@@ -71,10 +71,10 @@ class Session:
         targets: list[Any] = _NO_TARGETS,
         receipt: Receipt | None = None,
     ) -> list[Any]:
-        """Run on tensors, and on values that are held in ONNX Runtime.
+        """Run on a list of tensors and OrtValues.
 
         The first outputs are written into `targets`, which come from `hold`. The others are
-        returned: `count` of them as tensors, and the rest held, which spares them the trip.
+        returned: `count` of them as tensors, and the rest as OrtValues, which is cheaper.
         """
         try:
             return self._run(values, count, targets, receipt)
@@ -83,15 +83,15 @@ class Session:
             raise RunError(f"ONNX Runtime failed{where}: {error}") from None
 
     def hold(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """Values that share the memory of contiguous tensors, which the caller must keep."""
+        """OrtValues that share the memory of contiguous tensors. The caller keeps those alive."""
         raise NotImplementedError
 
     def as_tensor(self, value: Any) -> torch.Tensor:
-        """An output that was held."""
+        """Convert an output that `run` returned as an OrtValue."""
         raise NotImplementedError
 
     def forget(self) -> Any:
-        """Hand over all that is open. The next run opens its own."""
+        """Return the open sessions and drop them, so that the next run opens a new one."""
         opened, self._opened = self._opened, {}
         return opened
 
@@ -120,7 +120,7 @@ class Session:
             events += [event for file in files for event in json.loads(Path(file).read_bytes())]
 
     def _settings(self) -> Any:
-        """What a session must have been opened with, to serve the present call."""
+        """The settings that the present call needs. A session is opened for each distinct value."""
         return None
 
     def _open(self, settings: Any) -> Any:

@@ -12,12 +12,12 @@ _SOFT_PAUSE = 1
 
 @functools.cache
 def torch_thread_pauser() -> Callable[[], object]:
-    """A function that sends PyTorch's OpenMP workers away. Its next parallel operator recalls them.
+    """A function that stops PyTorch's OpenMP workers, until its next parallel operator.
 
     After an operator they spin for milliseconds, and only the environment, read once at start-up,
-    can change that. With no workers about, the call costs nothing.
+    can change that. With no workers running, the call costs nothing.
     """
-    try:  # The GNU runtime, if PyTorch has loaded it. The others cannot pause so cheaply.
+    try:  # The GNU runtime, if PyTorch has loaded it. Other runtimes are slow to pause.
         runtime = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
         return functools.partial(runtime.omp_pause_resource_all, _SOFT_PAUSE)
     except (OSError, AttributeError):

@@ -10,7 +10,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.runtime.ort import PROVIDERS, ort
 
 PROVIDER = "WebGpuExecutionProvider"
-_OLDEST = (1, 32)  # The first release that we have seen keep values on the device.
+_OLDEST = (1, 32)  # The oldest release that is known to keep values on the device.
 _INSTALL = "Install ortgrad's [webgpu] extra: `pip install -U onnxruntime onnxruntime-ep-webgpu`."
 
 
@@ -33,7 +33,7 @@ def adapter() -> Any:
 
 @functools.cache
 def _register(library: str) -> None:
-    if not _adapters():  # The application may have done so.
+    if not _adapters():  # The application may have registered it already.
         ort().register_execution_provider_library("ortgrad-webgpu", library)
 
 
@@ -44,7 +44,7 @@ def _adapters() -> list[Any]:
 def load(model: bytes, options: Any, on_cpu: Iterable[str]) -> Any:
     """An InferenceSession that leaves the named nodes to the CPU, and any that have no kernel."""
     settings = {"enableInt64": "1", "forceCpuNodeNames": "\n".join(on_cpu)}
-    # With its default, channels last, release 0.4's Conv is wrong for 6 input channels.
+    # In the default layout, channels last, the plugin 0.4's Conv is wrong for 6 input channels.
     settings["preferredLayout"] = "NCHW"
     options.add_provider_for_devices([adapter()], settings)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -55,6 +55,6 @@ def load(model: bytes, options: Any, on_cpu: Iterable[str]) -> Any:
 
 
 def nodes_on_cpu(session: Any) -> list[Any]:
-    """Each has a `name` and an `op_type`."""
+    """The nodes that were left to the CPU. Each has a `name` and an `op_type`."""
     parts = session.get_provider_graph_assignment_info()
     return [node for part in parts if part.ep_name == PROVIDERS["cpu"] for node in part.get_nodes()]

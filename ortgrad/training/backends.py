@@ -14,13 +14,13 @@ import onnx_ir as ir
 from ortgrad.errors import OrtgradError, warn
 from ortgrad.kernels.processor import Processor
 from ortgrad.passes.lower import lower
-from ortgrad.runtime.array_session import ArraySession, Compiled, Held, host_processor
+from ortgrad.runtime.array_session import ArraySession, OrtValue, SerializedModel, host_processor
 from ortgrad.runtime.ort import ort, session_options, share_cpu_arena
 from ortgrad.targets.cpu.exported import ExportedCpu
 from ortgrad.training.devices import Device, device_named
 
-Run = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]  # From inputs, the named outputs.
-Read = Callable[[], tuple[ir.Model, Path]]  # A new copy of a model, and the folder of its data.
+Run = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]  # (inputs, output names)
+Read = Callable[[], tuple[ir.Model, Path]]  # Reads a model, and gives its data's folder too.
 
 
 class Backend(Protocol):
@@ -30,7 +30,7 @@ class Backend(Protocol):
         """A value that a run can read. It may share the array, which must be contiguous."""
 
     def get(self, value: Any) -> np.ndarray:
-        """The data of a value. It may share the value's memory, so nothing must write to it."""
+        """The data of a value. It may share the value's memory, so it must not be written to."""
 
 
 class Standard:
@@ -77,7 +77,7 @@ class Generated:
     def open(self, read: Read) -> Run:
         try:
             return self._open(read, ExportedCpu(self._processor).lower)
-        except Exception as error:  # The file needs no generated kernel, whatever went wrong.
+        except Exception as error:  # Whatever went wrong, the file can run on stock kernels.
             run = self._open(read, lower)
             warn(f"The model runs on standard kernels, since generating its own failed: {error!r}")
             return run
@@ -85,15 +85,15 @@ class Generated:
     def _open(self, read: Read, rewrite: Callable[[ir.Graph], None]) -> Run:
         model, data = read()
         rewrite(model.graph)
-        compiled = Compiled.of(model, self._processor)
+        serialized = SerializedModel.of(model)
         del model
         gc.collect()  # A large graph holds hundreds of megabytes, which the session can reuse.
-        return ArraySession(compiled, _threads(), _settings(data)).run
+        return ArraySession(serialized, self._processor, _threads(), _settings(data)).run
 
-    def put(self, data: np.ndarray) -> Held:
-        return Held.of(data)
+    def put(self, data: np.ndarray) -> OrtValue:
+        return OrtValue.of(data)
 
-    def get(self, value: Held) -> np.ndarray:
+    def get(self, value: OrtValue) -> np.ndarray:
         return value.numpy()
 
 

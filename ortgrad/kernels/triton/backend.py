@@ -24,9 +24,9 @@ from ortgrad.kernels.triton.schedules import SCHEDULES
 from ortgrad.kernels.triton.sweeps import warps_for, write_sweeps
 
 _FEW_SIZES, _USUAL_WARPS = 8, 4
-# These may read any operand on the device.
+# Operators that can read all their operands from the device's memory.
 _ON_TENSORS = frozenset((*FORMULAS, *ALIASES, "Cast", "Expand"))
-# From a kernel's work, its arguments and a way to compile it, to its launch if it may be used.
+# Compiles and tries a kernel. It returns the launch, or None if the kernel must not be used.
 Admit = Callable[[Fusion, Arguments, Source, Callable[[Binary], Launch]], Launch | None]
 
 
@@ -38,7 +38,7 @@ class TritonBackend:
         self._vectors: dict[tuple[object, ...], Value] = {}
 
     def size_arithmetic(self, graph: Graph) -> Callable[[Node], bool]:
-        """What follows from sizes alone stays on the host, unless only formulas read it."""
+        """Arithmetic on sizes stays on the host, unless only element-wise kernels read it."""
         few: dict[Node, None] = {}
         for node in graph:
             given = (

@@ -1,4 +1,4 @@
-"""From a Triton kernel's source to its binary, which needs no GPU. Equal sources compile once."""
+"""Compiling a Triton kernel's source to a cubin, with a cache. This needs no GPU."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ortgrad.kernels.triton.kernel import WARP, Source
 from ortgrad.store import digest, open_store
 
 _OLDEST = (3, 6)
-# No contraction, as on the CPU. `debug` keeps assertions, and would add some of its own.
+# As on the CPU, a * b + c is not fused. `debug` keeps our assertions, but not overflow checks.
 _OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False, "num_stages": 1}
 
 
@@ -28,7 +28,7 @@ class Binary(NamedTuple):
 
 @functools.cache
 def version() -> str:
-    """Found without the import, which a full cache does not need. Empty if there is no Triton."""
+    """Triton's version, or "" if it is missing. A warm start never imports Triton."""
     names = importlib.metadata.packages_distributions().get("triton") or ()
     found = importlib.util.find_spec("triton") and next(iter(names), None)
     return importlib.metadata.version(found) if found else ""
@@ -43,7 +43,7 @@ def obstacle() -> str:
 
 
 def python_function(source: Source) -> Callable[..., None]:
-    """Triton reads a function's text as a traceback does, so that is where it is put."""
+    """The kernel as a function. Its source goes into `linecache`, where Triton looks for it."""
     import triton.language
 
     name = f"<ortgrad kernel {digest(source.text)[:16]}>"
@@ -54,7 +54,7 @@ def python_function(source: Source) -> Callable[..., None]:
 
 
 def binary(source: Source, capability: int) -> Binary:
-    """`capability` is 90 for sm_90."""
+    """Compile for a compute capability, such as 90 for sm_90."""
     key, store = digest(source, capability, version(), _OPTIONS), open_store()
     if key not in _compiled:
         data = store and store.read(key)

@@ -18,7 +18,7 @@ from ortgrad.kernels.polynomial import Size
 from ortgrad.kernels.triton.language import ELEMENTS, TYPES, TritonModule
 
 WARP = 32
-_LARGEST_INT32 = 2**30  # Of a tensor. It leaves room for the blocks that reach past its end.
+_LARGEST_INT32 = 2**30  # Elements. It leaves room for blocks that reach past a tensor's end.
 
 
 class Source(NamedTuple):
@@ -48,7 +48,7 @@ class GlobalPointer:
         return k.emit(Type(kind), f"tl.load({given}){unpack}")
 
     def store(self, value: Var, mask: Var | None = None) -> None:
-        """A half-precision value has been rounded already."""
+        """A value for a half-precision tensor must already be rounded."""
         address = self.k.broadcast(self.address, value)
         given = address if mask is None else self.k.broadcast(address, mask)
         self.k.line(
@@ -57,7 +57,7 @@ class GlobalPointer:
 
 
 class TritonKernel(TritonModule):
-    """Its parts have runs of the grid's blocks, one after another."""
+    """A kernel with one or more independent parts, each on a range of the grid's blocks."""
 
     def __init__(self, fusion: Fusion, warps: int) -> None:
         super().__init__()
@@ -87,19 +87,19 @@ class TritonKernel(TritonModule):
         return self.named(f"n{position}", I64)
 
     def size(self, size: Size) -> Any:
-        """An int, or the value in this call. As a product, it shows Triton what divides it."""
+        """An int or a run-time value. It is emitted as a product, so Triton sees its divisors."""
         terms = self.arguments.terms(size)
         variables = [self.named(f"s{i}", I64) for i in range(len(self.arguments.variables))]
         return evaluate(terms, variables)
 
     def alike(self, *operands: Any) -> list[Var]:
-        """Positions of 32 bits meet sizes of 64."""
+        """Promote 32-bit positions when another operand is a 64-bit size."""
         wide = any(isinstance(x, Var) and x.kind == I64 for x in operands)
         return super().alike(*(x.to(I64) if wide and isinstance(x, Var) else x for x in operands))
 
     @contextlib.contextmanager
     def part(self, *tiling: tuple[Size, int]) -> Iterator[list[Var]]:
-        """Gives the first position of this block along each length, the fastest first."""
+        """Write one part. It yields the block's first position on each axis, innermost first."""
         self.grid.append([(self.arguments.terms(length), block) for length, block in tiling])
         counts = [ceil_div(self.size(length), block) for length, block in tiling]
         program, first = self.function_of("program_id", I32, 0).to(self.counter), self._blocks
@@ -125,7 +125,7 @@ class TritonKernel(TritonModule):
         return None if whole else positions < self.size(length)
 
     def fail_if(self, condition: Var) -> None:
-        """A bad index ends the process's use of the device, as it does in eager."""
+        """A bad index triggers a device-side assertion, as it does in eager."""
         self.line(f'tl.device_assert({(~condition).text}, "ortgrad: an index is out of range")')
 
     def choose(self, conditions: Sequence[Var], options: Sequence[Any]) -> Var:

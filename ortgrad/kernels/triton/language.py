@@ -73,20 +73,20 @@ class TritonModule(Module):
         return self._known[text]
 
     def assignable(self, kind: str, text: str) -> Var:
-        """A value of its own, which a loop may change with `assign`."""
+        """A new variable, which a loop may change with `assign`."""
         name = self.name()
         self.line(f"{name} = {text}")
         return self.named(name, kind)
 
     def assign(self, targets: list[Var], values: list[Var]) -> None:
-        """All at once. Nothing may be computed from the targets later in this scope."""
+        """Assign in parallel. Nothing later in this scope may read the targets."""
         self.line(" = ".join(", ".join(x.text for x in side) for side in (targets, values)))
 
     def named(self, name: str, kind: str) -> Var:
         return Var(self, name, Type(kind), None)
 
     def function_of(self, name: str, kind: str, *arguments: Any) -> Var:
-        """One of `triton.language`'s functions."""
+        """Call a function of `triton.language`."""
         given = ", ".join(x.text if isinstance(x, Var) else str(x) for x in arguments)
         return self.emit(Type(kind), f"tl.{name}({given})")
 
@@ -127,7 +127,7 @@ class TritonModule(Module):
             size, sign = (y.bits_as(_INTEGERS[x.kind]) for y in (abs(x), operands[1]))
             return (size | sign & 1 << BITS[x.kind] - 1).bits_as(x.kind)
         if intrinsic == "roundeven":
-            whole = 1 / float(np.finfo(f"f{BITS[x.kind] // 8}").eps)  # No fractions from here on.
+            whole = 1 / float(np.finfo(f"f{BITS[x.kind] // 8}").eps)  # Larger floats are integers.
             return where(abs(x) < whole, (abs(x) + whole - whole).apply("copysign", x), x)
         exact = "_rn" * (intrinsic == "sqrt" and x.kind == F32)
         return self.function_of(_FUNCTIONS.get(intrinsic, intrinsic) + exact, x.kind, *operands)
@@ -140,7 +140,7 @@ class TritonModule(Module):
 
     @contextlib.contextmanager
     def when(self, condition: Var | bool) -> Iterator[None]:
-        """The condition is a scalar."""
+        """Write an `if` block. The condition must be a scalar."""
         if condition is True:
             yield
             return

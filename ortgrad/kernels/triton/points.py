@@ -18,15 +18,15 @@ from ortgrad.kernels.triton.kernel import TritonKernel
 from ortgrad.ops.dropout import SEED_WORDS
 
 
-class Side(NamedTuple):
-    """One dimension of a block. It counts through some axes of the domain, the fastest first."""
+class BlockAxis(NamedTuple):
+    """One dimension of a block. It flattens some axes of the domain, innermost first."""
 
     axes: Sequence[Axis]
     positions: Var
     mask: Var | None = None
 
     def moves(self, index: Index) -> Sequence[tuple[Axis, Size]]:
-        """The digits of a position that the index depends on, each with its multiple."""
+        """The axes of this dimension that the index depends on, each with its stride."""
         strides = (product(axis.extent for axis in self.axes[:i]) for i in range(len(self.axes)))
         return combine(
             (Index(((Axis(stride, axis.extent), 1),)), index.step(axis))
@@ -40,11 +40,13 @@ def all_of(masks: Iterable[Var | None]) -> Var | None:
 
 
 class BlockPoint(Point):
-    """A value has only the dimensions of the block along which it varies."""
+    """A block of the domain. Each value has only the dimensions along which it varies."""
 
     k: Any
 
-    def __init__(self, k: TritonKernel, sides: Sequence[Side], local: Locals | None = None) -> None:
+    def __init__(
+        self, k: TritonKernel, sides: Sequence[BlockAxis], local: Locals | None = None
+    ) -> None:
         self.sides, self.mask = sides, all_of(side.mask for side in sides)
         super().__init__(k, {}, None, Lanes(0, self.mask), local)  # type: ignore[arg-type]
 
@@ -62,7 +64,7 @@ class BlockPoint(Point):
         (self.k.write(tensor) + self.offset(index)).store(value, self.mask)
 
     def _load(self, memory: Any, index: Index, guard: Var | None) -> Var:
-        # An index that a guard or data keeps in range may leave it at the points past the end.
+        # A guarded or data-dependent index may be out of range in the block's padding lanes.
         risky = guard is not None or index.picks
         masks = [side.mask for side in self.sides if risky or side.moves(index)]
         picks = (self.value(pick) * self.k.size(multiple) for pick, _, multiple in index.picks)

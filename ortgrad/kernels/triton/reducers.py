@@ -1,4 +1,4 @@
-"""Reductions along a block's second dimension. Each column first keeps a state of its own."""
+"""Reductions along a block's second dimension. Each column accumulates alone until the end."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from ortgrad.kernels.pointwise import FORMULAS
 from ortgrad.kernels.polynomial import product
 from ortgrad.kernels.sizes import Sizes
 from ortgrad.kernels.triton.kernel import WARP, GlobalPointer
-from ortgrad.kernels.triton.points import BlockPoint, Side
+from ortgrad.kernels.triton.points import BlockAxis, BlockPoint
 from ortgrad.kernels.updates import Update
 from ortgrad.ops.updates import step
 
@@ -27,7 +27,7 @@ _UPDATED = 16  # Elements for each thread, which share the cost of finding their
 
 
 class TritonUpdate(Update):
-    """Each block belongs to one parameter."""
+    """An optimizer's update of many parameters in one launch. Each block serves one parameter."""
 
     def write(self, k: Any, members: Sequence[Member], needed: Any) -> None:
         coefficients, clip, *tensors = self.inputs
@@ -58,7 +58,7 @@ class TritonUpdate(Update):
 
 
 class TritonLinearScan(Schedule):
-    """Each thread takes one series through all its steps."""
+    """A linear recurrence. Each thread takes one series through all its steps."""
 
     name = "LinearScan"
 
@@ -77,7 +77,7 @@ class TritonLinearScan(Schedule):
         series, length = product([*shape[: self.axis], time.stride]), k.size(time.extent)
 
         def others(x: expressions.Expression) -> list[Axis]:
-            """Each operand's views divide the axes in a way of their own."""
+            """The axes other than time, split as this operand's views require."""
             axes = loops({*expressions.cuts([x]), time.stride, time.span}, total)
             assert axes is not None
             return [axis for axis in axes if axis != time]
@@ -89,7 +89,7 @@ class TritonLinearScan(Schedule):
             for i in k.loop(length):
                 t = length - 1 - i if self.reverse else i
                 points = [
-                    BlockPoint(k, [Side(others(x), positions, mask), Side([time], t)])
+                    BlockPoint(k, [BlockAxis(others(x), positions, mask), BlockAxis([time], t)])
                     for x in self.operands
                 ]
                 a, b = (point.value(x) for point, x in zip(points, self.operands, strict=True))

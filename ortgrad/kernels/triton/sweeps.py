@@ -1,7 +1,7 @@
-"""The blocks of a kernel that has only formulas and reductions.
+"""Tiling a kernel of element-wise operators and reductions into Triton blocks.
 
-A block has some rows of the kept axes, and columns of the reduced ones. A row that fits in it is
-read once, whatever the layers of reductions. A longer one is swept once for each layer.
+A block's rows run over the kept axes, and its columns over the reduced ones. A row that fits in a
+block is read once. A longer row is read once for each reduction that depends on an earlier one.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from ortgrad.kernels.polynomial import Size, estimate, product
 from ortgrad.kernels.sweeps import formulas
 from ortgrad.kernels.triton import reducers
 from ortgrad.kernels.triton.kernel import WARP, TritonKernel
-from ortgrad.kernels.triton.points import BlockPoint, Side
+from ortgrad.kernels.triton.points import BlockAxis, BlockPoint
 
 # Elements for each thread: 16 bytes of half precision at a time, and twice that in a reduction.
 _FORMULA, _REDUCTION = 8, 16
-_LONGEST_ROW = 4096  # That stays in registers.
-SEGMENT = 32  # Neighbours that are read together. Fewer would waste the memory's transactions.
-_TYPICAL = 256  # For a size that varies.
+_LONGEST_ROW = 4096  # The longest row that stays in registers.
+SEGMENT = 32  # Adjacent elements that are read together, so that loads are coalesced.
+_TYPICAL = 256  # The length assumed for a symbolic size.
 
 
 def _block(length: Size, most: int) -> int:
@@ -54,7 +54,7 @@ def write_sweeps(k: TritonKernel, domain: Domain) -> None:
         sides = []
         for i, (length, block) in enumerate(tiling):
             positions = k.block(starts[i], block, i, len(tiling))
-            sides.append(Side(groups[i], positions, k.within(positions, length, block)))
+            sides.append(BlockAxis(groups[i], positions, k.within(positions, length, block)))
         _store(BlockPoint(k, sides, formulas(domain.members)), domain.members)
 
 
@@ -94,7 +94,9 @@ class _Reductions:
         k, domain = self.k, self.domain
         with k.part((domain.rows, self.height)) as (start,):
             positions = k.block(start, self.height, 0, 2)
-            self.rows = Side(domain.kept, positions, k.within(positions, domain.rows, self.height))
+            self.rows = BlockAxis(
+                domain.kept, positions, k.within(positions, domain.rows, self.height)
+            )
             row = BlockPoint(k, [self.rows._replace(axes=[Axis(1, domain.rows)])], self.local)
             for level in range(max(domain.levels.values()) + 1):
                 due = [member for member in domain.members if domain.levels[member] == level]
@@ -112,7 +114,7 @@ class _Reductions:
                 row.store(y, identity(self.domain.rows), value)
 
     def _sweep(self, sums: Sequence[Member], stored: Sequence[Member]) -> dict[Member, list[Var]]:
-        """Store these members, and return the state of each column for those."""
+        """Write one pass: store `stored`, and return each column's state of `sums`."""
         k, shape = self.k, [self.height, self.width]
         states = {}
         for member in sums:
@@ -145,5 +147,7 @@ class _Reductions:
         k, width = self.k, self.width
         for start in [0] if self.is_whole else k.loop(k.size(self.columns), step=width):
             positions = k.block(start, width, 1, 2)
-            columns = Side(self.domain.reduced, positions, k.within(positions, self.columns, width))
+            columns = BlockAxis(
+                self.domain.reduced, positions, k.within(positions, self.columns, width)
+            )
             yield BlockPoint(k, [self.rows, columns], self.local)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.backends import cudnn
 
 from ortgrad import torch_internals as internals
-from ortgrad.runtime.library.results import Tensors, deliver
+from ortgrad.runtime.library.results import Tensors, copy_results
 from ortgrad.torch_internals import aten
 
 
@@ -22,7 +22,7 @@ def forward(
     group: int,
     output_padding: list[int] | None = None,
 ) -> None:
-    """With `output_padding`, it is transposed."""
+    """A convolution, which is transposed if `output_padding` is given."""
     (y,), transposed = out, output_padding is not None
     if len(strides) == 1:  # cuDNN takes it as an image of one row.
         x, w, y = x.unsqueeze(2), w.unsqueeze(2), y.unsqueeze(2)
@@ -30,7 +30,7 @@ def forward(
         output_padding = output_padding and [0, *output_padding]
     window = strides, pads, dilations, transposed, output_padding or [0] * len(pads), group
     backend = internals.convolution_backend(x, w, None, *window)
-    # `convolution` itself always allocates. Two of the operators that it picks from need not.
+    # `convolution` always allocates its result. Two of its backends can write in place.
     if backend == "Cudnn":
         deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
         flags = cudnn.benchmark, deterministic, cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
@@ -38,7 +38,7 @@ def forward(
     elif backend == "CudaDepthwise2d" and y.is_contiguous():
         aten._conv_depthwise2d.out(x, w, w.shape[2:], None, strides, pads, dilations, out=y)
     else:
-        deliver([y], [aten.convolution.default(x, w, None, *window)])
+        copy_results([y], [aten.convolution.default(x, w, None, *window)])
 
 
 def backward(
@@ -52,9 +52,9 @@ def backward(
     dilations: list[int],
     group: int,
 ) -> None:
-    """The gradients of `x` and `w`. Where one is absent, its gradient lends its layout."""
+    """The gradients of `x` and `w`. If an operand is absent, only its shape is needed."""
     dx, dw = out
     given = dx if x is None else x, dw if w is None else w
     window = strides, pads, dilations, False, [0] * len(pads), group
     wanted = [dx is not None, dw is not None, False]
-    deliver(out, aten.convolution_backward.default(dy, *given, None, *window, wanted)[:2])
+    copy_results(out, aten.convolution_backward.default(dy, *given, None, *window, wanted)[:2])

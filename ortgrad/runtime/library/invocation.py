@@ -24,30 +24,30 @@ from ortgrad.kernels.language import I32, PTR, Module, Type
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.processor import host_variants
 from ortgrad.runtime.c_api import Handle
-from ortgrad.runtime.library import attention, convolution, others, recurrence
+from ortgrad.runtime.library import attention, convolution, missing_kernels, recurrence
 from ortgrad.runtime.native import is_set
 from ortgrad.runtime.session import RunError
 
-# A description can name only these. Each takes its operands, then `out=` and its settings.
+# The functions that a call may name. Each takes its operands, then `out=` and its settings.
 FUNCTIONS: dict[str, Callable[..., None]] = {
     "Attention": attention.forward,
     "AttentionGrad": attention.backward,
-    "Cholesky": others.cholesky,
+    "Cholesky": missing_kernels.cholesky,
     "Conv": convolution.forward,
     "ConvGrad": convolution.backward,
-    "Ctc": others.ctc,
-    "CumSum": others.cumulative_sum,
-    "Fourier": others.fourier,
-    "GridSample": others.grid_sample,
-    "GroupedOuter": others.grouped_outer,
-    "GroupedProduct": others.grouped_product,
-    "Linear": others.linear,
-    "MaxPool": others.max_pool,
+    "Ctc": missing_kernels.ctc,
+    "CumSum": missing_kernels.cumulative_sum,
+    "Fourier": missing_kernels.fourier,
+    "GridSample": missing_kernels.grid_sample,
+    "GroupedOuter": missing_kernels.grouped_outer,
+    "GroupedProduct": missing_kernels.grouped_product,
+    "Linear": missing_kernels.linear,
+    "MaxPool": missing_kernels.max_pool,
     "Recurrence": recurrence.forward,
     "RecurrenceGrad": recurrence.backward,
-    "RunningProduct": others.running_product,
-    "ScatterAdd": others.scatter_add,
-    "SolveTriangular": others.solve_triangular,
+    "RunningProduct": missing_kernels.running_product,
+    "ScatterAdd": missing_kernels.scatter_add,
+    "SolveTriangular": missing_kernels.solve_triangular,
 }
 _VIEWS: dict[str, Callable[..., Tensor]] = {
     "expand": Tensor.expand,
@@ -66,15 +66,15 @@ _Output = ctypes.CFUNCTYPE(Handle, Handle, _Int, ctypes.POINTER(_Int), _Int)
 _Table = Handle * len(Slot)
 _failure = threading.local()
 
-# A number, or in a list its position in the node's first input, which is on the host.
+# A constant, or `[i]` for element i of the node's first input, which is on the host.
 Length = int | list[int]
 
 
 class Operand(NamedTuple):
-    """A dense tensor of the node's, and the view of it that the function is given."""
+    """A contiguous input or output of the node, and the view of it that the function gets."""
 
     dtype: int
-    shape: list[Length] | None  # For an output, None leaves its one length to the function.
+    shape: list[Length] | None  # None for a vector output whose length the function chooses.
     views: list[tuple[str, list[Length]]]
 
 
@@ -82,9 +82,9 @@ class LibraryCall(NamedTuple):
     function: str
     settings: dict[str, Any]
     sizes: int  # How many numbers of the first input are sizes.
-    numbers: list[str]  # The names of the others, which are passed as settings.
+    numbers: list[str]  # The names of its remaining numbers, which are passed as settings.
     inputs: list[Operand | None]
-    outputs: list[Operand | None]  # None for one that is not wanted.
+    outputs: list[Operand | None]  # None for an output that nothing reads.
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -108,7 +108,7 @@ class _Layout:
         view = torch.empty(shape, dtype=TORCH_DTYPES[DataType(operand.dtype)], device="meta")
         for name, lengths in operand.views:
             view = _VIEWS[name](view, numbers(lengths))
-        # Most steps bring the same addresses again. The tensors own no memory, so they can stay.
+        # Most steps reuse the same addresses. These tensors own no memory, so caching is free.
         self.at = functools.lru_cache(8)(functools.partial(_borrowed, view, self.elements, device))
 
 
@@ -150,7 +150,7 @@ class Caller:
             return layout.at(data[position + 1])
 
         def made(position: int, layout: _Layout | Operand) -> Any:
-            if isinstance(layout, Operand):  # The function asks for it, with its length.
+            if isinstance(layout, Operand):  # The function allocates it, given a length.
                 sized = layout._replace(shape=[[0]])
                 return lambda length: made(position, _Layout(sized, [length], self._device))
             memory = output(address, position, layout.shape, len(layout.shape))
@@ -173,7 +173,7 @@ internals.never_capture(Caller._run)
 
 @contextlib.contextmanager
 def raising_failures() -> Iterator[None]:
-    """Around a run. If a call has failed it, the call's own exception is raised."""
+    """If a library call fails a run in this block, raise that call's own exception."""
     try:
         yield
     except RunError:
@@ -196,9 +196,9 @@ def _layouts(call: LibraryCall, device: torch.device, sizes: tuple[int, ...]) ->
 
 @functools.cache
 def _host_code() -> int:
-    """It calls `Caller._run`, and keeps any exception for `raising_failures`.
+    """The address of code that calls `Caller._run`, and keeps any exception for the caller.
 
-    A ctypes callback would print an exception and go on, a KeyboardInterrupt too.
+    A ctypes callback would print the exception and continue, even for a KeyboardInterrupt.
     """
     k = Module()
     with k.function(ENTRY, I32, call=PTR) as (address,):
@@ -215,7 +215,7 @@ def _host_code() -> int:
             python("Py_DecRef", None, result)
             python("PyGILState_Release", None, lock)
             k.finish(k.constant(Outcome.DONE, I32))
-        error = Pointer.on_stack(k, PTR, 3)  # Its type, itself and its traceback.
+        error = Pointer.on_stack(k, PTR, 3)  # The exception's type, value and traceback.
         for name in ("PyErr_Fetch", "PyErr_NormalizeException"):
             python(name, None, *((error + i).address for i in range(3)))
         with k.when(is_set(error[2])):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ortgrad.runtime.library.results import Tensors, by_autograd, deliver
+from ortgrad.runtime.library.results import Tensors, by_autograd, copy_results
 from ortgrad.torch_internals import aten
 
 _MODES = {"RNN Relu": 0, "RNN Tanh": 1, "LSTM": 2, "GRU": 3}  # cuDNN's numbers.
@@ -20,7 +20,7 @@ class _Stack(NamedTuple):
     kind: str
     layers: int
     bidirectional: bool
-    each: int  # The weights of one direction of a layer.
+    each: int  # How many weights one direction of a layer has.
     hidden: int
     projected: int
 
@@ -42,7 +42,7 @@ class _Stack(NamedTuple):
 def forward(
     x: Tensor, h: Tensor, c: Tensor | None, *weights: Tensor, out: Any, kind: str, directions: int
 ) -> None:
-    """`out` has the results and the last states, then a way to allocate cuDNN's reserve space."""
+    """`out` has the results, the last states and a function to allocate cuDNN's reserve space."""
     stack, (*targets, allocate) = _Stack.of(kind, directions, h, c, len(weights)), out
     if torch.backends.cudnn.enabled and x.numel():
         given = x, weights, stack.each, _flattened(stack, weights), h, c
@@ -51,13 +51,13 @@ def forward(
     else:
         results = [*stack.in_eager(x, h, c, *weights), None][:3]
         reserve = x.new_empty(0, dtype=torch.uint8)
-    deliver([*targets, allocate and allocate(len(reserve))], [*results, reserve])
+    copy_results([*targets, allocate and allocate(len(reserve))], [*results, reserve])
 
 
 def backward(
     y: Tensor, reserve: Tensor, *operands: Any, out: Tensors, kind: str, directions: int
 ) -> None:
-    """It takes three cotangents and then the operands of `forward`, and gives their gradients."""
+    """Take three cotangents and then the operands of `forward`, and write their gradients."""
     cotangents, (x, h, c, *weights) = operands[:3], operands[3:]
     stack = _Stack.of(kind, directions, h, c, len(weights))
     if not len(reserve):  # cuDNN was off during the forward pass.
@@ -65,10 +65,10 @@ def backward(
         return
     given = x, weights, stack.each, _flattened(stack, weights), h, c, y, *cotangents
     wanted = [*(d is not None for d in out[:3]), any(d is not None for d in out[3:])]
-    # cuDNN writes to the reserve, which a later backward pass may need as it is.
+    # cuDNN writes to the reserve, which a second backward pass would need unchanged.
     settings: Any = 0.0, True, stack.bidirectional, [], None, reserve.clone(), wanted
     *first, rest = aten._cudnn_rnn_backward.default(*given, *stack.cell, *settings)
-    deliver(out, [*first, *(rest or [None] * len(weights))])
+    copy_results(out, [*first, *(rest or [None] * len(weights))])
 
 
 def _flattened(stack: _Stack, weights: Sequence[Tensor]) -> Tensor:
@@ -78,7 +78,7 @@ def _flattened(stack: _Stack, weights: Sequence[Tensor]) -> Tensor:
     is_filled = length == sum(map(Tensor.numel, weights))
     flat = first.new_empty(length) if is_filled else first.new_zeros(length)
     pairs = zip(weights, starts, strict=True)
-    deliver([flat.as_strided(w.shape, w.stride(), start) for w, start in pairs], weights)
+    copy_results([flat.as_strided(w.shape, w.stride(), start) for w, start in pairs], weights)
     return flat
 
 

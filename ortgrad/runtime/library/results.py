@@ -1,4 +1,4 @@
-"""What the calls share: handing over results, and gradients that only autograd knows."""
+"""Helpers for library calls: copying results out, and computing gradients with autograd."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Tensors = Sequence[Tensor | None]
 _WORDS = (torch.int32, torch.int16, torch.uint8)
 
 
-def deliver(out: Tensors, results: Tensors) -> None:
+def copy_results(out: Tensors, results: Tensors) -> None:
     """Copy results into the outputs that are wanted, in one launch if their layouts agree."""
     pairs = [(y, x) for y, x in zip(out, results, strict=True) if y is not None and x is not None]
     assert all(y.shape == x.shape for y, x in pairs)
@@ -50,4 +50,4 @@ def by_autograd(
         ys, dys = zip(*((y, dy) for y, dy in seeds if dy is not None), strict=True)
         wanted = [x for x in given if x is not None and x.requires_grad]
         found = torch.autograd.grad(ys, wanted, dys, materialize_grads=True)
-    deliver([y for y in out if y is not None], found)
+    copy_results([y for y in out if y is not None], found)

@@ -1,4 +1,4 @@
-"""The target that gives a portable file's graph generated kernels, as it is loaded."""
+"""The target that `Trainer` uses to fuse an exported graph into generated kernels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ortgrad.targets.cpu import fusible
 
 
 class ExportedCpu(Target):
-    """Every node of the file has a stock kernel already, so those that are not fused can stay."""
+    """Every node of the file has a stock kernel already, so unfused nodes need no rewriting."""
 
     name = "cpu"
 

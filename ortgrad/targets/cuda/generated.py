@@ -1,4 +1,4 @@
-"""The target for NVIDIA's GPUs with Triton kernels. What none takes is lowered as without them."""
+"""The CUDA target with Triton kernels. Nodes that no kernel takes use the standard lowering."""
 
 from __future__ import annotations
 
@@ -70,9 +70,9 @@ class GeneratedCuda(Cuda):
 
     def _untried(self, calls: library.Library) -> DeviceTarget:
         """A target on which to try these library calls. It generates no kernel."""
-        twin = copy.copy(self)
-        twin._library, twin._permits = calls, lambda _: False
-        return twin
+        target = copy.copy(self)
+        target._library, target._permits = calls, lambda _: False
+        return target
 
     def key(self) -> Any:
         return None if self._permits else (super().key(), self.gpu.identity)
@@ -102,7 +102,7 @@ class GeneratedCuda(Cuda):
         ]
 
     def _admit(self, *kernel: Any) -> Launch | None:
-        if self.device.type == "cuda":  # What is missing is then an error, and no failed trial.
+        if self.device.type == "cuda":  # A missing library must be an error, not a failed trial.
             start_cuda(self.device)
         return Trials(self.gpu, self._oracle).admit(*kernel)
 
@@ -117,7 +117,7 @@ class GeneratedCuda(Cuda):
 
 
 def on_stock_kernels(target: DeviceTarget, body: Graph) -> Callable[..., Any]:
-    """A bad index is to be a result here, and no assertion on the device."""
+    """The body as a function, which returns None for a bad index in place of asserting."""
     count = len(body.outputs)
     placement.check_indices(body)
     notes.CHECKED.set(body, False)
@@ -127,7 +127,7 @@ def on_stock_kernels(target: DeviceTarget, body: Graph) -> Callable[..., Any]:
     def run(given: list[torch.Tensor]) -> list[torch.Tensor] | None:
         try:
             results = session.run([x.to(target.device) for x in given])
-        except RunError:  # The CPU's kernels refuse one.
+        except RunError:  # The CPU's kernels raise for a bad index.
             return None
         return results[:count] if all(results[count:]) else None
 
@@ -135,7 +135,7 @@ def on_stock_kernels(target: DeviceTarget, body: Graph) -> Callable[..., Any]:
 
 
 def _batch_norm(op: Builder, node: Node) -> Any:
-    """In this form backward reads the input, and no centred copy in float32."""
+    """Decompose batch norm so that backward saves the input, not a centred float32 copy."""
     (x, weight, bias), centred = inputs(node), node.outputs[1]
     if centred.uses() or centred.is_graph_output():
         return None
@@ -147,7 +147,7 @@ def _batch_norm(op: Builder, node: Node) -> Any:
 
 
 def _separate_biases(graph: Graph) -> None:
-    """ONNX Runtime's Gemm launches a kernel for its bias. Apart, the sum joins what follows."""
+    """ONNX Runtime's Gemm launches a kernel for its bias. A separate Add can be fused instead."""
 
     def rule(op: Builder, node: Node) -> Any:
         a, b, bias = inputs(node, 3)

@@ -24,9 +24,9 @@ from ortgrad.kernels.triton.kernel import Source
 from ortgrad.runtime.gpu import Gpu
 from ortgrad.store import digest, open_store
 
-# From a graph in standard operators to a function, which gives None if an index is out of range.
+# Compiles a graph of standard operators. The function returns None for an index out of range.
 Oracle = Callable[[Graph], Callable[[list[Tensor]], list[Tensor] | None]]
-# Relative to a result's largest element. Sums in another order and roundings to half stay below.
+# Relative to a result's largest element. These allow for reordered sums and for rounding.
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _NOISE_MARGIN = 8
 AGREES = "agrees"
@@ -40,7 +40,7 @@ class Trials:
     def admit(
         self, fusion: Fusion, arguments: Arguments, code: Source, describe: Callable[..., Launch]
     ) -> Launch | None:
-        """The compiled kernel, unless it has failed on this kind of device."""
+        """Compile and try a kernel. Warn and return None if it fails on this kind of device."""
         try:
             binary: Binary = self._gpu.compile(code)
             launch = describe(binary)
@@ -82,16 +82,16 @@ class Trials:
         raise OrtgradError("no sample input suits it")
 
     def _compare(self, body: Body, read: int, launch: Launch) -> bool | None:
-        """None if no sample shows anything. The kernel takes the first `read` of the inputs."""
+        """Whether they agree, or None if no sample is valid. The kernel reads `read` inputs."""
         device, types = self._gpu.device, [TORCH_DTYPES[dtype(y)] for y in body.graph.outputs]
         reference = self._oracle(body.graph)
 
         def allocate(position: int, shape: list[int]) -> Tensor:
-            """An element that the kernel fails to write must not pass by chance."""
+            """Fill with an arbitrary number, so that an unwritten element is noticed."""
             return torch.full(shape, 85, dtype=types[position], device=device)
 
         for given, is_last in _samples(body, device):
-            # The body goes first, since a bad index in the kernel would end all use of the device.
+            # The body goes first, since a bad index in the kernel is a fatal device assertion.
             expected = reference(given)
             if expected is None or not (is_last or _are_finite(expected)):
                 continue
@@ -102,7 +102,7 @@ class Trials:
             if all(map(_is_close, found, expected)):
                 return True
             if is_last or _are_finite(found):
-                # A result may be all rounding, or lie on a jump. Then the body's own moves too.
+                # An ill-conditioned result may differ by as much as nudging the inputs moves it.
                 moved = reference([_nudged(x) for x in given]) or expected
                 return all(map(_is_close, found, expected, (y.to(device) for y in moved)))
         return None
@@ -128,7 +128,7 @@ def _samples(body: Body, device: torch.device) -> Iterator[tuple[list[Tensor], b
 
 
 def _nudged(x: Tensor) -> Tensor:
-    """Every other number, a rounding error further from zero."""
+    """A copy in which every second element is one rounding error further from zero."""
     if not x.is_floating_point():
         return x
     x = x.clone()

@@ -1,4 +1,4 @@
-"""The calls that stand in for a CUDA kernel that ONNX Runtime lacks, or has a poor one of."""
+"""Library calls for operators whose CUDA kernel in ONNX Runtime is missing or slow."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortgrad.runtime.library.results import Tensors, deliver
+from ortgrad.runtime.library.results import Tensors, copy_results
 from ortgrad.runtime.session import RunError
 from ortgrad.torch_internals import aten
 
@@ -50,11 +50,11 @@ def max_pool(x: Tensor, *, out: Tensors, window: list[list[int]], ceil: bool) ->
 
 def grid_sample(x: Tensor, grid: Tensor, *, out: Out, settings: list[Any]) -> None:
     sample = aten.grid_sampler_2d if x.dim() == 4 else aten.grid_sampler_3d
-    deliver(out, [sample.default(x, grid, *settings)])
+    copy_results(out, [sample.default(x, grid, *settings)])
 
 
 def fourier(real: Tensor, imaginary: Tensor | None, *, out: Tensors, axis: int) -> None:
-    """As `ops.fourier` has them: complex, of a real signal, or with one result the adjoint."""
+    """The real FFT if there is no imaginary part. Else the FFT, or with one output its adjoint."""
     length = next(y for y in out if y is not None).shape[axis]
     if imaginary is None:
         y = torch.fft.rfft(real, dim=axis).narrow(axis, 0, length)
@@ -62,11 +62,13 @@ def fourier(real: Tensor, imaginary: Tensor | None, *, out: Tensors, axis: int) 
         y = torch.fft.fft(torch.complex(real, imaginary), dim=axis)
     else:
         y = torch.fft.ifft(torch.complex(real, imaginary), length, axis, norm="forward")
-    deliver(out, [y.real, y.imag][: len(out)])
+    copy_results(out, [y.real, y.imag][: len(out)])
 
 
 def solve_triangular(a: Tensor, b: Tensor, *, out: Out, upper: int, unit: int) -> None:
-    deliver(out, [torch.linalg.solve_triangular(a, b, upper=bool(upper), unitriangular=bool(unit))])
+    copy_results(
+        out, [torch.linalg.solve_triangular(a, b, upper=bool(upper), unitriangular=bool(unit))]
+    )
 
 
 def cholesky(a: Tensor, *, out: Out) -> None:
@@ -95,11 +97,13 @@ def ctc(
     slopes, ones = None, torch.ones_like(losses)
     if out[1] is not None:
         slopes = aten._ctc_loss_backward.default(ones, *given, losses, alpha, *settings)
-    deliver(out, [losses.masked_fill(losses == math.inf, 0) if zero_infinity else losses, slopes])
+    copy_results(
+        out, [losses.masked_fill(losses == math.inf, 0) if zero_infinity else losses, slopes]
+    )
 
 
 def _groups(ends: Tensor) -> Iterator[slice]:
-    """The host waits for them, once."""
+    """The rows of each group. Reading `ends` waits for the device once."""
     return itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
 
 
