@@ -1,1 +1,1 @@
-"""The operators of the `ortgrad` domain, a file per family."""
+"""The operators of the `ortgrad` domain and their helpers, a file per family."""

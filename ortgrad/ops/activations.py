@@ -1,4 +1,4 @@
-"""Activations and their derivatives, kept whole so that lowering can choose a kernel."""
+"""Activations and their gradients, each a single node so that lowering can choose a kernel."""
 
 from __future__ import annotations
 
@@ -29,13 +29,17 @@ def tanh_grad(op: Builder, dy: Value, y: Value) -> Value:
 
 @formula
 def exact_sigmoid(op: Builder, x: Value) -> Value:
-    """The kernels are right to 1e-7 but not in proportion: the CPU's gives 0 from -18 down."""
+    """A sigmoid with a small relative error.
+
+    The Sigmoid kernels have only a small absolute error, about 1e-7. On the CPU, ONNX Runtime 1.22
+    and 1.32 return 0 for inputs below about -18.
+    """
     return op.Reciprocal(op.Exp(-x) + 1)
 
 
 @operator
 def gate(op: Builder, x: Value) -> Value:
-    """A sigmoid whose error may be absolute rather than relative, as it only scales a term."""
+    """A sigmoid that only scales another term, so a small absolute error is enough."""
     return op.Sigmoid(x)
 
 
@@ -46,8 +50,8 @@ def silu(op: Builder, x: Value) -> Value:
 
 @operator
 def silu_grad(op: Builder, dy: Value, x: Value) -> Value:
-    share = gate(op, x)
-    return dy * (share + x * share * (1 - share))
+    sigmoid = gate(op, x)
+    return dy * (sigmoid + x * sigmoid * (1 - sigmoid))
 
 
 @operator
@@ -57,9 +61,9 @@ def gelu_grad(op: Builder, dy: Value, x: Value, *, approximate: str = "none") ->
         # The gate (1 + tanh(u)) / 2 is sigmoid(2u).
         a = 2 * math.sqrt(2 / math.pi)
         b = a * 0.044715
-        share = gate(op, x * (square * b + a))
+        sigmoid = gate(op, x * (square * b + a))
         inner = x * (square * (3 * b) + a)
-        return dy * share * (inner * (1 - share) + 1)
+        return dy * sigmoid * (inner * (1 - sigmoid) + 1)
     scaled = x * math.sqrt(0.5)
     bump = scaled * op.Exp(-(scaled * scaled))
     return dy * (normal_cdf(op, x) + bump * (1 / math.sqrt(math.pi)))

@@ -1,7 +1,7 @@
-"""Scaled dot-product attention and its gradient, kept whole so that no scores need be saved.
+"""Scaled dot-product attention and its gradient, each a single node so that no scores are saved.
 
-The operators take queries, keys and values as [batch, length, heads, width], the order in which
-projections make them. Masks broadcast to [batch, heads, queries, keys].
+The operators take queries, keys and values as [batch, length, heads, width], which is the layout
+that the projections produce. Masks broadcast to [batch, heads, queries, keys].
 """
 
 from __future__ import annotations
@@ -20,12 +20,13 @@ from ortgrad.ops.elimination import transposed
 from ortgrad.ops.norms import widen
 from ortgrad.ops.routing import scale_where
 
-# A softmax gives exactly zero to a score that its mask puts this far below another.
+# A score whose additive mask is this far below another's gets a weight of exactly zero.
 HIDDEN = 1e8
 ROWS_AT_ONCE = 32  # PyTorch's memory-efficient kernel pads its log-sum-exps to a multiple of this.
 
 
 def swap_heads(op: Builder, x: Value) -> Value:
+    """Convert [batch, length, heads, width] to [batch, heads, length, width], or back."""
     return op.Transpose(x, perm=[0, 2, 1, 3])
 
 
@@ -42,7 +43,10 @@ def attend(
     causal: int,
     boost: float,
 ) -> Value:
-    """`keep` is dropout's mask, and `boost` its factor. Several query heads may share a key's."""
+    """Attention, in which several query heads may share one key head.
+
+    `keep` is dropout's mask, and `boost` is dropout's scale, `1 / (1 - p)`.
+    """
     query, key, value = (swap_heads(op, x) for x in (query, key, value))
     key, value = (repeat_heads(op, x, query) for x in (key, value))
     return swap_heads(op, composed(op, query, key, value, mask, keep, scale, causal, boost))
@@ -63,17 +67,17 @@ def attend_grad(
     boost: float,
     of_scores: int,
 ) -> tuple[Value, ...]:
-    """The gradients of the query, the key and the value. With `of_scores`, the scores' too."""
-    dy, q, *given = (swap_heads(op, x) for x in (dy, query, key, value))
-    k, v = (repeat_heads(op, x, q) for x in given)
+    """The gradients of the query, the key and the value, and with `of_scores` of the scores."""
+    dy, q, *unrepeated = (swap_heads(op, x) for x in (dy, query, key, value))
+    k, v = (repeat_heads(op, x, q) for x in unrepeated)
     q = q * scale
     weights, attends = _weights(op, q, k, mask, causal)
     dy = dy if attends is None else dy * op.cast_like(attends, dy)
-    d_weights = _dropped(op, op.MatMul(dy, transposed(op, v)), keep, boost)
+    d_weights = _dropout(op, op.MatMul(dy, transposed(op, v)), keep, boost)
     d_scores = softmax_grad(op, d_weights, weights, axis=-1)
     dk = op.MatMul(transposed(op, d_scores), q)
-    dv = op.MatMul(transposed(op, _dropped(op, weights, keep, boost)), dy)
-    dk, dv = (_sum_heads(op, d, x) for d, x in zip((dk, dv), given, strict=True))
+    dv = op.MatMul(transposed(op, _dropout(op, weights, keep, boost)), dy)
+    dk, dv = (_sum_heads(op, d, x) for d, x in zip((dk, dv), unrepeated, strict=True))
     results = (swap_heads(op, d) for d in (op.MatMul(d_scores, k) * scale, dk, dv))
     return *map(op.like, results, (query, key, value)), *[d_scores] * of_scores
 
@@ -91,10 +95,11 @@ def fused_attend(
     causal: int,
     dropout: float,
 ) -> tuple[Value, ...]:
-    """Attend by one of PyTorch's kernels, which `plan` names and seeds. The mask is added.
+    """Attention by the fused PyTorch kernel that `plan` selects and seeds. The mask is additive.
 
-    It also gives that kernel's log-sum-exps and random state, which only the kernel's own gradient
-    can read. The body has blanks for them, and draws other masks.
+    The node also returns that kernel's log-sum-exps and random state, which only the matching
+    backward kernel can read. This body returns zeros for both, and its dropout masks differ from
+    the kernel's.
     """
     batch, rows, heads, _ = op.sizes(query)
     keep = None
@@ -120,18 +125,18 @@ def composed(
     causal: int,
     boost: float,
 ) -> Value:
-    """Attention on [..., length, width], whose leading axes may broadcast."""
+    """Attention in standard operators, on [..., length, width]. The leading axes may broadcast."""
     weights, attends = _weights(op, query * scale, key, mask, causal)
-    y = op.MatMul(_dropped(op, weights, keep, boost), value)
+    y = op.MatMul(_dropout(op, weights, keep, boost), value)
     return y if attends is None else y * op.cast_like(attends, y)
 
 
 def _weights(
     op: Builder, query: Value, key: Value, mask: Value | None, causal: int
 ) -> tuple[Value, Value | None]:
-    """The softmax, and which of its rows attend to anything.
+    """The attention weights, and with a mask, which queries attend to at least one key.
 
-    PyTorch gives zeros for a row that is wholly masked, where Softmax would give NaN.
+    PyTorch returns zeros for a fully masked row, where Softmax would return NaN.
     """
     scores, bias = op.MatMul(query, transposed(op, key)), None
     if causal:
@@ -141,17 +146,18 @@ def _weights(
     if mask.dtype == DataType.BOOL:
         mask = op.Where(mask, op.cast_like(0, scores), -math.inf)
     mask = op.cast_like(mask, scores)
-    bias = mask if bias is None else op.Add(bias, mask)
+    bias = mask if bias is None else bias + mask
     allowed = op.cast_like(op.Not(op.Equal(bias, -math.inf)), scores)
     attends = op.Greater(op.ReduceSum(allowed, [-1]), 0)
     return op.Softmax(scores + op.Where(attends, bias, 0), axis=-1), attends
 
 
-def _dropped(op: Builder, x: Value, keep: Value | None, boost: float) -> Value:
+def _dropout(op: Builder, x: Value, keep: Value | None, boost: float) -> Value:
     return x if keep is None else scale_where(op, x, keep, scale=boost)
 
 
 def repeat_heads(op: Builder, x: Value, query: Value) -> Value:
+    """Repeat the heads of a key or a value until there is one for each query head."""
     if dims(x)[-3] == dims(query)[-3]:
         return x
     *batch, heads, length, width = op.sizes(x)
@@ -161,6 +167,7 @@ def repeat_heads(op: Builder, x: Value, query: Value) -> Value:
 
 
 def _sum_heads(op: Builder, gradient: Value, x: Value) -> Value:
+    """The transpose of `repeat_heads`."""
     if dims(x)[1] == dims(gradient)[1]:
         return gradient
     batch, heads, length, width = op.sizes(x)

@@ -1,4 +1,4 @@
-"""Operators on images that are laid out as [batch, *image, channels]. Weights are as in Conv."""
+"""Operators on images in the layout [batch, *image, channels]. Weights keep Conv's layout."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from ortgrad.ops.pools import window_max
 
 
 def to_last(count: int) -> list[int]:
-    """The Transpose that moves the channels of a tensor of this rank to the end."""
+    """The permutation that moves the channels of a tensor of rank `count` to the last axis."""
     return [0, *range(2, count), 1]
 
 
 def to_first(count: int) -> list[int]:
+    """The inverse of `to_last`."""
     return [0, count - 1, *range(1, count - 1)]
 
 
-def _first(op: Builder, x: Value) -> Value:
+def _channels_first(op: Builder, x: Value) -> Value:
     return op.Transpose(x, perm=to_first(rank(x)))
 
 
-def _last(op: Builder, y: Value, shape: Value) -> Value:
+def _channels_last(op: Builder, y: Value, shape: Value) -> Value:
     return shaped(op.Transpose(y, perm=to_last(rank(y))), entries(op, shape, rank(y)))
 
 
@@ -44,12 +45,12 @@ def channels_last_conv(
     transposed: int,
     **settings: Any,
 ) -> Value:
-    """A Conv, or its input's gradient if `transposed`. The result has `shape`."""
+    """A Conv, or the gradient of a Conv's input if `transposed`. The result has `shape`."""
     if not transposed:
-        return _last(op, op.Conv(_first(op, x), w, bias, **settings), shape)
+        return _channels_last(op, op.Conv(_channels_first(op, x), w, bias, **settings), shape)
     batch, *image, channels = entries(op, shape, rank(x))
     sizes = op.value([batch, channels, *image], DataType.INT64)
-    y = _last(op, conv_input_grad(op, _first(op, x), w, sizes, **settings), shape)
+    y = _channels_last(op, conv_input_grad(op, _channels_first(op, x), w, sizes, **settings), shape)
     return y if bias is None else y + bias
 
 
@@ -58,17 +59,17 @@ def channels_last_weight_grad(
     op: Builder, x: Value, dy: Value, shape: Value, **settings: Any
 ) -> Value:
     """The gradient of a Conv's weight, which has `shape`."""
-    return conv_weight_grad(op, _first(op, x), _first(op, dy), shape, **settings)
+    return conv_weight_grad(op, _channels_first(op, x), _channels_first(op, dy), shape, **settings)
 
 
 @operator
 def channels_last_max_pool(
     op: Builder, x: Value, shape: Value, **settings: Any
 ) -> tuple[Value, Value]:
-    """The maxima, which have `shape`, and the pixel of its image that each came from."""
-    y, places = window_max(op, _first(op, x), indices=1, **settings)
-    winners = op.cast(op.Mod(places, product(op.sizes(x)[1:-1])), DataType.INT32)
-    return _last(op, y, shape), _last(op, op.like(winners, y), shape)
+    """The maxima, which have `shape`, and the flat pixel index of each within its image."""
+    y, indices = window_max(op, _channels_first(op, x), indices=1, **settings)
+    winners = op.cast(op.Mod(indices, product(op.sizes(x)[1:-1])), DataType.INT32)
+    return _channels_last(op, y, shape), _channels_last(op, op.like(winners, y), shape)
 
 
 @operator
@@ -77,7 +78,7 @@ def channels_last_max_pool_grad(
 ) -> Value:
     """The gradient of the pool's input, which has `shape`."""
     batch, *image, channels = sizes = entries(op, shape, rank(dy))
-    lines = [batch, product(op.sizes(dy)[1:-1]), channels]
-    given = (op.reshape(x, lines) for x in (dy, op.cast(winners, DataType.INT64)))
-    whole = op.value([batch, product(image), channels], DataType.INT64)
-    return op.reshape(spread(op, *given, whole, axis=1), sizes)
+    dy_sizes = [batch, product(op.sizes(dy)[1:-1]), channels]
+    operands = (op.reshape(x, dy_sizes) for x in (dy, op.cast(winners, DataType.INT64)))
+    dx_sizes = op.value([batch, product(image), channels], DataType.INT64)
+    return op.reshape(spread(op, *operands, dx_sizes, axis=1), sizes)

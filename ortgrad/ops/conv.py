@@ -1,4 +1,4 @@
-"""The two transposes of Conv. Their attributes are those of the Conv, with explicit pads."""
+"""The gradients of Conv's input and weight. They take the Conv's attributes, with explicit pads."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def conv_input_grad(
     window = Window(op.sizes(w)[2:], strides, dilations, list(pads))
     covered = window.covered(op.sizes(dy)[2:])
     settings: dict[str, Any] = {"strides": strides, "dilations": dilations, "group": group}
-    # CUDA has a kernel only for pads that are the same at both ends.
+    # ONNX Runtime 1.22's CUDA provider leaves a ConvTranspose with asymmetric pads to the CPU.
     extra = [n + 2 * p - c for n, p, c in zip(sizes[2:], window.before, covered, strict=True)]
     if all(isinstance(e, int) and 0 <= e < step for e, step in zip(extra, strides, strict=True)):
         dx = op.ConvTranspose(dy, w, pads=window.before * 2, output_padding=extra, **settings)
         return shaped(dx, sizes)
-    whole = shaped(op.ConvTranspose(dy, w, **settings), [*sizes[:2], *covered])
-    return pad_or_crop(op, whole, window.before, sizes[2:])
+    uncropped = shaped(op.ConvTranspose(dy, w, **settings), [*sizes[:2], *covered])
+    return pad_or_crop(op, uncropped, window.before, sizes[2:])
 
 
 @operator
@@ -62,9 +62,9 @@ def conv_weight_grad(
         x = op.reshape(x, [batch, group, depth, *image])
         x = op.Transpose(x, perm=[2, 1, 0, *range(3, rank(x))])
         x = op.reshape(x, [depth, group * batch, *image])
-    taps = op.Conv(
+    dw = op.Conv(
         x, op.Transpose(dy, perm=swap), strides=dilations, dilations=strides, pads=pads, group=group
     )
-    # Where the stride left the end of the input unread, there are taps to spare.
-    taps = op.Slice(taps, [0] * len(kernel), kernel, list(range(2, rank(x))))
-    return shaped(op.Transpose(taps, perm=swap), [filters, depth, *kernel])
+    # If the stride skipped the end of the input, this Conv's result is larger than the kernel.
+    dw = op.Slice(dw, [0] * len(kernel), kernel, list(range(2, rank(x))))
+    return shaped(op.Transpose(dw, perm=swap), [filters, depth, *kernel])

@@ -1,7 +1,8 @@
-"""Connectionist temporal classification.
+"""The connectionist temporal classification (CTC) loss.
 
 A target's *states* are its labels with a blank before, between and after them. Alpha is the log
-probability of reaching a state at a time, and beta that of going on from there to the end.
+probability of reaching a state at a given time, and beta is the log probability of continuing from
+there to the end.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
 from ortgrad.graph.windows import shaped
-from ortgrad.ops.indexing import spread
+from ortgrad.ops.indexing import in_range, spread
 from ortgrad.ops.routing import keep_where
 from ortgrad.ops.signals import as_size
 
@@ -33,54 +34,57 @@ def ctc(
     blank: int,
     zero_infinity: int,
 ) -> list[Value]:
-    """Each sample's loss, and its slopes for `x`, the log probabilities by time, sample and class.
+    """Each sample's loss, and the loss's derivative with respect to `x`.
 
-    A target lies in the vector `labels` from its start on. The slopes are PyTorch's, which add
-    `exp(x)` to the derivative: a log-softmax takes that out again.
+    `x` holds log probabilities as [time, batch, classes]. `labels` is a vector of all the targets,
+    which begin at `starts`. Like PyTorch's, the derivative has an extra term `exp(x)`, which the
+    gradient of a log-softmax cancels.
     """
     steps, batch, _ = op.sizes(x)
     count = as_size(op, op.ReduceMax(target_lengths)) * 2 + 1
     states, last = op.arange(count), op.Unsqueeze(target_lengths * 2, [1])
     is_label = op.And(op.Equal(op.Mod(states, 2), 1), op.Less(states, last))
-    places = op.Where(is_label, op.Unsqueeze(starts, [1]) + states / 2, 0)
-    classes = shaped(op.Where(is_label, op.Gather(labels, places), blank), [batch, count])
-    known = op.And(op.GreaterOrEqual(classes, 0), op.Less(classes, op.size(x, 2)))
-    classes = require(op, classes, known)
-    picks = shaped(op.Expand(classes, [steps, batch, count]), [steps, batch, count])
-    real, never = op.LessOrEqual(states, last), op.cast_like(-math.inf, x)
-    emitted = op.like(op.Where(real, op.GatherElements(x, picks, axis=2), never), picks)
-    live = op.Unsqueeze(op.Less(op.Unsqueeze(op.arange(steps), [1]), input_lengths), [2])
+    positions = op.Where(is_label, op.Unsqueeze(starts, [1]) + states / 2, 0)
+    classes = shaped(op.Where(is_label, op.Gather(labels, positions), blank), [batch, count])
+    classes = require(op, classes, in_range(op, classes, op.size(x, 2)))
+    indices = shaped(op.Expand(classes, [steps, batch, count]), [steps, batch, count])
+    is_state, log_zero = op.LessOrEqual(states, last), op.cast_like(-math.inf, x)
+    emitted = op.like(op.Where(is_state, op.GatherElements(x, indices, axis=2), log_zero), indices)
+    running = op.Unsqueeze(op.Less(op.Unsqueeze(op.arange(steps), [1]), input_lengths), [2])
 
-    def sweep(origin: Any, way: int) -> tuple[Value, ...]:
-        skips = op.Not(op.Equal(classes, _shifted(op, classes, 2 * way, -1)))
+    def sweep(origin: Any, direction: int) -> tuple[Value, ...]:
+        may_skip = op.Not(op.Equal(classes, _shifted(op, classes, 2 * direction, -1)))
 
-        def step(op: Builder, before: Value, emitted: Value, live: Value) -> list[Value]:
-            near, far = (_shifted(op, before, n * way, -math.inf) for n in (1, 2))
-            new = _log_sum_exp(op, before, near, op.Where(skips, far, -math.inf)) + emitted
-            return [op.like(y, before) for y in (op.Where(live, new, before), new)]
+        def step(op: Builder, previous: Value, emitted: Value, running: Value) -> list[Value]:
+            near, far = (_shifted(op, previous, n * direction, -math.inf) for n in (1, 2))
+            new = _log_sum_exp(op, previous, near, op.Where(may_skip, far, -math.inf)) + emitted
+            return [op.like(y, previous) for y in (op.Where(running, new, previous), new)]
 
-        start = op.expand_like(op.Where(op.Equal(states, origin), 0, never), classes)
-        return scan(op, [start], [emitted, live], step, reverse=way < 0)
+        start = op.expand_like(op.Where(op.Equal(states, origin), 0, log_zero), classes)
+        return scan(op, [start], [emitted, running], step, reverse=direction < 0)
 
     (end, alpha), (_, beta) = sweep(0, 1), sweep(last, -1)
     ends = (op.GatherElements(y, last, axis=1) for y in (end, _shifted(op, end, 1, -math.inf)))
     loss = -_log_sum_exp(op, *ends)
-    shares = op.Exp(op.Add(alpha, beta) + loss - emitted)
-    # At the last time, PyTorch lets a last label that is the blank replace the blank after it.
-    doubled = op.Equal(op.GatherElements(_shifted(op, classes, 1, -1), last, axis=1), blank)
-    ending = op.Equal(op.Unsqueeze(op.arange(steps), [1]), input_lengths - 1)
-    replaced = op.And(op.Unsqueeze(ending, [2]), op.And(doubled, op.Equal(states, last)))
-    shares = op.like(keep_where(op, shares, op.And(real, op.Not(replaced))), picks)
-    slopes = op.Exp(x) - spread(op, shares, picks, op.shape(x), axis=2)
+    posteriors = op.Exp(alpha + beta + loss - emitted)
+    # If the last label is itself the blank, PyTorch's last time step counts that label in place of
+    # the final blank.
+    ends_in_blank = op.Equal(op.GatherElements(_shifted(op, classes, 1, -1), last, axis=1), blank)
+    is_last_step = op.Equal(op.Unsqueeze(op.arange(steps), [1]), input_lengths - 1)
+    replaced = op.And(
+        op.Unsqueeze(is_last_step, [2]), op.And(ends_in_blank, op.Equal(states, last))
+    )
+    posteriors = op.like(keep_where(op, posteriors, op.And(is_state, op.Not(replaced))), indices)
+    slopes = op.Exp(x) - spread(op, posteriors, indices, op.shape(x), axis=2)
     slopes = op.Where(op.Less(loss - x, math.inf), slopes, math.nan)
     if zero_infinity:
         finite = op.Not(op.Equal(loss, math.inf))
-        loss, live = keep_where(op, loss, finite), op.And(live, finite)
-    return [op.reshape(loss, [batch]), op.like(keep_where(op, slopes, live), x)]
+        loss, running = keep_where(op, loss, finite), op.And(running, finite)
+    return [op.reshape(loss, [batch]), op.like(keep_where(op, slopes, running), x)]
 
 
 def _shifted(op: Builder, x: Value, distance: int, fill: float) -> Value:
-    """Each row, moved towards its end."""
+    """Each row shifted right by `distance`, or left if that is negative."""
     padded = op.Pad(x, [0, max(distance, 0), 0, max(-distance, 0)], op.cast_like(fill, x))
     start, end = (0, -distance) if distance > 0 else (-distance, 2**62)
     return op.like(op.Slice(padded, [start], [end], [1]), x)

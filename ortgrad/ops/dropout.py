@@ -1,4 +1,4 @@
-"""Dropout's random integers, from a counter-based generator: any one can be made again alone."""
+"""Dropout's random integers. The generator is counter-based, so any one can be recomputed alone."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _WORD = 2**32
 
 @operator
 def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
-    """Uniform int16 or int32. `key` is a seed of two int32.
+    """Uniform int16 or int32 values. `key` is a seed of two int32.
 
-    A longer key spells the results out after the seed. That is how `check` gives the very same
-    kernels the masks that eager drew.
+    A longer key lists the results explicitly after the seed. `check` uses that to feed eager's
+    dropout masks to the unchanged kernels.
     """
     key, kind = op.cast(key, DataType.INT64), DataType(to)
     counter = op.Range(0, op.ReduceProd(shape, keepdims=0), 1)
@@ -30,14 +30,14 @@ def random_bits(op: Builder, key: Value, shape: Value, *, to: int) -> Value:
         for shift, factor in MIXING:
             x = op.Mod(op.BitwiseXor(x, x / 2**shift) * factor, _WORD)
     drawn = x / 2 ** (32 - kind.bitwidth) - 2 ** (kind.bitwidth - 1)
-    spelt = op.Greater(op.Size(key), SEED_WORDS)
-    given = op.Gather(key, op.Where(spelt, counter + SEED_WORDS, 0))
-    return op.Reshape(op.cast(op.Where(spelt, given, drawn), kind), shape, allowzero=1)
+    is_explicit = op.Greater(op.Size(key), SEED_WORDS)
+    listed = op.Gather(key, op.Where(is_explicit, counter + SEED_WORDS, 0))
+    return op.Reshape(op.cast(op.Where(is_explicit, listed, drawn), kind), shape, allowzero=1)
 
 
 @shape_rule("RandomBits", DOMAIN)
 def _random_bits_shape(node: Node) -> None:
-    """For a graph that is inferred afresh, as a file's is before it is fused."""
+    """Needed where a graph's shapes are inferred from scratch, as when a loaded file is fused."""
     y, sizes = node.outputs[0], symbolic_value(inputs(node)[1])
     y.type = TensorType(DataType(attribute(node, "to")))
     y.shape = None if sizes is None else Shape(sizes)

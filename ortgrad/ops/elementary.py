@@ -12,13 +12,13 @@ from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 
 _HUGE = 1e150  # Its square is finite in float64, and adding 1 to it changes nothing.
-# Pi / 2 as a sum. The first term is short, so that its multiples are exact.
+# Pi / 2 as a sum of three terms. The first has few bits, so that its multiples are exact.
 _LEADING = round(math.pi * 2**30) / 2**31
 _QUARTER_TURN = _LEADING, math.pi / 2 - _LEADING, math.cos(math.pi / 2)
 
 
 def polynomial(op: Builder, x: Value, coefficients: Sequence[float]) -> Value:
-    """The coefficients go from the constant term up."""
+    """Evaluate by Horner's rule. The coefficients start with the constant term."""
     total: Any = float(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total * x + float(coefficient)
@@ -26,7 +26,7 @@ def polynomial(op: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def is_nan(op: Builder, x: Value) -> Value:
-    """Unlike IsNaN, it takes integers too."""
+    """Like IsNaN, but it also accepts integers."""
     return op.Not(op.Equal(x, x))
 
 
@@ -35,14 +35,14 @@ def is_negative(op: Builder, x: Value) -> Value:
     return op.Less(x + op.Reciprocal(x), 0)
 
 
-def with_sign_of(op: Builder, size: Value, x: Value) -> Value:
-    return size * op.Where(is_negative(op, x), op.cast_like(-1, size), 1)
+def with_sign_of(op: Builder, magnitude: Value, x: Value) -> Value:
+    return magnitude * op.Where(is_negative(op, x), op.cast_like(-1, magnitude), 1)
 
 
 def log1p(op: Builder, x: Value) -> Value:
     rounded = x + 1
-    lost = (x - (rounded - 1)) / rounded
-    return op.Log(rounded) + op.Where(op.Less(op.Abs(x), 0.5), lost, 0)
+    correction = (x - (rounded - 1)) / rounded
+    return op.Log(rounded) + op.Where(op.Less(op.Abs(x), 0.5), correction, 0)
 
 
 @formula
@@ -51,21 +51,21 @@ def softplus(op: Builder, x: Value) -> Value:
 
 
 def log_add_exp(op: Builder, a: Value, b: Value, unit: float = 1) -> Value:
-    """`unit` is the natural logarithm of the base."""
-    distance = op.Where(op.Equal(a, b), 0, op.Abs(a - b))  # Equal infinities.
+    """`log(exp(a) + exp(b))` in the base whose natural logarithm is `unit`."""
+    distance = op.Where(op.Equal(a, b), 0, op.Abs(a - b))  # Equal infinities would give NaN.
     return op.Max(a, b) + log1p(op, op.Exp(distance * -unit)) / unit
 
 
 @formula
 def cos(op: Builder, x: Value) -> Value:
-    """Older runtimes have Sin for float64, but no Cos."""
+    """For float64, which has a Sin kernel but no Cos kernel before ONNX Runtime 1.29."""
     sine = op.Sin(x * 0.5)
     return 1 - sine * sine * 2
 
 
 @formula
 def tan(op: Builder, x: Value) -> Value:
-    """Take out the quarter turns first: Sin and Cos lose digits near their other zeros."""
+    """Reduce by quarter turns first, since Sin and Cos lose digits near zeros other than 0."""
     turns = op.Where(op.Less(op.Abs(x), 1e6), op.Round(x / (math.pi / 2)), 0)
     for part in _QUARTER_TURN:
         x = x - turns * part
@@ -100,15 +100,16 @@ def cosh(op: Builder, x: Value) -> Value:
     return root * 0.5 * root + 0.5 / (root * root)
 
 
+@formula
 def sinh(op: Builder, x: Value) -> Value:
-    return op.Mul(op.Tanh(x), cosh(op, x))
+    return op.Tanh(x) * cosh(op, x)
 
 
 @formula
 def asinh(op: Builder, x: Value) -> Value:
-    size, square = op.Abs(x), x * x
+    magnitude, square = op.Abs(x), x * x
     excess = square / (op.Sqrt(square + 1) + 1)
-    return with_sign_of(op, _log_twice_if_huge(op, size, log1p(op, size + excess)), x)
+    return with_sign_of(op, _log_twice_if_huge(op, magnitude, log1p(op, magnitude + excess)), x)
 
 
 @formula
@@ -119,6 +120,7 @@ def acosh(op: Builder, x: Value) -> Value:
 
 
 def _log_twice_if_huge(op: Builder, x: Value, otherwise: Value) -> Value:
+    """asinh and acosh both equal `log(2 * x)` for an `x` whose square would overflow."""
     return op.Where(op.Greater(x, _HUGE), op.Log(x) + math.log(2), otherwise)
 
 

@@ -23,26 +23,26 @@ def identity_like(op: Builder, a: Value) -> Value:
 def eliminate(op: Builder, a: Value, b: Value) -> list[Value]:
     """Gauss-Jordan elimination with row pivoting, for `a` and `b` with the same batch axes.
 
-    It gives the solution of `a @ x = b`, `log|det a|`, and a column of pivots whose product is
-    `det a`. The pivots have no gradient.
+    Returns the solution of `a @ x = b`, `log|det a|`, and a column of pivots whose product is `det
+    a`. The pivots have no gradient.
     """
     *batch, size, _ = op.sizes(a)
     rows = op.Unsqueeze(op.arange(size), [1])
 
-    def step(op: Builder, k: Value, table: Value, pivots: Value) -> list[Value]:
-        here, at = op.Equal(rows, k), op.Unsqueeze(k, [0])
-        candidates = op.Where(op.Less(rows, k), -1, op.Abs(op.Gather(table, at, axis=-1)))
+    def step(op: Builder, k: Value, augmented: Value, pivots: Value) -> list[Value]:
+        is_row_k, index = op.Equal(rows, k), op.Unsqueeze(k, [0])
+        candidates = op.Where(op.Less(rows, k), -1, op.Abs(op.Gather(augmented, index, axis=-1)))
         best = op.ArgMax(candidates, axis=-2)
-        order = op.Where(here, best, op.Where(op.Equal(rows, best), k, rows))
-        swapped = op.GatherElements(table, op.expand_like(order, table), axis=-2)
-        row, column = (op.Gather(swapped, at, axis=axis) for axis in (-2, -1))
-        pivot = op.Gather(row, at, axis=-1)
+        order = op.Where(is_row_k, best, op.Where(op.Equal(rows, best), k, rows))
+        swapped = op.GatherElements(augmented, op.expand_like(order, augmented), axis=-2)
+        row, column = (op.Gather(swapped, index, axis=axis) for axis in (-2, -1))
+        pivot = op.Gather(row, index, axis=-1)
         row = row / pivot
-        cleared = op.Where(here, row, swapped - column * row)
+        cleared = op.Where(is_row_k, row, swapped - column * row)
         signed = op.Where(op.Equal(best, k), pivot, -pivot)
-        return [op.like(cleared, table), op.like(op.Where(here, signed, pivots), pivots)]
+        return [op.like(cleared, augmented), op.like(op.Where(is_row_k, signed, pivots), pivots)]
 
     start = [op.Concat(a, b, axis=-1), op.Expand(op.cast_like(1, a), [*batch, size, 1])]
-    table, pivots = repeat(op, op.value(size), start, step)
-    solution = op.like(op.Slice(table, [size], [INT64_MAX], [-1]), b)
+    augmented, pivots = repeat(op, op.value(size), start, step)
+    solution = op.like(op.Slice(augmented, [size], [INT64_MAX], [-1]), b)
     return [solution, op.ReduceSum(op.Log(op.Abs(pivots)), [rank(a) - 2]), pivots]

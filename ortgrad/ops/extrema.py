@@ -1,4 +1,7 @@
-"""Maxima and minima as PyTorch has them: a NaN wins. ONNX Runtime's kernels may skip one."""
+"""Maxima and minima that propagate NaN, as PyTorch's do.
+
+ReduceMax and ArgMax in ONNX Runtime 1.32 skip the NaN in [1, NaN, 2].
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,8 @@ def _nan_flags(op: Builder, x: Value) -> Value:
 def extremum(op: Builder, x: Value, *, kind: str, axes: list[int], nan_is_tie: int = 0) -> Value:
     """Reduce by `kind`, "Max" or "Min", keeping the axes.
 
-    With `nan_is_tie` the NaNs share the gradient of a NaN result; without, the gradient is NaN.
+    Where the result is NaN, `nan_is_tie` splits its gradient among the NaN inputs. Without that
+    flag, the gradient is NaN.
     """
     has_nan = op.Greater(op.ReduceMax(_nan_flags(op, x), axes), 0)
     return op.Where(has_nan, math.nan, op.emit(f"Reduce{kind}", x, axes))

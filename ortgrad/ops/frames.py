@@ -1,4 +1,4 @@
-"""Cutting a signal into overlapping frames, and adding such frames up again."""
+"""Cutting a signal into overlapping frames, and adding the frames back up."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from ortgrad.graph.windows import entries, shaped
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.signals import fit
 
-_MOST_LAYERS = 16  # Where more frames overlap, a scatter is quicker.
+_MOST_LAYERS = 16  # If more frames than this overlap, a scatter is faster.
 
 
-def _places(op: Builder, count: Size, size: Size, step: int) -> Value:
+def _positions(op: Builder, count: Size, size: Size, step: int) -> Value:
     return op.Unsqueeze(op.arange(count) * step, [1]) + op.arange(size)
 
 
 @operator
 def frames(op: Builder, x: Value, count: Value, *, axis: int, size: int, step: int) -> Value:
-    """The axis becomes two: `count` frames, and the `size` places in each."""
-    return op.Gather(x, _places(op, entries(op, count, 1)[0], size, step), axis=axis)
+    """Replace the axis by two: `count` frames that start `step` apart, of `size` samples each."""
+    return op.Gather(x, _positions(op, entries(op, count, 1)[0], size, step), axis=axis)
 
 
 @operator
@@ -34,8 +34,9 @@ def overlap_add(op: Builder, x: Value, length: Value, *, axis: int, step: int) -
     assert isinstance(size, int)
     result = [*before, total, *after]
     if not 0 < size <= _MOST_LAYERS * step:
-        return index_add(op, x, _places(op, count, size, step), result, axis)
-    # Each frame is some steps long. The frames' first steps lie end to end, as do their second.
+        return index_add(op, x, _positions(op, count, size, step), result, axis)
+    # Cut each frame into chunks of length `step`. Layer i holds chunk i of every frame. The chunks
+    # of a layer do not overlap, so the result is the sum of the shifted layers.
     layers = -(-size // step)
     rows = count + (layers - 1)
 

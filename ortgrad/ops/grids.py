@@ -1,4 +1,4 @@
-"""The pixels that a GridSample reads."""
+"""The pixels that a GridSample node reads, and their weights."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ortgrad.ops.routing import keep_where
 
 
 def grid_taps(op: Builder, node: Node) -> list[Taps]:
-    """For each axis of the image. The points are flattened."""
+    """The taps for each axis of the image, with the grid's points flattened."""
     x, grid = inputs(node)
     batch, _, *image = op.sizes(x)
     wide = op.reshape(widen(op, grid), [batch, product(op.sizes(grid)[1:-1]), len(image)])
@@ -27,7 +27,8 @@ def grid_taps(op: Builder, node: Node) -> list[Taps]:
 def _taps(op: Builder, node: Node, coordinate: Value, size: Size) -> Taps:
     mode = attribute(node, "mode", "linear").removeprefix("bi")
     padding, corners = attribute(node, "padding_mode", "zeros"), attribute(node, "align_corners", 0)
-    # The order of these steps is the kernels', so that a point falls on the same side of a pixel.
+    # This follows the kernels' order of operations, so that rounding puts a point on the same side
+    # of a pixel.
     span = op.cast_like(size - 1 if corners else size, coordinate)
     scaled = (coordinate + 1) * span
     points, rate = (scaled if corners else scaled - 1) / 2, span / 2
@@ -43,7 +44,7 @@ def _taps(op: Builder, node: Node, coordinate: Value, size: Size) -> Taps:
 def _bring_inside(
     op: Builder, points: Value, size: Size, padding: str, corners: int
 ) -> tuple[Value, Value]:
-    """Points clamped or reflected into the image, and the slope of that: 0 on the border."""
+    """The points clamped or reflected into the image, and that map's slope (0 on the border)."""
     direction = op.cast_like(1, points)
     if padding == "reflection":
         low, span = (0, maximum(size - 1, 1)) if corners else (-0.5, size)
@@ -53,6 +54,6 @@ def _bring_inside(
         odd = op.Greater(flips, op.Floor(flips / 2) * 2)
         points = op.Where(odd, span - rest, rest) + low
         direction = op.Where(op.Xor(odd, op.Less(shifted, 0)), -1, direction)
-    free = op.And(op.Greater(points, 0), op.Less(points, size - 1))
+    interior = op.And(op.Greater(points, 0), op.Less(points, size - 1))
     border = op.cast_like(op.Greater(points, 0), points) * (size - 1)
-    return op.Where(free, points, border), keep_where(op, direction, free)
+    return op.Where(interior, points, border), keep_where(op, direction, interior)

@@ -1,6 +1,7 @@
-"""Products on groups of adjacent rows, as a mixture of experts has them.
+"""Matrix products on groups of adjacent rows, as in a mixture of experts.
 
-`ends` rises, and holds the row after each group's last. Later rows belong to no group.
+`ends` holds each group's exclusive end row, and never decreases. Rows after the last end belong to
+no group.
 """
 
 from __future__ import annotations
@@ -28,7 +29,10 @@ def _rows_of_group(op: Builder, ends: Value) -> Callable[[Builder, Value, Value]
 
 @operator
 def grouped_product(op: Builder, x: Value, weights: Value, ends: Value, *, flipped: bool) -> Value:
-    """Each group's rows of `x` times its own matrix, or that one's transpose. The rest are zero."""
+    """Each group's rows of `x` times the group's matrix, which is transposed if `flipped`.
+
+    Rows that belong to no group give zeros.
+    """
     rows, sizes = _rows_of_group(op, ends), [op.size(x, 0), op.size(weights, 1 if flipped else 2)]
 
     def step(op: Builder, group: Value, parts: Value) -> Value:

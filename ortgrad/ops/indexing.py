@@ -1,4 +1,4 @@
-"""Scatters into zeros, and the flat form of N-dimensional indices."""
+"""Helpers for indices, and scatters into zeros."""
 
 from __future__ import annotations
 
@@ -19,8 +19,13 @@ def spread(op: Builder, updates: Value, indices: Value, shape: Value, *, axis: i
     return op.ScatterElements(zeros, indices, updates, axis=axis, reduction="add")
 
 
+def in_range(op: Builder, x: Value, end: Size) -> Value:
+    """`0 <= x < end`, element by element."""
+    return op.And(op.GreaterOrEqual(x, 0), op.Less(x, end))
+
+
 def along(op: Builder, indices: Value, like: Value, axis: int) -> Value:
-    """A vector of indices for one axis, repeated to the shape of `like`."""
+    """Expand a vector of indices, which lies along `axis`, to the shape of `like`."""
     others = [other for other in range(rank(like)) if other != axis]
     return op.expand_like(op.Unsqueeze(indices, others) if others else indices, like)
 
@@ -37,7 +42,7 @@ def index_add(op: Builder, updates: Value, indices: Value, sizes: list[Size], ax
 def flatten_indices(
     op: Builder, data: Value, indices: Value, batch_dims: int = 0
 ) -> tuple[list[Size], Value]:
-    """GatherND's indices as row numbers, and the sizes of `data` seen as a matrix of such rows."""
+    """View `data` as a matrix. Return its sizes, and GatherND's indices as its row indices."""
     depth = dims(indices)[-1]
     if not isinstance(depth, int):
         raise UnsupportedError("the length of an index tuple is not known until run time")

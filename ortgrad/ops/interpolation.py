@@ -1,4 +1,7 @@
-"""Reading an image between its pixels, and the transpose of that."""
+"""Interpolating an image between its pixels, and the gradients of that.
+
+A *tap* is one pixel that contributes to a sampled point, together with its weight.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,16 @@ from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import entries, pad_or_crop, shaped
-from ortgrad.ops.indexing import spread
+from ortgrad.ops.indexing import in_range, spread
 from ortgrad.ops.routing import keep_where
 
 
 class Taps(NamedTuple):
-    """What points read along one axis. The last axis of each value runs over a point's taps."""
+    """The taps of some points along one image axis. Each field's last axis runs over the taps."""
 
-    positions: Value  # Whole numbers, as floats. One outside the image reads zero.
+    positions: Value  # Whole numbers, as floats. A position outside the image reads zero.
     weights: Value
-    slopes: Value | None = None  # The weights' derivatives in the point's coordinate.
+    slopes: Value | None = None  # The weights' derivatives with respect to the coordinate.
 
 
 def nearest_taps(op: Builder, points: Value) -> Taps:
@@ -36,20 +39,22 @@ def linear_taps(op: Builder, points: Value) -> Taps:
 
 
 def cubic_taps(op: Builder, points: Value, a: float = -0.75) -> Taps:
-    """Keys's kernel. Each of the four weights is a cubic in the point's fractional part."""
+    """Keys's cubic convolution. Each of the four weights is a cubic in the fractional part."""
     points = op.Unsqueeze(points, [-1])
     low = op.Floor(points)
     t = points - low
-    c3, c2, c1 = [a, a + 2, -a - 2, -a], [-2 * a, -a - 3, 2 * a + 3, a], [a, 0, -a, 0]
-    weights = op.Add(((t * c3 + c2) * t + c1) * t, [0, 1, 0, 0])
-    slopes = op.Add(t * 3 * c3, [2 * c for c in c2]) * t + c1
+    c3, c2 = [a, a + 2, -a - 2, -a], [-2 * a, -a - 3, 2 * a + 3, a]
+    c1, c0 = [a, 0, -a, 0], [0, 1, 0, 0]
+    weights = ((t * c3 + c2) * t + c1) * t + c0
+    slopes = (t * 3 * c3 + [2 * c for c in c2]) * t + c1
     return Taps(op.Add(low, [-1, 0, 1, 2]), weights, slopes)
 
 
 class Sampling:
-    """Every combination of the axes' taps, for images [batch, channels, *image].
+    """The outer product of all the axes' taps, for images [batch, channels, *image].
 
-    The taps of each axis broadcast to [batch, *points, taps]. Here the points are flattened.
+    Each axis's taps broadcast to [batch, *points, taps]. The methods flatten the points into one
+    axis.
     """
 
     def __init__(
@@ -60,7 +65,7 @@ class Sampling:
         axes: Sequence[Taps],
         sizes: Sequence[Size] | None = None,
     ) -> None:
-        """Given the images' `sizes`, `x` only lends its type, and nothing can be read."""
+        """If the images' `sizes` are passed, `x` only supplies the type and `read` is unusable."""
         self.op, self.x, self.axes, self.points = op, x, axes, list(points)
         self.batch, self.channels, *image = self.sizes = sizes or op.sizes(x)
         self.pixels, self.count = product(image), product(self.points)
@@ -68,30 +73,32 @@ class Sampling:
         self.width = product(self.widths)
         masks, offsets = [], []
         for axis, (taps, size) in enumerate(zip(axes, image, strict=True)):
-            mask = op.And(op.GreaterOrEqual(taps.positions, 0), op.Less(taps.positions, size))
+            mask = in_range(op, taps.positions, size)
             position = op.cast(op.Where(mask, taps.positions, 0), DataType.INT64)
             masks.append(mask)
-            offsets.append(op.Mul(position, product(image[axis + 1 :])))
+            offsets.append(position * product(image[axis + 1 :]))
         self.inside = self.combine(op.And, masks)
-        # Taps outside the image share one more pixel, which is zero.
+        # Taps outside the image all point at one extra pixel, which is zero.
         flat = op.Where(self.inside, self.combine(op.Add, offsets), self.pixels)
         sizes = [self.batch, self.channels, self.count * self.width]
         flat = op.reshape(flat, [self.batch, 1, sizes[2]])
         self.indices = shaped(op.Expand(flat, sizes), sizes)
 
     def combine(self, join: Callable[..., Value], factors: Sequence[Value]) -> Value:
-        """The outer combination of a factor from each axis: [batch, 1, points, taps]."""
+        """The outer product of one factor per axis under `join`, as [batch, 1, points, taps]."""
         op, count = self.op, len(factors)
-        apart = [
+        unsqueezed = [
             op.Unsqueeze(factor, others) if others else factor
             for axis, factor in enumerate(factors)
             for others in [[rank(factor) - 1 + i for i in range(count) if i != axis]]
         ]
-        whole = op.Expand(functools.reduce(join, apart), [self.batch, *self.points, *self.widths])
-        return op.reshape(whole, [self.batch, 1, self.count, self.width])
+        expanded = op.Expand(
+            functools.reduce(join, unsqueezed), [self.batch, *self.points, *self.widths]
+        )
+        return op.reshape(expanded, [self.batch, 1, self.count, self.width])
 
     def weights(self, slope_of: int | None = None) -> Value:
-        """The taps' weights, or their derivatives in one coordinate."""
+        """The taps' weights, or their derivatives with respect to coordinate `slope_of`."""
         factors = [
             (taps.slopes if axis == slope_of else None) or taps.weights
             for axis, taps in enumerate(self.axes)
@@ -100,7 +107,7 @@ class Sampling:
         return self.op.cast_like(weights, self.x)
 
     def read(self) -> Value:
-        """What each tap reads: [batch, channels, points, taps]."""
+        """The pixel that each tap reads, as [batch, channels, points, taps]."""
         op, sizes = self.op, [self.batch, self.channels]
         flat = pad_or_crop(op, op.reshape(self.x, [*sizes, self.pixels]), [0], [self.pixels + 1])
         taken = op.GatherElements(flat, self.indices, axis=2)
@@ -114,29 +121,29 @@ class Sampling:
         return op.reshape(pad_or_crop(op, shaped(flat, sizes), [0], [self.pixels]), self.sizes)
 
     def coordinate_gradients(self, dy: Value) -> list[Value]:
-        """For each axis [batch, 1, points, 1], given `dy` as [batch, channels, points, 1]."""
+        """Each axis's gradient, [batch, 1, points, 1]. `dy` is [batch, channels, points, 1]."""
         op = self.op
-        d_weights = op.ReduceSum(op.Mul(self.read(), dy), [1])
+        d_weights = op.ReduceSum(self.read() * dy, [1])
         return [
-            op.ReduceSum(op.Mul(d_weights, self.weights(slope_of=axis)), [3])
+            op.ReduceSum(d_weights * self.weights(slope_of=axis), [3])
             for axis in range(len(self.axes))
         ]
 
 
 @operator
 def read_taps(op: Builder, x: Value, *taps: Value) -> Value:
-    """Samples of the images, [batch, channels, points].
+    """Interpolated samples of the images, as [batch, channels, points].
 
-    `taps` has the positions and the weights for each axis in turn.
+    `taps` holds the positions and the weights for each axis in turn.
     """
     axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
     sampling = Sampling(op, x, [op.size(taps[0], 1)], axes)
-    return op.ReduceSum(op.Mul(sampling.read(), sampling.weights()), [3], keepdims=0)
+    return op.ReduceSum(sampling.read() * sampling.weights(), [3], keepdims=0)
 
 
 @operator
 def spread_taps(op: Builder, dy: Value, shape: Value, *taps: Value) -> Value:
-    """The transpose of `read_taps`, for images of `shape`."""
+    """The gradient of ReadTaps for its images, which have `shape`."""
     axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
     sampling = Sampling(op, dy, [op.size(dy, 2)], axes, entries(op, shape, len(axes) + 2))
     return sampling.write(op.Unsqueeze(dy, [3]) * sampling.weights())
@@ -144,9 +151,10 @@ def spread_taps(op: Builder, dy: Value, shape: Value, *taps: Value) -> Value:
 
 @operator
 def slide_taps(op: Builder, dy: Value, x: Value, *taps: Value) -> Value:
-    """The gradient of the points, [batch, points, axes], with the last axis first as in a grid.
+    """The gradient of ReadTaps for its points' coordinates, as [batch, points, axes].
 
-    `taps` has the positions, the weights and the slopes for each axis in turn.
+    As in a grid, the last image axis comes first. `taps` holds the positions, the weights and the
+    slopes for each axis in turn.
     """
     axes = [Taps(*taps[i : i + 3]) for i in range(0, len(taps), 3)]
     batch, _, count = op.sizes(dy)

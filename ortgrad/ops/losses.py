@@ -1,4 +1,4 @@
-"""Losses that both PyTorch's operators and ONNX models are given."""
+"""Losses that are shared by the translations and by exported training graphs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from ortgrad.ops.routing import with_slopes
 
 @formula
 def binary_cross_entropies(op: Builder, p: Value, target: Value) -> Value:
-    """PyTorch bounds the logarithms at -100, and the slope's denominator at 1e-12."""
+    """The element-wise loss.
+
+    As in PyTorch, the logarithms are at least -100 and the derivative's denominator at least 1e-12.
+    """
     rest = 1 - p
     log, log_rest = op.Log(p), op.Log(rest)
     loss = (target - 1) * op.Max(log_rest, -100) - target * op.Max(log, -100)

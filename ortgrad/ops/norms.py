@@ -1,20 +1,21 @@
-"""Normalisation layers and their gradients."""
+"""Normalization layers and their gradients."""
 
 from __future__ import annotations
 
 from onnx_ir import DataType, Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import HALF, rank
 
-GROUP_AXES = [2, 3]  # Those of one group, in what `grouped` returns.
+GROUP_AXES = [2, 3]  # The axes that span one group in the result of `grouped`.
 
 
 @operator
 def normalize(op: Builder, x: Value, *, axes: list[int], epsilon: float) -> tuple[Value, ...]:
-    """`x` with mean 0 and variance 1 over `axes`; then its mean and biased variance, axes kept."""
+    """`x` normalized over `axes`, then its mean and biased variance with the axes kept."""
     mean = op.ReduceMean(x, axes)
     centred = x - mean
     variance = op.ReduceMean(centred * centred, axes)
@@ -39,7 +40,7 @@ def rescale(
 
 
 def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
-    """`x` times one vector, plus another, along axis 1."""
+    """`x * gain + bias`, with both vectors along axis 1."""
     return x * per_channel(op, gain, x) + per_channel(op, bias, x)
 
 
@@ -47,7 +48,7 @@ def channel_affine(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
 def batch_norm(
     op: Builder, x: Value, weight: Value, bias: Value, *, epsilon: float
 ) -> tuple[Value, ...]:
-    """The result, `x` less its mean, and as vectors that mean and the biased variance."""
+    """The result, the centred `x`, and the mean and the biased variance as vectors."""
     mean = op.ReduceMean(x, all_but_channels(x), keepdims=0)
     centred = x - per_channel(op, mean, x)
     variance = op.ReduceMean(centred * centred, all_but_channels(x), keepdims=0)
@@ -59,8 +60,8 @@ def batch_norm(
 def layer_norm(
     op: Builder, x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float
 ) -> tuple[Value, ...]:
-    """LayerNormalization with epsilon, the mean and the inverse deviation in the type of `x`."""
-    return _scaled_normal(op, x, scale, bias, axes_from(x, axis), epsilon)
+    """Like LayerNormalization, but epsilon and the statistics have the type of `x`."""
+    return _normalize_affine(op, x, scale, bias, axes_from(x, axis), epsilon)
 
 
 @operator
@@ -88,8 +89,8 @@ def rms_norm_grad(
 ) -> tuple[Value, Value]:
     """The gradients of `x` and of `scale`."""
     normal, d_normal = x * inverse, dy * scale
-    overlap = op.ReduceMean(d_normal * normal, axes_from(x, axis))
-    dx = (d_normal - normal * overlap) * inverse
+    projection = op.ReduceMean(d_normal * normal, axes_from(x, axis))
+    dx = (d_normal - normal * projection) * inverse
     return dx, _sum_rows(op, dy * normal, axis)
 
 
@@ -99,7 +100,7 @@ def group_norm(
 ) -> tuple[Value, ...]:
     """The result, then the mean and the inverse deviation as [batch, groups, 1, 1]."""
     scale, bias = _per_group(op, scale, groups), bias and _per_group(op, bias, groups)
-    y, *statistics = _scaled_normal(op, grouped(op, x, groups), scale, bias, GROUP_AXES, epsilon)
+    y, *statistics = _normalize_affine(op, grouped(op, x, groups), scale, bias, GROUP_AXES, epsilon)
     return op.reshape_like(y, x), *statistics
 
 
@@ -115,12 +116,14 @@ def group_norm_grad(
     return op.reshape_like(dx, x), op.reshape_like(d_scale, scale)
 
 
-def _scaled_normal(
+def _normalize_affine(
     op: Builder, x: Value, scale: Value, bias: Value | None, axes: list[int], epsilon: float
 ) -> tuple[Value, ...]:
+    """The result, the mean and the inverse standard deviation."""
     mean = op.ReduceMean(x, axes)
     centred = x - mean
-    if x.dtype != DataType.DOUBLE:  # A long sum of large terms drifts. What is left tells how far.
+    if x.dtype != DataType.DOUBLE:
+        # A long sum of large terms drifts. The mean of the residuals corrects it.
         drift = op.ReduceMean(centred, axes)
         mean, centred = mean + drift, centred - drift
     inverse = inverse_deviation(op, op.ReduceMean(centred * centred, axes), epsilon)
@@ -131,10 +134,10 @@ def _scaled_normal(
 def through_normalization(
     op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
 ) -> Value:
-    """The gradient of `normal = (x - mean) * inverse`, whose statistics are those of `x`."""
-    overlap = op.ReduceMean(dy * normal, axes)
+    """The gradient of `x` for `normal = (x - mean) * inverse`, with statistics taken from `x`."""
+    projection = op.ReduceMean(dy * normal, axes)
     centred = dy - op.ReduceMean(dy, axes)
-    return (centred - normal * overlap) * inverse
+    return (centred - normal * projection) * inverse
 
 
 def _sum_rows(op: Builder, x: Value, axis: int) -> Value:
@@ -155,8 +158,9 @@ def _per_group(op: Builder, vector: Value, groups: int) -> Value:
     return op.reshape(vector, [groups, op.size(vector, 0) // groups, 1])
 
 
+@formula
 def inverse_deviation(op: Builder, variance: Value, epsilon: float) -> Value:
-    return op.Reciprocal(op.Sqrt(op.Add(variance, epsilon)))
+    return op.Reciprocal(op.Sqrt(variance + epsilon))
 
 
 def per_channel(op: Builder, vector: Value, x: Value) -> Value:
@@ -169,5 +173,5 @@ def all_but_channels(x: Value) -> list[int]:
 
 
 def widen(op: Builder, x: Value) -> Value:
-    """Half precision as float32, which statistics need."""
+    """Cast half precision to float32, and leave any other type as it is."""
     return op.cast(x, DataType.FLOAT) if x.dtype in HALF else x

@@ -1,7 +1,7 @@
 """Complex values as pairs of reals, along a last axis of length 2.
 
-Arithmetic works on the two parts, and simplifying drops each pair that is only taken apart again.
-So a pair reaches memory only where it enters or leaves a graph.
+Arithmetic works on the two parts separately, and the simplifier removes a Pair that only feeds
+Unpair. So a pair is written to memory only where it enters or leaves a graph.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def unpair(op: Builder, z: Value) -> list[Value]:
 
 
 def each_part(op: Builder, function: Callable[..., Value], *operands: Value) -> Value:
-    """The pair of `function` on the operands' real parts, and on their imaginary parts."""
+    """Apply `function` to the real parts and to the imaginary parts, and pair the results."""
     return pair(op, *map(function, *(unpair(op, z) for z in operands)))
 
 

@@ -1,4 +1,4 @@
-"""Max pooling as PyTorch has it: a window's last NaN wins, or else its first largest element."""
+"""Max pooling with PyTorch's rule: a window's last NaN wins, or else its first largest element."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ortgrad.ops.sums import rough_squares
 
 
 def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
-    """Of the positions in `flat` that lie along one axis of `candidates`, the one that wins."""
+    """The winning position in `flat` among the positions along one axis of `candidates`."""
     values = op.Gather(flat, candidates)
     ties = op.Equal(values, op.ReduceMax(values, [axis]))
     first = op.ReduceMin(op.Where(ties, candidates, op.size(flat, 0)), [axis], keepdims=0)
@@ -26,12 +26,16 @@ def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
 
 
 def largest(op: Builder, x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
-    """Maxima and their flat positions, given what each of the last axes reads as [count, taps]."""
+    """The maxima and their flat positions.
+
+    `windows` has a [count, taps] table for each pooled axis, with the positions that each window
+    reads.
+    """
     flat = op.reshape(x, [op.numel(x)])
-    places = op.reshape(op.arange(op.numel(x)), op.sizes(x))
+    indices = op.reshape(op.arange(op.numel(x)), op.sizes(x))
     for axis, positions in enumerate(windows, rank(x) - len(windows)):
-        places = winners(op, flat, op.Gather(places, positions, axis=axis), axis + 1)
-    return op.Gather(flat, places), places
+        indices = winners(op, flat, op.Gather(indices, positions, axis=axis), axis + 1)
+    return op.Gather(flat, indices), indices
 
 
 @operator
@@ -45,7 +49,11 @@ def window_max(
     pads: list[Any],
     indices: int = 0,
 ) -> tuple[Value, ...]:
-    """MaxPool, with its indices if asked. The kernel mistakes NaN and the lowest values."""
+    """MaxPool, with its indices if `indices` is set.
+
+    MaxPool in ONNX Runtime 1.22 and 1.32 can skip a NaN, and turns -inf into the lowest finite
+    value. So it runs only on inputs whose sum of squares is finite.
+    """
     window, outputs = Window(kernel, strides, dilations, pads), 1 + indices
     extents = window.covered([1] * len(kernel))
     axes = zip(op.sizes(x)[2:], window.before, window.after, extents, strides, strict=True)
@@ -53,13 +61,13 @@ def window_max(
     if not is_float(x) or any(pad >= k for pad, k in zip(pads, kernel * 2, strict=True)):
         results = exact_pool(op, x, window, counts)[:outputs]
     else:
-        quick, exact = op.subgraph(), op.subgraph()
-        pooled = quick.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
+        stock, exact = op.subgraph(), op.subgraph()
+        pooled = stock.MaxPool(x, kernel_shape=kernel, _outputs=outputs, **window.settings())
         total = rough_squares(op, x)
         results = op.If(
             op.IsNaN(total - total),
             then_branch=exact.finish(*exact_pool(exact, x, window, counts)[:outputs]),
-            else_branch=quick.finish(*as_tuple(pooled)),
+            else_branch=stock.finish(*as_tuple(pooled)),
             _outputs=outputs,
         )
         notes.SAFE_BRANCH.set(as_tuple(results)[0].producer(), "then_branch")
@@ -67,7 +75,7 @@ def window_max(
 
 
 def exact_pool(op: Builder, x: Value, window: Window, counts: list[Size]) -> tuple[Value, ...]:
-    """A tap in the padding repeats one that is not."""
+    """Max pooling by gathers. A tap in the padding repeats a valid tap of the same window."""
     windows = []
     for axis, (size, count) in enumerate(zip(op.sizes(x)[2:], counts, strict=True)):
         taps = window.positions(op, axis, count)

@@ -1,7 +1,7 @@
 """Each integer operator in QDQ form: a float operator between DequantizeLinear and QuantizeLinear.
 
 A form is called as `form(op, *inputs, **attributes)`, and returns the operator's outputs. They
-equal the kernel's, but for the rounding of floats. A result in int32 is given as floats.
+equal the integer kernel's up to float rounding. An int32 output is returned as floats.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from ortgrad.graph.functions import MICROSOFT, as_tuple
 from ortgrad.graph.shape_rules import shape_rule
 from ortgrad.graph.values import attributes, inputs, rank
 from ortgrad.graph.walk import twin
+from ortgrad.ops.channels_last import to_first, to_last
 
 Form = Callable[..., Any]
 FORMS: dict[tuple[str, str], Form] = {}
@@ -30,16 +31,16 @@ def qdq_form(op: Builder, node: Node) -> tuple[Value, ...]:
 
 
 def is_single(x: Value | None) -> bool:
-    """Whether a scale or a zero point serves a whole tensor."""
+    """Whether a scale or a zero point is absent or applies to the whole tensor."""
     return x is None or (x.shape is not None and all(size == 1 for size in x.shape))
 
 
 @formula
 def dequantize(op: Builder, x: Value, scale: Value, zero: Value | None, axis: int = -1) -> Value:
-    """A vector of scales or of zero points lies along `axis`. Those with more axes broadcast."""
+    """`(x - zero) * scale`. A 1-D scale or zero point lies along `axis`, and others broadcast."""
     if is_single(scale) and is_single(zero):
         return op.DequantizeLinear(x, op.reshape(scale, []), zero and op.reshape(zero, []))
-    if all(given is None or rank(given) <= 1 for given in (scale, zero)):
+    if all(v is None or rank(v) <= 1 for v in (scale, zero)):
         if zero is not None:
             scale = op.expand_like(scale, zero) if is_single(scale) else scale
             zero = op.expand_like(zero, scale)
@@ -57,7 +58,8 @@ def _form(op_type: str, *domains: str) -> Callable[[Form], Form]:
     def register(form: Form) -> Form:
         for domain in domains or (MICROSOFT,):
             FORMS[domain, op_type] = form
-            if domain:  # The library's rules take a pool's result to have its input's shape.
+            if domain:
+                # onnx-shape-inference 0.4 gives a quantized pool's result the shape of its input.
                 shape_rule(op_type, domain)(_infer_from_form)
         return form
 
@@ -66,15 +68,15 @@ def _form(op_type: str, *domains: str) -> Callable[[Form], Form]:
 
 def _infer_from_form(node: Node) -> None:
     scratch = Builder(ir.Graph((), (), nodes=()))
-    stand_ins = [value and twin(value) for value in node.inputs]
-    results = FORMS[node.domain, node.op_type](scratch, *stand_ins, **attributes(node))
+    placeholders = [value and twin(value) for value in node.inputs]
+    results = FORMS[node.domain, node.op_type](scratch, *placeholders, **attributes(node))
     for output, result in zip(node.outputs, as_tuple(results), strict=False):
         output.type, output.shape = result.type, result.shape
 
 
 @shape_rule("QuantizeLinear", MICROSOFT)
 @shape_rule("DequantizeLinear", MICROSOFT)
-def _like_the_standard_one(node: Node) -> None:
+def _qdq_shapes(node: Node) -> None:
     (x, scale, zero), y = inputs(node, 3), node.outputs[0]
     y.shape = x.shape
     if node.op_type == "DequantizeLinear":
@@ -85,7 +87,7 @@ def _like_the_standard_one(node: Node) -> None:
 
 @shape_rule("DynamicQuantizeLinear", since=11)
 def _dynamic_shapes(node: Node) -> None:
-    """The library's rule gives up on an input that has a dimension with no name."""
+    """The rule in onnx-shape-inference 0.4 gives up on an input with an unnamed dimension."""
     kinds = DataType.UINT8, DataType.FLOAT, DataType.UINT8
     shapes = inputs(node)[0].shape, ir.Shape([]), ir.Shape([])
     for y, kind, shape in zip(node.outputs, kinds, shapes, strict=False):
@@ -93,6 +95,7 @@ def _dynamic_shapes(node: Node) -> None:
 
 
 @_form("MatMulIntegerToFloat")
+@formula
 def scaled_product(
     op: Builder,
     a: Value,
@@ -104,7 +107,7 @@ def scaled_product(
     bias: Value | None = None,
 ) -> Value:
     y = op.MatMul(dequantize(op, a, a_scale, a_zero, -2), dequantize(op, b, b_scale, b_zero))
-    return y if bias is None else op.Add(y, bias)
+    return y if bias is None else y + bias
 
 
 def scaled_conv(
@@ -141,14 +144,14 @@ def _dynamic_product(op: Builder, x: Value, b: Value, b_scale: Value, *rest: Val
 
 
 @_form("QLinearMatMul", "")
-def _product(op: Builder, *given: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = given
+def _product(op: Builder, *operands: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     return _quantize(op, scaled_product(op, a, b, a_scale, b_scale, a_zero, b_zero), scale, zero, a)
 
 
 @_form("QLinearConv", "", MICROSOFT)
-def _conv(op: Builder, *given: Value, channels_last: int = 0, **window: Any) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = _padded(given, 9)
+def _conv(op: Builder, *operands: Value, channels_last: int = 0, **window: Any) -> Value:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = _padded(operands, 9)
     bias = bias and dequantize(op, bias, op.Mul(x_scale, w_scale), None, 0)
     x = _channels_first(op, x, channels_last)
     y = scaled_conv(op, x, w, x_scale, w_scale, x_zero, w_zero, bias, **window)
@@ -157,24 +160,26 @@ def _conv(op: Builder, *given: Value, channels_last: int = 0, **window: Any) -> 
 
 @_form("QGemm")
 @formula
-def _gemm(op: Builder, *given: Value, **settings: Any) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _padded(given, 9)
+def _gemm(op: Builder, *operands: Value, **settings: Any) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _padded(operands, 9)
     if c is not None:
-        unit = op.Mul(a_scale, b_scale) * settings.get("alpha", 1.0)
+        unit = a_scale * b_scale * settings.get("alpha", 1.0)
         c = op.cast_like(c, unit) * unit
     b = dequantize(op, b, b_scale, b_zero, 0 if settings.get("transB") else 1)
     y = op.Gemm(dequantize(op, a, a_scale, a_zero), b, c, **settings)
     return y if scale is None else _quantize(op, y, scale, zero, a)
 
 
-def _binary(op_type: str, op: Builder, *given: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _padded(given, 8)
+def _binary(op_type: str, op: Builder, *operands: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _padded(operands, 8)
     y = op.emit(op_type, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero))
     return _quantize(op, y, scale, zero, a)
 
 
-def _unary(op_type: str, op: Builder, *given: Value, channels_last: int = 0, **rest: Any) -> Value:
-    x, x_scale, x_zero, scale, zero = _padded(given, 5)
+def _unary(
+    op_type: str, op: Builder, *operands: Value, channels_last: int = 0, **rest: Any
+) -> Value:
+    x, x_scale, x_zero, scale, zero = _padded(operands, 5)
     real = _channels_first(op, dequantize(op, x, x_scale, x_zero), channels_last)
     y = _channels_last(op, op.emit(op_type, real, **rest), channels_last)
     return _quantize(op, y, scale, zero, x)
@@ -187,9 +192,9 @@ for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"):
 
 
 @_form("QLinearSoftmax")
-def _softmax(op: Builder, *given: Value, opset: int, axis: int | None = None) -> Value:
+def _softmax(op: Builder, *operands: Value, opset: int, axis: int | None = None) -> Value:
 
-    x, x_scale, x_zero, scale, zero = _padded(given, 5)
+    x, x_scale, x_zero, scale, zero = _padded(operands, 5)
     real = dequantize(op, x, x_scale, x_zero)
     if opset >= 13:
         y = op.Softmax(real, axis=-1 if axis is None else axis)
@@ -200,47 +205,47 @@ def _softmax(op: Builder, *given: Value, opset: int, axis: int | None = None) ->
 
 
 @_form("QLinearConcat")
-def _concat(op: Builder, scale: Value, zero: Value, *given: Value, axis: int) -> Value:
-    triples = zip(given[::3], given[1::3], given[2::3], strict=True)
+def _concat(op: Builder, scale: Value, zero: Value, *operands: Value, axis: int) -> Value:
+    triples = zip(operands[::3], operands[1::3], operands[2::3], strict=True)
     y = op.Concat(*(dequantize(op, *triple) for triple in triples), axis=axis)
-    return _quantize(op, y, scale, zero, given[0])
+    return _quantize(op, y, scale, zero, operands[0])
 
 
 @_form("QLinearWhere")
-def _where(op: Builder, condition: Value, *given: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = given
+def _where(op: Builder, condition: Value, *operands: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     y = op.Where(condition, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero))
     return _quantize(op, y, scale, zero, a)
 
 
 @_form("QAttention")
-def _attention(op: Builder, *given: Value, **settings: Any) -> Any:
-    x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(given, 9)
+def _attention(op: Builder, *operands: Value, **settings: Any) -> Any:
+    x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(operands, 9)
     x, w = dequantize(op, x, x_scale, x_zero), dequantize(op, w, w_scale, w_zero)
     count = 1 if past is None else 2
     return op.Attention(x, w, bias, mask, past, _domain=MICROSOFT, _outputs=count, **settings)
 
 
 @_form("DynamicQuantizeLSTM")
-def _lstm(op: Builder, *given: Value, **settings: Any) -> Any:
-    """The kernel also rounds each step's input and state, which this leaves as they are."""
-    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = given
+def _lstm(op: Builder, *operands: Value, **settings: Any) -> Any:
+    """The integer kernel also quantizes each step's input and state. This form does not."""
+    x, w, r, *rest, w_scale, w_zero, r_scale, r_zero = operands
 
-    def matrices(codes: Value, *given: Value) -> Value:
-        scale, zero = (op.Reshape(each, [op.size(codes, 0), 1, -1]) for each in given)
+    def matrices(codes: Value, *parameters: Value) -> Value:
+        scale, zero = (op.Reshape(each, [op.size(codes, 0), 1, -1]) for each in parameters)
         return op.Transpose(dequantize(op, codes, scale, zero), perm=[0, 2, 1])
 
     w, r = matrices(w, w_scale, w_zero), matrices(r, r_scale, r_zero)
     return op.LSTM(x, w, r, *rest, _outputs=3, **settings)
 
 
-def _padded(given: tuple[Value, ...], count: int) -> list[Any]:
-    return [*given, *[None] * (count - len(given))]
+def _padded(operands: tuple[Value, ...], count: int) -> list[Any]:
+    return [*operands, *[None] * (count - len(operands))]
 
 
-def _channels_first(op: Builder, x: Value, moved: int) -> Value:
-    return op.Transpose(x, perm=[0, rank(x) - 1, *range(1, rank(x) - 1)]) if moved else x
+def _channels_first(op: Builder, x: Value, channels_last: int) -> Value:
+    return op.Transpose(x, perm=to_first(rank(x))) if channels_last else x
 
 
-def _channels_last(op: Builder, x: Value, moved: int) -> Value:
-    return op.Transpose(x, perm=[0, *range(2, rank(x)), 1]) if moved else x
+def _channels_last(op: Builder, x: Value, channels_last: int) -> Value:
+    return op.Transpose(x, perm=to_last(rank(x))) if channels_last else x

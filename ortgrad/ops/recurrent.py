@@ -1,9 +1,11 @@
-"""The recurrence of one direction of an LSTM, GRU or RNN, with its gates among the results.
+"""One direction of an LSTM, GRU or RNN layer, as operators that also return their gates.
 
-Each takes the input, [steps, batch, features], its weights and bias, then the recurrent weights,
-and gives [steps, batch, hidden] for each state. ONNX's own operators hide the gates, so backward
-would have to repeat all of their products. The gates are in PyTorch's order. With `reverse`, the
-steps are taken from the last.
+Each operator takes the input as [steps, batch, features], the input weights and bias, and then the
+recurrent weights. It returns [steps, batch, hidden] for each state. The gates are in PyTorch's
+order, and `reverse` starts from the last step.
+
+ONNX's own operators do not return the gates, so backward would have to recompute every matrix
+product.
 """
 
 from __future__ import annotations
@@ -20,14 +22,14 @@ from ortgrad.ops.activations import gate
 
 
 def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
-    """Equal parts of the last axis."""
+    """Split the last axis into `count` equal parts."""
     return op.Split(x, [op.size(x, -1) // count] * count, axis=-1, _outputs=count)
 
 
 def shares(
     op: Builder, x: Value, w: Value, bias: Value | None, *, transposed: bool = True
 ) -> Value:
-    """The input's share of every gate at every step."""
+    """The input's term in every gate at every step: `x @ w.T + bias`, or `x @ w + bias`."""
     steps, batch, features = op.sizes(x)
     product = op.Gemm(op.reshape(x, [steps * batch, features]), w, bias, transB=transposed)
     return op.reshape(product, [steps, batch, op.size(w, 1 - transposed)])
@@ -36,12 +38,15 @@ def shares(
 def multiplier(
     op: Builder, weights: Value, state: Value, *, transposed: bool = False
 ) -> Callable[[Builder, Value], Value]:
-    """Multiplication by `weights` inside a Scan, of matrices with as many rows as `state`."""
+    """A function, for use in a Scan's body, that multiplies a matrix by `weights`.
+
+    That matrix must have as many rows as `state`.
+    """
     batch = dims(state)[0]
     if not isinstance(batch, int) or batch < 16:
         return lambda op, x: op.Gemm(x, weights, transB=transposed)
-    # ONNX Runtime repacks the right operand at each call, so that should be the smaller one. The
-    # batch then lies along the vector registers, which it must fill.
+    # ONNX Runtime 1.32 repacks Gemm's right operand at each call, so that should be the smaller
+    # one. This form vectorizes over the batch, which must therefore fill a vector register.
     flipped = weights if transposed else op.Transpose(weights)
     return lambda op, x: op.Transpose(op.Gemm(flipped, x, transB=1))
 
@@ -59,15 +64,15 @@ def lstm_steps(
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """The hidden and cell states, then the input, forget, cell and output gates side by side."""
+    """The hidden states, the cell states, and the input, forget, cell and output gates, joined."""
     times_r = multiplier(op, r, h, transposed=True)
 
     def step(op: Builder, h: Value, c: Value, x: Value) -> tuple[Value, ...]:
         i, f, g, o = split_gates(op, times_r(op, h) + x, 4)
         i, f, g, o = gate(op, i), gate(op, f), op.Tanh(g), gate(op, o)
         c = op.like(f * c + i * g, c)
-        shown = o * op.Tanh(c)
-        h = op.like(op.Gemm(shown, projection, transB=1) if projection else shown, h)
+        unprojected = o * op.Tanh(c)
+        h = op.like(op.Gemm(unprojected, projection, transB=1) if projection else unprojected, h)
         return h, c, h, c, op.like(op.Concat(i, f, g, o, axis=1), x)
 
     return scan(op, [h, c], [shares(op, x, w, bias)], step, reverse=bool(reverse))[2:]
@@ -85,9 +90,10 @@ def gru_steps(
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """With `linear_before_reset`: the states, then four things side by side.
+    """A GRU with `linear_before_reset`, as in PyTorch. Returns the states and the gates.
 
-    They are the reset, update and new gates, and what the reset gate scales.
+    The second result joins the reset, update and new gates, and the term that the reset gate
+    scales.
     """
     times_r, sizes = multiplier(op, r, h, transposed=True), [op.size(h, 0), 4 * op.size(h, 1)]
 
@@ -104,7 +110,10 @@ def gru_steps(
 
 @operator
 def reset_first_gru_steps(op: Builder, x: Value, r: Value, h: Value) -> tuple[Value, ...]:
-    """Only ONNX has this GRU. It takes `shares`, and gives the states, update, reset and new."""
+    """A GRU without `linear_before_reset`, which only ONNX has.
+
+    `x` is the result of `input_products`. Returns the states, and the update, reset and new gates.
+    """
     width = op.size(r, 1)
     r_gates, r_new = op.Split(r, [2 * width, width], _outputs=2)
 
@@ -129,7 +138,7 @@ def rnn_steps(
     activation: str,
     reverse: int = 0,
 ) -> Value:
-    """The states, under "Tanh" or "Relu"."""
+    """The states of a plain RNN. `activation` is "Tanh" or "Relu"."""
 
     def step(op: Builder, h: Value, x: Value) -> tuple[Value, ...]:
         h = op.like(op.emit(activation, op.Gemm(h, r, x, transB=1)), h)

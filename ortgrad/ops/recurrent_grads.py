@@ -1,10 +1,11 @@
-"""Back-propagation through time.
+"""Back-propagation through time, for the operators in recurrent.py.
 
-Each operator takes some of its forward operator's operands and results, and the cotangents of the
-states. Its first results are the gradients of the input's shares, of their weights and bias, of
-the recurrent weights and of the first state. `reverse` is the forward operator's. `direct` is added
-to the gradient of each step's product. It comes from the gates, which have cotangents only in a
-second derivative.
+Each operator takes some of the forward operator's operands and results, and the cotangents of the
+states. `reverse` is the forward operator's attribute. The first results are the gradients of the
+input products, the input weights, the bias, the recurrent weights and the initial state.
+
+`direct` is added to the gradient of each step's recurrent product. It comes from the cotangents of
+the gates, which exist only in a second derivative.
 """
 
 from __future__ import annotations
@@ -38,20 +39,20 @@ def lstm_steps_grad(
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """It goes on with the gradient of the first cell state, and of each projection's result."""
+    """Also returns the gradients of the initial cell state and, if any, of the projected states."""
     times_r = multiplier(op, r, c0)
 
     def step(op: Builder, dh: Value, dc: Value, *items: Value) -> list[Value]:
-        gates, c, before, dy, d_cell, direct = items
-        (i, f, g, o), squashed = split_gates(op, gates, 4), op.Tanh(c)
+        gates, c, c_before, dy, d_cell, direct = items
+        (i, f, g, o), tanh_c = split_gates(op, gates, 4), op.Tanh(c)
         dh = plus(op, dh, dy)
-        d_shown = op.Gemm(dh, projection) if projection else dh
-        dc = plus(op, dc, d_cell) + tanh_grad(op, d_shown * o, squashed)
+        d_unprojected = op.Gemm(dh, projection) if projection else dh
+        dc = plus(op, dc, d_cell) + tanh_grad(op, d_unprojected * o, tanh_c)
         dx = op.Concat(
             sigmoid_grad(op, dc * g, i),
-            sigmoid_grad(op, dc * before, f),
+            sigmoid_grad(op, dc * c_before, f),
             tanh_grad(op, dc * i, g),
-            sigmoid_grad(op, d_shown * squashed, o),
+            sigmoid_grad(op, d_unprojected * tanh_c, o),
             axis=1,
         )
         dx = op.like(plus(op, dx, direct), gates)
@@ -61,7 +62,7 @@ def lstm_steps_grad(
     series = [gates, c, previous(op, c0, c, reverse), dy, d_cells, direct]
     dh0, dc0, dx, *dh = backwards(op, zeros, series, step, reverse)
     dr = outer_sum(op, dx, previous(op, h0, h, reverse))
-    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, dc0, *dh
+    return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0, dc0, *dh
 
 
 @operator
@@ -74,21 +75,24 @@ def gru_steps_grad(
     gates: Value,
     dy: Value | None = None,
     direct: Value | None = None,
-    direct_shares: Value | None = None,
+    direct_inputs: Value | None = None,
     *,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """It goes on with the gradient of the second bias."""
+    """Also returns the gradient of the recurrent bias.
+
+    `direct_inputs` is like `direct`, but is added to the gradient of the input products.
+    """
     times_r, sizes = multiplier(op, r, h0), [op.size(h0, 0), op.size(r, 0)]
 
     def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
-        gates, before, dy, direct = items
+        gates, h_before, dy, direct = items
         reset, update, new, linear = split_gates(op, gates, 4)
         dh = plus(op, dh, dy)
         kept = dh * update
         d_new = tanh_grad(op, dh - kept, new)
         d_reset = sigmoid_grad(op, d_new * linear, reset)
-        d_update = sigmoid_grad(op, dh * (before - new), update)
+        d_update = sigmoid_grad(op, dh * (h_before - new), update)
         dx, d_product = (
             op.reshape(op.Concat(d_reset, d_update, last, axis=1), sizes)
             for last in (d_new, d_new * reset)
@@ -96,11 +100,11 @@ def gru_steps_grad(
         d_product = plus(op, d_product, direct)
         return [times_r(op, d_product) + kept, dx, d_product]
 
-    before = previous(op, h0, h, reverse)
-    series = [gates, before, dy, direct]
+    h_before = previous(op, h0, h, reverse)
+    series = [gates, h_before, dy, direct]
     dh0, dx, d_product = backwards(op, [op.zeros_like(h0)], series, step, reverse)
-    dx, dr = plus(op, dx, direct_shares), outer_sum(op, d_product, before)
-    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0, _total(op, d_product)
+    dx, dr = plus(op, dx, direct_inputs), outer_sum(op, d_product, h_before)
+    return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0, _bias_grad(op, d_product)
 
 
 @operator
@@ -115,16 +119,16 @@ def rnn_steps_grad(
     activation: str,
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    through = tanh_grad if activation == "Tanh" else relu_grad
+    activation_grad = tanh_grad if activation == "Tanh" else relu_grad
     times_r = multiplier(op, r, h0)
 
     def step(op: Builder, dh: Value, dy: Value, h: Value) -> list[Value]:
-        dx = through(op, dh + dy, h)
+        dx = activation_grad(op, dh + dy, h)
         return [times_r(op, dx), dx]
 
     dh0, dx = backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
     dr = outer_sum(op, dx, previous(op, h0, h, reverse))
-    return dx, outer_sum(op, dx, x), _total(op, dx), dr, dh0
+    return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0
 
 
 def outer_sum(op: Builder, d_products: Value, factors: Value) -> Value:
@@ -132,7 +136,7 @@ def outer_sum(op: Builder, d_products: Value, factors: Value) -> Value:
     return op.Gemm(_rows(op, d_products), _rows(op, factors), transA=1)
 
 
-def _total(op: Builder, series: Value) -> Value:
+def _bias_grad(op: Builder, series: Value) -> Value:
     return op.ReduceSum(_rows(op, series), [0], keepdims=0)
 
 
@@ -148,14 +152,14 @@ def backwards(
     step: Callable[..., list[Value]],
     reverse: int = 0,
 ) -> tuple[Value, ...]:
-    """Scan from the step that was taken last. An absent series gives None."""
+    """Scan in the opposite order to forward. A series that is None reaches `step` as None."""
 
-    def present(op: Builder, *values: Value) -> list[Value]:
+    def body(op: Builder, *values: Value) -> list[Value]:
         carried, items = values[: len(states)], iter(values[len(states) :])
         results = step(op, *carried, *(x and next(items) for x in series))
         return [*map(op.like, results, carried), *results[len(states) :]]
 
-    return scan(op, states, [x for x in series if x is not None], present, reverse=not reverse)
+    return scan(op, states, [x for x in series if x is not None], body, reverse=not reverse)
 
 
 def plus(op: Builder, x: Value, other: Value | None) -> Value:

@@ -1,4 +1,4 @@
-"""Operators that steer a gradient."""
+"""Operators that control where a gradient flows. Most of them do not change the value."""
 
 from __future__ import annotations
 
@@ -15,31 +15,31 @@ def stop_gradient(op: Builder, x: Value) -> Value:
 
 @operator
 def straight_through(op: Builder, value: Value, proxy: Value) -> Value:
-    """The data of `value` with the gradient of `proxy`, which is not computed for its own sake."""
+    """`value`, with the gradient of `proxy`. `proxy` is computed only if that gradient reads it."""
     return value
 
 
 @operator
 def tied(op: Builder, value: Value, other: Value) -> Value:
-    """`value`. Whatever depends on it gives `other` a gradient too, if only one of zeros."""
+    """`value`. Any result that depends on it also gives `other` a gradient, at least of zeros."""
     return value
 
 
 @operator
 def untied(op: Builder, value: Value, other: Value) -> Value:
-    """`value`, which requires a gradient if `other` does, and yet gives it none."""
+    """`value`, marked as requiring a gradient if `other` does. `other` gets no gradient from it."""
     return value
 
 
 @operator
 def share_if_positive(op: Builder, x: Value, count: Value) -> Value:
-    """`x`. A gradient is divided by `count` only where it is positive, as in `segment_reduce`."""
+    """`x`. Backward divides only positive gradients by `count`, as `segment_reduce` does."""
     return x
 
 
 @operator
-def recalled(op: Builder, value: Value, record: Value) -> Value:
-    """`value`, which is differentiated as ever, but never computed: `record` holds its data."""
+def recalled(op: Builder, value: Value, saved: Value) -> Value:
+    """`value`, which is differentiated as usual but never computed, as `saved` holds its data."""
     return value
 
 
@@ -51,11 +51,11 @@ def keep_where(op: Builder, x: Value, mask: Value) -> Value:
 
 @operator
 def with_slopes(op: Builder, value: Value, *pairs: Value) -> Value:
-    """`value`, whose element-wise derivatives are given as `x1, slope1, x2, slope2, ...`."""
+    """`value`, with explicit element-wise derivatives given as `x1, slope1, x2, slope2, ...`."""
     return value
 
 
 @operator
 def scale_where(op: Builder, x: Value, mask: Value, *, scale: float) -> Value:
-    """`x` times `scale` where the mask holds and times zero elsewhere: dropout."""
+    """Dropout: `x` times `scale` where the mask is true, and `x` times zero elsewhere."""
     return x * (op.cast_like(mask, x) * scale)

@@ -1,4 +1,4 @@
-"""Products that leave out the rows that nothing needs."""
+"""Matrix products that skip the rows that nothing reads, such as padding and ignored labels."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from ortgrad.ops.routing import keep_where
 def gemm_on_rows(
     op: Builder, a: Value, b: Value, rows: Value, bias: Value | None = None, *, flipped: int
 ) -> Value:
-    """A Gemm that gives only the bias where the column of flags `rows` is false.
+    """A Gemm that returns only the bias in rows where the boolean column `rows` is false.
 
-    Nothing may depend on those rows, so it has a Gemm's gradient. `flipped` is `transB`.
+    No result may depend on those rows, so the gradient is an ordinary Gemm's. `flipped` is Gemm's
+    `transB`.
     """
     y = keep_where(op, op.Gemm(a, b, transB=flipped), rows)
     return y if bias is None else y + bias
@@ -35,22 +36,23 @@ def linear_cross_entropy(
     *,
     gradients: list[int],
 ) -> tuple[Value, ...]:
-    """Each row's weighted loss under the logits `x @ w.T + bias`, then gradients of their sum.
+    """Each row's weighted loss for the logits `x @ w.T + bias`, then gradients of their sum.
 
-    `classes` and `weights` are columns, and a row of weight zero has no loss. `gradients` lists
-    which are wanted: 0 for `x`, 1 for `w`, 2 for the bias. `logits` only spares a kernel work.
+    `classes` and `weights` are columns, and a row of weight zero has no loss. `gradients` selects
+    the gradients to return: 0 for `x`, 1 for `w`, 2 for the bias. `logits` is optional, and only
+    saves a kernel from recomputing them.
     """
-    counts = op.Not(op.Equal(weights, 0))
-    logs = op.LogSoftmax(op.Gemm(x, w, bias, transB=1), axis=1)
-    losses = op.GatherElements(logs, classes, axis=1) * (signed := -weights)
-    results = [op.like(keep_where(op, losses, counts), weights)]
+    counted = op.Not(op.Equal(weights, 0))
+    log_probs = op.LogSoftmax(op.Gemm(x, w, bias, transB=1), axis=1)
+    losses = op.GatherElements(log_probs, classes, axis=1) * (signed := -weights)
+    results = [op.like(keep_where(op, losses, counted), weights)]
     if gradients:
-        picked = op.like(spread(op, signed, classes, op.shape(logs), axis=1), logs)
-        slopes = keep_where(op, log_softmax_grad(op, picked, logs, axis=1), counts)
-        found = (
-            op.Gemm(slopes, w),
-            op.Gemm(slopes, x, transA=1),
-            op.ReduceSum(slopes, [0], keepdims=0),
+        d_log_probs = op.like(spread(op, signed, classes, op.shape(log_probs), axis=1), log_probs)
+        d_logits = keep_where(op, log_softmax_grad(op, d_log_probs, log_probs, axis=1), counted)
+        all_gradients = (
+            op.Gemm(d_logits, w),
+            op.Gemm(d_logits, x, transA=1),
+            op.ReduceSum(d_logits, [0], keepdims=0),
         )
-        results += [found[i] for i in gradients]
+        results += [all_gradients[i] for i in gradients]
     return tuple(results)

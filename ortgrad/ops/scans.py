@@ -1,4 +1,4 @@
-"""Scans other than sums."""
+"""Products, linear recurrences and other scans along an axis. Running sums use CumSum."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ _DISTANCES = [2**k for k in range(62)]
 def running(
     op: Builder, x: Value, axis: int, combine: Callable[[Builder, Value, Value], Value]
 ) -> Value:
-    """Scan with an associative `combine(op, earlier, later)`, in log(length) whole-tensor steps."""
+    """Scan with an associative `combine(op, earlier, later)`, in log2(length) parallel steps."""
     length = op.size(x, axis)
     positions = op.arange(length)
 
     def step(op: Builder, distance: Value | int, state: Value) -> Value:
         origins = positions - distance
         earlier = op.like(op.Gather(state, op.Max(origins, 0), axis=axis), state)
-        reaches = op.reshape(op.GreaterOrEqual(origins, 0), [length, *[1] * (rank(x) - axis - 1)])
-        return op.like(op.Where(reaches, combine(op, earlier, state), state), state)
+        has_earlier = op.reshape(
+            op.GreaterOrEqual(origins, 0), [length, *[1] * (rank(x) - axis - 1)]
+        )
+        return op.like(op.Where(has_earlier, combine(op, earlier, state), state), state)
 
     if isinstance(length, int):
         for distance in _DISTANCES[: max(length - 1, 0).bit_length()]:
@@ -41,20 +43,20 @@ def running(
 
 @operator
 def running_product(op: Builder, x: Value, *, axis: int) -> Value:
-    return running(op, x, axis, lambda op, a, b: op.Mul(a, b))
+    return running(op, x, axis, lambda op, a, b: a * b)
 
 
 @operator
 def prod(op: Builder, x: Value, *, axis: int, whole: int) -> Value:
-    """The product along an axis, which is kept. `whole` says that no axis was named."""
+    """The product along an axis, which is kept. `whole` means `torch.prod` without a `dim`."""
     return op.ReduceProd(x, [axis])
 
 
 @operator
 def linear_scan(op: Builder, a: Value, b: Value, *, axis: int, reverse: int) -> Value:
-    """`y[t] = a[t] * y[t - 1] + b[t]`. In `reverse`, it is `a[t + 1] * y[t + 1] + b[t]`."""
+    """`y[t] = a[t] * y[t - 1] + b[t]`, or with `reverse`, `y[t] = a[t + 1] * y[t + 1] + b[t]`."""
     order = [axis, *(other for other in range(rank(b)) if other != axis)]
-    # The first gate is never used, and must not spread a NaN.
+    # a[0] is never used, so it is replaced by zero in case it is NaN.
     gates = pad_step(op, without_step(op, a, axis, first=True), axis, first=not reverse)
     series = [op.Transpose(x, perm=order) for x in (op.like(gates, b), b)]
     zeros = op.full(op.sizes(series[1])[1:], 0, dtype(b))
@@ -67,7 +69,7 @@ def linear_scan(op: Builder, a: Value, b: Value, *, axis: int, reverse: int) -> 
 
 
 def without_step(op: Builder, x: Value, axis: int, *, first: bool) -> Value:
-    """All but the first step along an axis, or all but the last."""
+    """`x` without its first step along an axis, or without its last."""
     sizes = op.sizes(x)
     kept = op.Slice(x, [int(first)], [sizes[axis] - int(not first)], [axis])
     sizes[axis] -= 1
@@ -76,7 +78,7 @@ def without_step(op: Builder, x: Value, axis: int, *, first: bool) -> Value:
 
 
 def pad_step(op: Builder, x: Value, axis: int, *, first: bool) -> Value:
-    """With a step of zeros before the others, or after them."""
+    """`x` with a step of zeros added at the start of an axis, or at the end."""
     return op.Pad(x, [1, 0] if first else [0, 1], None, [axis])
 
 

@@ -1,4 +1,4 @@
-"""Sums and zeros of sequences, which are the cotangents of other sequences."""
+"""Sums and zeros of ONNX sequences, for their cotangents, and the body of SequenceMap."""
 
 from __future__ import annotations
 
@@ -57,15 +57,15 @@ def sequence_zeros(op: Builder, x: Value) -> Value:
 
 
 @register_body("SequenceMap", "", stock=True)
-def sequence_map(op: Builder, *given: Value, body: Graph) -> tuple[Value, ...]:
+def sequence_map(op: Builder, *operands: Value, body: Graph) -> tuple[Value, ...]:
     def step(op: Builder, i: Value, *done: Value) -> list[Value]:
         mapping = {
             inner: op.like(op.SequenceAt(x, i), inner) if is_sequence(x) else x
-            for inner, x in zip(body.inputs, given, strict=True)
+            for inner, x in zip(body.inputs, operands, strict=True)
         }
         mapping.update(initializers(op, body))
         op.copy(body, mapping)
         return [op.SequenceInsert(s, mapping[y]) for s, y in zip(done, body.outputs, strict=True)]
 
     empties = [empty_like(op, y) for y in body.outputs]
-    return repeat(op, op.SequenceLength(given[0]), empties, step)
+    return repeat(op, op.SequenceLength(operands[0]), empties, step)

@@ -12,7 +12,7 @@ from ortgrad.graph.windows import entries
 
 @operator
 def insert(op: Builder, old: Value, new: Value, start: Value, *, axis: int) -> Value:
-    """`old`, with `new` in its place from `start` on along the axis, where it must fit."""
+    """`old`, with `new` written over it from `start` along the axis. `new` must fit."""
     (first,) = entries(op, start, 1)
     before = op.Slice(old, [0], [first], [axis])
     after = op.Slice(old, [first + op.size(new, axis)], [INT64_MAX], [axis])

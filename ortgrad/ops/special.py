@@ -16,13 +16,9 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.ops.elementary import log1p, polynomial, tan, with_sign_of
 
-ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
-_SHIFT = 10  # From here up, eight terms of Stirling's series give every digit.
+ERF_SLOPE = 2 / math.sqrt(math.pi)  # The derivative of erf at zero.
+_SHIFT = 10  # From this argument up, eight terms of Stirling's series reach float64's precision.
 _TERMS = 8
-
-
-def _wide(op: Builder, x: Value) -> Value:
-    return op.cast(x, DataType.DOUBLE)
 
 
 @functools.cache
@@ -36,7 +32,7 @@ def _interpolant(function: Callable[..., Any], *settings: Any) -> list[float]:
 
 
 def _interpolated(op: Builder, t: Value, function: Callable[..., Any], *settings: Any) -> Value:
-    """Clenshaw's recurrence."""
+    """Evaluate the Chebyshev series of `function` at `t`, by Clenshaw's recurrence."""
     first, *middle, last = _interpolant(function, *settings)
     twice, later, latest = t + t, op.cast_like(last, t), op.cast_like(0, t)
     for coefficient in reversed(middle):
@@ -45,24 +41,25 @@ def _interpolated(op: Builder, t: Value, function: Callable[..., Any], *settings
 
 
 def _erfcx_curve(t: Any) -> Any:
+    """`(1 + 2x) * erfcx(x)`, with [0, inf) mapped to [-1, 1), which makes it smooth."""
     x = 4 * (1 + t) / (1 - t)
     return (1 + 2 * x) * sympy.exp(x * x) * sympy.erfc(x)
 
 
-def _scaled_tail(op: Builder, size: Value) -> Value:
-    """erfcx of a float64 that is not negative."""
-    t = 1 - 8 / (size + 4)
-    return _interpolated(op, t, _erfcx_curve) / (size + size + 1)
+def _scaled_tail(op: Builder, magnitude: Value) -> Value:
+    """erfcx of a non-negative float64."""
+    t = 1 - 8 / (magnitude + 4)
+    return _interpolated(op, t, _erfcx_curve) / (magnitude + magnitude + 1)
 
 
 def _tail(op: Builder, x: Value) -> Value:
-    """erfc of the size of a float64."""
+    """`erfc(|x|)`, for a float64."""
     return _scaled_tail(op, op.Abs(x)) * op.Exp(-(x * x))
 
 
 @formula
 def erf(op: Builder, x: Value) -> Value:
-    """For float64, which the Erf kernel does not take."""
+    """For float64, which has no Erf kernel in ONNX Runtime 1.22 or 1.32."""
     series = [ERF_SLOPE * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(13)]
     near = x * polynomial(op, x * x, series)
     return op.Where(op.Less(op.Abs(x), 0.5), near, with_sign_of(op, 1 - _tail(op, x), x))
@@ -70,13 +67,13 @@ def erf(op: Builder, x: Value) -> Value:
 
 @operator
 def erfc(op: Builder, x: Value) -> Value:
-    tail = _tail(op, _wide(op, x))
+    tail = _tail(op, op.cast(x, DataType.DOUBLE))
     return op.cast_like(op.Where(op.Less(x, 0), 2 - tail, tail), x)
 
 
 @operator
 def erfcx(op: Builder, x: Value) -> Value:
-    wide = _wide(op, x)
+    wide = op.cast(x, DataType.DOUBLE)
     tail = _scaled_tail(op, op.Abs(wide))
     mirrored = op.Exp(wide * wide) * 2 - tail
     return op.cast_like(op.Where(op.Less(x, 0), mirrored, tail), x)
@@ -84,15 +81,15 @@ def erfcx(op: Builder, x: Value) -> Value:
 
 @operator
 def log_ndtr(op: Builder, x: Value) -> Value:
-    t = _wide(op, x) * math.sqrt(0.5)
+    t = op.cast(x, DataType.DOUBLE) * math.sqrt(0.5)
     scaled, square = _scaled_tail(op, op.Abs(t)) * 0.5, t * t
     upper = log1p(op, -(scaled * op.Exp(-square)))
     return op.cast_like(op.Where(op.Less(x, 0), op.Log(scaled) - square, upper), x)
 
 
 def _inverse_erf(op: Builder, y: Value, rest: Value) -> Value:
-    """`rest` is `1 - |y|`, which the caller may know to more digits than `y` shows."""
-    # Winitzki's approximation is within 1%. Newton's method on log erfc does the remainder.
+    """`rest` is `1 - |y|`, which the caller may know more precisely than `y`."""
+    # Winitzki's approximation is within 1%. Newton's method on log(erfc) refines it.
     log_rest, log_both = op.Log(rest), op.Log(rest * (2 - rest))
     middle = log_both * 0.5 + 2 / (math.pi * 0.147)
     z = op.Sqrt(op.Sqrt(middle * middle - log_both / 0.147) - middle)
@@ -108,19 +105,19 @@ def _inverse_erf(op: Builder, y: Value, rest: Value) -> Value:
 
 @operator
 def erfinv(op: Builder, x: Value) -> Value:
-    wide = _wide(op, x)
+    wide = op.cast(x, DataType.DOUBLE)
     return op.cast_like(_inverse_erf(op, wide, 1 - op.Abs(wide)), x)
 
 
 @operator
 def ndtri(op: Builder, x: Value) -> Value:
-    twice = _wide(op, x) * 2
+    twice = op.cast(x, DataType.DOUBLE) * 2
     z = _inverse_erf(op, twice - 1, op.Min(twice, 2 - twice))
     return op.cast_like(z * math.sqrt(2), x)
 
 
 def _stirling(op: Builder, z: Value, n: int, terms: int) -> Value:
-    """The sum of B(2k) (2k + n - 1)! / (2k)! / z ** (2k + n). lgamma has it for n = -1."""
+    """The sum of B(2k) (2k + n - 1)! / (2k)! / z ** (2k + n) over k. lgamma uses n = -1."""
     series = [
         float(sympy.bernoulli(2 * k) * math.factorial(2 * k + n - 1) / math.factorial(2 * k))
         for k in range(1, terms + 1)
@@ -129,13 +126,13 @@ def _stirling(op: Builder, z: Value, n: int, terms: int) -> Value:
 
 
 def _angle(op: Builder, x: Value) -> Value:
-    """Pi times `x`, less whole half turns."""
+    """`pi * x`, reduced to [-pi / 2, pi / 2]."""
     return (x - op.Round(x)) * math.pi
 
 
 @operator
 def lgamma(op: Builder, x: Value) -> Value:
-    wide, mirrored = _wide(op, x), op.Less(x, 0)
+    wide, mirrored = op.cast(x, DataType.DOUBLE), op.Less(x, 0)
     a = op.Where(mirrored, 1 - wide, wide)
     small = op.Less(a, _SHIFT)
     z = op.Where(small, a + _SHIFT, a)
@@ -152,17 +149,18 @@ def lgamma(op: Builder, x: Value) -> Value:
 @operator
 def polygamma(op: Builder, x: Value, *, n: int) -> Value:
     """The n-th derivative of digamma."""
-    wide = _wide(op, x)
+    wide = op.cast(x, DataType.DOUBLE)
     shift, terms, limit, angle = _SHIFT + n, _TERMS, 0.0, _angle(op, wide)
-    if n == 1:  # PyTorch's trigamma is coarser, by enough to show near a pole.
-        shift, terms, limit, angle = 6, 3, 0.5, _wide(op, x * math.pi)
+    if n == 1:  # Follow PyTorch's less precise trigamma, since the difference shows near a pole.
+        shift, terms, limit, angle = 6, 3, 0.5, op.cast(x * math.pi, DataType.DOUBLE)
     mirrored, sign = op.Less(x, limit), (-1) ** (n + 1)
     a = op.Where(mirrored, 1 - wide, wide)
     z = a + shift
     powers = [op.Pow(a + k, -1 - n) for k in range(shift)]
     steps = functools.reduce(op.Add, powers, op.Pow(z, -1 - n) * 0.5)
     leading = op.Pow(z, -n) * float(math.factorial(n - 1)) if n else -op.Log(z)
-    y = leading + _stirling(op, z, n, terms) + op.Mul(steps, float(math.factorial(n)))
+    y = leading + _stirling(op, z, n, terms) + steps * float(math.factorial(n))
+    # The reflection formula needs the n-th derivative of pi * cot(pi * x), a polynomial in cot.
     in_cotangent: Any = Polynomial([0, math.pi])
     for _ in range(n):
         in_cotangent = in_cotangent.deriv() * Polynomial([-math.pi, 0, -math.pi])
@@ -170,10 +168,9 @@ def polygamma(op: Builder, x: Value, *, n: int) -> Value:
     if n == 0:
         reflection = op.Where(op.Equal(angle, 0), math.nan, reflection)
     y = op.Where(mirrored, -(y + reflection), y * sign)
-    if n > 1:  # As PyTorch's zeta function has it.
-        y = op.Where(
-            op.IsInf(wide), op.Where(mirrored, op.cast_like(sign * math.inf, y), math.nan), y
-        )
+    if n > 1:  # At the infinities, follow PyTorch's zeta function.
+        infinite = op.IsInf(wide)
+        y = op.Where(infinite, op.Where(mirrored, op.cast_like(sign * math.inf, y), math.nan), y)
     return op.cast_like(y, x)
 
 
@@ -184,11 +181,11 @@ def _bessel_curve(t: Any, order: int, far: bool) -> Any:
 
 @operator
 def bessel(op: Builder, x: Value, *, order: int, scaled: int) -> Value:
-    """The modified function of the first kind, of order 0 or 1. `scaled` divides by exp(|x|)."""
-    size = op.Abs(_wide(op, x))
-    near = _interpolated(op, size / 4 - 1, _bessel_curve, order, False)
-    far = _interpolated(op, 16 / size - 1, _bessel_curve, order, True)
-    near = near * size if order else near
-    y = op.cast_like(op.Where(op.Less(size, 8), near, far / op.Sqrt(size)), x)
+    """The modified Bessel function I0 or I1. `scaled` divides it by exp(|x|)."""
+    magnitude = op.Abs(op.cast(x, DataType.DOUBLE))
+    near = _interpolated(op, magnitude / 4 - 1, _bessel_curve, order, False)
+    far = _interpolated(op, 16 / magnitude - 1, _bessel_curve, order, True)
+    near = near * magnitude if order else near
+    y = op.cast_like(op.Where(op.Less(magnitude, 8), near, far / op.Sqrt(magnitude)), x)
     y = y if scaled else y * op.Exp(op.Abs(x))
     return with_sign_of(op, y, x) if order else y

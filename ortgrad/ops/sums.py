@@ -1,4 +1,8 @@
-"""Sums in short blocks. ONNX Runtime keeps one running total, whose error grows with its length."""
+"""Sums computed in short blocks.
+
+ReduceSum and CumSum in ONNX Runtime 1.32 keep one running total, which in float32 drifts by
+percents over millions of values.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,14 @@ from ortgrad.graph.values import rank
 from ortgrad.graph.windows import shaped
 
 BLOCK = 64
-IN_BLOCKS = "in_blocks"  # In a file too, it names a branch that adds up what the other does.
-_LEVELS = 4  # Of a length that varies. They keep the blocks near `BLOCK` up to 2e7 values.
+# The name, which survives in a file, of the If branch that computes the other branch's sum in
+# blocks.
+IN_BLOCKS = "in_blocks"
+_LEVELS = 4  # The levels of blocks for a dynamic length. Blocks stay near `BLOCK` up to 2e7 values.
 
 
 def plain(value: Value) -> Value:
-    """Mark the value's node as one whose sum is to stay as it is."""
+    """Mark the value's producer so that its sum is not rewritten into blocks."""
     node = value.producer()
     assert node is not None
     notes.PLAIN_SUM.set(node, True)
@@ -30,12 +36,12 @@ def plain(value: Value) -> Value:
 
 
 def rough_squares(op: Builder, x: Value) -> Value:
-    """The sum of all squares, for telling in one pass whether `x` is finite."""
+    """The sum of all squares, without blocks. It shows in one pass whether `x` is finite."""
     return plain(op.ReduceSumSquare(x, keepdims=0))
 
 
 def blocked_sum(op: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """The sum over axes that are not empty, which are kept."""
+    """The sum over `axes`, which are kept and must not be empty."""
     sizes = op.sizes(x)
     for summed, group in itertools.groupby(reversed(range(rank(x))), axes.__contains__):
         run = list(group)
@@ -48,7 +54,7 @@ def blocked_sum(op: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def blocked_sum_at_run_time(op: Builder, x: Value, axes: Value) -> Value:
-    """The same, for a rank or axes that only the run can tell."""
+    """Like `blocked_sum`, for a rank or axes that are unknown until run time."""
     shape, (trip, condition) = op.Shape(x), counters()
     flat, sizes = parameter(x, (None,)), parameter(shape, (None,))
     body = op.subgraph([trip, condition, flat, sizes])
@@ -63,7 +69,7 @@ def blocked_sum_at_run_time(op: Builder, x: Value, axes: Value) -> Value:
 
 
 def _sum_middle(op: Builder, x: Value, outer: Size, length: Size, inner: Size) -> Value:
-    """Of `x` seen as [outer, length, inner]."""
+    """Sum the middle axis of `x`, viewed as [outer, length, inner]."""
     if isinstance(length, int):
         while length > BLOCK:
             block = next((n for n in range(BLOCK, 7, -1) if length % n == 0), BLOCK)
@@ -87,7 +93,7 @@ def _root(op: Builder, length: Symbolic) -> Size:
 
 
 def _opaque(op: Builder, size: Value) -> Symbolic:
-    """Inference has no use for this size's formula, and would be slow to simplify it."""
+    """Hide a size's formula from shape inference, which would be slow to simplify it."""
     notes.SYMBOLIC_VALUE.set(size, [unknown()])
     size.shape = Shape([1])
     return Symbolic(op, size)
@@ -96,7 +102,7 @@ def _opaque(op: Builder, size: Value) -> Symbolic:
 def _in_blocks(
     op: Builder, x: Value, outer: Size, length: Size, inner: Size, block: list[Size]
 ) -> tuple[Value, Size]:
-    """`x` as [outer, count, *block, inner], with zeros to fill the last block; and that count."""
+    """`x` as [outer, count, *block, inner], with the last block zero-padded, and that count."""
     size = product(block)
     if isinstance(length, int) and isinstance(size, int):
         count: Size = -(-length // size)
@@ -109,7 +115,7 @@ def _in_blocks(
 
 @formula
 def blocked_running_sum(op: Builder, x: Value, axis: int, exclusive: int, reverse: int) -> Value:
-    """CumSum along an axis that is not empty: within blocks, plus the totals of earlier ones."""
+    """CumSum along a non-empty axis: a scan within each block, plus the earlier blocks' totals."""
     sizes = op.sizes(x)
     outer, length, inner = product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])
     if isinstance(length, int):

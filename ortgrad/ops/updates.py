@@ -1,4 +1,4 @@
-"""An optimizer's update, by the formulas of `torch.optim`, kept whole so that it takes one pass."""
+"""The SGD and Adam updates of `torch.optim`, as a single node so that they take one pass."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ortgrad.ops.norms import widen
 
 
 class Rule(NamedTuple):
-    """All that decides which nodes an update has. The numbers are its coefficients."""
+    """The settings that decide an update's formula. Numeric settings are passed as coefficients."""
 
-    slots: tuple[str, ...]  # The state of each parameter, by `torch.optim`'s names.
-    adaptive: bool
+    slots: tuple[str, ...]  # The names of each parameter's state tensors in `torch.optim`.
+    adaptive: bool  # Adam rather than SGD.
     decays: bool
     decoupled: bool
     nesterov: bool
@@ -41,7 +41,10 @@ class Rule(NamedTuple):
 
 
 def step(op: Any, rule: Rule, c: Mapping[str, Any], g: Any, p: Any, *state: Any) -> list[Any]:
-    """The next parameter and slots. The operands are a graph's values, or a kernel's vectors."""
+    """The next parameter and slots, from the coefficients `c`, gradient `g` and parameter `p`.
+
+    The operands are either graph values or the vectors of a generated kernel.
+    """
     slots = list(state)
     g = -g if rule.maximize else g
     if rule.decays and rule.decoupled:
@@ -63,7 +66,7 @@ def step(op: Any, rule: Rule, c: Mapping[str, Any], g: Any, p: Any, *state: Any)
 def updated(
     op: Builder, rule: Rule, scalars: Mapping[str, Any], gradient: Value, state: Sequence[Value]
 ) -> list[Value]:
-    """The next parameter and slots, from the present ones. Half precision is rounded once."""
+    """The next parameter and slots, from those in `state`. Half precision is rounded only once."""
     g, p, *slots = (widen(op, x) for x in (gradient, *state))
     c = {name: op.cast_like(x, p) for name, x in scalars.items()}
     results = step(op, rule, c, g, p, *slots)
@@ -80,11 +83,11 @@ def update(
     first: int,
     **settings: Any,
 ) -> tuple[Value, ...]:
-    """Each parameter's next value as a vector, then each slot's.
+    """Each parameter's next value as a vector, then each slot's next value.
 
-    `tensors` are gradients, their parameters, and one vector for each slot, which serves them all.
-    The coefficients called `names` start at `first`, and `clip` scales the gradients.
-    The other attributes are the fields of a `Rule`.
+    `tensors` holds the gradients, their parameters, and for each slot one flat vector that covers
+    all the parameters. `coefficients` holds the values of `names` from index `first` on. `clip`
+    scales the gradients. The other attributes are the fields of a `Rule`.
     """
     rule = rule_of(settings)
     count = (len(tensors) - len(rule.slots)) // 2

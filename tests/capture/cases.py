@@ -1,4 +1,4 @@
-"""Many named cases in one compiled call, each with gradients of its own."""
+"""Checks many named cases in one compiled call, with separate gradients for each case."""
 
 import functools
 import math
@@ -18,38 +18,38 @@ class Cases(nn.Module):
         self.functions = functions
 
     def forward(self, operands):
-        return [_through(f(*given)) for f, given in zip(self.functions, operands, strict=True)]
+        return [_doubled(f(*inputs)) for f, inputs in zip(self.functions, operands, strict=True)]
 
 
-def _through(result):
-    """Views of inputs are taken in PyTorch unless something is computed from them."""
+def _doubled(result):
+    """Compute something from each result, since a bare view of an input would stay in PyTorch."""
     results = result if isinstance(result, tuple | list) else [result]
     return [y * 2 if y.is_floating_point() else y for y in results]
 
 
 def _results(model, count, args, symbolic, order):
     operands = [[fresh(x) for x in args] for _ in range(count)]
-    for x in (x for given in operands for x in given if symbolic):
+    for x in (x for inputs in operands for x in inputs if symbolic):
         torch._dynamo.maybe_mark_dynamic(x, list(range(x.dim())))
     torch.manual_seed(0)
-    found = latest = model(operands)
+    results = latest = model(operands)
     for remaining in reversed(range(order)):
         latest = _gradients(latest, operands, create_graph=bool(remaining))
-        found = [[*old, *new] for old, new in zip(found, latest, strict=True)]
-    return found
+        results = [[*old, *new] for old, new in zip(results, latest, strict=True)]
+    return results
 
 
 def _gradients(outputs, operands, create_graph):
-    live = [y for ys in outputs for y in ys if y is not None and y.requires_grad]
-    wrt = [[x for x in given if x.requires_grad] for given in operands]
-    if not live:
+    differentiable = [y for ys in outputs for y in ys if y is not None and y.requires_grad]
+    wrt = [[x for x in inputs if x.requires_grad] for inputs in operands]
+    if not differentiable:
         return [[] for _ in wrt]
-    seeds = [torch.rand(y.shape, generator=torch.Generator().manual_seed(1)) + 1 for y in live]
-    seeds = [seed.to(y) for seed, y in zip(seeds, live, strict=True)]
-    flat = [x for given in wrt for x in given]
+    seeds = [torch.rand(y.shape, generator=torch.Generator().manual_seed(1)) + 1 for y in differentiable]
+    seeds = [seed.to(y) for seed, y in zip(seeds, differentiable, strict=True)]
+    flat = [x for inputs in wrt for x in inputs]
     settings = {"create_graph": create_graph, "materialize_grads": True}
-    found = iter(torch.autograd.grad(live, flat, seeds, **settings))
-    return [[next(found) for _ in given] for given in wrt]
+    gradients = iter(torch.autograd.grad(differentiable, flat, seeds, **settings))
+    return [[next(gradients) for _ in inputs] for inputs in wrt]
 
 
 def check_cases(
@@ -73,10 +73,10 @@ def check_cases(
 
 
 def assert_each_close(actual, expected):
-    """Element by element, so that a large one hides no error in a small one."""
+    """Compare element by element, so that a large element hides no error in a small one."""
     for position, (a, b) in enumerate(zip(actual, expected, strict=True)):
         unit = 1e-12 if b.dtype == torch.float64 else 1e-6
         assert a.dtype == b.dtype
         far = ~torch.isclose(a, b, 10 * unit, unit, True) if b.is_floating_point() else a != b
-        found = f"{a[far].tolist()} for {b[far].tolist()} at {far.nonzero().tolist()}"
-        assert not far.any(), f"result {position} has {found}"
+        mismatches = f"{a[far].tolist()} for {b[far].tolist()} at {far.nonzero().tolist()}"
+        assert not far.any(), f"result {position} has {mismatches}"

@@ -12,7 +12,7 @@ from tests.eager_check import check, compare, pair, rand
 
 
 def batch(steps=12, count=4, longest=5, dtype=torch.float32, joined=False):
-    """Its padding is no class, and its few classes make labels repeat."""
+    """The targets are padded with an invalid class, and have few classes so that labels repeat."""
     lengths = torch.randint(longest + 1, (count,))
     durations = torch.randint(2 * longest, steps + 1, (count,))
     real = torch.arange(longest) < lengths[:, None]
@@ -47,7 +47,7 @@ def test_new_tuples_of_lengths_need_no_new_graph():
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_edges(zero_infinity, either_kernels):
-    """No time, no labels, too little time, an impossible class, and a label that is the blank."""
+    """Empty inputs and targets, a short input, a class of probability 0, and a blank label."""
     x = torch.randn(5, 6, 4).log_softmax(2)
     x[1, 4, 0] = -math.inf
     targets = torch.tensor([[0, 0], [0, 0], [0, 0], [1, 1], [1, 2], [1, 3]])

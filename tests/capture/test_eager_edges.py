@@ -18,7 +18,7 @@ def test_a_zero_numerator_has_no_gradient_for_a_tiny_divisor():
 
 
 def finite_where_eager_is(actual, expected):
-    """Where eager's gradient is not finite, the order of the factors decides what it is."""
+    """Where eager's gradient is not finite, its value depends on the order of multiplication."""
     (y, dx), (wanted, slope) = actual, expected
     assert_each_close([y, dx[slope.isfinite()]], [wanted, slope[slope.isfinite()]])
 
@@ -75,7 +75,7 @@ def test_an_empty_tensor_rolls_along_any_axis():
 
 
 @pytest.mark.parametrize("valid", [True, False])
-def test_eager_has_the_last_word_on_an_index_error(valid):
+def test_eager_decides_an_index_error(valid):
     def fake(x):
         raise IndexError("only while tracing")
 

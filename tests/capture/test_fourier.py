@@ -43,7 +43,7 @@ def test_second_derivatives(symbolic, either_kernels):
 
 
 def test_a_real_bin_has_no_imaginary_part():
-    """Else the angle of a negative one would be pi or minus pi by chance."""
+    """Otherwise rounding would decide whether a negative bin's angle is pi or -pi."""
     check(lambda x: fft.rfft(x).angle(), torch.randn(20, 46))
 
 

@@ -1,4 +1,4 @@
-"""Ties, kinks and non-finite values, which PyTorch's own samples of its layers do not hold."""
+"""Ties, kinks and non-finite values, which PyTorch's own samples for its layers leave out."""
 
 import math
 
@@ -22,7 +22,7 @@ ACTIVATIONS = [
 
 
 def each(functions, *tensors):
-    """Check several functions in one compilation, each on copies of its own."""
+    """Check several functions in one compilation, each on its own copies of the inputs."""
     count = len(tensors)
 
     def calls(*copies):
@@ -99,7 +99,7 @@ def test_nearest_neighbours_are_rounded_as_in_pytorch():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_scales_that_the_sizes_do_not_tell(dtype):
+def test_scales_that_the_sizes_do_not_determine(dtype):
     functions = [
         lambda x, mode=mode, smooth=smooth: F.interpolate(
             x, scale_factor=(1.35, 0.37), mode=mode, antialias=smooth

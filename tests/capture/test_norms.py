@@ -1,4 +1,4 @@
-"""The norms that stay whole operators until lowering."""
+"""The norms that stay single operators until lowering."""
 
 import pytest
 import torch

@@ -22,7 +22,7 @@ class Packs(nn.Module):
 
 
 class IsGiven(nn.Module):
-    """It packs outside the wrapper."""
+    """Packs the sequences outside the wrapped layer."""
 
     def __init__(self, layer):
         super().__init__()

@@ -139,7 +139,7 @@ def test_out_arguments():
 
 
 def test_bounds_in_every_order():
-    """Releases of PyTorch share the gradient out differently at ties and at NaN."""
+    """PyTorch 2.14 changed the gradient at ties, and releases also differ at NaN."""
     values = torch.tensor([-1.0, 0, 2, NAN])
     operands = [x.clone().requires_grad_() for x in torch.cartesian_prod(*[values] * 3).T]
     cases = {

@@ -9,7 +9,7 @@ from tests.eager_check import check, pair, rand
 
 
 def _for_aminmax(x):
-    """Older releases of PyTorch give it no derivative."""
+    """`aminmax` has no derivative before PyTorch 2.13."""
     return x if torch.__version__ >= "2.13" else x.detach()
 
 
@@ -103,7 +103,7 @@ def test_second_derivatives():
     ],
 )
 def test_a_tied_pick_is_consistent(pick, first_row):
-    """PyTorch leaves open which of equal elements these take."""
+    """PyTorch does not specify which of several equal elements these operators pick."""
     (x,) = table(TIES + NOT_FINITE[first_row:], torch.float32)
     values, index = pair(pick)[0](x)
     for expected in (pick(x).values, x.gather(1, index)):

@@ -1,4 +1,4 @@
-"""torchvision's `roi_align`. Where torchvision is not installed, a plain definition stands in."""
+"""torchvision's `roi_align`. Where torchvision is not installed, a plain definition is used."""
 
 import importlib.util
 

@@ -1,8 +1,8 @@
-"""Translations of ATen operators, a file per family. Importing this registers them all.
+"""Translations of ATen operators, a file per family. Importing this package registers them all.
 
-An operator that is not listed here is decomposed if PyTorch itself defines it by others, and is
-otherwise left to `fallback=`. onnxscript's translations are adopted one by one, never wholesale:
-they are written for inference, and many lose PyTorch's gradient or its precision.
+An operator with no translation is decomposed if PyTorch defines it in terms of other operators, and
+is otherwise handled as `fallback=` says. onnxscript's translations are adopted one by one, because
+they are written for inference and many lose PyTorch's gradient or its precision.
 """
 
 import importlib

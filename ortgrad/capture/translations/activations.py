@@ -1,4 +1,4 @@
-"""Activations. ONNX's attributes are float32, so float64 does without them."""
+"""Activations. ONNX's attributes are float32, so the float64 translations avoid them."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def rrelu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def elu(
     op: Translator, x: Value, alpha: float, scale: float, inner: float, rate: float | None = None
 ) -> Value:
-    """`rate` stands for the input's scale in the derivative."""
+    """`inner` scales the input. If `rate` is given, it replaces `inner` in the derivative."""
     (x,), rate = op.promote(x), rate or inner
     if x.dtype != DataType.DOUBLE and inner > 0:
         return op.Elu(x * inner, alpha=alpha * inner) * (scale / inner)
@@ -72,6 +72,7 @@ def elu(
 
 @translation(aten.celu.default)
 def celu(op: Translator, x: Value, alpha: float) -> Value:
+    """PyTorch's derivative uses `alpha` rounded to float32."""
     return elu(op, x, alpha, 1, 1 / alpha, rate=1 / float(np.float32(alpha)))
 
 
@@ -85,15 +86,15 @@ def prelu(op: Translator, x: Value, slope: Value) -> Value:
 
 @translation(aten.hardsigmoid.default)
 def hardsigmoid(op: Translator, x: Value) -> Value:
-    """Its slope is a float32 sixth, even in float64."""
+    """PyTorch's derivative is 1/6 rounded to float32, even for float64 inputs."""
     (x,) = op.promote(x)
-    slope = op.Mul(op.cast_like(op.Less(op.Abs(x), 3), x), float(np.float32(1 / 6)))
+    slope = op.cast_like(op.Less(op.Abs(x), 3), x) * float(np.float32(1 / 6))
     return with_slopes(op, op.Clip(x + 3, 0, 6) / 6, x, slope)
 
 
 @translation(aten.hardtanh.default)
 def hardtanh(op: Translator, x: Value, low: float, high: float) -> Value:
-    """Unlike `clamp`, it has no gradient at its bounds. `relu6` is one of these."""
+    """Its gradient is zero at the bounds, which `clamp`'s need not be. `relu6` also comes here."""
     (x,) = op.promote(x)
     y = op.Clip(x, low, high)
     outside = op.Or(op.LessOrEqual(x, low), op.GreaterOrEqual(x, high))
@@ -126,7 +127,8 @@ def softplus(op: Translator, x: Value, beta: float, limit: float) -> Value:
 
 @translation(aten.log_sigmoid.default)
 def log_sigmoid(op: Translator, x: Value) -> Value:
-    return -op.Softplus(op.Neg(*op.promote(x)))
+    (x,) = op.promote(x)
+    return -op.Softplus(-x)
 
 
 @translation(aten.glu.default)
@@ -155,7 +157,7 @@ def log_softmax(op: Translator, x: Value, dim: int, half_to_float: bool) -> Valu
 
 @decomposition(aten._safe_softmax.default)
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Zeros where every element is minus infinity."""
+    """A softmax that returns zeros for a row whose elements are all -inf."""
     empty = (x == -math.inf).all(dim, keepdim=True)
     return torch.softmax(x.masked_fill(empty, 0), dim, dtype=dtype).masked_fill(empty, 0)
 

@@ -47,12 +47,13 @@ def rsub(op: Translator, a: Any, b: Any, alpha: Any = 1) -> Value:
 @translation(aten.mul.Tensor, aten.mul.Scalar)
 def mul(op: Translator, a: Any, b: Any) -> Value:
     a, b = op.promote(a, b)
-    return op.And(a, b) if a.dtype == DataType.BOOL else op.Mul(a, b)
+    return op.And(a, b) if a.dtype == DataType.BOOL else a * b
 
 
 @translation(aten.div.Tensor, aten.div.Scalar)
 def div(op: Translator, a: Any, b: Any) -> Value:
-    return op.Div(*op.promote(a, b))
+    a, b = op.promote(a, b)
+    return a / b
 
 
 @translation(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
@@ -60,13 +61,16 @@ def power(op: Translator, base: Any, exponent: Any) -> Value:
     x, e = op.promote(base, exponent)
     if not is_float(x):
         return _integer_power(op, x, e)
-    if exponent == 0.5:  # As in PyTorch, where the two differ at minus infinity.
+    if exponent == 0.5:  # PyTorch uses sqrt here, which differs from pow at -inf.
         return op.Sqrt(x)
     return rsqrt(op, x) if exponent == -0.5 else op.Pow(x, e)
 
 
 def _integer_power(op: Translator, x: Value, exponent: Value) -> Value:
-    """The kernel goes through float64, so a result that it cannot hold is left to PyTorch."""
+    """Integer Pow in ONNX Runtime 1.22 and 1.32 goes through float64, so 3 ** 39 is inexact.
+
+    A result that float64 cannot hold exactly fails the run, which leaves it to PyTorch.
+    """
     if (count := scalar(exponent)) in (1, 2, 3):
         return functools.reduce(op.Mul, [x] * count)
     y = op.Pow(op.cast(x, DataType.DOUBLE), op.cast(exponent, DataType.DOUBLE))
@@ -106,10 +110,10 @@ def addcdiv(op: Translator, x: Value, a: Value, b: Value, value: Any) -> Value:
 
 @translation(aten.lerp.Scalar, aten.lerp.Tensor)
 def lerp(op: Translator, start: Value, end: Value, weight: Any) -> Value:
-    """Measured from the nearer end, so that both are reached exactly."""
+    """Interpolate from the nearer end, so that both ends are exact."""
     start, end, weight = op.promote(start, end, weight)
-    span, rest, early = end - start, op.Sub(1, weight), op.Less(op.Abs(weight), 0.5)
-    y = op.Where(early, start + weight * span, end - rest * span)
+    span, rest, near_start = end - start, 1 - weight, op.Less(op.Abs(weight), 0.5)
+    y = op.Where(near_start, start + weight * span, end - rest * span)
     return with_slopes(op, y, start, rest, end, weight, weight, span)
 
 

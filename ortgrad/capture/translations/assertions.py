@@ -1,4 +1,4 @@
-"""Checks on data. A run that fails one is repeated in PyTorch, which raises eager's error."""
+"""Checks on data. If one fails, the call is repeated in PyTorch, which raises eager's error."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.capture.translations.indexing import require
+from ortgrad.graph.checks import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
@@ -32,7 +32,7 @@ translation(aten.bitwise_xor)(_bitwise("Xor"))
 
 
 def _as_factor(op: Translator, x: Any, count: Any) -> tuple[Value, Value]:
-    """BitShift takes no signed integers, so a shift is a product or a quotient."""
+    """`x` and `2 ** count`. BitShift takes no signed integers, so a shift multiplies or divides."""
     x, count = (op.cast(v, DataType.INT64) for v in op.promote(x, count))
     powers = op.const([2**k for k in range(63)], DataType.INT64)
     return x, op.Gather(powers, require(op, count, op.GreaterOrEqual(count, 0)))
@@ -40,7 +40,8 @@ def _as_factor(op: Translator, x: Any, count: Any) -> tuple[Value, Value]:
 
 @translation(aten.bitwise_left_shift, aten.__lshift__)
 def shift_left(op: Translator, x: Any, count: Any) -> Value:
-    return op.Mul(*_as_factor(op, x, count))
+    x, factor = _as_factor(op, x, count)
+    return x * factor
 
 
 @translation(aten.bitwise_right_shift, aten.__rshift__)
@@ -51,15 +52,15 @@ def shift_right(op: Translator, x: Any, count: Any) -> Value:
 
 @translation(aten.nextafter.default)
 def nextafter(op: Translator, x: Value, goal: Value) -> Value:
-    """A little over half a unit in the last place is added, and the sum is rounded."""
+    """Add just over half a unit in the last place, and let rounding reach the next float."""
     if op.result_dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise UnsupportedError(f"ortgrad does not step through {op.result.dtype}")
     (x, goal), limits = op.promote(x, goal), torch.finfo(op.result.dtype)
-    # A tiny number is scaled up, or that addend would be rounded itself.
+    # Small numbers are scaled up first, so that the step does not underflow.
     scale = op.Where(op.Less(op.Abs(x), 1), op.cast_like(limits.eps**-2, x), 1)
     scaled = x * scale
-    share = op.Abs(scaled) * (limits.eps / 2 * (1 + limits.eps))
-    step = op.Max(share, scale * limits.eps * limits.tiny)
+    half_ulp = op.Abs(scaled) * (limits.eps / 2 * (1 + limits.eps))
+    step = op.Max(half_ulp, scale * limits.eps * limits.tiny)
     y = (scaled + op.Where(op.Less(goal, x), -step, step)) / scale
     y = op.Where(op.Equal(op.Abs(x), math.inf), op.Sign(x) * limits.max, y)
     same = op.Equal(x, goal)

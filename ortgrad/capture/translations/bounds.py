@@ -1,6 +1,7 @@
 """`clamp`, `fmax` and `fmin`.
 
-PyTorch's releases differ on who gets their gradient at a tie or a NaN, so eager is asked.
+PyTorch 2.14 changed which operand gets the gradient at a tie, and releases also differ at NaN. So
+the derivatives are read from the installed release, by running it on small examples.
 """
 
 from __future__ import annotations
@@ -22,34 +23,34 @@ from ortgrad.ops.elementary import is_nan
 from ortgrad.ops.routing import keep_where, straight_through
 
 Function = Callable[..., torch.Tensor]
-NAN_PLACE = 3  # Any other operand's place is the number of operands that are less than it.
+NAN_PLACE = 3  # An operand's rank is the number of operands below it, or this if it is NaN.
 
 
 @functools.cache
 def eager_slopes(function: Function, count: int) -> np.ndarray:
-    """Eager's slope for each operand, by the place of every operand."""
+    """A table of eager's derivatives, indexed by the operand and then by every operand's rank."""
     cases = np.array(list(itertools.product([*range(count), math.nan], repeat=count))).T
 
-    def ask() -> list[np.ndarray]:
+    def run_eager() -> list[np.ndarray]:
         operands = [torch.tensor(values, requires_grad=True) for values in cases]
         return [slope.numpy() for slope in torch.autograd.grad(function(*operands).sum(), operands)]
 
-    places = np.where(np.isnan(cases), NAN_PLACE, (cases[:, None] > cases).sum(1))
+    ranks = np.where(np.isnan(cases), NAN_PLACE, (cases[:, None] > cases).sum(1))
     table = np.zeros((count, *[NAN_PLACE + 1] * count))
-    table[:, *places] = outside_capture(ask)
+    table[:, *ranks] = outside_capture(run_eager)
     return table
 
 
 def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value) -> Value:
-    """`y`, with the gradient of a function whose slopes depend only on its operands' order."""
+    """`y`, with the gradient of `function`, which must depend only on its operands' order."""
     if not is_float(y):
         return y
-    places = []
+    ranks = []
     for i, x in enumerate(operands):
         others = operands[:i] + operands[i + 1 :]
         flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
-        places.append(op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags)))
-    case = functools.reduce(lambda high, low: op.Mul(high, NAN_PLACE + 1) + low, places)
+        ranks.append(op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags)))
+    case = functools.reduce(lambda high, low: high * (NAN_PLACE + 1) + low, ranks)
     terms = []
     for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)
@@ -59,7 +60,7 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
 
 @translation(aten.fmax.default)
 def fmax(op: Translator, a: Value, b: Value, larger: bool = True) -> Value:
-    """Unlike `maximum`, it skips a NaN."""
+    """Unlike `maximum`, it ignores an operand that is NaN."""
     a, b = op.promote(a, b)
     wins = op.GreaterOrEqual(a, b) if larger else op.LessOrEqual(a, b)
     y = op.Where(op.Or(wins, is_nan(op, b)), a, b)
@@ -70,7 +71,8 @@ translation(aten.fmin.default)(functools.partial(fmax, larger=False))
 
 
 def _clamped(op: Translator, x: Value, low: Value | None, high: Value | None) -> Value:
-    y = x if low is None else op.Max(x, low)  # Clip would make an infinity finite.
+    # Clip with one bound makes an infinity finite in ONNX Runtime 1.22 and 1.32.
+    y = x if low is None else op.Max(x, low)
     return y if high is None else op.Min(y, high)
 
 

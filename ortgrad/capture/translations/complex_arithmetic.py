@@ -1,4 +1,4 @@
-"""Arithmetic on complex tensors, in terms of their parts."""
+"""Arithmetic on complex tensors, decomposed into arithmetic on their real and imaginary parts."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from ortgrad.capture.translations.complex_parts import real_type
 from ortgrad.capture.translator import aten
 from ortgrad.torch_internals import OpOverload, common_dtype
 
-_MOST_FACTORS = 16  # A whole power up to this one is a product.
+_MOST_FACTORS = 16  # Integer powers up to this one are computed by repeated multiplication.
 
 
 @dataclass(frozen=True)
 class Complex:
-    """Each part is a tensor or a number. A real operand has None, which costs no arithmetic."""
+    """Each part is a tensor or a number. For a real operand `imag` is None, which saves work."""
 
     real: Any
     imag: Any = None
@@ -57,9 +57,9 @@ class Complex:
 
     def __add__(self, other: Any) -> Complex:
         other = Complex.of(other)
-        given = [part for part in (self.imag, other.imag) if part is not None]
+        parts = [part for part in (self.imag, other.imag) if part is not None]
         return Complex(
-            self.real + other.real, functools.reduce(operator.add, given) if given else None
+            self.real + other.real, functools.reduce(operator.add, parts) if parts else None
         )
 
     def __sub__(self, other: Any) -> Complex:
@@ -71,7 +71,7 @@ class Complex:
         return self.product(operator.mul, Complex.of(other))
 
     def product(self, times: Callable[[Any, Any], Any], other: Complex) -> Complex:
-        """`times` is any product of real tensors."""
+        """The complex product. `times` is the product of real tensors to use, such as mul or mm."""
         if other.imag is None:
             return self.map(lambda part: times(part, other.real))
         if self.imag is None:
@@ -86,20 +86,20 @@ class Complex:
         if not isinstance(other.real, Tensor):
             divisor = complex(other.real, other.imag)
             return self * (1 / divisor) if divisor else self / 0.0
-        # The square of a divisor could overflow, or vanish.
+        # Scale the divisor first, since its square could overflow or underflow.
         scale = torch.maximum(other.real.abs(), other.imag.abs()).detach()
         unit = (other / scale.masked_fill(scale == 0, 1)).one_where(scale == 0)
         return self * unit.conj() / ((unit.real * unit.real + unit.imag * unit.imag) * scale)
 
 
 def _formula(*operators: Any, operands: int = 1) -> Callable[[Any], Any]:
-    """Register a function of so many leading operands, which it gets in their common type."""
+    """Register a function whose first `operands` arguments become `Complex` values of one type."""
 
     def register(formula: Callable[..., Any]) -> Any:
         def decompose(*args: Any, **kwargs: Any) -> Any:
             dtype = real_type(common_dtype(*args[:operands]))
-            given = (Complex.of(x, dtype) for x in args[:operands])
-            y = formula(*given, *args[operands:], **kwargs)
+            values = (Complex.of(x, dtype) for x in args[:operands])
+            y = formula(*values, *args[operands:], **kwargs)
             return y.tensor() if isinstance(y, Complex) else y
 
         complex_decomposition(*operators)(decompose)
@@ -137,7 +137,7 @@ _binary(aten.ne.Tensor, aten.ne.Scalar)(lambda a, b: ~equal(a, b))
 
 @_formula(aten.abs.default)
 def magnitude(z: Complex) -> Tensor:
-    """At zero its gradient is zero, where that of `hypot` is NaN."""
+    """The gradient at zero is zero, whereas `hypot`'s is NaN."""
     zero = z.is_zero()
     return torch.hypot(z.real.masked_fill(zero, 1), z.imag).masked_fill(zero, 0)
 
@@ -171,7 +171,7 @@ def log(z: Complex) -> Complex:
 
 @_formula(aten.log1p.default)
 def log1p(z: Complex) -> Complex:
-    """Near zero, adding 1 first would lose the digits."""
+    """Near zero, adding 1 first would lose precision."""
     far = magnitude(z) > 0.5
     x, y = (part.masked_fill(far, 0) for part in (z.real, z.imag))
     rough = log(z + 1)
@@ -185,7 +185,7 @@ _formula(aten.log10.default)(lambda z: log(z) / math.log(10))
 
 @_formula(aten.sqrt.default)
 def sqrt(z: Complex) -> Complex:
-    """The larger part comes from a sum that cannot cancel, and the other from a quotient."""
+    """Compute the larger part from a sum without cancellation, and the other part by division."""
     left = z.real < 0
     large = (torch.hypot(z.real, z.imag) / 2 + torch.where(left, -z.real, z.real) / 2).sqrt()
     small = z.imag / (2 * large.masked_fill(large == 0, 1))
@@ -196,8 +196,8 @@ def sqrt(z: Complex) -> Complex:
 _formula(aten.rsqrt.default)(lambda z: Complex(1) / sqrt(z))
 
 
-def _turned(function: Callable[[Complex], Complex], z: Complex) -> Complex:
-    """`function(i z) / i`, which makes a circular function of an odd hyperbolic one."""
+def _circular(function: Callable[[Complex], Complex], z: Complex) -> Complex:
+    """`function(i z) / i`, which turns sinh into sin and tanh into tan."""
     y = function(Complex(-z.imag, z.real))
     return Complex(y.imag, -y.real)
 
@@ -214,13 +214,13 @@ def cosh(z: Complex) -> Complex:
 
 @_formula(aten.tanh.default)
 def tanh(z: Complex) -> Complex:
-    """Beyond 20 the result no longer changes, and sinh and cosh would come to overflow."""
+    """Beyond 20 the result no longer changes, and sinh and cosh would eventually overflow."""
     z = Complex(z.real.clamp(-20, 20), z.imag)
     return sinh(z) / cosh(z)
 
 
-_formula(aten.sin.default)(functools.partial(_turned, sinh))
-_formula(aten.tan.default)(functools.partial(_turned, tanh))
+_formula(aten.sin.default)(functools.partial(_circular, sinh))
+_formula(aten.tan.default)(functools.partial(_circular, tanh))
 _formula(aten.cos.default)(lambda z: cosh(Complex(-z.imag, z.real)))
 _formula(aten.sigmoid.default)(lambda z: Complex(1) / (exp(-z) + 1))
 
@@ -239,19 +239,19 @@ def power(base: Any, exponent: Any) -> Any:
         if exponent in range(-_MOST_FACTORS, _MOST_FACTORS + 1):
             y = functools.reduce(operator.mul, [z] * abs(int(e.real)))
             return (y if e.real > 0 else Complex(1) / y).tensor()
-    # The logarithm of zero would put NaN in the gradients of a power that vanishes.
+    # Where the result is zero, log(0) would put NaN in the gradients.
     vanishes = z.is_zero() & (e.real > 0)
     y = exp(log(z.one_where(vanishes)) * e)
     return y.map(lambda part: part.masked_fill(vanishes, 0)).tensor()
 
 
 def _product(func: OpOverload, a: Tensor, b: Tensor, *rest: Any) -> Any:
-    if a.dtype != b.dtype:  # Eager refuses that.
+    if a.dtype != b.dtype:  # Eager raises an error for mixed types.
         return NotImplemented
     return Complex.of(a).product(lambda x, y: func(x, y, *rest), Complex.of(b)).tensor()
 
 
-def _added(
+def _add_product(
     product: OpOverload, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
     """With beta 0, PyTorch ignores even a NaN in `x`."""
@@ -261,9 +261,9 @@ def _added(
 
 for _func in (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default):
     complex_decomposition(_func)(functools.partial(_product, _func))
-complex_decomposition(aten.addmm.default)(functools.partial(_added, aten.mm.default))
-complex_decomposition(aten.baddbmm.default)(functools.partial(_added, aten.bmm.default))
-complex_decomposition(aten.addmv.default)(functools.partial(_added, aten.mv.default))
+complex_decomposition(aten.addmm.default)(functools.partial(_add_product, aten.mm.default))
+complex_decomposition(aten.baddbmm.default)(functools.partial(_add_product, aten.bmm.default))
+complex_decomposition(aten.addmv.default)(functools.partial(_add_product, aten.mv.default))
 complex_decomposition(aten.vdot.default)(lambda a, b: torch.dot(a.conj(), b))
 
 

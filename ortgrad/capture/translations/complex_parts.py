@@ -1,4 +1,4 @@
-"""Making complex tensors, taking them apart, and the operators that treat both parts alike."""
+"""Creating and splitting complex tensors, and operators that treat both parts alike."""
 
 from __future__ import annotations
 
@@ -23,29 +23,30 @@ pair_translation(aten.view_as_real.default, aten.view_as_complex.default)(lambda
 pair_translation(aten.real.default)(lambda op, z: unpair(op, z)[0])
 pair_translation(aten.imag.default)(lambda op, z: unpair(op, z)[1])
 pair_translation(aten._conj.default)(conjugate)
-decomposition(aten.real.default)(lambda x: x)  # Of a real tensor.
+decomposition(aten.real.default)(lambda x: x)  # This one is for a real input.
 complex_decomposition(aten.as_strided.default)(views.from_vector)
 
 
 @pair_translation(aten.complex.default)
 def complex_(op: Translator, real: Value, imaginary: Value) -> Value:
-    """As in eager, a loss on one part gives zeros to what made the other, and not None."""
+    """As in eager, a loss on only one part gives the other part a gradient of zeros, not None."""
     shape = op.dims_of(op.result)[:-1]
     a, b = (x if x.shape == shape else op.Expand(x, op.result_sizes) for x in (real, imaginary))
-    return pair(
-        op, op.reshape(tied(op, a, b), op.result_sizes), op.reshape(tied(op, b, a), op.result_sizes)
-    )
+    real = op.reshape(tied(op, a, b), op.result_sizes)
+    imaginary = op.reshape(tied(op, b, a), op.result_sizes)
+    return pair(op, real, imaginary)
 
 
 @pair_translation(aten.polar.default)
-def polar(op: Translator, size: Value, angle: Value) -> Value:
-    """PyTorch differentiates by the result's direction, which a negative size turns round."""
-    cos, sin, sign = op.Cos(angle), op.Sin(angle), op.Sign(size)
-    real, imaginary = size * cos, size * sin
-    for _ in range(2):  # The slopes read the result, whose own slopes a second derivative needs.
+def polar(op: Translator, radius: Value, angle: Value) -> Value:
+    """PyTorch's derivative for the radius is `sgn(result)`, which a negative radius negates."""
+    cos, sin, sign = op.Cos(angle), op.Sin(angle), op.Sign(radius)
+    real, imaginary = radius * cos, radius * sin
+    # The slopes read the result, so a second derivative needs slopes on that too.
+    for _ in range(2):
         real, imaginary = (
-            with_slopes(op, real, size, sign * cos, angle, -imaginary),
-            with_slopes(op, imaginary, size, sign * sin, angle, real),
+            with_slopes(op, real, radius, sign * cos, angle, -imaginary),
+            with_slopes(op, imaginary, radius, sign * sin, angle, real),
         )
     return pair(op, *(op.reshape(part, op.result_sizes) for part in (real, imaginary)))
 
@@ -63,22 +64,25 @@ def _part(x: Any, imaginary: bool) -> Any:
 
 
 def _on_each_part(func: OpOverload, data: Container[str], *args: Any, **kwargs: Any) -> Any:
-    """`data` names the arguments in which the operator is linear."""
+    """Call `func` on the real parts, then on the imaginary parts, and combine the results.
+
+    `data` names the arguments in which the operator is linear.
+    """
     names = (argument.name for argument in schema(func).arguments)
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if dtype := given.get("dtype"):
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    if dtype := arguments.get("dtype"):
         if not dtype.is_complex:
             return NotImplemented
-        given["dtype"] = dtype.to_real()
-    if any(map(is_complex, pytree.tree_leaves([x for n, x in given.items() if n not in data]))):
+        arguments["dtype"] = dtype.to_real()
+    if any(map(is_complex, pytree.tree_leaves([x for n, x in arguments.items() if n not in data]))):
         return NotImplemented
-    found = []
+    results = []
     for imaginary in (False, True):
         take = functools.partial(_part, imaginary=imaginary)
-        values = [pytree.tree_map(take, x) if n in data else x for n, x in given.items()]
-        named = dict(list(zip(given, values, strict=True))[len(args) :])
-        found.append(func(*values[: len(args)], **named))
-    return pytree.tree_map(torch.complex, *found)
+        values = [pytree.tree_map(take, x) if n in data else x for n, x in arguments.items()]
+        named = dict(list(zip(arguments, values, strict=True))[len(args) :])
+        results.append(func(*values[: len(args)], **named))
+    return pytree.tree_map(torch.complex, *results)
 
 
 _LINEAR = {
@@ -133,7 +137,7 @@ def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 def _create(func: OpOverload, filled: bool, *args: Any, **kwargs: Any) -> Any:
-    """If `filled`, the last argument is the number to fill with."""
+    """Create a complex tensor from two real ones. If `filled`, the last argument is the fill."""
     like = args[0] if isinstance(args[0], Tensor) else None
     dtype = kwargs.get("dtype") or (like.dtype if like is not None else None)
     settings = kwargs | {"dtype": real_type(dtype)}
@@ -158,7 +162,7 @@ for _func in overloads([aten.full, aten.full_like, aten.new_full, aten.scalar_te
 
 
 def _normal(empty: Any, *args: Any, **settings: Any) -> Any:
-    """Eager draws the same numbers, for both parts at once."""
+    """Draw both parts in one call, which gives the same numbers as eager."""
     z = empty(*args, **settings)
     if not z.is_complex():
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Histograms, and classes as rows of zeros and ones."""
+"""`one_hot` and `histc`."""
 
 from __future__ import annotations
 
@@ -12,21 +12,20 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import HALF, is_float
-from ortgrad.ops.indexing import index_add
+from ortgrad.ops.indexing import in_range, index_add
 
 
 @translation(aten.one_hot.default)
 def one_hot(op: Translator, x: Value, classes: Size) -> Value:
     if op.arguments[1] < 0:
         raise UnsupportedError("the number of classes depends on the data")
-    known = op.And(op.GreaterOrEqual(x, 0), op.Less(x, classes))
-    x = require(op, x, known, "classes from 0 to num_classes - 1")
+    x = require(op, x, in_range(op, x, classes), "classes from 0 to num_classes - 1")
     return op.Equal(op.Unsqueeze(x, [-1]), op.arange(classes))
 
 
 @translation(aten.histc.default)
 def histc(op: Translator, x: Value, bins: Size, low: Any, high: Any) -> Value:
-    """A bin is found with PyTorch's own roundings, which decide for a value on an edge."""
+    """Compute bins in PyTorch's order of operations, as rounding decides a value on an edge."""
     if op.needs_grad:
         raise UnsupportedError("its result requires a gradient, which PyTorch does not define")
     if x.dtype in HALF or (not is_float(x) and op.result.device.type == "cpu"):
@@ -38,9 +37,9 @@ def histc(op: Translator, x: Value, bins: Size, low: Any, high: Any) -> Value:
         margin = op.cast_like(op.Equal(low, high), x)
         low, high = low - margin, high + margin
     low, high = op.cast_like(low, x), op.cast_like(high, x)
-    span = op.Sub(high, low)
+    span = high - low
     span = require(op, span, op.And(op.Greater(span, 0), op.Less(span, math.inf)), "a finite range")
     inside = op.And(op.GreaterOrEqual(x, low), op.LessOrEqual(x, high))
-    place = op.Where(inside, (x - low) * bins / span, 0)
-    place = op.Min(op.cast(place, DataType.INT64), bins - 1)
-    return index_add(op, op.cast(inside, DataType.INT64), place, [bins], 0)
+    index = op.Where(inside, (x - low) * bins / span, 0)
+    index = op.Min(op.cast(index, DataType.INT64), bins - 1)
+    return index_add(op, op.cast(inside, DataType.INT64), index, [bins], 0)

@@ -1,4 +1,4 @@
-"""New tensors."""
+"""Operators that create tensors, such as `zeros`, `full` and `arange`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def full(op: Translator, *args: Any) -> Value:
 @translation(aten.arange)
 def arange(op: Translator, *bounds: Any) -> Value:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    # PyTorch computes each element in the widest type, where Range would add up rounding errors.
+    # PyTorch computes each element in the widest type. Range would accumulate rounding errors.
     wide = DataType.DOUBLE if op.result.dtype.is_floating_point else DataType.INT64
     counts = op.cast(op.arange(op.result_sizes[0]), wide)
     return counts * step + start
@@ -48,12 +48,12 @@ def arange(op: Translator, *bounds: Any) -> Value:
 
 @translation(aten.linspace)
 def linspace(op: Translator, start: Any, end: Any, steps: Size) -> Value:
-    """Each half is counted from its own end, so that both ends are exact."""
+    """Compute each half from its nearer end, so that both ends are exact."""
     if not op.result.dtype.is_floating_point:
         raise UnsupportedError("which integers PyTorch rounds its steps to depends on the device")
     start, end = (stop_gradient(op, op.cast(x, DataType.DOUBLE)) for x in op.promote(start, end))
     counts, last = op.cast(op.arange(steps), DataType.DOUBLE), op.cast_like(steps - 1, start)
-    step = op.Sub(end, start) / op.Max(last, 1)
+    step = (end - start) / op.Max(last, 1)
     rising, falling = start + counts * step, (last - counts) * step
     return op.Where(op.LessOrEqual(counts, last / 2), rising, end - falling)
 

@@ -1,4 +1,4 @@
-"""The CTC loss. Its lengths are data, so new ones need no new graph."""
+"""The CTC loss. Its lengths are graph inputs, so new lengths need no new graph."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ def ctc_loss(
     x = x if rank(x) == 3 else op.Unsqueeze(x, [1])
     steps, batch, _ = op.sizes(x)
     durations, lengths = (
-        op.reshape(op.cast(op.value(given), DataType.INT64), [batch])
-        for given in (input_lengths, target_lengths)
+        op.reshape(op.cast(op.value(values), DataType.INT64), [batch])
+        for values in (input_lengths, target_lengths)
     )
-    checks = [op.GreaterOrEqual(given, 0) for given in (durations, lengths)]
+    checks = [op.GreaterOrEqual(values, 0) for values in (durations, lengths)]
     checks.append(op.LessOrEqual(durations, steps))
     if rank(targets) == 2:
         starts = op.arange(batch) * op.size(targets, 1)
@@ -44,7 +44,8 @@ def ctc_loss(
         checks.append(op.Equal(op.Gather(ends, -1), op.size(targets, 0)))
     lengths = require(op, lengths, functools.reduce(op.And, checks))
     labels = op.cast(op.reshape(targets, [op.numel(targets)]), DataType.INT64)
-    labels = op.Concat(labels, [blank], axis=0)  # Even if all targets are empty, one can be read.
+    # Gather needs an element even if all the targets are empty.
+    labels = op.Concat(labels, [blank], axis=0)
     settings = {"blank": blank, "zero_infinity": zero_infinity}
     losses, _ = ctc(op, x, labels, starts, durations, lengths, **settings)
     if reduction == NONE:

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.capture.translations.indexing import require
+from ortgrad.graph.checks import require
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.values import is_float, scalar
 from ortgrad.ops.elementary import with_sign_of
@@ -41,12 +41,15 @@ def frac(op: Translator, x: Value) -> Value:
 
 
 def _nonzero(op: Translator, divisor: Value) -> Value:
-    """An integer division by zero is an error in PyTorch, and may end the process in the kernel."""
+    """Fail the run on an integer divisor of zero.
+
+    PyTorch raises an error for it, and Div in ONNX Runtime 1.22 kills the process.
+    """
     return divisor if scalar(divisor) else require(op, divisor, op.Not(op.Equal(divisor, 0)))
 
 
 def _overshoots(op: Translator, rest: Value, b: Value) -> Value:
-    """Whether a quotient that was rounded towards zero, leaving `rest`, is above its floor."""
+    """Whether a quotient rounded towards zero, with remainder `rest`, is above the floor."""
     return op.And(op.Not(op.Equal(rest, 0)), op.Xor(op.Less(rest, 0), op.Less(b, 0)))
 
 
@@ -58,7 +61,8 @@ def _quotient(op: Translator, a: Value, b: Value, mode: str) -> Value:
         return whole - op.cast_like(excess, a) if mode == "floor" else whole
     if mode == "trunc":
         return trunc(op, a / b)
-    rest = op.Mod(a, b, fmod=1)  # The floor of a / b is one too high where that rounds up.
+    # floor(a / b) would be one too high where the division rounds up to an integer.
+    rest = op.Mod(a, b, fmod=1)
     whole = (a - rest) / b - op.cast_like(_overshoots(op, rest, b), a)
     return op.Round(op.Where(op.Equal(b, 0), a / b, whole))
 
@@ -66,7 +70,7 @@ def _quotient(op: Translator, a: Value, b: Value, mode: str) -> Value:
 @translation(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(op: Translator, a: Any, b: Any, rounding_mode: str | None) -> Value:
     a, b = op.promote(a, b)
-    return _quotient(op, a, b, rounding_mode) if rounding_mode else op.Div(a, b)
+    return _quotient(op, a, b, rounding_mode) if rounding_mode else a / b
 
 
 @translation(aten.floor_divide.default, aten.floor_divide.Scalar)
@@ -78,7 +82,8 @@ def _remainder(op: Translator, a: Any, b: Any, mode: str) -> Value:
     a, b = op.promote(a, b)
     if not is_float(a) and mode == "floor":
         return op.Mod(a, _nonzero(op, b))
-    if not is_float(a):  # With fmod=1, the kernel goes through float64.
+    if not is_float(a):
+        # Before ONNX Runtime 1.32, integer Mod with fmod=1 is inexact above 2 ** 53.
         return a - _quotient(op, a, b, mode) * b
     rest = op.Mod(a, b, fmod=1)
     if mode == "floor":

@@ -1,4 +1,4 @@
-"""Element-wise functions that ONNX lacks, with PyTorch's values and slopes at their edges."""
+"""Element-wise functions that ONNX lacks, with PyTorch's values and gradients in edge cases."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOG_2 = math.log(2)
 
 
 def _logarithm(op: Translator, x: Value, base: int) -> Value:
-    """Exact at the powers of the base, since `floor(log2(x))` is a common way to count."""
+    """Exact at the powers of the base, since `floor(log2(x))` is a common idiom."""
     (x,) = op.promote(x)
     rough = op.Log(x) / math.log(base)
     whole = op.Round(rough)
@@ -43,11 +43,13 @@ def ldexp(op: Translator, x: Value, exponent: Value) -> Value:
 @translation(aten.frexp.Tensor)
 def frexp(op: Translator, x: Value) -> list[Value]:
     wide = op.cast(x, DataType.DOUBLE)
-    size = op.Abs(wide)
-    size = op.Where(op.And(op.Greater(size, 0), op.Less(size, math.inf)), size, 0.5)
-    nearest = op.Min(op.Round(op.Log(size) / _LOG_2), 1023)
+    magnitude = op.Abs(wide)
+    magnitude = op.Where(
+        op.And(op.Greater(magnitude, 0), op.Less(magnitude, math.inf)), magnitude, 0.5
+    )
+    nearest = op.Min(op.Round(op.Log(magnitude) / _LOG_2), 1023)
     power = op.Pow(2, nearest)
-    reaches = op.cast_like(op.GreaterOrEqual(size, power), size)
+    reaches = op.cast_like(op.GreaterOrEqual(magnitude, power), magnitude)
     return [wide / power / (reaches + 1), nearest + reaches]
 
 
@@ -67,15 +69,15 @@ def logit(op: Translator, x: Value, eps: Any) -> Value:
 @translation(aten.sinc.default)
 def sinc(op: Translator, x: Value) -> Value:
     (x,) = op.promote(x)
-    flat = op.Equal(x * x, 0)
-    away = op.Where(flat, 1, x)
-    angle = away * math.pi
-    # Near zero the slope is what little two terms differ by, so both are rounded with care.
+    is_zero = op.Equal(x * x, 0)
+    nonzero = op.Where(is_zero, 1, x)
+    angle = nonzero * math.pi
+    # Near zero the derivative is a difference of nearly equal terms, so use float64 for both.
     wide = op.cast(angle, DataType.DOUBLE)
     sin, cos = op.cast_like(op.Sin(wide), x), op.cast_like(op.Cos(wide), x)
-    slope = (angle * cos - sin) / (away * away * math.pi)
-    y = op.Where(flat, 1, sin / angle)
-    return with_slopes(op, y, x, keep_where(op, slope, op.Not(flat)))
+    slope = (angle * cos - sin) / (nonzero * nonzero * math.pi)
+    y = op.Where(is_zero, 1, sin / angle)
+    return with_slopes(op, y, x, keep_where(op, slope, op.Not(is_zero)))
 
 
 @translation(aten.special_entr.default)
@@ -87,7 +89,7 @@ def entr(op: Translator, x: Value) -> Value:
 
 
 def _times_log(op: Translator, x: Value, y: Value, log: Value) -> Value:
-    """`x * log`, where `log` is that of `y`, and zero times anything but NaN is zero."""
+    """`x * log`, where `log` is the logarithm of `y`. It is 0 where `x` is 0, unless `y` is NaN."""
     zero = op.Equal(x, 0)
     value = op.Where(op.And(zero, op.Equal(y, y)), 0, x * log)
     slope = op.Where(op.And(zero, op.LessOrEqual(y, 0)), 0, log)
@@ -103,7 +105,7 @@ def xlogy(op: Translator, x: Any, y: Any) -> Value:
 @translation(aten.special_xlog1py)
 def xlog1py(op: Translator, x: Any, y: Any) -> Value:
     x, y = op.promote(x, y)
-    return _times_log(op, x, op.Add(y, 1), log1p(op, y))
+    return _times_log(op, x, y + 1, log1p(op, y))
 
 
 @translation(aten.logaddexp.default)
@@ -123,7 +125,8 @@ def hypot(op: Translator, a: Value, b: Value) -> Value:
     ratio = op.Where(op.Equal(large, 0), 0, small / large)  # Squares could overflow.
     y = large * op.Sqrt(ratio * ratio + 1)
     y = op.Where(op.Or(op.IsInf(a), op.IsInf(b)), math.inf, y)
-    for _ in range(2):  # The slopes read the result, whose own slopes a second derivative needs.
+    # The slopes read the result, so a second derivative needs slopes on that too.
+    for _ in range(2):
         y = with_slopes(op, y, a, a / y, b, b / y)
     return y
 
@@ -132,7 +135,7 @@ def hypot(op: Translator, a: Value, b: Value) -> Value:
 def atan2(op: Translator, y: Value, x: Value) -> Value:
     y, x = op.promote(y, x)
     rise, run = op.Abs(y), op.Abs(x)
-    ratio = op.Where(op.Equal(rise, run), op.Sign(rise), rise / run)  # 0/0 and inf/inf.
+    ratio = op.Where(op.Equal(rise, run), op.Sign(rise), rise / run)  # Avoid 0/0 and inf/inf.
     angle = op.Atan(ratio)
     angle = with_sign_of(op, op.Where(is_negative(op, x), math.pi - angle, angle), y)
     square = x * x + y * y
@@ -165,8 +168,8 @@ def nan_to_num(op: Translator, x: Value, nan: Any, high: Any, low: Any) -> Value
     if not is_float(x):
         return x
     limits = torch.finfo(op.result.dtype)
-    given = zip((nan, high, low), (0, limits.max, limits.min), strict=True)
-    x, nan, high, low = op.promote(x, *(default if v is None else v for v, default in given))
+    pairs = zip((nan, high, low), (0, limits.max, limits.min), strict=True)
+    x, nan, high, low = op.promote(x, *(default if v is None else v for v, default in pairs))
     y = op.Where(op.Equal(x, math.inf), high, op.Where(op.Equal(x, -math.inf), low, x))
     finite = op.cast_like(op.Less(op.Abs(x), math.inf), x)
     return with_slopes(op, op.Where(is_nan(op, x), nan, y), x, finite)

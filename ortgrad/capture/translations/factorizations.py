@@ -1,6 +1,6 @@
-"""LU, QR and the exponential of small matrices.
+"""LU, QR and the matrix exponential, for small matrices.
 
-A matrix that is singular, or nearly so, fails the run: its factors are a matter of rounding.
+A singular or nearly singular matrix fails the run, because rounding would decide its factors.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
+from ortgrad.ops.indexing import in_range
 from ortgrad.capture.translations.triangles import (
     LARGEST,
     batched,
@@ -48,7 +49,8 @@ def _limit_work(op: Translator) -> None:
         raise UnsupportedError("PyTorch is far quicker for so many matrices of this size")
 
 
-def _regular(op: Translator, y: Value, triangular: Value, a: Value) -> Value:
+def _require_nonsingular(op: Translator, y: Value, triangular: Value, a: Value) -> Value:
+    """`y`, but the run fails if the diagonal of `triangular` is tiny compared with `a`."""
     floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * (LARGEST * float(dtype(a).eps))
     return with_diagonal_above(op, y, op.Abs(triangular), floor)
 
@@ -61,7 +63,7 @@ def lu_factor(op: Translator, a: Value, pivot: bool, check_errors: bool) -> list
     if is_empty(op):
         return blanks(op, a)
     factors, _, pivots = factor_lu(op, a)
-    factors = _regular(op, factors, factors, a)
+    factors = _require_nonsingular(op, factors, factors, a)
     pivots = pad_or_crop(op, op.Squeeze(pivots, [-1]), [0], [op.size_of(op.results[1].shape[-1])])
     pivots = require(op, pivots + 1, op.Equal(factors, factors))
     return [factors, pivots, no_error(op, factors)]
@@ -72,11 +74,11 @@ def lu(a: Tensor, pivot: bool = True) -> Any:
     return torch.lu_unpack(*torch.linalg.lu_factor_ex(a, pivot=pivot)[:2])
 
 
-def _order(op: Translator, pivots: Value, height: Any) -> Value:
-    """A column with the row of the matrix at each row of its factors' product."""
+def _permutation(op: Translator, pivots: Value, height: Any) -> Value:
+    """The row permutation that LAPACK's pivots describe, as a column like FactorLu's."""
     *batch, count = op.sizes(pivots)
     pivots = op.cast(pivots, DataType.INT64) - 1
-    pivots = require(op, pivots, op.And(op.GreaterOrEqual(pivots, 0), op.Less(pivots, height)))
+    pivots = require(op, pivots, in_range(op, pivots, height))
     rows = op.arange(height)
 
     def step(op: Any, k: Value, order: Value) -> Value:
@@ -92,7 +94,7 @@ def lu_unpack(op: Translator, factors: Value, pivots: Value, data: bool, permuta
     results, height = blanks(op, factors), op.size(factors, -2)
     results[0] = blanks(op)[0]
     if permutation and not is_empty(op):
-        order = transposed(op, _order(op, pivots, height))
+        order = transposed(op, _permutation(op, pivots, height))
         results[0] = op.Equal(op.Unsqueeze(op.arange(height), [1]), order)
     if data and 0 not in dims(factors):
         lower, upper = (pad_or_crop(op, factors, [0, 0], op.sizes(y)[-2:]) for y in results[1:])
@@ -109,14 +111,14 @@ def lu_solve(
     if is_empty(op):
         return blanks(op, factors, b)[0]
     b = with_diagonal_above(op, b if left else transposed(op, b), op.Abs(factors), 0)
-    order = _order(op, pivots, op.size(factors, -1))
+    order = _permutation(op, pivots, op.size(factors, -1))
     factors, b = (batched(op, x, op.result_sizes[:-2]) for x in (factors, b))
-    rows, axis, plain = op.expand_like(order, b), rank(b) - 2, left != adjoint
-    x = op.like(op.GatherElements(b, rows, axis=axis), b) if plain else b
+    rows, axis, untransposed = op.expand_like(order, b), rank(b) - 2, left != adjoint
+    x = op.like(op.GatherElements(b, rows, axis=axis), b) if untransposed else b
     for upper in (False, True):
-        matrix = factors if plain else transposed(op, factors)
-        x = solve_triangular(op, matrix, x, upper=upper, unit=upper != plain)
-    x = x if plain else op.ScatterElements(op.zeros_like(x), rows, x, axis=axis)
+        matrix = factors if untransposed else transposed(op, factors)
+        x = solve_triangular(op, matrix, x, upper=upper, unit=upper != untransposed)
+    x = x if untransposed else op.ScatterElements(op.zeros_like(x), rows, x, axis=axis)
     return x if left else transposed(op, x)
 
 
@@ -128,10 +130,10 @@ def qr(op: Translator, a: Value, mode: str) -> list[Value]:
         raise UnsupportedError(f"PyTorch has no gradient for mode={mode!r} here")
     if 0 in dims(a):
         return blanks(op, a)
-    # A wide matrix has the Q of its first columns.
+    # A wide matrix has the same Q as its leading square block.
     square = a if height >= width else pad_or_crop(op, a, [0], [op.size(a, -2)])
     q, r = factor_qr(op, square)
-    q, r = (_regular(op, x, r, square) for x in (q, r))
+    q, r = (_require_nonsingular(op, x, r, square) for x in (q, r))
     if height < width:
         rest = pad_or_crop(op, a, [op.size(a, -2)], [op.size(a, -1) - op.size(a, -2)])
         r = op.Concat(r, op.MatMul(transposed(op, q), rest), axis=-1)
@@ -140,7 +142,7 @@ def qr(op: Translator, a: Value, mode: str) -> list[Value]:
 
 @translation(aten.linalg_matrix_exp.default)
 def exponential(op: Translator, a: Value) -> Value:
-    """Squarings magnify rounding, so it is done in float64 where that costs little."""
+    """Repeated squaring magnifies rounding errors, so small matrices use float64."""
     if a.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise UnsupportedError("its matrices must be float32 or float64")
     if is_empty(op):

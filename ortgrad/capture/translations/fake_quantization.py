@@ -1,4 +1,4 @@
-"""Fake quantization. The gradient goes straight through the rounding, but not the clamping."""
+"""Fake quantization. The gradient passes straight through the rounding, but not the clamping."""
 
 from __future__ import annotations
 
@@ -14,32 +14,44 @@ from ortgrad.graph.values import dims, rank
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.routing import keep_where, stop_gradient, straight_through, with_slopes
 
-_SMALLEST_SCALE = 6.1e-5  # The fused operator keeps a scale among float16's normal numbers.
+_SMALLEST_SCALE = 6.1e-5  # The fused operator keeps the scale in float16's normal range.
 
 
-def _along(op: Translator, x: Value, axis: int, *vectors: Value) -> list[Value]:
+def _per_channel(op: Translator, x: Value, axis: int, *vectors: Value) -> list[Value]:
+    """Reshape vectors to broadcast along one axis of `x`."""
     ones = [1] * (rank(x) - 1 - axis % rank(x))
     return [op.reshape(vector, [op.numel(vector), *ones]) for vector in vectors]
 
 
 def _quantized(
-    op: Translator, x: Value, scale: Any, zero: Any, low: int, high: int, *, whole: bool = True
+    op: Translator,
+    x: Value,
+    scale: Any,
+    zero: Any,
+    low: int,
+    high: int,
+    *,
+    round_first: bool = True,
 ) -> tuple[Value, Value, Value]:
-    """The result, its distance from zero in steps, and where it is not clamped."""
-    scale = op.cast(op.value(scale, DataType.FLOAT), DataType.FLOAT)  # Even for float64.
+    """The result, its signed number of steps from zero, and a mask of the unclamped elements.
+
+    `round_first` rounds before adding the zero point, rather than after.
+    """
+    # PyTorch's scale is float32 even for a float64 input.
+    scale = op.cast(op.value(scale, DataType.FLOAT), DataType.FLOAT)
     scaled = x * op.cast_like(op.Reciprocal(scale), x)
     zero = op.cast_like(zero, x)
-    level = op.Round(scaled) + zero if whole else op.Round(scaled + zero)
+    level = op.Round(scaled) + zero if round_first else op.Round(scaled + zero)
     inside = op.And(op.GreaterOrEqual(level, low), op.LessOrEqual(level, high))
-    steps = (
-        op.Where(inside, level, op.Where(op.Greater(level, high), high, op.cast_like(low, x)))
-        - zero
-    )
+    bound = op.Where(op.Greater(level, high), high, op.cast_like(low, x))
+    steps = op.Where(inside, level, bound) - zero
     return op.cast(steps, DataType.FLOAT) * scale, steps, inside
 
 
-def _straight_through(op: Translator, x: Value, *settings: Any, whole: bool = True) -> list[Value]:
-    y, _, inside = _quantized(op, x, *settings, whole=whole)
+def _straight_through(
+    op: Translator, x: Value, *settings: Any, round_first: bool = True
+) -> list[Value]:
+    y, _, inside = _quantized(op, x, *settings, round_first=round_first)
     return [straight_through(op, op.cast_like(y, x), keep_where(op, x, inside)), inside]
 
 
@@ -61,23 +73,23 @@ def per_tensor_if_enabled(
 def per_channel(
     op: Translator, x: Value, scale: Value, zero: Value, axis: int, low: int, high: int
 ) -> list[Value]:
-    whole = not op.arguments[2].is_floating_point()
-    grid = _along(op, x, axis, scale, zero)
-    return _straight_through(op, *op.promote(x), *grid, low, high, whole=whole)
+    round_first = not op.arguments[2].is_floating_point()
+    qparams = _per_channel(op, x, axis, scale, zero)
+    return _straight_through(op, *op.promote(x), *qparams, low, high, round_first=round_first)
 
 
 def _learnable(
     op: Translator, x: Value, scale: Value, zero: Value, low: int, high: int, factor: float
 ) -> Value:
     x, scale, zero = op.promote(x, scale, zero)
-    grid = scale, op.Clip(op.Round(zero), low, high), low, high
-    y = op.cast_like(_quantized(op, x, *grid)[0], x)
+    qparams = scale, op.Clip(op.Round(zero), low, high), low, high
+    y = op.cast_like(_quantized(op, x, *qparams)[0], x)
     # PyTorch's backward pass may round a half the other way.
-    seen, steps, inside = _quantized(op, x, *grid, whole=False)
-    error = stop_gradient(op, op.cast_like(seen, x)) - x
-    by_scale = op.Where(inside, error / scale, steps) * factor
-    by_zero = op.Where(inside, 0, scale * -factor)
-    return with_slopes(op, y, x, op.cast_like(inside, x), scale, by_scale, zero, by_zero)
+    y_in_backward, steps, inside = _quantized(op, x, *qparams, round_first=False)
+    error = stop_gradient(op, op.cast_like(y_in_backward, x)) - x
+    scale_slope = op.Where(inside, error / scale, steps) * factor
+    zero_slope = op.Where(inside, 0, scale * -factor)
+    return with_slopes(op, y, x, op.cast_like(inside, x), scale, scale_slope, zero, zero_slope)
 
 
 @translation(aten._fake_quantize_learnable_per_tensor_affine.default)
@@ -89,27 +101,29 @@ def learnable_per_tensor(op: Translator, x: Value, scale: Value, zero: Value, *r
 def learnable_per_channel(
     op: Translator, x: Value, scale: Value, zero: Value, axis: int, *rest: Any
 ) -> Value:
-    scale, zero = _along(op, x, axis, scale, zero)
+    scale, zero = _per_channel(op, x, axis, scale, zero)
     return _learnable(op, x, scale, zero, *rest)
 
 
-def _grid(
-    op: Translator, least: Value, most: Value, low: int, high: int, symmetric: bool
+def _choose_qparams(
+    op: Translator, minimum: Value, maximum: Value, low: int, high: int, symmetric: bool
 ) -> tuple[Value, Value]:
-    """The scale and the zero point that the fused operator chooses for a range, as it rounds."""
+    """The scale and zero point that the fused operator chooses for a range, with its rounding."""
     span, double = high - low, DataType.DOUBLE
-    centred = op.And(op.And(op.Less(least, 0), op.Greater(most, 0)), symmetric)
+    centred = op.And(op.And(op.Less(minimum, 0), op.Greater(maximum, 0)), symmetric)
     if symmetric:
         below, above = -(span // 2 + 1), span // 2
-        step = op.Max(least / below, most / above)
-        least = op.Where(centred, step * below, least)
-        most = op.Where(centred, step * above, most)
-    least, most = op.Min(least, 0), op.Max(most, 0)
-    scale = op.cast_like((op.cast(most, double) - op.cast(least, double)) / span, most)
+        step = op.Max(minimum / below, maximum / above)
+        minimum = op.Where(centred, step * below, minimum)
+        maximum = op.Where(centred, step * above, maximum)
+    minimum, maximum = op.Min(minimum, 0), op.Max(maximum, 0)
+    scale = op.cast_like((op.cast(maximum, double) - op.cast(minimum, double)) / span, maximum)
     scale = op.Where(op.Equal(op.Reciprocal(scale), math.inf), 0.1, scale)
-    # A range that is too narrow is stretched, and zero keeps its place in it.
+    # A range that is too narrow is stretched about zero.
     stretch, scale = op.Max(_SMALLEST_SCALE / scale, 1), op.Max(scale, _SMALLEST_SCALE)
-    down, up = (op.cast(end * stretch, double) / op.cast(scale, double) for end in (least, most))
+    down, up = (
+        op.cast(end * stretch, double) / op.cast(scale, double) for end in (minimum, maximum)
+    )
     from_below = op.Less(abs(low) - down, abs(high) + up)
     zero = op.Where(from_below, low - down, high - up)
     return scale, op.Round(op.Clip(op.Where(centred, (low + high) / 2, zero), low, high))
@@ -121,8 +135,8 @@ def observe_and_quantize(
     x: Value,
     observes: Value,
     quantizes: Value,
-    least: Value,
-    most: Value,
+    minimum: Value,
+    maximum: Value,
     scale: Value,
     zero: Value,
     rate: float,
@@ -132,9 +146,9 @@ def observe_and_quantize(
     by_channel: bool,
     symmetric: bool,
 ) -> list[Value]:
-    """Move the running extremes towards those of `x`, and quantise on the grid that they span."""
-    count, state = dims(x)[0] if by_channel else 1, (least, most, scale, zero)
-    types = {value.dtype for value in (x, least, most, scale)}
+    """Update the moving minimum and maximum with `x`, then quantize `x` over that range."""
+    count, state = dims(x)[0] if by_channel else 1, (minimum, maximum, scale, zero)
+    types = {value.dtype for value in (x, minimum, maximum, scale)}
     if op.result.device.type != "cpu" or types != {DataType.FLOAT} or zero.dtype != DataType.INT32:
         raise UnsupportedError("ortgrad follows only its kernel for float32 on the CPU")
     sized = all(dims(value) in ((count,), () if count == 1 else None) for value in state)
@@ -144,17 +158,17 @@ def observe_and_quantize(
         op.cast(op.reshape(switch, []), DataType.BOOL) for switch in (observes, quantizes)
     )
     length, ends = op.size(x, 0) if by_channel else 1, []
-    for kind, old in (("Min", least), ("Max", most)):
+    for kind, old in (("Min", minimum), ("Max", maximum)):
         axes = list(range(by_channel, rank(x)))
         new = op.reshape_like(extremum(op, stop_gradient(op, x), kind=kind, axes=axes), old)
-        moved = old + op.Sub(new, old) * rate
+        moved = old + (new - old) * rate
         new = op.Where(observes, op.Where(op.Equal(op.Abs(old), math.inf), new, moved), old)
         op.update(old, new)
         ends.append(op.reshape(new, [length]))
     finite = op.And(op.Greater(ends[0], -math.inf), op.Less(ends[1], math.inf))
     ends[0] = require(op, ends[0], op.Or(finite, op.Not(quantizes)), "finite extremes")
-    grid = _grid(op, ends[0], ends[1], low, high, symmetric)
-    for old, new in zip((scale, zero), grid, strict=True):
+    qparams = _choose_qparams(op, ends[0], ends[1], low, high, symmetric)
+    for old, new in zip((scale, zero), qparams, strict=True):
         op.update(old, op.Where(quantizes, op.cast_like(op.reshape_like(new, old), old), old))
-    y, inside = _straight_through(op, x, *_along(op, x, 0, *grid), low, high)
+    y, inside = _straight_through(op, x, *_per_channel(op, x, 0, *qparams), low, high)
     return [op.Where(quantizes, y, x), op.Or(op.Not(quantizes), inside)]

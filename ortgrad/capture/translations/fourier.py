@@ -1,6 +1,6 @@
-"""Fourier transforms, their windows and their frequencies.
+"""Fourier transforms, window functions and frequency grids.
 
-PyTorch itself reduces all of `torch.fft`, and `stft`, to the three transforms here.
+PyTorch decomposes all of `torch.fft`, and `stft`, into the three transforms here.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from ortgrad.ops.frames import overlap_add
 from ortgrad.ops.pairs import pair, unpair
 from ortgrad.ops.signals import fit
 
-_BY_ROOT = 1  # Of PyTorch's `normalization`. 0 divides by nothing, and 2 by the length.
+_BY_ROOT = 1  # PyTorch's `normalization`: 0 is none, 1 divides by sqrt(n), and 2 divides by n.
 
 
 def _normalized(op: Translator, parts: Parts, lengths: list[Size], normalization: int) -> Parts:
@@ -70,11 +70,11 @@ def real_to_complex(
     bins = op.size_of(op.arguments[0].shape[last] // 2 + 1)
     parts = resized(op, real_fourier, parts, last, bins)
     if not onesided:  # The other bins are the conjugates of their mirror images.
-        places = op.arange(length)
-        sources = op.Min(places, length - places)
+        positions = op.arange(length)
+        sources = op.Min(positions, length - positions)
         real, imaginary = (op.like(op.Gather(part, sources, axis=last), x) for part in parts)
-        own = op.reshape(op.Equal(sources, places), [length, *[1] * (rank(x) - last - 1)])
-        parts = [real, op.Where(own, imaginary, -imaginary)]
+        computed = op.reshape(op.Equal(sources, positions), [length, *[1] * (rank(x) - last - 1)])
+        parts = [real, op.Where(computed, imaginary, -imaginary)]
     return pair(op, *_transformed(op, list(parts), others, forward=True))
 
 
@@ -88,9 +88,9 @@ def complex_to_real(
     sizes[last] = bins = op.size_of(op.result.shape[last] // 2 + 1)
     if dims(z)[last] != dim_of(bins):
         parts = [shaped(fit(op, x, last, bins), sizes) for x in parts]
-    # Each bin stands for its mirror image too, unless it is its own.
-    single = is_own_mirror(op, length, bins, len(sizes) - last)
-    weights = 2 - op.cast_like(single, z)
+    # Each bin also counts for its mirror image, except the DC and Nyquist bins.
+    is_real = is_own_mirror(op, length, bins, len(sizes) - last)
+    weights = 2 - op.cast_like(is_real, z)
     parts = [x * weights for x in _transformed(op, parts, others, forward=False)]
     return resized(op, real_fourier_adjoint, parts, last, length)
 
@@ -107,5 +107,5 @@ def add_frames(
 
 
 complex_decomposition(aten.istft.default)(signals.istft)
-for _theirs, _ours in signals.FACTORIES.items():
-    decomposition(getattr(aten, _theirs.__name__))(_ours)
+for _function, _substitute in signals.FACTORIES.items():
+    decomposition(getattr(aten, _function.__name__))(_substitute)

@@ -1,4 +1,4 @@
-"""Products on groups of rows, for mixtures of experts."""
+"""Matrix products on groups of rows, for mixtures of experts."""
 
 from __future__ import annotations
 
@@ -15,24 +15,28 @@ from ortgrad.ops.groups import grouped_outer, grouped_product
 
 
 def _ends(op: Translator, offsets: Value, length: Size) -> Value:
-    """PyTorch slices by them, so one may lie past the end. It has no use for any that fall."""
+    """The offsets, clipped to `length` as PyTorch's slices are. Decreasing offsets fail the run."""
     ends = op.cast(offsets, DataType.INT64)
     starts = op.like(op.Slice(op.Concat([0], ends, axis=0), [0], [-1]), ends)
     return op.Min(require(op, ends, op.LessOrEqual(starts, ends), "offsets that rise"), length)
 
 
 def _product(op: Translator, x: Value, weights: Value, offsets: Value) -> Value:
-    """Transposed weights are read as they are stored, and their gradient is written so."""
+    """Fold a Transpose of the weights into the product, so they and their gradient need no copy."""
     flipped = False
-    while (turn := made_by(weights, "Transpose")) and attribute(turn, "perm") == [0, 2, 1]:
-        weights, flipped = inputs(turn)[0], not flipped
+    while (transpose := made_by(weights, "Transpose")) and attribute(transpose, "perm") == [
+        0,
+        2,
+        1,
+    ]:
+        weights, flipped = inputs(transpose)[0], not flipped
     return grouped_product(op, x, weights, _ends(op, offsets, op.size(x, 0)), flipped=flipped)
 
 
 @foreign("transformers::grouped_mm_fallback(Tensor input, Tensor weight, Tensor offs) -> Tensor")
 @translation(aten._grouped_mm.default)
 def grouped_mm(op: Translator, a: Value, b: Value, offsets: Value, *_: Any) -> Value:
-    """What lies past the last offset is zero, where PyTorch leaves it uninitialised."""
+    """Results past the last offset are zero, whereas PyTorch leaves them uninitialised."""
     if rank(a) == rank(b) == 3:
         return op.MatMul(a, b)
     if rank(b) == 3:

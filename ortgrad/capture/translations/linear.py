@@ -37,10 +37,9 @@ def linear(op: Translator, x: Value, weight: Value, bias: Value | None) -> Value
 
 @translation(aten.addmm.default)
 def addmm(op: Translator, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
-    if a.dtype in HALF and alpha != 0 != beta:  # As one node, it rounds once.
-        return op.Gemm(
-            a, b, bias, **{k: x for k, x in (("alpha", alpha), ("beta", beta)) if x != 1}
-        )
+    if a.dtype in HALF and alpha != 0 != beta:  # A single Gemm rounds to half precision only once.
+        factors = {name: x for name, x in (("alpha", alpha), ("beta", beta)) if x != 1}
+        return op.Gemm(a, b, bias, **factors)
     return op.Gemm(a, b, bias) if alpha == beta == 1 else baddbmm(op, bias, a, b, beta, alpha)
 
 
@@ -109,7 +108,7 @@ def multi_head_attention(
     average: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`nn.MultiheadAttention` without gradients. Any mask entry but zero hides its position."""
+    """The inference fast path of `nn.MultiheadAttention`. Nonzero mask entries are masked out."""
     q, k, v = (
         functional.linear(*operands).unflatten(-1, (heads, width // heads)).transpose(1, 2)
         for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
@@ -125,7 +124,7 @@ def multi_head_attention(
 
 @decomposition(aten._transformer_encoder_layer_fwd.default)
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **settings: Any) -> Tensor:
-    """`nn.TransformerEncoderLayer` without gradients."""
+    """The inference fast path of `nn.TransformerEncoderLayer`."""
     projections, (gelu, norm_first, eps), weights = rest[:4], rest[4:7], rest[7:15]
     settings.update(zip(("mask", "mask_type"), rest[15:], strict=False), need_weights=False)
 

@@ -1,6 +1,6 @@
 """Inverses, determinants and linear systems of small matrices, computed in float64.
 
-A matrix that is singular, or nearly so, fails the run: only PyTorch can tell what it makes of one.
+A singular or nearly singular matrix fails the run, so that PyTorch decides the result or the error.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.capture.translations.indexing import require
+from ortgrad.graph.checks import require
 from ortgrad.capture.translations.triangles import LARGEST, no_error
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
@@ -26,15 +26,15 @@ def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
         raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {LARGEST} rows")
     noise = LARGEST * float(dtype(a).eps)
     a, b = (op.cast(x, DataType.DOUBLE) for x in (a, b))
-    solution, log_size, pivots = eliminate(op, a, b)
+    solution, log_abs_det, pivots = eliminate(op, a, b)
     pivots = stop_gradient(op, pivots)
     floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * noise
-    regular = op.Greater(op.Abs(transposed(op, pivots)), floor)
-    return [require(op, result, regular) for result in (solution, log_size, pivots)]
+    nonsingular = op.Greater(op.Abs(transposed(op, pivots)), floor)
+    return [require(op, result, nonsingular) for result in (solution, log_abs_det, pivots)]
 
 
 def _solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
-    """`a @ x = b`, or else `x @ a = b`. `b` may be a batch of vectors."""
+    """Solve `a @ x = b` if `left`, or else `x @ a = b`. `b` may be a batch of vectors."""
     b = op.Expand(b, op.result_sizes)
     b = op.Unsqueeze(b, [-1 if left else -2]) if rank(b) < rank(a) else b
     a = op.Expand(a, [*op.sizes(b)[:-2], *op.sizes(a)[-2:]])
@@ -52,7 +52,7 @@ def inverse(op: Translator, a: Value, check_errors: bool) -> list[Value]:
 
 @decomposition(aten._linalg_check_errors.default)
 def check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
-    """The operators here have no error to report, and any other has fallen back by now."""
+    """Do nothing: a translated operator reports no error, and any other has already fallen back."""
 
 
 @translation(aten.linalg_solve.default)
@@ -68,9 +68,9 @@ def solve_with_info(op: Translator, a: Value, b: Value, left: bool, check_errors
 
 
 def _determinant(op: Translator, a: Value) -> tuple[Value, Value]:
-    """The pivots, and the logarithm of their product's size."""
-    _, log_size, pivots = _eliminate(op, a, op.full([*op.sizes(a)[:-1], 0], 0, dtype(a)))
-    return op.reshape(pivots, op.sizes(a)[:-1]), op.reshape(log_size, op.result_sizes)
+    """The pivots, and the logarithm of the determinant's absolute value."""
+    _, log_abs_det, pivots = _eliminate(op, a, op.full([*op.sizes(a)[:-1], 0], 0, dtype(a)))
+    return op.reshape(pivots, op.sizes(a)[:-1]), op.reshape(log_abs_det, op.result_sizes)
 
 
 def _product(op: Translator, x: Value) -> Value:
@@ -79,18 +79,18 @@ def _product(op: Translator, x: Value) -> Value:
 
 @translation(aten.linalg_det.default)
 def det(op: Translator, a: Value) -> Value:
-    pivots, log_size = _determinant(op, a)
-    proxy = _product(op, op.Sign(pivots)) * op.Exp(log_size)
+    pivots, log_abs_det = _determinant(op, a)
+    proxy = _product(op, op.Sign(pivots)) * op.Exp(log_abs_det)
     return straight_through(op, _product(op, pivots), proxy)
 
 
 @translation(aten.linalg_slogdet.default)
 def slogdet(op: Translator, a: Value) -> list[Value]:
-    pivots, log_size = _determinant(op, a)
-    return [straight_through(op, _product(op, op.Sign(pivots)), op.Sign(log_size)), log_size]
+    pivots, log_abs_det = _determinant(op, a)
+    return [straight_through(op, _product(op, op.Sign(pivots)), op.Sign(log_abs_det)), log_abs_det]
 
 
 @decomposition(aten.logdet.default)
 def logdet(a: Tensor) -> Tensor:
-    sign, log_size = torch.linalg.slogdet(a)
-    return torch.where(sign == -1, math.nan, log_size)
+    sign, log_abs_det = torch.linalg.slogdet(a)
+    return torch.where(sign == -1, math.nan, log_abs_det)

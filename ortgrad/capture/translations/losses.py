@@ -1,4 +1,4 @@
-"""Losses. `cross_entropy` is PyTorch's own composition of these, label smoothing included."""
+"""Losses. PyTorch decomposes `cross_entropy`, with its label smoothing, into other operators."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def nll_loss(
     axis = min(1, rank(x) - 1)
     target = op.cast(target, DataType.INT64)
     target = op.Unsqueeze(target, [axis]) if rank(target) < rank(x) else target
-    counts = op.Not(op.Equal(target, ignored))
-    classes = unsigned(op, op.Where(counts, target, 0))
-    losses, weights = -op.GatherElements(x, classes, axis=axis), op.cast_like(counts, x)
+    counted = op.Not(op.Equal(target, ignored))
+    classes = unsigned(op, op.Where(counted, target, 0))
+    losses, weights = -op.GatherElements(x, classes, axis=axis), op.cast_like(counted, x)
     if weight is not None:
         weights = weights * op.Gather(stop_gradient(op, weight), classes)
         losses = losses * weights
-    losses, total = keep_where(op, losses, counts), op.ReduceSum(weights, keepdims=0)
+    losses, total = keep_where(op, losses, counted), op.ReduceSum(weights, keepdims=0)
     if reduction == NONE:
         return [op.reshape(losses, op.result_sizes), total]
     loss = op.ReduceSum(losses, keepdims=0)
@@ -51,9 +51,8 @@ def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
 def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
     distance = (x - target).abs()
     near = torch.where(distance < delta, x - target, 0)
-    return reduced(
-        torch.where(distance < delta, 0.5 * near**2, delta * (distance - delta / 2)), reduction
-    )
+    loss = torch.where(distance < delta, 0.5 * near**2, delta * (distance - delta / 2))
+    return reduced(loss, reduction)
 
 
 @decomposition(aten.smooth_l1_loss.default)
@@ -119,7 +118,7 @@ def multi_margin_loss(
 
 @decomposition(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """A row of `target` lists classes, up to its first -1."""
+    """Each row of `target` lists classes, and ends at its first -1."""
     scores, classes = _rows(x), _rows(target)
     listed = (classes == -1).cumsum(1) == 0
     classes = classes.masked_fill(~listed, 0)

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalization layers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ortgrad.ops.norms import (
 from ortgrad.ops.routing import stop_gradient
 
 Optional = Value | None
-# Normalising so few elements leaves a gradient that is mostly cancellation, too much for float32.
+# Over this few elements, the gradient is mostly cancellation, which needs float64.
 _SHORT = 4
 
 
@@ -46,29 +46,30 @@ def layer_norm(
 ) -> Value:
     x, weight, bias = _operands(op, product(shape), x, weight, bias)
     first, weight = rank(x) - len(shape), weight or op.full(shape, 1, dtype(x))
-    if x.dtype == DataType.FLOAT and 0 not in shape:  # Its epsilon and statistics are float32.
+    if x.dtype == DataType.FLOAT and 0 not in shape:
+        # LayerNormalization keeps epsilon and its statistics in float32.
         return op.LayerNormalization(x, weight, bias, axis=first, epsilon=eps)
     return norms.layer_norm(op, x, weight, bias, axis=first, epsilon=eps)[0]
 
 
-def _operands(op: Translator, length: Size, *given: Optional) -> list[Any]:
-    """In a type that is wide enough to normalise `length` elements."""
+def _operands(op: Translator, length: Size, *operands: Optional) -> list[Any]:
+    """The operands, in a type that is precise enough to normalize `length` elements."""
     short = isinstance(length, int) and length <= _SHORT
-    return [v and op.cast(v, DataType.DOUBLE) if short else v for v in op.promote(*given)]
+    return [v and op.cast(v, DataType.DOUBLE) if short else v for v in op.promote(*operands)]
 
 
 @translation(aten.native_layer_norm.default)
 def native_layer_norm(op: Translator, x: Value, shape: list[Size], *rest: Any) -> list[Value]:
     axes, eps = list(range(rank(x) - len(shape), rank(x))), rest[-1]
     _, *statistics = normalize(op, *op.promote(x), axes=axes, epsilon=eps)
-    return [layer_norm(op, x, shape, *rest), *_saved(op, statistics, eps)]
+    return [layer_norm(op, x, shape, *rest), *_saved_statistics(op, statistics, eps)]
 
 
-def _saved(op: Translator, statistics: list[Value], eps: float) -> list[Value]:
+def _saved_statistics(op: Translator, statistics: list[Value], eps: float) -> list[Value]:
     """The mean and the inverse deviation, as the `native` operators return them."""
     mean, variance = (stop_gradient(op, value) for value in statistics)
     sizes = [op.size_of(size) for size in op.results[1].shape]
-    if sizes == [0]:  # Batch norm saves nothing unless it trains.
+    if sizes == [0]:  # In evaluation mode, batch norm returns empty statistics.
         return [op.full(sizes, 0, op.result_dtype)] * 2
     return [op.reshape(value, sizes) for value in (mean, inverse_deviation(op, variance, eps))]
 
@@ -93,14 +94,17 @@ def native_group_norm(
 
 @functools.cache
 def eager_differentiates_statistics() -> bool:
-    """PyTorch's releases differ on whether a group's mean and inverse deviation have a gradient."""
+    """Whether `native_group_norm`'s mean and inverse deviation have a gradient.
 
-    def ask() -> bool:
+    They have one in PyTorch 2.13, but not in every release.
+    """
+
+    def run_eager() -> bool:
         x = torch.tensor([[[0.0, 1.0]]], requires_grad=True)
         mean = torch.native_group_norm(x, None, None, 1, 1, 2, 1, 1e-5)[1]
         return mean.requires_grad
 
-    return outside_capture(ask)
+    return outside_capture(run_eager)
 
 
 def _group_norm(
@@ -112,7 +116,7 @@ def _group_norm(
     if isinstance(groups, int):
         weight = weight or op.full([channels], 1, dtype(x))
         return norms.group_norm(op, x, weight, bias, groups=groups, epsilon=eps)
-    # An attribute cannot hold a number of groups that varies.
+    # An attribute cannot hold a symbolic number of groups.
     normal, mean, variance = normalize(op, grouped(op, x, groups), axes=GROUP_AXES, epsilon=eps)
     y = _affine(op, op.reshape_like(normal, x), weight, bias)
     return y, mean, inverse_deviation(op, variance, eps)
@@ -127,7 +131,7 @@ def batch_norm(op: Translator, x: Value, *rest: Any) -> Value:
 def native_batch_norm(op: Translator, x: Value, *rest: Any) -> list[Value]:
     y, *statistics = _channel_norm(op, x, all_but_channels(x), *rest)
     reserved = [op.full([0], 0, DataType.UINT8)] * len(op.results[3:])
-    return [y, *_saved(op, statistics, rest[-1]), *reserved]
+    return [y, *_saved_statistics(op, statistics, rest[-1]), *reserved]
 
 
 @translation(aten._native_batch_norm_legit.no_stats)
@@ -168,7 +172,7 @@ def _channel_norm(
     momentum: float,
     eps: float,
 ) -> list[Value]:
-    """The result, then the mean and the variance that it used."""
+    """Batch norm or instance norm over `axes`. Returns the result, the mean and the variance."""
     (x,) = op.promote(x)
     if not training:
         mean, variance = (stop_gradient(op, v) for v in op.promote(running_mean, running_variance))
@@ -188,7 +192,7 @@ def _channel_norm(
         if running is not None and 0 not in op.result.shape:
             batch = op.ReduceMean(batch, all_but_channels(x), keepdims=0)
             kept = op.cast_like(running, x) * (1 - momentum)
-            op.update(running, kept + op.Mul(batch, momentum))
+            op.update(running, kept + batch * momentum)
     return [y, mean, variance]
 
 

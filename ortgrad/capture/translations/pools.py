@@ -1,4 +1,4 @@
-"""Pools."""
+"""Max and average pooling, including the adaptive and fractional kinds, and unpooling."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ortgrad.ops.sums import rough_squares
 
 
 def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    """`ceil_mode` is more padding at the end, short of a window that starts past the input."""
+    """`ceil_mode` becomes extra padding at the end, but no window may start past the input."""
     settings = (per_axis(values, count) for values in (kernel, stride or kernel, dilation))
     kernel, stride, dilation = settings
     before = per_axis(padding, count)
@@ -43,13 +43,13 @@ def _result(op: Translator, y: Value) -> Value:
     return op.reshape(shaped(y, [1] * (rank(y) - len(sizes)) + sizes), sizes)
 
 
-def _maxima(op: Translator, x: Value, y: Value, *places: Value) -> list[Value]:
-    """PyTorch counts indices within each image."""
+def _maxima(op: Translator, x: Value, y: Value, *positions: Value) -> list[Value]:
+    """The maxima, and any indices converted to PyTorch's, which count within each image."""
     pixels = product(op.sizes(x)[2:])
-    return [_result(op, y), *(op.Mod(_result(op, flat), pixels) for flat in places)]
+    return [_result(op, y), *(op.Mod(_result(op, flat), pixels) for flat in positions)]
 
 
-def _slide(op: Translator, x: Value, window: Window) -> list[Value]:
+def _window_max(op: Translator, x: Value, window: Window) -> list[Value]:
     indices = len(op.results) - 1
     results = window_max(op, x, kernel=window.kernel, indices=indices, **window.settings())
     return _maxima(op, x, *as_tuple(results))
@@ -60,7 +60,7 @@ def max_pool(count: int, op: Translator, x: Value, *settings: Any) -> list[Value
     axes = zip(op.arguments[0].shape[-count:], window.dilations, window.before, strict=True)
     if any(pad != 0 and gap > 1 and size < gap for size, gap, pad in axes):
         raise UnsupportedError("its dilation lets a window miss the input altogether")
-    return _slide(op, _batched(op, x, count), window)
+    return _window_max(op, _batched(op, x, count), window)
 
 
 def average_pool(
@@ -77,10 +77,10 @@ def average_pool(
     x, window = _batched(op, x, count), _window(count, kernel, stride, padding, [1], ceil)
     pads, before = window.pads, window.before
     if divisor is None and with_pads and window.after != before:
-        # The padding counts, but not what overhangs it.
+        # The divisor includes the explicit padding, but not the extra padding of `ceil_mode`.
         padded = [size + 2 * pad for size, pad in zip(op.sizes(x)[2:], before, strict=True)]
         x, with_pads = pad_or_crop(op, x, [-pad for pad in before], padded), False
-        pads = [pad - own for pad, own in zip(pads, before * 2, strict=True)]
+        pads = [pad - applied for pad, applied in zip(pads, before * 2, strict=True)]
     y = op.AveragePool(
         x,
         kernel_shape=window.kernel,
@@ -92,8 +92,8 @@ def average_pool(
     return y if divisor is None else y * math.prod(window.kernel) / divisor
 
 
-def _tiles(op: Translator, x: Value, count: int) -> Window | None:
-    """The window of an adaptive pool that cuts its input evenly."""
+def _even_window(op: Translator, x: Value, count: int) -> Window | None:
+    """An adaptive pool's fixed window if the outputs divide the input evenly, or else None."""
     pairs: list[Any] = list(zip(op.sizes(x)[2:], op.result_sizes[-count:], strict=True))
     if not all(isinstance(a, int) and isinstance(b, int) and b and a % b == 0 for a, b in pairs):
         return None
@@ -101,8 +101,8 @@ def _tiles(op: Translator, x: Value, count: int) -> Window | None:
     return Window(kernel, kernel, [1] * count, [0 for _ in range(2 * count)])
 
 
-def _adaptive(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
-    """The positions from each window's start on, [count, taps], and its end, [count, 1]."""
+def _adaptive_windows(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
+    """Consecutive positions from each window's start, [count, taps], and its end, [count, 1]."""
     scaled = op.Unsqueeze(op.arange(count) * length, [1])
     ends = (scaled + (length + count - 1)) / count
     return scaled / count + op.arange((length + 2 * count - 2) // count), ends
@@ -111,44 +111,44 @@ def _adaptive(op: Translator, length: Size, count: Size) -> tuple[Value, Value]:
 @translation(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
     x = _batched(op, x, len(sizes))
-    if x.dtype == DataType.FLOAT and (window := _tiles(op, x, len(sizes))):
+    if x.dtype == DataType.FLOAT and (window := _even_window(op, x, len(sizes))):
         if set(window.kernel) != {1}:
             x = op.AveragePool(x, kernel_shape=window.kernel, strides=window.strides)
         return _result(op, x)
-    exact, quick = op.subgraph(), op.subgraph()
-    dense = sparse = x
+    exact, fast = op.subgraph(), op.subgraph()
+    by_matmul = by_gather = x
     for axis, count in enumerate(sizes, 2):
-        taps, ends = _adaptive(op, op.size(x, axis), count)
-        starts, places = op.Gather(taps, [0], axis=1), op.arange(op.size(x, axis))
-        share = op.Reciprocal(op.cast_like(ends - starts, x))
-        inside = op.And(op.GreaterOrEqual(places, starts), op.Less(places, ends))
+        taps, ends = _adaptive_windows(op, op.size(x, axis), count)
+        starts, positions = op.Gather(taps, [0], axis=1), op.arange(op.size(x, axis))
+        weight = op.Reciprocal(op.cast_like(ends - starts, x))
+        inside = op.And(op.GreaterOrEqual(positions, starts), op.Less(positions, ends))
         perm = list(range(rank(x)))
         perm[axis], perm[-1] = perm[-1], perm[axis]
-        matrix = op.Transpose(op.cast_like(inside, x) * share)
-        dense = op.Transpose(op.MatMul(op.Transpose(dense, perm=perm), matrix), perm=perm)
-        weights = exact.expand_like(share, taps)
-        sparse = blend(exact, sparse, axis, taps, weights, exact.Less(taps, ends))
-    # Products with matrices are far quicker, but their zeros spread a NaN.
-    finite = op.Less(rough_squares(op, dense), math.inf)
-    y = op.If(finite, then_branch=quick.finish(dense), else_branch=exact.finish(sparse))
+        matrix = op.Transpose(op.cast_like(inside, x) * weight)
+        by_matmul = op.Transpose(op.MatMul(op.Transpose(by_matmul, perm=perm), matrix), perm=perm)
+        weights = exact.expand_like(weight, taps)
+        by_gather = blend(exact, by_gather, axis, taps, weights, exact.Less(taps, ends))
+    # MatMul is far faster, but a zero weight would spread a NaN or an infinity to other windows.
+    finite = op.Less(rough_squares(op, by_matmul), math.inf)
+    y = op.If(finite, then_branch=fast.finish(by_matmul), else_branch=exact.finish(by_gather))
     notes.SAFE_BRANCH.set(y.producer(), "else_branch")
-    return straight_through(op, _result(op, y), _result(op, dense))
+    return straight_through(op, _result(op, y), _result(op, by_matmul))
 
 
 @translation(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(op: Translator, x: Value, sizes: list[Size]) -> list[Value]:
     x = _batched(op, x, len(sizes))
-    if window := _tiles(op, x, len(sizes)):
-        return _slide(op, x, window)
-    windows = [_adaptive(op, *pair) for pair in zip(op.sizes(x)[2:], sizes, strict=True)]
-    return _maxima(op, x, *largest(op, x, [op.Min(taps, op.Sub(end, 1)) for taps, end in windows]))
+    if window := _even_window(op, x, len(sizes)):
+        return _window_max(op, x, window)
+    windows = [_adaptive_windows(op, *pair) for pair in zip(op.sizes(x)[2:], sizes, strict=True)]
+    return _maxima(op, x, *largest(op, x, [op.Min(taps, end - 1) for taps, end in windows]))
 
 
 @translation(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
 def fractional_max_pool(
     op: Translator, x: Value, kernel: list[Size], counts: list[Size], samples: Value
 ) -> list[Value]:
-    """Each image has windows of its own, at intervals that its samples decide."""
+    """Each image has its own windows, whose pseudo-random spacing follows from `samples`."""
     x, axes = _batched(op, x, len(kernel)), range(len(kernel))
     batch, channels, *image = op.sizes(x)
     samples = op.Slice(op.cast_like(samples, x), [0], [batch])
@@ -167,8 +167,8 @@ def fractional_max_pool(
         offsets = op.Unsqueeze(offsets, [-1]) + op.arange(k) * stride
     flat = op.reshape(x, [op.numel(x)])
     corners = op.reshape(corners, [batch, channels, *counts, 1])
-    places = winners(op, flat, corners + op.reshape(offsets, [product(kernel)]), rank(x))
-    return _maxima(op, x, op.Gather(flat, places), places)
+    positions = winners(op, flat, corners + op.reshape(offsets, [product(kernel)]), rank(x))
+    return _maxima(op, x, op.Gather(flat, positions), positions)
 
 
 @translation(aten.max_unpool2d.default, aten.max_unpool3d.default)
@@ -188,5 +188,5 @@ for _count in (1, 2, 3):
 
 @decomposition(aten.max_pool2d_with_indices_backward.default)
 def max_pool_backward(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    zeros = x.flatten(-2).clone().zero_()  # Unlike new zeros, they give `x` a gradient of zeros.
+    zeros = x.flatten(-2).clone().zero_()  # Unlike `new_zeros`, this gives `x` a gradient of zeros.
     return zeros.scatter_add(-1, rest[-1].flatten(-2), dy.flatten(-2)).view(x.shape)

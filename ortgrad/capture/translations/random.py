@@ -1,4 +1,4 @@
-"""Random operators. PyTorch's generator makes the numbers, and the graph takes them as inputs.
+"""Random operators. PyTorch's generator draws the numbers, and the graph takes them as inputs.
 
 ONNX Runtime's own random operators fix their seed when a session starts, so they could follow
 neither `torch.manual_seed` nor a checkpoint's replay.
@@ -19,30 +19,30 @@ from onnx_ir import Value
 
 from ortgrad.capture.seeds import next_seed
 from ortgrad.capture.symbolic import Call, Layout
-from ortgrad.capture.translations.indexing import require
+from ortgrad.graph.checks import require
 from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
 from ortgrad.ops.routing import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
 
-# A rarer event than this needs more than 16 bits for its probability to be right within 0.1%.
+# A probability below this needs more than 16 random bits to be accurate to 0.1%.
 _RARE = 2**-7
 _as_eager = contextvars.ContextVar("as_eager", default=False)
 
 
 def _drawn(func: OpOverload, op: Translator, *args: Any, **kwargs: Any) -> Value:
-    """Make PyTorch's own call before the run. A tensor argument only lends its layout."""
+    """Call the PyTorch operator before each run. Only the layout of a tensor argument is used."""
     if "generator" in kwargs:
         kwargs["generator"] = op.generator(kwargs["generator"])
-    given = [Layout.of(x).empty() if isinstance(x, torch.Tensor) else x for x in op.arguments]
+    arguments = [Layout.of(x).empty() if isinstance(x, torch.Tensor) else x for x in op.arguments]
     if not isinstance(op.arguments[0], torch.Tensor) or "_like" in func.name():
         settings = {"dtype": op.result.dtype, "device": op.result.device}
-        return op.draw(Call.of(func, *given, **settings, **kwargs), op.result)
-    return replacing(op, op.draw(Call.of(func, *given, **kwargs), op.result), args[0])
+        return op.draw(Call.of(func, *arguments, **settings, **kwargs), op.result)
+    return replacing(op, op.draw(Call.of(func, *arguments, **kwargs), op.result), args[0])
 
 
-# With a tensor as its bound, randint_like would need that one's data.
+# The overloads of randint_like with a tensor as the bound would need that tensor's data.
 _LIKE = [func for func in overloads([aten.randint_like]) if "Tensor" not in func.name()]
 for _func in overloads([
     aten.rand, aten.randn, aten.randint, aten.randperm, aten.rand_like, aten.randn_like,
@@ -53,7 +53,7 @@ for _func in overloads([
 
 
 def standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
-    """The result's shape in draws of `rand.generator` or `randn.generator`."""
+    """Random numbers in the result's shape, from `rand.generator` or `randn.generator`."""
     layout = dataclasses.replace(op.result, dtype=dtype or op.result.dtype)
     settings = {
         "dtype": layout.dtype,
@@ -66,7 +66,8 @@ def standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None
 @translation(aten.bernoulli.default)
 def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
     p = require(op, p, op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1)))
-    wide = torch.promote_types(op.result.dtype, torch.float32)  # Half has too few values below p.
+    # Half precision has too few values below a small p.
+    wide = torch.promote_types(op.result.dtype, torch.float32)
     hits = op.Less(*op.promote(standard(op, aten.rand.generator, generator, wide), p))
     return replacing(op, op.cast_like(hits, p), p)
 
@@ -76,7 +77,7 @@ def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
     aten.normal.float_float,
 )  # fmt: skip
 def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Value:
-    """Its gradient is zero: PyTorch does not reparameterise here."""
+    """The gradient is zero, because PyTorch does not reparameterize `torch.normal`."""
     mean, std, noise = op.promote(mean, std, standard(op, aten.randn.generator, generator))
     y = noise * require(op, std, op.GreaterOrEqual(std, 0)) + mean
     return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
@@ -84,7 +85,7 @@ def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Valu
 
 @decomposition(aten.bernoulli_.float)
 def bernoulli_in_place(x: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    """It draws in the order of memory, and its functional twin in that of the indices."""
+    """The in-place operator draws in memory order, and the functional one in index order."""
     order = Layout.of(x).order()
     if order == sorted(order):
         return NotImplemented
@@ -106,7 +107,7 @@ def dropout_backward(dy: torch.Tensor, mask: torch.Tensor, scale: float) -> torc
 
 
 @decomposition(aten.dropout.default)
-def idle_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+def inactive_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
     return NotImplemented if train and p else x
 
 
@@ -118,14 +119,14 @@ def dropout(op: Translator, x: Value, p: float, train: bool) -> Value:
 def drop(
     op: Translator, x: Value, p: float, shape: tuple[Any, ...], order: list[int] | None = None
 ) -> Value:
-    """Dropout on `x`, whose sizes in PyTorch's terms are `shape`, stored in this order of axes."""
+    """Dropout on `x`. `shape` is its shape in PyTorch, and `order` its axes' order in memory."""
     if p == 1:
-        return op.Mul(x, 0)
+        return x * 0
     return scale_where(op, x, kept(op, p, shape, order), scale=1 / (1 - p))
 
 
 def kept(op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | None = None) -> Value:
-    """Which elements dropout keeps."""
+    """A mask of the elements that dropout keeps."""
     dtype = torch.int16 if _RARE <= p <= 1 - _RARE else torch.int32
     layout = Layout(shape, (), dtype, op.result.device)
     eager = p, order or list(range(len(shape))), op.result.dtype
@@ -134,12 +135,13 @@ def kept(op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | No
 
 
 def _threshold(p: float, dtype: torch.dtype) -> int:
+    """The largest random integer of this type at which an element is dropped."""
     span = 2 ** (8 * dtype.itemsize)
     return max(round(p * span), 1) - span // 2 - 1
 
 
 def drawn_mask(call: Call, drawn: torch.Tensor) -> torch.Tensor:
-    """The elements that a graph keeps, when a call of `mask_bits` or `mask_key` has drawn this."""
+    """The dropout mask that a graph derives from `drawn`, a result of `mask_bits` or `mask_key`."""
     shape, dtype, _, p, *_ = call.args
     if call.func is mask_key and len(drawn) > SEED_WORDS:
         drawn = drawn[SEED_WORDS:]
@@ -155,7 +157,7 @@ def drawn_mask(call: Call, drawn: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def eager_masks() -> Iterator[None]:
-    """Feed the same graphs the masks that eager's dropout would draw, at eager's speed."""
+    """In this block, graphs get the dropout masks that eager would draw, at eager's speed."""
     token = _as_eager.set(True)
     try:
         # A checkpoint draws again in backward, which must therefore stay on this thread.
@@ -177,6 +179,11 @@ def mask_bits(
     order: list[int],
     floats: torch.dtype,
 ) -> torch.Tensor:
+    """A random integer for each element, which the graph compares with `_threshold`.
+
+    Inside `eager_masks`, the integers encode eager's mask for the dtype `floats` and the memory
+    order `order`.
+    """
     if not _as_eager.get():
         return random_bits(shape, dtype, device)
     ones = torch.empty_permuted(shape, order, dtype=floats, device=device).fill_(1)
@@ -187,15 +194,15 @@ def mask_bits(
 def mask_key(
     shape: list[int], dtype: torch.dtype, device: torch.device, *eager: Any
 ) -> torch.Tensor:
-    """The key from which `ops.dropout.random_bits` makes what `mask_bits` would."""
+    """The key for a RandomBits node, which replaces `mask_bits` by generating inside the graph."""
     if not _as_eager.get():
         return next_seed(device)
-    spelt = mask_bits(shape, dtype, device, *eager).flatten().int()
-    return torch.cat([spelt.new_zeros(SEED_WORDS), spelt])
+    explicit = mask_bits(shape, dtype, device, *eager).flatten().int()
+    return torch.cat([explicit.new_zeros(SEED_WORDS), explicit])
 
 
 def random_bits(shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Uniform integers, cut from 64-bit draws: the generator's cost is for each draw."""
+    """Uniform integers, cut from 64-bit draws because the generator's cost is per draw."""
     count = math.prod(shape)
     words = torch.empty(-(-count * dtype.itemsize // 8), dtype=torch.int64, device=device)
     return words.random_(-(2**63), None).view(dtype)[:count].view(shape)

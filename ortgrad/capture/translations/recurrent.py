@@ -1,4 +1,7 @@
-"""LSTM, GRU and RNN, a layer at a time. The cells are PyTorch's own compositions."""
+"""LSTM, GRU and RNN, translated a layer at a time.
+
+PyTorch decomposes the cell modules itself, except for the fused cells that it uses on a GPU.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from ortgrad.graph.windows import pad_or_crop, shaped
 from ortgrad.ops.norms import widen
 from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
-# Where PyTorch keeps each of ONNX's gates.
+# PyTorch's index for each gate, in ONNX's order of gates.
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
@@ -50,16 +53,22 @@ def _in_cudnn(
     train: bool,
     bidirectional: bool,
 ) -> list[Value]:
-    """One call takes all the layers. With dropout it takes one, so that the masks are ours."""
+    """One node for all the layers, or with dropout one per layer, so that we draw the masks."""
     states = initial if isinstance(initial, list) else [initial]
     states, weights = ([op.cast(v, op.result_dtype) for v in vs] for vs in (states, parameters))
     calls, directions = layers if train and dropout else 1, 1 + bidirectional
-    each, rows, finals = len(weights) // calls, layers * directions // calls, []
+    per_call, rows, finals = len(weights) // calls, layers * directions // calls, []
     for i in range(calls):
         x = drop(op, widen(op, x), dropout, shape) if i else x
-        own = [pad_or_crop(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states]
-        given = op.cast(x, op.result_dtype), own, weights[i * each : (i + 1) * each]
-        x, *last = recurrent_layers(op, kind, *given, directions)
+        layer_states = [
+            pad_or_crop(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states
+        ]
+        operands = (
+            op.cast(x, op.result_dtype),
+            layer_states,
+            weights[i * per_call : (i + 1) * per_call],
+        )
+        x, *last = recurrent_layers(op, kind, *operands, directions)
         finals.append(last)
     return [x, *(op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))]
 
@@ -67,7 +76,7 @@ def _in_cudnn(
 def recurrent_layers(
     op: Builder, kind: str, x: Value, states: list[Value], weights: list[Value], directions: int
 ) -> list[Value]:
-    """The last layer's results, then the last of each state."""
+    """Emit a RecurrentSteps node. Return the last layer's outputs, then each final state."""
     h, c = [*states, None][:2]
     *results, reserve = recurrent_steps(op, x, h, c, *weights, kind=kind, directions=directions)
     reserve.shape = Shape([unknown()])
@@ -78,15 +87,22 @@ def recurrent_layers(
 def recurrent_steps(
     op: Builder, x: Value, h: Value, c: Value | None, *weights: Value, kind: str, directions: int
 ) -> list[Value]:
-    """A stack of layers as cuDNN runs it: the results, both last states, and its reserve space."""
+    """A stack of layers as cuDNN runs it: the outputs, both final states, and the reserve space."""
     count, y, finals = op.size(h, 0), widen(op, x), []
     assert isinstance(count, int)
-    each, batch = len(weights) // count, Batch(op, *op.sizes(x)[:2])
-    groups = [[widen(op, w) for w in weights[i : i + each]] for i in range(0, len(weights), each)]
+    per_group, batch = len(weights) // count, Batch(op, *op.sizes(x)[:2])
+    groups = [
+        [widen(op, w) for w in weights[i : i + per_group]]
+        for i in range(0, len(weights), per_group)
+    ]
     for start in range(0, count, directions):
         states = (widen(op, s) for s in (h, c) if s is not None)
-        own = [pad_or_crop(op, s, [start, 0, 0], [directions, *op.sizes(s)[1:]]) for s in states]
-        y, *last = _layer_in_steps(batch, kind, op, y, own, groups[start : start + directions])
+        layer_states = [
+            pad_or_crop(op, s, [start, 0, 0], [directions, *op.sizes(s)[1:]]) for s in states
+        ]
+        y, *last = _layer_in_steps(
+            batch, kind, op, y, layer_states, groups[start : start + directions]
+        )
         finals.append(last)
     y = shaped(y, [*op.sizes(x)[:2], directions * op.size(h, 2)])
     ends = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
@@ -114,29 +130,32 @@ def _stack(
     train: bool,
     bidirectional: bool,
 ) -> list[Value]:
-    """`shape` is that of each layer's result, in PyTorch's terms."""
+    """All the layers, without cuDNN. `shape` is the PyTorch shape of each layer's output."""
     parameters = op.promote(*parameters)
     states = op.promote(*(initial if isinstance(initial, list) else [initial]))
     directions = 1 + bidirectional
-    each = len(parameters) // (layers * directions)
-    groups = [parameters[i : i + each] for i in range(0, len(parameters), each)]
-    # ONNX's operators have no projection, and hide the gates that a gradient needs.
-    in_steps = op.needs_grad or each > 2 + 2 * biased or isinstance(batch, PackedBatch)
-    run = functools.partial(_layer_in_steps, batch) if in_steps else _layer
+    per_group = len(parameters) // (layers * directions)
+    groups = [parameters[i : i + per_group] for i in range(0, len(parameters), per_group)]
+    # ONNX's operators have no projection, and do not return the gates that a gradient needs.
+    in_steps = op.needs_grad or per_group > 2 + 2 * biased or isinstance(batch, PackedBatch)
+    run = functools.partial(_layer_in_steps, batch) if in_steps else _stock_layer
     finals = []
     for start in range(0, len(groups), directions):
         if start and train and dropout:
             x = drop(op, x, dropout, shape)
-        own = [op.Slice(state, [start], [start + directions], [0]) for state in states]
-        own = [shaped(state, [directions, batch.size, op.size(state, 2)]) for state in own]
-        x, *last = run(kind, op, x, own, groups[start : start + directions])
+        layer_states = [op.Slice(state, [start], [start + directions], [0]) for state in states]
+        layer_states = [
+            shaped(state, [directions, batch.size, op.size(state, 2)]) for state in layer_states
+        ]
+        x, *last = run(kind, op, x, layer_states, groups[start : start + directions])
         finals.append(last)
     return [x, *(op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))]
 
 
-def _layer(
+def _stock_layer(
     kind: str, op: Translator, x: Value, states: list[Value], groups: list[list[Value]]
 ) -> list[Value]:
+    """One layer as ONNX's own operator. `groups` holds each direction's parameters."""
     op_type, _, activation = kind.partition(" ")
     (steps, batch, _), width, count = op.sizes(x), op.size(groups[0][1], 1), len(groups)
 
@@ -158,7 +177,8 @@ def _layer(
         _outputs=1 + len(states),
         **settings,
     )
-    if x.dtype == DataType.DOUBLE:  # The kernels load in float64, and then refuse to run.
+    if x.dtype == DataType.DOUBLE:
+        # In float64, the kernels of ONNX Runtime 1.22 and 1.32 load but fail when they run.
         results = expand(op, results[0].producer()) or results
     y, *finals = results
     y = op.Transpose(shaped(y, [steps, count, batch, width]), perm=[0, 2, 1, 3])
@@ -174,14 +194,15 @@ def _layer_in_steps(
     states: list[Value],
     groups: list[list[Value]],
 ) -> list[Value]:
+    """One layer as the operators of ops/recurrent.py, a node for each direction."""
     results = []
     for direction, (w, r, *rest) in enumerate(groups):
         biases, projection = rest[:2] if len(rest) > 1 else [], rest[-1] if len(rest) % 2 else None
         biases = biases or [op.full([op.size(r, 0)], 0, dtype(x))] * 2
-        # A GRU's reset gate scales its second bias.
-        bias = biases[0] if kind == "GRU" else op.Add(*biases)
-        *given, reverse = batch.to_steps(x, w, direction)
-        operands = *given, bias, r, *(op.Gather(state, direction) for state in states)
+        # A GRU's reset gate scales its second bias, so the two cannot be added.
+        bias = biases[0] if kind == "GRU" else biases[0] + biases[1]
+        *inputs, reverse = batch.to_steps(x, w, direction)
+        operands = *inputs, bias, r, *(op.Gather(state, direction) for state in states)
         if kind == "LSTM":
             series = lstm_steps(op, *operands, projection, reverse=reverse)[:2]
         elif kind == "GRU":
@@ -202,7 +223,7 @@ for _packet, _kind in _KINDS.items():
 
 @decomposition(aten._thnn_fused_lstm_cell.default)
 def lstm_cell(x: Tensor, h: Tensor, c: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
-    """The cells on a GPU, from the two products. The last result is only for eager's backward."""
+    """A GPU's fused cell, given its two products. Only eager's backward reads the last result."""
     gates = sum((bias for bias in biases if bias is not None), x + h)
     i, f, g, o = gates.chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()

@@ -17,7 +17,7 @@ from ortgrad.ops.routing import keep_where, with_slopes
 
 
 def axes_of(x: Value, dims: int | list[int] | None) -> list[int]:
-    """PyTorch's `dim` argument, where nothing means every axis and a scalar accepts 0 and -1."""
+    """PyTorch's `dim` as a list of axes. None or [] means all, and a scalar accepts 0 and -1."""
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(dim % rank(x) for dim in dims) if dims and rank(x) else list(range(rank(x)))
 
@@ -29,7 +29,10 @@ def reduce(op: Translator, op_type: str, x: Value, dims: int | list[int] | None)
 
 
 def _by_scans(op: Translator, x: Value, dims: Any, start: int, scan: Callable[..., Value]) -> Value:
-    """Reduce integers exactly. The Reduce kernels add and multiply them as float64."""
+    """Reduce integers exactly, as the last element of a scan.
+
+    The Reduce kernels of ONNX Runtime 1.32 compute in float64, so 2 ** 60 + 1 loses its last bit.
+    """
     for axis in axes_of(x, dims):
         x = op.Gather(scan(op.Pad(x, [1, 0], start, [axis]), axis), [-1], axis=axis)
     return op.reshape(x, op.result_sizes)
@@ -79,7 +82,7 @@ def extreme(op: Translator, kind: str, x: Value, dims: Any, *, nan_is_tie: bool)
 
 
 def _position(op: Translator, kind: str, x: Value, dim: int | None) -> tuple[Value, Value, int]:
-    """The tensor that is searched, the winner's position in it, and the axis."""
+    """The tensor that is searched, the extremum's index in it, and the axis."""
     if dim is None or rank(x) == 0:
         x, dim = op.reshape(x, [op.numel(x)]), 0
     axis = dim % rank(x)
@@ -89,7 +92,7 @@ def _position(op: Translator, kind: str, x: Value, dim: int | None) -> tuple[Val
 
 
 def _register_extremes(kind: str, plain: Any, over_axes: Any, position: Any) -> None:
-    """At ties, `max()` and `amax` share the gradient, and `max(dim)` gives it to its index."""
+    """`max()` and `amax` split the gradient among ties. `max(dim)` gives it all to one index."""
 
     @translation(plain.default)
     def of_all(op: Translator, x: Value) -> Value:
@@ -123,8 +126,8 @@ def aminmax(x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> A
 @translation(aten.nansum.default)
 def nansum(op: Translator, x: Value, dims: list[int] | None, keepdim: bool) -> Value:
     if is_float(x):
-        counts = op.Equal(x, x)
-        x = with_slopes(op, keep_where(op, x, counts), x, op.cast_like(counts, x))
+        not_nan = op.Equal(x, x)
+        x = with_slopes(op, keep_where(op, x, not_nan), x, op.cast_like(not_nan, x))
     return sum_(op, x, dims)
 
 

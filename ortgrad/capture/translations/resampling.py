@@ -1,4 +1,4 @@
-"""`interpolate` and `grid_sample`."""
+"""`interpolate`, `grid_sample` and `affine_grid`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Value
 
+from ortgrad.graph.arithmetic import formula
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
@@ -22,40 +23,45 @@ from ortgrad.ops.routing import stop_gradient, straight_through
 Scale = float | None
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
-_OUTSIDE = 8  # A grid coordinate from which no filter reaches even an image of one pixel.
+# A grid coordinate so far out that no filter reaches the image, even one of a single pixel.
+_OUTSIDE = 8
 
 
+@formula
 def blend(
     op: Builder, x: Value, axis: int, taps: Value, weights: Value, inside: Value | None = None
 ) -> Value:
-    """Weighted sums along an axis, all given as [count, taps]. Taps not `inside` read nothing."""
+    """Weighted sums along an axis.
+
+    `taps` (the positions), `weights` and `inside` are [count, taps]. A tap that is not `inside`
+    reads zero.
+    """
     sizes = op.sizes(x)
     if inside is not None:  # A weight of zero would still spread a NaN.
         x = pad_or_crop(op, x, [0] * len(sizes[axis:]), [sizes[axis] + 1, *sizes[axis + 1 :]])
         taps = op.Where(inside, taps, sizes[axis])
     count, width = op.sizes(taps)
     weights = op.reshape(op.Transpose(weights), [width, count, *[1] * (rank(x) - axis - 1)])
-    terms = op.Mul(op.Gather(x, op.Transpose(taps), axis=axis), weights)
-    return shaped(
-        op.ReduceSum(terms, [axis], keepdims=0), [*sizes[:axis], count, *sizes[axis + 1 :]]
-    )
+    terms = op.Gather(x, op.Transpose(taps), axis=axis) * weights
+    y = op.ReduceSum(terms, [axis], keepdims=0)
+    return shaped(y, [*sizes[:axis], count, *sizes[axis + 1 :]])
 
 
-def _scales(op: Translator, given: tuple[Any, ...]) -> list[Scale]:
-    """The `vec` overloads take a list or nothing, and the others an argument for each axis."""
-    scales = given[0] if isinstance(given[0], list) else list(given)
+def _scales(op: Translator, scale_args: tuple[Any, ...]) -> list[Scale]:
+    """Each axis's scale. The `vec` overloads pass a list or None, and the others one per axis."""
+    scales = scale_args[0] if isinstance(scale_args[0], list) else list(scale_args)
     return scales if any(scales) else [None] * (len(op.result.shape) - 2)
 
 
 def _refuse_shortcuts(op: Translator, scales: list[Scale], *factors: int) -> None:
-    """Some of PyTorch's kernels ignore the scale of an axis that grows by one of these factors."""
+    """Refuse a scale that some PyTorch kernels ignore, when a size grows by one of `factors`."""
     for old, new, scale in zip(op.arguments[0].shape[2:], op.result.shape[2:], scales, strict=True):
         if scale and old != 1 and any(f < scale < f + 1 and new == f * old for f in factors):
             raise UnsupportedError(f"PyTorch's kernels disagree on a scale of {scale} at this size")
 
 
 def _step(op: Translator, old: Size, new: Size, scale: Scale, corners: bool, dtype: Any) -> Value:
-    """The distance between outputs, in inputs, rounded as PyTorch rounds it."""
+    """The distance between two outputs, measured in input pixels and rounded as in PyTorch."""
     if corners:
         step = op.value(old - 1, dtype) / op.value(maximum(new - 1, 1), dtype)
         return step * op.Min(op.value(new - 1, dtype), 1)
@@ -70,11 +76,11 @@ def _whole_factor(old: Size, new: Size, scale: Scale) -> float | None:
     return scale if scale and float(scale).is_integer() else None
 
 
-def nearest(offset: float, op: Translator, x: Value, size: Any, *given: Any) -> Value:
-    """Resize divides where PyTorch multiplies, so they may round to different neighbours."""
-    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+def nearest(offset: float, op: Translator, x: Value, size: Any, *scale_args: Any) -> Value:
+    """Resize divides by the scale where PyTorch multiplies, so it is used only where they agree."""
+    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, scale_args), strict=True))
     if not offset:
-        _refuse_shortcuts(op, _scales(op, given), 1, 2)
+        _refuse_shortcuts(op, _scales(op, scale_args), 1, 2)
     factors: list[Any] = [_whole_factor(*axis) for axis in axes]
     if x.dtype == DataType.FLOAT and all(f and float(np.float32(1 / f)) >= 1 / f for f in factors):
         scales = op.const([1, 1, *factors], DataType.FLOAT)
@@ -93,19 +99,22 @@ def _floats(op: Translator, x: Value) -> Value:
     return op.promote(x)[0]
 
 
-def _fills(old: Size, new: Size, scale: Scale) -> bool:
-    """Whether the outputs span the input exactly, so that the sizes tell the scale."""
+def _spans_input(old: Size, new: Size, scale: Scale) -> bool:
+    """Whether the outputs span the input exactly, so that the sizes determine the scale."""
     return not scale or float(scale).is_integer() or (isinstance(old, int) and old * scale == new)
 
 
-def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given: Any) -> Value:
+def smooth(
+    mode: str, op: Translator, x: Value, size: Any, corners: bool, *scale_args: Any
+) -> Value:
     x = _floats(op, x)
-    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True))
+    axes = list(zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, scale_args), strict=True))
     if mode == "cubic" and not corners:
-        _refuse_shortcuts(op, _scales(op, given), 1)
-    if x.dtype == DataType.FLOAT and (corners or all(_fills(*axis) for axis in axes)):
+        _refuse_shortcuts(op, _scales(op, scale_args), 1)
+    if x.dtype == DataType.FLOAT and (corners or all(_spans_input(*axis) for axis in axes)):
         sizes = op.result_sizes
-        if rank(x) == 3:  # The kernel would take it for a volume.
+        if rank(x) == 3:
+            # Resize in ONNX Runtime 1.22 and 1.32 takes a tensor of rank 3 for a volume.
             x, sizes = op.Unsqueeze(x, [2]), [*sizes[:2], 1, sizes[2]]
         transform = "align_corners" if corners else "half_pixel"
         y = op.Resize(x, None, None, sizes, mode=mode, coordinate_transformation_mode=transform)
@@ -117,8 +126,8 @@ def smooth(mode: str, op: Translator, x: Value, size: Any, corners: bool, *given
         offset = 0 if corners else 0.5
         points = (op.cast_like(op.arange(new), x) + offset) * step - offset
         taps = linear_taps(op, op.Max(points, 0)) if mode == "linear" else cubic_taps(op, points)
-        places = op.Max(op.Min(op.cast(taps.positions, DataType.INT64), old - 1), 0)
-        x = blend(op, x, axis, places, taps.weights)
+        positions = op.Max(op.Min(op.cast(taps.positions, DataType.INT64), old - 1), 0)
+        x = blend(op, x, axis, positions, taps.weights)
     return x
 
 
@@ -139,33 +148,33 @@ def _lanczos(op: Translator, t: Value) -> Value:
 
 
 def antialiased(
-    shape: Callable[..., Value],
+    kernel: Callable[..., Value],
     radius: int,
     op: Translator,
     x: Value,
     size: Any,
     corners: bool,
-    *given: Any,
+    *scale_args: Any,
 ) -> Value:
-    """The filter is stretched to cover all that an output stands for, and cut at the border."""
+    """When downsampling, the filter `kernel` is stretched by the step. It is cut at the border."""
     x = _floats(op, x)
-    axes = zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, given), strict=True)
+    axes = zip(op.sizes(x)[2:], op.result_sizes[2:], _scales(op, scale_args), strict=True)
     if not corners:
-        _refuse_shortcuts(op, _scales(op, given), 1)
+        _refuse_shortcuts(op, _scales(op, scale_args), 1)
     for axis, (old, new, scale) in enumerate(axes, 2):
         if dim_of(old) == dim_of(new):
             continue
         step = _step(op, old, new, scale, corners, x.dtype)
         stretch = op.Max(step, 1)
-        reach, most = stretch * radius, radius * old // maximum(new - int(corners), 1) + 1
-        most = math.ceil(radius / scale) if scale and not corners else most
+        reach, max_radius = stretch * radius, radius * old // maximum(new - int(corners), 1) + 1
+        max_radius = math.ceil(radius / scale) if scale and not corners else max_radius
         centres = op.Unsqueeze((op.cast_like(op.arange(new), x) + 0.5) * step, [1])
         starts = op.Max(op.Floor(centres - reach + 0.5), 0)
         ends = op.Min(op.Floor(centres + reach + 0.5), old)
-        taps = starts + op.cast_like(op.arange(2 * maximum(most, radius) + 1), x)
+        taps = starts + op.cast_like(op.arange(2 * maximum(max_radius, radius) + 1), x)
         inside = op.Less(taps, ends)
         distances = op.Abs((taps - centres + 0.5) / stretch)
-        weights = op.Where(op.And(inside, op.Less(distances, radius)), shape(op, distances), 0)
+        weights = op.Where(op.And(inside, op.Less(distances, radius)), kernel(op, distances), 0)
         total = op.ReduceSum(weights, [1])
         weights = weights / op.Where(op.Equal(total, 0), 1, total)
         x = blend(op, x, axis, op.cast(taps, DataType.INT64), weights, inside)
@@ -183,7 +192,7 @@ for _name, _translate in {
     "_upsample_bicubic2d_aa": functools.partial(antialiased, _cubic, 2),
     "_upsample_lanczos2d_aa": functools.partial(antialiased, _lanczos, 3),
 }.items():
-    if hasattr(aten, _name):  # Lanczos is recent.
+    if hasattr(aten, _name):  # PyTorch 2.11 has no Lanczos mode.
         translation(getattr(aten, _name))(_translate)
 
 
@@ -193,10 +202,13 @@ def grid_sample(
 ) -> Value:
     x, grid = op.promote(x, grid)
     points = grid
-    if padding != REFLECTION:  # The kernel mistakes a NaN, and a point that is very far away.
+    if padding != REFLECTION:
+        # GridSample in ONNX Runtime 1.22 and 1.32 mishandles a coordinate of NaN or 1e20.
         points = op.Where(op.IsNaN(points), -_OUTSIDE, points)
         points = straight_through(op, op.Clip(points, -_OUTSIDE, _OUTSIDE), grid)
-    elif mode == NEAREST:  # It rounds before it reflects, which changes halves.
+    elif mode == NEAREST:
+        # GridSample rounds before it reflects, and PyTorch after. They differ halfway between
+        # pixels.
         turns = op.Round((grid - 1) / 4)
         points = 1 - op.Abs(grid - 1 - turns * 4)
     y = op.GridSample(
@@ -208,14 +220,14 @@ def grid_sample(
     )
     if rank(x) == 4 and (mode == CUBIC or (mode, padding) == (LINEAR, ZEROS)):
         # Here PyTorch gives NaN for a point that is not finite.
-        flaws = op.Add(*(op.Gather(grid - grid, axis, axis=3) for axis in range(2)))
-        y = y + stop_gradient(op, op.Unsqueeze(flaws, [1]))
+        nan_if_not_finite = op.Add(*(op.Gather(grid - grid, axis, axis=3) for axis in range(2)))
+        y = y + stop_gradient(op, op.Unsqueeze(nan_if_not_finite, [1]))
     return y
 
 
 @translation(aten.affine_grid_generator.default)
 def affine_grid(op: Translator, theta: Value, size: list[Size], corners: bool) -> Value:
-    """Unlike AffineGrid, it puts an axis of one pixel at 0 even with `align_corners`."""
+    """Unlike AffineGrid, PyTorch puts an axis of length 1 at 0 even with `align_corners`."""
     (theta,), (batch, _, *image) = op.promote(theta), size
     *columns, grid = (
         op.reshape(op.Gather(theta, i, axis=2), [batch, *[1] * len(image), len(image)])

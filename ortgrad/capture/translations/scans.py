@@ -25,7 +25,7 @@ def cumprod(op: Translator, x: Value, dim: int) -> Value:
     (x,) = op.promote(x)
     if rank(x) == 0 or op.size(x, dim) == 1:
         return x
-    # A stretch of the factors may overflow where no product from the start does.
+    # The parallel scan multiplies runs of factors, which may overflow though no prefix does.
     wide = op.cast(x, DataType.DOUBLE) if is_float(x) else x
     return running_product(op, wide, axis=dim % rank(x))
 
@@ -38,7 +38,7 @@ def logcumsumexp(op: Translator, x: Value, dim: int) -> Value:
 
 @translation(torch.ops.ortgrad.linear_scan.default)
 def linear_scan_(op: Translator, a: Value, b: Value, dim: int) -> Value:
-    """It scans in the order of memory, with a last axis that is not the steps'."""
+    """Scan in the result's memory order. If time is the last axis, a unit axis is appended."""
     order = op.result.order()
     axis, last = order.index(dim), order[-1] == dim
     a, b = (op.Transpose(x, perm=order) for x in op.promote(a, b))
@@ -49,7 +49,7 @@ def linear_scan_(op: Translator, a: Value, b: Value, dim: int) -> Value:
 
 
 def _running_extreme(op: Translator, x: Value, dim: int, at_least: str) -> list[Value]:
-    """Of equal elements the latest wins, and a NaN beats any number."""
+    """`cummax` or `cummin`. The latest of equal elements wins, and NaN wins over any number."""
     if rank(x) == 0:
         return [x, op.const(0, DataType.INT64)]
     axis, keys = dim % rank(x), stop_gradient(op, x)

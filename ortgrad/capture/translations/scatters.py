@@ -24,7 +24,7 @@ def scatter_with(
 
 
 class _Targets:
-    """The places along one axis that an index tensor names."""
+    """The elements that an index tensor selects along one axis."""
 
     def __init__(self, op: Translator, index: Value, axis: int) -> None:
         self.op, self.index, self.axis = op, index, axis
@@ -52,29 +52,32 @@ def scatter_reduce(
         y = targets.put(start, source, "mul" if how == "prod" else "add")
     if how == "mean":
         count = targets.put(op.zeros_like(x), 1, "add")
-        count = op.Add(count, 1) if include_self else op.Max(count, 1)
-        y = op.Div(y if is_float(y) else y - op.Mod(y, count), count)
+        count = count + 1 if include_self else op.Max(count, 1)
+        y = (y if is_float(y) else y - op.Mod(y, count)) / count
     return op.reshape(y, op.result_sizes)
 
 
 def _extreme(
     op: Translator, targets: _Targets, x: Value, source: Value, kind: str, include_self: bool
 ) -> Value:
-    """Ties share the gradient. PyTorch counts `x` among them even where it is not included."""
+    """Ties split the gradient. PyTorch counts `x` among the ties even without `include_self`."""
     start = x if include_self else targets.put(x, source)
     y = targets.put(start, source, kind)
     if not is_float(x):
         return y
-    old, new = (op.cast_like(op.IsNaN(v), x) for v in (start, source))
-    y = op.Where(op.Greater(targets.put(old, new, "add"), 0), math.nan, y)  # The kernel skips NaN.
-    own, wins = (op.cast_like(op.Equal(*pair), x) for pair in ((x, y), (source, targets.take(y))))
-    kept = (x if include_self else targets.put(x, 0)) * own
-    total = targets.put(kept, source * wins, "add")
-    return straight_through(op, y, op.Div(total, targets.put(own, wins, "add")))
+    start_nan, source_nan = (op.cast_like(op.IsNaN(v), x) for v in (start, source))
+    # ScatterElements in ONNX Runtime 1.22 and 1.32 lets a later number replace a NaN.
+    y = op.Where(op.Greater(targets.put(start_nan, source_nan, "add"), 0), math.nan, y)
+    x_wins, source_wins = (
+        op.cast_like(op.Equal(*pair), x) for pair in ((x, y), (source, targets.take(y)))
+    )
+    kept = (x if include_self else targets.put(x, 0)) * x_wins
+    total = targets.put(kept, source * source_wins, "add")
+    return straight_through(op, y, total / targets.put(x_wins, source_wins, "add"))
 
 
 def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:
-    """The arguments of an `index_*` operator, as those of a scatter."""
+    """Convert the arguments of an `index_*` operator to those of a scatter."""
     x, source = torch.atleast_1d(x, source)
     sizes = [1] * x.dim()
     sizes[dim] = index.numel()
@@ -95,7 +98,7 @@ def index_reduce(
 
 @decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """By a mask, so that a repeated index adds to the value's gradient only once."""
+    """Fill through a mask, so that a repeated index adds to the value's gradient only once."""
     sizes = [size if axis == dim % x.dim() else 1 for axis, size in enumerate(x.shape)]
     mask = x.new_zeros(math.prod(sizes), dtype=torch.bool)
     return x.masked_fill(mask.index_put([index], mask.new_ones(())).reshape(sizes), value)
@@ -109,8 +112,8 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
 @decomposition(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    turns = mask.flatten().cumsum(0).reshape(x.shape)
-    return torch.where(mask, torch.cat([source.new_zeros(1), source.flatten()]).take(turns), x)
+    positions = mask.flatten().cumsum(0).reshape(x.shape)
+    return torch.where(mask, torch.cat([source.new_zeros(1), source.flatten()]).take(positions), x)
 
 
 decomposition(aten._unsafe_index_put.default)(aten.index_put.default)

@@ -1,4 +1,4 @@
-"""Reductions over runs of adjacent elements."""
+"""`segment_reduce`, which reduces runs of adjacent elements."""
 
 from __future__ import annotations
 
@@ -30,24 +30,22 @@ def segment_reduce(
     unsafe: bool,
     initial: Any,
 ) -> Value:
-    given, axis, kind = (
-        lengths or offsets,
-        axis % rank(x),
-        {"amax": "max", "amin": "min"}.get(kind, kind),
-    )
-    assert given is not None
-    if kind not in _STARTS or rank(given) != axis + 1 or not given.dtype.is_integer():  # type: ignore[union-attr]
+    segments, axis = lengths or offsets, axis % rank(x)
+    kind = {"amax": "max", "amin": "min"}.get(kind, kind)
+    assert segments is not None
+    if kind not in _STARTS or rank(segments) != axis + 1 or not segments.dtype.is_integer():  # type: ignore[union-attr]
         raise UnsupportedError("PyTorch refuses these arguments")
     sizes, count = op.sizes(x), op.result_sizes[axis]
     outer, length, inner = product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])
-    edges = op.reshape(op.cast(given, DataType.INT64), [outer, op.size(given, -1)])
+    edges = op.reshape(op.cast(segments, DataType.INT64), [outer, op.size(segments, -1)])
     if lengths is not None:
         edges = op.CumSum(pad_or_crop(op, edges, [-1], [count + 1]), 1)
         if not unsafe:
             edges = require(op, edges, op.Equal(op.Gather(edges, count, axis=1), length))
     starts, ends = (pad_or_crop(op, edges, [i], [count]) for i in range(2))
     edges = require(op, edges, op.And(op.GreaterOrEqual(starts, 0), op.LessOrEqual(starts, ends)))
-    # An element's slot is the number of edges up to it. The first and the last slot are outside.
+    # An element's slot is the number of edges at or before it. The first and last slots collect the
+    # elements outside every segment.
     marks = op.full([outer, length + 1], 0, DataType.INT64)
     marks = op.ScatterElements(
         marks, edges, op.expand_like(op.const(1), edges), axis=1, reduction="add"
@@ -66,11 +64,11 @@ def segment_reduce(
         x = require(op, x, op.Equal(x, x), "values that are not NaN")
         wins = op.Equal(x, op.GatherElements(y, slots, axis=1))
         ties = op.GatherElements(reduced(op.cast_like(wins, x), 0, "add"), slots, axis=1)
-        shares = keep_where(op, share_if_positive(op, x, op.Max(ties, 1)), wins)
-        y = straight_through(op, reduced(x, start, kind), reduced(shares, 0, "add"))
+        winners = keep_where(op, share_if_positive(op, x, op.Max(ties, 1)), wins)
+        y = straight_through(op, reduced(x, start, kind), reduced(winners, 0, "add"))
     y = pad_or_crop(op, y, [1, 0], [count, inner])
     if kind == "mean":
-        members = op.cast_like(op.Unsqueeze(ends - starts, [2]), y)
-        y = y / op.Max(members, 1)
-        y = op.Where(op.Equal(members, 0), math.nan, y) if initial is None else y
+        segment_sizes = op.cast_like(op.Unsqueeze(ends - starts, [2]), y)
+        y = y / op.Max(segment_sizes, 1)
+        y = op.Where(op.Equal(segment_sizes, 0), math.nan, y) if initial is None else y
     return op.reshape(y, op.result_sizes)

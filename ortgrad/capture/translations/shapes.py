@@ -1,4 +1,4 @@
-"""Views, copies and joins. PyTorch has worked out each result's shape, so they use that."""
+"""Views, copies and concatenation. The translations take each result's shape from PyTorch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ adopt(aten.t, aten.tril, aten.triu)
 
 
 @translation(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.lift_fresh_copy)
-def same(op: Translator, x: Value) -> Value:
+def identity(op: Translator, x: Value) -> Value:
     return x
 
 
@@ -82,7 +82,7 @@ def unbind(op: Translator, x: Value, dim: int) -> Any:
 
 @translation(aten.cat.default)
 def cat(op: Translator, tensors: list[Value], dim: int) -> Value:
-    # PyTorch lets an empty vector join tensors of any rank.
+    # PyTorch allows an empty 1-D tensor among tensors of any rank.
     parts = [x for x in tensors if rank(x) == len(op.result.shape)]
     y = op.Concat(*(op.cast(x, op.result_dtype) for x in parts), axis=dim % rank(parts[0]))
     return functools.reduce(lambda y, x: replacing(op, y, x), set(tensors) - set(parts), y)
@@ -113,11 +113,12 @@ def constant_pad(op: Translator, x: Value, pads: list[Size], fill: Any) -> Value
 
 
 def replacing(op: Translator, new: Value, old: Value) -> Value:
-    """`new`, with `old` given a gradient of zeros rather than none, as an overwritten tensor is."""
+    """`new`, but `old` gets a gradient of zeros rather than None, as an overwritten tensor does."""
     if not (is_float(new) and is_float(old)):
         return new
-    nothing = op.Sign(op.ReduceSum(op.cast_like(old, new), keepdims=0))
-    return straight_through(op, new, new + nothing)
+    # Sign's gradient is zero, and this value is never computed.
+    link = op.Sign(op.ReduceSum(op.cast_like(old, new), keepdims=0))
+    return straight_through(op, new, new + link)
 
 
 @translation(aten.copy.default)

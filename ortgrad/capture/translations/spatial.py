@@ -22,6 +22,7 @@ for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):
 
 
 def per_axis(values: list[Any], count: int) -> list[Any]:
+    """One static value for each of `count` axes. A single value is repeated."""
     if not all(isinstance(value, int) for value in values):
         raise UnsupportedError("its window changes with the size of its input")
     return values * count if len(values) == 1 else values
@@ -52,7 +53,7 @@ def convolution(
     extra = per_axis(output_padding, count)
     if all(more < step for more, step in zip(extra, stride, strict=True)):
         return op.ConvTranspose(x, weight, bias, pads=padding * 2, output_padding=extra, **settings)
-    # PyTorch allows as much output padding as dilation. ONNX does not.
+    # PyTorch allows output padding up to the dilation, and ONNX only up to the stride.
     y = pad_or_crop(op, op.ConvTranspose(x, weight, **settings), padding, op.result_sizes[2:])
     return y if bias is None else y + op.Unsqueeze(bias, list(range(1, count + 1)))
 
@@ -64,7 +65,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
 
 
 def _pad(mode: str, op: Translator, x: Value, pads: list[Size]) -> Value:
-    """A negative pad crops last in PyTorch, and first in ONNX."""
+    """With negative pads, PyTorch crops after padding and ONNX before, so crop separately."""
     before, after = pads[-2::-2], pads[::-2]
     axes = list(range(rank(x) - len(before), rank(x)))
     y = op.Pad(x, [maximum(pad, 0) for pad in (*before, *after)], None, axes, mode=mode)
@@ -80,7 +81,7 @@ for _count in (1, 2, 3):
 
 @decomposition(aten._pad_circular.default)
 def circular_pad(x: Tensor, pads: list[int]) -> Any:
-    """PyTorch's own composition, which serves for cropping, edits slices in place: far slower."""
+    """PyTorch's decomposition edits slices in place, so it is slow and used only to crop."""
     if any(pad < 0 for pad in pads) or x.dim() - len(pads) // 2 not in (1, 2):
         return NotImplemented
     for i, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
@@ -90,7 +91,7 @@ def circular_pad(x: Tensor, pads: list[int]) -> Any:
 
 
 def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Value, list[Size]]:
-    """Where each block has each tap, [*taps, *blocks], in the flat padded image; and its sizes."""
+    """The flat index of each tap in the padded image, as [*taps, *blocks], and the padded sizes."""
     kernel, dilation, padding, stride = (per_axis(values, 2) for values in settings)
     window = Window(kernel, stride, dilation, [0] * 4)
     padded = [size + 2 * pad for size, pad in zip(image, padding, strict=True)]
@@ -105,18 +106,17 @@ def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Va
 @translation(aten.im2col.default)
 def unfold(op: Translator, x: Value, *settings: list[int]) -> Value:
     *planes, height, width = op.sizes(x)
-    places, padded = _blocks(op, [height, width], *settings)
+    positions, padded = _blocks(op, [height, width], *settings)
     x = pad_or_crop(op, x, [-pad for pad in per_axis(settings[2], 2)], padded)
-    taken = op.Gather(op.reshape(x, [*planes, padded[0] * padded[1]]), places, axis=len(planes))
+    taken = op.Gather(op.reshape(x, [*planes, padded[0] * padded[1]]), positions, axis=len(planes))
     return op.reshape(taken, op.result_sizes)
 
 
 @translation(aten.col2im.default)
 def fold(op: Translator, x: Value, image: list[Size], *settings: list[int]) -> Value:
     *planes, height, width = op.result_sizes
-    places, padded = _blocks(op, [height, width], *settings)
+    positions, padded = _blocks(op, [height, width], *settings)
     sizes = [*planes, padded[0] * padded[1]]
-    sums = shaped(index_add(op, op.promote(x)[0], places, sizes, len(planes)), sizes)
-    return pad_or_crop(
-        op, op.reshape(sums, planes + padded), per_axis(settings[2], 2), [height, width]
-    )
+    sums = shaped(index_add(op, op.promote(x)[0], positions, sizes, len(planes)), sizes)
+    sums = op.reshape(sums, planes + padded)
+    return pad_or_crop(op, sums, per_axis(settings[2], 2), [height, width])

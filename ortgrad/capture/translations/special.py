@@ -31,7 +31,7 @@ translation(aten.special_i0e.default)(_unary(special.bessel, order=0, scaled=1))
 
 @translation(aten.special_i1.default)
 def i1(op: Translator, x: Value, scaled: int = 0) -> Value:
-    """At NaN its slope is a half, or in newer releases of PyTorch NaN."""
+    """At NaN the derivative is 0.5 in PyTorch 2.13, and NaN in later releases."""
     (x,) = op.promote(x)
     y = special.bessel(op, x, order=1, scaled=scaled)
     if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_PLACE]):
@@ -51,4 +51,4 @@ def polygamma(op: Translator, n: int, x: Value) -> Value:
 def mvlgamma(op: Translator, x: Value, p: int) -> Value:
     (x,) = op.promote(x)
     terms = [special.lgamma(op, x - k / 2) for k in range(p)]
-    return op.Add(functools.reduce(op.Add, terms), p * (p - 1) * math.log(math.pi) / 4)
+    return functools.reduce(op.Add, terms) + p * (p - 1) * math.log(math.pi) / 4

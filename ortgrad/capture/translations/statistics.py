@@ -33,7 +33,7 @@ def var_mean(op: Translator, x: Value, dims: Any, correction: Any, keepdim: bool
     def average(value: Value) -> Value:
         return (op.ReduceSum(value, axes) if axes else value) / count
 
-    # A second pass takes out the rounding of the first, so that equal elements have no variance.
+    # A second pass corrects the mean's rounding error, so that equal elements have zero variance.
     rough = average(x)
     shifted = x - rough
     error = stop_gradient(op, average(shifted))
@@ -64,16 +64,15 @@ def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:
     (x,) = op.promote(x)
     if order == 2 and rank(x):
         return reduce(op, "ReduceL2", x, dims)
-    size, nonzero = op.Abs(x), op.Not(op.Equal(x, 0))
+    magnitude, nonzero = op.Abs(x), op.Not(op.Equal(x, 0))
     if math.isinf(order):
-        return extreme(op, "Max" if order > 0 else "Min", size, dims, nan_is_tie=True)
+        return extreme(op, "Max" if order > 0 else "Min", magnitude, dims, nan_is_tie=True)
     if order == 0:
-        return reduce(
-            op, "ReduceSum", straight_through(op, op.cast_like(nonzero, x), op.Sign(x)), dims
-        )
+        ones = straight_through(op, op.cast_like(nonzero, x), op.Sign(x))
+        return reduce(op, "ReduceSum", ones, dims)
     if order == 1 or all(op.size(x, axis) == 1 for axis in axes_of(x, dims)):
-        return reduce(op, "ReduceSum", size, dims)
-    total = reduce(op, "ReduceSum", op.Pow(keep_where(op, size, nonzero), order), dims)
+        return reduce(op, "ReduceSum", magnitude, dims)
+    total = reduce(op, "ReduceSum", op.Pow(keep_where(op, magnitude, nonzero), order), dims)
     return op.Pow(keep_where(op, total, op.Not(op.Equal(total, 0))), 1 / order)
 
 
@@ -84,26 +83,27 @@ def norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tenso
 
 @translation(aten.dist.default)
 def dist(op: Translator, a: Value, b: Value, p: float) -> Value:
-    return vector_norm(op, op.Sub(*op.promote(a, b)), p, None, False)
+    a, b = op.promote(a, b)
+    return vector_norm(op, a - b, p, None, False)
 
 
 @decomposition(aten.renorm.default)
 def renorm(x: Tensor, p: float, dim: int, limit: float) -> Tensor:
     others = [axis for axis in range(x.dim()) if axis != dim % x.dim()]
-    size = torch.linalg.vector_norm(x, p, others, keepdim=True)
-    over = size > limit
-    return x * torch.where(over, limit / (torch.where(over, size, 1) + 1e-7), 1)
+    norms = torch.linalg.vector_norm(x, p, others, keepdim=True)
+    over = norms > limit
+    return x * torch.where(over, limit / (torch.where(over, norms, 1) + 1e-7), 1)
 
 
 @translation(aten._cdist_forward.default)
 def cdist(op: Translator, a: Value, b: Value, p: float, compute_mode: Any) -> Value:
-    gaps = op.Unsqueeze(a, [-2]) - op.Unsqueeze(b, [-3])
+    differences = op.Unsqueeze(a, [-2]) - op.Unsqueeze(b, [-3])
     if not math.isinf(p):
-        return _norm(op, gaps, p, [-1])
+        return _norm(op, differences, p, [-1])
     # Unlike in a norm, each of the largest differences gets the whole gradient.
-    size = op.Abs(gaps)
-    y = op.Max(extreme(op, "Max", size, [-1], nan_is_tie=False), 0)
-    largest = keep_where(op, size, op.Equal(size, op.Unsqueeze(y, [-1])))
+    magnitude = op.Abs(differences)
+    y = op.Max(extreme(op, "Max", magnitude, [-1], nan_is_tie=False), 0)
+    largest = keep_where(op, magnitude, op.Equal(magnitude, op.Unsqueeze(y, [-1])))
     return straight_through(op, y, reduce(op, "ReduceSum", largest, [-1]))
 
 
@@ -118,17 +118,17 @@ def euclidean_dist(op: Translator, a: Value, b: Value) -> Value:
 
 @translation(aten._pdist_forward.default)
 def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
-    """Unlike a norm, it gives each of several largest differences the whole gradient."""
-    (x,), numbers = op.promote(x), op.arange(op.size(x, 0))
-    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(numbers, [1]), numbers)), [2, *op.result_sizes])
-    sizes = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
+    """For p = inf, each of the largest differences gets the whole gradient, unlike in a norm."""
+    (x,), rows = op.promote(x), op.arange(op.size(x, 0))
+    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(rows, [1]), rows)), [2, *op.result_sizes])
+    gaps = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
     if p == 2:
-        return op.ReduceL2(sizes, [1], keepdims=0)
+        return op.ReduceL2(gaps, [1], keepdims=0)
     if p in (0, 1):
-        return op.ReduceSum(sizes if p else op.Sign(sizes), [1], keepdims=0)
+        return op.ReduceSum(gaps if p else op.Sign(gaps), [1], keepdims=0)
     if math.isinf(p):
-        y = extremum(op, sizes, kind="Max", axes=[1])
-        ties = op.ReduceSum(keep_where(op, sizes, op.Equal(sizes, y)), [1])
+        y = extremum(op, gaps, kind="Max", axes=[1])
+        ties = op.ReduceSum(keep_where(op, gaps, op.Equal(gaps, y)), [1])
         return op.Squeeze(straight_through(op, y, ties), [1])
-    total = op.ReduceSum(op.Pow(op.Where(op.Equal(sizes, 0), 0, sizes), p), [1], keepdims=0)
+    total = op.ReduceSum(op.Pow(op.Where(op.Equal(gaps, 0), 0, gaps), p), [1], keepdims=0)
     return op.Pow(op.Where(op.Equal(total, 0), 0, total), 1 / p)

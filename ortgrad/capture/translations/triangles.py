@@ -1,6 +1,7 @@
-"""Triangular systems, Cholesky's factor, and products of reflections.
+"""Triangular systems, Cholesky factors, and products of Householder reflections.
 
-A matrix that is singular, or not definite, fails the run. PyTorch then has the last word.
+A matrix that is singular, or not positive definite, fails the run, so that PyTorch decides the
+result or the error.
 """
 
 from __future__ import annotations
@@ -21,24 +22,28 @@ from ortgrad.graph.windows import shaped
 from ortgrad.ops.elimination import identity_like, transposed
 from ortgrad.ops.factorizations import cholesky, cholesky_solve, on_diagonal, solve_triangular
 
-# With a pass over the matrix for each row, LAPACK soon wins by far. Generated kernels last longer.
+# The operators' bodies pass over the whole matrix once per row, so LAPACK is far faster beyond this
+# many rows. Generated kernels keep up for longer.
 LARGEST, _LARGEST_IN_KERNELS = 32, 256
 
 
 def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> None:
-    """Refuse a matrix that is too large, or of a type that PyTorch refuses."""
-    most = _LARGEST_IN_KERNELS if generated and matrix.device.type == "cpu" else LARGEST
-    called = generated and matrix.dtype in (torch.float32, torch.float64)
-    called = called and is_offered(Family.TRIANGLES, matrix.dtype, matrix.device)
-    if not called and any(size > most for size in matrix.shape[-2:]):
-        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {most} rows")
+    """Refuse a matrix that is too large, or whose type PyTorch refuses.
+
+    `generated` means that the operator has a generated kernel, or can call a GPU library.
+    """
+    max_rows = _LARGEST_IN_KERNELS if generated and matrix.device.type == "cpu" else LARGEST
+    in_library = generated and matrix.dtype in (torch.float32, torch.float64)
+    in_library = in_library and is_offered(Family.TRIANGLES, matrix.dtype, matrix.device)
+    if not in_library and any(size > max_rows for size in matrix.shape[-2:]):
+        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {max_rows} rows")
     types = {x.dtype for x in op.arguments if isinstance(x, Tensor) and x.is_floating_point()}
     if types != {matrix.dtype} or matrix.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError("its matrices must all be float32, or all float64")
 
 
 def blanks(op: Translator, *operands: Value) -> list[Value]:
-    """Zeros for each result, which pass gradients of zeros to the operands."""
+    """Zeros in the shape of each result. The operands get gradients of zeros from them."""
     results = []
     for layout in op.results:
         kind = op.result_dtype if layout.dtype.is_floating_point else DataType.INT32
@@ -50,7 +55,7 @@ def blanks(op: Translator, *operands: Value) -> list[Value]:
 
 
 def no_error(op: Translator, y: Value) -> Value:
-    """The `info` of an operator that has checked its result `y`. Reading it runs that check."""
+    """An operator's `info` result, which is zero. It depends on `y`, so that `y`'s checks run."""
     op.may_raise.append(y)
     return require(op, blanks(op)[-1], op.Equal(y, y))
 
@@ -64,14 +69,14 @@ def batched(op: Translator, x: Value, batch: Any) -> Value:
     return shaped(op.Expand(x, sizes), sizes)
 
 
-def with_diagonal_above(op: Translator, y: Value, sizes: Value, floor: Any) -> Value:
-    """`y`, but the run fails unless the diagonal of `sizes` is finite, and above `floor`."""
-    fit = op.And(op.Greater(sizes, floor), op.Less(sizes, math.inf))
-    return require(op, y, op.Or(fit, op.Not(on_diagonal(op, sizes))))
+def with_diagonal_above(op: Translator, y: Value, magnitudes: Value, floor: Any) -> Value:
+    """`y`, but the run fails unless the diagonal of `magnitudes` is finite and above `floor`."""
+    valid = op.And(op.Greater(magnitudes, floor), op.Less(magnitudes, math.inf))
+    return require(op, y, op.Or(valid, op.Not(on_diagonal(op, magnitudes))))
 
 
-def _turned(op: Translator, x: Value, turn: bool) -> Value:
-    return transposed(op, x) if turn else x
+def _transposed_if(op: Translator, x: Value, condition: bool) -> Value:
+    return transposed(op, x) if condition else x
 
 
 @translation(aten.linalg_solve_triangular.default)
@@ -81,11 +86,10 @@ def solve(
     limit_size(op, op.arguments[0], generated=True)
     if is_empty(op):
         return blanks(op, a, b)[0]
-    matrix, b = (_turned(op, batched(op, x, op.result_sizes[:-2]), not left) for x in (a, b))
+    matrix, b = (_transposed_if(op, batched(op, x, op.result_sizes[:-2]), not left) for x in (a, b))
     b = b if unitriangular else with_diagonal_above(op, b, op.Abs(a), 0)
-    return _turned(
-        op, solve_triangular(op, matrix, b, upper=upper == left, unit=unitriangular), not left
-    )
+    x = solve_triangular(op, matrix, b, upper=upper == left, unit=unitriangular)
+    return _transposed_if(op, x, not left)
 
 
 @decomposition(aten.triangular_solve.default)
@@ -102,11 +106,11 @@ def cholesky_with_info(op: Translator, a: Value, upper: bool, check_errors: bool
     limit_size(op, op.arguments[0], generated=True)
     if is_empty(op):
         return blanks(op, a)
-    factor = cholesky(op, _turned(op, a, not upper))
-    # Rounding decides whether LAPACK gets through a matrix that is definite by so little.
+    factor = cholesky(op, _transposed_if(op, a, not upper))
+    # For a barely positive definite matrix, rounding decides whether LAPACK succeeds.
     floor = op.Abs(a) * (2 * float(op.result_dtype.eps))
     factor = with_diagonal_above(op, factor, factor * factor, floor)
-    return [_turned(op, factor, not upper), no_error(op, factor)][: len(op.results)]
+    return [_transposed_if(op, factor, not upper), no_error(op, factor)][: len(op.results)]
 
 
 translation(aten.cholesky.default)(cholesky_with_info)
@@ -118,7 +122,7 @@ def solve_with_factor(op: Translator, b: Value, factor: Value, upper: bool) -> V
     if is_empty(op):
         return blanks(op, b, factor)[0]
     b = with_diagonal_above(op, b, op.Abs(factor), 0)
-    operands = _turned(op, factor, not upper), b
+    operands = _transposed_if(op, factor, not upper), b
     return cholesky_solve(op, *(batched(op, x, op.result_sizes[:-2]) for x in operands))
 
 
@@ -130,7 +134,9 @@ def invert_with_factor(op: Translator, factor: Value, upper: bool) -> Value:
 def _reflections(a: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     """`v` and `w` such that the reflections' product is `I - v @ w`, in float64."""
     count, tau = tau.shape[-1], tau.double().unsqueeze(-1)
-    if not tau.numel():  # PyTorch then gives neither a gradient, just as a norm of order 0 does.
+    if not tau.numel():
+        # With no reflections, both gradients are None in PyTorch, as they are for a norm of order
+        # 0.
         zero = torch.linalg.vector_norm(a[..., :count], 0) + torch.linalg.vector_norm(tau, 0)
         a, tau = a.detach() + zero, tau.detach()
     eye = torch.eye(a.shape[-2], count, dtype=tau.dtype, device=a.device)
@@ -139,13 +145,13 @@ def _reflections(a: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     return v, torch.linalg.solve_triangular(scaled @ v, scaled, upper=True, unitriangular=True)
 
 
-def _are_full(*tensors: Tensor) -> bool:
+def _same_full_precision(*tensors: Tensor) -> bool:
     return {x.dtype for x in tensors} in ({torch.float32}, {torch.float64})
 
 
 @decomposition(aten.linalg_householder_product.default)
 def householder_product(a: Tensor, tau: Tensor) -> Any:
-    if not _are_full(a, tau):
+    if not _same_full_precision(a, tau):
         return NotImplemented
     v, w = _reflections(a, tau)
     eye = torch.eye(*a.shape[-2:], dtype=v.dtype, device=a.device)
@@ -154,7 +160,7 @@ def householder_product(a: Tensor, tau: Tensor) -> Any:
 
 @decomposition(aten.ormqr.default)
 def ormqr(a: Tensor, tau: Tensor, c: Tensor, left: bool = True, transpose: bool = False) -> Any:
-    if not _are_full(a, tau, c):
+    if not _same_full_precision(a, tau, c):
         return NotImplemented
     (v, w), c = _reflections(a, tau), c.double()
     v, w = (w.mT, v.mT) if transpose else (v, w)

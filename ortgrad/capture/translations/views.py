@@ -18,12 +18,12 @@ from ortgrad.ops.frames import frames
 from ortgrad.torch_internals import OpOverload, pytree
 
 
-def _places(op: Translator, sizes: list[Size], strides: list[Size]) -> Value:
-    """Where each element of a strided tensor is, counted from its first."""
-    places = op.const(0, DataType.INT64)
+def _offsets(op: Translator, sizes: list[Size], strides: list[Size]) -> Value:
+    """The offset of each element of a strided tensor from its first element."""
+    offsets = op.const(0, DataType.INT64)
     for size, stride in zip(sizes, strides, strict=True):
-        places = op.Unsqueeze(places, [-1]) + op.arange(size) * stride
-    return places
+        offsets = op.Unsqueeze(offsets, [-1]) + op.arange(size) * stride
+    return offsets
 
 
 @translation(aten.diagonal.default)
@@ -32,8 +32,8 @@ def diagonal(op: Translator, x: Value, offset: Size, dim1: int, dim2: int) -> Va
     x = op.Transpose(x, perm=[*(axis for axis in range(rank(x)) if axis not in pair), *pair])
     *batch, height, width = op.sizes(x)
     first = maximum(offset, 0) + maximum(-offset, 0) * width
-    places = _places(op, op.result_sizes[-1:], [width + 1]) + first
-    return op.Gather(op.reshape(x, [*batch, height * width]), places, axis=len(batch))
+    offsets = _offsets(op, op.result_sizes[-1:], [width + 1]) + first
+    return op.Gather(op.reshape(x, [*batch, height * width]), offsets, axis=len(batch))
 
 
 @translation(aten.unfold.default)
@@ -42,16 +42,16 @@ def unfold(op: Translator, x: Value, dim: int, size: Size, step: Size) -> Value:
         return op.Gather(op.reshape(x, [1]), op.arange(size))
     axis = dim % rank(x)
     count = op.result_sizes[axis]
-    if isinstance(size, int) and isinstance(step, int):  # Its gradient needs no scatter.
+    if isinstance(size, int) and isinstance(step, int):  # The gradient of Frames needs no scatter.
         windows = frames(op, x, op.value([count], DataType.INT64), axis=axis, size=size, step=step)
     else:
-        windows = op.Gather(x, _places(op, [count, size], [step, 1]), axis=axis)
+        windows = op.Gather(x, _offsets(op, [count, size], [step, 1]), axis=axis)
     return op.Transpose(windows, perm=[*range(axis + 1), *range(axis + 2, rank(x) + 1), axis + 1])
 
 
 @decomposition(aten.as_strided.default)
 def from_vector(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """Count from the start of a vector, which the translation can do without knowing the layout."""
+    """Reduce to `as_strided` on a vector at offset 0, whose translation needs no layout."""
     if storage_offset is None and x.stride() == (1,):
         return NotImplemented
     ordered = x.permute(Layout.of(x).order())
@@ -64,7 +64,8 @@ def from_vector(x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -
 
 @translation(aten.as_strided.default)
 def as_strided(op: Translator, x: Value, size: list[Size], stride: list[Size], _: None) -> Value:
-    return op.Gather(x, _places(op, size, stride))  # Past the end, the run fails and falls back.
+    # An offset past the end fails the run, which then falls back to PyTorch.
+    return op.Gather(x, _offsets(op, size, stride))
 
 
 def _copy_of(view: OpOverload, *args: Any, **kwargs: Any) -> Any:
