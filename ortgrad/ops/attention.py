@@ -49,7 +49,9 @@ def attend(
     """
     query, key, value = (swap_heads(op, x) for x in (query, key, value))
     key, value = (repeat_heads(op, x, query) for x in (key, value))
-    return swap_heads(op, composed(op, query, key, value, mask, keep, scale, causal, boost))
+    return swap_heads(
+        op, unfused_attention(op, query, key, value, mask, keep, scale, causal, boost)
+    )
 
 
 @operator
@@ -114,7 +116,7 @@ def fused_attend(
     return y, sums, op.full([4], 0, DataType.INT64)
 
 
-def composed(
+def unfused_attention(
     op: Builder,
     query: Value,
     key: Value,

@@ -87,7 +87,7 @@ def cholesky_solve(op: Builder, factor: Value, b: Value) -> Value:
     return solve_triangular(op, factor, half, upper=True, unit=False)
 
 
-def exchanged(op: Builder, rows: Value, first: Value, second: Value) -> Value:
+def swapped_rows(op: Builder, rows: Value, first: Value, second: Value) -> Value:
     """The row indices with `first` and `second` swapped."""
     return op.Where(op.Equal(rows, first), second, op.Where(op.Equal(rows, second), first, rows))
 
@@ -104,7 +104,7 @@ def factor_lu(op: Builder, a: Value) -> list[Value]:
     def step(op: Builder, k: Value, x: Value, order: Value, pivots: Value) -> list[Value]:
         candidates = op.Where(op.Less(rows, k), -1, op.Abs(_column(op, x, k)))
         best = op.ArgMax(candidates, axis=-2)
-        swap = op.like(exchanged(op, rows, k, best), order)
+        swap = op.like(swapped_rows(op, rows, k, best), order)
         y = op.like(op.GatherElements(x, op.expand_like(swap, x), axis=-2), x)
         row = _row(op, y, k)
         ratios = _column(op, y, k) / _column(op, row, k)

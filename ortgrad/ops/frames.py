@@ -13,7 +13,7 @@ from ortgrad.graph.windows import entries, shaped
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.signals import fit
 
-_MOST_LAYERS = 16  # If more frames than this overlap, a scatter is faster.
+_MAX_LAYERS = 16  # If more frames than this overlap, a scatter is faster.
 
 
 def _positions(op: Builder, count: Size, size: Size, step: int) -> Value:
@@ -33,7 +33,7 @@ def overlap_add(op: Builder, x: Value, length: Value, *, axis: int, step: int) -
     before, (count, size), after = sizes[:axis], sizes[axis : axis + 2], sizes[axis + 2 :]
     assert isinstance(size, int)
     result = [*before, total, *after]
-    if not 0 < size <= _MOST_LAYERS * step:
+    if not 0 < size <= _MAX_LAYERS * step:
         return index_add(op, x, _positions(op, count, size, step), result, axis)
     # Cut each frame into chunks of length `step`. Layer i holds chunk i of every frame. The chunks
     # of a layer do not overlap, so the result is the sum of the shifted layers.

@@ -16,7 +16,7 @@ from ortgrad.graph.windows import Window, shaped
 from ortgrad.ops.sums import rough_squares
 
 
-def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
+def argmax_among(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
     """The winning position in `flat` among the positions along one axis of `candidates`."""
     values = op.Gather(flat, candidates)
     ties = op.Equal(values, op.ReduceMax(values, [axis]))
@@ -25,7 +25,7 @@ def winners(op: Builder, flat: Value, candidates: Value, axis: int) -> Value:
     return op.Where(op.Less(nan, 0), first, nan)
 
 
-def largest(op: Builder, x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
+def max_over_windows(op: Builder, x: Value, windows: Sequence[Value]) -> tuple[Value, Value]:
     """The maxima and their flat positions.
 
     `windows` has a [count, taps] table for each pooled axis, with the positions that each window
@@ -34,7 +34,7 @@ def largest(op: Builder, x: Value, windows: Sequence[Value]) -> tuple[Value, Val
     flat = op.reshape(x, [op.numel(x)])
     indices = op.reshape(op.arange(op.numel(x)), op.sizes(x))
     for axis, positions in enumerate(windows, rank(x) - len(windows)):
-        indices = winners(op, flat, op.Gather(indices, positions, axis=axis), axis + 1)
+        indices = argmax_among(op, flat, op.Gather(indices, positions, axis=axis), axis + 1)
     return op.Gather(flat, indices), indices
 
 
@@ -83,4 +83,4 @@ def exact_pool(op: Builder, x: Value, window: Window, counts: list[Size]) -> tup
             taps = op.Where(op.Less(taps, size), taps, -1)
             taps = op.Where(op.Less(taps, 0), op.ReduceMax(taps, [1]), taps)
         windows.append(taps)
-    return largest(op, x, windows)
+    return max_over_windows(op, x, windows)

@@ -44,7 +44,9 @@ def _gradients(outputs, operands, create_graph):
     wrt = [[x for x in inputs if x.requires_grad] for inputs in operands]
     if not differentiable:
         return [[] for _ in wrt]
-    seeds = [torch.rand(y.shape, generator=torch.Generator().manual_seed(1)) + 1 for y in differentiable]
+    seeds = [
+        torch.rand(y.shape, generator=torch.Generator().manual_seed(1)) + 1 for y in differentiable
+    ]
     seeds = [seed.to(y) for seed, y in zip(seeds, differentiable, strict=True)]
     flat = [x for inputs in wrt for x in inputs]
     settings = {"create_graph": create_graph, "materialize_grads": True}

@@ -18,7 +18,7 @@ from ortgrad.capture.translations.complex_parts import real_type
 from ortgrad.capture.translator import aten
 from ortgrad.torch_internals import OpOverload, common_dtype
 
-_MOST_FACTORS = 16  # Integer powers up to this one are computed by repeated multiplication.
+_MAX_FACTORS = 16  # Integer powers up to this one are computed by repeated multiplication.
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ def power(base: Any, exponent: Any) -> Any:
             return Complex(z.real**0).tensor()
         if exponent == 0.5:
             return sqrt(z).tensor()
-        if exponent in range(-_MOST_FACTORS, _MOST_FACTORS + 1):
+        if exponent in range(-_MAX_FACTORS, _MAX_FACTORS + 1):
             y = functools.reduce(operator.mul, [z] * abs(int(e.real)))
             return (y if e.real > 0 else Complex(1) / y).tensor()
     # Where the result is zero, log(0) would put NaN in the gradients.

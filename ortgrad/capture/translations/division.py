@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.graph.checks import require
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.checks import require
 from ortgrad.graph.values import is_float, scalar
 from ortgrad.ops.elementary import with_sign_of
 from ortgrad.ops.routing import with_slopes

@@ -9,8 +9,9 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.translations.arithmetic import log1p
-from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translations.shapes import with_zero_gradient
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import is_float
 from ortgrad.ops import elementary
 from ortgrad.ops.elementary import is_nan, is_negative, with_sign_of
@@ -160,7 +161,7 @@ def copysign(op: Translator, x: Value, sign: Any) -> Value:
     x, sign = op.promote(x, sign)
     y = with_sign_of(op, op.Abs(x), sign)
     ratio = op.Round(op.Where(op.Equal(x, 0), 0, y / x))
-    return replacing(op, with_slopes(op, y, x, ratio), sign)
+    return with_zero_gradient(op, with_slopes(op, y, x, ratio), sign)
 
 
 @translation(aten.nan_to_num.default)
@@ -173,3 +174,21 @@ def nan_to_num(op: Translator, x: Value, nan: Any, high: Any, low: Any) -> Value
     y = op.Where(op.Equal(x, math.inf), high, op.Where(op.Equal(x, -math.inf), low, x))
     finite = op.cast_like(op.Less(op.Abs(x), math.inf), x)
     return with_slopes(op, op.Where(is_nan(op, x), nan, y), x, finite)
+
+
+@translation(aten.nextafter.default)
+def nextafter(op: Translator, x: Value, goal: Value) -> Value:
+    """Add just over half a unit in the last place, and let rounding reach the next float."""
+    if op.result_dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        raise UnsupportedError(f"ortgrad does not step through {op.result.dtype}")
+    (x, goal), limits = op.promote(x, goal), torch.finfo(op.result.dtype)
+    # Small numbers are scaled up first, so that the step does not underflow.
+    scale = op.Where(op.Less(op.Abs(x), 1), op.cast_like(limits.eps**-2, x), 1)
+    scaled = x * scale
+    half_ulp = op.Abs(scaled) * (limits.eps / 2 * (1 + limits.eps))
+    step = op.Max(half_ulp, scale * limits.eps * limits.tiny)
+    y = (scaled + op.Where(op.Less(goal, x), -step, step)) / scale
+    y = op.Where(op.Equal(op.Abs(x), math.inf), op.Sign(x) * limits.max, y)
+    same = op.Equal(x, goal)
+    y = op.Where(op.Or(same, op.IsNaN(goal)), goal, y)
+    return with_zero_gradient(op, straight_through(op, y, keep_where(op, x, op.Not(same))), goal)

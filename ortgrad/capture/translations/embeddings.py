@@ -9,7 +9,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.capture.translations.indexing import unsigned
+from ortgrad.capture.translations.indexing import nonnegative
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
@@ -37,7 +37,7 @@ def embedding(
     op: Translator, weight: Value, indices: Value, padding: Size, by_frequency: bool, sparse: bool
 ) -> Value:
     _refuse_sparse(sparse)
-    indices = unsigned(op, indices)
+    indices = nonnegative(op, indices)
     proxy = rows = op.Gather(weight, indices)
     if by_frequency:
         counts = op.Gather(_bincount(op, indices, op.size(weight, 0)), indices)
@@ -74,8 +74,8 @@ def embedding_bag(
     if by_frequency and torch.is_grad_enabled():
         raise UnsupportedError("PyTorch's devices differ on scale_grad_by_freq for bags")
     weight, weights = op.promote(weight, weights)
-    indices, (count, width), length = unsigned(op, indices), op.result_sizes, op.numel(indices)
-    starts = _bincount(op, unsigned(op, offsets), length + 1)
+    indices, (count, width), length = nonnegative(op, indices), op.result_sizes, op.numel(indices)
+    starts = _bincount(op, nonnegative(op, offsets), length + 1)
     bags = op.CumSum(pad_or_crop(op, starts, [0], [length]), 0) - 1
     # A slot is a bag's index. Padding goes to one extra slot, which is dropped.
     slots, sizes = op.Where(op.Equal(indices, padding), count, bags), [count + 1, width]

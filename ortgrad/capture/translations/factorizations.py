@@ -12,15 +12,14 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.ops.indexing import in_range
-from ortgrad.capture.translations.triangles import (
-    LARGEST,
+from ortgrad.capture.translations.triangular import (
+    MAX_ROWS,
     batched,
-    blanks,
     is_empty,
     limit_size,
-    no_error,
-    with_diagonal_above,
+    require_diagonal_above,
+    success_info,
+    zero_results,
 )
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
@@ -30,29 +29,30 @@ from ortgrad.graph.values import dims, dtype, rank
 from ortgrad.graph.windows import pad_or_crop, shaped
 from ortgrad.ops.elimination import transposed
 from ortgrad.ops.factorizations import (
-    exchanged,
     factor_lu,
     factor_qr,
     matrix_exp,
     on_diagonal,
     solve_triangular,
+    swapped_rows,
     triangle,
 )
+from ortgrad.ops.indexing import in_range
 
-_MOST_ELEMENTS = 2**15
+_MAX_ELEMENTS = 2**15
 
 
 def _limit_work(op: Translator) -> None:
     a = op.arguments[0]
     limit_size(op, a)
-    if min(a.shape[-2:]) > LARGEST // 2 and a.numel() > _MOST_ELEMENTS:
+    if min(a.shape[-2:]) > MAX_ROWS // 2 and a.numel() > _MAX_ELEMENTS:
         raise UnsupportedError("PyTorch is far quicker for so many matrices of this size")
 
 
 def _require_nonsingular(op: Translator, y: Value, triangular: Value, a: Value) -> Value:
     """`y`, but the run fails if the diagonal of `triangular` is tiny compared with `a`."""
-    floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * (LARGEST * float(dtype(a).eps))
-    return with_diagonal_above(op, y, op.Abs(triangular), floor)
+    floor = op.ReduceMax(op.Abs(a), [rank(a) - 2]) * (MAX_ROWS * float(dtype(a).eps))
+    return require_diagonal_above(op, y, op.Abs(triangular), floor)
 
 
 @translation(aten.linalg_lu_factor_ex.default)
@@ -61,12 +61,12 @@ def lu_factor(op: Translator, a: Value, pivot: bool, check_errors: bool) -> list
     if not pivot:
         raise UnsupportedError("ortgrad always pivots")
     if is_empty(op):
-        return blanks(op, a)
+        return zero_results(op, a)
     factors, _, pivots = factor_lu(op, a)
     factors = _require_nonsingular(op, factors, factors, a)
     pivots = pad_or_crop(op, op.Squeeze(pivots, [-1]), [0], [op.size_of(op.results[1].shape[-1])])
     pivots = require(op, pivots + 1, op.Equal(factors, factors))
-    return [factors, pivots, no_error(op, factors)]
+    return [factors, pivots, success_info(op, factors)]
 
 
 @decomposition(aten.linalg_lu.default)
@@ -82,7 +82,7 @@ def _permutation(op: Translator, pivots: Value, height: Any) -> Value:
     rows = op.arange(height)
 
     def step(op: Any, k: Value, order: Value) -> Value:
-        swap = exchanged(op, rows, k, op.Gather(pivots, op.Unsqueeze(k, [0]), axis=-1))
+        swap = swapped_rows(op, rows, k, op.Gather(pivots, op.Unsqueeze(k, [0]), axis=-1))
         return op.like(op.GatherElements(order, swap, axis=-1), order)
 
     start = shaped(op.Expand(rows, [*batch, height]), [*batch, height])
@@ -91,8 +91,8 @@ def _permutation(op: Translator, pivots: Value, height: Any) -> Value:
 
 @translation(aten.lu_unpack.default)
 def lu_unpack(op: Translator, factors: Value, pivots: Value, data: bool, permutation: bool) -> Any:
-    results, height = blanks(op, factors), op.size(factors, -2)
-    results[0] = blanks(op)[0]
+    results, height = zero_results(op, factors), op.size(factors, -2)
+    results[0] = zero_results(op)[0]
     if permutation and not is_empty(op):
         order = transposed(op, _permutation(op, pivots, height))
         results[0] = op.Equal(op.Unsqueeze(op.arange(height), [1]), order)
@@ -109,8 +109,8 @@ def lu_solve(
 ) -> Value:
     limit_size(op, op.arguments[0], generated=True)
     if is_empty(op):
-        return blanks(op, factors, b)[0]
-    b = with_diagonal_above(op, b if left else transposed(op, b), op.Abs(factors), 0)
+        return zero_results(op, factors, b)[0]
+    b = require_diagonal_above(op, b if left else transposed(op, b), op.Abs(factors), 0)
     order = _permutation(op, pivots, op.size(factors, -1))
     factors, b = (batched(op, x, op.result_sizes[:-2]) for x in (factors, b))
     rows, axis, untransposed = op.expand_like(order, b), rank(b) - 2, left != adjoint
@@ -129,7 +129,7 @@ def qr(op: Translator, a: Value, mode: str) -> list[Value]:
     if (mode == "complete" and height > width) or (mode == "r" and op.needs_grad):
         raise UnsupportedError(f"PyTorch has no gradient for mode={mode!r} here")
     if 0 in dims(a):
-        return blanks(op, a)
+        return zero_results(op, a)
     # A wide matrix has the same Q as its leading square block.
     square = a if height >= width else pad_or_crop(op, a, [0], [op.size(a, -2)])
     q, r = factor_qr(op, square)
@@ -137,7 +137,7 @@ def qr(op: Translator, a: Value, mode: str) -> list[Value]:
     if height < width:
         rest = pad_or_crop(op, a, [op.size(a, -2)], [op.size(a, -1) - op.size(a, -2)])
         r = op.Concat(r, op.MatMul(transposed(op, q), rest), axis=-1)
-    return [blanks(op)[0] if mode == "r" else q, r]
+    return [zero_results(op)[0] if mode == "r" else q, r]
 
 
 @translation(aten.linalg_matrix_exp.default)
@@ -146,6 +146,6 @@ def exponential(op: Translator, a: Value) -> Value:
     if a.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise UnsupportedError("its matrices must be float32 or float64")
     if is_empty(op):
-        return blanks(op, a)[0]
+        return zero_results(op, a)[0]
     a = require(op, a, op.Less(op.Abs(a), math.inf), "finite values")
-    return matrix_exp(op, op.cast(a, DataType.DOUBLE) if op.result.shape[-1] <= LARGEST else a)
+    return matrix_exp(op, op.cast(a, DataType.DOUBLE) if op.result.shape[-1] <= MAX_ROWS else a)

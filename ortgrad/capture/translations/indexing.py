@@ -18,14 +18,16 @@ from ortgrad.torch_internals import is_unbacked
 _OUT_OF_RANGE = 2**62
 
 
-def unsigned(op: Translator, indices: Value) -> Value:
+def nonnegative(op: Translator, indices: Value) -> Value:
     """Map negative indices far out of range, so that the run fails where PyTorch would raise.
 
     ONNX would count them from the end.
     """
     if repeated := made_by(indices, "Expand"):
         # Keep the Expand last, since the kernels for whole rows match on it.
-        return op.like(op.Expand(unsigned(op, inputs(repeated)[0]), inputs(repeated)[1]), indices)
+        return op.like(
+            op.Expand(nonnegative(op, inputs(repeated)[0]), inputs(repeated)[1]), indices
+        )
     return op.Mod(op.cast(indices, DataType.INT64), _OUT_OF_RANGE)
 
 
@@ -37,13 +39,13 @@ def _positions(op: Translator, index: Value, x: Value) -> Value:
     """The index for GatherElements or ScatterElements. PyTorch allows an empty one any shape."""
     if 0 in dims(index):
         return op.reshape(index, [0] * max(rank(x), 1))
-    return _at_least_1d(op, unsigned(op, index))
+    return _at_least_1d(op, nonnegative(op, index))
 
 
 @translation(aten.index_select.default)
 def index_select(op: Translator, x: Value, dim: int, index: Value) -> Value:
     y = op.Gather(
-        _at_least_1d(op, x), _at_least_1d(op, unsigned(op, index)), axis=dim % max(rank(x), 1)
+        _at_least_1d(op, x), _at_least_1d(op, nonnegative(op, index)), axis=dim % max(rank(x), 1)
     )
     return op.reshape(y, op.result_sizes)
 

@@ -12,19 +12,19 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.graph.checks import require
-from ortgrad.capture.translations.triangles import LARGEST, no_error
+from ortgrad.capture.translations.triangular import MAX_ROWS, success_info
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.checks import require
 from ortgrad.graph.values import dtype, rank
 from ortgrad.ops.elimination import eliminate, identity_like, transposed
 from ortgrad.ops.routing import stop_gradient, straight_through
 
 
 def _eliminate(op: Translator, a: Value, b: Value) -> list[Value]:
-    if op.arguments[0].shape[-1] > LARGEST:
-        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {LARGEST} rows")
-    noise = LARGEST * float(dtype(a).eps)
+    if op.arguments[0].shape[-1] > MAX_ROWS:
+        raise UnsupportedError(f"PyTorch is far quicker for a matrix of over {MAX_ROWS} rows")
+    noise = MAX_ROWS * float(dtype(a).eps)
     a, b = (op.cast(x, DataType.DOUBLE) for x in (a, b))
     solution, log_abs_det, pivots = eliminate(op, a, b)
     pivots = stop_gradient(op, pivots)
@@ -47,7 +47,7 @@ def _solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
 @translation(aten.linalg_inv_ex.default)
 def inverse(op: Translator, a: Value, check_errors: bool) -> list[Value]:
     y = _eliminate(op, a, identity_like(op, a))[0]
-    return [y, no_error(op, y)]
+    return [y, success_info(op, y)]
 
 
 @decomposition(aten._linalg_check_errors.default)
@@ -64,7 +64,7 @@ def solve(op: Translator, a: Value, b: Value, left: bool) -> Value:
 @translation(aten.linalg_solve_ex.default)
 def solve_with_info(op: Translator, a: Value, b: Value, left: bool, check_errors: bool) -> Any:
     y = _solve(op, a, b, left)
-    return [y, no_error(op, y)]
+    return [y, success_info(op, y)]
 
 
 def _determinant(op: Translator, a: Value) -> tuple[Value, Value]:

@@ -8,7 +8,7 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.capture.translations.indexing import unsigned
+from ortgrad.capture.translations.indexing import nonnegative
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.values import rank
 from ortgrad.ops.losses import binary_cross_entropies
@@ -30,7 +30,7 @@ def nll_loss(
     target = op.cast(target, DataType.INT64)
     target = op.Unsqueeze(target, [axis]) if rank(target) < rank(x) else target
     counted = op.Not(op.Equal(target, ignored))
-    classes = unsigned(op, op.Where(counted, target, 0))
+    classes = nonnegative(op, op.Where(counted, target, 0))
     losses, weights = -op.GatherElements(x, classes, axis=axis), op.cast_like(counted, x)
     if weight is not None:
         weights = weights * op.Gather(stop_gradient(op, weight), classes)

@@ -19,9 +19,9 @@ from onnx_ir import Value
 
 from ortgrad.capture.seeds import next_seed
 from ortgrad.capture.symbolic import Call, Layout
-from ortgrad.graph.checks import require
-from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translations.shapes import with_zero_gradient
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads, translation
+from ortgrad.graph.checks import require
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
 from ortgrad.ops.routing import scale_where, stop_gradient
 from ortgrad.torch_internals import OpOverload
@@ -39,7 +39,7 @@ def _drawn(func: OpOverload, op: Translator, *args: Any, **kwargs: Any) -> Value
     if not isinstance(op.arguments[0], torch.Tensor) or "_like" in func.name():
         settings = {"dtype": op.result.dtype, "device": op.result.device}
         return op.draw(Call.of(func, *arguments, **settings, **kwargs), op.result)
-    return replacing(op, op.draw(Call.of(func, *arguments, **kwargs), op.result), args[0])
+    return with_zero_gradient(op, op.draw(Call.of(func, *arguments, **kwargs), op.result), args[0])
 
 
 # The overloads of randint_like with a tensor as the bound would need that tensor's data.
@@ -52,7 +52,7 @@ for _func in overloads([
     translation(_func)(functools.partial(_drawn, _func))
 
 
-def standard(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
+def standard_draw(op: Translator, func: OpOverload, generator: Any, dtype: Any = None) -> Value:
     """Random numbers in the result's shape, from `rand.generator` or `randn.generator`."""
     layout = dataclasses.replace(op.result, dtype=dtype or op.result.dtype)
     settings = {
@@ -68,8 +68,8 @@ def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
     p = require(op, p, op.And(op.GreaterOrEqual(p, 0), op.LessOrEqual(p, 1)))
     # Half precision has too few values below a small p.
     wide = torch.promote_types(op.result.dtype, torch.float32)
-    hits = op.Less(*op.promote(standard(op, aten.rand.generator, generator, wide), p))
-    return replacing(op, op.cast_like(hits, p), p)
+    hits = op.Less(*op.promote(standard_draw(op, aten.rand.generator, generator, wide), p))
+    return with_zero_gradient(op, op.cast_like(hits, p), p)
 
 
 @translation(
@@ -78,9 +78,9 @@ def bernoulli(op: Translator, p: Value, generator: Any) -> Value:
 )  # fmt: skip
 def normal(op: Translator, mean: Any, std: Any, *_: Any, generator: Any) -> Value:
     """The gradient is zero, because PyTorch does not reparameterize `torch.normal`."""
-    mean, std, noise = op.promote(mean, std, standard(op, aten.randn.generator, generator))
+    mean, std, noise = op.promote(mean, std, standard_draw(op, aten.randn.generator, generator))
     y = noise * require(op, std, op.GreaterOrEqual(std, 0)) + mean
-    return replacing(op, replacing(op, stop_gradient(op, y), mean), std)
+    return with_zero_gradient(op, with_zero_gradient(op, stop_gradient(op, y), mean), std)
 
 
 @decomposition(aten.bernoulli_.float)
@@ -113,19 +113,21 @@ def inactive_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
 
 @translation(aten.dropout.default)
 def dropout(op: Translator, x: Value, p: float, train: bool) -> Value:
-    return drop(op, op.promote(x)[0], p, op.result.shape, op.result.order())
+    return apply_dropout(op, op.promote(x)[0], p, op.result.shape, op.result.order())
 
 
-def drop(
+def apply_dropout(
     op: Translator, x: Value, p: float, shape: tuple[Any, ...], order: list[int] | None = None
 ) -> Value:
     """Dropout on `x`. `shape` is its shape in PyTorch, and `order` its axes' order in memory."""
     if p == 1:
         return x * 0
-    return scale_where(op, x, kept(op, p, shape, order), scale=1 / (1 - p))
+    return scale_where(op, x, keep_mask(op, p, shape, order), scale=1 / (1 - p))
 
 
-def kept(op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | None = None) -> Value:
+def keep_mask(
+    op: Translator, p: float, shape: tuple[Any, ...], order: list[int] | None = None
+) -> Value:
     """A mask of the elements that dropout keeps."""
     dtype = torch.int16 if _RARE <= p <= 1 - _RARE else torch.int32
     layout = Layout(shape, (), dtype, op.result.device)

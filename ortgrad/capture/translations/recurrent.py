@@ -12,8 +12,8 @@ from onnx_ir import DataType, Shape, Value
 from torch import Tensor
 
 from ortgrad.capture.libraries import Family, is_offered
-from ortgrad.capture.translations.batches import Batch, PackedBatch
-from ortgrad.capture.translations.random import drop
+from ortgrad.capture.translations.random import apply_dropout
+from ortgrad.capture.translations.sequence_batches import Batch, PackedBatch
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, operator
@@ -59,7 +59,7 @@ def _in_cudnn(
     calls, directions = layers if train and dropout else 1, 1 + bidirectional
     per_call, rows, finals = len(weights) // calls, layers * directions // calls, []
     for i in range(calls):
-        x = drop(op, widen(op, x), dropout, shape) if i else x
+        x = apply_dropout(op, widen(op, x), dropout, shape) if i else x
         layer_states = [
             pad_or_crop(op, s, [i * rows, 0, 0], [rows, *op.sizes(s)[1:]]) for s in states
         ]
@@ -142,7 +142,7 @@ def _stack(
     finals = []
     for start in range(0, len(groups), directions):
         if start and train and dropout:
-            x = drop(op, x, dropout, shape)
+            x = apply_dropout(op, x, dropout, shape)
         layer_states = [op.Slice(state, [start], [start + directions], [0]) for state in states]
         layer_states = [
             shaped(state, [directions, batch.size, op.size(state, 2)]) for state in layer_states

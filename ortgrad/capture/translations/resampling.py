@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Value
 
-from ortgrad.graph.arithmetic import formula
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, dim_of, maximum
 from ortgrad.graph.values import is_float, rank

@@ -8,10 +8,11 @@ from typing import Any
 from onnx_ir import Value
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import INT64_MAX, is_float, rank
 from ortgrad.ops.routing import straight_through
+from ortgrad.torch_internals import stock_decomposition
 
 adopt(aten.t, aten.tril, aten.triu)
 
@@ -85,7 +86,7 @@ def cat(op: Translator, tensors: list[Value], dim: int) -> Value:
     # PyTorch allows an empty 1-D tensor among tensors of any rank.
     parts = [x for x in tensors if rank(x) == len(op.result.shape)]
     y = op.Concat(*(op.cast(x, op.result_dtype) for x in parts), axis=dim % rank(parts[0]))
-    return functools.reduce(lambda y, x: replacing(op, y, x), set(tensors) - set(parts), y)
+    return functools.reduce(lambda y, x: with_zero_gradient(op, y, x), set(tensors) - set(parts), y)
 
 
 @translation(aten.stack.default)
@@ -106,13 +107,7 @@ def flip(op: Translator, x: Value, dims: list[int]) -> Value:
     return op.Slice(x, [-1] * count, [-INT64_MAX] * count, dims, [-1] * count) if count else x
 
 
-@translation(aten.constant_pad_nd.default)
-def constant_pad(op: Translator, x: Value, pads: list[Size], fill: Any) -> Value:
-    axes = [rank(x) - 1 - i for i in range(len(pads) // 2)]
-    return op.Pad(x, [*pads[::2], *pads[1::2]], op.cast_like(fill, x), axes) if pads else x
-
-
-def replacing(op: Translator, new: Value, old: Value) -> Value:
+def with_zero_gradient(op: Translator, new: Value, old: Value) -> Value:
     """`new`, but `old` gets a gradient of zeros rather than None, as an overwritten tensor does."""
     if not (is_float(new) and is_float(old)):
         return new
@@ -124,9 +119,13 @@ def replacing(op: Translator, new: Value, old: Value) -> Value:
 @translation(aten.copy.default)
 def copy(op: Translator, x: Value, source: Value, non_blocking: bool) -> Value:
     # The cast comes last, so that the gradient is summed in the source's type, as in eager.
-    return replacing(op, op.cast_like(expand(op, source), x), x)
+    return with_zero_gradient(op, op.cast_like(expand(op, source), x), x)
 
 
 @translation(aten.fill.Scalar, aten.fill.Tensor, aten.zero.default)
 def fill(op: Translator, x: Value, value: Any = 0) -> Value:
     return copy(op, x, op.cast_like(value, x), False)
+
+
+for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):
+    decomposition(_func.default)(stock_decomposition(_func.default))

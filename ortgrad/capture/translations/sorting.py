@@ -12,9 +12,9 @@ from typing import Any
 
 from onnx_ir import DataType, Value
 
-from ortgrad.graph.checks import require
-from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translations.shapes import with_zero_gradient
 from ortgrad.capture.translator import Translator, aten, translation
+from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dims, is_float, rank
 from ortgrad.ops.elementary import is_nan
@@ -92,7 +92,7 @@ def _register_median(packet: Any, skips_nan: bool) -> None:
     def of_all(op: Translator, x: Value) -> Value:
         """Ties split the gradient."""
         if 0 in dims(x):
-            return replacing(op, op.const(math.nan, op.result_dtype), x)
+            return with_zero_gradient(op, op.const(math.nan, op.result_dtype), x)
         x = op.reshape(op.promote(x)[0], [op.numel(x)])
         y = _picked(op, x, _median_index(op, x, 0, skips_nan), 0)[0]
         if not is_float(x):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from onnx_ir import Value
 
-from ortgrad.capture.translations.bounds import NAN_PLACE, eager_slopes
+from ortgrad.capture.translations.clamp import NAN_RANK, eager_slopes
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.ops import special
 
@@ -34,7 +34,7 @@ def i1(op: Translator, x: Value, scaled: int = 0) -> Value:
     """At NaN the derivative is 0.5 in PyTorch 2.13, and NaN in later releases."""
     (x,) = op.promote(x)
     y = special.bessel(op, x, order=1, scaled=scaled)
-    if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_PLACE]):
+    if math.isnan(eager_slopes(torch.special.i1, 1)[0, NAN_RANK]):
         return y * op.Where(op.IsNaN(x), op.cast_like(math.nan, x), 1)
     return y
 

@@ -9,7 +9,7 @@ import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.symbolic import Call, Layout
-from ortgrad.capture.translations.random import standard
+from ortgrad.capture.translations.random import standard_draw
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
@@ -19,13 +19,13 @@ from ortgrad.graph.values import HALF
 from ortgrad.ops.routing import stop_gradient
 from ortgrad.ops.sums import plain
 
-_MOST_CATEGORIES = 2**24
+_MAX_CATEGORIES = 2**24
 
 
 @translation(aten.multinomial.default)
 def multinomial(op: Translator, p: Value, count: Size, replacement: bool, generator: Any) -> Value:
     layout, samples = Layout.of(op.arguments[0]), op.arguments[1]
-    fits = samples > 0 and 0 < layout.shape[-1] <= _MOST_CATEGORIES
+    fits = samples > 0 and 0 < layout.shape[-1] <= _MAX_CATEGORIES
     if not (
         fits and layout.dtype.is_floating_point and (replacement or samples <= layout.shape[-1])
     ):
@@ -36,7 +36,7 @@ def multinomial(op: Translator, p: Value, count: Size, replacement: bool, genera
     if replacement and samples > 1:
         if p.dtype in HALF or layout.device.type != "cpu":
             raise UnsupportedError("ortgrad follows only its kernel for full precision on the CPU")
-        return _search(op, p, standard(op, aten.rand.generator, generator, torch.float64))
+        return _search(op, p, standard_draw(op, aten.rand.generator, generator, torch.float64))
     # Draw an exponential waiting time for each category, at rate p. The shortest waits win.
     draw = Call.of(aten.exponential.default, layout.empty(), 1.0, generator=op.generator(generator))
     speeds = p / op.draw(draw, layout)
@@ -54,6 +54,6 @@ def _search(op: Translator, p: Value, levels: Value) -> Value:
         ends = op.Where(below, middle + 1, low), op.Where(below, high, middle)
         return [op.like(end, levels) for end in ends]
 
-    trips = (last if isinstance(last, int) else _MOST_CATEGORIES - 1).bit_length()
+    trips = (last if isinstance(last, int) else _MAX_CATEGORIES - 1).bit_length()
     ends = [op.expand_like(op.value(end, DataType.INT64), levels) for end in (0, last)]
     return repeat(op, op.value(trips), ends, halve)[0]

@@ -1,8 +1,7 @@
-"""Convolutions, and the operators that only move an image's elements."""
+"""Convolutions, and `unfold` and `fold`, which use the same sliding windows."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,14 +10,10 @@ from torch import Tensor
 
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
-from ortgrad.graph.sizes import Size, maximum
+from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, pad_or_crop, shaped
 from ortgrad.ops.indexing import index_add
-from ortgrad.torch_internals import stock_decomposition
-
-for _func in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle):
-    decomposition(_func.default)(stock_decomposition(_func.default))
 
 
 def per_axis(values: list[Any], count: int) -> list[Any]:
@@ -62,32 +57,6 @@ def convolution(
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
     y = torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
     return y.permute(2, 0, 1).contiguous()
-
-
-def _pad(mode: str, op: Translator, x: Value, pads: list[Size]) -> Value:
-    """With negative pads, PyTorch crops after padding and ONNX before, so crop separately."""
-    before, after = pads[-2::-2], pads[::-2]
-    axes = list(range(rank(x) - len(before), rank(x)))
-    y = op.Pad(x, [maximum(pad, 0) for pad in (*before, *after)], None, axes, mode=mode)
-    if all(isinstance(pad, int) and pad >= 0 for pad in pads):
-        return y
-    return pad_or_crop(op, y, [maximum(-pad, 0) for pad in before], op.result_sizes[axes[0] :])
-
-
-for _count in (1, 2, 3):
-    for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
-        translation(getattr(aten, f"{_name}_pad{_count}d"))(functools.partial(_pad, _mode))
-
-
-@decomposition(aten._pad_circular.default)
-def circular_pad(x: Tensor, pads: list[int]) -> Any:
-    """PyTorch's decomposition edits slices in place, so it is slow and used only to crop."""
-    if any(pad < 0 for pad in pads) or x.dim() - len(pads) // 2 not in (1, 2):
-        return NotImplemented
-    for i, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
-        axis, size = -1 - i, x.shape[-1 - i]
-        x = torch.cat([x.narrow(axis, size - before, before), x, x.narrow(axis, 0, after)], axis)
-    return x
 
 
 def _blocks(op: Translator, image: list[Size], *settings: list[int]) -> tuple[Value, list[Size]]:

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import torch
 from onnx_ir import DataType, Value
 
 from ortgrad.capture.torchlib import adopt
-from ortgrad.graph.checks import require
-from ortgrad.capture.translations.shapes import replacing
 from ortgrad.capture.translator import Translator, aten, translation
-from ortgrad.errors import UnsupportedError
-from ortgrad.ops.routing import keep_where, straight_through
+from ortgrad.graph.checks import require
 
 adopt(aten.bitwise_not, aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
 
@@ -48,21 +43,3 @@ def shift_left(op: Translator, x: Any, count: Any) -> Value:
 def shift_right(op: Translator, x: Any, count: Any) -> Value:
     x, factor = _as_factor(op, x, count)
     return (x - op.Mod(x, factor)) / factor
-
-
-@translation(aten.nextafter.default)
-def nextafter(op: Translator, x: Value, goal: Value) -> Value:
-    """Add just over half a unit in the last place, and let rounding reach the next float."""
-    if op.result_dtype not in (DataType.FLOAT, DataType.DOUBLE):
-        raise UnsupportedError(f"ortgrad does not step through {op.result.dtype}")
-    (x, goal), limits = op.promote(x, goal), torch.finfo(op.result.dtype)
-    # Small numbers are scaled up first, so that the step does not underflow.
-    scale = op.Where(op.Less(op.Abs(x), 1), op.cast_like(limits.eps**-2, x), 1)
-    scaled = x * scale
-    half_ulp = op.Abs(scaled) * (limits.eps / 2 * (1 + limits.eps))
-    step = op.Max(half_ulp, scale * limits.eps * limits.tiny)
-    y = (scaled + op.Where(op.Less(goal, x), -step, step)) / scale
-    y = op.Where(op.Equal(op.Abs(x), math.inf), op.Sign(x) * limits.max, y)
-    same = op.Equal(x, goal)
-    y = op.Where(op.Or(same, op.IsNaN(goal)), goal, y)
-    return replacing(op, straight_through(op, y, keep_where(op, x, op.Not(same))), goal)

@@ -23,7 +23,7 @@ from ortgrad.ops.elementary import is_nan
 from ortgrad.ops.routing import keep_where, straight_through
 
 Function = Callable[..., torch.Tensor]
-NAN_PLACE = 3  # An operand's rank is the number of operands below it, or this if it is NaN.
+NAN_RANK = 3  # An operand's rank is the number of operands below it, or this if it is NaN.
 
 
 @functools.cache
@@ -35,8 +35,8 @@ def eager_slopes(function: Function, count: int) -> np.ndarray:
         operands = [torch.tensor(values, requires_grad=True) for values in cases]
         return [slope.numpy() for slope in torch.autograd.grad(function(*operands).sum(), operands)]
 
-    ranks = np.where(np.isnan(cases), NAN_PLACE, (cases[:, None] > cases).sum(1))
-    table = np.zeros((count, *[NAN_PLACE + 1] * count))
+    ranks = np.where(np.isnan(cases), NAN_RANK, (cases[:, None] > cases).sum(1))
+    table = np.zeros((count, *[NAN_RANK + 1] * count))
     table[:, *ranks] = outside_capture(run_eager)
     return table
 
@@ -49,8 +49,8 @@ def _as_in_eager(op: Translator, y: Value, function: Function, *operands: Value)
     for i, x in enumerate(operands):
         others = operands[:i] + operands[i + 1 :]
         flags = [op.cast(op.Greater(x, other), DataType.INT64) for other in others]
-        ranks.append(op.Where(is_nan(op, x), NAN_PLACE, functools.reduce(op.Add, flags)))
-    case = functools.reduce(lambda high, low: high * (NAN_PLACE + 1) + low, ranks)
+        ranks.append(op.Where(is_nan(op, x), NAN_RANK, functools.reduce(op.Add, flags)))
+    case = functools.reduce(lambda high, low: high * (NAN_RANK + 1) + low, ranks)
     terms = []
     for x, table in zip(operands, eager_slopes(function, len(operands)), strict=True):
         slope = op.Gather(op.const(table.ravel(), y.dtype), case)

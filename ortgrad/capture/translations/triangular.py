@@ -14,7 +14,7 @@ from onnx_ir import DataType, Value
 from torch import Tensor
 
 from ortgrad.capture.libraries import Family, is_offered
-from ortgrad.capture.translations.shapes import replacing
+from ortgrad.capture.translations.shapes import with_zero_gradient
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
@@ -24,7 +24,7 @@ from ortgrad.ops.factorizations import cholesky, cholesky_solve, on_diagonal, so
 
 # The operators' bodies pass over the whole matrix once per row, so LAPACK is far faster beyond this
 # many rows. Generated kernels keep up for longer.
-LARGEST, _LARGEST_IN_KERNELS = 32, 256
+MAX_ROWS, _MAX_ROWS_GENERATED = 32, 256
 
 
 def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> None:
@@ -32,7 +32,7 @@ def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> No
 
     `generated` means that the operator has a generated kernel, or can call a GPU library.
     """
-    max_rows = _LARGEST_IN_KERNELS if generated and matrix.device.type == "cpu" else LARGEST
+    max_rows = _MAX_ROWS_GENERATED if generated and matrix.device.type == "cpu" else MAX_ROWS
     in_library = generated and matrix.dtype in (torch.float32, torch.float64)
     in_library = in_library and is_offered(Family.TRIANGLES, matrix.dtype, matrix.device)
     if not in_library and any(size > max_rows for size in matrix.shape[-2:]):
@@ -42,22 +42,22 @@ def limit_size(op: Translator, matrix: Tensor, *, generated: bool = False) -> No
         raise UnsupportedError("its matrices must all be float32, or all float64")
 
 
-def blanks(op: Translator, *operands: Value) -> list[Value]:
+def zero_results(op: Translator, *operands: Value) -> list[Value]:
     """Zeros in the shape of each result. The operands get gradients of zeros from them."""
     results = []
     for layout in op.results:
         kind = op.result_dtype if layout.dtype.is_floating_point else DataType.INT32
         y = op.full([op.size_of(size) for size in layout.shape], 0, kind)
         for x in operands:
-            y = replacing(op, y, x)
+            y = with_zero_gradient(op, y, x)
         results.append(y)
     return results
 
 
-def no_error(op: Translator, y: Value) -> Value:
+def success_info(op: Translator, y: Value) -> Value:
     """An operator's `info` result, which is zero. It depends on `y`, so that `y`'s checks run."""
     op.may_raise.append(y)
-    return require(op, blanks(op)[-1], op.Equal(y, y))
+    return require(op, zero_results(op)[-1], op.Equal(y, y))
 
 
 def is_empty(op: Translator) -> bool:
@@ -69,7 +69,7 @@ def batched(op: Translator, x: Value, batch: Any) -> Value:
     return shaped(op.Expand(x, sizes), sizes)
 
 
-def with_diagonal_above(op: Translator, y: Value, magnitudes: Value, floor: Any) -> Value:
+def require_diagonal_above(op: Translator, y: Value, magnitudes: Value, floor: Any) -> Value:
     """`y`, but the run fails unless the diagonal of `magnitudes` is finite and above `floor`."""
     valid = op.And(op.Greater(magnitudes, floor), op.Less(magnitudes, math.inf))
     return require(op, y, op.Or(valid, op.Not(on_diagonal(op, magnitudes))))
@@ -85,9 +85,9 @@ def solve(
 ) -> Value:
     limit_size(op, op.arguments[0], generated=True)
     if is_empty(op):
-        return blanks(op, a, b)[0]
+        return zero_results(op, a, b)[0]
     matrix, b = (_transposed_if(op, batched(op, x, op.result_sizes[:-2]), not left) for x in (a, b))
-    b = b if unitriangular else with_diagonal_above(op, b, op.Abs(a), 0)
+    b = b if unitriangular else require_diagonal_above(op, b, op.Abs(a), 0)
     x = solve_triangular(op, matrix, b, upper=upper == left, unit=unitriangular)
     return _transposed_if(op, x, not left)
 
@@ -105,12 +105,12 @@ def triangular_solve(
 def cholesky_with_info(op: Translator, a: Value, upper: bool, check_errors: bool = False) -> Any:
     limit_size(op, op.arguments[0], generated=True)
     if is_empty(op):
-        return blanks(op, a)
+        return zero_results(op, a)
     factor = cholesky(op, _transposed_if(op, a, not upper))
     # For a barely positive definite matrix, rounding decides whether LAPACK succeeds.
     floor = op.Abs(a) * (2 * float(op.result_dtype.eps))
-    factor = with_diagonal_above(op, factor, factor * factor, floor)
-    return [_transposed_if(op, factor, not upper), no_error(op, factor)][: len(op.results)]
+    factor = require_diagonal_above(op, factor, factor * factor, floor)
+    return [_transposed_if(op, factor, not upper), success_info(op, factor)][: len(op.results)]
 
 
 translation(aten.cholesky.default)(cholesky_with_info)
@@ -120,8 +120,8 @@ translation(aten.cholesky.default)(cholesky_with_info)
 def solve_with_factor(op: Translator, b: Value, factor: Value, upper: bool) -> Value:
     limit_size(op, op.arguments[-2], generated=True)
     if is_empty(op):
-        return blanks(op, b, factor)[0]
-    b = with_diagonal_above(op, b, op.Abs(factor), 0)
+        return zero_results(op, b, factor)[0]
+    b = require_diagonal_above(op, b, op.Abs(factor), 0)
     operands = _transposed_if(op, factor, not upper), b
     return cholesky_solve(op, *(batched(op, x, op.result_sizes[:-2]) for x in operands))
 

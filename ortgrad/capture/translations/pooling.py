@@ -9,9 +9,9 @@ from typing import Any
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.capture.translations.indexing import unsigned
+from ortgrad.capture.translations.conv import per_axis
+from ortgrad.capture.translations.indexing import nonnegative
 from ortgrad.capture.translations.resampling import blend
-from ortgrad.capture.translations.spatial import per_axis
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes
@@ -19,7 +19,7 @@ from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
 from ortgrad.graph.windows import Window, pad_or_crop, shaped
-from ortgrad.ops.pools import largest, window_max, winners
+from ortgrad.ops.pools import argmax_among, max_over_windows, window_max
 from ortgrad.ops.routing import straight_through
 from ortgrad.ops.sums import rough_squares
 
@@ -141,7 +141,9 @@ def adaptive_max_pool(op: Translator, x: Value, sizes: list[Size]) -> list[Value
     if window := _even_window(op, x, len(sizes)):
         return _window_max(op, x, window)
     windows = [_adaptive_windows(op, *pair) for pair in zip(op.sizes(x)[2:], sizes, strict=True)]
-    return _maxima(op, x, *largest(op, x, [op.Min(taps, end - 1) for taps, end in windows]))
+    return _maxima(
+        op, x, *max_over_windows(op, x, [op.Min(taps, end - 1) for taps, end in windows])
+    )
 
 
 @translation(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -167,7 +169,7 @@ def fractional_max_pool(
         offsets = op.Unsqueeze(offsets, [-1]) + op.arange(k) * stride
     flat = op.reshape(x, [op.numel(x)])
     corners = op.reshape(corners, [batch, channels, *counts, 1])
-    positions = winners(op, flat, corners + op.reshape(offsets, [product(kernel)]), rank(x))
+    positions = argmax_among(op, flat, corners + op.reshape(offsets, [product(kernel)]), rank(x))
     return _maxima(op, x, op.Gather(flat, positions), positions)
 
 
@@ -175,7 +177,7 @@ def fractional_max_pool(
 def max_unpool(op: Translator, x: Value, indices: Value, image: list[Size], *_: Any) -> Value:
     sizes = op.sizes(x)
     planes, count = product(sizes[: -len(image)]), product(sizes[-len(image) :])
-    rows = (op.reshape(value, [planes, count]) for value in (unsigned(op, indices), x))
+    rows = (op.reshape(value, [planes, count]) for value in (nonnegative(op, indices), x))
     zeros = op.full([planes, product(image)], 0, op.result_dtype)
     return op.reshape(op.ScatterElements(zeros, *rows, axis=1), op.result_sizes)
 
