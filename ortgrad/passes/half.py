@@ -12,6 +12,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import HALF, attribute, attributes, constant, inputs, made_by
 from ortgrad.passes.simplify import RESHAPES
+from ortgrad.passes.widening import cast_or_fold, widen_values
 
 # These round nothing, or take their type from an attribute.
 EXACT = frozenset((
@@ -38,22 +39,9 @@ def widen(graph: Graph, kept: Container[str] = EXACT) -> None:
                 rewrite(op, node, in_float32)
 
 
-def cast(op: Builder, x: Value, dtype: DataType) -> Value:
-    """A number stays a constant, which a kernel can read on the host without a wait."""
-    data = constant(x)
-    return op.const(data, dtype) if data is not None and data.size == 1 else op.cast(x, dtype)
-
-
 def in_float32(op: Builder, node: Node) -> list[Value]:
-    """A copy of the node, whatever its domain, between casts."""
-    mapping = {x: cast(op, x, DataType.FLOAT) for x in inputs(node) if is_half(x)}
-    (wide,) = op.copy([node], mapping)
-    results = []
-    for new, old in zip(wide.outputs, node.outputs, strict=True):
-        if is_half(old):
-            new.type = TensorType(DataType.FLOAT)
-        results.append(op.cast_like(new, old) if is_half(old) else new)
-    return results
+    """A rewrite rule that computes a half-precision node in float32, between casts."""
+    return widen_values(op, node, is_half, cast=cast_or_fold)
 
 
 def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:

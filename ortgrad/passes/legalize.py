@@ -14,7 +14,7 @@ from onnx_ir import DataType, Graph, Node, TensorType, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder, schema, type_names
-from ortgrad.graph.functions import as_tuple, expand, rewrite
+from ortgrad.graph.functions import expand, rewrite
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import (
     INT64_MAX,
@@ -24,7 +24,6 @@ from ortgrad.graph.values import (
     attributes,
     dtype,
     inputs,
-    integers,
     opset,
     rank,
     source,
@@ -32,9 +31,9 @@ from ortgrad.graph.values import (
 from ortgrad.graph.windows import entries, shaped
 from ortgrad.ops import elementary, special
 from ortgrad.ops.scans import running
-from ortgrad.passes import half
-from ortgrad.passes.simplify import Rule
+from ortgrad.passes.simplify import Rule, reduction_axes
 from ortgrad.passes.upgrade import upgrade
+from ortgrad.passes.widening import cast_or_fold, retype_parameters
 
 # Takes a serialized model of one node.
 HasKernel = Callable[[bytes], bool]
@@ -157,7 +156,7 @@ def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
         return None
     for wider in _widenings(types) if node.op_type != "Cast" else ():
         if runs(node, wider):
-            return _between_casts(op, node, wider)
+            return retype_parameters(op, node, wider, cast_or_fold)
     if (results := COMPOSED.get(node.op_type, expand)(op, node)) is not None:
         return results
     kinds = " and ".join(dict.fromkeys(kind.name.lower() for kind in types.values()))
@@ -182,24 +181,11 @@ def _widenings(types: dict[str, DataType]) -> Iterator[dict[str, DataType]]:
             yield from ({**types, name: wide} for name in types if types[name] == narrow)
 
 
-def _between_casts(op: Builder, node: Node, types: dict[str, DataType]) -> Any:
-    names = type_names(node.op_type, opset(node), len(node.inputs))
-    given = zip(names, inputs(node), strict=True)
-    operands = [x and half.cast(op, x, types[name]) for name, x in given]
-    settings = attributes(node)
-    if node.op_type == "ConstantOfShape":
-        settings["value"] = settings["value"].numpy().astype(types["T2"].numpy())
-    results = op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings)
-    pairs = zip(as_tuple(results), node.outputs, strict=True)
-    return [op.cast_like(op.like(new, old), old) if old.dtype else new for new, old in pairs]
-
-
 def _product(op: Builder, node: Node) -> Any:
     """The end of a running product, which starts from a 1 so that an empty axis has one."""
-    x, axes = inputs(node)[0], integers(node, "axes", 1)
-    if x.shape is None or isinstance(axes, Value):
+    x, axes = inputs(node)[0], reduction_axes(node)
+    if axes is None:
         return None
-    axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
     for axis in (axis % rank(x) for axis in axes):
         sizes = [1 if i == axis else size for i, size in enumerate(op.sizes(x))]
         factors = op.Concat(op.full(sizes, 1, dtype(x)), x, axis=axis)

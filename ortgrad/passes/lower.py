@@ -14,7 +14,6 @@ from ortgrad.graph.shape_rules import subscripts
 from ortgrad.graph.sizes import minimum
 from ortgrad.graph.values import (
     DOMAIN,
-    HALF,
     attribute,
     attributes,
     constant,
@@ -26,8 +25,10 @@ from ortgrad.graph.windows import declared_window
 from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.ops.norms import all_but_channels, normalize, per_channel, widen
 from ortgrad.ops.signals import as_size, fit, transform_axis
+from ortgrad.passes.half import is_half
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
+from ortgrad.passes.widening import widen_values
 
 
 def lower(
@@ -81,11 +82,9 @@ def _scatter_nd(op: Builder, node: Node) -> Any:
 
 def _scatter_elements(op: Builder, node: Node) -> Any:
     """In half precision, the CPU kernel loads but has no reductions."""
-    data, indices, updates = inputs(node)
-    if data.dtype not in HALF or attribute(node, "reduction", "none") == "none":
+    if not is_half(node.inputs[0]) or attribute(node, "reduction", "none") == "none":
         return None
-    wide = op.ScatterElements(widen(op, data), indices, widen(op, updates), **attributes(node))
-    return op.cast_like(wide, data)
+    return widen_values(op, node, is_half)
 
 
 def _batch_normalization(op: Builder, node: Node) -> Any:

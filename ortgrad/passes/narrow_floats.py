@@ -9,8 +9,9 @@ from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.functions import as_tuple, rewrite
-from ortgrad.graph.values import attributes, inputs, is_float
+from ortgrad.graph.functions import rewrite
+from ortgrad.graph.values import is_float
+from ortgrad.passes.widening import widen_values
 
 _COMMON = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
 _ALWAYS_RUN = {"Cast", "CastLike", "Constant", "Identity", "Reshape", "Shape", "Size"}
@@ -30,7 +31,7 @@ def widen_others(op: Builder, kept: set[str]) -> None:
             for body in bodies:
                 widen_others(Builder(body, op), kept)
         elif node.op_type not in kept | _ALWAYS_RUN and not node.domain and _has_narrow(node):
-            rewrite(op, node, _between_casts)
+            rewrite(op, node, _in_float32)
 
 
 def _is_narrow(value: Value) -> bool:
@@ -43,13 +44,7 @@ def _has_narrow(node: Node) -> bool:
     return tensors and any(map(_is_narrow, values))
 
 
-def _between_casts(op: Builder, node: Node) -> Any:
-    operands = [op.cast(x, DataType.FLOAT) if x and _is_narrow(x) else x for x in inputs(node)]
-    settings = attributes(node)
-    if node.op_type == "ConstantOfShape":
-        settings["value"] = settings["value"].numpy().astype("float32")
-    elif operands == inputs(node):
-        return None  # An attribute names the type.
-    results = as_tuple(op.emit(node.op_type, *operands, _outputs=len(node.outputs), **settings))
-    pairs = zip(results, node.outputs, strict=True)
-    return [op.cast_like(new, old) if old.dtype else new for new, old in pairs]
+def _in_float32(op: Builder, node: Node) -> Any:
+    if node.op_type != "ConstantOfShape" and not any(x and _is_narrow(x) for x in node.inputs):
+        return None  # An attribute sets the result's type, so there is no operand to widen.
+    return widen_values(op, node, _is_narrow)

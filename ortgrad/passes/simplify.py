@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Container, Hashable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node, Value
 
@@ -21,24 +20,23 @@ from ortgrad.graph.values import (
     constant,
     dims,
     inputs,
+    integers,
     made_by,
     opset,
+    rank,
     same_shape,
     scalar,
     symbolic_value,
 )
 from ortgrad.ops.indexing import spread
+from ortgrad.passes.folding import RESHAPES as RESHAPES
+from ortgrad.passes.folding import fold, is_output_identity, numpy_function
 
 Rule = Callable[[Builder, Node], Any]
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 RANDOM = frozenset((
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike",
 ))  # fmt: skip
-_NUMPY: dict[str, Callable[..., Any]] = {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Neg": np.negative, "Not": np.invert,
-    "Equal": np.equal, "Less": np.less, "Greater": np.greater, "Where": np.where,
-}  # fmt: skip
 _rules: dict[str, list[Rule]] = {}
 
 
@@ -81,7 +79,7 @@ def _identity_of(node: Node) -> Hashable | None:
     """What makes two nodes compute the same, or None if this one is never merged."""
     if node.op_type in RANDOM or node.domain not in ("", DOMAIN) or walk.subgraphs(node):
         return None
-    if any(value.is_graph_output() for value in node.outputs) and node.op_type == "Identity":
+    if is_output_identity(node):
         return None
     settings = []
     for name, value in sorted(attributes(node).items()):
@@ -100,25 +98,13 @@ def _identity_of(node: Node) -> Hashable | None:
 
 
 def _fold(op: Builder, node: Node) -> Any:
-    """Compute what is small and constant."""
-    if node.op_type == "Constant" or len(node.outputs) != 1:
+    """Fold the nodes whose result inference already knows, or that take one NumPy call."""
+    y = node.outputs[0]
+    if node.op_type == "Constant" or len(node.outputs) != 1 or is_output_identity(node):
         return None
-    output = node.outputs[0]
-    if node.op_type == "Identity" and output.is_graph_output():
-        return None
-    if (known := constant(output)) is not None:
+    if (known := constant(y)) is not None:
         return op.const(known)
-    data: list[Any] = [constant(value) for value in node.inputs]
-    if not data or any(array is None or array.size > 64 for array in data) or not output.dtype:
-        return None
-    with np.errstate(all="ignore"):
-        if node.op_type in _NUMPY:
-            return op.const(_NUMPY[node.op_type](*data), output.dtype)
-        if node.op_type == "Cast" and output.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
-            return op.const(data[0], output.dtype) if data[0].dtype.kind in "biuf" else None
-    if node.op_type in RESHAPES and output.shape is not None and output.shape.is_static():
-        return op.const(data[0].reshape(output.shape.numpy()))
-    return None
+    return fold(op, node) if y.dtype and numpy_function(node) else None
 
 
 @rule("Identity")
@@ -172,6 +158,14 @@ def _single_input(op: Builder, node: Node) -> Any:
 def permutation(node: Node) -> list[int] | None:
     shape = inputs(node)[0].shape
     return attribute(node, "perm") or (None if shape is None else list(range(len(shape)))[::-1])
+
+
+def reduction_axes(node: Node) -> list[int] | None:
+    """The axes that a Reduce node reduces, or None if they or its operand's rank are unknown."""
+    x, axes = inputs(node)[0], integers(node, "axes", 1)
+    if x.shape is None or isinstance(axes, Value):
+        return None
+    return axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
 
 
 @rule("Transpose")

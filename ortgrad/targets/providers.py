@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any
 
-from onnx_ir import DataType, Node
+from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.values import inputs, made_by, rank
+from ortgrad.graph.values import attribute, inputs, made_by, rank
 from ortgrad.ops.activations import exact_sigmoid
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
@@ -25,6 +25,13 @@ def fused_matmul(dtypes: Container[DataType], op: Builder, node: Node) -> Any:
         if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
             operands[i], flags[f"trans{'AB'[i]}"] = inputs(flip)[0], 1
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None
+
+
+def inline_branch(op: Builder, node: Node, name: str) -> list[Value]:
+    """Emit one branch of an If, by its attribute's name, so that the host need not wait for it."""
+    branch, copies = attribute(node, name), dict[Value, Value]()
+    op.copy(branch, copies)
+    return [copies[y] for y in branch.outputs]
 
 
 RULES: dict[str, Rule] = {

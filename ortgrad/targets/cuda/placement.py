@@ -7,20 +7,20 @@ Shape, or of another node so placed, and besides that only small constants and g
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir import DataType, Graph, Node, Value
+from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, behind, constant, inputs, made_by, symbolic_value
+from ortgrad.graph.values import attribute, constant, inputs, made_by, symbolic_value
+from ortgrad.passes.folding import MAX_ELEMENTS, fold
 from ortgrad.passes.simplify import RANDOM
+from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
 
-_INDEXED = ("Gather", "GatherElements", "ScatterElements")
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
-_FEW = 64
 # ONNX's evaluator differs from the kernels on others, such as the Resize that a template probes.
 _FOLDED = frozenset((
     "Abs", "Add", "And", "ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape",
@@ -30,7 +30,6 @@ _FOLDED = frozenset((
     "ScatterElements", "Shape", "Sign", "Size", "Slice", "Sqrt", "Squeeze", "Sub", "Tile",
     "Transpose", "Unsqueeze", "Where",
 ))  # fmt: skip
-_KEEPS_ELEMENTS = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def check_indices(graph: Graph) -> None:
@@ -39,16 +38,15 @@ def check_indices(graph: Graph) -> None:
     The CUDA kernels skip such an index in silence, where the CPU's fail.
     """
     op, faults = Builder(graph), []
-    for node in [node for node in graph if node.op_type in _INDEXED and not node.domain]:
+    for node in [node for node in graph if node.op_type in INDEXED and not node.domain]:
         data, indices = inputs(node, 2)
-        indices = behind(indices, *_KEEPS_ELEMENTS)
+        indices = index_source(indices)
         if symbolic_value(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
         if known is not None and isinstance(size, int) and _within(known, size):
             continue
-        outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
-        faults.append(op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0))
+        faults.append(count_out_of_range(op, indices, size))
     if faults:
         graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
     notes.CHECKED.set(graph, bool(faults))
@@ -63,28 +61,15 @@ def fold_constants(graph: Graph) -> None:
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
-            # An output needs a node of its own, so folding would only bring this one back.
-            names_output = node.op_type == "Identity" and node.outputs[0].is_graph_output()
-            if not node.domain and node.op_type in _FOLDED and not names_output:
-                rewrite(op, node, _folded)
+            if not node.domain and node.op_type in _FOLDED and _has_small_result(node):
+                rewrite(op, node, fold)
 
 
-def _folded(op: Builder, node: Node) -> Value | None:
-    data = {x.name: constant(x) for x in inputs(node) if x is not None}
+def _has_small_result(node: Node) -> bool:
     shape = node.outputs[0].shape
-    if any(array is None or array.size > _FEW for array in data.values()):
-        return None
-    known = shape is not None and shape.is_static()
-    if np.prod(shape.numpy()) > _FEW if known else node.op_type in _MAKE_TENSORS:  # type: ignore[union-attr]
-        return None
-    from onnx.reference import ReferenceEvaluator  # Slow to import, and only a GPU needs it.
-
-    try:
-        evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": op.opset})
-        with np.errstate(all="ignore"):
-            return op.const(np.asarray(evaluator.run(None, data)[0]), node.outputs[0].dtype)  # type: ignore[index]
-    except Exception:  # The run computes it after all, or reports the fault.
-        return None
+    if shape is not None and shape.is_static():
+        return math.prod(shape.numpy()) <= MAX_ELEMENTS
+    return node.op_type not in _MAKE_TENSORS
 
 
 def place(graph: Graph) -> None:

@@ -15,9 +15,9 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, rewrite
 from ortgrad.graph.inference import BROADCASTING
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, product
-from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, rank, source
+from ortgrad.graph.values import attribute, attributes, dims, inputs, rank, source
 from ortgrad.graph.windows import entries, shaped
-from ortgrad.passes.simplify import Rule, permutation
+from ortgrad.passes.simplify import Rule, permutation, reduction_axes
 
 MOST_AXES = 8
 # Each gives the same when it takes one axis after another.
@@ -95,10 +95,9 @@ def _by_axis(op: Builder, x: Value, steps: Any) -> Value:
 
 
 def _reduction(op: Builder, node: Node) -> Any:
-    x, axes = inputs(node)[0], integers(node, "axes", 1)
-    if isinstance(axes, Value):
+    x, axes = inputs(node)[0], reduction_axes(node)
+    if axes is None:
         return None
-    axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
     kind = node.op_type
     if kind == "ReduceSumSquare":
         x, kind = op.Mul(op.reshape(x, [op.numel(x)]), op.reshape(x, [op.numel(x)])), "ReduceSum"

@@ -18,7 +18,6 @@ from ortgrad.graph.values import (
     attribute,
     attributes,
     inputs,
-    integers,
     is_float,
     rank,
     scalar,
@@ -29,7 +28,8 @@ from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.passes import half
 from ortgrad.passes.legalize import first_extreme
 from ortgrad.passes.lower import final
-from ortgrad.passes.simplify import Rule
+from ortgrad.passes.simplify import Rule, reduction_axes
+from ortgrad.passes.widening import retype_parameters
 from ortgrad.targets import providers
 from ortgrad.targets.cuda import pools, tensor_cores
 
@@ -45,21 +45,14 @@ _MOST_INDICES = 5
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
     """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
-    x, y = inputs(node)[0], node.outputs[0]
-    scatters = node.op_type == "ScatterElements"
-    if (
-        is_float(x)
-        or symbolic_value(x)
-        or (scatters and attribute(node, "reduction", "none") == "none")
-    ):
+    x = inputs(node)[0]
+    copies = node.op_type == "ScatterElements" and attribute(node, "reduction", "none") == "none"
+    if is_float(x) or symbolic_value(x) or copies:
         return None
     if x.dtype == DataType.INT64 and node.op_type in ("ReduceMax", "ReduceMin"):
         return _extreme_of_int64(op, node)
-    data = (0, 2) if scatters else (0,)
-    operands = [op.cast(v, DataType.DOUBLE) if i in data else v for i, v in enumerate(inputs(node))]
-    result: Any = op.like(op.emit(node.op_type, *operands, **attributes(node)), y)
-    notes.ANY_ORDER.set(result.producer(), True)
-    return op.cast_like(result, y)
+    notes.ANY_ORDER.set(node, True)  # The copy in float64 inherits the note.
+    return retype_parameters(op, node, {"T": DataType.DOUBLE})
 
 
 def _extreme_of_int64(op: Builder, node: Node) -> Any:
@@ -79,10 +72,9 @@ def _reduction(op: Builder, node: Node) -> Any:
     """The kernels refuse to drop an axis of length 0."""
     if (exact := _integers_as_doubles(op, node)) is not None:
         return exact
-    x, y, axes = inputs(node)[0], node.outputs[0], integers(node, "axes", 1)
-    if x.shape is None or not is_float(x) or isinstance(axes, Value):
+    x, y, axes = inputs(node)[0], node.outputs[0], reduction_axes(node)
+    if axes is None or not is_float(x):
         return None
-    axes = axes or list(range(0 if attribute(node, "noop_with_empty_axes") else rank(x)))
     lengths = [x.shape[axis] for axis in axes]
     if 0 in lengths and node.op_type == "ReduceSum":
         reduced = {axis % rank(x) for axis in axes}
@@ -107,11 +99,8 @@ def _size(op: Builder, node: Node) -> Any:
 
 def _safe_branch(op: Builder, node: Node) -> Any:
     """The host would wait to learn whether a quicker branch will do."""
-    if not notes.SAFE_BRANCH.of(node):
-        return None
-    branch, copies = attribute(node, notes.SAFE_BRANCH.of(node)), dict[Value, Value]()
-    op.copy(branch, copies)
-    return [copies[y] for y in branch.outputs]
+    name = notes.SAFE_BRANCH.of(node)
+    return providers.inline_branch(op, node, name) if name else None
 
 
 def _cum_sum(op: Builder, node: Node) -> Any:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnx_ir import DataType, Graph, Node, TensorType, Value
+from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import INT64_MAX, attribute, attributes, dims, inputs, rank
+from ortgrad.graph.values import INT64_MAX, attribute, attributes, dims, inputs, is_float, rank
 from ortgrad.graph.windows import declared_window, shaped
 from ortgrad.passes.split import estimated_size
+from ortgrad.passes.widening import widen_values
 from ortgrad.runtime.lowered import is_convolution, product_kind
 
 # How much slower float64 is than float32, on the GPUs where it is slowest.
@@ -51,10 +52,8 @@ def _work(node: Node) -> int:
     return math.prod(y) * a[-2 if attribute(node, "transA") else -1]
 
 
-def _in_float64(op: Builder, node: Node) -> Value:
-    (wide,) = op.copy([node], {x: op.cast(x, DataType.DOUBLE) for x in inputs(node) if x})
-    wide.outputs[0].type = TensorType(DataType.DOUBLE)
-    return op.cast(wide.outputs[0], DataType.FLOAT)
+def _in_float64(op: Builder, node: Node) -> list[Value]:
+    return widen_values(op, node, is_float, DataType.DOUBLE)
 
 
 def conv(op: Builder, node: Node) -> Any:

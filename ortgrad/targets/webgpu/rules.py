@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import DataType, Node
 
 from ortgrad.graph.builder import Builder, type_names
-from ortgrad.graph.functions import as_tuple, expand
+from ortgrad.graph.functions import expand
 from ortgrad.graph.inference import BROADCASTING
 from ortgrad.graph.values import (
     attribute,
@@ -26,6 +26,7 @@ from ortgrad.graph.values import (
 from ortgrad.graph.windows import window_of
 from ortgrad.ops.pools import exact_pool
 from ortgrad.passes.simplify import Rule
+from ortgrad.passes.widening import retype_parameters
 
 _BOOL, _INT32, _INT64, _UINT32 = DataType.BOOL, DataType.INT32, DataType.INT64, DataType.UINT32
 INT32_MAX = 2**31 - 1
@@ -44,13 +45,8 @@ def through_int32(op: Builder, node: Node) -> Any:
     kind = inputs(node, 1)[0] and inputs(node)[0].dtype
     if node.op_type not in _LACKING.get(kind, "").split():
         return None
-    names = type_names(node.op_type, opset(node), len(node.inputs))
-    pairs = zip(names, node.inputs, strict=True)
-    operands = [op.cast(x, _INT32) if x and name == names[0] else x for name, x in pairs]
-    results = op.emit(node.op_type, *operands, _outputs=len(node.outputs), **attributes(node))
-    return [
-        op.cast_like(new, old) for new, old in zip(as_tuple(results), node.outputs, strict=True)
-    ]
+    (parameter,) = type_names(node.op_type, opset(node), 1)
+    return retype_parameters(op, node, {parameter: _INT32})
 
 
 def is_misfit(node: Node) -> bool:

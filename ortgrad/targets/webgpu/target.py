@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-from onnx_ir import DataType, Graph, Node, Value
+from onnx_ir import Graph, Node
 
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import DOMAIN, attribute, behind, inputs, is_float, made_by
+from ortgrad.graph.values import DOMAIN, attribute, inputs, is_float, made_by
 from ortgrad.ops.sums import IN_BLOCKS
 from ortgrad.passes.lower import lower
 from ortgrad.targets.base import Pass, Target
+from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
+from ortgrad.targets.providers import inline_branch
 from ortgrad.targets.webgpu.rules import RULES, is_misfit, through_int32
 from ortgrad.targets.webgpu.scalars import narrow_scalars
 from ortgrad.targets.webgpu.sizes import Sizes
 
-_INDEXED = ("Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements")
-_REARRANGING = ("Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_INDEXED = (*INDEXED, "GatherBlockQuantized")
 
 
 class WebGpu(Target):
@@ -42,7 +42,7 @@ def _take_stock_branches(op: Builder) -> None:
     """A file's own Ifs work around the CPU's sums and pools. Here each would cost a wait."""
     for node in op.graph:
         if node.op_type == "If" and _is_for_the_cpu(node):
-            rewrite(op, node, _else_branch)
+            rewrite(op, node, functools.partial(inline_branch, name="else_branch"))
         else:
             for body in walk.subgraphs(node):
                 _take_stock_branches(Builder(body, op))
@@ -56,22 +56,15 @@ def _is_for_the_cpu(node: Node) -> bool:
     return name.startswith(walk.PREFIX + IN_BLOCKS) or bool(guards_pool)
 
 
-def _else_branch(op: Builder, node: Node) -> Any:
-    body, copies = attribute(node, "else_branch"), dict[Value, Value]()
-    op.copy(body, copies)
-    return [copies[y] for y in body.outputs]
-
-
 def _check_indices(graph: Graph) -> None:
     """Fail the run on an index of the batch that is out of range. The kernels would clamp it."""
     op, faults = Builder(graph), {}
     given = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
     for node in list(graph):
         if node.op_type in _INDEXED and node.inputs[1] in given and inputs(node)[0].shape:
-            indices = behind(inputs(node)[1], *_REARRANGING)
+            indices = index_source(inputs(node)[1])
             size = op.size(inputs(node)[0], attribute(node, "axis", 0))
-            outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
-            faults[indices, size] = op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0)
+            faults[indices, size] = count_out_of_range(op, indices, size)
         reads_data = node.op_type not in ("Shape", "Size") and not given.isdisjoint(node.inputs)
         if (reads_data and not node.domain) or (
             node.op_type == "Cast" and is_float(inputs(node)[0])
