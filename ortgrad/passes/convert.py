@@ -1,4 +1,4 @@
-"""Bringing a model that is older than opset 11 up to it, with ONNX's version converter."""
+"""Converting a model from before opset 11 to that opset, with ONNX's version converter."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _REMEDY = f"Export the model in opset {OLDEST_OPSET} or later."
 
 
 def converted(model: ir.Model) -> ir.Model:
-    """The model itself if it is new enough, and otherwise a converted copy."""
+    """The model itself if its opset is new enough, and otherwise a converted copy."""
     version = model.opset_imports.get("", OLDEST_OPSET)
     if version >= OLDEST_OPSET:
         return model
@@ -33,14 +33,18 @@ def converted(model: ir.Model) -> ir.Model:
         raise UnsupportedError(f"{reason} ({error})", remedy=_REMEDY) from error
     result = ir.from_proto(proto)
     for node in result.graph.all_nodes():
-        if node.op_type == "Resize" and not node.domain:  # Not every converter keeps these.
+        # Spell out the rounding of opset 10, which the converter may not do.
+        if node.op_type == "Resize" and not node.domain:
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             node.attributes.add(ir.AttrString("nearest_mode", "floor"))
     return result
 
 
 def _may_shrink_to_nearest(node: ir.Node) -> bool:
-    """ONNX Runtime's Resize of opset 10 rounds up on an axis that shrinks, and down on others."""
+    """Whether the node is a nearest-neighbour Resize that may shrink an axis.
+
+    At opset 10, ONNX Runtime rounds up on an axis that shrinks, and down on the others.
+    """
     if node.op_type != "Resize" or node.domain or attribute(node, "mode", "nearest") != "nearest":
         return False
     scales = ir.convenience.get_const_tensor(inputs(node)[1])

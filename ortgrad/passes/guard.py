@@ -1,4 +1,4 @@
-"""Keeping a NaN that the model throws away out of its gradients."""
+"""Keeping the NaN of a fully masked softmax row out of the gradients, if the model discards it."""
 
 from __future__ import annotations
 
@@ -14,30 +14,31 @@ from ortgrad.graph.values import attribute, inputs, opset
 
 
 def guard_softmax(op: Builder) -> None:
-    """Exported attention takes the softmax of fully masked rows, and lets a Where replace the NaN.
+    """Guard each Softmax whose result goes into a Where.
 
-    The operator that it stood for has a zero gradient there, but the chain rule would give NaN.
+    Exported attention takes the softmax of fully masked rows, and replaces the NaN with a Where.
+    PyTorch's attention has a zero gradient there, but the chain rule would give NaN.
     """
     for node in list(op.graph):
         for body in walk.subgraphs(node):
             guard_softmax(Builder(body, op))
         is_softmax = (node.domain, node.op_type) == ("", "Softmax") and opset(node) >= 13
-        if is_softmax and _is_replaced(node.outputs[0]):
+        if is_softmax and _feeds_where(node.outputs[0]):
             rewrite(op, node, _guarded)
 
 
-def _is_replaced(y: Value) -> bool:
+def _feeds_where(y: Value) -> bool:
     return any(
         use.node.op_type == "Where"
-        or (use.node.op_type in ("Cast", "Identity") and _is_replaced(use.node.outputs[0]))
+        or (use.node.op_type in ("Cast", "Identity") and _feeds_where(use.node.outputs[0]))
         for use in y.uses()
     )
 
 
 def _guarded(op: Builder, node: Node) -> Any:
-    """The same values, with the NaN put in as a constant."""
+    """A Softmax with the same values, whose NaN rows come from a constant."""
     x, axis = inputs(node)[0], attribute(node, "axis", -1)
     masked = op.Equal(op.ReduceMax(x, [axis]), -math.inf)
     y = op.Where(masked, math.nan, op.Softmax(op.Where(masked, 0, x), axis=axis))
-    y.name = node.outputs[0].name  # `of` or `wrt` may have it.
+    y.name = node.outputs[0].name  # The user may have named this value in `of` or `wrt`.
     return y

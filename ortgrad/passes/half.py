@@ -1,4 +1,4 @@
-"""Half precision as PyTorch has it: stored narrow, computed in float32, and rounded once."""
+"""Half precision as in PyTorch: stored in 16 bits, computed in float32, and rounded once."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from ortgrad.graph.values import HALF, attribute, attributes, constant, inputs, 
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.passes.widening import cast_or_fold, widen_values
 
-# These round nothing, or take their type from an attribute.
+# These operators round nothing, or take their type from an attribute.
 EXACT = frozenset((
     *RESHAPES, "Cast", "CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "EyeLike",
     "Gather", "GatherElements", "GatherND", "Identity", "Insert", "Shape", "Size", "Slice",
     "Split", "Tile", "Transpose",
 ))  # fmt: skip
-# In half precision, each gives what float32 gives once rounded.
+# In half precision, these operators give the float32 result, rounded once.
 ROUNDED_ONCE = frozenset(("Abs", "Add", "Div", "Max", "Mul", "Neg", "Relu", "Sub", "Where"))
 
 
@@ -29,13 +29,15 @@ def is_half(value: Value | None) -> bool:
 
 
 def widen(graph: Graph, kept: Container[str] = EXACT) -> None:
-    """Put each node that has half-precision operands between casts, unless its type is `kept`."""
+    """Compute each node with half-precision operands in float32, unless its operator is `kept`."""
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in list(body):
             values = [x for x in (*node.inputs, *node.outputs) if x is not None and x.type]
-            plain = all(type(x.type) is TensorType for x in values) and not walk.subgraphs(node)
-            if plain and node.op_type not in kept and any(map(is_half, node.inputs)):
+            only_tensors = all(type(x.type) is TensorType for x in values) and not walk.subgraphs(
+                node
+            )
+            if only_tensors and node.op_type not in kept and any(map(is_half, node.inputs)):
                 rewrite(op, node, in_float32)
 
 
@@ -45,14 +47,14 @@ def in_float32(op: Builder, node: Node) -> list[Value]:
 
 
 def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
-    """Drop the casts that undo each other, and those around a node of one of these types."""
+    """Drop pairs of casts that undo each other, and the casts around nodes of `op_types`."""
 
-    def rule(op: Builder, last: Node) -> Any:
-        x, to = inputs(last)[0], DataType(attribute(last, "to"))
+    def rule(op: Builder, cast: Node) -> Any:
+        x, to = inputs(cast)[0], DataType(attribute(cast, "to"))
         if to not in HALF or x.dtype != DataType.FLOAT:
             return None
-        if given := _as_half(op, x, to):
-            return given
+        if original := _as_half(op, x, to):
+            return original
         node = made_by(x, *op_types)
         if node is None or len(x.uses()) > 1 or x.is_graph_output():
             return None
@@ -68,11 +70,11 @@ def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
 
 
 def _as_half(op: Builder, x: Value, to: DataType) -> Value | None:
-    """The same numbers in the type `to`, if they are at hand."""
+    """`x` in the type `to`, if it was cast from that type or is a scalar that the type holds."""
     if widening := made_by(x, "Cast"):
-        return given if (given := inputs(widening)[0]).dtype == to else None
+        return original if (original := inputs(widening)[0]).dtype == to else None
     data = constant(x)
     if data is None or data.size != 1:
         return None
-    fitted = op.const(data, to)
-    return fitted if constant(fitted).astype(data.dtype) == data else None  # type: ignore[union-attr]
+    rounded = op.const(data, to)
+    return rounded if constant(rounded).astype(data.dtype) == data else None  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Making every node one that the runtime has a kernel for, at no loss of precision."""
+"""Replacing the nodes that the runtime has no kernel for, with no loss of precision."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ from ortgrad.passes.simplify import Rule, reduction_axes
 from ortgrad.passes.upgrade import upgrade
 from ortgrad.passes.widening import cast_or_fold, retype_parameters
 
-# Takes a serialized model of one node.
+# Tells whether the runtime can load a serialized model of one node.
 HasKernel = Callable[[bytes], bool]
 
 _INTEGERS = (DataType.INT32, DataType.INT64, DataType.DOUBLE)
-# Types that hold every value of another. float64 has none, so it is never narrowed.
+# For each type, the types that hold all its values. float64 has none, so it is never narrowed.
 _WIDER: dict[DataType, tuple[DataType, ...]] = {
     DataType.FLOAT16: (DataType.FLOAT,),
     DataType.BFLOAT16: (DataType.FLOAT,),
@@ -56,12 +56,12 @@ def _unary(function: Callable[[Builder, Value], Value]) -> Rule:
 
 
 def _in_double(function: Callable[[Builder, Value], Value]) -> Rule:
-    """For a formula whose constants and steps need float64's range."""
+    """A rule that computes the formula in float64, whose range its intermediates need."""
     return _unary(lambda op, x: op.cast_like(function(op, op.cast(x, DataType.DOUBLE)), x))
 
 
-def first_extreme(op: Builder, node: Node) -> Any:
-    """ArgMax or ArgMin of int64, which some builds have no kernel for."""
+def int64_arg_extremum(op: Builder, node: Node) -> Any:
+    """ArgMax or ArgMin of int64, for builds of ONNX Runtime that have no such kernel."""
     x = inputs(node)[0]
     if x.dtype != DataType.INT64:
         return None
@@ -69,12 +69,12 @@ def first_extreme(op: Builder, node: Node) -> Any:
     return op.ArgMax(op.cast(op.Equal(x, best), DataType.FLOAT), **attributes(node))
 
 
-# These go before an operator's own function body, whose constants are float32.
-COMPOSED: dict[str, Rule] = {
+# These are used in preference to ONNX's function bodies, whose constants are float32.
+_DECOMPOSITIONS: dict[str, Rule] = {
     "Acos": _in_double(elementary.acos),
     "Acosh": _in_double(elementary.acosh),
-    "ArgMax": first_extreme,
-    "ArgMin": first_extreme,
+    "ArgMax": int64_arg_extremum,
+    "ArgMin": int64_arg_extremum,
     "Asin": _in_double(elementary.asin),
     "Asinh": _in_double(elementary.asinh),
     "Atan": _in_double(elementary.atan),
@@ -85,12 +85,12 @@ COMPOSED: dict[str, Rule] = {
     "Erf": _unary(special.erf),
     "Gelu": lambda op, n: _gelu(op, n),
     "Gemm": lambda op, n: _gemm(op, n),
-    "HardSwish": _unary(lambda op, x: op.Div(op.Mul(x, op.Clip(op.Add(x, 3), 0, 6)), 6)),
-    "Mean": lambda op, n: op.Div(op.Sum(*n.inputs), len(n.inputs)),
-    "MeanVarianceNormalization": lambda op, n: _standardized(op, n),
+    "HardSwish": _unary(lambda op, x: x * op.Clip(x + 3, 0, 6) / 6),
+    "Mean": lambda op, n: op.Sum(*n.inputs) / len(n.inputs),
+    "MeanVarianceNormalization": lambda op, n: _mean_variance_normalization(op, n),
     "Pad": lambda op, n: _pad(op, n),
     "ReduceL2": lambda op, n: op.Sqrt(op.ReduceSumSquare(*n.inputs, **attributes(n))),
-    "ReduceProd": lambda op, n: _product(op, n),
+    "ReduceProd": lambda op, n: _reduce_prod(op, n),
     "Relu": _unary(lambda op, x: op.Max(x, 0)),
     "Sinh": _in_double(elementary.sinh),
     "Softplus": _unary(elementary.softplus),
@@ -99,8 +99,8 @@ COMPOSED: dict[str, Rule] = {
 
 
 def legalize(graph: Graph, has_kernel: HasKernel) -> None:
-    """Widen or compose each standard node that has no kernel, or raise UnsupportedError."""
-    legal = functools.partial(_legal, _remembering(has_kernel))
+    """Widen or decompose each standard node that has no kernel, or raise UnsupportedError."""
+    legal = functools.partial(_replacement, _cached(has_kernel))
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
@@ -109,7 +109,8 @@ def legalize(graph: Graph, has_kernel: HasKernel) -> None:
     walk.prune(graph)
 
 
-def _remembering(has_kernel: HasKernel) -> Callable[[Node, dict[str, DataType]], bool]:
+def _cached(has_kernel: HasKernel) -> Callable[[Node, dict[str, DataType]], bool]:
+    """A cached test of whether a node has a kernel for the given type parameters."""
     answers: dict[Any, bool] = {}
 
     def runs(node: Node, types: dict[str, DataType]) -> bool:
@@ -122,9 +123,9 @@ def _remembering(has_kernel: HasKernel) -> Callable[[Node, dict[str, DataType]],
 
 
 def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
-    """A model of the node alone, without shapes, and with these for its type parameters."""
+    """A serialized model of just this node, with no shapes and `types` for its type parameters."""
 
-    def ends(kind: str) -> list[Any]:
+    def placeholders(kind: str) -> list[Any]:
         values = getattr(node, kind)
         names = type_names(node.op_type, opset(node), len(values), kind)
         omitted = None if kind == "inputs" else Value(name="")
@@ -135,54 +136,57 @@ def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
             for i, (name, x) in enumerate(zip(names, values, strict=True))
         ]
 
-    given, made, settings = ends("inputs"), ends("outputs"), list(node.attributes.values())
+    operands, results = placeholders("inputs"), placeholders("outputs")
+    settings = list(node.attributes.values())
     if node.op_type == "ConstantOfShape":
         settings = [ir.AttrTensor("value", ir.tensor(np.zeros(1, types["T2"].numpy())))]
     graph = Graph(
-        [x for x in given if x is not None],
-        [y for y in made if y.name],
-        nodes=[Node("", node.op_type, given, settings, outputs=made, name="node")],
+        [x for x in operands if x is not None],
+        [y for y in results if y.name],
+        nodes=[Node("", node.op_type, operands, settings, outputs=results, name="node")],
         opset_imports={"": max(opset(node), OPSET)},
         name="specimen",
     )
     return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()
 
 
-def _legal(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
+def _replacement(runs: Callable[..., bool], op: Builder, node: Node) -> Any:
+    """A replacement for a node with no kernel: in a wider type, or else in other operators."""
     if not schema(node.op_type, opset(node)) or any(x and x.type is None for x in node.inputs):
-        return None  # There is nothing to ask with. Loading the graph will tell.
+        return None  # Without a schema and types, only loading the whole graph can tell.
     types = type_parameters(node)
     if runs(node, types):
         return None
     for wider in _widenings(types) if node.op_type != "Cast" else ():
         if runs(node, wider):
             return retype_parameters(op, node, wider, cast_or_fold)
-    if (results := COMPOSED.get(node.op_type, expand)(op, node)) is not None:
+    if (results := _DECOMPOSITIONS.get(node.op_type, expand)(op, node)) is not None:
         return results
     kinds = " and ".join(dict.fromkeys(kind.name.lower() for kind in types.values()))
     raise UnsupportedError(f"ONNX Runtime has no {node.op_type} for {kinds}", source(node))
 
 
 def type_parameters(node: Node) -> dict[str, DataType]:
-    found: dict[str, DataType] = {}
+    """The element type that each of the node's type parameters, such as "T", stands for."""
+    types: dict[str, DataType] = {}
     for kind, values in (("inputs", node.inputs), ("outputs", node.outputs)):
         names = type_names(node.op_type, opset(node), len(values), kind)
         for name, value in zip(names, values, strict=True):
             if value is not None and isinstance(value.type, TensorType):
-                found.setdefault(name, value.type.dtype)
-    return found
+                types.setdefault(name, value.type.dtype)
+    return types
 
 
 def _widenings(types: dict[str, DataType]) -> Iterator[dict[str, DataType]]:
-    """Each narrow type widened wherever it appears, then in one parameter at a time."""
+    """Candidate types: each type widened in all its parameters, then in one at a time."""
     for narrow in dict.fromkeys(types.values()):
         for wide in _WIDER.get(narrow, ()):
             yield {name: wide if kind == narrow else kind for name, kind in types.items()}
             yield from ({**types, name: wide} for name in types if types[name] == narrow)
 
 
-def _product(op: Builder, node: Node) -> Any:
-    """The end of a running product, which starts from a 1 so that an empty axis has one."""
+def _reduce_prod(op: Builder, node: Node) -> Any:
+    """ReduceProd as the last element of a running product. A leading 1 covers an empty axis."""
     x, axes = inputs(node)[0], reduction_axes(node)
     if axes is None:
         return None
@@ -197,40 +201,40 @@ def _product(op: Builder, node: Node) -> Any:
 def _gelu(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
     if attribute(node, "approximate") == "tanh":
-        cubic = op.Add(x, op.Mul(op.Pow(x, 3), 0.044715))
-        step = op.Tanh(op.Mul(cubic, math.sqrt(2 / math.pi)))
+        cubic = x + op.Pow(x, 3) * 0.044715
+        step = op.Tanh(cubic * math.sqrt(2 / math.pi))
     else:
-        step = op.Erf(op.Mul(x, math.sqrt(0.5)))
-    return op.Mul(op.Mul(x, 0.5), op.Add(step, 1))
+        step = op.Erf(x * math.sqrt(0.5))
+    return x * 0.5 * (step + 1)
 
 
 def _gemm(op: Builder, node: Node) -> Any:
     (a, b, bias), settings = inputs(node, 3), attributes(node)
     a, b = (op.Transpose(x) if settings.get(f"trans{n}") else x for n, x in (("A", a), ("B", b)))
-    y = op.Mul(op.MatMul(a, b), settings.get("alpha", 1))
-    return y if bias is None else op.Add(y, op.Mul(bias, settings.get("beta", 1)))
+    y = op.MatMul(a, b) * settings.get("alpha", 1)
+    return y if bias is None else y + bias * settings.get("beta", 1)
 
 
 def _conv_transpose(op: Builder, node: Node) -> Any:
-    """With uneven pads, as the whole result and a crop."""
+    """A ConvTranspose with asymmetric pads, as an unpadded one and a crop."""
     settings = attributes(node)
     pads = settings.pop("pads", [])
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     if before == after or "output_shape" in settings:
         return None
-    whole = op.ConvTranspose(*node.inputs, **settings)
-    return op.Slice(whole, before, [-n or INT64_MAX for n in after], list(range(-len(after), 0)))
+    unpadded = op.ConvTranspose(*node.inputs, **settings)
+    return op.Slice(unpadded, before, [-n or INT64_MAX for n in after], list(range(-len(after), 0)))
 
 
-def _standardized(op: Builder, node: Node) -> Any:
-    """ONNX's body takes the variance as a difference of squares, which loses a small one."""
+def _mean_variance_normalization(op: Builder, node: Node) -> Any:
+    """MeanVarianceNormalization in two passes, since ONNX's body loses a small variance."""
     x, axes = inputs(node)[0], attribute(node, "axes", [0, 2, 3])
-    centred = op.Sub(x, op.ReduceMean(x, axes))
-    return op.Div(centred, op.Add(op.Sqrt(op.ReduceMean(op.Mul(centred, centred), axes)), 1e-9))
+    centred = x - op.ReduceMean(x, axes)
+    return centred / (op.Sqrt(op.ReduceMean(centred * centred, axes)) + 1e-09)
 
 
 def _pad(op: Builder, node: Node) -> Any:
-    """With a constant, as a Concat for each axis. Otherwise, by padding the positions."""
+    """Constant padding as a Concat for each axis, and other modes as a Gather by padded indices."""
     x, pads, fill, axes = inputs(node, 4)
     mode = attribute(node, "mode", "constant")
     if axes is not None or (mode != "constant" and x.dtype == DataType.DOUBLE):

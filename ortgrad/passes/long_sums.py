@@ -1,4 +1,8 @@
-"""Keeping long sums accurate in stock kernels. Where a length varies, an If asks for it."""
+"""Keeping long sums accurate in ONNX Runtime's own kernels, by adding in blocks.
+
+Those kernels keep one running total, which drifts over many terms. Where a length is not known
+until the run, an If chooses between the original node and the blocked form.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ from typing import Any
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.graph import notes, walk
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, as_tuple, rewrite
 from ortgrad.graph.sizes import Size, Symbolic, minimum, product
@@ -27,11 +32,11 @@ from ortgrad.ops.sums import (
 )
 from ortgrad.passes.simplify import Rule
 
-# The most terms that a running total may take.
+# The most terms that one running total may add up.
 SHORT = 1024
-# The same for kernels that are dear to replace, and as accurate as eager's up to these lengths.
+# Higher limits for kernels that are expensive to replace, and match eager's accuracy up to them.
 _SHORT_NORM, _SHORT_SOFTMAX, _SHORT_DOTS, _SHORT_PRODUCT = 2**13, 2**16, 2**12, 2**18
-_FEW_DOTS = 16
+_FEW_DOTS = 16  # A product with at most this many results takes the lower limit, _SHORT_DOTS.
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, *HALF)
 
 
@@ -55,8 +60,9 @@ def _shorten(op: Builder, rules: Mapping[str, Rule]) -> None:
 def _if_long(
     op: Builder, node: Node, length: Size, accurate: Callable[[Builder], Any], short: int = SHORT
 ) -> Any:
-    """The accurate form in the node's types, wherever `length` is over `short`."""
+    """The node's replacement, which uses `accurate` whenever `length` is over `short`."""
 
+    @formula
     def results(op: Builder) -> list[Value]:
         pairs = zip(as_tuple(accurate(op)), node.outputs, strict=False)
         return [op.like(op.cast(new, old.dtype or new.dtype), old) for new, old in pairs]
@@ -64,15 +70,15 @@ def _if_long(
     if isinstance(length, int):
         return results(op) if length > short else None
     long, stock = op.subgraph(), op.subgraph()
-    (same,) = stock.copy([node], {})
-    for output in same.outputs:
+    (original,) = stock.copy([node], {})
+    for output in original.outputs:
         output.name = output.name or walk.fresh_name("unused")
-    plain(same.outputs[0])
+    plain(original.outputs[0])
     long.graph.name = walk.fresh_name(IN_BLOCKS)
     return op.If(
         op.Greater(length.value, short),
         then_branch=long.finish(*results(long)),
-        else_branch=stock.finish(*same.outputs),
+        else_branch=stock.finish(*original.outputs),
         _outputs=len(node.outputs),
     )
 
@@ -82,7 +88,7 @@ def _count(op: Builder, x: Value, axes: list[int]) -> Size:
 
 
 def _mean(op: Builder, x: Value, axes: list[int]) -> Value:
-    return op.Div(blocked_sum(op, x, axes), _count(op, x, axes))
+    return blocked_sum(op, x, axes) / _count(op, x, axes)
 
 
 def _reduction(op: Builder, node: Node) -> Any:
@@ -109,28 +115,30 @@ def _reduction(op: Builder, node: Node) -> Any:
 
 
 def _average(op: Builder, x: Value, add: Callable[..., Value], _: Any, count: Size) -> Value:
-    return op.Div(add(x), count)
+    return add(x) / count
 
 
 def _log_sum_exp(op: Builder, x: Value, add: Callable[..., Value], axes: Any, _: Size) -> Value:
     top = op.ReduceMax(x, axes)
     top = op.Where(op.Less(op.Abs(top), math.inf), top, 0)
-    return op.Add(op.Log(add(op.Exp(op.Sub(x, top)))), top)
+    return op.Log(add(op.Exp(x - top))) + top
 
 
-# Each takes the builder, the operand, a function that adds over the axes, those, and their size.
+# Each takes the builder, the operand, a function that sums over the axes, the axes, and the number
+# of terms.
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": lambda op, x, add, *_: add(x),
     "ReduceMean": _average,
-    "ReduceSumSquare": lambda op, x, add, *_: add(op.Mul(x, x)),
+    "ReduceSumSquare": lambda op, x, add, *_: add(x * x),
     "ReduceL1": lambda op, x, add, *_: add(op.Abs(x)),
-    "ReduceL2": lambda op, x, add, *_: op.Sqrt(add(op.Mul(x, x))),
+    "ReduceL2": lambda op, x, add, *_: op.Sqrt(add(x * x)),
     "ReduceLogSum": lambda op, x, add, *_: op.Log(add(x)),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
 
-def _scanned(op: Builder, node: Node) -> tuple[Value, int | None]:
+def _operand_and_axis(op: Builder, node: Node) -> tuple[Value, int | None]:
+    """A CumSum's operand, and its axis if that is a constant."""
     x, axis = inputs(node)
     return x, None if scalar(axis) is None else scalar(axis) % rank(x)
 
@@ -140,8 +148,8 @@ def _directions(node: Node) -> dict[str, int]:
 
 
 def _wide_running_sum(op: Builder, node: Node) -> Any:
-    """Eager keeps its running total in float64 too."""
-    x, axis = _scanned(op, node)
+    """CumSum in float64, in which eager keeps its running total too."""
+    x, axis = _operand_and_axis(op, node)
     length = None if axis is None else dims(x)[axis]
     if x.dtype == DataType.DOUBLE or (isinstance(length, int) and length <= BLOCK):
         return None
@@ -150,7 +158,7 @@ def _wide_running_sum(op: Builder, node: Node) -> Any:
 
 
 def _running_sum(op: Builder, node: Node) -> Any:
-    x, axis = _scanned(op, node)
+    x, axis = _operand_and_axis(op, node)
     if x.dtype == DataType.DOUBLE:
         return None
 
@@ -161,9 +169,9 @@ def _running_sum(op: Builder, node: Node) -> Any:
         return _if_long(op, node, op.size(x, axis), functools.partial(along, axis=axis))
     if x.shape is not None and x.shape.is_static() and max(x.shape.numpy()) <= SHORT:
         return None
-    # The axis is an input, so the sizes on each side of it are found at run time.
-    shape, given = op.Shape(x), op.Mod(op.cast(inputs(node)[1], DataType.INT64), rank(x))
-    sides = (op.emit(test, op.arange(rank(x)), given) for test in ("Less", "Equal", "Greater"))
+    # The axis is not a constant, so the sizes before, along and after it are computed at run time.
+    shape, index = op.Shape(x), op.Mod(op.cast(inputs(node)[1], DataType.INT64), rank(x))
+    sides = (op.emit(test, op.arange(rank(x)), index) for test in ("Less", "Equal", "Greater"))
     parts = [Symbolic(op, op.ReduceProd(op.Where(side, shape, 1))) for side in sides]
 
     def accurate(op: Builder) -> Value:
@@ -178,32 +186,36 @@ def _softmax(op: Builder, node: Node) -> Any:
     axes = [attribute(node, "axis", -1) % rank(x)]
 
     def accurate(op: Builder) -> Value:
-        shifted = op.Sub(wide := widen(op, x), op.ReduceMax(wide, axes))
+        wide = widen(op, x)
+        shifted = wide - op.ReduceMax(wide, axes)
         total = blocked_sum(op, weights := op.Exp(shifted), axes)
         if node.op_type == "LogSoftmax":
-            return op.Sub(shifted, op.Log(total))
-        return op.Div(weights, total)
+            return shifted - op.Log(total)
+        return weights / total
 
     return _if_long(op, node, _count(op, x, axes), accurate, _SHORT_SOFTMAX)
 
 
 def _layer_normalization(op: Builder, node: Node) -> Any:
-    given, scale, bias = inputs(node, 3)
-    axes = axes_from(given, attribute(node, "axis", -1))
+    operand, scale, bias = inputs(node, 3)
+    axes = axes_from(operand, attribute(node, "axis", -1))
 
     def accurate(op: Builder) -> tuple[Value, ...]:
-        centred = op.Sub(x := widen(op, given), rough := _mean(op, x, axes))
-        centred = op.Sub(centred, drift := _mean(op, centred, axes))
-        variance = _mean(op, op.Mul(centred, centred), axes)
+        x = widen(op, operand)
+        rough = _mean(op, x, axes)
+        centred = x - rough
+        drift = _mean(op, centred, axes)
+        centred = centred - drift
+        variance = _mean(op, centred * centred, axes)
         inverse = inverse_deviation(op, variance, attribute(node, "epsilon", 1e-5))
-        y = op.Mul(op.Mul(centred, inverse), widen(op, scale))
-        return y if bias is None else op.Add(y, widen(op, bias)), op.Add(rough, drift), inverse
+        y = centred * inverse * widen(op, scale)
+        return y if bias is None else y + widen(op, bias), rough + drift, inverse
 
-    return _if_long(op, node, _count(op, given, axes), accurate, _SHORT_NORM)
+    return _if_long(op, node, _count(op, operand, axes), accurate, _SHORT_NORM)
 
 
 def _average_pool(op: Builder, node: Node) -> Any:
-    """Of windows that tile the image. Eager adds up any others in one running total too."""
+    """For windows that tile the image. Eager too keeps one running total for other windows."""
     x, kernel = inputs(node)[0], attribute(node, "kernel_shape")
     window = declared_window(node, kernel)
     tiles = window.strides == kernel and not any(window.pads) and set(window.dilations) == {1}
@@ -213,16 +225,18 @@ def _average_pool(op: Builder, node: Node) -> Any:
     def accurate(op: Builder) -> Value:
         sizes = op.sizes(x)
         counts = [size // k for size, k in zip(sizes[2:], kernel, strict=True)]
-        whole = pad_or_crop(op, widen(op, x), [0] * len(kernel), window.covered(counts))
+        cropped = pad_or_crop(op, widen(op, x), [0] * len(kernel), window.covered(counts))
         pairs = [size for pair in zip(counts, kernel, strict=True) for size in pair]
-        cut = op.reshape(whole, [*sizes[:2], *pairs])
-        return op.reshape(_mean(op, cut, list(range(3, rank(cut), 2))), [*sizes[:2], *counts])
+        windows = op.reshape(cropped, [*sizes[:2], *pairs])
+        return op.reshape(
+            _mean(op, windows, list(range(3, rank(windows), 2))), [*sizes[:2], *counts]
+        )
 
     return _if_long(op, node, math.prod(kernel), accurate)
 
 
 def _thin_product(op: Builder, node: Node) -> Any:
-    """With one row or one column, the kernel no longer adds in blocks."""
+    """For a result of one row or one column, where the kernel does not add in blocks."""
     a, b, bias = inputs(node, 3)
     flip_a, flip_b = (attribute(node, name, 0) for name in ("transA", "transB"))
     length = op.size(a, -1 - flip_a)
@@ -239,17 +253,18 @@ def _thin_product(op: Builder, node: Node) -> Any:
 
     def accurate(op: Builder) -> Value:
         left, right = _matrix(op, a, flip_a, 0), _matrix(op, b, flip_b, 1)
-        terms = op.Mul(op.Unsqueeze(left, [-1]), op.Unsqueeze(right, [-3]))
-        gone = [-2, *[-3] * (rank(a) == 1), *[-1] * (rank(b) == 1)]
-        y = op.Squeeze(blocked_sum(op, terms, [rank(terms) - 2]), gone)
-        y = y if (alpha := attribute(node, "alpha", 1)) == 1 else op.Mul(y, alpha)
-        return y if bias is None else op.Add(y, op.Mul(widen(op, bias), attribute(node, "beta", 1)))
+        terms = op.Unsqueeze(left, [-1]) * op.Unsqueeze(right, [-3])
+        squeezed = [-2, *[-3] * (rank(a) == 1), *[-1] * (rank(b) == 1)]
+        y = op.Squeeze(blocked_sum(op, terms, [rank(terms) - 2]), squeezed)
+        y = y if (alpha := attribute(node, "alpha", 1)) == 1 else y * alpha
+        return y if bias is None else y + widen(op, bias) * attribute(node, "beta", 1)
 
     few = isinstance(rows, int) and isinstance(columns, int) and rows * columns <= _FEW_DOTS
     return _if_long(op, node, length, accurate, _SHORT_DOTS if few else _SHORT_PRODUCT)
 
 
 def _matrix(op: Builder, x: Value, flip: int, new_axis: int) -> Value:
+    """A product's operand as a widened matrix, transposed if `flip` is set."""
     x = widen(op, x)
     return op.Unsqueeze(x, [new_axis]) if rank(x) == 1 else transposed(op, x) if flip else x
 

@@ -34,11 +34,11 @@ from ortgrad.passes.widening import widen_values
 def lower(
     graph: Graph, kernels: Mapping[str, Rule] | None = None, kept: Container[str] = ()
 ) -> None:
-    """Leave no `ortgrad` operator, none of the training build and no node of an older opset.
+    """Replace every `ortgrad` operator, training-build operator and node of an older opset.
 
-    `kernels` has rules, by operator, that are tried first. They may emit any operator that the
-    runtime has (a foreign one that has a body stays only if marked `final`), and are applied again
-    to what they emit. Our operators of the types in `kept` stay, for a later call to lower.
+    `kernels` has rules, by operator, that are tried first and are applied again to what they emit.
+    They may emit any operator that the runtime has, but a foreign operator with a body stays only
+    if it is marked `final`. `ortgrad` operators named in `kept` stay, for a later call to lower.
     """
     walk.prune(graph)
     op = Builder(graph)
@@ -54,7 +54,7 @@ def _lower(op: Builder, kernels: Mapping[str, Rule], kept: Container[str]) -> No
     for node in op.graph:
         rules: list[Rule | None] = []
         if node.domain in ("", DOMAIN) and not notes.FINAL.of(node):
-            rules = [upgrade, kernels.get(node.op_type), _SAFER.get(node.op_type)]
+            rules = [upgrade, kernels.get(node.op_type), _WORKAROUNDS.get(node.op_type)]
         stays = node.op_type in kept if node.domain == DOMAIN else notes.FINAL.of(node)
         if needs_lowering(node) and not stays:
             rules.append(expand)
@@ -65,13 +65,13 @@ def _lower(op: Builder, kernels: Mapping[str, Rule], kept: Container[str]) -> No
 
 
 def final(value: Any) -> Any:
-    """Mark the value's node as lowered, for a rule that emits the operator that it replaces."""
+    """Mark the value's producer as lowered, so that no rule rewrites it, and return the value."""
     notes.FINAL.set(value.producer(), True)
     return value
 
 
 def _scatter_nd(op: Builder, node: Node) -> Any:
-    """With a reduction, the kernel loses updates to repeated indices when it runs on threads."""
+    """With a reduction, ONNX Runtime 1.32 loses updates to repeated indices across threads."""
     data, indices, updates = inputs(node)
     reduction = attribute(node, "reduction", "none")
     if reduction == "none" or data.shape is None or indices.shape is None:
@@ -81,30 +81,30 @@ def _scatter_nd(op: Builder, node: Node) -> Any:
 
 
 def _scatter_elements(op: Builder, node: Node) -> Any:
-    """In half precision, the CPU kernel loads but has no reductions."""
+    """In half precision, ONNX Runtime 1.32's CPU kernel loads but fails on a reduction."""
     if not is_half(node.inputs[0]) or attribute(node, "reduction", "none") == "none":
         return None
     return widen_values(op, node, is_half)
 
 
 def _batch_normalization(op: Builder, node: Node) -> Any:
-    """In training mode, the kernel overwrites its input on CPU and does not load on CUDA."""
+    """In training mode, ONNX Runtime 1.32 overwrites an input on CPU and does not load on CUDA."""
     if not attribute(node, "training_mode", 0):
         return None
-    given, scale, bias, *running = inputs(node)
-    x, momentum = widen(op, given), attribute(node, "momentum", 0.9)
+    operand, scale, bias, *running = inputs(node)
+    x, momentum = widen(op, operand), attribute(node, "momentum", 0.9)
     epsilon = attribute(node, "epsilon", 1e-5)
     normal, *batch = normalize(op, x, axes=all_but_channels(x), epsilon=epsilon)
     scale, bias = (per_channel(op, op.cast_like(vector, x), x) for vector in (scale, bias))
-    results = [op.cast_like(op.Add(op.Mul(normal, scale), bias), given)]
+    results = [op.cast_like(normal * scale + bias, operand)]
     for old, new in zip(running, batch, strict=True):
         new = op.cast_like(op.reshape_like(new, old), old)
-        results.append(op.Add(op.Mul(old, momentum), op.Mul(new, 1 - momentum)))
+        results.append(old * momentum + new * (1 - momentum))
     return results
 
 
 def _dft(op: Builder, node: Node) -> Any:
-    """The inverse real transform is right only when given just the bins that its length needs."""
+    """ONNX Runtime 1.32's inverse real DFT is wrong unless it gets just `length // 2 + 1` bins."""
     x, length, given_axis = inputs(node, 3)
     if length is None or not (attribute(node, "inverse") and attribute(node, "onesided")):
         return None
@@ -114,7 +114,7 @@ def _dft(op: Builder, node: Node) -> Any:
 
 
 def _einsum(op: Builder, node: Node) -> Any:
-    """The runtime's inference takes a letter's first length, even a 1 that is broadcast."""
+    """ONNX Runtime 1.32 infers a subscript's length from its first use, even a broadcast 1."""
     operands = inputs(node)
     if any(x.shape is None for x in operands):
         return None
@@ -132,24 +132,26 @@ def _einsum(op: Builder, node: Node) -> Any:
 
 
 def _pad(op: Builder, node: Node) -> Any:
-    """ONNX Runtime's optimizer moves Transposes across a Pad as if it had no `axes`."""
+    """ONNX Runtime 1.32's optimizer moves a Transpose across a Pad as if it had no `axes`."""
     (x, pads, fill), axes = inputs(node, 3), integers(node, "axes", 3)
     if not isinstance(axes, list) or x.shape is None:
         return None
-    given = {axis % len(x.shape): i for i, axis in enumerate(axes)}
-    places = [
-        given[axis] + side * len(axes) if axis in given else -1
+    listed = {axis % len(x.shape): i for i, axis in enumerate(axes)}
+    positions = [
+        listed[axis] + side * len(axes) if axis in listed else -1
         for side in range(2)
         for axis in range(len(x.shape))
     ]
     known = constant(pads)
     if known is None:
-        return op.Pad(x, op.Gather(op.Concat(pads, [0], axis=0), places), fill, **attributes(node))
-    return op.Pad(x, [0 if i < 0 else int(known[i]) for i in places], fill, **attributes(node))
+        return op.Pad(
+            x, op.Gather(op.Concat(pads, [0], axis=0), positions), fill, **attributes(node)
+        )
+    return op.Pad(x, [0 if i < 0 else int(known[i]) for i in positions], fill, **attributes(node))
 
 
 def _average_pool(op: Builder, node: Node) -> Any:
-    """Older kernels count one axis's padding by another's."""
+    """ONNX Runtime up to 1.24 miscounts pads that differ by axis, with `count_include_pad`."""
     x, settings = inputs(node)[0], attributes(node)
     window = declared_window(node, settings["kernel_shape"])
     if x.shape is None or not settings.get("count_include_pad") or settings.get("ceil_mode"):
@@ -160,7 +162,7 @@ def _average_pool(op: Builder, node: Node) -> Any:
 
 
 def _reverse_sequence(op: Builder, node: Node) -> Any:
-    """Older kernels leave a sequence of length 0 unwritten. Reversing one step changes nothing."""
+    """ONNX Runtime up to 1.27 leaves a sequence of length 0 unwritten, so it gets length 1."""
     x, lengths = inputs(node)
     if x.shape is None:
         return None
@@ -169,7 +171,7 @@ def _reverse_sequence(op: Builder, node: Node) -> Any:
     return final(op.ReverseSequence(x, lengths, **attributes(node)))
 
 
-_SAFER: dict[str, Rule] = {
+_WORKAROUNDS: dict[str, Rule] = {
     "AveragePool": _average_pool,
     "Pad": _pad,
     "ReverseSequence": _reverse_sequence,

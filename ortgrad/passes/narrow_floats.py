@@ -1,4 +1,4 @@
-"""Keeping a model with bfloat16 or 8-bit floats able to run wherever it ran."""
+"""Letting a model with bfloat16 or 8-bit floats run on the same runtimes once it has gradients."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _PRODUCTS = {"Gemm", "MatMul"}
 
 
 def narrow_operators(graph: Graph) -> set[str]:
-    """The operators for which a runtime of this graph must have kernels in these types."""
-    found = {node.op_type for node in graph.all_nodes() if _has_narrow(node)}
-    return found | _PRODUCTS if found & _PRODUCTS else found
+    """The operators that the graph uses in these types, which its runtime must therefore have."""
+    op_types = {node.op_type for node in graph.all_nodes() if _has_narrow(node)}
+    return op_types | _PRODUCTS if op_types & _PRODUCTS else op_types
 
 
 def widen_others(op: Builder, kept: set[str]) -> None:
-    """Compute in float32 between casts. ONNX Runtime does so by itself only for float16."""
+    """Compute operators other than `kept` in float32. ONNX Runtime does that only for float16."""
     for node in op.graph:
         if bodies := walk.subgraphs(node):
             for body in bodies:

@@ -1,4 +1,4 @@
-"""Putting standard bodies in place of the operators whose gradient only a library has."""
+"""Expanding the operators whose gradient is a library call into their standard bodies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from ortgrad.graph.values import attribute, source
 
 
 def open_library_operators(graph: Graph, active: Container[Value] | None = None) -> None:
-    """Their gradients can then be differentiated too. `active` limits it to those results."""
+    """Expand fused attention and recurrent layers, so that they have second derivatives.
+
+    If `active` is given, a top-level node is expanded only if its first result is in it.
+    """
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in [node for node in body if node.op_type in ("FusedAttend", "RecurrentSteps")]:

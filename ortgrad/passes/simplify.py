@@ -1,4 +1,4 @@
-"""Rewrites that keep every result, non-finite ones included."""
+"""Algebraic simplification and merging of equal nodes. Every result is kept, even inf and NaN."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ def simplify(graph: Graph, frozen: Container[Node] = ()) -> None:
     seen: dict[Hashable, Node] = {}
     for node in graph:
         if node not in frozen and node.domain in ("", DOMAIN):
-            # Lowering may have set a Transpose apart from its product on purpose.
-            chosen = notes.FINAL.of(node) and node.op_type in ("Gemm", "Transpose")
-            rules = () if chosen else (_fold, *_rules.get(node.op_type, ()))
+            # Lowering may have kept a Transpose out of its product on purpose.
+            lowered = notes.FINAL.of(node) and node.op_type in ("Gemm", "Transpose")
+            rules = () if lowered else (_fold, *_rules.get(node.op_type, ()))
             if any(rewrite(op, node, candidate) for candidate in rules):
                 continue
-        if (key := _identity_of(node)) is not None:
+        if (key := _merge_key(node)) is not None:
             first = seen.setdefault(key, node)
             if first is not node and node not in frozen:
                 rewrite(op, node, functools.partial(_reuse, first))
@@ -75,8 +75,8 @@ def _reuse(first: Node, op: Builder, node: Node) -> Any:
     return tuple(first.outputs)
 
 
-def _identity_of(node: Node) -> Hashable | None:
-    """What makes two nodes compute the same, or None if this one is never merged."""
+def _merge_key(node: Node) -> Hashable | None:
+    """A key that is equal for nodes that compute the same, or None for one never merged."""
     if node.op_type in RANDOM or node.domain not in ("", DOMAIN) or walk.subgraphs(node):
         return None
     if is_output_identity(node):
@@ -93,8 +93,8 @@ def _identity_of(node: Node) -> Hashable | None:
     version = (
         None if node.domain else getattr(schema(node.op_type, opset(node)), "since_version", 0)
     )
-    rough = node.op_type.startswith("Reduce") and notes.PLAIN_SUM.of(node)
-    return node.domain, node.op_type, version, rough, *operands, *settings, present
+    plain_sum = node.op_type.startswith("Reduce") and notes.PLAIN_SUM.of(node)
+    return node.domain, node.op_type, version, plain_sum, *operands, *settings, present
 
 
 def _fold(op: Builder, node: Node) -> Any:
@@ -116,10 +116,10 @@ def _identity(op: Builder, node: Node) -> Any:
 
 @rule("Shape")
 def _shape(op: Builder, node: Node) -> Any:
-    """Take sizes from the graph's size inputs, so that backward need not keep the tensor."""
-    held = symbolic_value(node.outputs[0])
-    sizes = [op.resolve(dim) for dim in held or ()]
-    return None if held is None or any(size is None for size in sizes) else op.value(sizes)
+    """Take sizes from the graph's size inputs, so that backward need not save the tensor."""
+    symbolic = symbolic_value(node.outputs[0])
+    sizes = [op.resolve(dim) for dim in symbolic or ()]
+    return None if symbolic is None or any(size is None for size in sizes) else op.value(sizes)
 
 
 @rule("Cast", "CastLike")
@@ -156,6 +156,7 @@ def _single_input(op: Builder, node: Node) -> Any:
 
 
 def permutation(node: Node) -> list[int] | None:
+    """A Transpose's order of axes, or None if that depends on an unknown rank."""
     shape = inputs(node)[0].shape
     return attribute(node, "perm") or (None if shape is None else list(range(len(shape)))[::-1])
 
@@ -207,6 +208,7 @@ def _flipped_product(op: Builder, node: Node, perm: list[int]) -> Value | None:
 
 @rule("MatMul", "Gemm")
 def _transposed_operand(op: Builder, node: Node) -> Any:
+    """Fold the Transpose of a matrix operand into Gemm's `transA` or `transB`."""
     a, b, bias = inputs(node, 3)
     if not all(x.shape is not None and len(x.shape) == 2 for x in (a, b)):
         return None
@@ -243,26 +245,27 @@ def _by_one(op: Builder, node: Node) -> Any:
 
 
 @rule("Neg", "Not")
-def _twice(op: Builder, node: Node) -> Any:
+def _double_negation(op: Builder, node: Node) -> Any:
     first = made_by(node.inputs[0], node.op_type)
     return first and first.inputs[0]
 
 
 @rule("Add")
 def _add_negative(op: Builder, node: Node) -> Any:
-    for x, other in (node.inputs, node.inputs[::-1]):
+    for x, other in (inputs(node), inputs(node)[::-1]):
         if negation := made_by(other, "Neg"):
-            return op.Sub(x, negation.inputs[0])
+            return x - inputs(negation)[0]
     return None
 
 
 @rule("Add")
 def _add_to_product(op: Builder, node: Node) -> Any:
+    """Make an addend the bias of a Gemm."""
     for x, other in (inputs(node), inputs(node)[::-1]):
         gemm = made_by(x, "Gemm")
-        alone = len(x.uses()) == 1 and not x.is_graph_output()
-        open_ = gemm and len(gemm.inputs) == 2 and not notes.FINAL.of(gemm)
-        if gemm and open_ and alone and same_shape(x, node.outputs[0]):
+        one_use = len(x.uses()) == 1 and not x.is_graph_output()
+        takes_bias = gemm and len(gemm.inputs) == 2 and not notes.FINAL.of(gemm)
+        if gemm and takes_bias and one_use and same_shape(x, node.outputs[0]):
             return op.Gemm(*gemm.inputs, other, **{**attributes(gemm), "beta": None})
     return None
 
@@ -291,7 +294,10 @@ def _expanded_operand(op: Builder, node: Node) -> Any:
 
 
 def _repeats_short_rows(expansion: Node) -> bool:
-    """Broadcasting pays for each row, so one Expand that several nodes share can be cheaper."""
+    """Whether an Expand makes short rows for several consumers.
+
+    Broadcasting has an overhead for each row, so one shared Expand can then be cheaper.
+    """
     x, y = inputs(expansion)[0], expansion.outputs[0]
     shared = notes.SHARED.of(expansion) or len(y.uses()) > 1
     if not x.shape or not y.shape or x.shape[-1] != 1 or not shared:
@@ -300,8 +306,8 @@ def _repeats_short_rows(expansion: Node) -> bool:
 
 
 @rule("LogSoftmaxGrad")
-def _picked_classes(op: Builder, node: Node) -> Any:
-    """Cross-entropy's gradient, without the one-hot tensor."""
+def _cross_entropy_gradient(op: Builder, node: Node) -> Any:
+    """Compute cross-entropy's gradient without the one-hot tensor."""
     picked, y, axis = made_by(node.inputs[0], "Spread"), inputs(node)[1], attribute(node, "axis")
     if picked is None or y.shape is None or attribute(picked, "axis") != axis % len(y.shape):
         return None
@@ -309,5 +315,5 @@ def _picked_classes(op: Builder, node: Node) -> Any:
     total = op.ReduceSum(updates, [axis])
     if total.shape != [1 if i == axis % len(y.shape) else dim for i, dim in enumerate(y.shape)]:
         return None
-    dense = op.Mul(op.Exp(y), op.Neg(total))
+    dense = op.Exp(y) * -total
     return op.ScatterElements(dense, indices, updates, axis=axis, reduction="add")

@@ -1,8 +1,8 @@
-"""Gradients that are zero in most rows, carried as the other rows alone.
+"""Computing a gradient that is zero in most rows on its nonzero rows alone.
 
-The gradient through `max(dim)`, top-k or a selected position is such a tensor, and it stays one
-through the linear, element-wise and normalising layers before it. A row is a vector along the last
-axis. Zero times infinity is NaN, so an If keeps the dense form for operands that are not finite.
+A row is a vector along the last axis. The gradient through `max(dim)`, top-k or a selected position
+is mostly zero rows, and stays so through the linear, element-wise and normalising layers before it.
+Zero times infinity is NaN, so an If keeps the dense form for operands that are not finite.
 """
 
 from __future__ import annotations
@@ -30,29 +30,30 @@ from ortgrad.ops.sums import rough_squares
 from ortgrad.passes.row_index import RowIndex, known_sizes, row_indices
 from ortgrad.passes.simplify import RESHAPES
 
-# A product with fewer multiplications than this is done before its rows could be found.
+# A product with fewer multiplications than this takes less time than finding its rows.
 LEAST_WORK = 2**22
-# Below this sum of squares, even a cube is finite.
+# If a tensor's sum of squares is below this, even the cubes of its elements are finite.
 _BOUND = 1e24
 _MASKS = ("KeepWhere", "ReluGrad", "ScaleWhere")
-_SLOPES = ("GeluGrad", "SigmoidGrad", "SiluGrad", "TanhGrad")
+_ACTIVATION_GRADS = ("GeluGrad", "SigmoidGrad", "SiluGrad", "TanhGrad")
 _NORMS = ("LayerNormGrad", "RmsNormGrad")
 _SUMS = ("Add", "Neg", "Sub", "Sum")
 
 
-def carry_rows(graph: Graph) -> None:
+def compact_sparse_rows(graph: Graph) -> None:
+    """Rewrite each region that starts at a row-sparse gradient and has an expensive product."""
     op = Builder(graph)
     for source in [node for node in graph if _is_sparse(node)]:
         if known_sizes(op, source.outputs[0]) is None:
             continue
         region = _through_norms(op, source)
-        if any(map(_is_dear, region.nodes)):
+        if any(map(_is_expensive, region.nodes)):
             region.replace()
     walk.prune(graph)
 
 
 def _through_norms(op: Builder, source: Node) -> _Region:
-    """A norm's gradient that the rows reach gives way to its body, which they can pass."""
+    """The source's region, after expanding each norm gradient that it reaches into its body."""
     while True:
         region = _Region(op, source)
         reached = [n for n in region.followers if n.op_type in _NORMS]
@@ -61,7 +62,7 @@ def _through_norms(op: Builder, source: Node) -> _Region:
 
 
 def _is_sparse(node: Node) -> bool:
-    """Whether the node puts a few rows among zeros."""
+    """Whether the node is a Spread or a Pad that puts a few rows among rows of zeros."""
     y = node.outputs[0]
     if not made_by(y, "Spread", "Pad") or y.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return False
@@ -82,7 +83,7 @@ def _is_sparse(node: Node) -> bool:
     return node.op_type == "Spread" and row_indices(node) is not node.inputs[1]
 
 
-def _is_dear(node: Node) -> bool:
+def _is_expensive(node: Node) -> bool:
     if node.op_type not in ("Gemm", "MatMul"):
         return False
     sizes: list[Any] = [*dims(node.outputs[0]), dims(inputs(node)[0])[-1]]
@@ -92,29 +93,30 @@ def _is_dear(node: Node) -> bool:
 
 
 class _Region:
-    """The nodes that follow a source, and can work on its nonzero rows."""
+    """The nodes downstream of a row-sparse source that can work on its nonzero rows alone."""
 
     def __init__(self, op: Builder, source: Node) -> None:
         self.op, self.source = op, source
         self.nodes, self.sparse = [source], {source.outputs[0]}
-        self.checks: list[tuple[Value, bool]] = []  # True: its reciprocal must be finite.
-        # These read a result, so they must follow the If, and cannot feed it.
+        # The dense operands that must be finite. True means that the reciprocal must be.
+        self.checks: list[tuple[Value, bool]] = []
+        # These nodes depend on a result of the region, so they must come after the If.
         self.followers: list[Node] = []
-        late: set[Value] = set()
+        downstream: set[Value] = set()
         for node in op.graph:
             operands = walk.operands(node)
-            if late.isdisjoint(operands):
+            if downstream.isdisjoint(operands):
                 if self.sparse.isdisjoint(operands):
                     continue
                 if (keeps_rows := self._classify(node)) is not None:
                     self.nodes.append(node)
-                    (self.sparse if keeps_rows else late).update(node.outputs)
+                    (self.sparse if keeps_rows else downstream).update(node.outputs)
                     continue
             self.followers.append(node)
-            late.update(node.outputs)
+            downstream.update(node.outputs)
 
     def _classify(self, node: Node) -> bool | None:
-        """Whether the result has the same zero rows. None if the node needs the dense tensor."""
+        """Whether the result keeps the zero rows, or None if the node needs the dense tensor."""
         kind, y, operands = node.op_type, node.outputs[0], walk.operands(node)
         if node.domain not in ("", DOMAIN) or any(v.shape is None for v in (*operands, y)):
             return None
@@ -146,13 +148,16 @@ class _Region:
             return None
         if kind in _SUMS:
             return None if dense else True
-        if kind == "Mul" or (kind in (*_MASKS, *_SLOPES, "Div") and flags == [True, False]):
+        if kind == "Mul" or (
+            kind in (*_MASKS, *_ACTIVATION_GRADS, "Div") and flags == [True, False]
+        ):
             if kind not in _MASKS:
                 self.checks += [(value, kind == "Div") for value in dense]
             return True
         return None
 
     def replace(self) -> None:
+        """Replace the region by an If between its compact form and its dense form."""
         op, inside = self.op, set(self.nodes)
         results = [
             y

@@ -1,6 +1,6 @@
-"""Transforming only the bins that matter, where a model keeps a spectrum's lowest modes.
+"""Computing only the bins of a Fourier transform that matter, where a model keeps the lowest modes.
 
-This runs before the reverse sweep, so the gradients' transforms are as short.
+This runs before differentiation, so the transforms in the backward graph shrink too.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _ALL = math.inf
 
 
 def trim_spectra(graph: Graph) -> None:
+    """Shorten the real transforms whose upper bins are unused, and inverses where they are zero."""
     rules = {"RealFourier": _read_bins, "RealFourierAdjoint": _nonzero_bins}
     if nodes := [node for node in graph if made_by(node.outputs[0], *rules)]:
         op = Builder(graph)
@@ -36,16 +37,16 @@ def _is_fewer(count: float, x: Value, axis: int) -> bool:
     return 0 < count < (bins if isinstance(bins, int) else _ALL)
 
 
-def _is_across(node: Node, axis: int) -> bool:
-    """Whether it is a transform or a slice of other axes alone."""
+def _on_other_axes(node: Node, axis: int) -> bool:
+    """Whether the node is a transform or a Slice that works only on other axes than `axis`."""
     if node.op_type == "Fourier":
         return attribute(node, "axis") != axis
     axes = integers(node, "axes", 3) if node.op_type == "Slice" else None
     return isinstance(axes, list) and axis not in (i % rank(node.outputs[0]) for i in axes)
 
 
-def _reach(node: Node, axis: int) -> float:
-    """Where a Slice of the axis alone ends, if that does not depend on the axis's length."""
+def _slice_end(node: Node, axis: int) -> float:
+    """The index at which a Slice of just this axis ends, or `_ALL` if that is not fixed."""
     starts, ends, axes, steps = (integers(node, "", position) for position in range(1, 5))
     if not (isinstance(starts, list) and isinstance(ends, list) and isinstance(axes, list)):
         return _ALL
@@ -55,18 +56,19 @@ def _reach(node: Node, axis: int) -> float:
 
 
 def _read_bins(op: Builder, node: Node) -> Any:
+    """Shorten a real transform to the bins that its consumers read."""
     axis, between = attribute(node, "axis"), set[Value]()
 
     def read(x: Value) -> float:
-        """How far along the axis anything reads it."""
+        """How many leading bins of `x` its consumers read."""
         between.add(x)
         ends = [_ALL] * x.is_graph_output()
-        for user, position in x.uses():
-            if user.op_type == "Tied" or _is_across(user, axis):
-                passes = position == 0 or user.op_type == "Fourier"
-                ends += [read(y) for y in user.outputs if passes and y not in between]
+        for consumer, position in x.uses():
+            if consumer.op_type == "Tied" or _on_other_axes(consumer, axis):
+                passes = position == 0 or consumer.op_type == "Fourier"
+                ends += [read(y) for y in consumer.outputs if passes and y not in between]
             else:
-                ends.append(_reach(user, axis) if user.op_type == "Slice" else _ALL)
+                ends.append(_slice_end(consumer, axis) if consumer.op_type == "Slice" else _ALL)
         return max(ends, default=0)
 
     count = max(map(read, node.outputs))
@@ -80,28 +82,33 @@ def _read_bins(op: Builder, node: Node) -> Any:
 
 
 def _nonzero_bins(op: Builder, node: Node) -> Any:
+    """Give an inverse real transform only the leading bins that can be nonzero."""
     axis, (*parts, length), free = attribute(node, "axis"), inputs(node), free_values(op.graph)
 
     @functools.cache
     def support(x: Value) -> float:
-        """From where on it is zero along the axis."""
-        maker = x.producer()
-        if maker is None or x.shape is None or rank(x) != rank(parts[0]):
+        """The index along the axis from which `x` is known to be zero."""
+        producer = x.producer()
+        if producer is None or x.shape is None or rank(x) != rank(parts[0]):
             return _ALL
-        given, kind = inputs(maker), maker.op_type
-        if dims(x)[axis] == 1:  # It may be repeated along the axis.
+        operands, kind = inputs(producer), producer.op_type
+        if dims(x)[axis] == 1:  # It may be broadcast along the axis.
             return _ALL
         if kind == "ConstantOfShape":
-            fill = attribute(maker, "value")
+            fill = attribute(producer, "value")
             return 0 if fill is None or not fill.numpy().any() else _ALL
-        if kind == "Insert" and attribute(maker, "axis") == axis:
-            start, length = scalar(given[2]), dims(given[1])[axis]
+        if kind == "Insert" and attribute(producer, "axis") == axis:
+            start, length = scalar(operands[2]), dims(operands[1])[axis]
             known = start is not None and isinstance(length, int)
-            return max(support(given[0]), start + length) if known else _ALL
-        if kind == "Insert" or (kind == "Fourier" and _is_across(maker, axis)):
-            return max(map(support, given[:2]))
-        if kind == "Tied" or _is_across(maker, axis) or (kind == "Mul" and given[1] in free):
-            return support(given[0])
+            return max(support(operands[0]), start + length) if known else _ALL
+        if kind == "Insert" or (kind == "Fourier" and _on_other_axes(producer, axis)):
+            return max(map(support, operands[:2]))
+        if (
+            kind == "Tied"
+            or _on_other_axes(producer, axis)
+            or (kind == "Mul" and operands[1] in free)
+        ):
+            return support(operands[0])
         return _ALL
 
     count: Any = max(map(support, parts))
@@ -109,20 +116,20 @@ def _nonzero_bins(op: Builder, node: Node) -> Any:
         return None
 
     @functools.cache
-    def transformed(maker: Node) -> Any:
-        return fourier(op, *map(cut, inputs(maker)), axis=attribute(maker, "axis"))
+    def transformed(producer: Node) -> Any:
+        return fourier(op, *map(cut, inputs(producer)), axis=attribute(producer, "axis"))
 
     def cut(x: Value) -> Value:
-        """Its first bins, cut out before any transform of another axis."""
-        own = axis - rank(parts[0])
-        if rank(x) < -own or dims(x)[own] == 1:
+        """The leading bins of `x`, sliced ahead of any transform of another axis."""
+        from_end = axis - rank(parts[0])
+        if rank(x) < -from_end or dims(x)[from_end] == 1:
             return x
-        maker, sizes = made_by(x, "Fourier", "Mul"), list(dims(x))
-        sizes[own] = count
-        if maker is None or len(x.uses()) > 1 or x.is_graph_output():
-            return shaped(op.Slice(x, [0], [count], [own]), sizes)
-        if maker.op_type == "Mul":
-            return shaped(op.Mul(*map(cut, inputs(maker))), sizes)
-        return shaped(transformed(maker)[maker.outputs.index(x)], sizes)
+        producer, sizes = made_by(x, "Fourier", "Mul"), list(dims(x))
+        sizes[from_end] = count
+        if producer is None or len(x.uses()) > 1 or x.is_graph_output():
+            return shaped(op.Slice(x, [0], [count], [from_end]), sizes)
+        if producer.op_type == "Mul":
+            return shaped(op.Mul(*map(cut, inputs(producer))), sizes)
+        return shaped(transformed(producer)[producer.outputs.index(x)], sizes)
 
     return real_fourier_adjoint(op, *map(cut, parts), length, axis=axis)

@@ -1,4 +1,4 @@
-"""Deciding what the forward graph saves for the backward graph, and what is computed again."""
+"""Deciding what the forward graph saves for the backward graph, and what backward recomputes."""
 
 from __future__ import annotations
 
@@ -38,12 +38,13 @@ _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
 ))  # fmt: skip
+# In bytes. A smaller value is always saved, and a smaller input may be copied for recomputation.
 _WORTH_DROPPING, _WORTH_COPYING = 2**12, 2**16
-_TYPICAL_SIZE = 48
+_TYPICAL_SIZE = 48  # The guess for a symbolic size.
 
 
 class Cost(NamedTuple):
-    """Of computing a value again: products with weights, and passes over memory."""
+    """The cost of recomputing a value, in products with weights and in passes over memory."""
 
     products: float
     passes: float
@@ -53,17 +54,18 @@ _NOTHING, _NEVER = Cost(0, 0), Cost(math.inf, math.inf)
 
 
 class Costs(NamedTuple):
-    """What a target is willing to do again in backward, to save less."""
+    """How much a target is willing to recompute in backward, in order to save less."""
 
-    usual: Cost = Cost(0, 1)
-    # With `recompute`. With one product allowed, a transformer keeps just its residual stream.
-    frugal: Cost = Cost(1, 24)
-    free_views: bool = False  # Whether its kernels read a transposed or split tensor where it lies.
-    stage_payoff: int = 0  # See `stages.cut`. A cut costs a call, and may part what would fuse.
+    default: Cost = Cost(0, 1)
+    # The limit with `recompute`. With one product, a transformer saves just its residual stream.
+    with_recompute: Cost = Cost(1, 24)
+    free_views: bool = False  # Whether kernels read a transposed or split tensor without a copy.
+    # The `payoff` of `stages.cut`. A cut costs a call, and may separate nodes that would fuse.
+    stage_payoff: int = 0
 
 
 def remove_markers(graph: Graph) -> None:
-    """Drop the nodes that only steered the sweep, and with them what they alone kept alive."""
+    """Remove the nodes that only guide differentiation, and whatever only they needed."""
     op = Builder(graph)
     for node in graph:
         if node.domain == DOMAIN and node.op_type in _MARKERS:
@@ -87,14 +89,14 @@ def choose_saved(
 ) -> list[Value]:
     """The values, other than graph inputs, that must pass from forward to backward.
 
-    To read an input that is `editable` costs a copy of it.
+    The user may edit an `editable` input between the two, so backward can read only a copy of it.
     """
     forward, free = walk.ancestors(outputs), free_values(graph)
     views = _views(graph, outputs) if prices.free_views else set()
     read = _frontier(gradients, forward, free, views)
     saved = {value for value in read if value.producer()}
-    pinned = {*outputs, *_frontier(_compared(graph), forward, free, views)}
-    limit = prices.frugal if recompute else prices.usual
+    must_save = {*outputs, *_frontier(_compared(graph), forward, free, views)}
+    limit = prices.with_recompute if recompute else prices.default
     cheap_inputs = (
         x for x in graph.inputs if x not in editable or estimated_bytes(x) < _WORTH_COPYING
     )
@@ -102,7 +104,7 @@ def choose_saved(
     for node in filter(forward.__contains__, graph):
         cost = _cost(node, costs, recompute)
         for value in node.outputs:
-            cheap = value in saved and value not in pinned and all(map(operator.le, cost, limit))
+            cheap = value in saved and value not in must_save and all(map(operator.le, cost, limit))
             if cheap and estimated_bytes(value) >= _WORTH_DROPPING:
                 saved.remove(value)
             costs[value] = _NOTHING if value in saved or value in free else cost
@@ -113,7 +115,7 @@ def _frontier(
     values: Sequence[Value], forward: set[Node], free: set[Value], views: set[Node]
 ) -> set[Value]:
     """The graph inputs and forward values that computing `values` reads."""
-    found: set[Value] = set()
+    frontier: set[Value] = set()
     seen: set[Value] = set()
     pending = list(values)
     while pending:
@@ -129,28 +131,28 @@ def _frontier(
         else:  # A shape is far smaller than the tensor that it is read from.
             keep = node.op_type in ("Shape", "Size") and inputs(node)[0].producer() in forward
         if keep:
-            found.add(value)
+            frontier.add(value)
         elif node is not None:
             pending += walk.operands(node)
-    return found
+    return frontier
 
 
 def _views(graph: Graph, outputs: Sequence[Value]) -> set[Node]:
-    """The transposes, and the splits for attention, of tensors that the user cannot edit."""
+    """The Transposes, and the Splits that feed attention, of tensors that the user cannot edit."""
     exposed = {behind(y, "Identity", *RESHAPES, "Transpose") for y in (*graph.inputs, *outputs)}
     attended = (x for node in graph if node.op_type == "Attend" for x in inputs(node, 3))
     fused = [x for node in graph if node.op_type == "FusedAttend" for x in inputs(node)[1:4]]
     splits = (made_by(behind(x, *RESHAPES), "Split") for x in (*attended, *fused))
     # A library call needs these transposes in memory anyway.
-    turns = {n for n in graph if n.op_type == "Transpose"} - {
+    transposes = {n for n in graph if n.op_type == "Transpose"} - {
         behind(x, *RESHAPES).producer() for x in fused
     }
-    found = [*filter(None, splits), *turns]
-    return {n for n in found if behind(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
+    views = [*filter(None, splits), *transposes]
+    return {n for n in views if behind(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
 
 
 def _compared(graph: Graph) -> list[Value]:
-    """What is tested for equality. Computed again, by another kernel, it might round otherwise."""
+    """The floats that are tested for equality. Recomputed, they might round differently."""
 
     def compares(node: Node) -> bool:
         if node.op_type == "Equal":
@@ -161,12 +163,12 @@ def _compared(graph: Graph) -> list[Value]:
 
 
 def _cost(node: Node, costs: dict[Value, Cost], recompute: bool) -> Cost:
-    """The dearest path from what backward has anyway to the node's results."""
+    """The cost of the most expensive path to the node from the values that backward has anyway."""
     kind, operands = node.op_type, walk.operands(node)
     if kind in _NORMS:  # The bias is a weight like the scale, which backward reads anyway.
         operands = operands[:2] if all(x.producer() is None for x in operands[2:]) else operands
     if kind == "Rescale" and all(x.producer() is None for x in operands[3:]):
-        # It joins the pass that reads it, and its bias is a weight.
+        # It fuses with its consumer, and its bias is a weight.
         return max(costs.get(x, _NEVER) for x in operands[:3])
     before = [costs.get(x, _NEVER) for x in operands]
     products, passes = (max(column) for column in zip(_NOTHING, *before, strict=True))
@@ -175,13 +177,13 @@ def _cost(node: Node, costs: dict[Value, Cost], recompute: bool) -> Cost:
         return Cost(products, passes)
     if not known or walk.subgraphs(node) or not (recompute or kind in _ONE_PASS):
         return _NEVER
-    # Attention's products have no weights, and are small beside those that have.
+    # Attention's products have no weights, and are small beside the linear layers'.
     batched = kind == "MatMul" and all(len(x.shape or ()) > 2 for x in operands)
     return Cost(products + (kind in _PRODUCTS and not batched), passes + 1)
 
 
 def estimated_bytes(value: Value) -> int:
-    """The size of a tensor, with a guess for each size that is not known yet."""
+    """The size of a tensor in bytes, with a guess for each symbolic dimension."""
     if value.shape is None or value.dtype is None or not is_tensor(value):
         return 0
     return math.prod(map(estimated_size, value.shape)) * value.dtype.bitwidth // 8
@@ -189,6 +191,7 @@ def estimated_bytes(value: Value) -> int:
 
 @functools.lru_cache(1024)
 def estimated_size(dim: Dim) -> int:
+    """The length of a dimension, with a typical value for each symbol in it."""
     if isinstance(dim, int):
         return dim
     formula = expression(dim)
@@ -197,7 +200,7 @@ def estimated_size(dim: Dim) -> int:
 
 
 def free_values(graph: Graph) -> set[Value]:
-    """What follows from constants and sizes alone."""
+    """The values that follow from constants and sizes alone, which never need saving."""
     free = {value for value in graph.inputs if symbolic_value(value)}
     for node in graph:
         if all(value in free for value in walk.operands(node)):
@@ -206,7 +209,9 @@ def free_values(graph: Graph) -> set[Value]:
 
 
 def _is_trivial(node: Node, free: set[Value]) -> bool:
-    if node.op_type in RESHAPES:  # It shares its input's memory, unless it is a graph's output.
+    """Whether backward should always repeat the node, and save its operands in its place."""
+    # A reshape shares its input's memory, unless it is a graph output.
+    if node.op_type in RESHAPES:
         return True
     if node.op_type == "Cast" and inputs(node)[0].dtype in HALF:
         return True

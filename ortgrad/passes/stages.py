@@ -1,7 +1,7 @@
-"""Cutting a backward graph into stages, so that saved values and gradients can go on the way.
+"""Cutting a backward graph into stages, so that saved values and gradients are freed along the way.
 
-ONNX Runtime holds a run's inputs until it ends. In one run, every saved value and every gradient
-would be alive at once.
+ONNX Runtime holds a run's inputs until the run ends. In a single run, every saved value and every
+gradient would be alive at once.
 """
 
 from __future__ import annotations
@@ -19,12 +19,16 @@ from ortgrad.passes.simplify import RESHAPES
 from ortgrad.passes.split import estimated_bytes, free_values
 
 MOST_STAGES = 8
-LEAST_BYTES = 2**23  # What a stage must free, to be worth a call.
-LEAST_GRADIENT_BYTES = 2**25  # Fewer are handed to autograd all at once.
+_UNCUTTABLE = 2**62  # The weight of a value that must not cross from one stage to the next.
+LEAST_BYTES = 2**23  # A stage must free this much to be worth a call.
+LEAST_GRADIENT_BYTES = 2**25  # Smaller gradients, in total, go to autograd all at once.
 
 
 class Stage(NamedTuple):
-    """Values are numbered: the whole graph's inputs, then each stage's outputs in turn."""
+    """A part of a backward graph, and the numbers of the values that it takes as inputs.
+
+    The whole graph's inputs are numbered first, and then each stage's outputs in turn.
+    """
 
     graph: Graph
     reads: list[int]
@@ -41,57 +45,64 @@ def schedule(graph: Graph, cotangents: Sequence[Value]) -> None:
             live.update(node.outputs)
         elif not any(value.is_graph_output() for value in node.outputs):
             continue
-        for due in [*sorted(walk.ancestors(operands, done), key=position.__getitem__), node]:
-            order[due] = None
-            done.update(due.outputs)
+        for moved in [*sorted(walk.ancestors(operands, done), key=position.__getitem__), node]:
+            order[moved] = None
+            done.update(moved.outputs)
     graph.remove(list(order))
     graph.extend(order)
 
 
 def cut(graph: Graph, saved: Sequence[Value], payoff: int = 0) -> tuple[list[Stage], list[int]]:
-    """The stages, and the number of each of the graph's outputs. `saved` are among its inputs.
+    """The stages, and the value number of each graph output. `saved` are some of the inputs.
 
-    A stage must free `payoff` times the bytes that it hands to the next.
+    A stage must free at least `payoff` times the bytes that it passes to the next.
     """
     free = free_values(graph)
     nodes = [node for node in graph if not free.issuperset(node.outputs)]
-    born = {value: i for i, node in enumerate(nodes) for value in node.outputs}
-    last = {value: i for i, node in enumerate(nodes) for value in walk.operands(node)}
-    gone = {x: last[x] for x in saved if x in last}
+    produced_at = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+    last_use = {value: i for i, node in enumerate(nodes) for value in walk.operands(node)}
+    freed_at = {x: last_use[x] for x in saved if x in last_use}
     if sum(map(estimated_bytes, graph.outputs)) >= LEAST_GRADIENT_BYTES:
-        gone |= {y: born[y] for y in graph.outputs if y in born}
-    ends = _ends(len(nodes), born, last, gone, payoff)
+        freed_at |= {y: produced_at[y] for y in graph.outputs if y in produced_at}
+    ends = _ends(len(nodes), produced_at, last_use, freed_at, payoff)
     numbers = {value: i for i, value in enumerate(graph.inputs)}
     if len(ends) == 1:
         count = len(numbers)
         return [Stage(graph, list(range(count)))], list(range(count, count + len(graph.outputs)))
     stages = []
     for start, end in itertools.pairwise([0, *ends]):
-        made = (value for node in nodes[start:end] for value in node.outputs)
-        outputs = [y for y in made if y.is_graph_output() or last.get(y, 0) >= end]
+        produced = (value for node in nodes[start:end] for value in node.outputs)
+        outputs = [y for y in produced if y.is_graph_output() or last_use.get(y, 0) >= end]
         outputs += [y for y in graph.outputs if y in free] * (end == len(nodes))
         needed = walk.ancestors(outputs, stop=numbers)
         read = {x for node in needed for x in walk.operands(node)}
-        given = [x for x in numbers if x in read or (x.is_graph_input() and x in free)]
-        stages.append(Stage(walk.extract(graph, given, outputs), [numbers[x] for x in given]))
+        stage_inputs = [x for x in numbers if x in read or (x.is_graph_input() and x in free)]
+        stages.append(
+            Stage(walk.extract(graph, stage_inputs, outputs), [numbers[x] for x in stage_inputs])
+        )
         numbers.update(zip(outputs, itertools.count(len(numbers))))
     return stages, [numbers[y] for y in graph.outputs]
 
 
 def _ends(
-    count: int, born: dict[Value, int], last: dict[Value, int], gone: dict[Value, int], payoff: int
+    count: int,
+    produced_at: dict[Value, int],
+    last_use: dict[Value, int],
+    freed_at: dict[Value, int],
+    payoff: int,
 ) -> list[int]:
-    """Where each stage ends: at the narrowest place near each share of the bytes that can go."""
+    """Where each stage ends: near an equal share of the bytes freed, where the fewest are live."""
     freed, crossing = [0] * (count + 1), [0] * (count + 1)
-    for value, position in gone.items():
+    for value, position in freed_at.items():
         freed[position + 1] += estimated_bytes(value)
-    for value, start in born.items():
-        if value in last:
-            # Anything else may be a sequence, or sizes that belong on the host.
+    for value, start in produced_at.items():
+        if value in last_use:
+            # Never cut across other values: they may be sequences, or sizes that belong on the
+            # host.
             plain = is_float(value) and is_tensor(value) and value.shape is not None
-            weight = estimated_bytes(value) + _cut_cost(value) if plain else 2**62
+            weight = estimated_bytes(value) + _cut_cost(value) if plain else _UNCUTTABLE
             crossing[start + 1] += weight
-            crossing[last[value] + 1] -= weight
+            crossing[last_use[value] + 1] -= weight
     freed, crossing = (list(itertools.accumulate(column)) for column in (freed, crossing))
     stages = min(MOST_STAGES, freed[-1] // LEAST_BYTES)
     best: dict[int, int] = {}
@@ -101,12 +112,12 @@ def _ends(
             best[share] = i
     ends = [0]
     for i in best.values():
-        if crossing[i] < 2**62 and freed[i] - freed[ends[-1]] >= payoff * crossing[i]:
+        if crossing[i] < _UNCUTTABLE and freed[i] - freed[ends[-1]] >= payoff * crossing[i]:
             ends.append(i)
     return [*ends[1:], count]
 
 
 def _cut_cost(value: Value) -> int:
-    """A view must be copied to be an output, and a Transpose could have joined a product."""
+    """The extra bytes that a cut here moves, since a reshape or a Transpose must then be copied."""
     node = value.producer()
     return estimated_bytes(value) * bool(node and node.op_type in (*RESHAPES, "Transpose"))

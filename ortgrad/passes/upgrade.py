@@ -22,7 +22,7 @@ _MOVED = {
 
 
 def upgrade(op: Builder, node: Node) -> Any:
-    """The node's replacement, or None if it reads the same in the newer opset."""
+    """The node's replacement, or None if it means the same in the newer opset."""
     version, op_type = opset(node), node.op_type
     if node.domain or version >= op.opset:
         return None
@@ -34,7 +34,7 @@ def upgrade(op: Builder, node: Node) -> Any:
         settings["num_outputs"] = len(node.outputs)
     elif op_type in ("Softmax", "LogSoftmax", "Hardmax") and version < 13:
         rows = op.emit(op_type, op.Flatten(operands[0], axis=settings.get("axis", 1)), axis=1)
-        return op.reshape_like(_in_place_of(node, rows), operands[0])
+        return op.reshape_like(_inheriting_note(node, rows), operands[0])
     elif op_type == "Dropout" and "ratio" in settings:
         del settings["ratio"]  # Before opset 12 there is no training mode.
     elif op_type == "BatchNormalization" and version < 14 and len(node.outputs) > 1:
@@ -46,7 +46,7 @@ def upgrade(op: Builder, node: Node) -> Any:
     elif op_type == "Resize" and version < 13:
         operands = [None if x is not None and x.shape == [0] else x for x in operands]
         if any(operands[3:]):
-            operands[2] = None  # With sizes, it had to be there and empty.
+            operands[2] = None  # Before opset 13, `scales` had to be given, empty, beside `sizes`.
     elif op_type == "RoiAlign" and version < 16:
         settings["coordinate_transformation_mode"] = "output_half_pixel"
     elif op_type == "GridSample" and version < 20:
@@ -55,9 +55,12 @@ def upgrade(op: Builder, node: Node) -> Any:
         operands = [*inputs(node, 2), settings.pop("axis", 1)]
     else:
         return None
-    return _in_place_of(node, op.emit(op_type, *operands, _outputs=len(node.outputs), **settings))
+    return _inheriting_note(
+        node, op.emit(op_type, *operands, _outputs=len(node.outputs), **settings)
+    )
 
 
-def _in_place_of(node: Node, results: Any) -> Any:
+def _inheriting_note(node: Node, results: Any) -> Any:
+    """`results`, after passing the node's `PLAIN_SUM` note on to their producer."""
     notes.PLAIN_SUM.set(as_tuple(results)[0].producer(), notes.PLAIN_SUM.of(node))
     return results

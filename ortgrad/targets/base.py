@@ -1,4 +1,4 @@
-"""What every target has: an ordered list of named passes."""
+"""The base class of targets: each is an ordered list of named passes."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ class Role(enum.StrEnum):
 
 
 class Pass(NamedTuple):
+    """A named rewrite of a whole graph, and the roles of the graphs that it applies to."""
+
     name: str
     run: Callable[[Graph], object]
     roles: Collection[Role] = tuple(Role)
 
 
 class Target:
-    """A place for graphs to run."""
+    """Where a graph will run, as the passes that lower it for that runtime and device."""
 
     name: str
 
@@ -37,7 +39,7 @@ class Target:
         role: Role = Role.FORWARD,
         after: Callable[[str, Graph], object] | None = None,
     ) -> None:
-        """Rewrite the graph in place. `after` sees it after each pass, with the pass's name."""
+        """Rewrite the graph in place. `after` is called with each pass's name and its result."""
         for step in self.passes():
             if role in step.roles:
                 step.run(graph)

@@ -1,6 +1,6 @@
-"""The CPU kernels that an exported file may count on: those of onnxruntime 1.22, at opset 20.
+"""The CPU kernels that an exported file may rely on: those of ONNX Runtime 1.22, at opset 20.
 
-Later releases have them all. The tables are that release's kernel registry, on x86-64.
+The tables are that release's kernel registry on x86-64. Later releases have all of these kernels.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from ortgrad.graph.values import OPSET
 _SIGNED, _UNSIGNED = "int8 int16 int32 int64", "uint8 uint16 uint32 uint64"
 _NUMBERS = f"float double {_SIGNED} {_UNSIGNED}"
 
-# Operators by the only types that they have kernels for. The rest have all that ONNX allows.
-# `Name.T2` is about that type parameter, and a plain name about the first input's.
+# Each list of types, with the operators that have kernels for only those types. Other operators
+# have every type that ONNX allows. `Name.T2` restricts that type parameter, and a plain name
+# restricts the first input's.
 _ONLY = {
     "": """Bernoulli CastLike CenterCropPad DeformConv HardSwish ImageDecoder Mish
         NegativeLogLikelihoodLoss SequenceMap SoftmaxCrossEntropyLoss""",
@@ -59,7 +60,7 @@ _ONLY = {
 }
 _TYPES = {name: kinds.split() for kinds, names in _ONLY.items() for name in names.split()}
 
-# Operators whose type parameters go together, in the order of the inputs.
+# Operators that take only some combinations of types, listed in the order of the inputs.
 _QUANTIZED = ("uint8 float uint8 uint8", "uint8 float int8 uint8", "int8 float int8 int8")
 _COMBINATIONS = {
     "BatchNormalization": ("float float float", "double double double"),
@@ -75,9 +76,9 @@ _COMBINATIONS = {
 }  # fmt: skip
 
 
-def has_kernel(specimen: bytes) -> bool:
-    """Whether the model's one node runs as it is."""
-    graph = onnx.load_from_string(specimen).graph
+def has_kernel(model: bytes) -> bool:
+    """Whether ONNX Runtime 1.22 has a kernel for the only node of a serialized model."""
+    graph = onnx.load_from_string(model).graph
     op_type, types = graph.node[0].op_type, _type_parameters(graph)
     formal = schema(op_type, OPSET)
     if formal is None:
@@ -96,12 +97,12 @@ def has_kernel(specimen: bytes) -> bool:
 
 
 def _type_parameters(graph: onnx.GraphProto) -> dict[str, str]:
-    """The element type that each stands for, where it stands for a tensor."""
-    node, found = graph.node[0], {}
+    """The element type that each type parameter of the node stands for, if it is a tensor's."""
+    node, parameters = graph.node[0], {}
     types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
     for kind, values in (("inputs", node.input), ("outputs", node.output)):
         names = type_names(node.op_type, OPSET, len(values), kind)
         for name, value in zip(names, values, strict=True):
             if types.get(value):
-                found[name] = TensorProto.DataType.Name(types[value]).lower()
-    return found
+                parameters[name] = TensorProto.DataType.Name(types[value]).lower()
+    return parameters

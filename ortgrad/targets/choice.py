@@ -14,6 +14,7 @@ from ortgrad.targets.devices import DeviceTarget
 
 
 def target_for(device: torch.device, kernels: str) -> DeviceTarget:
+    """The target with the requested kernels, or the standard one if none can be generated."""
     generated = kernels == "generated"
     if device.type == "cpu" and generated and not bridge.obstacle():
         return GeneratedCpu(host_variants()[0])

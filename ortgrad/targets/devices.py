@@ -1,4 +1,4 @@
-"""What the targets that the engine runs graphs on have in common."""
+"""The base class of the targets whose graphs the engine runs itself."""
 
 from __future__ import annotations
 
@@ -25,27 +25,27 @@ from ortgrad.targets.base import Role, Target
 class DeviceTarget(Target):
     device: torch.device
     costs = Costs()
-    # Whether kernels draw dropout's masks from a seed. If not, PyTorch draws a number for each.
+    # Whether kernels draw dropout's masks from a seed. If not, PyTorch draws each element's number.
     seeds_dropout = False
     # Whether an optimizer's update takes one pass, however many parameters it has.
     fuses_updates = False
-    # Why the kernels are not generated, though the user asked for those.
+    # Why kernels cannot be generated, if the user asked for generated ones.
     obstacle = ""
 
     def key(self) -> Any:
-        """All that lowering depends on, besides the graph. None if that cannot be told."""
+        """All that lowering depends on besides the graph, for the cache. None turns caching off."""
         return self.name, build_identity()
 
     def offers(self, family: Family, dtype: torch.dtype) -> bool:
-        """Whether its graphs can call PyTorch's own kernels for these, in this type."""
+        """Whether graphs can call PyTorch's own kernels for this family, in this type."""
         return False
 
     def arrange(self, graph: ir.Graph, wrt: Sequence[ir.Value]) -> None:
-        """The rewrites of a forward graph that come before it is differentiated."""
+        """Rewrite a forward graph before it is differentiated."""
         trim_spectra(graph)
 
     def prepare(self, graph: ir.Graph) -> None:
-        """The rewrites that span many nodes, and so must see a graph before it is cut in stages."""
+        """Apply the rewrites that span many nodes, before a graph is cut into stages."""
 
     def compile(
         self, graph: ir.Graph, role: Role, after: Callable[[str, ir.Graph], object] | None = None
@@ -58,11 +58,12 @@ class DeviceTarget(Target):
 
 
 def fused_gradients() -> Mapping[str, Rule]:
+    """Rules for the fused gradient kernels, if onnxruntime-training is installed."""
     return training_kernels.RULES if is_training_build() else {}
 
 
 def readable(graph: ir.Graph) -> bytes:
-    """A copy in standard operators, with its shapes, for people to look at."""
+    """A serialized copy in standard operators, with its shapes, for people to inspect."""
     graph = walk.extract(graph, graph.inputs, graph.outputs)
     lower(graph)
     return serialized(graph)

@@ -1,4 +1,4 @@
-"""The target of every exported file: standard operators, the same whatever machine writes them."""
+"""The targets of exported files: standard operators, the same whatever machine writes them."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class Portable(Target):
 
 
 class FromModule(Portable):
-    """For a traced module. Its file runs on the CPU of every supported ONNX Runtime.
+    """The target for a traced module. Its file runs on the CPU in every supported ONNX Runtime.
 
-    `compute_inputs` has the graph make its own sizes and random draws.
+    `compute_inputs` is a pass that makes the graph compute its own sizes and random draws.
     """
 
     def __init__(self, compute_inputs: Callable[[Graph], object]) -> None:
@@ -43,7 +43,7 @@ class FromModule(Portable):
             Pass("simplify", simplify),
             Pass("widen", half.widen),
             Pass("narrow", half.narrow),
-            Pass("expand", lower),  # Bodies read the sizes while those are still inputs.
+            Pass("expand", lower),  # Bodies must read the sizes while they are still inputs.
             Pass("simplify bodies", simplify),
             Pass("compute inputs", self._compute_inputs),
             *super().passes(),
@@ -52,7 +52,7 @@ class FromModule(Portable):
 
 
 class FromModel(Portable):
-    """For an ONNX model. Its file runs wherever the model ran, so its types stay as they are.
+    """The target for an ONNX model. Its types stay, so its file runs wherever the model ran.
 
     `narrow` names the operators that the model had in bfloat16 or 8-bit floats.
     """
@@ -67,7 +67,7 @@ class FromModel(Portable):
 
 
 def _matmul(op: Builder, node: Node) -> Any:
-    """The optimizer fuses a Transpose into the product, and ignores it beside a vector."""
+    """ONNX Runtime 1.32's optimizer loses the Transpose of a matrix that multiplies a vector."""
     a, b = inputs(node)
     if a.shape is None or b.shape is None or len(b.shape) != 1 or len(a.shape) < 2:
         return None
@@ -76,7 +76,7 @@ def _matmul(op: Builder, node: Node) -> Any:
 
 
 def _straight_through(op: Builder, node: Node) -> Any:
-    """The model's own value takes its name back."""
+    """Remove the marker, and give the user's name back to the value that the model computes."""
     value, y = inputs(node)[0], node.outputs[0]
     if y.name == notes.NAME.of(y) and not y.is_graph_output():
         value.name = y.name
@@ -105,7 +105,7 @@ def _expand(op: Builder, node: Node) -> Any:
     return final(op.Expand(emptied, shape))
 
 
-# Forms that ONNX Runtime's graph optimizer, which is on where files run, leaves correct.
+# These rules avoid bugs in ONNX Runtime's graph optimizer, which is on where files run.
 RULES: dict[str, Rule] = {
     "Expand": _expand,
     "MatMul": _matmul,

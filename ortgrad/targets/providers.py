@@ -1,4 +1,4 @@
-"""The kernel choices that the CPU and CUDA providers have in common."""
+"""Lowering rules that several of ONNX Runtime's execution providers share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ortgrad.passes.simplify import Rule, permutation
 
 
 def fused_matmul(dtypes: Container[DataType], op: Builder, node: Node) -> Any:
-    """Take Transposes of the operands into the product, which reads them where they lie."""
+    """Fold Transposes of the last two axes into a FusedMatMul, which needs no copy for them."""
     operands, flags = inputs(node), {}
     if not all(x.dtype in dtypes and x.shape is not None and rank(x) > 1 for x in operands):
         return None

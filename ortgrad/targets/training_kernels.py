@@ -1,6 +1,6 @@
-"""The fused gradient kernels of onnxruntime-training that beat our standard forms.
+"""The fused gradient kernels of onnxruntime-training that are faster than our standard forms.
 
-docs/gpu.md has the measurements, which leave the others out.
+The others measured slower, and are not used. `nox -s training` repeats the measurement.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ortgrad.graph.values import attribute, inputs, rank, same_shape
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule
 
-_ONE_THREAD = 2**16  # Up to this many elements, a kernel that uses one thread still wins.
+_ONE_THREAD = 2**16  # Up to this many elements, a single-threaded kernel is still faster.
 
 
 def _fused(op_type: str, op: Builder, node: Node, **settings: Any) -> Any:

@@ -104,7 +104,7 @@ def test_forms_that_spare_a_wait_or_a_kernel_s_limit(symbolic):
 @pytest.mark.parametrize("symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_forms_for_older_releases(symbolic, monkeypatch):
     monkeypatch.setattr(target, "release", lambda: (1, 22, 0))
-    monkeypatch.setattr(opsets, "_usual", lambda _: 18)
+    monkeypatch.setattr(opsets, "_default_opset", lambda _: 18)
     torch.manual_seed(0)
     cases = {name: PINNING[name] for name in ("uneven cat", "uneven split")}
     cases["newer operators"] = lambda x: F.gelu(x).amax(1).isinf() + F.pad(x, (1, 0)).amin(1)[:, 1:]

@@ -1,7 +1,8 @@
 """Faster float32 convolutions of one or two axes, for ONNX Runtime's CPU provider.
 
-The runtime uses its NCHWc kernels only for constant weights. These rules reorder the weights in
-the graph instead, and put both gradients in the form of such a convolution.
+ONNX Runtime uses its NCHWc kernels only for constant weights. These rules reorder the weights in
+the graph instead, and express both gradients as NCHWc convolutions. A tap is one position in a
+filter.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ortgrad.graph.windows import Window, declared_window, entries, pad_or_crop,
 from ortgrad.passes.simplify import Rule
 from ortgrad.targets.cpu.blocked import Blocked
 
-# A strided input gradient is a convolution for each phase of the strides.
+# A strided Conv's input gradient takes one convolution for each offset within the strides.
 MOST_PHASES = 16
 
 
@@ -38,7 +39,7 @@ def conv_rules(block: int) -> dict[str, Rule]:
 
 
 class Problem(NamedTuple):
-    """A Conv, seen with two axes. All but `batch`, `image` and `result` are static."""
+    """A Conv's sizes, with two spatial axes. All but `batch`, `image` and `result` are static."""
 
     batch: Size
     channels: int
@@ -69,7 +70,7 @@ class Problem(NamedTuple):
         return self.group == 1 and self.window.kernel == [1, 1] and self.window.pads == [0] * 4
 
     def fits(self, block: int) -> bool:
-        """Whether the NCHWc kernels can keep its groups apart."""
+        """Whether NCHWc kernels exist, and no block would mix channels of different groups."""
         if not block or self.group == 1 or self.is_depthwise:
             return bool(block)
         return math.gcd(self.channels, self.filters) % (block * self.group) == 0
@@ -110,8 +111,8 @@ def _conv(block: int, op: Builder, node: Node) -> Value | None:
     x, w = op.reshape(x, p.x), op.reshape(w, p.w)
     w = b.filters(w, blocked_input=p.channels // p.group >= block)
     x = b.pack(x) if p.is_depthwise or p.channels >= block else x
-    bias = bias and pad_or_crop(op, bias, [0], [b.whole(p.filters)])
-    group = b.whole(p.group) if p.is_depthwise else p.group
+    bias = bias and pad_or_crop(op, bias, [0], [b.padded(p.filters)])
+    group = b.padded(p.group) if p.is_depthwise else p.group
     y = b.conv(x, w, p.result, bias, group=group, **p.window.settings())
     return op.reshape(b.unpack(y, p.filters), [p.batch, p.filters, *result])
 
@@ -130,7 +131,7 @@ def _conv_transpose(block: int, op: Builder, node: Node) -> Value | None:
     y = _transposed(block, op, node, sizes)
     if y is None or bias is None:
         return y
-    return op.Add(y, op.reshape(bias, [channels, *[1] * len(extra)]))
+    return y + op.reshape(bias, [channels, *[1] * len(extra)])
 
 
 def _conv_input_grad(block: int, op: Builder, node: Node) -> Value | None:
@@ -141,7 +142,7 @@ def _conv_input_grad(block: int, op: Builder, node: Node) -> Value | None:
 
 
 def _transposed(block: int, op: Builder, node: Node, sizes: list[Size]) -> Value | None:
-    """The input gradient, with `sizes`, of the Conv that has the node's attributes."""
+    """The input gradient, of shape `sizes`, of a Conv with the node's attributes."""
     dy, w = inputs(node, 2)
     p = _problem(node, sizes, op.sizes(w), op.sizes(dy)[2:])
     if p is None or not p.fits(block) or math.prod(p.window.strides) > MOST_PHASES:
@@ -149,12 +150,12 @@ def _transposed(block: int, op: Builder, node: Node, sizes: list[Size]) -> Value
     if p.group == 1 and p.channels <= block // 4:  # Most of each block would be wasted.
         return None
     dy, w, sizes = op.reshape(dy, p.y), op.reshape(w, p.w), [p.batch, p.channels, *sizes[2:]]
-    b, whole, starts = Blocked(op, block), p, p.window.before
+    b, uncropped, starts = Blocked(op, block), p, p.window.before
     if any(phase and min(phase.pads) < 0 for axis in range(2) for phase in _phases(p, axis)[1]):
-        # The kernel cannot crop, so take the gradient of the padding too, and crop that.
-        whole = p._replace(image=p.window.covered(p.result), window=p.window.unpadded())
-    dx = b.unpack(_by_phases(b, whole, dy, w), p.channels)
-    return op.reshape(dx if whole is p else pad_or_crop(op, dx, starts, p.image), sizes)
+        # The kernel takes no negative pads, so compute the padding's gradient too, and crop it.
+        uncropped = p._replace(image=p.window.covered(p.result), window=p.window.unpadded())
+    dx = b.unpack(_by_phases(b, uncropped, dy, w), p.channels)
+    return op.reshape(dx if uncropped is p else pad_or_crop(op, dx, starts, p.image), sizes)
 
 
 class Phase(NamedTuple):
@@ -166,7 +167,7 @@ class Phase(NamedTuple):
 
 
 def _phases(p: Problem, axis: int) -> tuple[Size, list[Phase | None]]:
-    """The length of an axis's phases, and each phase: None if no tap reaches it."""
+    """The length of each phase along an axis, and the phases. One that no tap reaches is None."""
     window: Any = p.window
     step, gap, before = window.strides[axis], window.dilations[axis], window.before[axis]
     size, count, kernel = p.image[axis], p.result[axis], window.kernel[axis]
@@ -184,9 +185,10 @@ def _phases(p: Problem, axis: int) -> tuple[Size, list[Phase | None]]:
 
 
 def _by_phases(b: Blocked, p: Problem, dy: Value, w: Value) -> Value:
+    """The blocked input gradient: one convolution of `dy` for each phase, interleaved."""
     op, block, (kernel_height, kernel_width) = b.op, b.block, p.window.kernel
     (height, rows), (width, columns) = _phases(p, 0), _phases(p, 1)
-    channels, dy = b.whole(p.channels), b.pack(dy)
+    channels, dy = b.padded(p.channels), b.pack(dy)
     if p.is_depthwise:
         w, group, tile = b.filters(w, blocked_input=False), channels, block
     else:
@@ -243,7 +245,7 @@ def _pointwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     if p.window.strides != [1, 1]:
         x = op.Slice(x, [0, 0], p.image, [2, 3], p.window.strides)
     views = [p.batch, p.filters, pixels], [p.batch, p.channels, pixels]
-    # Either the operands are transposed, or a product for each image is summed: move less data.
+    # Transpose the operands, or sum one product for each image, whichever moves less data.
     if isinstance(pixels, int) and pixels * (p.channels + p.filters) < 2 * p.channels * p.filters:
         rows = [
             op.reshape(b.permute(value, view, 1, 0, 2), [view[1], p.batch * pixels])
@@ -257,9 +259,9 @@ def _pointwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
 
 
 def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
-    """`dy` is the filter, and the batch its channels.
+    """The weight gradient as a convolution in which `dy` is the filter and the batch is summed.
 
-    Channels of `x` lie along each row, where they give the kernel long runs of outputs.
+    The channels of `x` are laid along each row, where they give the kernel long runs of outputs.
     """
     op, block, window = b.op, b.block, p.window
     (height, width), (kernel_height, kernel_width) = p.image, window.kernel
@@ -267,9 +269,9 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
         runs, run = 1, p.channels
         x = b.permute(x, [p.batch, run, height * width], 0, 2, 1)
     else:
-        runs, run = b.whole(p.channels) // block, block
+        runs, run = b.padded(p.channels) // block, block
         x = b.permute(b.pack(x), [p.batch, runs, height * width * run], 1, 0, 2)
-    # The kernel takes less than a block of channels as they are, and more in whole blocks.
+    # The kernel takes less than a block of channels unblocked, and more only in whole blocks.
     lanes = 1 + (block - 1) * minimum(p.batch // block, 1)
     batch = maximum((p.batch + lanes - 1) // lanes * lanes, 1)
     rows, columns = window.covered(p.result)
@@ -283,7 +285,7 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
         x = op.Gather(op.reshape(x, [runs, batch, rows, columns, run]), taps, axis=3)
         x, step = op.reshape(x, [runs, batch, rows, p.result[1] * kernel_width * run]), kernel_width
 
-    filters, pixels = b.whole(p.filters), product(p.result)
+    filters, pixels = b.padded(p.filters), product(p.result)
     dy = pad_or_crop(
         op, op.reshape(dy, [1, p.batch, p.filters, pixels]), [0] * 3, [batch, p.filters, pixels]
     )
@@ -303,9 +305,9 @@ def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
 
 
 def _depthwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
-    """Each channel of `dy` is the filter of the same channel of `x`."""
+    """The weight gradient, with each channel of `dy` as the filter for that channel of `x`."""
     op, block, window = b.op, b.block, p.window
-    channels, (rows, columns) = b.whole(p.channels), window.covered(p.result)
+    channels, (rows, columns) = b.padded(p.channels), window.covered(p.result)
     blocks, batch, dy = channels // block, maximum(p.batch, 1), b.pack(dy)
     x = op.reshape(b.pack(x), [p.batch, blocks, p.image[0], p.image[1] * block])
     starts = [0, 0, -window.before[0], -window.before[1] * block]
@@ -321,7 +323,7 @@ def _depthwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     (kernel_height, kernel_width), (height, width) = window.kernel, p.result
     planes = b.permute(op.arange(batch * blocks), [batch, blocks, 1], 1, 0, 2)
     taps = op.Transpose(window.unpadded().positions(op, 0, height), perm=[1, 0])
-    lines = op.Add(op.Unsqueeze(taps, [1, 2]), op.Mul(planes, rows))
+    lines = op.Unsqueeze(taps, [1, 2]) + planes * rows
     x = op.Gather(op.reshape(x, [batch * blocks * rows, columns * block]), lines)
     view = [blocks, height * width * block]
     dy = pad_or_crop(op, op.reshape(dy, [p.batch, *view]), [0] * 3, [batch, *view])

@@ -1,4 +1,4 @@
-"""More operators in terms of those that the CPU's kernels take."""
+"""Further decompositions into the operators that the CPU's generated kernels handle."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.split import estimated_size
 from ortgrad.targets import fusible
-from ortgrad.targets.cpu.grids import in_taps
+from ortgrad.targets.cpu.grids import grid_sample_by_taps
 
 
 def _moments(op: Builder, node: Node) -> Any:
-    """One pass finds both. Measured from an element, a large mean does not swamp the variance."""
+    """Mean and variance in one pass, shifted by one element so that a large mean does no harm."""
     x, axes = inputs(node)[0], attribute(node, "axes")
-    if x.dtype != DataType.FLOAT or not fusible.is_real(x):
+    if x.dtype != DataType.FLOAT or not fusible.is_nonempty_float(x):
         return expand(op, node)
     first = op.like(op.Slice(x, [0] * len(axes), [1] * len(axes), axes), node.outputs[0])
-    offset, variance = moments(op, op.Sub(x, first), axes=axes)
-    return op.Add(first, final(offset)), variance
+    offset, variance = moments(op, x - first, axes=axes)
+    return first + final(offset), variance
 
 
 def _is_pointwise(node: Node, kernel: Sequence[Any]) -> bool:
@@ -41,6 +41,7 @@ def _rows(op: Builder, x: Value) -> Value:
 
 
 def _pointwise_conv(op: Builder, node: Node) -> Any:
+    """A 1x1 convolution as a matrix product."""
     x, w, shape, bias = inputs(node, 4)
     if not _is_pointwise(node, dims(w)[2:]):
         return None
@@ -50,7 +51,11 @@ def _pointwise_conv(op: Builder, node: Node) -> Any:
 
 
 def _pointwise_weight_grad(op: Builder, node: Node) -> Any:
-    """A product shares out its result. With few channels, it is the pixels that must be shared."""
+    """A 1x1 convolution's weight gradient as a matrix product, unless it has few channels.
+
+    A product divides its result among threads. With few channels, the pixels must be divided
+    instead.
+    """
     (x, dy, shape), sizes = inputs(node), dims(node.outputs[0])
     pixels = math.prod(map(estimated_size, dims(x)[:-1]))
     if not _is_pointwise(node, sizes[2:]) or pixels > 8 * min(map(estimated_size, sizes[:2])):
@@ -62,6 +67,6 @@ RULES: dict[str, Rule] = {
     **fusible.RULES,
     "ChannelsLastConv": _pointwise_conv,
     "ChannelsLastWeightGrad": _pointwise_weight_grad,
-    "GridSample": in_taps,
+    "GridSample": grid_sample_by_taps,
     "Moments": _moments,
 }

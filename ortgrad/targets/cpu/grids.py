@@ -1,4 +1,4 @@
-"""GridSample in a generated kernel, since the stock one is several times slower than eager's."""
+"""GridSample as a generated kernel, since ONNX Runtime's is several times slower than eager's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ortgrad.ops.grids import grid_taps
 from ortgrad.ops.interpolation import read_taps
 
 
-def in_taps(op: Builder, node: Node) -> Any:
+def grid_sample_by_taps(op: Builder, node: Node) -> Any:
+    """GridSample as a weighted sum of the neighbouring pixels, called its taps."""
     x, grid = inputs(node)
     if x.dtype != grid.dtype or x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return None

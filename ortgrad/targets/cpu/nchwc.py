@@ -1,4 +1,4 @@
-"""Finding the channel block of ONNX Runtime's NCHWc kernels on this processor."""
+"""Finding the block size of ONNX Runtime's NCHWc kernels on this processor."""
 
 from __future__ import annotations
 

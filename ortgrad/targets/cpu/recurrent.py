@@ -1,4 +1,4 @@
-"""The CPU's LSTM and GRU kernels, which turn a NaN into a number, only for finite operands."""
+"""Guarding ONNX Runtime's CPU kernels for LSTM and GRU, which can turn a NaN into a number."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ortgrad.passes.lower import final
 
 
 def guarded_layer(op: Builder, node: Node) -> Any:
+    """An If that runs the kernel when all operands are finite, and the standard body otherwise."""
     operands, count = inputs(node), len(node.outputs)
     if operands[0].dtype != DataType.FLOAT:
         return None

@@ -1,4 +1,4 @@
-"""The CPU's targets: with generated kernels, and with ONNX Runtime's own alone."""
+"""The CPU targets: one with only ONNX Runtime's kernels, and one with generated kernels too."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ortgrad.passes.legalize import legalize
 from ortgrad.passes.long_sums import shorten_sums
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import Rule, simplify
-from ortgrad.passes.sparse_rows import carry_rows
+from ortgrad.passes.sparse_rows import compact_sparse_rows
 from ortgrad.passes.split import Costs
 from ortgrad.runtime import bridge
 from ortgrad.runtime.c_session import CSession
@@ -39,19 +39,19 @@ from ortgrad.targets.workarounds.defects import defective_kernels
 
 class StandardCpu(DeviceTarget):
     name, device = "cpu", torch.device("cpu")
-    _half_operators = half.EXACT  # Those that take half precision as it is.
+    _half_operators = half.EXACT  # These are not widened to float32.
 
     def key(self) -> Any:
         return super().key(), block_size(), bridge.obstacle()
 
     def prepare(self, graph: Graph) -> None:
-        carry_rows(graph)
+        compact_sparse_rows(graph)
 
     def passes(self) -> Sequence[Pass]:
         runs = functools.partial(has_kernel, self.device)
         return [
             Pass("simplify", simplify),
-            Pass("carry rows", self.prepare),
+            Pass("sparse rows", self.prepare),
             Pass("widen", lambda graph: half.widen(graph, self._half_operators)),
             Pass("narrow", half.narrow),
             *self._generate(),
@@ -65,21 +65,22 @@ class StandardCpu(DeviceTarget):
         return standard_session(graph, output_devices)
 
     def _generate(self) -> Sequence[Pass]:
+        """The passes that generate kernels, which a subclass supplies."""
         return ()
 
     def _stock_rules(self) -> dict[str, Rule]:
-        mended = {op_type: repairs.RULES[op_type] for op_type in defective_kernels()}
-        return {**rules.RULES, **conv_rules(block_size()), **fused_gradients(), **mended}
+        repaired = {op_type: repairs.RULES[op_type] for op_type in defective_kernels()}
+        return {**rules.RULES, **conv_rules(block_size()), **fused_gradients(), **repaired}
 
 
 class GeneratedCpu(StandardCpu):
-    """What no generated kernel takes is lowered as for the standard target."""
+    """Nodes that no generated kernel takes are lowered as for the standard target."""
 
     costs, seeds_dropout, fuses_updates = Costs(free_views=True), True, True
     _half_operators = half.EXACT | {"Update"}
 
     def __init__(self, processor: Processor, permits: Callable[[Node], bool] | None = None) -> None:
-        """`permits` can keep nodes out of the kernels, to find one that is at fault."""
+        """`permits` can keep nodes out of generated kernels, to bisect a wrong result."""
         self.processor, self._permits = processor, permits
 
     def key(self) -> Any:

@@ -1,7 +1,7 @@
-"""Avoiding the kernels that upload a table through pinned memory.
+"""Avoiding the CUDA kernels that upload a table through pinned host memory.
 
-ONNX Runtime frees that memory only in a run that ends with a wait, so any other run leaks it.
-A graph that keeps such a kernel is marked, and its runs do wait.
+ONNX Runtime 1.32 frees that memory only in a run that ends by synchronizing, so any
+other run leaks it. A graph that still has such a kernel is marked, and its runs do synchronize.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ from ortgrad.passes.simplify import Rule
 from ortgrad.targets.cuda.placement import sizes_on_host
 from ortgrad.targets.cuda.ranks import broadcast_sizes, expanded
 
-# Concat and Split pass so many parts of one length as a kernel's arguments, with no table.
+# Concat and Split need no table for up to this many parts of equal length.
 _MOST_PARTS = 32
-# From this release, Concat does so for parts of any lengths.
+# From this release, Concat's parts may also differ in length.
 _UNEVEN_SINCE = (1, 31, 1)
 _FEW_SCATTERS = 4
-# These wait for the device anyway, and they or their bodies may upload tables.
+# These make the host wait anyway, and they or their bodies may upload tables.
 _WAITING = re.compile(r"If|Loop|.*Sequence.*|NonMaxSuppression")
 
 
 def avoid_pinned_memory(graph: Graph, release: tuple[int, ...]) -> None:
-    """`release` is ONNX Runtime's."""
+    """Rewrite the Concats, Splits and products that would use it. `release` is ONNX Runtime's."""
     uneven, on_host = release >= _UNEVEN_SINCE, sizes_on_host(graph)
     rules: dict[str, Rule] = {
         "Concat": functools.partial(_concat, uneven),
@@ -54,7 +54,8 @@ def avoid_pinned_memory(graph: Graph, release: tuple[int, ...]) -> None:
     notes.PINS.set(graph, pins)
 
 
-def _fits(uneven: bool, parts: Any, axis: int) -> bool:
+def _needs_no_table(uneven: bool, parts: Any, axis: int) -> bool:
+    """Whether a Concat or a Split of these parts needs no table."""
     return len(parts) <= _MOST_PARTS and (uneven or len({dims(x)[axis] for x in parts}) == 1)
 
 
@@ -64,13 +65,14 @@ def _groups(items: list[Any], size: int) -> list[list[Any]]:
 
 def _concat(uneven: bool, op: Builder, node: Node) -> Any:
     parts, axis = inputs(node), attribute(node, "axis") % rank(node.outputs[0])
-    return None if _fits(uneven, parts, axis) else _joined(uneven, op, parts, axis)
+    return None if _needs_no_table(uneven, parts, axis) else _joined(uneven, op, parts, axis)
 
 
 def _joined(uneven: bool, op: Builder, parts: list[Value], axis: int) -> Value:
-    if _fits(uneven, parts, axis):
+    """The parts joined by Concats that need no table, or else by scatters into zeros."""
+    if _needs_no_table(uneven, parts, axis):
         return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=axis)
-    size = _MOST_PARTS if _fits(uneven, parts[:_MOST_PARTS], axis) else _FEW_SCATTERS
+    size = _MOST_PARTS if _needs_no_table(uneven, parts[:_MOST_PARTS], axis) else _FEW_SCATTERS
     if len(parts) > size:
         groups = [_joined(uneven, op, group, axis) for group in _groups(parts, size)]
         return _joined(uneven, op, groups, axis)
@@ -80,17 +82,17 @@ def _joined(uneven: bool, op: Builder, parts: list[Value], axis: int) -> Value:
     y = op.Expand(op.const(0, dtype(parts[0])), [outer, ends[-1], inner])
     for x, (start, end) in zip(parts, itertools.pairwise(ends), strict=True):
         rows = op.reshape(x, [outer, op.size(x, axis), inner])
-        places = op.Range(*(op.value(n, DataType.INT64) for n in (start, end, 1)))
-        y = op.ScatterElements(y, along(op, places, rows, 1), rows, axis=1)
+        positions = op.Range(*(op.value(n, DataType.INT64) for n in (start, end, 1)))
+        y = op.ScatterElements(y, along(op, positions, rows, 1), rows, axis=1)
     return op.reshape(y, [*sizes[:axis], ends[-1], *sizes[axis + 1 :]])
 
 
 def _split(op: Builder, node: Node) -> Any:
     x, parts = inputs(node)[0], list(node.outputs)
     axis = attribute(node, "axis", 0) % rank(x)
-    if _fits(False, parts, axis):
+    if _needs_no_table(False, parts, axis):
         return None
-    # A part's own shape cannot be asked for its length, since it comes from this node.
+    # A part's length cannot be read from the part, which this node produces.
     lengths: list[Any] = [op.resolve(dims(y)[axis]) for y in parts]
     if any(length is None for length in lengths):
         lengths = _lengths(op, node, op.size(x, axis))
@@ -104,16 +106,20 @@ def _split(op: Builder, node: Node) -> Any:
     return results
 
 
-def _lengths(op: Builder, node: Node, whole: Size) -> list[Size]:
-    count, given = len(node.outputs), inputs(node, 2)[1]
-    if given is not None:
-        return entries(op, given, count)
-    each = (whole + count - 1) // count
-    return [*[each] * (count - 1), whole - each * (count - 1)]
+def _lengths(op: Builder, node: Node, total: Size) -> list[Size]:
+    """The lengths of a Split's parts, from its operands."""
+    count, split = len(node.outputs), inputs(node, 2)[1]
+    if split is not None:
+        return entries(op, split, count)
+    each = (total + count - 1) // count
+    return [*[each] * (count - 1), total - each * (count - 1)]
 
 
 def _matmul(op: Builder, node: Node) -> Any:
-    """cuBLAS steps through operands with equal batches, or a batch and a right-hand matrix."""
+    """Expand the operands' batch axes, since a product that broadcasts them uploads a table.
+
+    cuBLAS needs none for equal batch axes, or for a batch times a single matrix on the right.
+    """
     (a, b), y = inputs(node), node.outputs[0]
     if min(rank(a), rank(b)) > 1 and dims(b)[:-2] in ((), dims(a)[:-2]):
         return None

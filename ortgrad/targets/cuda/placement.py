@@ -1,7 +1,7 @@
-"""Keeping a GPU's run free of waits: sizes stay on the host, and tensors and checks on the device.
+"""Keeping the host from waiting for the GPU: sizes stay on the host, and tensors on the device.
 
-ONNX Runtime cannot be told where to put a node. It picks the CPU for one that reads a result of
-Shape, or of another node so placed, and besides that only small constants and graph inputs.
+ONNX Runtime cannot be told where to put a node. It picks the CPU for a node that reads a result of
+Shape, or of another node placed in this way, and otherwise only small constants and graph inputs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ortgrad.passes.simplify import RANDOM
 from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
 
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile", *RANDOM)
-# ONNX's evaluator differs from the kernels on others, such as the Resize that a template probes.
+# On other operators, such as Resize, ONNX's reference evaluator differs from the kernels.
 _FOLDED = frozenset((
     "Abs", "Add", "And", "ArgMax", "ArgMin", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape",
     "CumSum", "Div", "Equal", "Expand", "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity",
@@ -35,7 +35,7 @@ _FOLDED = frozenset((
 def check_indices(graph: Graph) -> None:
     """Add an output that tells whether every index is in range, if any could be out of it.
 
-    The CUDA kernels skip such an index in silence, where the CPU's fail.
+    The CUDA kernels silently skip such an index, where the CPU kernels fail.
     """
     op, faults = Builder(graph), []
     for node in [node for node in graph if node.op_type in INDEXED and not node.domain]:
@@ -57,7 +57,7 @@ def _within(indices: np.ndarray, size: int) -> bool:
 
 
 def fold_constants(graph: Graph) -> None:
-    """The GPU would compute these, and the host would then wait for those that are sizes."""
+    """Fold small constants. The GPU would compute them, and the host would wait for any size."""
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in body:
@@ -73,7 +73,7 @@ def _has_small_result(node: Node) -> bool:
 
 
 def place(graph: Graph) -> None:
-    """No pass may simplify after it: that would take the nodes that it adds for idle ones."""
+    """Steer each node to the host or the device. Simplifying afterwards would undo this."""
     _hoist_sizes(graph, {x for x in graph.inputs if symbolic_value(x) is not None})
     _anchor_sizes(graph)
     on_host: set[Value] = set()
@@ -81,12 +81,12 @@ def place(graph: Graph) -> None:
         _anchor_kernels(Builder(body))
         _shield_inputs(Builder(body), on_host)
     op = Builder(graph)
-    # ONNX Runtime waits for the device to copy a result to it, or an unread input from it.
+    # ONNX Runtime synchronizes to copy an output from the host, or an unused input to the host.
     for position, y in enumerate(graph.outputs):
         if made_by(y, "Constant") or (y in on_host and symbolic_value(y) is None):
             y = graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
         if y not in on_host:
-            notes.SYMBOLIC_VALUE.set(y, None)  # It is no size that can be read without a wait.
+            notes.SYMBOLIC_VALUE.set(y, None)  # The host could not read it without waiting.
     walk.prune(graph)
     for body in walk.all_graphs(graph):
         for x in body.inputs:
@@ -96,19 +96,19 @@ def place(graph: Graph) -> None:
 
 def sizes_on_host(graph: Graph) -> set[Value]:
     """The values that ONNX Runtime will compute on the host, once `place` has run."""
-    found = {x for x in graph.inputs if symbolic_value(x) is not None}
+    sizes = {x for x in graph.inputs if symbolic_value(x) is not None}
     for node in graph.all_nodes():
-        given = [x for x in node.inputs if x is not None and constant(x) is None]
-        derived = given and found.issuperset(given) and node.op_type not in _MAKE_TENSORS
+        operands = [x for x in node.inputs if x is not None and constant(x) is None]
+        derived = operands and sizes.issuperset(operands) and node.op_type not in _MAKE_TENSORS
         if node.op_type in ("Shape", "Size") or (derived and not notes.GENERATED.of(node)):
-            found.update(node.outputs)
-    return found
+            sizes.update(node.outputs)
+    return sizes
 
 
 def _hoist_sizes(graph: Graph, sizes: set[Value]) -> None:
-    """A subgraph forgets that an outer value is on the host, so its sizes are computed outside."""
+    """Move size arithmetic out of loop bodies, which forget that an outer value is on the host."""
     for outer in graph:
-        if _is_about_sizes(outer, sizes):
+        if _computes_sizes(outer, sizes):
             sizes.update(outer.outputs)
         for body in walk.subgraphs(outer):
             _hoist_sizes(body, sizes)
@@ -119,8 +119,8 @@ def _hoist_sizes(graph: Graph, sizes: set[Value]) -> None:
                     graph.insert_before(outer, node)
 
 
-def _is_about_sizes(node: Node, sizes: set[Value]) -> bool:
-    """A large tensor is made from sizes too, but only by operators that run on the device."""
+def _computes_sizes(node: Node, sizes: set[Value]) -> bool:
+    """Whether the node computes sizes, as opposed to filling a tensor of those sizes."""
     if node.op_type in ("Shape", "Size"):
         return True
     derived = sizes.issuperset(node.inputs) and not walk.subgraphs(node)
@@ -128,20 +128,23 @@ def _is_about_sizes(node: Node, sizes: set[Value]) -> bool:
 
 
 def _anchor_sizes(graph: Graph) -> None:
-    """Add a Shape's zero to each size input, which takes all its arithmetic to the CPU."""
+    """Add a zero from a Shape to each size input, which moves its arithmetic to the CPU."""
     op = Builder(graph)
     empty = op.const(np.zeros(0, np.int64))
     op.cursor = empty.producer()
     zero = op.Shape(empty)
     for size in [x for x in graph.inputs if symbolic_value(x) is not None]:
-        readers = list(size.uses())
+        uses = list(size.uses())
         anchored = op.Add(size, zero if size.shape else op.Squeeze(zero))
-        for node, position in readers:
+        for node, position in uses:
             node.replace_input_with(position, anchored)
 
 
 def _anchor_kernels(op: Builder) -> None:
-    """A node stays on the device if it asks for a Shape's result on the host, even an empty one."""
+    """Give a Shape's empty result to each generated kernel that has no sizes to read.
+
+    A node that expects such a result on the host is itself kept on the device.
+    """
     kernels = [n for n in op.graph if notes.GENERATED.of(n) and constant(n.inputs[0]) is not None]
     if kernels:
         op.cursor = (scalar := op.const(0)).producer()
@@ -151,21 +154,24 @@ def _anchor_kernels(op: Builder) -> None:
 
 
 def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
-    """Where an input tensor meets a size, as in a mean, have it arrive as a node's result."""
+    """Put an Identity after each input tensor that meets a size, as in a mean.
+
+    The consumer then reads a node's result, not a graph input, and so stays on the device.
+    """
     for node in [node for node in op.graph if not notes.GENERATED.of(node)]:
-        given = [x for x in node.inputs if x is not None and constant(x) is None]
-        tensors = [x for x in given if x not in on_host and symbolic_value(x) is None]
-        if node.op_type in ("Shape", "Size") or (given and not tensors):
+        operands = [x for x in node.inputs if x is not None and constant(x) is None]
+        tensors = [x for x in operands if x not in on_host and symbolic_value(x) is None]
+        if node.op_type in ("Shape", "Size") or (operands and not tensors):
             on_host.update(node.outputs)
-        elif len(tensors) < len(given):
+        elif len(tensors) < len(operands):
             for position, x in enumerate(node.inputs):
                 if x in tensors and x.producer() is None:
                     node.replace_input_with(position, _alias(op, x, node))
 
 
-def _alias(op: Builder, x: Value, reader: Node) -> Value:
-    """An Identity, which shares its input's memory, just ahead of `reader`."""
+def _alias(op: Builder, x: Value, consumer: Node) -> Value:
+    """An Identity of `x`, which shares its memory, placed just before `consumer`."""
     alias = op.Identity(x)
     op.graph.remove(alias.producer())
-    op.graph.insert_before(reader, alias.producer())
+    op.graph.insert_before(consumer, alias.producer())
     return alias

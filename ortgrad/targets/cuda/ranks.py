@@ -1,4 +1,4 @@
-"""Working on tensors of more than eight axes, for which CUDA's kernels load and then fail."""
+"""Handling tensors of over eight axes, on which ONNX Runtime 1.25's CUDA kernels fail."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from ortgrad.graph.windows import entries, shaped
 from ortgrad.passes.simplify import Rule, permutation, reduction_axes
 
 MOST_AXES = 8
-# Each gives the same when it takes one axis after another.
+# These reductions can be applied to one axis after another.
 _REDUCTIONS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")
 
 
 def limit_ranks(graph: Graph) -> None:
-    """Give each such node a view of fewer axes, or raise UnsupportedError."""
+    """Rewrite each node with too many axes to work on reshaped operands, or raise an error."""
     for body in walk.all_graphs(graph):
         op = Builder(body)
         for node in [node for node in body if not node.domain and node.op_type in _RULES]:
@@ -39,32 +39,34 @@ def limit_ranks(graph: Graph) -> None:
 
 
 def broadcast_sizes(op: Builder, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+    """The sizes that these shapes broadcast to."""
     result: list[Size] = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        found: Any = 1
+        length: Any = 1
         for size in (size for size in sizes if size != 1):
-            if found == 1 or isinstance(size, int):
-                found = size
-            elif not isinstance(found, int) and dim_of(found) != dim_of(size):
-                found = Symbolic(op, op.Where(op.Equal([size], 1), found.value, [size]))
-        result.insert(0, found)
+            if length == 1 or isinstance(size, int):
+                length = size
+            elif not isinstance(length, int) and dim_of(length) != dim_of(size):
+                length = Symbolic(op, op.Where(op.Equal([size], 1), length.value, [size]))
+        result.insert(0, length)
     return result
 
 
 def expanded(op: Builder, x: Value, sizes: Sequence[Size]) -> Value:
-    """`x` broadcast to `sizes`, whatever their number."""
-    own: list[Size] = [*[1] * (len(sizes) - rank(x)), *op.sizes(x)]
-    growing = [i for i, size in enumerate(sizes) if dim_of(size) != dim_of(own[i])]
+    """`x` broadcast to `sizes`, however many axes that is."""
+    current: list[Size] = [*[1] * (len(sizes) - rank(x)), *op.sizes(x)]
+    growing = [i for i, size in enumerate(sizes) if dim_of(size) != dim_of(current[i])]
     if growing and len(sizes) <= MOST_AXES:
         return shaped(op.Expand(x, list(sizes)), sizes)
     for axis in growing:
-        outer, _, inner = _around(own, axis)
-        x = op.Expand(op.reshape(x, _around(own, axis)), [outer, sizes[axis], inner])
-        own[axis] = sizes[axis]
+        outer, _, inner = _around(current, axis)
+        x = op.Expand(op.reshape(x, _around(current, axis)), [outer, sizes[axis], inner])
+        current[axis] = sizes[axis]
     return op.reshape(x, sizes)
 
 
 def _around(sizes: Sequence[Size], axis: int) -> list[Size]:
+    """The sizes merged into three: before the axis, along it, and after it."""
     return [product(list(sizes[:axis])), sizes[axis], product(list(sizes[axis + 1 :]))]
 
 
@@ -81,12 +83,12 @@ def _broadcasting(op: Builder, node: Node) -> Any:
 
 def _expand(op: Builder, node: Node) -> Any:
     x, shape = inputs(node)
-    given = entries(op, shape, math.prod(shape.shape.numpy()))
-    return op.Identity(expanded(op, x, broadcast_sizes(op, [op.sizes(x), given])))
+    wanted = entries(op, shape, math.prod(shape.shape.numpy()))
+    return op.Identity(expanded(op, x, broadcast_sizes(op, [op.sizes(x), wanted])))
 
 
 def _by_axis(op: Builder, x: Value, steps: Any) -> Value:
-    """Apply each axis's function to a view of three axes, with that one in the middle."""
+    """Apply each `(axis, function)` to a view of three axes that has `axis` in the middle."""
     sizes = op.sizes(x)
     for axis, step in steps:
         y = step(op.reshape(x, _around(sizes, axis % len(sizes))))
@@ -139,20 +141,20 @@ def _tile(op: Builder, node: Node) -> Any:
 
 
 def _transpose(op: Builder, node: Node) -> Any:
-    """Bring each axis in turn to its place, past those that lie between."""
+    """Move each axis into place in turn, by a Transpose of four merged axes."""
     x, perm = inputs(node)[0], permutation(node) or []
     sizes, order = op.sizes(x), list(range(rank(x)))
     for place, axis in enumerate(perm):
-        if (found := order.index(axis)) != place:
-            runs = order[:place], order[place:found], [axis], order[found + 1 :]
+        if (current := order.index(axis)) != place:
+            runs = order[:place], order[place:current], [axis], order[current + 1 :]
             blocks = op.reshape(x, [product([sizes[i] for i in run]) for run in runs])
             x = op.Transpose(blocks, perm=[0, 2, 1, 3])
-            order.insert(place, order.pop(found))
+            order.insert(place, order.pop(current))
     return op.Identity(op.reshape(x, [sizes[axis] for axis in perm]))
 
 
 def _along_axis(op: Builder, node: Node) -> Any:
-    """Its tensors differ in one axis alone."""
+    """For an operator that works along one axis, if its operands agree in all the others."""
     first = inputs(node)[0]
     axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0) % rank(first)
     sizes, tensors = op.sizes(first), [x for x in inputs(node) if rank(x) == rank(first)]

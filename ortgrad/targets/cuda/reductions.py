@@ -1,4 +1,4 @@
-"""Cutting a long reduction of few rows in two, so that the first half fills the GPU."""
+"""Splitting a long reduction with few results into two stages, so that the first fills the GPU."""
 
 from __future__ import annotations
 
@@ -18,23 +18,26 @@ from ortgrad.kernels.triton.sweeps import SEGMENT
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.norms import moments
 from ortgrad.passes.split import estimated_size
-from ortgrad.targets.fusible import is_real
+from ortgrad.targets.fusible import is_nonempty_float
 
 _ENOUGH_BLOCKS = 256  # About two for each multiprocessor of a large GPU.
-# In elements. One block takes some ten microseconds over the first, and a launch about half that.
+# In elements. One block takes about 10 microseconds for _LONGEST, and a launch about half that.
 _LONGEST, _SHORTEST = 2**16, 2**13
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare")
 
 
 class _Cut(NamedTuple):
-    """The first stage keeps the outermost reduced axis, or else its chunks of `step` elements."""
+    """How to split a reduction over `axes`.
+
+    The first stage keeps the outermost of them, or with a `step`, its chunks of that many elements.
+    """
 
     axes: list[int]
     step: int | None
 
 
 def split_reductions(graph: Graph) -> None:
-    """Also write Moments in terms of means, since the GPU's kernels have no float64 sums for it."""
+    """Split long reductions. Also expand Moments, for which GPU kernels have no float64 sums."""
     rules = dict.fromkeys((*_SUMS, "Extremum", "ReduceMax", "ReduceMin"), _split)
     for body in all_graphs(graph):
         op = Builder(body)
@@ -45,15 +48,18 @@ def split_reductions(graph: Graph) -> None:
 
 
 def _cut(node: Node) -> _Cut | None:
+    """How to split the reduction, or None if it is short or already fills the GPU."""
     x = inputs(node)[0]
-    axes = [axis for axis in (is_real(x) and reduced_axes(node)) or () if dims(x)[axis] != 1]
+    axes = [
+        axis for axis in (is_nonempty_float(x) and reduced_axes(node)) or () if dims(x)[axis] != 1
+    ]
     if not axes:
         return None
     lengths, length = list(map(estimated_size, dims(x))), dims(x)[axes[0]]
     together = min(math.prod(lengths[axes[-1] + 1 :]), SEGMENT)
     work = math.prod(lengths[axis] for axis in axes) * together
     blocks, first = math.prod(lengths) // work, lengths[axes[0]]
-    # A guess at a size that varies may be far too small.
+    # The estimate of a symbolic size may be far too small.
     varies = not all(isinstance(dims(x)[axis], int) for axis in axes)
     if blocks >= _ENOUGH_BLOCKS or work <= (_SHORTEST // 8 if varies else _LONGEST):
         return None
@@ -81,39 +87,40 @@ def _in_chunks(op: Builder, x: Value, cut: _Cut, neutral: float) -> tuple[Value,
         after = [chunks * step - size if i == axis else 0 for i, size in enumerate(sizes)]
         x = op.Pad(x, [*[0] * len(sizes), *after], op.cast_like(neutral, x))
         x = shaped(x, [*sizes[:axis], chunks * step, *sizes[axis + 1 :]])
-    return op.reshape(x, [*sizes[:axis], chunks, step, *sizes[axis + 1 :]]), [
-        a + 1 for a in cut.axes
-    ]
+    x = op.reshape(x, [*sizes[:axis], chunks, step, *sizes[axis + 1 :]])
+    return x, [a + 1 for a in cut.axes]
 
 
 def _split(op: Builder, node: Node) -> Any:
     x, cut = inputs(node)[0], _cut(node)
-    axes = is_real(x) and reduced_axes(node)
-    if axes and all(dims(x)[axis] == 1 for axis in axes):  # The stock kernel would launch for it.
-        x = op.Mul(x, x) if node.op_type == "ReduceSumSquare" else x
+    axes = is_nonempty_float(x) and reduced_axes(node)
+    # There is nothing to reduce, so save the kernel's launch.
+    if axes and all(dims(x)[axis] == 1 for axis in axes):
+        x = x * x if node.op_type == "ReduceSumSquare" else x
         return op.reshape(x, _result_sizes(op, node))
     if cut is None:
         return None
     kind = "Sum" if node.op_type in _SUMS else attribute(node, "kind", node.op_type[-3:])
     count = product([op.size(x, axis) for axis in cut.axes])
-    x = op.Mul(x, x) if node.op_type == "ReduceSumSquare" else x
+    x = x * x if node.op_type == "ReduceSumSquare" else x
     x, inner = _in_chunks(op, x, cut, {"Sum": 0, "Max": -math.inf, "Min": math.inf}[kind])
     for stage in (inner, cut.axes[:1]):
         x = op.ReduceSum(x, stage) if kind == "Sum" else extremum(op, x, kind=kind, axes=stage)
     if node.op_type == "ReduceMean":
-        x = op.Div(x, op.cast_like(op.value(count), x))
+        x = x / op.cast_like(op.value(count), x)
     return op.reshape(x, _result_sizes(op, node))
 
 
 def _moments(op: Builder, node: Node) -> Any:
-    """Equal chunks each find their own, so the tensor comes from memory once."""
+    """Combine the moments of equal chunks, so that the tensor is read from memory only once."""
     x, cut = inputs(node)[0], _cut(node)
     if cut is None or not _is_even(x, cut):
         return expand(op, node)
     x, inner = _in_chunks(op, x, cut, 0)
     means, variances = moments(op, x, axes=inner)
-    offsets = op.Sub(means, mean := op.ReduceMean(means, cut.axes[:1]))
-    variance = op.ReduceMean(op.Add(variances, op.Mul(offsets, offsets)), cut.axes[:1])
+    mean = op.ReduceMean(means, cut.axes[:1])
+    offsets = means - mean
+    variance = op.ReduceMean(variances + offsets * offsets, cut.axes[:1])
     return [op.reshape(y, _result_sizes(op, node)) for y in (mean, variance)]
 
 

@@ -1,4 +1,4 @@
-"""The kernels to use on ONNX Runtime's CUDA provider, where the standard form is wrong or slow."""
+"""Lowering rules for the nodes on which ONNX Runtime 1.25's CUDA kernels are wrong or slow."""
 
 from __future__ import annotations
 
@@ -26,25 +26,29 @@ from ortgrad.graph.values import (
 from ortgrad.graph.windows import shaped
 from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.passes import half
-from ortgrad.passes.legalize import first_extreme
+from ortgrad.passes.legalize import int64_arg_extremum
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, reduction_axes
 from ortgrad.passes.widening import retype_parameters
 from ortgrad.targets import providers
 from ortgrad.targets.cuda import pools, tensor_cores
 
-# Half precision is kept by what rounds once, and by the products, which accumulate in float32.
+# These stay in half precision: the operators that round once, and the products, which accumulate in
+# float32.
 IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
     "Conv", "ConvInputGrad", "ConvTranspose", "ConvWeightGrad", "Gemm", "MatMul",
     "KeepWhere", "ReluGrad",
 }  # fmt: skip
-# CumSum's blocks. So many levels of them cover any length that a kernel can index.
+# The length of CumSum's blocks, and enough levels of them for any length that a kernel can index.
 _BLOCK, _LEVELS = 256, 4
 _MOST_INDICES = 5
 
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
-    """Reduce kernels pass integers through float32, and the scatter reads their bits as floats."""
+    """Compute an integer reduction, or a scatter that combines integers, in float64.
+
+    The Reduce kernels convert integers to float32, and ScatterElements reads their bits as floats.
+    """
     x = inputs(node)[0]
     copies = node.op_type == "ScatterElements" and attribute(node, "reduction", "none") == "none"
     if is_float(x) or symbolic_value(x) or copies:
@@ -56,20 +60,20 @@ def _integers_as_doubles(op: Builder, node: Node) -> Any:
 
 
 def _extreme_of_int64(op: Builder, node: Node) -> Any:
-    """float64 orders them but for their last bits, which a second pass settles."""
+    """An exact ReduceMax or ReduceMin: a second pass settles the bits that float64 drops."""
     x, axes = inputs(node, 2)
     kept: dict[str, Any] = {**attributes(node), "keepdims": 1}
     rounded = op.Min(op.cast(x, DataType.DOUBLE), math.nextafter(2**63, 0))
     best = op.emit(node.op_type, rounded, axes, **kept)
     base = op.cast(best, DataType.INT64)
     worst = -math.inf if node.op_type == "ReduceMax" else math.inf
-    rest = op.Where(op.Equal(rounded, best), op.cast(op.Sub(x, base), DataType.DOUBLE), worst)
-    y = op.Add(base, op.cast(op.emit(node.op_type, rest, axes, **kept), DataType.INT64))
+    rest = op.Where(op.Equal(rounded, best), op.cast(x - base, DataType.DOUBLE), worst)
+    y = base + op.cast(op.emit(node.op_type, rest, axes, **kept), DataType.INT64)
     return y if attribute(node, "keepdims", 1) else op.Squeeze(y, axes)
 
 
 def _reduction(op: Builder, node: Node) -> Any:
-    """The kernels refuse to drop an axis of length 0."""
+    """Also avoid dropping an axis that may have length 0, which the kernels refuse to do."""
     if (exact := _integers_as_doubles(op, node)) is not None:
         return exact
     x, y, axes = inputs(node)[0], node.outputs[0], reduction_axes(node)
@@ -87,24 +91,25 @@ def _reduction(op: Builder, node: Node) -> Any:
 
 
 def _size(op: Builder, node: Node) -> Any:
-    """A reader of Shape does not wait for the device, but one of Size does."""
+    """Compute Size from Shape, since a consumer of Size makes the host wait for the device."""
     x = inputs(node)[0]
     if not notes.BARRIER.of(node):
         return None if x.shape is None else op.value(op.numel(x), DataType.INT64)
-    # Its reader is then queued after the kernel that makes `x`. Inferred, it would be folded.
+    # The Shape makes the barrier's consumers run after the producer of `x`. It is added without
+    # inference, which would let it be folded.
     shape = op.node("Shape", [x], {}).outputs[0]
     shape.type = node.outputs[0].type
     return final(op.node("Size", [shape], {}).outputs[0])
 
 
 def _safe_branch(op: Builder, node: Node) -> Any:
-    """The host would wait to learn whether a quicker branch will do."""
+    """Always take the branch that is right for every input, so that the host need not wait."""
     name = notes.SAFE_BRANCH.of(node)
     return providers.inline_branch(op, node, name) if name else None
 
 
 def _cum_sum(op: Builder, node: Node) -> Any:
-    """The kernel sums each result from the start, so a long axis goes in blocks."""
+    """Scan a long axis in blocks, since the kernel takes quadratic time in the axis's length."""
     x, axis = inputs(node)[0], scalar(inputs(node)[1])
     if x.shape is None or axis is None or symbolic_value(x):
         return None
@@ -112,11 +117,13 @@ def _cum_sum(op: Builder, node: Node) -> Any:
     if isinstance(length := sizes[axis], int) and length <= _BLOCK:
         return None
     rows = op.reshape(x, [product(sizes[:axis]), length, product(sizes[axis + 1 :])])
-    return op.reshape(_scanned(op, rows, _LEVELS, **attributes(node)), sizes)
+    return op.reshape(_blocked_cum_sum(op, rows, _LEVELS, **attributes(node)), sizes)
 
 
-def _scanned(op: Builder, x: Value, levels: int, exclusive: int = 0, reverse: int = 0) -> Value:
-    """CumSum along the second of three axes: within blocks, plus the totals of earlier ones."""
+def _blocked_cum_sum(
+    op: Builder, x: Value, levels: int, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    """CumSum along the second of three axes: within blocks, plus the totals of earlier blocks."""
     outer, length, inner = op.sizes(x)
     if levels == 1 or (isinstance(length, int) and length <= _BLOCK):
         return final(op.CumSum(x, 1, exclusive=exclusive, reverse=reverse))
@@ -127,13 +134,13 @@ def _scanned(op: Builder, x: Value, levels: int, exclusive: int = 0, reverse: in
     y = final(op.CumSum(x, 2, exclusive=exclusive, reverse=reverse))
     ends = [op.Slice(v, *([[0], [1]] if reverse else [[-1], [INT64_MAX]]), [2]) for v in (y, x)]
     totals = op.reshape(op.Add(*ends) if exclusive else ends[0], [outer, count, inner])
-    y = op.Add(y, op.Unsqueeze(_scanned(op, totals, levels - 1, 1, reverse), [2]))
+    y = y + op.Unsqueeze(_blocked_cum_sum(op, totals, levels - 1, 1, reverse), [2])
     y = op.reshape(y, [outer, count * block, inner])
     return y if missing == 0 else shaped(op.Slice(y, [0], [length], [1]), [outer, length, inner])
 
 
 def _scatter_nd(op: Builder, node: Node) -> Any:
-    """With longer tuples of indices, the kernel takes pinned memory."""
+    """Flatten index tuples of over `_MOST_INDICES` entries, which would take pinned memory."""
     data, indices, updates = inputs(node)
     if data.shape is None or not indices.shape or indices.shape[-1] in range(_MOST_INDICES + 1):
         return None
@@ -144,8 +151,8 @@ def _scatter_nd(op: Builder, node: Node) -> Any:
 RULES: dict[str, Rule] = {
     **providers.RULES,
     **{f"Reduce{kind}": _reduction for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
-    **dict.fromkeys(("ArgMax", "ArgMin"), first_extreme),
-    # cuDNN's form would rearrange weights that are no constants at every call.
+    **dict.fromkeys(("ArgMax", "ArgMin"), int64_arg_extremum),
+    # The cuDNN kernel would rearrange the weights at every call, since they are not constants.
     **dict.fromkeys(("GRU", "LSTM", "RNN"), expand),
     "Conv": tensor_cores.conv,
     "ConvTranspose": tensor_cores.conv_transpose,

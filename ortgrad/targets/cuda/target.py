@@ -23,7 +23,7 @@ from ortgrad.targets.devices import DeviceTarget, fused_gradients
 
 class Cuda(DeviceTarget):
     name = "cuda"
-    _half_operators = rules.IN_HALF  # Those that take half precision as it is.
+    _half_operators = rules.IN_HALF  # These are not widened to float32.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -41,7 +41,7 @@ class Cuda(DeviceTarget):
             Pass("narrow", lambda graph: half.narrow(graph, half.ROUNDED_ONCE)),
             Pass("limit ranks", ranks.limit_ranks),
             Pass("legalize", lambda graph: legalize(graph, runs)),
-            Pass("spare convolutions", tensor_cores.spare_convolutions),
+            Pass("keep tensor cores", tensor_cores.keep_tensor_cores),
             Pass("fold constants", placement.fold_constants),
             Pass("avoid pinned memory", lambda graph: pinned.avoid_pinned_memory(graph, release())),
             Pass("place", placement.place),
@@ -58,4 +58,5 @@ class Cuda(DeviceTarget):
         return CudaSession(graph, self.device, output_devices)
 
     def _generate(self) -> Sequence[Pass]:
+        """The passes that generate kernels, which a subclass supplies."""
         return ()

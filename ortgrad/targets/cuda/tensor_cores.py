@@ -1,7 +1,8 @@
-"""Keeping tensor cores for ONNX Runtime's convolutions.
+"""Letting ONNX Runtime's convolutions use tensor cores.
 
-It has one switch for TF32 in a graph, and with that off, no convolution of any type gets tensor
-cores. PyTorch allows TF32 for convolutions by default, and forbids it for other products.
+ONNX Runtime 1.25 has one TF32 switch for a whole graph. With it off, no convolution of any type
+gets tensor cores. By default, PyTorch allows TF32 for convolutions and forbids it for other
+products.
 """
 
 from __future__ import annotations
@@ -21,12 +22,12 @@ from ortgrad.runtime.lowered import is_convolution, product_kind
 
 # How much slower float64 is than float32, on the GPUs where it is slowest.
 _SLOWDOWN = 64
-# So many multiplications take some tens of microseconds even there.
+# This many multiplications take only tens of microseconds, even on those GPUs.
 _FEW = 2**22
 
 
-def spare_convolutions(graph: Graph) -> None:
-    """Compute a few float32 products, such as a classifier's, in float64, which TF32 spares."""
+def keep_tensor_cores(graph: Graph) -> None:
+    """Compute small float32 products, such as a classifier's, in float64, so TF32 can stay on."""
     nodes = [node for node in graph.all_nodes() if product_kind(node)]
     convolutions = list(filter(is_convolution, nodes))
     products = [node for node in nodes if product_kind(node) == "matmul"]
@@ -57,21 +58,21 @@ def _in_float64(op: Builder, node: Node) -> list[Value]:
 
 
 def conv(op: Builder, node: Node) -> Any:
-    """In bfloat16 the bias is added apart, as in eager, so that cuDNN has only the product."""
+    """In bfloat16, add the bias separately as eager does, so that cuDNN does only the product."""
     x, w, bias = inputs(node, 3)
     if bias is None or x.dtype != DataType.BFLOAT16 or x.shape is None:
         return None
     y = op.like(op.Conv(x, w, **attributes(node)), node.outputs[0])
-    return op.Add(y, op.reshape(bias, [op.size(bias, 0), *[1] * (rank(x) - 2)]))
+    return y + op.reshape(bias, [op.size(bias, 0), *[1] * (rank(x) - 2)])
 
 
 def conv_transpose(op: Builder, node: Node) -> Any:
-    """It has no kernel for bfloat16. Without a stride, it is a Conv with the weights turned."""
+    """In bfloat16, which has no kernel, a stride of 1 allows a Conv with flipped weights."""
     x, w, bias = inputs(node, 3)
     explicit = attribute(node, "auto_pad", "NOTSET") == "NOTSET"
     if x.dtype != DataType.BFLOAT16 or w.shape is None or not (explicit and w.shape.is_static()):
         return None
-    (given, each, *kernel), group = w.shape.numpy(), attribute(node, "group", 1)
+    (channels, per_group, *kernel), group = w.shape.numpy(), attribute(node, "group", 1)
     window = declared_window(node, kernel)
     reach = [extent - 1 for extent in window.covered([1] * len(kernel))]
     pads: list[Any] = [most - pad for most, pad in zip(reach * 2, window.pads, strict=True)]
@@ -80,7 +81,11 @@ def conv_transpose(op: Builder, node: Node) -> Any:
         return None
     axes = list(range(2, len(dims(w))))
     back = [-1] * len(axes)
-    w = shaped(op.Slice(w, back, [-INT64_MAX] * len(axes), axes, back), [given, each, *kernel])
-    w = op.reshape(w, [group, given // group, each, math.prod(kernel)])
-    w = op.reshape(op.Transpose(w, perm=[0, 2, 1, 3]), [group * each, given // group, *kernel])
+    w = shaped(
+        op.Slice(w, back, [-INT64_MAX] * len(axes), axes, back), [channels, per_group, *kernel]
+    )
+    w = op.reshape(w, [group, channels // group, per_group, math.prod(kernel)])
+    w = op.reshape(
+        op.Transpose(w, perm=[0, 2, 1, 3]), [group * per_group, channels // group, *kernel]
+    )
     return op.Conv(x, w, bias, pads=pads, dilations=window.dilations, group=group)

@@ -1,4 +1,4 @@
-"""Operators in the forms that onnxruntime-ep-webgpu 0.4 has kernels for."""
+"""Rewriting operators into the forms that onnxruntime-ep-webgpu 0.4 has kernels for."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ from ortgrad.passes.widening import retype_parameters
 
 _BOOL, _INT32, _INT64, _UINT32 = DataType.BOOL, DataType.INT32, DataType.INT64, DataType.UINT32
 INT32_MAX = 2**31 - 1
+_MULTIPLIER = 0x7FEB352D  # It is odd, so it spreads a counter over the 32-bit words one to one.
 
-# Operators with a kernel for int32, but none for these types.
-_LACKING = {
+# For each type, the operators that have a kernel for int32 but none for that type.
+_NO_KERNEL = {
     _INT64: "ArgMax ArgMin CumSum Flatten GatherND Pad Pow ReduceMax ReduceMin ReduceProd "
     "ScatterElements ScatterND Shape Split Squeeze Transpose Trilu",
     _BOOL: "Concat Equal GatherND Pad ReduceMax ReduceMin ScatterElements ScatterND Shape Split "
@@ -41,22 +42,22 @@ _LACKING = {
 
 
 def through_int32(op: Builder, node: Node) -> Any:
-    """The device's int64 arithmetic has only 32 bits in any case."""
+    """Compute an int64 or bool node in int32. The device's int64 has only 32 bits anyway."""
     kind = inputs(node, 1)[0] and inputs(node)[0].dtype
-    if node.op_type not in _LACKING.get(kind, "").split():
+    if node.op_type not in _NO_KERNEL.get(kind, "").split():
         return None
     (parameter,) = type_names(node.op_type, opset(node), 1)
     return retype_parameters(op, node, {parameter: _INT32})
 
 
-def is_misfit(node: Node) -> bool:
-    """Whether the device would take the node, and then fail or give another result."""
+def is_wrong_on_device(node: Node) -> bool:
+    """Whether the provider would accept the node, and then fail or give a wrong result."""
     if node.op_type in BROADCASTING or node.op_type == "Clip":
-        held = (constant(x) for x in node.inputs if x is not None and x.dtype == _INT64)
-        return not all(data is None or fits_int32(data) for data in held)
+        constants = (constant(x) for x in node.inputs if x is not None and x.dtype == _INT64)
+        return not all(data is None or fits_int32(data) for data in constants)
     if node.op_type in ("Conv", "ConvTranspose") and len(inputs(node)[1].shape or ()) > 4:
         return node.op_type == "ConvTranspose" or attribute(node, "group", 1) > 1
-    if node.op_type == "Resize":  # It has no antialiasing, and is wrong along the channels.
+    if node.op_type == "Resize":  # Its kernel has no antialiasing, and scales the channels wrongly.
         return True
     return node.op_type == "MaxPool" and len(node.outputs) > 1
 
@@ -71,7 +72,7 @@ def _identity(op: Builder, node: Node) -> Any:
 
 
 def _slice(op: Builder, node: Node) -> Any:
-    """Its kernel takes only floats, so the positions are sliced in the place of the data."""
+    """Slice of integers as a Gather by sliced positions, since the kernel takes only floats."""
     (x, starts, ends, _, steps), axes = inputs(node, 5), integers(node, "axes", 3)
     if x.dtype not in (_INT32, _INT64, _BOOL) or x.shape is None or not isinstance(axes, list):
         return None
@@ -84,7 +85,7 @@ def _slice(op: Builder, node: Node) -> Any:
 
 
 def _comparison(op: Builder, node: Node) -> Any:
-    """Dropout compares random int16, a type that the device lacks."""
+    """Compare dropout's random int16 values as int32, since the device has no int16."""
     x, limit = inputs(node)
     cast = x.producer()
     if x.dtype != DataType.INT16 or not cast or cast.op_type != "Cast" or scalar(limit) is None:
@@ -97,22 +98,23 @@ def _mod(op: Builder, node: Node) -> Any:
     if is_float(a):
         return None
     if not attribute(node, "fmod") and (scalar(b) or 0) > INT32_MAX:
-        return op.Where(op.Less(a, 0), INT32_MAX, a)  # It puts a negative index out of range.
-    rest = op.Sub(a, op.Mul(op.Div(a, b), b))
+        # A bounds check: a negative index must end up out of range.
+        return op.Where(op.Less(a, 0), INT32_MAX, a)
+    rest = a - a / b * b
     if attribute(node, "fmod"):
         return rest
     sign = op.Clip(b, -1, 1)
-    return op.Where(op.Less(op.Mul(rest, sign), 0), op.Add(rest, b), rest)
+    return op.Where(op.Less(rest * sign, 0), rest + b, rest)
 
 
 def _log_softmax(op: Builder, node: Node) -> Any:
     x, axes = inputs(node)[0], [attribute(node, "axis", -1)]
-    shifted = op.Sub(x, op.ReduceMax(x, axes))
-    return op.Sub(shifted, op.Log(op.ReduceSum(op.Exp(shifted), axes)))
+    shifted = x - op.ReduceMax(x, axes)
+    return shifted - op.Log(op.ReduceSum(op.Exp(shifted), axes))
 
 
 def _is_nan(op: Builder, node: Node) -> Any:
-    """A shader's compiler may take `x == x` to be true."""
+    """IsNaN without `x == x`, which a shader compiler may assume to be true."""
     return op.Not(op.LessOrEqual(op.Abs(node.inputs[0]), math.inf))
 
 
@@ -128,25 +130,26 @@ def _sign(op: Builder, node: Node) -> Any:
 
 
 def _round(op: Builder, node: Node) -> Any:
-    """Halves go to the even neighbour."""
+    """Round to the nearest integer, with halves going to the even neighbour."""
     low = op.Floor(x := inputs(node)[0])
-    part, odd = op.Sub(x, low), op.Sub(low, op.Mul(op.Floor(op.Mul(low, 0.5)), 2))
+    part, odd = x - low, low - op.Floor(low * 0.5) * 2
     up = op.Where(op.Equal(part, 0.5), odd, op.cast_like(op.Greater(part, 0.5), x))
-    return op.Add(low, up)
+    return low + up
 
 
 def _of_integers(rule: Rule) -> Rule:
+    """The rule, applied only to nodes whose first operand is int32 or int64."""
     return lambda op, node: rule(op, node) if inputs(node)[0].dtype in (_INT32, _INT64) else None
 
 
-def _filled(op: Builder, node: Node) -> Any:
+def _constant_of_shape(op: Builder, node: Node) -> Any:
     fill = attribute(node, "value")
     data = np.float32(0) if fill is None else fill.numpy().reshape(())
     return op.Expand(op.const(data), node.inputs[0])
 
 
 def _max_pool(op: Builder, node: Node) -> Any:
-    """With indices, the kernel loads and then fails."""
+    """MaxPool with its indices computed separately, since the kernel fails when asked for them."""
     x, kernel = inputs(node)[0], attribute(node, "kernel_shape")
     if len(node.outputs) < 2 or x.shape is None or attribute(node, "storage_order"):
         return None
@@ -157,42 +160,43 @@ def _max_pool(op: Builder, node: Node) -> Any:
 
 
 def _dropout(op: Builder, node: Node) -> Any:
+    """Remove a Dropout that is not in training mode."""
     x, _, training = inputs(node, 3)
-    idle = training is None or scalar(training) is False
-    return (x, op.Expand(op.const(True), op.Shape(x))) if idle else None
+    inactive = training is None or scalar(training) is False
+    return (x, op.Expand(op.const(True), op.Shape(x))) if inactive else None
 
 
 def _random_bits(op: Builder, node: Node) -> Any:
-    """The CPU's hash needs xor, which the device lacks, so this one squares.
+    """RandomBits by a hash that squares, since the CPU's hash needs xor and the device has none.
 
-    Only the top 23 bits vary, which float32 can hold.
+    Only the top 23 bits vary, so float32 can hold the results.
     """
     key, shape = inputs(node)
     if dtype(node.outputs[0]) != _INT32:
         return None
     count = op.cast(op.ReduceProd(shape, keepdims=0), _INT32)
-    x = op.Mul(op.cast(op.Range(0, count, 1), _UINT32), 0x7FEB352D)
+    x = op.cast(op.Range(0, count, 1), _UINT32) * _MULTIPLIER
     first, second = op.Split(op.cast(key, _UINT32), [1, 1], _outputs=2)
     for word in (first, second, first):
-        x = op.Add(x, word)
-        x = op.Add(x, op.Div(x, 2**16))
-        x = op.Mul(x, op.Add(op.Add(x, x), 1))  # A permutation of the words, as in RC6.
-    top = op.Sub(op.cast(op.Div(x, 2**9), _INT32), 2**22)
-    return op.Reshape(op.Mul(top, 2**9), shape, allowzero=1)
+        x = x + word
+        x = x + x / 2**16
+        x = x * (x + x + 1)  # A permutation of the words, as in RC6.
+    top = op.cast(x / 2**9, _INT32) - 2**22
+    return op.Reshape(top * 2**9, shape, allowzero=1)
 
 
 RULES: dict[str, Rule] = {
-    "Abs": _of_integers(lambda op, n: op.Max(n.inputs[0], op.Sub(0, n.inputs[0]))),
-    "ConstantOfShape": _filled,
+    "Abs": _of_integers(lambda op, n: op.Max(n.inputs[0], 0 - n.inputs[0])),
+    "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
     "Identity": _identity,
     "IsInf": _is_inf,
     "IsNaN": _is_nan,
     "LogSoftmax": _log_softmax,
     "MaxPool": _max_pool,
-    "Mean": lambda op, n: op.Div(op.Sum(*n.inputs), len(n.inputs)),
+    "Mean": lambda op, n: op.Sum(*n.inputs) / len(n.inputs),
     "Mod": _mod,
-    "Neg": _of_integers(lambda op, n: op.Sub(0, n.inputs[0])),
+    "Neg": _of_integers(lambda op, n: 0 - n.inputs[0]),
     "Or": lambda op, n: op.Not(op.And(*map(op.Not, n.inputs))),
     "RandomBits": _random_bits,
     "Round": _round,

@@ -1,4 +1,4 @@
-"""An optimizer's float64 scalars in float32, since WebGPU has no wider type."""
+"""Computing an optimizer's float64 scalars in float32, since WebGPU has no wider type."""
 
 from __future__ import annotations
 
@@ -16,32 +16,22 @@ from ortgrad.targets.webgpu.sizes import Sizes
 
 _DOUBLE = DataType.DOUBLE
 _WELL_CONDITIONED = (
-    "Add",
-    "Cast",
-    "Div",
-    "Floor",
-    "Greater",
-    "Mul",
-    "Neg",
-    "Pow",
-    "Sqrt",
-    "Sum",
-    "Where",
-)
+    "Add", "Cast", "Div", "Floor", "Greater", "Mul", "Neg", "Pow", "Sqrt", "Sum", "Where",
+)  # fmt: skip
 
 
 def narrow_scalars(graph: Graph) -> None:
-    """Narrow each connected piece of float64 arithmetic that cannot lose more than a few bits.
+    """Narrow each connected group of float64 nodes that has only simple scalar arithmetic.
 
-    That covers SGD, Adam and clipping. The rest, and a float64 model, stay as they are.
+    That covers SGD, Adam and gradient clipping. Other float64 nodes and tensors stay as they are.
     """
     op, sizes = Builder(graph), Sizes(graph)
-    left = {node: None for node in graph if any(_is_wide(y, sizes) for y in node.outputs)}
-    while left:
-        piece = _piece(next(iter(left)), sizes)
-        left = {node: None for node in left if node not in piece}
-        if all(_can_narrow(node, graph, sizes) for node in piece):
-            _narrow(op, [node for node in graph if node in piece], sizes)
+    remaining = {node: None for node in graph if any(_is_wide(y, sizes) for y in node.outputs)}
+    while remaining:
+        component = _component(next(iter(remaining)), sizes)
+        remaining = {node: None for node in remaining if node not in component}
+        if all(_can_narrow(node, graph, sizes) for node in component):
+            _narrow(op, [node for node in graph if node in component], sizes)
     walk.prune(graph)
 
 
@@ -49,15 +39,16 @@ def _is_wide(value: Value | None, sizes: Sizes) -> bool:
     return value is not None and value.dtype == _DOUBLE and value not in sizes
 
 
-def _piece(first: Node, sizes: Sizes) -> set[Node]:
-    found, pending = {first}, [first]
+def _component(first: Node, sizes: Sizes) -> set[Node]:
+    """The nodes that are connected to `first` through float64 values."""
+    nodes, pending = {first}, [first]
     while pending:
         node = pending.pop()
         for x in (x for x in (*node.inputs, *node.outputs) if x and _is_wide(x, sizes)):
-            near = {*x.consumers(), x.producer() or node} - found
-            found |= near
+            near = {*x.consumers(), x.producer() or node} - nodes
+            nodes |= near
             pending += near
-    return found
+    return nodes
 
 
 def _can_narrow(node: Node, graph: Graph, sizes: Sizes) -> bool:
@@ -65,7 +56,7 @@ def _can_narrow(node: Node, graph: Graph, sizes: Sizes) -> bool:
     if node.graph is not graph or any(x.is_graph_input() or x.is_graph_output() for x in wide):
         return False
     if node.op_type == "Cast" and (x := inputs(node)[0]).dtype != _DOUBLE:
-        # Our random bits are few enough for float32.
+        # The random bits that `rules.py` draws fit in float32.
         return x.shape == [] or made_by(x, "RandomBits") is not None
     if any(x in sizes and x.shape != [] for x in wide):
         return False
@@ -78,7 +69,7 @@ def _narrow(op: Builder, nodes: list[Node], sizes: Sizes) -> None:
     logarithms = {node: _logarithm_of_base(node) for node in nodes}
     for node in nodes:
         for position, x in enumerate(node.inputs):
-            if x is not None and x.dtype == _DOUBLE:  # Only constants and sizes still are.
+            if x is not None and x.dtype == _DOUBLE:  # Only constants and sizes are still float64.
                 node.replace_input_with(position, _narrowed(op, x))
         for y in (y for y in node.outputs if y.dtype == _DOUBLE):
             y.type = TensorType(DataType.FLOAT)
@@ -97,18 +88,18 @@ def _narrowed(op: Builder, x: Value) -> Value:
 
 
 def _logarithm_of_base(node: Node) -> float | None:
-    """For `1 - beta ** step`."""
+    """`log(beta)` if the node computes `1 - beta ** step`, and otherwise None."""
     power = made_by(behind(inputs(node)[-1], "Identity"), "Pow") if node.op_type == "Sub" else None
     beta = power and scalar(power.inputs[0])
     return math.log(beta) if beta and 0 < beta < 1 else None
 
 
 def _bias_correction(op: Builder, node: Node, logarithm: float) -> Any:
-    """As `-expm1(step * log(beta))`, by its series where the difference would cancel."""
+    """`1 - beta ** step` as `-expm1(step * log(beta))`, by its series where that would cancel."""
     power = made_by(behind(inputs(node)[1], "Identity"), "Pow")
     assert power is not None
-    z = op.Mul(inputs(power)[1], logarithm)
+    z = inputs(power)[1] * logarithm
     series: Any = -1 / math.factorial(5)
     for term in range(4, 0, -1):
-        series = op.Add(op.Mul(z, series), -1 / math.factorial(term))
-    return op.Where(op.Greater(z, np.float32(-0.15)), op.Mul(z, series), op.Sub(1, op.Exp(z)))
+        series = z * series + -1 / math.factorial(term)
+    return op.Where(op.Greater(z, np.float32(-0.15)), z * series, 1 - op.Exp(z))

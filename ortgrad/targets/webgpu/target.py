@@ -1,4 +1,4 @@
-"""The passes for WebGPU. They take and leave standard operators, which run on a CPU too."""
+"""The WebGPU target. Its passes take and give standard operators, which also run on a CPU."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ortgrad.passes.lower import lower
 from ortgrad.targets.base import Pass, Target
 from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
 from ortgrad.targets.providers import inline_branch
-from ortgrad.targets.webgpu.rules import RULES, is_misfit, through_int32
+from ortgrad.targets.webgpu.rules import RULES, is_wrong_on_device, through_int32
 from ortgrad.targets.webgpu.scalars import narrow_scalars
 from ortgrad.targets.webgpu.sizes import Sizes
 
@@ -33,13 +33,13 @@ class WebGpu(Target):
             Pass("stock kernels", lambda graph: _take_stock_branches(Builder(graph))),
             Pass("scalars", narrow_scalars),
             Pass("check indices", _check_indices),
-            Pass("compose", lambda graph: _compose(Builder(graph), Sizes())),
+            Pass("compose", lambda graph: _rewrite_tensor_nodes(Builder(graph), Sizes())),
             Pass("lower", lower),
         ]
 
 
 def _take_stock_branches(op: Builder) -> None:
-    """A file's own Ifs work around the CPU's sums and pools. Here each would cost a wait."""
+    """Remove the Ifs that work around the CPU's sums and pools. Each would make the host wait."""
     for node in op.graph:
         if node.op_type == "If" and _is_for_the_cpu(node):
             rewrite(op, node, functools.partial(inline_branch, name="else_branch"))
@@ -50,6 +50,7 @@ def _take_stock_branches(op: Builder) -> None:
 
 
 def _is_for_the_cpu(node: Node) -> bool:
+    """Whether ortgrad added this If, to add a long sum in blocks or to guard a MaxPool."""
     name = str(attribute(node, "then_branch").name)
     pools = [inner.op_type for inner in attribute(node, "else_branch")] == ["MaxPool"]
     guards_pool = pools and name.startswith(walk.PREFIX) and made_by(node.inputs[0], "IsNaN")
@@ -57,40 +58,46 @@ def _is_for_the_cpu(node: Node) -> bool:
 
 
 def _check_indices(graph: Graph) -> None:
-    """Fail the run on an index of the batch that is out of range. The kernels would clamp it."""
+    """Fail the run if an index from the batch is out of range. The kernels would clamp it."""
     op, faults = Builder(graph), {}
-    given = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
+    from_batch = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
     for node in list(graph):
-        if node.op_type in _INDEXED and node.inputs[1] in given and inputs(node)[0].shape:
+        if node.op_type in _INDEXED and node.inputs[1] in from_batch and inputs(node)[0].shape:
             indices = index_source(inputs(node)[1])
             size = op.size(inputs(node)[0], attribute(node, "axis", 0))
             faults[indices, size] = count_out_of_range(op, indices, size)
-        reads_data = node.op_type not in ("Shape", "Size") and not given.isdisjoint(node.inputs)
+        reads_data = node.op_type not in ("Shape", "Size") and not from_batch.isdisjoint(
+            node.inputs
+        )
         if (reads_data and not node.domain) or (
             node.op_type == "Cast" and is_float(inputs(node)[0])
         ):
-            given.update(y for y in node.outputs if not is_float(y))
+            from_batch.update(y for y in node.outputs if not is_float(y))
     position = next((i for i, y in enumerate(graph.outputs) if is_float(y)), None)
     if faults and position is not None:
-        y, sound = graph.outputs[position], op.Less(op.Max(*faults.values()), 1)
-        graph.outputs[position] = checked = op.like(require(op, y, sound, "indices in range"), y)
+        y, in_range = graph.outputs[position], op.Less(op.Max(*faults.values()), 1)
+        graph.outputs[position] = checked = op.like(require(op, y, in_range, "indices in range"), y)
         checked.name, y.name = y.name, walk.fresh_name("unchecked")
 
 
-def _compose(op: Builder, sizes: Sizes) -> None:
+def _rewrite_tensor_nodes(op: Builder, sizes: Sizes) -> None:
+    """Rewrite each node that works on tensors into forms that the device has kernels for."""
     for node in op.graph:
-        if sizes.take(node) or node.domain not in ("", DOMAIN):
+        if sizes.add(node) or node.domain not in ("", DOMAIN):
             continue
         rules = filter(None, (RULES.get(node.op_type), through_int32))
         if not any(map(functools.partial(rewrite, op, node), rules)):
             for body in walk.subgraphs(node):
-                _compose(Builder(body, op), sizes)
+                _rewrite_tensor_nodes(Builder(body, op), sizes)
 
 
 def host_nodes(graph: Graph) -> tuple[list[str], list[str]]:
-    """The names of the nodes that compute with sizes, then of those that the device gets wrong."""
-    for number, node in enumerate(graph.all_nodes()):  # The model's own need not be unique.
+    """The names of the nodes to run on the CPU.
+
+    The first list computes with sizes. The second has the nodes that the device would get wrong.
+    """
+    for number, node in enumerate(graph.all_nodes()):  # The model's names need not be unique.
         node.name = " ".join(f"{node.name or node.op_type} #{number}".split())
     sizes = dict.fromkeys(Sizes(graph).nodes)
-    misfits = [node for node in graph.all_nodes() if node not in sizes and is_misfit(node)]
-    return [str(node.name) for node in sizes], [str(node.name) for node in misfits]
+    wrong = [node for node in graph.all_nodes() if node not in sizes and is_wrong_on_device(node)]
+    return [str(node.name) for node in sizes], [str(node.name) for node in wrong]

@@ -1,1 +1,1 @@
-"""Ways around the wrong kernels of particular ONNX Runtime releases."""
+"""Workarounds for wrong kernels in particular releases of ONNX Runtime."""

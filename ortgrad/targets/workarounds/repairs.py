@@ -1,4 +1,4 @@
-"""Ways around the wrong CPU kernels of old ONNX Runtimes. They cost time, so others go without."""
+"""Replacements for wrong CPU kernels. They are slower, so `defects.py` finds which are needed."""
 
 from __future__ import annotations
 
@@ -14,23 +14,21 @@ from ortgrad.passes.simplify import Rule
 
 
 def _layer_normalization(op: Builder, node: Node) -> Any:
-    """The kernel takes the variance as a difference of squares, which loses a small one."""
+    """ONNX Runtime up to 1.26 loses a small variance beside a large mean, so centre first."""
     x, *rest = inputs(node)
     mean = op.ReduceMean(x, list(range(attribute(node, "axis", -1) % rank(x), rank(x))))
-    y, residue, inverse = op.LayerNormalization(
-        op.Sub(x, mean), *rest, **attributes(node), _outputs=3
-    )
-    return [final(y), op.Add(op.cast_like(mean, residue), residue), inverse][: len(node.outputs)]
+    y, residue, inverse = op.LayerNormalization(x - mean, *rest, **attributes(node), _outputs=3)
+    return [final(y), op.cast_like(mean, residue) + residue, inverse][: len(node.outputs)]
 
 
 def _sqrt(op: Builder, node: Node) -> Any:
-    """The kernel gives NaN for infinity."""
+    """The kernel of ONNX Runtime 1.19.2 gives NaN for infinity."""
     x = inputs(node)[0]
     return op.Where(op.Equal(x, math.inf), x, final(op.Sqrt(x)))
 
 
 def _erf(op: Builder, node: Node) -> Any:
-    """The kernel gives 1 for NaN."""
+    """The kernel of ONNX Runtime up to 1.26 gives 1 for NaN."""
     x = inputs(node)[0]
     return op.Where(op.IsNaN(x), x, final(op.Erf(x)))
 

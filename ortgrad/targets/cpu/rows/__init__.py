@@ -1,1 +1,1 @@
-"""Rewrites of a forward graph that leave out the rows that nothing needs."""
+"""Rewrites of a forward graph that skip the rows on which no output depends."""

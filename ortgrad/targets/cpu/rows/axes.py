@@ -11,7 +11,10 @@ from ortgrad.graph.values import Dim
 
 
 def matching_axes(old: Sequence[Dim], new: Sequence[Dim]) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape turns into each other. Axes of length 1 aside."""
+    """Pairs of the shortest runs of axes that a reshape maps to each other.
+
+    Axes of length 1 are left out.
+    """
     sides = [[i for i, dim in enumerate(shape) if dim != 1] for shape in (old, new)]
     ends = [
         {

@@ -1,4 +1,4 @@
-"""Joining a large linear head to its cross-entropy, so that the logits need never exist whole."""
+"""Fusing a large linear head with its cross-entropy, so that the full logits need never exist."""
 
 from __future__ import annotations
 
@@ -27,35 +27,38 @@ FEWEST_CLASSES, FEWEST_LOGITS = 2**10, 2**20
 
 class _Head(NamedTuple):
     product: Node
-    views: list[tuple[Node, int]]  # From the logits to the pick, each with its axis of classes.
+    # From the logits to the GatherElements, each with its class axis.
+    views: list[tuple[Node, int]]
 
 
 def fuse_heads(graph: Graph, wrt: Sequence[Value]) -> None:
+    """Replace each large product, log-softmax and choice of classes by a LinearCrossEntropy."""
     op = Builder(graph)
-    # In a second derivative, the gradients that a head gives are differentiated through its body.
+    # For a second derivative, a head's gradients are differentiated through its body.
     for node in [node for node in graph if made_by(node.outputs[0], "LinearCrossEntropy")]:
         rewrite(op, node, expand)
     picks = [node for node in graph if made_by(node.outputs[0], "GatherElements")]
-    found = [(pick, head) for pick in picks if (head := _head(op, pick))]
-    active = dependents(graph, wrt) if found else set()
-    for pick, head in found:
+    heads = [(pick, head) for pick in picks if (head := _head(op, pick))]
+    active = dependents(graph, wrt) if heads else set()
+    for pick, head in heads:
         _fuse(op, pick, head, active)
-    if found:
+    if heads:
         walk.prune(graph)
         graph.sort()
         simplify(graph)
 
 
-def _only_reader(value: Value, *op_types: str) -> Node | None:
-    readers = value.consumers()
+def _only_consumer(value: Value, *op_types: str) -> Node | None:
+    """The value's consumer, if it has just one and that is one of these operators."""
+    consumers = value.consumers()
     alone = len(value.uses()) == 1 and not value.is_graph_output()
-    return made_by(readers[0].outputs[0], *op_types) if alone else None
+    return made_by(consumers[0].outputs[0], *op_types) if alone else None
 
 
 def _head(op: Builder, pick: Node) -> _Head | None:
-    """The head, if the node picks one class of each row from the logarithm of its softmax."""
+    """The head whose log-softmax this GatherElements picks one class per row from, if any."""
     (logs, classes), views = inputs(pick), list[tuple[Node, int]]()
-    if not _only_reader(logs, "GatherElements") or None in (logs.shape, classes.shape):
+    if not _only_consumer(logs, "GatherElements") or None in (logs.shape, classes.shape):
         return None
     axis = attribute(pick, "axis", 0) % rank(logs)
     if list(dims(classes)) != [1 if i == axis else dim for i, dim in enumerate(dims(logs))]:
@@ -81,7 +84,7 @@ def _head(op: Builder, pick: Node) -> _Head | None:
 
 
 def is_linear(op: Builder, node: Node) -> bool:
-    """Whether a Gemm or a MatMul takes each row of a matrix through another, and only that."""
+    """Whether a Gemm or a MatMul multiplies each row of a matrix by another, with no scaling."""
     a, b = inputs(node, 2)
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     matrices = all(x.shape is not None and rank(x) == 2 for x in (a, b, node.outputs[0]))
@@ -91,7 +94,7 @@ def is_linear(op: Builder, node: Node) -> bool:
 def _behind_views(
     op: Builder, x: Value, axis: int, views: list[tuple[Node, int]]
 ) -> tuple[Value, int]:
-    """Follow the axis of classes back, and add each view on the way to the list."""
+    """Follow the class axis back through views, and add each of them to `views`."""
     while view := made_by(x, *RESHAPES, "Slice", "Transpose"):
         if known_sizes(op, x) is None or (before := _axis_before(view, axis)) is None:
             break
@@ -101,7 +104,7 @@ def _behind_views(
 
 
 def _axis_before(view: Node, axis: int) -> int | None:
-    """Which axis of its input a view takes this one from, whole."""
+    """The input axis that a view passes on unchanged as `axis`, if there is one."""
     x, y = inputs(view)[0], view.outputs[0]
     if x.shape is None:
         return None
@@ -115,7 +118,7 @@ def _axis_before(view: Node, axis: int) -> int | None:
 
 
 def _row_numbers(op: Builder, head: _Head) -> Value | None:
-    """Which row of the logits each loss comes from. None if they come in order."""
+    """The row of the logits that each loss comes from, or None if they come in order."""
     if all(view.op_type in RESHAPES for view, _ in head.views):
         return None
     numbers = op.Unsqueeze(op.arange(op.size(head.product.outputs[0], 0)), [1])
@@ -132,14 +135,14 @@ def _row_numbers(op: Builder, head: _Head) -> Value | None:
 
 
 def _summed(op: Builder, pick: Node, active: Container[Value]) -> tuple[Node, Value] | None:
-    """If the picks only go into `nll_loss`'s sum: that sum, and each row's weight in it."""
+    """The sum in `nll_loss` and each row's weight in it, if the picks go only into that sum."""
     picked, factor = pick.outputs[0], None
-    last = _only_reader(picked, "Neg")
-    if last and (scaling := _only_reader(last.outputs[0], "Mul")):
+    last = _only_consumer(picked, "Neg")
+    if last and (scaling := _only_consumer(last.outputs[0], "Mul")):
         factor = next(x for x in inputs(scaling) if x is not last.outputs[0])
         last = None if factor in active or not same_shape(factor, picked) else scaling
-    kept = last and _only_reader(last.outputs[0], "KeepWhere")
-    total = kept and _only_reader(kept.outputs[0], "ReduceSum")
+    kept = last and _only_consumer(last.outputs[0], "KeepWhere")
+    total = kept and _only_consumer(kept.outputs[0], "ReduceSum")
     if not kept or not total or rank(total.outputs[0]) or not same_shape(inputs(kept)[1], picked):
         return None
     counts = inputs(kept)[1]
@@ -172,7 +175,7 @@ def _fuse(op: Builder, pick: Node, head: _Head, active: Container[Value]) -> Non
         bias,
         logits and stop_gradient(op, logits),
     )
-    # The gradients of a sum can be found in the same pass, which spares making the logits twice.
+    # For a sum, the same pass computes the gradients, so the logits are not computed twice.
     losses = as_tuple(linear_cross_entropy(op, *operands, gradients=wanted if summed else []))[0]
     if summed:
         rewrite(op, summed[0], lambda op, _: op.ReduceSum(losses, keepdims=0))

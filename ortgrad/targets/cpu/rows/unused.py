@@ -1,11 +1,11 @@
-"""Leaving out of each product the rows that no output depends on, such as padding.
+"""Skipping the rows of each product that no output depends on, such as padding.
 
-A sweep from the outputs finds, for each value, a mask of the elements that are *needed*. It narrows
-at a slice, at a product with a mask, and at attention's masked keys. The masks are computed in the
-graph, so a new pattern of padding compiles nothing.
+A sweep back from the outputs finds, for each value, a mask of the elements that are needed. A mask
+narrows at a slice, at a multiplication by a mask, and at attention's masked keys. The masks are
+computed in the graph, so a new pattern of padding needs no new compilation.
 
-A row that is left out holds other numbers than eager's, which a later node may multiply by zero. So
-a mask passes only through nodes that keep finite numbers finite. Any other needs all its operands.
+A skipped row holds other numbers than eager's, which a later node may multiply by zero. So a mask
+passes only through nodes that keep finite numbers finite. Any other node needs all of its operands.
 """
 
 from __future__ import annotations
@@ -43,23 +43,23 @@ from ortgrad.passes.split import estimated_size
 from ortgrad.targets.cpu.rows.heads import is_linear
 from ortgrad.targets.cpu.rows.masks import Mask, Masks
 
-# A product is worth a mask if it has so many multiplications for each row, and in all.
+# A product is worth a mask from this many multiplications for each row, and in total.
 LEAST_PER_ROW, LEAST_WORK = 2**12, 2**21
 _SMALLEST_EPSILON = 1e-20  # The cube of its inverse root is finite.
+# These operators keep finite numbers finite.
 _FINITE = (
     "Abs", "Add", "And", "Cast", "Clip", "Cos", "Equal", "Erf", "Expand", "Gelu", "Greater",
     "GreaterOrEqual", "Identity", "LeakyRelu", "Less", "LessOrEqual", "Max", "Min", "Neg", "Not",
     "Or", "Relu", "ScaleWhere", "Sigmoid", "Silu", "Sin", "Softplus", "StopGradient", "Sub",
     "StraightThrough", "Tanh", "WithSlopes",
 )  # fmt: skip
-NeededRows = dict[
-    int, Mask | None
-]  # By an operand's position. One that is not listed is all needed.
+# The mask for each operand, by position. An operand that is not listed is needed in full.
+NeededRows = dict[int, Mask | None]
 
 
 def skip_unused_rows(graph: Graph, wrt: Sequence[Value]) -> None:
     op = Builder(graph)
-    products = [node for node in graph if _is_dear(op, node)]
+    products = [node for node in graph if _is_expensive(op, node)]
     if not products:
         return
     sweep = _Sweep(op, products, wrt)
@@ -76,7 +76,7 @@ def _on_rows(rows: Value, op: Builder, node: Node) -> Value:
     return gemm_on_rows(op, a, b, rows, bias, flipped=attribute(node, "transB", 0))
 
 
-def _is_dear(op: Builder, node: Node) -> bool:
+def _is_expensive(op: Builder, node: Node) -> bool:
     if not made_by(node.outputs[0], "Gemm", "MatMul") or has_users_template(node):
         return False
     if not is_linear(op, node) or not is_float(node.outputs[0]):
@@ -86,26 +86,28 @@ def _is_dear(op: Builder, node: Node) -> bool:
 
 
 class _Sweep:
+    """Finds the needed elements of each value. Its rules map a result's mask to the operands'."""
+
     def __init__(self, op: Builder, products: Sequence[Node], wrt: Sequence[Value]) -> None:
         self.op, self.masks, nodes = op, Masks(op), list(op.graph)
         self._support = functools.cache(self._find_support)
         self._active = dependents(nodes, wrt)
-        # What follows a product. Only these get masks, and no mask may be computed from them.
-        self._late = {node.outputs[0] for node in products}
+        # The values that depend on a product. Only they get masks, and no mask may depend on them.
+        self._downstream = {node.outputs[0] for node in products}
         for node in nodes:
-            if not self._late.isdisjoint(walk.operands(node)):
-                self._late.update(node.outputs)
+            if not self._downstream.isdisjoint(walk.operands(node)):
+                self._downstream.update(node.outputs)
         self.needs: dict[Value, Mask | None] = dict.fromkeys(op.graph.outputs)
         for node in reversed(nodes):
             operands = walk.operands(node)
-            if self._late.isdisjoint(operands) or made_by(node.outputs[0], "Shape", "Size"):
+            if self._downstream.isdisjoint(operands) or made_by(node.outputs[0], "Shape", "Size"):
                 continue
-            found = self._through(node)
-            for position, x in enumerate(node.inputs if found else operands):
-                if x in self._late:
-                    mask = found.get(position)
+            needed = self._through(node)
+            for position, x in enumerate(node.inputs if needed else operands):
+                if x in self._downstream:
+                    mask = needed.get(position)
                     self.needs[x] = (
-                        self.masks.either(self.needs[x], mask) if x in self.needs else mask
+                        self.masks.union(self.needs[x], mask) if x in self.needs else mask
                     )
 
     def _through(self, node: Node) -> NeededRows:
@@ -116,27 +118,23 @@ class _Sweep:
         masks = [self.needs[y] for y in node.outputs if y in self.needs]
         if node.op_type == "Split" and masks:
             axis = attribute(node, "axis", 0)
-            return {
-                0: functools.reduce(
-                    self.masks.either, (self.masks.anywhere(m, [axis]) for m in masks)
-                )
-            }
+            parts = (self.masks.anywhere(m, [axis]) for m in masks)
+            return {0: functools.reduce(self.masks.union, parts)}
         if node.op_type == "LinearCrossEntropy":
             return self.head(node, self.needs.get(node.outputs[0]))
-        return (
-            rule(self, node, masks[0]) if len(masks) == 1 and node.outputs[0] in self.needs else {}
-        )
+        only_first_is_used = len(masks) == 1 and node.outputs[0] in self.needs
+        return rule(self, node, masks[0]) if only_first_is_used else {}
 
     def _is_sized(self, x: Value) -> bool:
         return x.shape is not None and 0 not in x.shape and known_sizes(self.op, x) is not None
 
     def _nonzero(self, x: Value, count: int, *, of_rows: bool = True) -> Mask | None:
-        """Where a factor is not zero, if that is known early and its own gradient is not wanted."""
+        """Where a factor is nonzero, if it depends on no product and needs no gradient itself."""
         while (node := made_by(x, "Cast", "Expand")) and (
             node.op_type == "Expand" or (not is_float(inputs(node)[0]) and is_float(x))
         ):
             x = inputs(node)[0]
-        if x in self._late or x in self._active or not self._is_sized(x) or not rank(x):
+        if x in self._downstream or x in self._active or not self._is_sized(x) or not rank(x):
             return None
         if of_rows and dims(x)[-1] != 1:
             return None
@@ -145,34 +143,35 @@ class _Sweep:
         )
 
     def elementwise(self, node: Node, mask: Mask | None) -> NeededRows:
-        given = enumerate(node.inputs)
-        return {i: self.masks.unbroadcast(mask, dims(x)) for i, x in given if x in self._late}
+        operands = enumerate(node.inputs)
+        return {
+            i: self.masks.unbroadcast(mask, dims(x)) for i, x in operands if x in self._downstream
+        }
 
     def masked(self, node: Node, mask: Mask | None) -> NeededRows:
         """Mul, KeepWhere and Where: each operand is needed only where the other lets it through."""
-        operands, count, found = inputs(node), rank(node.outputs[0]), self.elementwise(node, mask)
+        operands, count, needed = inputs(node), rank(node.outputs[0]), self.elementwise(node, mask)
         gates = {"Mul": {0: 1, 1: 0}, "KeepWhere": {0: 1}, "Where": {1: 0, 2: 0}}[node.op_type]
-        for i in found.keys() & gates.keys():
+        for i in needed.keys() & gates.keys():
             gate = operands[gates[i]]
-            # A mask that is as large as a row of numbers is only worth reading for a single row.
+            # Beyond two axes, a factor that varies along the rows is too large to be worth reading.
             passes = self._nonzero(gate, count, of_rows=count > 2)
             if passes and i == 2:
                 passes = Mask(self.op.Sub(1, passes.data), passes.shape)
-            found[i] = self.masks.unbroadcast(self.masks.both(mask, passes), dims(operands[i]))
-        return found
+            needed[i] = self.masks.unbroadcast(
+                self.masks.intersection(mask, passes), dims(operands[i])
+            )
+        return needed
 
     def guarded(self, node: Node, mask: Mask | None) -> NeededRows:
-        """Those that are finite only for some operands."""
-        found, operands = self.elementwise(node, mask), inputs(node)
+        """Div, Pow, Reciprocal and Sqrt, whose results are finite only for some operands."""
+        needed, operands = self.elementwise(node, mask), inputs(node)
         if node.op_type == "Pow":
-            return (
-                {0: found.get(0)}
-                if scalar(operands[1]) in (1, 2, 3)
-                or (scalar(operands[1]) in (0.5, -0.5) and _floor(operands[0]) > 0)
-                else {}
-            )
-        safe = _floor(operands[-1]) > 0
-        return {i: own for i, own in found.items() if safe or i < len(operands) - 1}
+            exponent = scalar(operands[1])
+            safe_root = exponent in (0.5, -0.5) and _lower_bound(operands[0]) > 0
+            return {0: needed.get(0)} if exponent in (1, 2, 3) or safe_root else {}
+        safe = _lower_bound(operands[-1]) > 0
+        return {i: rows for i, rows in needed.items() if safe or i < len(operands) - 1}
 
     def reshape(self, node: Node, mask: Mask | None) -> NeededRows:
         return {0: self.masks.reshaped(mask, dims(node.outputs[0]), dims(inputs(node)[0]))}
@@ -191,7 +190,7 @@ class _Sweep:
         if (
             not isinstance(axes, list)
             or len(axes) != 1
-            or not self._late.isdisjoint(node.inputs[1:])
+            or not self._downstream.isdisjoint(node.inputs[1:])
         ):
             return {}
         axis, y = axes[0] % rank(x), node.outputs[0]
@@ -207,7 +206,7 @@ class _Sweep:
         if node.op_type == "GatherElements":
             rows = axis == rank(x) - 1 and dims(x)[:-1] == dims(y)[:-1]
             return {0: self.masks.anywhere(mask, [axis])} if rows else {}
-        if places in self._late or axis == rank(x) - 1:
+        if places in self._downstream or axis == rank(x) - 1:
             return {}
         flat = self.op.reshape(places, [self.op.numel(places)])
         shape = (*dims(x)[:axis], *dims(flat), *dims(x)[axis + 1 :])
@@ -230,34 +229,36 @@ class _Sweep:
 
     def softmax(self, node: Node, mask: Mask | None) -> NeededRows:
         rows = self.masks.anywhere(mask, [attribute(node, "axis", -1)])
-        return {0: self.masks.both(rows, self._support(node.outputs[0]))}
+        return {0: self.masks.intersection(rows, self._support(node.outputs[0]))}
 
     def product(self, node: Node, mask: Mask | None) -> NeededRows:
         (a, b), masks, count = inputs(node, 2), self.masks, rank(node.outputs[0])
         if min(rank(a), rank(b)) < 2 or attribute(node, "transA"):
             return {}
         rows = masks.anywhere(mask, [-1])
-        found = {0: masks.unbroadcast(rows, dims(a))}
-        if node.op_type == "MatMul" and b in self._late and rank(a) == count:
+        needed = {0: masks.unbroadcast(rows, dims(a))}
+        if node.op_type == "MatMul" and b in self._downstream and rank(a) == count:
             # Attention needs a value where its weight is not zero, and a key where its score is.
-            steps = masks.anywhere(masks.both(rows, self._support(a)), [-2])
+            steps = masks.anywhere(masks.intersection(rows, self._support(a)), [-2])
             steps = masks.transposed(steps, [*range(count - 2), count - 1, count - 2])
-            found[1] = masks.unbroadcast(
+            needed[1] = masks.unbroadcast(
                 steps if self._support(a) else masks.anywhere(mask, [-2]), dims(b)
             )
-        return found
+        return needed
 
     def attention(self, node: Node, mask: Mask | None) -> NeededRows:
-        (_, key, _, given), masks, op = inputs(node, 4), self.masks, self.op
+        (_, key, _, attention_mask), masks, op = inputs(node, 4), self.masks, self.op
         queries, causal = masks.anywhere(mask, [2, 3]), attribute(node, "causal")
-        # Which score is the largest of its row depends on the causal mask too.
-        usable = given is not None and (given.dtype == DataType.BOOL or not causal)
-        visible = self._visible(given, 4) if usable else None
-        scores = masks.both(masks.transposed(queries, [0, 2, 1, 3]), visible)
+        # Under a causal mask, an additive mask's largest entry in a row may be hidden.
+        usable = attention_mask is not None and (
+            attention_mask.dtype == DataType.BOOL or not causal
+        )
+        visible = self._visible(attention_mask, 4) if usable else None
+        scores = masks.intersection(masks.transposed(queries, [0, 2, 1, 3]), visible)
         keys = masks.transposed(masks.anywhere(scores, [1, 2]), [0, 3, 1, 2])
         if causal and queries and queries.shape[1] == dims(key)[1]:
             later = op.CumSum(masks.read(queries), 1, reverse=1)
-            keys = masks.both(keys, Mask(later, queries.shape))
+            keys = masks.intersection(keys, Mask(later, queries.shape))
         return {0: queries, 1: keys, 2: keys}
 
     def head(self, node: Node, mask: Mask | None) -> NeededRows:
@@ -267,7 +268,7 @@ class _Sweep:
         return {0: counted, 5: counted}
 
     def _find_support(self, weights: Value) -> Mask | None:
-        """Where the result of a softmax over masked scores may be other than zero."""
+        """Where the result of a softmax over masked scores may be nonzero."""
         if not self._is_sized(weights):
             return None
         if node := made_by(weights, "Cast", "Identity", "ScaleWhere", *RESHAPES):
@@ -279,6 +280,7 @@ class _Sweep:
     def _as_in(
         self, source: Value, view: Value, find: Callable[[Value], Mask | None]
     ) -> Mask | None:
+        """The mask that `find` gives for `source`, reshaped for a view that keeps its last axis."""
         if not self._is_sized(source) or dims(source)[-1:] != dims(view)[-1:]:
             return None
         return self.masks.reshaped(find(source), dims(source), dims(view))
@@ -290,21 +292,26 @@ class _Sweep:
         return None if bias is None else self._visible(bias, rank(scores))
 
     def _bias(self, scores: Value) -> Value | None:
-        """What masks have made of scores of zero."""
-        if scores not in self._late:
+        """What masking would turn scores of zero into, or None if that is not known."""
+        if scores not in self._downstream:
             return scores if self._is_sized(scores) else None
         if node := made_by(scores, "Add"):
             terms = [bias for x in inputs(node) if (bias := self._bias(x)) is not None]
             return functools.reduce(self.op.Add, terms) if terms else None
         node = made_by(scores, "Where")
-        if node is None or (flags := inputs(node)[0]) in self._late or not self._is_sized(flags):
+        if (
+            node is None
+            or (flags := inputs(node)[0]) in self._downstream
+            or not self._is_sized(flags)
+        ):
             return None
         sides = (self._bias(x) or self.op.cast_like(0, scores) for x in inputs(node)[1:])
         return self.op.Where(flags, *sides)
 
     def _visible(self, mask: Value, count: int) -> Mask | None:
+        """The keys that an attention mask, boolean or additive, leaves visible."""
         op = self.op
-        if mask in self._late or not rank(mask):
+        if mask in self._downstream or not rank(mask):
             return None
         if mask.dtype != DataType.BOOL:
             bias = op.cast(stop_gradient(op, mask), DataType.FLOAT)
@@ -312,8 +319,8 @@ class _Sweep:
         return self.masks.where(mask, count)
 
 
-def _floor(x: Value) -> float:
-    """A number that `x` is never below, for the forms that a norm's divisor takes."""
+def _lower_bound(x: Value) -> float:
+    """A lower bound on `x`, for the forms that a norm's divisor takes."""
     if (number := scalar(x)) is not None:
         return number if number >= _SMALLEST_EPSILON else min(number, 0)
     node = made_by(x, "Add", "Div", "Mul", "Pow", "ReduceMean", "ReduceSum", "Sqrt")
@@ -323,11 +330,13 @@ def _floor(x: Value) -> float:
     if node.op_type in ("Mul", "Pow"):
         return 0 if (a is b if node.op_type == "Mul" else scalar(b) == 2) else -math.inf
     if node.op_type == "Div":
-        return 0 if (scalar(b) or 0) > 0 and _floor(a) >= 0 else -math.inf
+        return 0 if (scalar(b) or 0) > 0 and _lower_bound(a) >= 0 else -math.inf
     if node.op_type == "Add":
         term, number = (b, a) if scalar(a) is not None else (a, b)
-        return _floor(term) + _floor(number) if scalar(number) is not None else -math.inf
-    floor = _floor(a)
+        return (
+            _lower_bound(term) + _lower_bound(number) if scalar(number) is not None else -math.inf
+        )
+    floor = _lower_bound(a)
     return -math.inf if floor < 0 else math.sqrt(floor) if node.op_type == "Sqrt" else 0
 
 

@@ -1,4 +1,4 @@
-"""Writing the node of a library call, which reads views where they lie."""
+"""Emitting the node for a library call, which reads strided views without a copy."""
 
 from __future__ import annotations
 
@@ -23,23 +23,27 @@ from ortgrad.runtime.lowered import LIBRARY
 
 
 class View(NamedTuple):
+    """An operand of a call: a dense tensor, and the view operations that the call applies to it."""
+
     base: Value
     steps: Sequence[tuple[str, Sequence[Size]]] = ()
 
 
 class Result(NamedTuple):
+    """A tensor that a call produces."""
+
     dtype: DataType
-    sizes: Sequence[Size] | None  # None if only the call can tell.
+    sizes: Sequence[Size] | None  # None if they are not known before the call.
     order: Sequence[int] | None = None  # Its axes, from the outermost in memory.
 
 
 def view(op: Builder, x: Value, through: Collection[str]) -> View:
-    """The tensor that `x` is a view of, past reshapes and nodes of these types."""
+    """`x` as a view, traced back through reshapes and through nodes of the types in `through`."""
     node = made_by(x, *RESHAPES, *through)
     if node is None or node.graph is not op.graph or inputs(node)[0].shape is None:
         return View(x)
-    given = inputs(node)[0]
-    base, steps = view(op, given, through)
+    operand = inputs(node)[0]
+    base, steps = view(op, operand, through)
     step: tuple[str, Sequence[Size]]
     if node.op_type == "Transpose":
         step = "permute", permutation(node) or []
@@ -48,20 +52,21 @@ def view(op: Builder, x: Value, through: Collection[str]) -> View:
         step = "narrow", [axis, sum(op.size(y, axis) for y in earlier), op.size(x, axis)]
     elif node.op_type == "Expand":
         step = "expand", op.sizes(x)
-    elif steps and _bounds(dims(given)) <= _bounds(dims(x)):
+    elif steps and _bounds(dims(operand)) <= _bounds(dims(x)):
         step = "view", op.sizes(x)
-    else:  # It is dense, or joins axes that may not be adjacent in memory.
+    else:  # The input is dense, or the reshape merges axes that may not be adjacent in memory.
         return View(x)
     return View(base, [*steps, step])
 
 
 def _bounds(shape: Sequence[Dim]) -> set[sympy.Expr]:
+    """The products of the leading dimensions. A reshape that keeps them all only splits axes."""
     counts = itertools.accumulate(map(expression, shape), operator.mul)
     return set(map(sympy.expand, counts)) - {sympy.S.One}
 
 
 def stored_as(op: Builder, x: Value, order: Sequence[int] | None) -> View:
-    """`x`, dense in this order of its axes."""
+    """`x` as a view of a tensor that is dense in this order of its axes."""
     if order is None:
         return View(x)
     return View(op.Transpose(x, perm=list(order)), [("permute", _inverse(order))])
@@ -76,7 +81,7 @@ def is_used(y: Value) -> bool:
 
 
 def like(op: Builder, y: Value, operands: Sequence[Value | None]) -> Result | None:
-    """A result in the place of `y`, unless no operand can tell one of its sizes."""
+    """A Result with the type and shape of `y`, or None if the operands do not give its sizes."""
     axes = {dim: (x, axis) for x in operands if x for axis, dim in enumerate(dims(x))}
     sizes = [op.size(*axes[dim]) if dim in axes else op.resolve(dim) for dim in dims(y)]
     return None if any(size is None for size in sizes) else Result(dtype(y), sizes)  # type: ignore[arg-type]
@@ -91,7 +96,10 @@ def call(
     numbers: Mapping[str, Value] = {},
     **settings: Any,
 ) -> list[Any]:
-    """Call one of `calls.FUNCTIONS` for the work of `nodes`. `numbers` are on the host."""
+    """Emit a call of `invocation.FUNCTIONS[function]` that does the work of `nodes`.
+
+    `numbers` are integers that the call reads on the host. A result of None is not computed.
+    """
     varying: dict[Dim, Value] = {}
 
     def lengths(sizes: Sequence[Size]) -> list[Length]:
@@ -105,21 +113,24 @@ def call(
         return Operand(int(kind), None if sizes is None else lengths(sizes), views)
 
     views = [View(x) if isinstance(x, Value) else x for x in operands]
-    given = [x and described(dtype(x.base), op.sizes(x.base), x.steps) for x in views]
+    input_specs = [x and described(dtype(x.base), op.sizes(x.base), x.steps) for x in views]
     stored = [y and _in_memory(y) for y in results]
-    made = [y and described(*y) for y in stored]
-    code = LibraryCall(function, settings, len(varying), list(numbers), given, made).to_json()
+    output_specs = [y and described(*y) for y in stored]
+    code = LibraryCall(
+        function, settings, len(varying), list(numbers), input_specs, output_specs
+    ).to_json()
     parts = [*varying.values(), *numbers.values()]
     vector = op.Concat(*parts, axis=0) if parts else op.const([], DataType.INT64)
     read = [vector, *(x.base for x in views if x)]
     node = op.node(LIBRARY + function, read, {}, DOMAIN, sum(map(bool, results)))
-    took = tuple((each.op_type, source(each)) for each in nodes)
-    notes.GENERATED.set(node, notes.Generated(code, False, took))
+    origins = tuple((each.op_type, source(each)) for each in nodes)
+    notes.GENERATED.set(node, notes.Generated(code, False, origins))
     outputs = iter(node.outputs)
     return [y and _typed(op, next(outputs), y) for y in results]
 
 
 def _in_memory(y: Result) -> tuple[DataType, Sequence[Size] | None, list[Any]]:
+    """A result's type, its sizes in memory order, and the steps that restore its own order."""
     if y.sizes is None or y.order is None:
         return y.dtype, y.sizes, []
     return y.dtype, [y.sizes[axis] for axis in y.order], [("permute", _inverse(y.order))]

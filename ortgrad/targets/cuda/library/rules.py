@@ -1,4 +1,4 @@
-"""The nodes that become library calls. Each rule returns None for a node that it leaves alone."""
+"""Rules that turn nodes into library calls. Each returns None for a node that it cannot take."""
 
 from __future__ import annotations
 
@@ -37,19 +37,22 @@ from ortgrad.passes.simplify import RESHAPES, permutation
 from ortgrad.targets.cuda.library.nodes import Result, View, call, is_used, like, stored_as, view
 
 _GRADIENTS = ("ConvInputGrad", "ConvWeightGrad")
-_COMPUTED = Note[Value | None]("computed", None)  # Of a gradient, by the call for the other one.
+# A gradient node's result, once the call for its partner has computed it.
+_COMPUTED = Note[Value | None]("computed", None)
 
 
-def whole(op: Builder, node: Node, function: str, operands: Sequence[Any], **settings: Any) -> Any:
-    """A call with the node's own results, of which it makes those that are used."""
+def _call_for_node(
+    op: Builder, node: Node, function: str, operands: Sequence[Any], **settings: Any
+) -> Any:
+    """Replace the node by one call, which computes only the results that are used."""
     results = [like(op, y, inputs(node)) if is_used(y) else None for y in node.outputs]
-    if any(is_used(y) and not found for y, found in zip(node.outputs, results, strict=True)):
+    if any(is_used(y) and not result for y, result in zip(node.outputs, results, strict=True)):
         return None
     return call(op, [node], function, operands, results, **settings)
 
 
 def _window(node: Node) -> dict[str, Any] | None:
-    """As PyTorch's convolutions take it: with the same padding at both ends."""
+    """A convolution's settings for PyTorch, or None if PyTorch has no such padding or rank."""
     count = rank(node.outputs[0]) - 2
     window = declared_window(node, [1] * count)
     derived = "output_shape" in node.attributes or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
@@ -59,16 +62,16 @@ def _window(node: Node) -> dict[str, Any] | None:
 
 
 def _channels_last(*operands: Value | None) -> list[int] | None:
-    """That order of the axes, if an operand is stored so. Eager's results then are too."""
-    for turn in filter(None, (made_by(behind(x, "Cast"), "Transpose") for x in operands if x)):
-        last = rank(turn.outputs[0]) - 1
-        if last > 2 and permutation(turn) == [0, last, *range(1, last)]:
+    """The channels-last order of axes, if an operand is stored so. Eager's results follow it."""
+    for transpose in filter(None, (made_by(behind(x, "Cast"), "Transpose") for x in operands if x)):
+        last = rank(transpose.outputs[0]) - 1
+        if last > 2 and permutation(transpose) == [0, last, *range(1, last)]:
             return [0, *range(2, last + 1), 1]
     return None
 
 
 def convolution(op: Builder, node: Node) -> Any:
-    """Apart from the call, the bias joins the kernel that follows."""
+    """The bias is added outside the call, where it fuses with the next kernel."""
     (x, w, bias), settings = inputs(node, 3), _window(node)
     if settings is None or not (result := like(op, node.outputs[0], [x, w])):
         return None
@@ -79,13 +82,13 @@ def convolution(op: Builder, node: Node) -> Any:
     (y,) = call(op, [node], "Conv", operands, [result._replace(order=order)], **settings)
     if bias is None:
         return y
-    return op.cast_like(op.Add(widen(op, y), per_channel(op, widen(op, bias), y)), y)
+    return op.cast_like(widen(op, y) + per_channel(op, widen(op, bias), y), y)
 
 
 def convolution_gradients(op: Builder, node: Node) -> Any:
-    """One call gives both, where both are wanted."""
-    if (found := _COMPUTED.of(node)) or (settings := _window(node)) is None:
-        return found
+    """One call computes the input's gradient and the weight's, where both are needed."""
+    if (computed := _COMPUTED.of(node)) or (settings := _window(node)) is None:
+        return computed
     dy = inputs(node)[_GRADIENTS.index(node.op_type)]
     nodes = {n.op_type: n for n in (_partner(node, dy), node) if n}
     of_input, of_weight = map(nodes.get, _GRADIENTS)
@@ -104,7 +107,7 @@ def convolution_gradients(op: Builder, node: Node) -> Any:
 
 
 def _partner(node: Node, dy: Value) -> Node | None:
-    """The other gradient of the same convolution, if it can be computed at the same time."""
+    """The node for the convolution's other gradient, if one call can compute both."""
     for other, position in dy.uses():
         pair = {n.op_type: n for n in (node, other)}
         if other.graph is not node.graph or set(pair) != set(_GRADIENTS):
@@ -119,27 +122,30 @@ def _partner(node: Node, dy: Value) -> Node | None:
 
 def attention(op: Builder, node: Node) -> Any:
     """Queries, keys and values are read in place from a packed projection."""
-    plan, *given = inputs(node, 5 if node.op_type == "FusedAttend" else 9)
+    plan, *tensors = inputs(node, 5 if node.op_type == "FusedAttend" else 9)
     function, first = ("Attention", 0) if node.op_type == "FusedAttend" else ("AttentionGrad", 1)
-    operands = [view(op, x, ["Split"]) if 0 <= i - first < 3 else x for i, x in enumerate(given)]
-    results = whole(op, node, function, operands, numbers={"plan": plan}, **attributes(node))
-    if results is None:  # The body would leave the gradient's call without its log-sum-exps.
+    operands = [view(op, x, ["Split"]) if 0 <= i - first < 3 else x for i, x in enumerate(tensors)]
+    results = _call_for_node(
+        op, node, function, operands, numbers={"plan": plan}, **attributes(node)
+    )
+    # The standard body would not save the log-sum-exps that backward's call needs.
+    if results is None:
         raise UnsupportedError("its sizes are not known before the graph runs", source(node))
     return results
 
 
 def linear(op: Builder, node: Node) -> Any:
-    """No kernel follows a product that attention reads, so cuBLAS had better add its bias."""
+    """Let cuBLAS add the bias if attention reads the product, since no kernel could fuse it."""
     (a, b, bias), y = inputs(node, 3), node.outputs[0]
     scaled = any(attribute(node, name, 1) != 1 for name in ("alpha", "beta"))
     if bias is None or scaled or not _is_only_attended(y):
         return None
-    turns = ([("permute", [1, 0])] * attribute(node, name, 0) for name in ("transA", "transB"))
-    return whole(op, node, "Linear", [*map(View, (a, b), turns), bias])
+    steps = ([("permute", [1, 0])] * attribute(node, name, 0) for name in ("transA", "transB"))
+    return _call_for_node(op, node, "Linear", [*map(View, (a, b), steps), bias])
 
 
 def _is_only_attended(x: Value) -> bool:
-    """A graph's output is then what backward will attend to."""
+    """Whether only attention consumes `x`. A graph output is taken to be saved for attention."""
     readers = [node for node in x.consumers() if node.op_type != "FusedAttend"]
     views = [y for node in readers if node.op_type in (*ALIASES, "Split") for y in node.outputs]
     if len({y.producer() for y in views}) < len(readers) or not x.uses():
@@ -149,7 +155,7 @@ def _is_only_attended(x: Value) -> bool:
 
 def recurrence(op: Builder, node: Node) -> Any:
     if node.op_type == "RecurrentStepsGrad":
-        return whole(op, node, "RecurrenceGrad", inputs(node), **attributes(node))
+        return _call_for_node(op, node, "RecurrenceGrad", inputs(node), **attributes(node))
     *states, reserve = node.outputs
     results = [like(op, y, inputs(node)) if is_used(y) else None for y in states]
     results.append(Result(dtype(reserve), None) if is_used(reserve) else None)
@@ -170,12 +176,12 @@ def max_pool(op: Builder, node: Node) -> Any:
     kinds = zip(node.outputs, (dtype(x), DataType.INT64), strict=False)
     results = [result._replace(dtype=kind) if is_used(y) else None for y, kind in kinds]
     settings = [kernel, window.strides, window.before, window.dilations]
-    y, places = call(op, [node], "MaxPool", [x], [*results, None][:2], window=settings, ceil=ceil)
-    if places is not None:
+    y, indices = call(op, [node], "MaxPool", [x], [*results, None][:2], window=settings, ceil=ceil)
+    if indices is not None:
         batch, channels, *image = op.sizes(x)
         planes = op.reshape(op.arange(batch * channels), [batch, channels, *[1] * len(image)])
-        places = op.Add(places, op.Mul(planes, product(image)))
-    return y and op.cast_like(y, wide), places
+        indices = indices + planes * product(image)
+    return y and op.cast_like(y, wide), indices
 
 
 def cumulative_sum(op: Builder, node: Node) -> Any:
@@ -195,7 +201,7 @@ def cumulative_sum(op: Builder, node: Node) -> Any:
 
 
 def scatter_add(op: Builder, node: Node) -> Any:
-    """With one index in each line, a generated kernel needs no scatter."""
+    """With one update along the axis, a generated kernel needs no scatter, so it gets no call."""
     first, indices, last = inputs(node)
     data, updates = (None, first) if node.op_type == "Spread" else (first, last)
     axis = attribute(node, "axis", 0) % rank(updates)
@@ -205,13 +211,14 @@ def scatter_add(op: Builder, node: Node) -> Any:
     sizes = op.sizes(data) if data else entries(op, last, rank(updates))
     base, steps = view(op, indices, ["Expand"])
     base = op.cast(base, DataType.INT64)
-    if not _is_unsigned(base):  # PyTorch takes no index from the end.
-        base = op.like(op.Where(op.Less(base, 0), op.Add(base, sizes[axis]), base), base)
+    if not _is_unsigned(base):  # PyTorch's scatter takes no negative index.
+        base = op.like(op.Where(op.Less(base, 0), base + sizes[axis], base), base)
     operands = [data, View(base, steps), updates]
     return call(op, [node], "ScatterAdd", operands, [Result(dtype(updates), sizes)], axis=axis)
 
 
 def _is_unsigned(indices: Value) -> bool:
+    """Whether the indices are remainders of a positive divisor, and so never negative."""
     node = made_by(behind(indices, *RESHAPES), "Mod")
     return node is not None and not attribute(node, "fmod") and (scalar(node.inputs[1]) or 0) > 0
 
@@ -222,7 +229,8 @@ def fourier(op: Builder, node: Node) -> Any:
     bins = sizes[axis]
     if node.op_type != "Fourier":
         (sizes[axis],) = entries(op, inputs(node)[-1], 1)
-    if imaginary and node.op_type != "Fourier":  # What a real bin holds there may not be finite.
+    # A real bin's imaginary part is ignored, and may be inf or NaN.
+    if imaginary and node.op_type != "Fourier":
         paired = op.Not(is_own_mirror(op, sizes[axis], bins, rank(real) - axis))
         imaginary = op.like(keep_where(op, imaginary, paired), real)
     results = [Result(dtype(y), sizes) if is_used(y) else None for y in node.outputs]
@@ -230,7 +238,7 @@ def fourier(op: Builder, node: Node) -> Any:
 
 
 def grid_sample(op: Builder, node: Node) -> Any:
-    """ONNX Runtime has a kernel only for float32."""
+    """A call for float64 alone, since ONNX Runtime 1.32 has a CUDA kernel for float32."""
     if {x.dtype for x in inputs(node)} != {DataType.DOUBLE}:
         return None
     settings = [
@@ -238,9 +246,9 @@ def grid_sample(op: Builder, node: Node) -> Any:
         ("zeros", "border", "reflection").index(attribute(node, "padding_mode", "zeros")),
         bool(attribute(node, "align_corners", 0)),
     ]
-    return whole(op, node, "GridSample", inputs(node), settings=settings)
+    return _call_for_node(op, node, "GridSample", inputs(node), settings=settings)
 
 
-def as_it_is(op: Builder, node: Node) -> Any:
-    """For an operator of ours whose function has the same name, operands and settings."""
-    return whole(op, node, node.op_type, inputs(node), **attributes(node))
+def same_named_call(op: Builder, node: Node) -> Any:
+    """For an `ortgrad` operator whose library function has the same name and arguments."""
+    return _call_for_node(op, node, node.op_type, inputs(node), **attributes(node))

@@ -1,4 +1,4 @@
-"""Small graphs on which each family of library calls is tried, with its gradients."""
+"""Small graphs on which each family of library calls is tested before its first use."""
 
 from __future__ import annotations
 
@@ -26,21 +26,23 @@ from ortgrad.ops.scans import running_product
 
 
 class Sample:
-    """A graph being built, and what to give its inputs. They are the same each time."""
+    """A graph under construction, and the tensors for its inputs, which are the same every time."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.op = Builder(ir.Graph((), (), nodes=(), opset_imports={"": OPSET}, name="sample"))
         self.dtype, self.device, self.tensors = dtype, device, list[Tensor]()
         self._generator = torch.Generator().manual_seed(0)
 
-    def given(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+    def add_input(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        """Add an input with this data."""
         self.tensors.append(data := torch.as_tensor(data, dtype=dtype, device="cpu"))
         self.op.graph.inputs.append(tensor(walk.fresh_name("x"), DTYPES[data.dtype], data.shape))
         return self.op.graph.inputs[-1]
 
     def random(self, *shape: Any, scale: float = 1, offset: Any = 0) -> Value:
+        """Add an input with normally distributed data."""
         drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return self.given((drawn * scale + offset).to(self.dtype))
+        return self.add_input((drawn * scale + offset).to(self.dtype))
 
 
 def convolution(s: Sample) -> Sequence[Value]:
@@ -57,32 +59,32 @@ def _kernels(s: Sample) -> list[Kernel]:
 
 
 def attention(s: Sample) -> Sequence[Value]:
-    """Each kernel that the device has, reading a packed projection."""
+    """Each attention kernel that the device has, reading a packed projection."""
     op, shape, results = s.op, [2, 40, 2, 16], []
     for kernel in _kernels(s):
         parts = op.Split(s.random(2, 40, 96), [32] * 3, axis=2, _outputs=3)
         masks = [] if kernel is Kernel.FLASH else [s.random(2, 1, 40, 40)]
         if kernel is Kernel.CUDNN:  # It gives a mask no gradient.
             masks = [stop_gradient(op, masks[0])]
-        plan = as_plan(s.given([Plan(kernel).number]))
+        plan = as_plan(s.add_input([Plan(kernel).number]))
         operands = plan, *(op.reshape(x, shape) for x in parts), *masks
         results.append(fused_attend(op, *operands, scale=0.3, causal=not masks, dropout=0.0)[0])
     return results
 
 
 def dropped_attention(s: Sample) -> Sequence[Value]:
-    """No body draws the kernels' masks. See `families.Library` for how they are tried."""
+    """Attention with dropout, which has no reference. See `Library._has_consistent_dropout`."""
     results = []
     for kernel in _kernels(s):
         operands = [s.random(2, 40, 2, 16) for _ in range(3)]
-        plan = as_plan(s.given([Plan(kernel, seed=5).number]))
+        plan = as_plan(s.add_input([Plan(kernel, seed=5).number]))
         results.append(fused_attend(s.op, plan, *operands, scale=0.3, causal=0, dropout=0.5)[0])
     return results
 
 
 def linear(s: Sample) -> Sequence[Value]:
     rows = s.op.Gemm(s.random(16, 8), s.random(16, 8, scale=0.3), s.random(16), transB=1)
-    x, plan = s.op.reshape(rows, [2, 8, 1, 16]), as_plan(s.given([Plan(Kernel.MATH).number]))
+    x, plan = s.op.reshape(rows, [2, 8, 1, 16]), as_plan(s.add_input([Plan(Kernel.MATH).number]))
     return fused_attend(s.op, plan, x, x, x, scale=0.1, causal=0, dropout=0.0)[:1]
 
 
@@ -108,12 +110,16 @@ def max_pool(s: Sample) -> Sequence[Value]:
 
 
 def scans(s: Sample) -> Sequence[Value]:
-    x = s.random(3, 9) if s.dtype.is_floating_point else s.given([[1, 2, 3], [4, 5, 6]], s.dtype)
+    x = (
+        s.random(3, 9)
+        if s.dtype.is_floating_point
+        else s.add_input([[1, 2, 3], [4, 5, 6]], s.dtype)
+    )
     return s.op.CumSum(x, -1), running_product(s.op, x, axis=0)
 
 
 def scatter_add(s: Sample) -> Sequence[Value]:
-    return [index_add(s.op, s.random(5, 3), s.given([0, -1, 2, 0, 3]), [4, 3], 0)]
+    return [index_add(s.op, s.random(5, 3), s.add_input([0, -1, 2, 0, 3]), [4, 3], 0)]
 
 
 def fourier(s: Sample) -> Sequence[Value]:
@@ -133,10 +139,10 @@ def triangles(s: Sample) -> Sequence[Value]:
 
 def ctc(s: Sample) -> Sequence[Value]:
     x = s.op.LogSoftmax(s.random(7, 2, 4), axis=2)
-    given = map(s.given, ([1, 2, 2, 3, 1, 0], [0, 3], [7, 5], [3, 2]))
-    return ctc_loss(s.op, x, *given, blank=0, zero_infinity=0)[:1]
+    integers = map(s.add_input, ([1, 2, 2, 3, 1, 0], [0, 3], [7, 5], [3, 2]))
+    return ctc_loss(s.op, x, *integers, blank=0, zero_infinity=0)[:1]
 
 
 def grouped_products(s: Sample) -> Sequence[Value]:
-    operands = s.random(9, 4), s.random(3, 4, 5), s.given([3, 3, 8])
+    operands = s.random(9, 4), s.random(3, 4, 5), s.add_input([3, 3, 8])
     return [groups.grouped_product(s.op, *operands, flipped=False)]
