@@ -1,1 +1,1 @@
-"""Generated kernels: their language, their schedules, and the fusion that chooses them."""
+"""Generated kernels: code generation, the fuser that groups nodes into kernels, and schedules."""

@@ -1,4 +1,4 @@
-"""The complex transform of a block of rows, by Stockham's passes or Bluestein's convolution."""
+"""The complex FFT of a block of signals, by Stockham's passes or Bluestein's convolution."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import F64, I64, PTR, Cell, Int, Lanes, Type, Var, fma, where
 from ortgrad.kernels.memory import Pointer
 
-# A kernel for a length that varies has a pass for each of the first, so they are fewer.
-_RADICES, _FURTHER_RADICES = (8, 4, 2, 3, 5, 7), (11, 13, 17, 19)
+# A kernel for a dynamic length has code for each of the first radices, so those are few.
+_RADICES, _STATIC_RADICES = (8, 4, 2, 3, 5, 7), (11, 13, 17, 19)
 _COS = [(-1) ** n / math.factorial(2 * n) for n in range(10)]
 _SIN = [(-1) ** n / math.factorial(2 * n + 1) for n in range(10)]
 
@@ -37,18 +37,19 @@ class Complex:
         return Complex(real, fma(self.real, other.imag, self.imag * other.real))
 
     def plus(self, other: Complex, factor: float) -> Complex:
+        """Return `self + other * factor`, by FMAs."""
         return Complex(fma(other.real, factor, self.real), fma(other.imag, factor, self.imag))
 
     def conj(self) -> Complex:
         return Complex(self.real, -self.imag)
 
-    def turned(self) -> Complex:
-        """Times i."""
+    def times_i(self) -> Complex:
+        """Return this number times i."""
         return Complex(-self.imag, self.real)
 
 
 def butterfly(x: Sequence[Complex]) -> list[Complex]:
-    """The transform of a few values, written out."""
+    """Return the DFT of a few values, as straight-line code."""
     count, half = len(x), len(x) // 2
     if count == 1:
         return list(x)
@@ -69,13 +70,13 @@ def butterfly(x: Sequence[Complex]) -> list[Complex]:
             cosines = cosines.plus(term, math.cos(angle))
         for term, angle in zip(differences[1:], angles[1:], strict=True):
             sines = sines.plus(term, math.sin(angle))
-        y[i], y[-i] = cosines - sines.turned(), cosines + sines.turned()
+        y[i], y[-i] = cosines - sines.times_i(), cosines + sines.times_i()
     return y
 
 
 @dataclass(frozen=True)
 class Planes:
-    """An array of real parts, and one of imaginary parts `gap` elements further."""
+    """A complex array, stored as real parts with the imaginary parts `gap` elements further."""
 
     real: Pointer
     gap: Any
@@ -95,26 +96,26 @@ class Planes:
         (self.imag + offset).store(z.imag, lanes)
 
     def swapped(self) -> Planes:
-        """A transform between swapped planes is the inverse one."""
+        """Swap the real and imaginary parts. A transform between swapped planes is the inverse."""
         return Planes(self.imag, -self.gap)
 
     def where(self, condition: Var | bool, other: Planes) -> Planes:
-        """These planes or the others, which have the same gap."""
+        """Select these planes if the condition holds, or else `other`, which has the same gap."""
         return Planes(
             Pointer(where(condition, self.real.address, other.real.address), self.real.kind),
             self.gap,
         )
 
     def fill_roots(self, count: Int, steps: Callable[[Var], Var], length: Int, lanes: int) -> None:
-        """Element j becomes exp(-2 pi i steps(j) / length). It writes whole vectors."""
+        """Set element j to exp(-2 pi i steps(j) / length). Full vectors are written."""
         k = self.real.k
         size = k.index(length).to(F64)
         for j in k.loop(count, step=lanes):
             quarters = steps(k.vector(range(lanes), F64) + k.index(j).to(F64)) * 4
-            whole = (quarters / size).apply("roundeven")
-            angle = fma(-whole, size, quarters) / size * (math.pi / 2)
+            rounded = (quarters / size).apply("roundeven")
+            angle = fma(-rounded, size, quarters) / size * (math.pi / 2)
             cos, sin = polynomial(angle * angle, _COS), polynomial(angle * angle, _SIN) * angle
-            quadrant = whole - (whole / 4).apply("floor") * 4
+            quadrant = rounded - (rounded / 4).apply("floor") * 4
             odd = quadrant.equals(1) | quadrant.equals(3)
             cos, sin = where(odd, -sin, cos), where(odd, cos, sin)
             root = Complex(where(quadrant > 1, -cos, cos), where(quadrant > 1, sin, -sin))
@@ -122,15 +123,15 @@ class Planes:
 
 
 class Rows:
-    """A block's rows, which hold one element of each of `width` lines."""
+    """Accesses a block's rows. A row holds one element from each of `width` signals."""
 
     def __init__(self, k: Kernel, width: Int, lanes: int) -> None:
         self.k, self.width, self.lanes = k, width, lanes
-        self.is_whole = isinstance(width, int) and width == lanes
+        self.is_full = isinstance(width, int) and width == lanes
 
     @property
     def active(self) -> Lanes:
-        return self.k.first(self.width, self.lanes)
+        return self.k.first_lanes(self.width, self.lanes)
 
     def load(self, planes: Planes, row: Int) -> Complex:
         return planes.load(row * self.width, self.active)
@@ -140,58 +141,61 @@ class Rows:
 
 
 class Transform:
-    """Make it in the kernel's body, and have each worker `prepare` it before calling it."""
+    """An FFT of one length. Create it in the kernel's body, and `prepare` it in each worker."""
 
     def __init__(self, k: Kernel, kind: str, length: Int) -> None:
         self.k, self.kind, self.length, self.lanes = k, kind, length, k.processor.lanes(kind)
-        # A length with a large prime factor is a convolution, in room for a power of two.
+        # A length with a large prime factor uses Bluestein's method, padded to a power of two.
         if isinstance(length, int):
             self.convolves: Any = int(math.prod(_factors(length)) < length)
-            self.room: Any = 1 << (2 * length - 2).bit_length() if self.convolves else length
+            self.padded_length: Any = (
+                1 << (2 * length - 2).bit_length() if self.convolves else length
+            )
         else:
-            rest, room = Cell(length), Cell(k.index(1))
+            rest, padded_length = Cell(length), Cell(k.index(1))
             for radix in _RADICES:
                 for _ in _dividing(k, rest, radix):
                     pass
-            for _ in k.repeat(lambda: room.value < 2 * length - 1):
-                room.value *= 2
+            for _ in k.loop_while(lambda: padded_length.value < 2 * length - 1):
+                padded_length.value *= 2
             self.convolves = (rest.value > 1).to(I64)
-            self.room = where(rest.value > 1, room.value, length)
-        self._table = self.room + self.lanes
+            self.padded_length = where(rest.value > 1, padded_length.value, length)
+        self._table = self.padded_length + self.lanes
         self.table_size = self._table * (2 + 4 * self.convolves)
 
     def prepare(self, rows: Rows, tables: Pointer, first: Planes, second: Planes) -> None:
-        """It overwrites the two blocks."""
-        k, length, room, self.rows = self.k, self.length, self.room, rows
+        """Fill the tables of twiddle factors and chirps. Both blocks are overwritten."""
+        k, length, padded_length, self.rows = self.k, self.length, self.padded_length, rows
         self._define_passes()
         self._roots, self._chirp, self._response = (
             Planes(tables + 2 * i * self._table, self._table) for i in range(3)
         )
-        self._roots.fill_roots(room, lambda j: j, room, self.lanes)
+        self._roots.fill_roots(padded_length, lambda j: j, padded_length, self.lanes)
         for _ in k.loop(self.convolves):
             self._chirp.fill_roots(length, lambda j: j * j, 2 * length, self.lanes)
-            self._clear(first, length, room)
+            self._clear(first, length, padded_length)
             for i in k.loop(length):
-                for row in (i, where(i > 0, room - i, 0)):
+                for row in (i, where(i > 0, padded_length - i, 0)):
                     rows.store(first, row, self._chirp[i].conj())
-            found, _ = self._passes(first, second)
-            for i in k.loop(room):
+            result, _ = self._passes(first, second)
+            for i in k.loop(padded_length):
                 self._response.store(
-                    i, found[i * rows.width] * (1 / k.index(room).to(self.kind)), Lanes()
+                    i, result[i * rows.width] * (1 / k.index(padded_length).to(self.kind)), Lanes()
                 )
 
-    def __call__(self, given: Planes, free: Planes) -> tuple[Planes, Planes]:
-        """The block that then holds the result, and the other."""
+    def __call__(self, source: Planes, scratch: Planes) -> tuple[Planes, Planes]:
+        """Transform `source`. Return the block that holds the result, and then the other block."""
         for _ in self.k.loop(self.convolves):
-            self._multiply(given, self._chirp, self.length)
-            self._clear(given, self.length, self.room)
-        found, other = self._passes(given, free)
+            self._multiply(source, self._chirp, self.length)
+            self._clear(source, self.length, self.padded_length)
+        result, other = self._passes(source, scratch)
         for _ in self.k.loop(self.convolves):
-            self._multiply(found, self._response, self.room)
-            self._passes(found.swapped(), other.swapped())  # Twice the passes end where they began.
-            self._multiply(given, self._chirp, self.length)
-        back = self.convolves > 0
-        return given.where(back, found), free.where(back, other)
+            self._multiply(result, self._response, self.padded_length)
+            # A second transform moves the data back to `source`.
+            self._passes(result.swapped(), other.swapped())
+            self._multiply(source, self._chirp, self.length)
+        in_source = self.convolves > 0
+        return source.where(in_source, result), scratch.where(in_source, other)
 
     def _clear(self, planes: Planes, start: Int, stop: Int) -> None:
         for i in self.k.loop(stop, start=start):
@@ -201,67 +205,57 @@ class Transform:
         for i in self.k.loop(count):
             self.rows.store(planes, i, self.rows.load(planes, i) * factors[i])
 
-    def _passes(self, given: Planes, free: Planes) -> tuple[Planes, Planes]:
+    def _passes(self, source: Planes, scratch: Planes) -> tuple[Planes, Planes]:
         k = self.k
-        addresses = (planes.real.address for planes in (given, free, self._roots))
-        sizes = given.gap, self._table, self.room, self.rows.width
-        moved = k.call(k.symbol("passes"), Type(I64), *addresses, *sizes) > 0
-        return free.where(moved, given), given.where(moved, free)
+        addresses = (planes.real.address for planes in (source, scratch, self._roots))
+        sizes = source.gap, self._table, self.padded_length, self.rows.width
+        in_second = k.call(k.symbol("passes"), Type(I64), *addresses, *sizes) > 0
+        return scratch.where(in_second, source), source.where(in_second, scratch)
 
     def _define_passes(self) -> None:
-        """A function that says whether the result is in its second block."""
+        """Define the function `passes`, which returns whether the result is in its second block."""
         k, pointers = self.k, dict.fromkeys(("given", "free", "roots"), PTR)
         sizes = dict.fromkeys(("gap", "root_gap", "room", "width"), I64)
-        with k.function("passes", I64, **pointers, **sizes) as (
-            a,
-            b,
-            table,
-            gap,
-            root_gap,
-            room,
-            width,
-        ):
-            given, free = (Planes(Pointer(address, self.kind), gap) for address in (a, b))
+        with k.function("passes", I64, **pointers, **sizes) as arguments:
+            a, b, table, gap, root_gap, padded_length, width = arguments
+            source, scratch = (Planes(Pointer(address, self.kind), gap) for address in (a, b))
             roots = Planes(Pointer(table, self.kind), root_gap)
             rows = Rows(
                 k, self.rows.width if isinstance(self.rows.width, int) else width, self.lanes
             )
-            if isinstance(self.room, int):
-                radices = _factors(self.room)
+            if isinstance(self.padded_length, int):
+                radices = _factors(self.padded_length)
                 for i, radix in enumerate(radices):
-                    blocks = (free, given) if i % 2 else (given, free)
-                    _pass(
-                        rows,
-                        *blocks,
-                        roots,
-                        radix,
-                        math.prod(radices[:i]),
-                        math.prod(radices[i + 1 :]),
-                    )
+                    blocks = (scratch, source) if i % 2 else (source, scratch)
+                    before, after = math.prod(radices[:i]), math.prod(radices[i + 1 :])
+                    _pass(rows, *blocks, roots, radix, before, after)
                 k.finish(k.index(len(radices) % 2))
                 return
-            done, rest, moved = Cell(k.index(1)), Cell(room), Cell(k.index(0))
+            done, rest, in_second = Cell(k.index(1)), Cell(padded_length), Cell(k.index(0))
             for radix in _RADICES:
                 for _ in _dividing(k, rest, radix):
-                    blocks = free.where(moved.value > 0, given), given.where(moved.value > 0, free)
+                    blocks = (
+                        scratch.where(in_second.value > 0, source),
+                        source.where(in_second.value > 0, scratch),
+                    )
                     _pass(rows, *blocks, roots, radix, done.value, rest.value)
-                    done.value, moved.value = done.value * radix, 1 - moved.value
-            k.finish(moved.value)
+                    done.value, in_second.value = done.value * radix, 1 - in_second.value
+            k.finish(in_second.value)
 
 
 def _factors(length: int) -> list[int]:
-    """Those that have a butterfly."""
-    found = []
-    for radix in (*_RADICES, *_FURTHER_RADICES):
+    """Return the factors of the length that have a butterfly."""
+    factors = []
+    for radix in (*_RADICES, *_STATIC_RADICES):
         while length % radix == 0:
-            found.append(radix)
+            factors.append(radix)
             length //= radix
-    return found
+    return factors
 
 
 def _dividing(k: Kernel, rest: Cell, radix: int) -> Iterator[None]:
-    """Take the factor out of `rest` as often as it is there, and run the body after each."""
-    for _ in k.repeat(lambda: (rest.value % radix).equals(0) & (rest.value > 0)):
+    """Divide `rest` by the radix as often as possible, and run the body after each division."""
+    for _ in k.loop_while(lambda: (rest.value % radix).equals(0) & (rest.value > 0)):
         rest.value //= radix
         yield
 
@@ -273,17 +267,20 @@ def _pass(
     k, stride = rows.k, done * rows.width
     for i in k.loop(rest):
         twiddles = [] if isinstance(i, int) else [roots[i * j * done] for j in range(1, radix)]
-        for place, lanes in _vectors(rows, stride):
+        for offset, lanes in _vectors(rows, stride):
             y = butterfly(
-                [source.load((i + j * rest) * stride + place, lanes) for j in range(radix)]
+                [source.load((i + j * rest) * stride + offset, lanes) for j in range(radix)]
             )
             y[1 : len(twiddles) + 1] = map(Complex.__mul__, y[1:], twiddles)
             for j, z in enumerate(y):
-                target.store((i * radix + j) * stride + place, z, lanes)
+                target.store((i * radix + j) * stride + offset, z, lanes)
 
 
 def _vectors(rows: Rows, length: Any) -> Iterator[tuple[Int, Lanes]]:
-    """Unlike `Kernel.vectors`, it emits its body only once."""
-    whole = rows.is_whole or (isinstance(length, int) and length % rows.lanes == 0)
-    for place in rows.k.loop(length, step=rows.lanes):
-        yield place, Lanes(rows.lanes) if whole else rows.k.first(length - place, rows.lanes)
+    """Loop over vectors. Unlike `Kernel.vector_loop`, this emits the body only once."""
+    is_full = rows.is_full or (isinstance(length, int) and length % rows.lanes == 0)
+    for offset in rows.k.loop(length, step=rows.lanes):
+        yield (
+            offset,
+            Lanes(rows.lanes) if is_full else rows.k.first_lanes(length - offset, rows.lanes),
+        )

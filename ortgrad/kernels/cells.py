@@ -1,4 +1,4 @@
-"""The cells of LSTM, GRU and RNN, as the stages of a recurrence."""
+"""The forward pass of LSTM, GRU and RNN cells, as the stages of a recurrence."""
 
 from __future__ import annotations
 
@@ -7,99 +7,101 @@ from ortgrad.kernels.elementary import sigmoid, tanh
 from ortgrad.kernels.language import Int, Var
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.pointwise import FORMULAS
-from ortgrad.kernels.recurrence import Place, Recurrence, Stage, Weights
-from ortgrad.kernels.series import Chunk, Series
-from ortgrad.kernels.tiles import RUN
+from ortgrad.kernels.recurrence import Recurrence, Site, Stage, Weights
+from ortgrad.kernels.series import Chunk, RecurrentLayer
+from ortgrad.kernels.tiles import MAX_DEPTH
 
-_FIRST = "x", "w", "bias", "r", "h0"
+_COMMON_INPUTS = "x", "w", "bias", "r", "h0"
 
 
-class Cell(Series):
+class Forward(RecurrentLayer):
+    """The forward kernel of a layer. `cell` combines the input's and the state's products."""
+
     def loops(self) -> None:
-        w, stages = self.weights("w", RUN), self.stages()
-        self.shares, self.between = self.reserve(
+        w, stages = self.weights("w", MAX_DEPTH), self.stages()
+        self.projected, self.unprojected = self.reserve(
             [w, *(stage.weights for stage in stages)],
-            self.span * self.batch * self.stride,
+            self.chunk_steps * self.batch * self.stride,
             self.batch * self.width if "projection" in self.tensors else 0,
         )
         for chunk in self.chunks():
             self._multiply_input(w, chunk)
-            turns = chunk.first_step * len(stages), chunk.last_step * len(stages)
-            Recurrence(self.k, self.kind, stages, self.batch).write(*turns)
+            phases = chunk.first_step * len(stages), chunk.last_step * len(stages)
+            Recurrence(self.k, self.kind, stages, self.batch).write(*phases)
 
     def _multiply_input(self, w: Weights, chunk: Chunk) -> None:
         def left(_: Int) -> tuple[Pointer, int]:
-            return self.start("x") + chunk.top * w.depth, w.depth
+            return self.data("x") + chunk.top * w.depth, w.depth
 
-        def finish(place: Place, sums: list[Var]) -> None:
-            share = sums[0] + (self.start("bias") + place.column).load(place.lanes)
-            (self.shares + (place.row * self.stride + place.column)).store(share, place.lanes)
+        def epilogue(site: Site, sums: list[Var]) -> None:
+            value = sums[0] + (self.data("bias") + site.column).load(site.lanes)
+            (self.projected + (site.row * self.stride + site.column)).store(value, site.lanes)
 
-        Recurrence(self.k, self.kind, [Stage(w, left, finish)], chunk.rows).write(0, 1)
+        Recurrence(self.k, self.kind, [Stage(w, left, epilogue)], chunk.rows).write(0, 1)
 
     def stages(self) -> list[Stage]:
         def state(step: Int) -> tuple[Pointer, int]:
-            return self.before("h", step), self.length("h")
+            return self.previous("h", step), self.length("h")
 
-        def shares(place: Place) -> list[Pointer]:
-            return self.each_gate(self.shares, place)
+        def projected(site: Site) -> list[Pointer]:
+            return self.each_gate(self.projected, site)
 
-        def finish(place: Place, sums: list[Var]) -> None:
-            self.cell(place, [x.load(place.lanes) for x in shares(place)], sums)
+        def epilogue(site: Site, sums: list[Var]) -> None:
+            self.cell(site, [x.load(site.lanes) for x in projected(site)], sums)
 
-        return [Stage(self.weights("r"), state, finish, shares)]
+        return [Stage(self.weights("r"), state, epilogue, projected)]
 
-    def cell(self, place: Place, shares: list[Var], sums: list[Var]) -> None:
+    def cell(self, site: Site, projected: list[Var], sums: list[Var]) -> None:
         raise NotImplementedError
 
-    def keep(self, place: Place, *gates: Var) -> None:
-        if self.wants("gates"):
-            self.store("gates", place, *gates)
+    def save_gates(self, site: Site, *gates: Var) -> None:
+        if self.is_needed("gates"):
+            self.store("gates", site, *gates)
 
 
-class Lstm(Cell):
+class Lstm(Forward):
     name, gates = "Lstm", 4
-    takes, gives = (*_FIRST, "c0", "projection"), ("h", "c", "gates")
+    input_names, output_names = (*_COMMON_INPUTS, "c0", "projection"), ("h", "c", "gates")
 
     def stages(self) -> list[Stage]:
         if "projection" not in self.tensors:
             return super().stages()
         second = Stage(
             self.weights("projection"),
-            lambda _: (self.between, self.width),
-            lambda place, sums: self.store("h", place, *sums),
+            lambda _: (self.unprojected, self.width),
+            lambda site, sums: self.store("h", site, *sums),
         )
         return [*super().stages(), second]
 
-    def cell(self, place: Place, shares: list[Var], sums: list[Var]) -> None:
-        i, f, g, o = (a + b for a, b in zip(sums, shares, strict=True))
+    def cell(self, site: Site, projected: list[Var], sums: list[Var]) -> None:
+        i, f, g, o = (a + b for a, b in zip(sums, projected, strict=True))
         i, f, g, o = sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
-        c = f * self.load_before("c", place) + i * g
-        self.keep(place, i, f, g, o)
-        self.store("c", place, c)
+        c = f * self.load_previous("c", site) + i * g
+        self.save_gates(site, i, f, g, o)
+        self.store("c", site, c)
         if "projection" in self.tensors:
-            self.at("c", place, self.between)[0].store(o * tanh(c), place.lanes)
+            self.at("c", site, self.unprojected)[0].store(o * tanh(c), site.lanes)
         else:
-            self.store("h", place, o * tanh(c))
+            self.store("h", site, o * tanh(c))
 
 
-class Gru(Cell):
+class Gru(Forward):
     name, gates = "Gru", 3
-    takes, gives = (*_FIRST, "r_bias"), ("h", "gates")
+    input_names, output_names = (*_COMMON_INPUTS, "r_bias"), ("h", "gates")
 
-    def cell(self, place: Place, shares: list[Var], sums: list[Var]) -> None:
-        biases = self.load("r_bias", place)
+    def cell(self, site: Site, projected: list[Var], sums: list[Var]) -> None:
+        biases = self.load("r_bias", site)
         reset, update, linear = (a + b for a, b in zip(sums, biases, strict=True))
-        reset, update = sigmoid(shares[0] + reset), sigmoid(shares[1] + update)
-        new = tanh(shares[2] + reset * linear)
-        self.keep(place, reset, update, new, linear)
-        self.store("h", place, new + update * (self.load_before("h", place) - new))
+        reset, update = sigmoid(projected[0] + reset), sigmoid(projected[1] + update)
+        new = tanh(projected[2] + reset * linear)
+        self.save_gates(site, reset, update, new, linear)
+        self.store("h", site, new + update * (self.load_previous("h", site) - new))
 
 
-class Rnn(Cell):
+class Rnn(Forward):
     name, gates = "Rnn", 1
-    takes, gives = _FIRST, ("h",)
+    input_names, output_names = _COMMON_INPUTS, ("h",)
 
-    def cell(self, place: Place, shares: list[Var], sums: list[Var]) -> None:
+    def cell(self, site: Site, projected: list[Var], sums: list[Var]) -> None:
         activation = FORMULAS[attribute(self.node, "activation")]
-        self.store("h", place, activation(sums[0] + shares[0]))
+        self.store("h", site, activation(sums[0] + projected[0]))

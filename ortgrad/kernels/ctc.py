@@ -1,6 +1,7 @@
-"""The CTC loss and its slopes. A worker takes whole samples, with their states in the lanes.
+"""The CTC loss and its gradient. A worker takes whole samples, with the states in the lanes.
 
-It rounds the recursion as eager does, whose sums of logarithms lose far more than their terms.
+The recursion rounds as eager's does, because the sums of logarithms have far larger errors than
+their terms.
 """
 
 from __future__ import annotations
@@ -14,15 +15,26 @@ from typing import Any
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attributes, dtype, inputs
-from ortgrad.kernels.elementary import exp, exp_of_negative, log
+from ortgrad.kernels.elementary import exp, exp_of_negative, log, softmax_shift
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import I32, I64, Cell, Int, Lanes, Var, least, most, round_up, where
+from ortgrad.kernels.language import (
+    I32,
+    I64,
+    Cell,
+    Int,
+    Lanes,
+    Var,
+    larger,
+    round_up,
+    smaller,
+    where,
+)
 from ortgrad.kernels.matrices import Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.sizes import Sizes
 
-_STATE_WORK = 30  # In elements of a simple formula.
+_STATE_WORK = 30  # The units of work per state and time step.
 
 
 class Ctc(Schedule):
@@ -45,9 +57,8 @@ class Ctc(Schedule):
 
 
 def _log_sum_exp(*terms: Var) -> Var:
-    top = functools.reduce(most, terms)
-    top = where(top.equals(-math.inf), 0, top)
-    return log(functools.reduce(operator.add, (exp_of_negative(x - top) for x in terms))) + top
+    shift = softmax_shift(functools.reduce(larger, terms))
+    return log(functools.reduce(operator.add, (exp_of_negative(x - shift) for x in terms))) + shift
 
 
 class _Writer:
@@ -61,14 +72,14 @@ class _Writer:
             Matrix(k, x, shape, (0, len(shape) - 1))
             for x, shape in zip(schedule.operands, schedule.shapes, strict=True)
         )
-        self.losses, self.slopes = (k.write(y) if y in needed else None for y in schedule.outputs)
+        self.losses, self.gradient = (k.write(y) if y in needed else None for y in schedule.outputs)
 
     def write(self) -> None:
         k, width = self.k, self.lanes.width
         longest = Cell(k.index(0))
         for n in k.loop(self.batch):
-            longest.value = most(longest.value, self._span(n)[1])
-        # A vector of impossible states lies on each side of a row.
+            longest.value = larger(longest.value, self._span(n)[1])
+        # Each row is padded on both sides with a vector of impossible states.
         self.stride = round_up(2 * longest.value + 1, width) + 2 * width
         work = self.batch * self.steps * (self.stride * _STATE_WORK + self.classes)
         workers = k.workers(self.batch, work)
@@ -76,31 +87,31 @@ class _Writer:
         scratch = k.scratch(self.kind, workers, *sizes, self.classes)
         for worker in k.parallel(workers):
             *arrays, self.row = scratch(worker)
-            self.alpha, self.beta, self.shares, states = (array + width for array in arrays)
+            self.alpha, self.beta, self.posteriors, states = (array + width for array in arrays)
             self.states = states.of(I32)
             first, last = portion(self.batch, worker, workers)
             for n in k.loop(last, start=first):
                 self._sample(n)
 
     def _span(self, n: Int) -> tuple[Var, Var]:
-        """Where a target starts, and its length. The graph has checked both."""
+        """Return the start and the length of a target. The graph has already validated both."""
         start, length = (x.along_row(0, n, Lanes()) for x in (self.starts, self.lengths))
-        start = least(most(start, 0), self.label_count)
-        return start, least(most(length, 0), self.label_count - start)
+        start = smaller(larger(start, 0), self.label_count)
+        return start, smaller(larger(length, 0), self.label_count - start)
 
     def _sample(self, n: Int) -> None:
         k, (start, length) = self.k, self._span(n)
         self.count = 2 * length + 1
-        duration = least(most(self.durations.along_row(0, n, Lanes()), 0), self.steps)
+        duration = smaller(larger(self.durations.along_row(0, n, Lanes()), 0), self.steps)
         self.x.move({1: n})
         for s in k.loop(self.stride - self.lanes.width, start=-2):
             self.states[s] = self.blank
         for i in k.loop(length):
             label = self.labels.along_row(0, start + i, Lanes())
-            known = (label >= 0) & (label < self.classes)
-            k.fail_if(~known)
-            self.states[2 * i + 1] = where(known, label, 0).to(I32)
-        self._begin(self.alpha, 0)
+            is_valid = (label >= 0) & (label < self.classes)
+            k.fail_if(~is_valid)
+            self.states[2 * i + 1] = where(is_valid, label, 0).to(I32)
+        self._initialise(self.alpha, 0)
         for t in k.loop(duration):
             self._read_row(t)
             before = self.alpha + t * self.stride
@@ -111,45 +122,46 @@ class _Writer:
         dropped = loss.equals(math.inf) & bool(self.zero_infinity)
         if self.losses:
             self.losses[n] = where(dropped, 0, loss)
-        if self.slopes:
-            self._differentiate(self.slopes + n * self.classes, loss, where(dropped, 0, duration))
+        if self.gradient:
+            self._differentiate(self.gradient + n * self.classes, loss, where(dropped, 0, duration))
 
-    def _differentiate(self, slopes: Pointer, loss: Var, duration: Var) -> None:
+    def _differentiate(self, gradient: Pointer, loss: Var, duration: Var) -> None:
         k, width, step = self.k, self.lanes.width, self.batch * self.classes
-        self._begin(self.beta, self.count - 1)
-        # At the last time, PyTorch lets a last label that is the blank replace the blank after it.
+        self._initialise(self.beta, self.count - 1)
+        # At the last time step, if the last label is the blank, PyTorch overwrites the final
+        # blank's term with that label's.
         doubled = (self.count > 1) & self.states[self.count - 2].equals(self.blank)
         for back in k.loop(duration):
             t, even = duration - 1 - back, back % 2
             self._read_row(t)
-            alpha, result = self.alpha + (t + 1) * self.stride, slopes + t * step
+            alpha, result = self.alpha + (t + 1) * self.stride, gradient + t * step
             rows = self.beta + even * self.stride, self.beta + (1 - even) * self.stride
             for s, beta, emitted in self._advance(*rows, 1):
                 both = (alpha + s).load(self.lanes) + beta
-                (self.shares + s).store(exp_of_negative(both + loss - emitted), self.lanes)
+                (self.posteriors + s).store(exp_of_negative(both + loss - emitted), self.lanes)
             with k.when(doubled & k.index(back).equals(0)):
-                self.shares[self.count - 1] = 0
-            for c, active in k.vectors(self.classes, width):
+                self.posteriors[self.count - 1] = 0
+            for c, active in k.vector_loop(self.classes, width):
                 x = (self.row + c).load(active)
                 (self.row + c).store(where(loss - x < math.inf, exp(x), math.nan), active)
-            blanks = Cell(self.shares[0])
+            blanks = Cell(self.posteriors[0])
             for s in k.loop(self.count, start=1, step=2):
-                place = self.row + self.states[s].to(I64)
-                place.store(place.load() - self.shares[s])
-                blanks.value += self.shares[s + 1]
+                address = self.row + self.states[s].to(I64)
+                address.store(address.load() - self.posteriors[s])
+                blanks.value += self.posteriors[s + 1]
             self.row[self.blank] -= blanks.value
-            for c, active in k.vectors(self.classes, width):
+            for c, active in k.vector_loop(self.classes, width):
                 (result + c).store((self.row + c).load(active), active)
         for t in k.loop(self.steps, start=duration):
-            for c, active in k.vectors(self.classes, width):
-                (slopes + (t * step + c)).store(0, active)
+            for c, active in k.vector_loop(self.classes, width):
+                (gradient + (t * step + c)).store(0, active)
 
     def _read_row(self, t: Int) -> None:
-        for c, active in self.k.vectors(self.classes, self.lanes.width):
+        for c, active in self.k.vector_loop(self.classes, self.lanes.width):
             (self.row + c).store(self.x.along_row(t, c, active), active)
 
-    def _begin(self, row: Pointer, state: Int) -> None:
-        """The row before the first time, in which one state is certain."""
+    def _initialise(self, row: Pointer, state: Int) -> None:
+        """Fill the row before the first time step, in which `state` has probability 1."""
         width = self.lanes.width
         for s in self.k.loop(self.stride - width, start=-width, step=width):
             (row + s).store(-math.inf, self.lanes)
@@ -158,15 +170,18 @@ class _Writer:
     def _advance(
         self, before: Pointer, after: Pointer, side: int
     ) -> Iterator[tuple[Int, Var, Var]]:
-        """One step in time, from the states on that side. It yields each vector and emission."""
+        """Advance one time step, from the states on `side` (-1 or 1).
+
+        Yield each vector's first state, its log-probabilities and its emissions.
+        """
         k, lanes = self.k, self.lanes
         for s in (-lanes.width, round_up(self.count, lanes.width)):
             (after + s).store(-math.inf, lanes)
         for s in k.loop(self.count, step=lanes.width):
-            own, other = ((self.states + (s + i)).load(lanes) for i in (0, 2 * side))
-            emitted = (self.row + own).load(lanes)
+            label, other = ((self.states + (s + i)).load(lanes) for i in (0, 2 * side))
+            emitted = (self.row + label).load(lanes)
             same, near, far = ((before + (s + i * side)).load(lanes) for i in range(3))
-            total = _log_sum_exp(same, near, where(own.differs(other), far, -math.inf)) + emitted
-            total = where(k.first(self.count - s, lanes.width).mask, total, -math.inf)  # type: ignore[arg-type]
+            total = _log_sum_exp(same, near, where(label.differs(other), far, -math.inf)) + emitted
+            total = where(k.first_lanes(self.count - s, lanes.width).mask, total, -math.inf)  # type: ignore[arg-type]
             (after + s).store(total, lanes)
             yield s, total, emitted

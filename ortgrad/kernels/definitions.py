@@ -1,4 +1,4 @@
-"""Each operator that can be fused, as one element of its result in terms of its operands'."""
+"""The rules that express one output element of a fusible operator in terms of its inputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ortgrad.graph.values import (
     symbolic_value,
 )
 from ortgrad.kernels import pointwise
-from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Position
+from ortgrad.kernels.expressions import Apply, Check, Constant, Draw, Expression, Position
 from ortgrad.kernels.indexing import Index, broadcast, combine, flatten, unflatten
 from ortgrad.kernels.language import I64, where
 from ortgrad.kernels.memory import REGISTERS, converted
@@ -34,23 +34,27 @@ from ortgrad.passes.simplify import RESHAPES, permutation
 
 ALIASES = (*RESHAPES, "Identity")
 Guard = Expression | None
-_MOST_PARTS = 8  # Of a Concat. Each element tries them all.
+_SUMMABLE = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
+_MAX_CONCAT_INPUTS = 8  # Each element of a Concat tests all the inputs.
 
 
 class Reader(Protocol):
+    """Gives a rule the expression for any element of its inputs."""
+
     sizes: Sizes
 
-    def at(self, value: Value, index: Index, guard: Guard = None) -> Expression: ...
+    def at(self, value: Value, index: Index, guard: Guard = None) -> Expression:
+        """Return the expression for one element, which is read only where `guard` holds."""
 
 
-# From one of the node's outputs, an index into it and a guard, to that element.
+# Maps one of the node's outputs, an index into it and a guard to that element's expression.
 Definition = Callable[[Value, Index, Guard], Expression]
 Rule = Callable[[Reader, Node], Definition | None]
 RULES: dict[str, Rule] = {}
 
 
 def _defines(*op_types: str) -> Callable[[Rule], Rule]:
-    """A rule returns None for a node that it cannot take."""
+    """Register a rule for these operators. A rule returns None for a node that it cannot fuse."""
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types, rule))
@@ -59,50 +63,49 @@ def _defines(*op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _mapped(r: Reader, node: Node, formula: Callable[..., Any], *operands: Value) -> Any:
-    """A formula of operands that broadcast."""
+def _elementwise(r: Reader, node: Node, formula: Callable[..., Any], *operands: Value) -> Any:
+    """Define the output as a formula of broadcast operands, or return None if shapes may differ."""
     shape = r.sizes.shape(node.outputs[0])
     if not all(broadcasts(r.sizes.shape(x), shape) for x in operands):
         return None
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        found = (r.at(x, broadcast(index, shape, r.sizes.shape(x)), guard) for x in operands)
-        return Apply(formula, *found)
+        elements = (r.at(x, broadcast(index, shape, r.sizes.shape(x)), guard) for x in operands)
+        return Apply(formula, *elements)
 
     return element
 
 
 def broadcasts(source: Sequence[Size], shape: Sequence[Size]) -> bool:
-    """Whether that is certain. Of two different symbols, either may turn out to be 1."""
+    """Return whether `source` certainly broadcasts to `shape`.
+
+    Two different symbols do not qualify, because either may turn out to be 1.
+    """
     pairs = zip(source[::-1], shape[::-1], strict=False)
-    return len(source) <= len(shape) and all(own in (1, size) for own, size in pairs)
+    return len(source) <= len(shape) and all(
+        source_size in (1, size) for source_size, size in pairs
+    )
 
 
 @_defines(*pointwise.FORMULAS)
 def _pointwise(r: Reader, node: Node) -> Definition | None:
     name, kinds = node.op_type, {dtype(x) for x in inputs(node)}
     if name in pointwise.ARITHMETIC:
-        fits = kinds <= {
-            DataType.FLOAT,
-            DataType.DOUBLE,
-            DataType.INT32,
-            DataType.INT64,
-            DataType.INT16,
-        }
+        supported = kinds <= {*_SUMMABLE, DataType.INT16}
     elif name in pointwise.REAL:
-        fits = kinds <= {DataType.FLOAT, DataType.DOUBLE, DataType.BOOL}
+        supported = kinds <= {DataType.FLOAT, DataType.DOUBLE, DataType.BOOL}
     else:
-        fits = name in pointwise.LOGIC or kinds == {DataType.FLOAT}
+        supported = name in pointwise.LOGIC or kinds == {DataType.FLOAT}
     formula = functools.partial(pointwise.FORMULAS[name], **attributes(node))
-    return _mapped(r, node, formula, *inputs(node)) if fits else None
+    return _elementwise(r, node, formula, *inputs(node)) if supported else None
 
 
 @_defines("Cast")
 def _cast(r: Reader, node: Node) -> Definition | None:
     x, y = inputs(node)[0], node.outputs[0]
     if is_float(x) and not is_float(y) and y.dtype != DataType.BOOL:
-        return None  # Out of range, each processor has its own result.
-    return _mapped(r, node, functools.partial(converted, dtype=dtype(y)), x)
+        return None  # The result for an out-of-range float depends on the processor.
+    return _elementwise(r, node, functools.partial(converted, dtype=dtype(y)), x)
 
 
 _POWERS: dict[float, Callable[[Any], Any]] = {
@@ -115,15 +118,16 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
 def _power(r: Reader, node: Node) -> Definition | None:
     x, exponent = inputs(node)
     formula = _POWERS.get(scalar(exponent))
-    return formula and _mapped(r, node, formula, x) if is_float(x) else None
+    return formula and _elementwise(r, node, formula, x) if is_float(x) else None
 
 
 @_defines("Mod")
 def _low_bits(r: Reader, node: Node) -> Definition | None:
+    """Define a remainder by a power of two as a bit mask."""
     x, divisor = inputs(node)[0], scalar(node.inputs[1])
     if is_float(x) or attribute(node, "fmod") or not divisor or divisor & divisor - 1:
         return None
-    return _mapped(r, node, lambda x: x & divisor - 1, x)
+    return _elementwise(r, node, lambda x: x & divisor - 1, x)
 
 
 @_defines("Clip")
@@ -131,12 +135,12 @@ def _clip(r: Reader, node: Node) -> Definition | None:
     x, *bounds = inputs(node, 3)
     steps = [f for f, b in zip((pointwise.maximum, pointwise.minimum), bounds, strict=True) if b]
 
-    def formula(x: Any, *given: Any) -> Any:
-        for step, bound in zip(steps, given, strict=True):
+    def formula(x: Any, *limits: Any) -> Any:
+        for step, bound in zip(steps, limits, strict=True):
             x = step(x, bound)
         return x
 
-    return _mapped(r, node, formula, x, *filter(None, bounds))
+    return _elementwise(r, node, formula, x, *filter(None, bounds))
 
 
 @_defines("Expand")
@@ -148,7 +152,10 @@ def _expand(r: Reader, node: Node) -> Definition | None:
 
 
 def _keeps_count(r: Reader, node: Node) -> bool:
-    """Equal sizes may have different names on the two sides, and then no index carries over."""
+    """Return whether the input and the outputs provably have equally many elements.
+
+    Equal sizes may have different symbols on the two sides, and then an index cannot carry over.
+    """
     return r.sizes.count(inputs(node)[0]) == sum(product(r.sizes.shape(y)) for y in node.outputs)
 
 
@@ -166,14 +173,14 @@ def _transpose(r: Reader, node: Node) -> Definition | None:
     shape = r.sizes.shape(x)
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        found = dict(zip(order, unflatten(index, [shape[axis] for axis in order]), strict=True))
-        return r.at(x, flatten([found[axis] for axis in range(len(shape))], shape), guard)
+        at = dict(zip(order, unflatten(index, [shape[axis] for axis in order]), strict=True))
+        return r.at(x, flatten([at[axis] for axis in range(len(shape))], shape), guard)
 
     return element if _keeps_count(r, node) else None
 
 
-def _around(shape: Sequence[Size], axis: int) -> list[Size]:
-    """The shape as three axes, of which this is the middle one."""
+def _around_axis(shape: Sequence[Size], axis: int) -> list[Size]:
+    """Collapse the shape to three axes, with `axis` in the middle."""
     axis %= len(shape)
     return [product(shape[:axis]), shape[axis], product(shape[axis + 1 :])]
 
@@ -182,11 +189,11 @@ def _around(shape: Sequence[Size], axis: int) -> list[Size]:
 def _slice(r: Reader, node: Node) -> Definition | None:
     x, y = inputs(node)[0], node.outputs[0]
     source, shape = r.sizes.shape(x), r.sizes.shape(y)
-    given: list[Any] = [integers(node, "", position) for position in range(1, 5)]
-    starts, ends, axes, steps = given
+    arguments: list[Any] = [integers(node, "", position) for position in range(1, 5)]
+    starts, ends, axes, steps = arguments
     if any(isinstance(part, Value) for part in (starts, axes, steps)):
         return None
-    moves = {}
+    sliced = {}
     for i, axis in enumerate(axis % len(shape) for axis in axes or range(len(starts))):
         start, step, size = starts[i], steps[i] if steps else 1, source[axis]
         if isinstance(size, int):
@@ -197,13 +204,13 @@ def _slice(r: Reader, node: Node) -> Definition | None:
             start = size - shape[axis]
         elif start < 0 or step < 0:
             return None
-        moves[axis] = start, step
+        sliced[axis] = start, step
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        found = unflatten(index, shape)
-        for axis, (start, step) in moves.items():
-            found[axis] = combine([(found[axis], step)]).shifted(start)
-        return r.at(x, flatten(found, source), guard)
+        at = unflatten(index, shape)
+        for axis, (start, step) in sliced.items():
+            at[axis] = combine([(at[axis], step)]).shifted(start)
+        return r.at(x, flatten(at, source), guard)
 
     return element
 
@@ -211,7 +218,7 @@ def _slice(r: Reader, node: Node) -> Definition | None:
 @_defines("Split")
 def _split(r: Reader, node: Node) -> Definition | None:
     x, axis = inputs(node)[0], attribute(node, "axis", 0)
-    source, start = _around(r.sizes.shape(x), axis), 0
+    source, start = _around_axis(r.sizes.shape(x), axis), 0
     starts: dict[Value, Any] = {}
     for y in node.outputs:
         starts[y], start = start, start + r.sizes.shape(y)[axis]
@@ -236,24 +243,22 @@ def _between(position: Expression, start: Size, stop: Size) -> Expression:
 @_defines("Concat")
 def _concat(r: Reader, node: Node) -> Definition | None:
     parts, axis = inputs(node), attribute(node, "axis")
-    outer, length, inner = _around(r.sizes.shape(node.outputs[0]), axis)
-    shapes = [_around(r.sizes.shape(x), axis) for x in parts]
+    outer, length, inner = _around_axis(r.sizes.shape(node.outputs[0]), axis)
+    shapes = [_around_axis(r.sizes.shape(x), axis) for x in parts]
     fits = all(shape[::2] == [outer, inner] for shape in shapes)
-    if len(parts) > _MOST_PARTS or not fits or sum(shape[1] for shape in shapes) != length:
+    if len(parts) > _MAX_CONCAT_INPUTS or not fits or sum(shape[1] for shape in shapes) != length:
         return None
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        row, place, column = unflatten(index, [outer, length, inner])
+        row, position, column = unflatten(index, [outer, length, inner])
         result: Any = None
         start: Size = 0
         for x, shape in zip(parts, shapes, strict=True):
-            inside = _between(Position(place), start, start + shape[1])
-            own = flatten([row, place.shifted(-start), column], shape)
-            found = r.at(x, own, _both(guard, inside))
-            result, start = (
-                Apply(where, inside, found, result) if result else found,
-                start + shape[1],
-            )
+            inside = _between(Position(position), start, start + shape[1])
+            part_index = flatten([row, position.shifted(-start), column], shape)
+            element_of_part = r.at(x, part_index, _both(guard, inside))
+            result = Apply(where, inside, element_of_part, result) if result else element_of_part
+            start += shape[1]
         return result
 
     return element
@@ -271,15 +276,15 @@ def _pad(r: Reader, node: Node) -> Definition | None:
     changed = [axis for axis, size in enumerate(shape) if size != source[axis] or before[axis] != 0]
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        found, inside = unflatten(index, shape), None
+        at, inside = unflatten(index, shape), None
         for axis in changed:
             start = before[axis]
-            inside = _both(inside, _between(Position(found[axis]), start, start + source[axis]))
-            found[axis] = found[axis].shifted(-start)
+            inside = _both(inside, _between(Position(at[axis]), start, start + source[axis]))
+            at[axis] = at[axis].shifted(-start)
         if inside is None:
             return r.at(x, index, guard)
         border = r.at(fill, Index()) if fill else Constant(0, REGISTERS[dtype(x)])
-        return Apply(where, inside, r.at(x, flatten(found, source), _both(guard, inside)), border)
+        return Apply(where, inside, r.at(x, flatten(at, source), _both(guard, inside)), border)
 
     return None if None in before else element
 
@@ -319,19 +324,31 @@ def _random_bits(r: Reader, node: Node) -> Definition | None:
     return lambda _, index, guard: Draw(inputs(node)[0], index, guard, kind)
 
 
-def checked(position: Expression, length: Size, guard: Guard) -> tuple[Expression, Expression]:
-    """A position from data, counted from the start, and the guard for a read there."""
+def bounds_checked(
+    position: Expression, length: Size, guard: Guard
+) -> tuple[Expression, Expression]:
+    """Check an index that is read from data, and wrap it if it is negative.
+
+    Return the wrapped index, and the guard that a load at that index needs.
+    """
     size = Position(Index(offset=length))
     position = Apply(lambda i, n: where(i < 0, i.to(I64) + n, i.to(I64)), position, size)
     valid = _between(position, 0, length)
-    return Fault(_both(guard, Apply(operator.invert, valid)), position), _both(guard, valid)
+    return Check(_both(guard, Apply(operator.invert, valid)), position), _both(guard, valid)
 
 
-def _picked(
-    r: Reader, x: Value, shape: Sequence[Size], place: tuple[Index, Expression, Index], guard: Guard
+def _gathered(
+    r: Reader,
+    x: Value,
+    shape: Sequence[Size],
+    coordinates: tuple[Index, Expression, Index],
+    guard: Guard,
 ) -> Expression:
-    """The pick is an operand, so that it is checked even where `x` is the same at every one."""
-    row, pick, column = place
+    """Return the element of `x` whose middle coordinate is read from data.
+
+    The pick is made an operand so that it is bounds-checked even if `x` does not vary with it.
+    """
+    row, pick, column = coordinates
     index = flatten([row, Index(picks=((pick, shape[1], 1),)), column], shape)
     return Apply(lambda _, element: element, pick, r.at(x, index, guard))
 
@@ -339,15 +356,15 @@ def _picked(
 @_defines("Gather")
 def _gather(r: Reader, node: Node) -> Definition | None:
     x, indices = inputs(node)
-    source = outer, length, inner = _around(r.sizes.shape(x), attribute(node, "axis", 0))
+    source = outer, length, inner = _around_axis(r.sizes.shape(x), attribute(node, "axis", 0))
     shape, fixed = [outer, product(r.sizes.shape(indices)), inner], scalar(indices)
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        row, place, column = unflatten(index, shape)
+        row, position, column = unflatten(index, shape)
         if fixed is not None and isinstance(length, int) and -length <= fixed < length:
             return r.at(x, flatten([row, Index(offset=fixed % length), column], source), guard)
-        pick, guard = checked(r.at(indices, place, guard), length, guard)
-        return _picked(r, x, source, (row, pick, column), guard)
+        pick, guard = bounds_checked(r.at(indices, position, guard), length, guard)
+        return _gathered(r, x, source, (row, pick, column), guard)
 
     return element if product(shape) == r.sizes.count(node.outputs[0]) else None
 
@@ -360,12 +377,12 @@ def _differ_only_along(a: Sequence[Size], b: Sequence[Size], axis: int) -> bool:
 def _gather_elements(r: Reader, node: Node) -> Definition | None:
     x, indices = inputs(node)
     axis, shapes = attribute(node, "axis", 0) % rank(x), (r.sizes.shape(x), r.sizes.shape(indices))
-    source, shape = (_around(shape, axis) for shape in shapes)
+    source, shape = (_around_axis(shape, axis) for shape in shapes)
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        row, _place, column = unflatten(index, shape)
-        pick, guard = checked(r.at(indices, index, guard), source[1], guard)
-        return _picked(r, x, source, (row, pick, column), guard)
+        row, _position, column = unflatten(index, shape)
+        pick, guard = bounds_checked(r.at(indices, index, guard), source[1], guard)
+        return _gathered(r, x, source, (row, pick, column), guard)
 
     fits = product(shape) == r.sizes.count(node.outputs[0])
     return element if fits and _differ_only_along(*shapes, axis) else None
@@ -373,7 +390,7 @@ def _gather_elements(r: Reader, node: Node) -> Definition | None:
 
 @_defines("Spread", "ScatterElements")
 def _scatter_one(r: Reader, node: Node) -> Definition | None:
-    """With one index in each line, no scatter is needed: each element asks if it was picked."""
+    """Define a scatter with one index per line: each element tests whether the index selects it."""
     first, indices, last = inputs(node)
     data, updates = (None, first) if node.op_type == "Spread" else (first, last)
     y, reduction = node.outputs[0], attribute(node, "reduction", "none")
@@ -385,19 +402,16 @@ def _scatter_one(r: Reader, node: Node) -> Definition | None:
         or dims(indices) != dims(updates)
     ):
         return None
-    shape = _around(full, axis)
+    shape = _around_axis(full, axis)
 
-    def formula(place: Any, pick: Any, update: Any, old: Any) -> Any:
-        return where(place.equals(pick), old + update if reduction == "add" else update, old)
+    def formula(position: Any, pick: Any, update: Any, old: Any) -> Any:
+        return where(position.equals(pick), old + update if reduction == "add" else update, old)
 
     def element(_: Value, index: Index, guard: Guard) -> Expression:
-        row, place, column = unflatten(index, shape)
-        own = flatten([row, column], shape[::2])
-        pick, _valid = checked(r.at(indices, own, guard), shape[1], guard)
+        row, position, column = unflatten(index, shape)
+        line_index = flatten([row, column], shape[::2])
+        pick, _valid = bounds_checked(r.at(indices, line_index, guard), shape[1], guard)
         old = r.at(data, index, guard) if data else Constant(0, REGISTERS[dtype(y)])
-        return Apply(formula, Position(place), pick, r.at(updates, own, guard), old)
+        return Apply(formula, Position(position), pick, r.at(updates, line_index, guard), old)
 
-    return element if reduction == "none" or (reduction == "add" and y.dtype in _SUMS) else None
-
-
-_SUMS = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
+    return element if reduction == "none" or (reduction == "add" and y.dtype in _SUMMABLE) else None

@@ -1,4 +1,4 @@
-"""How formulas and reductions share one domain of points, so that they can be one kernel."""
+"""The iteration domain that the element-wise and reduction members of one kernel share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from ortgrad.kernels.polynomial import product
 
 
 class Domain:
-    """Axes are kept or reduced. Full members have a value at each point, the others each row."""
+    """The axes of a kernel's loop nest, each of which is either kept or reduced.
+
+    A *row* is one combination of coordinates on the kept axes. The members in `full` have a value
+    at every point, and those in `by_row` have one value per row.
+    """
 
     def __init__(self, members: Sequence[Member], lead: Member, axes: list[Axis]) -> None:
         self.members, self.total, self.store, self.axes = members, lead.total, lead.store, axes
@@ -21,11 +25,12 @@ class Domain:
         self.rows = product(axis.extent for axis in self.kept)
         self.full = [m for m in members if m.total == self.total and not m.reducer]
         self.by_row = [member for member in members if member.total != self.total]
-        self.levels: dict[Member, int] = {}  # How many layers of reductions each must wait for.
+        # How many successive reductions each member has to wait for.
+        self.levels: dict[Member, int] = {}
 
     @classmethod
     def of(cls, members: Sequence[Member]) -> Self | None:
-        """None if the members cannot be one kernel."""
+        """Return the members' common domain, or None if they cannot share one loop nest."""
         lead = next((m for m in members if m.reducer), members[0])
         full = [member for member in members if member.total == lead.total]
         axes = loops(set().union(*(member.cuts for member in full)), lead.total)
@@ -35,7 +40,8 @@ class Domain:
         return domain if domain._is_consistent() else None
 
     def _is_consistent(self) -> bool:
-        makers = {y: member for member in self.members for y in member.outputs}
+        """Return whether each consumer reads its producer at the point or row being computed."""
+        producers = {y: member for member in self.members for y in member.outputs}
         for member in self.members:
             is_full = member.total == self.total
             if member.reducer and not (is_full and member.store == self.store):
@@ -43,14 +49,16 @@ class Domain:
             if not is_full and (member.total != self.rows or member.cuts - {1, self.rows}):
                 return False
             self.levels[member] = 0
-            for load in (load for load in member.loads if load.tensor in makers):
-                maker = makers[load.tensor]
-                by_row = bool(maker.reducer) or maker.total != self.total
-                own = (self.store if is_full else identity(self.rows)) if by_row else maker.store
-                if load.index != own or load.guard or not (is_full or by_row):
+            for load in (load for load in member.loads if load.tensor in producers):
+                producer = producers[load.tensor]
+                by_row = bool(producer.reducer) or producer.total != self.total
+                expected = (
+                    (self.store if is_full else identity(self.rows)) if by_row else producer.store
+                )
+                if load.index != expected or load.guard or not (is_full or by_row):
                     return False
-                if maker.schedule and load.tensor is not maker.outputs[0]:
+                if producer.schedule and load.tensor is not producer.outputs[0]:
                     return False
-                level = self.levels[maker] + bool(maker.reducer)
+                level = self.levels[producer] + bool(producer.reducer)
                 self.levels[member] = max(self.levels[member], level)
         return True

@@ -1,4 +1,4 @@
-"""Elementary functions in the kernel language, each right to a few units in the last place."""
+"""Elementary functions in the kernel language, each accurate to a few ulp."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class _Format(NamedTuple):
     mantissa: int
     bias: int
     ln2: tuple[float, float]  # The first part has so few bits that its multiples are exact.
-    exp: Sequence[float]  # (exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2.
+    exp: Sequence[float]  # A fit of (exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2.
     log_terms: int
 
 
@@ -46,9 +46,9 @@ def polynomial(x: Var, coefficients: Sequence[float]) -> Var:
 
 
 def _reduce(x: Var) -> tuple[Var, Var]:
-    """`n` and `e`, such that exp(x) is 2**n * (1 + e)."""
+    """Return an integer `n` and a small `e` such that exp(x) is 2**n * (1 + e)."""
     form = _FORMATS[x.kind]
-    shift = 1.5 * 2.0**form.mantissa  # Adding it rounds to a whole number.
+    shift = 1.5 * 2.0**form.mantissa  # Adding this constant rounds to an integer.
     n = fma(x, 1 / math.log(2), shift) - shift
     r = fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
     return n, fma(r * r, polynomial(r, form.exp), r)
@@ -65,15 +65,15 @@ def _has_special_functions(x: Var) -> bool:
 
 
 def _quotient(a: Var | float, b: Var) -> Var:
-    """For a step of a function that is itself an approximation."""
+    """Return `a / b`, using the target's approximate division if it has one."""
     return b.k.apply("quotient", *b.k.alike(a, b)) if _has_special_functions(b) else a / b
 
 
 def _exp_by_exp2(x: Var) -> Var:
-    """The instruction gives no subnormals, but its result's square does."""
+    """Compute exp(x) as exp(x / 2) squared, since the exp2 instruction returns no subnormals."""
     root = (half := x * (0.5 / math.log(2))).apply("exp2")
     ln4 = 2 * _FORMATS[F32].ln2[0], 2 * _FORMATS[F32].ln2[1]
-    rest = fma(half, -ln4[1], fma(half, -ln4[0], x))  # What rounding took from the exponent.
+    rest = fma(half, -ln4[1], fma(half, -ln4[0], x))  # The rounding error of the exponent.
     return root * (root * (where(abs(x) < 128, rest, 0) + 1))
 
 
@@ -81,21 +81,26 @@ def exp(x: Var) -> Var:
     if _has_special_functions(x):
         return _exp_by_exp2(x)
     form = _FORMATS[x.kind]
-    vanishes = x < -(form.bias + form.mantissa) * math.log(2)
-    top = (form.bias + 2) * math.log(2)
-    n, e = _reduce(where(vanishes, 0, where(x > top, top, x)))
-    half = (n * 0.5).apply("floor")  # In two steps, it reaches subnormals and infinity.
+    underflows = x < -(form.bias + form.mantissa) * math.log(2)
+    limit = (form.bias + 2) * math.log(2)
+    n, e = _reduce(where(underflows, 0, where(x > limit, limit, x)))
+    half = (n * 0.5).apply("floor")  # Scaling in two steps can reach subnormals and infinity.
     scale = _power_of_two(half)
-    return where(vanishes, 0, fma(e, scale, scale) * _power_of_two(n - half))
+    return where(underflows, 0, fma(e, scale, scale) * _power_of_two(n - half))
 
 
 def exp_of_negative(x: Var) -> Var:
-    """A quicker `exp` for `x` up to 0, which gives 0 in place of a subnormal."""
+    """Return exp(x) for x <= 0. It is faster than `exp`, and may flush subnormal results to 0."""
     if _has_special_functions(x):
         return _exp_by_exp2(x)
     n, e = _reduce(x)
     scale = _power_of_two(n)
     return where(x < (2 - _FORMATS[x.kind].bias) * math.log(2), 0, fma(e, scale, scale))
+
+
+def softmax_shift(largest: Var) -> Var:
+    """Return what to subtract before `exp`. If every term is -inf, they then give 0, not NaN."""
+    return where(largest.equals(-math.inf), 0, largest)
 
 
 def log(x: Var) -> Var:
@@ -126,10 +131,10 @@ def sigmoid(x: Var, *, to_subnormals: bool = False) -> Var:
     return _quotient(where(x < 0, e, 1), e + 1)
 
 
-def _tail(z: Var, bell: Var) -> Var:
-    """erfc(|z|) in float32, given exp(-z**2)."""
+def _tail(z: Var, gaussian: Var) -> Var:
+    """Return erfc(|z|) in float32, given `gaussian` = exp(-z**2)."""
     t = _quotient(1, fma(abs(z), 0.5, 1))
-    return polynomial(t, _ERFC) * t * bell
+    return polynomial(t, _ERFC) * t * gaussian
 
 
 def erf(x: Var) -> Var:
@@ -138,8 +143,8 @@ def erf(x: Var) -> Var:
 
 
 def normal(x: Var) -> tuple[Var, Var]:
-    """The standard normal distribution's share below `x`, and its density there."""
+    """Return the CDF and the density of the standard normal distribution at `x`."""
     z = x * math.sqrt(0.5)
-    bell = exp_of_negative(-z * z)
-    beyond = _tail(z, bell) * 0.5
-    return where(x < 0, beyond, 1 - beyond), bell * (1 / math.sqrt(2 * math.pi))
+    gaussian = exp_of_negative(-z * z)
+    tail = _tail(z, gaussian) * 0.5
+    return where(x < 0, tail, 1 - tail), gaussian * (1 / math.sqrt(2 * math.pi))

@@ -8,7 +8,7 @@ from typing import Any
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, dims, dtype, inputs, rank
-from ortgrad.kernels.definitions import checked
+from ortgrad.kernels.definitions import bounds_checked
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import SCALAR
 from ortgrad.kernels.matrices import Matrix
@@ -19,9 +19,10 @@ from ortgrad.passes.row_index import row_indices
 
 
 class AddRows(Schedule):
-    """Spread and ScatterElements.
+    """The schedule for Spread and ScatterElements on whole rows.
 
-    Each worker owns some of the result's rows, so equal indices come in their own order.
+    Each worker owns a range of the result's rows, so duplicate indices are applied in their
+    original order.
     """
 
     name = "AddRows"
@@ -29,8 +30,13 @@ class AddRows(Schedule):
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
         updates, y, indices = _operands(node)[1], node.outputs[0], row_indices(node)
-        real = y.dtype in (DataType.FLOAT, DataType.DOUBLE)
-        if not real or rank(y) != 2 or attribute(node, "axis", 0) % 2 or not sizes.knows(indices):
+        is_float = y.dtype in (DataType.FLOAT, DataType.DOUBLE)
+        if (
+            not is_float
+            or rank(y) != 2
+            or attribute(node, "axis", 0) % 2
+            or not sizes.knows(indices)
+        ):
             return False
         if attribute(node, "reduction", "none") not in ("none", "add"):
             return False
@@ -41,7 +47,7 @@ class AddRows(Schedule):
         self.adds = data is None or attribute(node, "reduction") == "add"
         self.y, self.shape = outputs[0], r.sizes.shape(updates)
         self.length = r.sizes.shape(self.y)[0]
-        row, _valid = checked(r.operand(indices, self.shape, [-1]), self.length, None)
+        row, _valid = bounds_checked(r.operand(indices, self.shape, [-1]), self.length, None)
         self.operands = [r.operand(updates, self.shape, [-1]), row]
         self.operands += [r.operand(data, r.sizes.shape(self.y), [-1])] if data else []
 
@@ -55,19 +61,21 @@ class AddRows(Schedule):
             for data in self.operands[2:]:
                 read = Matrix(k, data, [self.length, self.shape[1]], (0, 1)).along_row
                 for i in k.loop(last, start=first):
-                    for j, active in k.vectors(width, lanes):
+                    for j, active in k.vector_loop(width, lanes):
                         (result + (i * width + j)).store(read(i, j, active), active)
-            for j, active in () if self.operands[2:] else k.vectors((last - first) * width, lanes):
+            for j, active in (
+                () if self.operands[2:] else k.vector_loop((last - first) * width, lanes)
+            ):
                 (result + (first * width + j)).store(0, active)
             for i in k.loop(count):
                 row = rows.along_row(i, 0, SCALAR)
                 with k.when((row >= first) & (row < last)):
-                    for j, active in k.vectors(width, lanes):
-                        place, x = result + (row * width + j), updates.along_row(i, j, active)
-                        place.store(place.load(active) + x if self.adds else x, active)
+                    for j, active in k.vector_loop(width, lanes):
+                        address, x = result + (row * width + j), updates.along_row(i, j, active)
+                        address.store(address.load(active) + x if self.adds else x, active)
 
 
 def _operands(node: Node) -> tuple[Value | None, Value]:
-    """What the result starts as, if not zeros, and the rows that go into it."""
+    """Return the result's initial value, or None for zeros, and the rows to scatter."""
     first, _, last = inputs(node)
     return (None, first) if node.op_type == "Spread" else (first, last)

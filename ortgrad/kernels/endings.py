@@ -1,4 +1,4 @@
-"""What is done to each tile of a product as it leaves the registers."""
+"""Epilogues: the fused consumers that are applied to each tile of a product before it is stored."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from ortgrad.kernels import expressions
 from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Axis, broadcast, identity, loops
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import SCALAR, Int, Lanes, ceil_div, least
-from ortgrad.kernels.matrices import Block, Order, streams
+from ortgrad.kernels.language import SCALAR, Int, Lanes, ceil_div, smaller
+from ortgrad.kernels.matrices import Block, Order, prefetchers
 from ortgrad.kernels.members import Member
 from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.points import Locals, Point, divided
+from ortgrad.kernels.points import Locals, Point, split_coordinate
 from ortgrad.kernels.polynomial import Size, divides, estimate, product
 from ortgrad.kernels.reducers import Accumulator, Extreme
 from ortgrad.kernels.sweeps import Plan, formulas, interleaving, store
-from ortgrad.kernels.tiles import Stream, Tile
+from ortgrad.kernels.tiles import Prefetcher, Tile
 
-_ENOUGH_EXTREMES = 256  # A run of rows stays on one thread, so there must be runs to share.
+_MIN_EXTREMES = 256  # One thread computes each extreme, so threads need this many to share.
 
 
 class Result(NamedTuple):
-    """`alpha * product + beta * bias`, in the shape [batch, rows, columns]."""
+    """A schedule's result, `alpha * product + beta * bias`, in the shape [batch, rows, columns]."""
 
     value: Value
     batch: Size
@@ -43,8 +43,11 @@ class Result(NamedTuple):
     def cuts(self, members: Sequence[Member]) -> set[Size]:
         return expressions.cuts(filter(None, [self.bias])).union(*(m.cuts for m in members))
 
-    def can_end_with(self, members: Sequence[Member]) -> bool:
-        """Formulas fit, and so do extremes over runs of rows."""
+    def can_fuse(self, members: Sequence[Member]) -> bool:
+        """Return whether the members are a valid epilogue.
+
+        An epilogue may have element-wise formulas, and maxima or minima over runs of adjacent rows.
+        """
         plan, cuts = Plan.of(members), self.cuts(members) - {1}
         if plan is None or any(m.total != self.total or plan.levels[m] for m in members):
             return False
@@ -54,21 +57,21 @@ class Result(NamedTuple):
             return False
         if not plan.reductions:
             return True
-        runs, run = product(axis.extent for axis in plan.kept[1:]), _run(plan)
-        if runs * run * self.columns != self.total:  # It reduces within each row.
+        runs, run = product(axis.extent for axis in plan.kept[1:]), _run_length(plan)
+        if runs * run * self.columns != self.total:  # The reduction runs within a row.
             return False
         kept = broadcast(identity(self.total), [runs, run, self.columns], [runs, 1, self.columns])
         extremes = all(isinstance(member.reducer, Extreme) for member in plan.reductions)
         regular = plan.store == kept and divides(run, self.rows)
-        return extremes and regular and estimate(plan.rows) >= _ENOUGH_EXTREMES
+        return extremes and regular and estimate(plan.rows) >= _MIN_EXTREMES
 
 
-def _run(plan: Plan) -> Size:
+def _run_length(plan: Plan) -> Size:
     return product(axis.extent for axis in plan.reduced)
 
 
-class Ending:
-    """Rows count through the whole batch."""
+class Epilogue:
+    """An element-wise epilogue. Its row numbers count through the whole batch."""
 
     def __init__(
         self, k: Kernel, result: Result, members: Sequence[Member], needed: Container[Value]
@@ -77,8 +80,8 @@ class Ending:
         self.members = [member for member in members if not member.schedule]
         self._cuts = result.cuts(members)
 
-    def finish(self, sums: Pointer, row: Int, column: Int, lanes: Lanes) -> Point:
-        """Take one vector of the product through the formulas, and store what is needed."""
+    def apply(self, sums: Pointer, row: Int, column: Int, lanes: Lanes) -> Point:
+        """Apply the epilogue to one vector of accumulators, and store the needed values."""
         result, local = self.result, formulas(self.members)
         point = self._point(row, column, lanes, local)
         y = sums.load(Lanes(lanes.width)) * result.alpha
@@ -92,23 +95,26 @@ class Ending:
                 store(point, member)
         return point
 
-    def finish_run(self, sums: Pointer, row: Int, column: Int, length: Int, whole: Any) -> None:
-        """`length` elements of a row, out of `whole` that are cut at multiples of a vector."""
+    def apply_to_row(self, sums: Pointer, row: Int, column: Int, length: Int, total: Any) -> None:
+        """Apply the epilogue to `length` elements of a row of `total` elements.
+
+        The elements must start at a multiple of the vector width.
+        """
         k, lanes = self.k, self.k.processor.lanes(sums.kind)
         if isinstance(length, int):
             lanes *= math.gcd(ceil_div(length, lanes), interleaving(k, self.members))
-            whole = length
-        for j, active in k.vectors(length, lanes, whole):
-            self.finish(sums + j, row, column + j, active)
+            total = length
+        for j, active in k.vector_loop(length, lanes, total):
+            self.apply(sums + j, row, column + j, active)
 
     def _point(self, row: Int, column: Int, lanes: Lanes, local: Locals) -> Point:
         batch, rows, columns = self.result[1:4]
-        at = divided(self.k, Axis(columns, batch * rows), row, self._cuts)
+        at = split_coordinate(self.k, Axis(columns, batch * rows), row, self._cuts)
         return Point(self.k, at | {Axis(1, columns): column}, Axis(1, columns), lanes, local)
 
 
-class TileEnding(Ending):
-    """For a product whose tiles are runs of adjacent rows. It can also find their extremes."""
+class TileEpilogue(Epilogue):
+    """An epilogue for tiles of adjacent rows, which can also find extremes over runs of rows."""
 
     def __init__(
         self,
@@ -122,11 +128,14 @@ class TileEnding(Ending):
         self.tile, self._columns = tile, k.size(result.columns)
         self.reducers = {member: member.reducer for member in members if member.reducer}
         plan = Plan.of(members)
-        # How many rows each extreme covers, if there are any.
-        self.run: Int | None = k.size(_run(plan)) if plan and self.reducers else None
+        # The number of rows that each extreme covers, or None if there are no extremes.
+        self.run: Int | None = k.size(_run_length(plan)) if plan and self.reducers else None
 
     def runs(self, block: Block, arrays: Sequence[Pointer], first: Int) -> Iterator[Block]:
-        """The block's runs of rows, counted from the row `first`. Each extreme has two arrays."""
+        """Yield each run of rows in the block, and then store the run's extremes.
+
+        The block's rows count from row `first`. `arrays` has two scratch arrays per extreme.
+        """
         k, lanes = self.k, Lanes(self.tile.lanes)
         self._states = {
             member: Accumulator(reducer, arrays[2 * i : 2 * i + len(reducer.start)])
@@ -140,39 +149,42 @@ class TileEnding(Ending):
                 for state in self._states.values():
                     state.clear(j, lanes)
             yield block._replace(top=top, height=self.run)
-            place = (first + top) // self.run * self._columns + block.left
-            for j, active in k.vectors(block.width, lanes.width):
+            offset = (first + top) // self.run * self._columns + block.left
+            for j, active in k.vector_loop(block.width, lanes.width):
                 for member, state in self._states.items():
                     results = state.reducer.results(k, state.get(j, lanes))
-                    for y, found in zip(member.outputs, results, strict=False):
+                    for y, extreme in zip(member.outputs, results, strict=False):
                         if y in self.needed:
-                            (k.write(y) + (place + j)).store(found, active)
+                            (k.write(y) + (offset + j)).store(extreme, active)
 
-    def streams(self, row: Int, column: Int, rows: Int) -> list[Stream]:
-        """What a tile's ending will read and write."""
-        total, made = self.result.total, [self.result.value, *formulas(self.members)]
-        loads = {x.tensor: x for m in self.members for x in m.loads if x.tensor not in made}
+    def prefetchers(self, row: Int, column: Int, rows: Int) -> list[Prefetcher]:
+        """Return prefetchers for the memory that a tile's epilogue will read and write."""
+        total, produced = self.result.total, [self.result.value, *formulas(self.members)]
+        loads = {x.tensor: x for m in self.members for x in m.loads if x.tensor not in produced}
         large = [x for x in loads.values() if self.k.sizes.count(x.tensor) == total]
-        large += [Load(y, identity(total)) for y in made if y in self.needed]
-        ends = [self._point(row + i, column, SCALAR, {}) for i in range(2)]
-        return streams(ends, large, rows, self.tile.columns, 2)
+        large += [Load(y, identity(total)) for y in produced if y in self.needed]
+        row_starts = [self._point(row + i, column, SCALAR, {}) for i in range(2)]
+        return prefetchers(row_starts, large, rows, self.tile.columns, 2)
 
     def write(self, sums: Pointer, tile: Block, j: Int, order: Order) -> None:
-        """`tile` reaches to the end of its block, in which it starts at column `j`."""
+        """Apply the epilogue to the tile that starts at column `j` of its block.
+
+        `tile.width` extends to the block's right edge.
+        """
         for i in self.k.loop(tile.height):
             row = order(tile.top + i)
             for n, lanes in self._vectors(tile.width):
                 at = sums + (i * self.tile.columns + n)
-                point = self.finish(at, row, tile.left + n, lanes)
+                point = self.apply(at, row, tile.left + n, lanes)
                 for member, state in self._states.items():
                     state.add(j + n, Lanes(lanes.width), *map(point.vector, member.operands))
 
-    def _vectors(self, left: Int) -> Iterator[tuple[Int, Lanes]]:
-        k, whole, columns = self.k, self._columns, self.tile.columns
+    def _vectors(self, remaining: Int) -> Iterator[tuple[Int, Lanes]]:
+        k, total, columns = self.k, self._columns, self.tile.columns
         together = (
             1 if self.reducers else math.gcd(self.tile.vectors, interleaving(k, self.members))
         )
-        lanes, width = self.tile.lanes * together, least(left, columns)
-        if isinstance(whole, int) and (whole <= columns or whole % columns == 0):
-            return k.vectors(min(whole, columns), lanes)
-        return k.vectors(width, lanes, whole)
+        lanes, width = self.tile.lanes * together, smaller(remaining, columns)
+        if isinstance(total, int) and (total <= columns or total % columns == 0):
+            return k.vector_loop(min(total, columns), lanes)
+        return k.vector_loop(width, lanes, total)

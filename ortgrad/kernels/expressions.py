@@ -1,4 +1,4 @@
-"""What a kernel computes at one point of its domain, as a tree of formulas over loads."""
+"""Expression trees, which describe what a kernel computes at one point of its domain."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ortgrad.kernels.polynomial import Size
 
 @dataclass(eq=False)
 class Load:
-    """An element of a tensor in memory. Where `guard` is false, nothing is read."""
+    """Loads an element of a tensor in memory. Where `guard` is false, nothing is read."""
 
     tensor: Value
     index: Index
@@ -23,7 +23,7 @@ class Load:
 
 @dataclass(eq=False)
 class Position:
-    """An index, as a number."""
+    """The integer value of an index."""
 
     index: Index
 
@@ -35,8 +35,8 @@ class Constant:
 
 
 @dataclass(eq=False)
-class Fault:
-    """Fails the run where the condition holds, and otherwise is `result`."""
+class Check:
+    """Evaluates to `result`, and fails the run if `condition` holds at any point."""
 
     condition: Expression
     result: Expression
@@ -53,15 +53,17 @@ class Draw:
 
 
 class Apply:
+    """Applies a formula in the kernel language to the operands' values."""
+
     def __init__(self, formula: Callable[..., Any], *operands: Expression) -> None:
         self.formula, self.operands = formula, operands
 
 
-Expression = Load | Position | Constant | Fault | Draw | Apply
+Expression = Load | Position | Constant | Check | Draw | Apply
 
 
 def leaves(roots: Iterable[Expression]) -> list[Load | Position | Draw]:
-    """Everything under the roots that has an index."""
+    """Return all the loads, positions and random draws under the roots."""
     seen: dict[Expression, None] = {}
     pending: list[Expression | None] = list(roots)
     while pending:
@@ -71,7 +73,7 @@ def leaves(roots: Iterable[Expression]) -> list[Load | Position | Draw]:
         seen[x] = None
         if isinstance(x, Apply):
             pending += x.operands
-        elif isinstance(x, Fault):
+        elif isinstance(x, Check):
             pending += x.condition, x.result
         elif not isinstance(x, Constant):
             pending += [getattr(x, "guard", None), *(pick for pick, _, _ in x.index.picks)]
@@ -79,4 +81,5 @@ def leaves(roots: Iterable[Expression]) -> list[Load | Position | Draw]:
 
 
 def cuts(roots: Iterable[Expression]) -> set[Size]:
+    """Return the cuts of all the indices under the roots. See `Index.cuts`."""
     return {cut for leaf in leaves(roots) for cut in leaf.index.cuts()}

@@ -1,4 +1,4 @@
-"""A product's two operands: where its tiles read them, and how they get there."""
+"""The two operands of a matrix product, which are either packed or read in place."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from onnx_ir import Value
 
 from ortgrad.graph.values import dtype
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import Int, Lanes, least
-from ortgrad.kernels.matrices import Block, Matrix, pack, pack_turned, runs_along
+from ortgrad.kernels.language import Int, Lanes, smaller
+from ortgrad.kernels.matrices import Block, Matrix, is_contiguous_along, pack, pack_transposed
 from ortgrad.kernels.members import Operands
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size, product
 from ortgrad.kernels.tiles import Tile
 
-BAND = 48  # The rows of the left operand that are packed at once: whole tiles of any height.
-_SLIVER = 8  # The lanes that one step of a tile's rows takes up, when packed.
-_FIRST_LEVEL = 2**13  # So many elements stay in the fastest cache, however they lie.
+BAND = 48  # The left operand is packed this many rows at a time. Every tile height divides it.
+_PANEL_LANES = 8  # A packed panel of the left operand has this many lanes per step of the depth.
+_L1_ELEMENTS = 2**13  # This many elements stay in the L1 cache, whatever their layout.
 
 
-class Factor:
-    """An operand as [batch, rows, columns], with any views and casts folded in."""
+class ProductOperand:
+    """An operand as [batch, rows, columns], with its views and casts inlined."""
 
     def __init__(
         self,
@@ -32,94 +32,102 @@ class Factor:
         *,
         by_row: bool = False,
     ) -> None:
-        """With `by_row`, it is read along its last axis however it lies."""
-        own = r.sizes.shape(x)[-2:]
-        self.shape, self.dtype = [product(batch), *own], dtype(x)
-        found = r.operand(x, [*batch, *own], [])
-        turned = runs_along(found, self.shape, 1) and not runs_along(found, self.shape, 2)
-        along = 1 if turned and not by_row else 2
-        self.expression = r.operand(x, [*batch, *own], [along - 3])
+        """With `by_row`, vectors run along the last axis, whatever the layout in memory."""
+        last_two = r.sizes.shape(x)[-2:]
+        self.shape, self.dtype = [product(batch), *last_two], dtype(x)
+        expression = r.operand(x, [*batch, *last_two], [])
+        is_column_major = is_contiguous_along(
+            expression, self.shape, 1
+        ) and not is_contiguous_along(expression, self.shape, 2)
+        along = 1 if is_column_major and not by_row else 2
+        self.expression = r.operand(x, [*batch, *last_two], [along - 3])
         self.axes = (2, 1) if transposed else (1, 2)
-        self.by_row = along == self.axes[1]  # Whether its rows are contiguous, or else its columns.
+        # Whether vectors run along the rows, or else along the columns.
+        self.by_row = along == self.axes[1]
 
     def matrix(self, k: Kernel) -> Matrix:
         return Matrix(k, self.expression, self.shape, self.axes)
 
 
-class Left:
-    """It is read where it lies if its rows are contiguous, or if it is small."""
+class LeftOperand:
+    """The left operand. It is read in place if its rows are contiguous or if it is small."""
 
-    def __init__(self, k: Kernel, factor: Factor, tile: Tile) -> None:
-        self.k, self.tile, self.by_row, self.matrix = k, tile, factor.by_row, factor.matrix(k)
-        self.rows, size = k.size(factor.shape[factor.axes[0]]), product(factor.shape[1:])
-        self.step = self.matrix.stride(1, factor.dtype)
-        small = isinstance(size, int) and size <= _FIRST_LEVEL
+    def __init__(self, k: Kernel, operand: ProductOperand, tile: Tile) -> None:
+        self.k, self.tile, self.by_row, self.matrix = k, tile, operand.by_row, operand.matrix(k)
+        self.rows, size = k.size(operand.shape[operand.axes[0]]), product(operand.shape[1:])
+        self.step = self.matrix.stride(1, operand.dtype)
+        small = isinstance(size, int) and size <= _L1_ELEMENTS
         self.in_place = self.step == 1 or (small and self.step is not None)
 
-    def room(self, depth: Int) -> Int:
-        return 0 if self.in_place else depth * _SLIVER * (BAND // self.tile.rows)
+    def scratch_size(self, depth: Int) -> Int:
+        return 0 if self.in_place else depth * _PANEL_LANES * (BAND // self.tile.rows)
 
-    def prepare(self, memory: Pointer, room: Int, block: Block) -> None:
-        """Make a band ready. `room` is the depth that `memory` was measured for."""
+    def prepare(self, memory: Pointer, packed_depth: Int, block: Block) -> None:
+        """Pack a band of rows if necessary. `memory` was sized for `packed_depth`."""
         k, height = self.k, self.tile.rows
-        self._memory, self._room, self._block = memory, room, block
+        self._memory, self._packed_depth, self._block = memory, packed_depth, block
         if self.in_place:
             return
         if self.by_row:
             read = block.reader(self.matrix.along_row)
-            pack(k, lambda i, j: memory + (i * room + j), read, *block[2:], self.tile.lanes)
+            pack(k, lambda i, j: memory + (i * packed_depth + j), read, *block[2:], self.tile.lanes)
             return
         tops = range(0, min(BAND, self.rows) if isinstance(self.rows, int) else BAND, height)
-        masks = [k.first(self.rows - block.top - i, _SLIVER) for i in tops]
+        masks = [k.first_lanes(self.rows - block.top - i, _PANEL_LANES) for i in tops]
         for step in k.loop(block.width):
             for i, lanes in zip(tops, masks, strict=True):
                 x = block.reader(self.matrix.along_column)(i, step, lanes)
-                (memory + (i // height * room + step) * _SLIVER).store(x, Lanes(_SLIVER))
+                (memory + (i // height * packed_depth + step) * _PANEL_LANES).store(
+                    x, Lanes(_PANEL_LANES)
+                )
 
     def tile_rows(self, i: Int, *, aligned: bool) -> tuple[list[Pointer], Int]:
-        """From row `i` of the band on, and the step along them. The last row stands for any more.
+        """Return the addresses of a tile's rows from row `i` of the band, and their stride.
 
-        `aligned` says that tiles start at multiples of their height.
+        Rows past the end repeat the last row. `aligned` says that tiles start at multiples of their
+        height.
         """
         height, block = self.tile.rows, self._block
         exact = aligned and isinstance(self.rows, int) and self.rows % height == 0
-        rows = [i + n if exact else least(i + n, block.height - 1) for n in range(height)]
+        rows = [i + n if exact else smaller(i + n, block.height - 1) for n in range(height)]
         if self.in_place:
-            found = [self.matrix.address(block.top + row, block.left) for row in rows]
-            return found, self.k.size(self.step or 0)
+            addresses = [self.matrix.address(block.top + row, block.left) for row in rows]
+            return addresses, self.k.size(self.step or 0)
         if self.by_row:
-            return [self._memory + row * self._room for row in rows], 1
-        sliver = self._memory + i // height * self._room * _SLIVER
-        return [sliver + n for n in range(height)], _SLIVER
+            return [self._memory + row * self._packed_depth for row in rows], 1
+        panel = self._memory + i // height * self._packed_depth * _PANEL_LANES
+        return [panel + n for n in range(height)], _PANEL_LANES
 
 
-class Right:
-    """It is packed in panels as wide as a tile, unless too few rows would read those."""
+class RightOperand:
+    """The right operand. It is packed into panels a tile wide, unless it is small and dense."""
 
-    def __init__(self, k: Kernel, factor: Factor, tile: Tile, readers: Size) -> None:
-        self.k, self.tile, self.by_row, self.matrix = k, tile, factor.by_row, factor.matrix(k)
-        columns, size = factor.shape[factor.axes[1]], product(factor.shape[1:])
-        self.step = self.matrix.stride(0, factor.dtype)
-        whole = isinstance(columns, int) and columns % tile.lanes == 0
-        few = isinstance(readers, int) and readers <= BAND
-        small = isinstance(size, int) and size <= _FIRST_LEVEL * (4 if few else 1)
-        dense = self.step is not None and self.matrix.stride(1, factor.dtype) == 1
-        self.in_place = whole and small and dense
+    def __init__(self, k: Kernel, operand: ProductOperand, tile: Tile, left_rows: Size) -> None:
+        self.k, self.tile, self.by_row, self.matrix = k, tile, operand.by_row, operand.matrix(k)
+        columns, size = operand.shape[operand.axes[1]], product(operand.shape[1:])
+        self.step = self.matrix.stride(0, operand.dtype)
+        has_full_vectors = isinstance(columns, int) and columns % tile.lanes == 0
+        few_rows = isinstance(left_rows, int) and left_rows <= BAND
+        small = isinstance(size, int) and size <= _L1_ELEMENTS * (4 if few_rows else 1)
+        dense = self.step is not None and self.matrix.stride(1, operand.dtype) == 1
+        self.in_place = has_full_vectors and small and dense
 
-    def prepare(self, memory: Pointer, room: Int, block: Block) -> None:
-        self._memory, self._room, self._block = memory, room, block
+    def prepare(self, memory: Pointer, packed_depth: Int, block: Block) -> None:
+        self._memory, self._packed_depth, self._block = memory, packed_depth, block
         width = self.tile.columns
 
-        def place(i: Int, j: Int) -> Pointer:
-            return memory + ((j // width * room + i) * width + j % width)
+        def address(i: Int, j: Int) -> Pointer:
+            return memory + ((j // width * packed_depth + i) * width + j % width)
 
         if not self.in_place:
             read = block.reader(self.matrix.along_row if self.by_row else self.matrix.along_column)
-            (pack if self.by_row else pack_turned)(self.k, place, read, *block[2:], self.tile.lanes)
+            (pack if self.by_row else pack_transposed)(
+                self.k, address, read, *block[2:], self.tile.lanes
+            )
 
     def panel(self, j: Int) -> tuple[Pointer, Int]:
-        """From column `j` of the block on: its first row, and the step to the next."""
+        """Return the first row and the row stride of the panel at column `j` of the block."""
         if self.in_place:
             first = self.matrix.address(self._block.top, self._block.left + j)
             return first, self.k.size(self.step or 0)
-        return self._memory + j * self._room, self.tile.columns
+        return self._memory + j * self._packed_depth, self.tile.columns

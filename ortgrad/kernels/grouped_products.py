@@ -1,6 +1,7 @@
-"""Products on groups of rows: a plain product for each group, on that group's rows alone.
+"""Grouped matrix products, in which each group of rows has a product of its own.
 
-The groups' sizes are data, so each call shares out their panels of columns by what they cost.
+The groups' sizes are known only at run time, so each call divides the groups' column panels among
+the workers by their cost.
 """
 
 from __future__ import annotations
@@ -12,29 +13,20 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, dtype, inputs
 from ortgrad.kernels.endings import Result
-from ortgrad.kernels.factors import Factor
+from ortgrad.kernels.factors import ProductOperand
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import (
-    SCALAR,
-    Cell,
-    Int,
-    Lanes,
-    ceil_div,
-    least,
-    most,
-    round_up,
-    where,
-)
+from ortgrad.kernels.language import SCALAR, Cell, Int, ceil_div, larger, round_up, smaller, where
 from ortgrad.kernels.matrices import Block, Matrix
 from ortgrad.kernels.members import Member, Operands
 from ortgrad.kernels.memory import REGISTERS
-from ortgrad.kernels.products import PACKING, Product, Writer
+from ortgrad.kernels.products import PACKING_COST, Product, Writer
+from ortgrad.kernels.scratch import fill
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT
+from ortgrad.kernels.tiles import FMAS_PER_WORK_UNIT
 
 
 class GroupedProduct(Product):
-    """GroupedProduct, whose groups divide the rows, and GroupedOuter, whose divide the depth."""
+    """The schedule for GroupedProduct (groups of rows) and GroupedOuter (groups of the depth)."""
 
     name = "GroupedProduct"
 
@@ -52,15 +44,15 @@ class GroupedProduct(Product):
         self.is_outer, (self.groups,) = node.op_type == "GroupedOuter", r.sizes.shape(ends)
         self.length, width = r.sizes.shape(a)
         self.depth, self.kind = self.length if self.is_outer else width, REGISTERS[dtype(y)]
-        self.a = Factor(r, a, [], self.is_outer)
-        self.b = Factor(r, b, r.sizes.shape(b)[:-2], attribute(node, "flipped"))
+        self.a = ProductOperand(r, a, [], self.is_outer)
+        self.b = ProductOperand(r, b, r.sizes.shape(b)[:-2], attribute(node, "flipped"))
         self.ends = r.operand(ends, [1, self.groups], [-1])
         batch, (rows, columns) = self.groups if self.is_outer else 1, r.sizes.shape(y)[-2:]
         self.result, self.sums = Result(y, batch, rows, columns, 1, 1, None), []
         self.operands = [self.a.expression, self.b.expression, self.ends]
 
-    def can_end_with(self, members: Sequence[Member]) -> bool:
-        return not any(member.reducer for member in members) and self.result.can_end_with(members)
+    def can_fuse(self, members: Sequence[Member]) -> bool:
+        return not any(member.reducer for member in members) and self.result.can_fuse(members)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
         _GroupWriter(self, k, members, needed).write()
@@ -71,50 +63,55 @@ class _GroupWriter(Writer):
 
     def write(self) -> None:
         k, p, tile = self.k, self.p, self.tile
-        across, length = ceil_div(self.columns, tile.columns), k.size(p.length)
-        each = self.columns * (self.rows if p.is_outer else self.depth)
-        work = (length + k.size(p.groups) * PACKING) * each // MULTIPLICATIONS_PER_ELEMENT
-        workers = k.workers(k.size(p.groups) * across, work)
-        line = round_up(self.columns, tile.lanes) + 8 * tile.lanes
-        zeros, arrays = k.shared_scratch(p.kind, line, workers, *self.lengths())
+        panel_count, length = ceil_div(self.columns, tile.columns), k.size(p.length)
+        per_row = self.columns * (self.rows if p.is_outer else self.depth)
+        work = (length + k.size(p.groups) * PACKING_COST) * per_row // FMAS_PER_WORK_UNIT
+        workers = k.workers(k.size(p.groups) * panel_count, work)
+        row_length = round_up(self.columns, tile.lanes) + 8 * tile.lanes
+        zeros, arrays = k.shared_scratch(p.kind, row_length, workers, *self.lengths())
         total, covered = Cell(k.index(0)), Cell(k.index(0))
         for _, start, count in self._groups():
-            total.value, covered.value = total.value + self._cost(count) * across, start + count
-        whole, done = total.value, covered.value
-        k.tally(done * each)
+            total.value, covered.value = (
+                total.value + self._cost(count) * panel_count,
+                start + count,
+            )
+        total_cost, done = total.value, covered.value
+        k.tally(done * per_row)
         for worker in k.parallel(workers):
             self.use(arrays(worker))
-            share, spent = portion(whole, worker, workers), Cell(k.index(0))
+            share, spent = portion(total_cost, worker, workers), Cell(k.index(0))
             for group, start, count in self._groups():
                 cost, before = self._cost(count), spent.value
-                spent.value = before + cost * across
-                panels = (ceil_div(most(end - before, 0), most(cost, 1)) for end in share)
-                left, right = (least(n * tile.columns, self.columns) for n in panels)
+                spent.value = before + cost * panel_count
+                panels = (ceil_div(larger(end - before, 0), larger(cost, 1)) for end in share)
+                left, right = (smaller(n * tile.columns, self.columns) for n in panels)
                 with k.when((left < right) & (cost > 0)):
                     self._select(group, start, count)
                     self.rectangle(Block(0, left, self.rows, right - left))
         if not p.is_outer:
             with k.when(done < length):
-                for j in k.loop(line, step=tile.lanes):
-                    (zeros + j).store(0, Lanes(tile.lanes))
-                for i in k.share(length - done, (length - done) * self.columns):
-                    self.ending.finish_run(zeros, done + i, 0, self.columns, self.columns)
+                fill(k, zeros, row_length, tile.lanes)
+                for i in k.parallel_loop(length - done, (length - done) * self.columns):
+                    self.epilogue.apply_to_row(zeros, done + i, 0, self.columns, self.columns)
 
     def _groups(self) -> Iterator[tuple[Int, Any, Any]]:
-        """Each group's number, first row and count of rows. No end can lead out of the tensors."""
+        """Yield each group's number, first row and row count, clamped to the tensors' bounds."""
         k, p = self.k, self.p
         ends, last = Matrix(k, p.ends, [1, p.groups], (0, 1)), Cell(k.index(0))
         for group in k.loop(k.size(p.groups)):
             start = last.value
-            last.value = least(most(ends.along_row(0, group, SCALAR), start), k.size(p.length))
+            last.value = smaller(larger(ends.along_row(0, group, SCALAR), start), k.size(p.length))
             yield group, start, last.value - start
 
     def _cost(self, count: Any) -> Any:
-        """Of one panel, in rows. An empty group's matrix is not read, but its sums are written."""
-        return count + (PACKING if self.p.is_outer else where(count > 0, PACKING, 0))
+        """Return the cost of one of a group's panels, in rows.
+
+        An empty group costs nothing, except in GroupedOuter, which still has to write its zeros.
+        """
+        return count + (PACKING_COST if self.p.is_outer else where(count > 0, PACKING_COST, 0))
 
     def _select(self, group: Int, start: Int, count: Int) -> None:
-        """Make the operands and the result those of one group."""
+        """Point the operands and the result at one group."""
         a, b = self.a.matrix, self.b.matrix
         a.move({0: 0})
         if self.p.is_outer:

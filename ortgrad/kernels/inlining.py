@@ -1,4 +1,4 @@
-"""Deciding which values may reach memory, and folding every other into those that read it."""
+"""Choosing the values that may be stored, and inlining all others into their consumers."""
 
 from __future__ import annotations
 
@@ -37,82 +37,96 @@ REDUCTIONS = (
 )  # fmt: skip
 FUSIBLE = frozenset((*RULES, *REDUCTIONS))
 _VIEWS = frozenset((*ALIASES, "Cast", "ConstantOfShape", "Expand", "Slice", "Split", "Transpose"))
-_ONCE_EACH = frozenset((*ALIASES, *REDUCTIONS, "Concat", "Pad", "Slice", "Split", "Transpose"))
-# In instructions: what may be computed once for each reader, and what one formula may grow to.
-_CHEAP, _COSTLY, _LONGEST = 4, 20, 60
+_READ_ONCE = frozenset((*ALIASES, *REDUCTIONS, "Concat", "Pad", "Slice", "Split", "Transpose"))
+# Costs in instructions: a formula that each consumer may recompute, a function such as Exp, and the
+# largest formula that inlining may build.
+_CHEAP, _COSTLY, _MAX_COST = 4, 20, 60
 
 
 class Inliner:
+    """Turns the fusible nodes of a graph into members."""
+
     def __init__(
         self,
         graph: Graph,
         sizes: Sizes,
         schedules: Mapping[str, type[Schedule]],
-        is_on_sizes: Callable[[Node], bool],
+        computes_sizes: Callable[[Node], bool],
         permits: Callable[[Node], bool] | None,
     ) -> None:
-        self.sizes, self._schedules, self._is_on_sizes = sizes, schedules, is_on_sizes
+        self.sizes, self._schedules, self._computes_sizes = sizes, schedules, computes_sizes
         self._definitions: dict[Node, Definition] = {}
-        self._guests: dict[Node, Node] = {}  # Nodes that another's kernel computes on its way.
-        self.nodes: dict[Node, None] = {}  # Those that kernels take, in order.
-        self.subgraphs: list[tuple[Graph, Sizes]] = []  # Each with the sizes that it can read.
+        # Maps a node to another node whose result its kernel computes as a by-product.
+        self._by_products: dict[Node, Node] = {}
+        self.nodes: dict[Node, None] = {}  # The nodes that kernels will replace, in graph order.
+        # Each subgraph, with the sizes that are visible in it.
+        self.subgraphs: list[tuple[Graph, Sizes]] = []
         op = Builder(graph)
         for value in sorted(graph.inputs, key=lambda value: symbolic_value(value) is None):
             sizes.learn(op, value)
         for node in list(graph):
-            if self._is_plain(node) and self._accepts(node) and (permits is None or permits(node)):
+            if (
+                self._is_candidate(node)
+                and self._accepts(node)
+                and (permits is None or permits(node))
+            ):
                 self.nodes[node] = None
-                if host := self._host(node):
-                    self._guests[host] = node
+                if main := self._main_node(node):
+                    self._by_products[main] = node
             self.subgraphs += [(body, sizes.nested()) for body in walk.subgraphs(node)]
             for value in node.outputs:
                 sizes.learn(op, value)
-        self._hosted = set(self._guests.values())
+        self._by_product_nodes = set(self._by_products.values())
         self._stored: set[Value] = set()
         self._choose_stored()
-        # For the member being built: its expressions so far, and the nodes that they came from.
-        self._found: dict[Any, Expression] = {}
-        self._taken: dict[Node, None] = {}
+        # The expressions of the member being built, and the nodes that were inlined for them.
+        self._expressions: dict[Any, Expression] = {}
+        self._inlined: dict[Node, None] = {}
 
     def members(self) -> list[Member]:
-        """Readers go first, since one may find that it needs an operand in memory after all."""
-        found = []
+        """Return the members in graph order.
+
+        Consumers are built first, because building one may force an operand into memory after all.
+        """
+        built = []
         for node in reversed(self.nodes):
-            if node in self._definitions and node not in self._hosted:
+            if node in self._definitions and node not in self._by_product_nodes:
                 stored = [y for y in reversed(node.outputs) if y in self._stored]
-                found += [self._member(node, [y]) for y in stored]
-            elif node not in self._hosted:
-                guest = self._guests.get(node)
-                found.append(self._member(node, [*node.outputs, *(guest.outputs if guest else ())]))
-        return found[::-1]
+                built += [self._member(node, [y]) for y in stored]
+            elif node not in self._by_product_nodes:
+                by_product = self._by_products.get(node)
+                outputs = [*node.outputs, *(by_product.outputs if by_product else ())]
+                built.append(self._member(node, outputs))
+        return built[::-1]
 
     def base(self, value: Value) -> Value:
+        """Return the value that this one is a reshape of, looking through fused reshapes only."""
         while (node := value.producer()) in self.nodes and node.op_type in ALIASES:
             value = inputs(node)[0]
         return value
 
     def demands(self, value: Value) -> list[Value]:
-        """Which of the value and its reshapes a stock node reads, or the graph returns."""
-        readers = value.consumers()
-        own = value.is_graph_output() or any(node not in self.nodes for node in readers)
-        aliases = (n.outputs[0] for n in readers if n in self.nodes and n.op_type in ALIASES)
-        return [*[value] * own, *(x for alias in aliases for x in self.demands(alias))]
+        """Return those of the value and its reshapes that unfused nodes or graph outputs use."""
+        consumers = value.consumers()
+        is_external = value.is_graph_output() or any(node not in self.nodes for node in consumers)
+        aliases = (n.outputs[0] for n in consumers if n in self.nodes and n.op_type in ALIASES)
+        return [*[value] * is_external, *(x for alias in aliases for x in self.demands(alias))]
 
     def at(self, value: Value, index: Index, guard: Guard = None) -> Expression:
-        if (key := (value, index, guard)) not in self._found:
-            self._found[key] = self._element(value, index, guard)
-        return self._found[key]
+        if (key := (value, index, guard)) not in self._expressions:
+            self._expressions[key] = self._element(value, index, guard)
+        return self._expressions[key]
 
-    def operand(self, value: Value, shape: Sequence[Size], whole: Sequence[int]) -> Expression:
+    def operand(self, value: Value, shape: Sequence[Size], uncut: Sequence[int]) -> Expression:
         total = product(shape)
         index = broadcast(identity(total), shape, self.sizes.shape(value))
         axes = [Axis(product(shape[i + 1 :]), size) for i, size in enumerate(shape)]
-        taken = dict(self._taken)
-        found = self.at(value, index)
-        parts = loops({*expressions.cuts([found]), *(axis.stride for axis in axes)}, total)
-        if parts is not None and all(axes[i] in parts or shape[i] == 1 for i in whole):
-            return found
-        self._taken, self._found = taken, {}
+        inlined = dict(self._inlined)
+        expression = self.at(value, index)
+        parts = loops({*expressions.cuts([expression]), *(axis.stride for axis in axes)}, total)
+        if parts is not None and all(axes[i] in parts or shape[i] == 1 for i in uncut):
+            return expression
+        self._inlined, self._expressions = inlined, {}
         return self.at(self.in_memory(value), index)
 
     def in_memory(self, value: Value) -> Value:
@@ -121,31 +135,32 @@ class Inliner:
 
     def _element(self, value: Value, index: Index, guard: Guard) -> Expression:
         value = self.base(value)
-        node, held = value.producer(), symbolic_value(value)
+        node, elements = value.producer(), symbolic_value(value)
         if (number := scalar(value)) is not None:
             return Constant(number, REGISTERS[dtype(value)])
-        if held and len(held) == 1 and (size := self.sizes.size(held[0])) is not None:
+        if elements and len(elements) == 1 and (size := self.sizes.size(elements[0])) is not None:
             return Position(Index(offset=size))
         if node in self._definitions and value not in self._stored:
             try:
-                found = self._definitions[node](value, index, guard)
-                self._taken[node] = None
-                return found
+                expression = self._definitions[node](value, index, guard)
+                self._inlined[node] = None
+                return expression
             except Unaligned:
                 self._stored.add(value)
         return Load(value, index, guard)
 
     def _member(self, node: Node, outputs: list[Value]) -> Member:
-        self._found = {}
-        self._taken = {node: None} | ({self._guests[node]: None} if node in self._guests else {})
+        self._expressions, self._inlined = {}, {node: None}
+        if node in self._by_products:
+            self._inlined[self._by_products[node]] = None
         member = self._build(node, outputs)
         if not member.schedule and loops(member.cuts, member.total) is None:
-            # Its operands' views divide the domain in ways that no one nest of loops can serve.
+            # The operands' views cut the domain in incompatible ways, so no single loop nest works.
             bases = {self.base(x) for x in node.inputs if x is not None}
             assert not self._stored.issuperset(bases)
             self._stored.update(bases)
             return self._member(node, outputs)
-        member.taken = list(self._taken)
+        member.taken = list(self._inlined)
         return member
 
     def _build(self, node: Node, outputs: list[Value]) -> Member:
@@ -177,13 +192,14 @@ class Inliner:
             reducer = Extreme(kind, largest)
         return Member(node, outputs, product(shape), store, operands, reducer)
 
-    def _is_plain(self, node: Node) -> bool:
-        """Whether it works on tensors whose sizes a kernel can tell, and is no work on sizes."""
+    def _is_candidate(self, node: Node) -> bool:
+        """Return whether the node works on non-empty tensors of known sizes, and not on sizes."""
         known = node.op_type in FUSIBLE or node.op_type in self._schedules
         if node.domain not in ("", DOMAIN) or not known:
             return False
         values = [x for x in (*node.inputs, *node.outputs) if x is not None]
-        values = values[node.op_type == "RandomBits" :]  # Its key has any length.
+        # The key of RandomBits may have any length.
+        values = values[node.op_type == "RandomBits" :]
         for x in values:
             if (
                 type(x.type) is not TensorType
@@ -194,7 +210,7 @@ class Inliner:
         counts = [self.sizes.count(y) for y in node.outputs]
         if 0 in (*counts, self.sizes.count(values[0])) and node.op_type != "ConstantOfShape":
             return False
-        return 0 not in counts and not self._is_on_sizes(node)
+        return 0 not in counts and not self._computes_sizes(node)
 
     def _accepts(self, node: Node) -> bool:
         if node.op_type in REDUCTIONS:
@@ -207,11 +223,15 @@ class Inliner:
         schedule = self._schedules.get(node.op_type)
         return schedule is not None and schedule.accepts(self.sizes, node)
 
-    def _host(self, node: Node) -> Node | None:
-        """The search that also finds this maximum, or the product that also has this bias's sum."""
+    def _main_node(self, node: Node) -> Node | None:
+        """Return a node whose kernel can also compute this node, if there is one.
+
+        An ArgExtremum also finds the value that a GatherElements would read, and the Gemm for a
+        weight's gradient also sums the bias's gradient.
+        """
         x = inputs(node)[0]
         for other in x.consumers() if node.op_type in ("GatherElements", "ReduceSum") else ():
-            if other not in self.nodes or other.inputs[0] is not x or other in self._guests:
+            if other not in self.nodes or other.inputs[0] is not x or other in self._by_products:
                 continue
             if node.op_type == "GatherElements":
                 fits = other.op_type == "ArgExtremum" and node.inputs[1] is other.outputs[0]
@@ -223,48 +243,55 @@ class Inliner:
         return None
 
     def _choose_stored(self) -> None:
-        readings: dict[Value, int] = {}  # How many times each element would be computed.
-        limits: dict[Value, int] = {}  # How much work may be repeated for it.
+        """Mark the values that are used externally, or are impossible or costly to inline."""
+        # How many times each element would be computed if it were inlined.
+        uses: dict[Value, int] = {}
+        limits: dict[Value, int] = {}  # The highest cost at which each value may be inlined.
         for node in reversed(self.nodes):
             passes_on = node.op_type in _VIEWS and node.op_type != "Cast"
-            for position, x in enumerate(node.inputs if node not in self._hosted else ()):
+            for position, x in enumerate(node.inputs if node not in self._by_product_nodes else ()):
                 if x is not None and x not in node.inputs[:position]:
-                    own = max(readings.get(y, 1) for y in node.outputs) if passes_on else 1
-                    readings[x] = readings.get(x, 0) + own
-                    later = [
-                        limits.get(y, _LONGEST) for y in node.outputs if node.op_type in _VIEWS
+                    count = max(uses.get(y, 1) for y in node.outputs) if passes_on else 1
+                    uses[x] = uses.get(x, 0) + count
+                    downstream = [
+                        limits.get(y, _MAX_COST) for y in node.outputs if node.op_type in _VIEWS
                     ]
-                    limits[x] = min(limits.get(x, _LONGEST), self._limit(node, position), *later)
-        work: dict[Value, int] = {}
+                    limits[x] = min(
+                        limits.get(x, _MAX_COST), self._recompute_limit(node, position), *downstream
+                    )
+        costs: dict[Value, int] = {}
+        # The full-size tensors that an inlined value loads.
         sources: dict[Value, set[Value]] = {}
         for node in self.nodes:
-            given = [x for x in node.inputs if x is not None and scalar(x) is None]
+            operands = [x for x in node.inputs if x is not None and scalar(x) is None]
             for y in node.outputs:
-                large = [x for x in given if self.sizes.count(x) == self.sizes.count(y)]
-                total = _work(node) + sum(work.get(x, 0) for x in set(given))
-                read = set().union(*(sources.get(x, {x}) for x in large))
-                repeated = readings.get(y, 1) > 1 and len(read) > (total <= _CHEAP)
-                dear = total > limits.get(y, _LONGEST) or repeated
-                whole = node not in self._definitions or node in self._hosted
-                if node.op_type not in ALIASES and (whole or dear or self.demands(y)):
+                large = [x for x in operands if self.sizes.count(x) == self.sizes.count(y)]
+                total = _cost(node) + sum(costs.get(x, 0) for x in set(operands))
+                loaded = set().union(*(sources.get(x, {x}) for x in large))
+                # A value with several uses is recomputed only if it loads no full-size tensor, or
+                # if it is cheap and loads just one.
+                repeated = uses.get(y, 1) > 1 and len(loaded) > (total <= _CHEAP)
+                costly = total > limits.get(y, _MAX_COST) or repeated
+                opaque = node not in self._definitions or node in self._by_product_nodes
+                if node.op_type not in ALIASES and (opaque or costly or self.demands(y)):
                     self._stored.add(y)
                 else:
-                    work[y], sources[y] = total, read
+                    costs[y], sources[y] = total, loaded
 
-    def _limit(self, node: Node, position: int) -> int:
-        """How much of an operand's work the node may do over again."""
+    def _recompute_limit(self, node: Node, position: int) -> int:
+        """Return the highest cost at which an operand may be inlined into the node."""
         if node not in self._definitions and node.op_type in self._schedules:
-            return 0 if position in self._schedules[node.op_type].rereads else _LONGEST
+            return 0 if position in self._schedules[node.op_type].rereads else _MAX_COST
         x, y = inputs(node)[position], node.outputs[0]
-        if node.op_type in _ONCE_EACH or self.sizes.count(x) in (1, self.sizes.count(y), None):
-            return _LONGEST
-        # What is the same along a row is computed once for that row.
+        if node.op_type in _READ_ONCE or self.sizes.count(x) in (1, self.sizes.count(y), None):
+            return _MAX_COST
+        # A value that is constant along a row is computed only once per row.
         source = list(itertools.dropwhile(lambda size: size == 1, self.sizes.shape(x)[::-1]))[::-1]
         by_row = rank(x) == rank(y) and source == self.sizes.shape(y)[: len(source)]
         return _COSTLY - 1 if by_row or node.op_type.startswith("Gather") else 1
 
 
-def _work(node: Node) -> int:
+def _cost(node: Node) -> int:
     if node.op_type in _VIEWS:
         return 0
     if node.op_type in COSTLY or node.op_type == "RandomBits":

@@ -1,4 +1,4 @@
-"""One kernel being written: its tensors, its sizes, its threads and its scratch memory."""
+"""The builder for one CPU kernel: its tensors, sizes, threads and scratch memory."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from ortgrad.kernels.language import (
     Type,
     Var,
     ceil_div,
-    least,
-    most,
+    larger,
     round_up,
+    smaller,
 )
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size
@@ -34,23 +34,24 @@ from ortgrad.kernels.sizes import Sizes
 
 DOMAIN, ENTRY = "ortgrad.kernels", "kernel"
 MOST_INPUTS = 1024
-# Less work than this, in elements of a simple formula, is done before a second thread joins in.
+# Work is counted in units of one element of a simple element-wise formula. With less work than
+# this, one thread finishes before a second could start.
 GRAIN = 2**14
-_WORTH_WAKING = 8 * GRAIN  # Threads that sleep take far longer.
+_MIN_THREADED_WORK = 8 * GRAIN  # Waking a sleeping thread takes far longer still.
 _STACK_BYTES = 2**16
 
 
 class Slot(enum.IntEnum):
-    """The table of 8-byte entries that `int kernel(table)` is called with."""
+    """The entries of the table that `int kernel(table)` is called with. Each takes 8 bytes."""
 
-    INPUTS = 0  # The address of each input's data.
+    INPUTS = 0  # The address of an array with each input's data address.
     THREADS = 1
-    OUTPUT = 2  # output(table, position, sizes, rank) allocates one, and returns its data.
+    OUTPUT = 2  # output(table, position, sizes, rank) allocates an output and returns its data.
     PARALLEL = 3  # parallel(table, task, count, argument) calls task(argument, i) for each i.
-    SCRATCH = 4  # scratch(table, bytes) returns memory for this call. It may be asked once.
+    SCRATCH = 4  # scratch(table, bytes) returns scratch memory. A run may call it only once.
     COUNT = 5  # count(table, position) returns how many elements an input has.
-    STATUS = 6  # Not null once one of these has failed.
-    TALLY = 7  # The address of two counts, which `Kernel.tally` adds to.
+    STATUS = 6  # Becomes non-null when one of the functions above fails.
+    TALLY = 7  # The address of the two counters that `Kernel.tally` adds to.
     QUEUE = 8  # On a GPU, the address of: cuLaunchKernel, the kernel's handle, and the stream.
 
 
@@ -62,10 +63,13 @@ class Outcome(enum.IntEnum):
 
 
 class Kernel(Module):
-    """The body goes in `with kernel.body():`. A tensor becomes an input when it is first read."""
+    """A kernel being built.
+
+    Emit its body inside `with kernel.body():`. A tensor becomes an input when it is first read.
+    """
 
     def __init__(self, processor: Processor, sizes: Sizes, is_trusted: Callable[[Value], bool]):
-        """A tensor that is not trusted has its size checked at each call."""
+        """The kernel checks at each call the size of any input that fails `is_trusted`."""
         super().__init__()
         self.processor, self.sizes, self._is_trusted = processor, sizes, is_trusted
         self.inputs: dict[Value, Pointer] = {}
@@ -97,13 +101,13 @@ class Kernel(Module):
         return self.inputs[tensor]
 
     def count(self, tensor: Value) -> Var:
-        """How many elements an input really has."""
+        """Return an input's actual number of elements, at run time."""
         self.read(tensor)
         with self._at_start():
             return self._service(Slot.COUNT, I64, list(self.inputs).index(tensor))
 
     def write(self, tensor: Value, shape: Sequence[Size] | None = None) -> Pointer:
-        """An output, in the tensor's own shape unless given another."""
+        """Allocate an output on first use, and return its data. `shape` overrides the tensor's."""
         if tensor not in self.outputs:
             shape = self.sizes.shape(tensor) if shape is None else shape
             with self._at_start():
@@ -117,7 +121,7 @@ class Kernel(Module):
         return self.outputs[tensor]
 
     def size(self, size: Size) -> Any:
-        """An int, or the value in this call."""
+        """Return a static size as an int, and a dynamic one as its value at run time."""
         if isinstance(size, int):
             return size
         if size not in self._sizes:
@@ -133,21 +137,24 @@ class Kernel(Module):
         return self.read(self.sizes.holder(number))[0]
 
     def table(self, numbers: Sequence[int]) -> Pointer:
-        """Constants that the kernel looks up."""
+        """Return a pointer to a constant lookup table of int64."""
         return Pointer(self.array(numbers, I64), I64)
 
     def fail_if(self, condition: Var) -> None:
-        """Report a bad index once the kernel ends. It goes on, so the read must be masked too."""
+        """Make the run fail with a bad index if the condition holds in any lane.
+
+        The kernel still runs to its end, so the caller must also mask the access.
+        """
         with self.when(condition.any()):
             self._outcome.store(Outcome.BAD_INDEX)
 
     def workers(self, units: Int, work: Int, per_thread: int = 1) -> Int:
-        """How many tasks should share so many units, which are so much work in all."""
-        self.threaded |= not isinstance(work, int) or work >= _WORTH_WAKING
-        if isinstance(wanted := least(units, work // GRAIN), int) and wanted < 2:
+        """Return how many tasks should share `units` independent units with `work` in total."""
+        self.threaded |= not isinstance(work, int) or work >= _MIN_THREADED_WORK
+        if isinstance(wanted := smaller(units, work // GRAIN), int) and wanted < 2:
             return 1
         threads = self._call.of(I64)[Slot.THREADS]
-        return most(least(wanted, threads * per_thread), 1)
+        return larger(smaller(wanted, threads * per_thread), 1)
 
     def parallel(self, workers: Int) -> Iterator[Int]:
         """Run the body on ONNX Runtime's threads, once for each worker."""
@@ -164,53 +171,56 @@ class Kernel(Module):
             self.line(f"store {x.typed}, {slot.typed}")
         self._service(Slot.PARALLEL, PTR, self.symbol(name), workers, table)
 
-    def share(self, units: Int, work: Int) -> Iterator[Int]:
-        """A loop over units that do not depend on each other, on as many threads as is useful."""
+    def parallel_loop(self, units: Int, work: Int) -> Iterator[Int]:
+        """Loop over independent units, on as many threads as `work` justifies."""
         workers = self.workers(units, work, per_thread=4)
         for worker in self.parallel(workers):
             start, stop = portion(units, worker, workers)
             yield from self.loop(stop, start=start)
 
     def scratch(self, kind: str, workers: Int, *counts: Int) -> Callable[[Int], list[Pointer]]:
-        """A function from a worker to its own arrays, which have these lengths."""
+        """Allocate arrays of the lengths `counts` per worker. Return a function that gets them."""
         width = BITS[kind] // 8
         lengths = [round_up(count, 64 // width) for count in counts]
-        each: Any = sum(lengths)
-        if isinstance(total := each * workers, int) and total * width <= _STACK_BYTES:
+        per_worker: Any = sum(lengths)
+        if isinstance(total := per_worker * workers, int) and total * width <= _STACK_BYTES:
             memory = Pointer.on_stack(self, kind, max(total, 1))
         else:
             memory = Pointer(self._service(Slot.SCRATCH, PTR, total * width), kind)
         return lambda worker: [
-            memory + (worker * each + sum(lengths[:i])) for i in range(len(counts))
+            memory + (worker * per_worker + sum(lengths[:i])) for i in range(len(counts))
         ]
 
     def shared_scratch(
         self, kind: str, shared: Int, workers: Int, *counts: Int
     ) -> tuple[Pointer, Callable[[Int], list[Pointer]]]:
-        """As `scratch`, after an array of the length `shared` for all the workers."""
+        """Allocate one array of the length `shared` for all workers, and arrays as in `scratch`."""
         lengths = [round_up(count, 512 // BITS[kind]) for count in counts]
-        common, own = self.scratch(kind, 1, shared, sum(lengths) * workers)(0)
+        common, private = self.scratch(kind, 1, shared, sum(lengths) * workers)(0)
         starts = [sum(lengths[:i]) for i in range(len(counts))]
-        return common, lambda worker: [own + (worker * sum(lengths) + start) for start in starts]
+        return common, lambda worker: [
+            private + (worker * sum(lengths) + start) for start in starts
+        ]
 
-    def tally(self, due: Int = 0, skipped: Int = 0) -> None:
-        """Count multiplications for the report: those that eager does, and those left out."""
-        for i, count in enumerate((due, skipped)):
+    def tally(self, total: Int = 0, skipped: Int = 0) -> None:
+        """Count for the report how many multiplications eager does, and how many are skipped."""
+        for i, count in enumerate((total, skipped)):
             if isinstance(count, Var) or count:
-                place = (Pointer(self._call[Slot.TALLY], I64) + i).address
+                counter = (Pointer(self._call[Slot.TALLY], I64) + i).address
                 self.emit(
-                    Type(I64), f"atomicrmw add {place.typed}, {self.index(count).typed} monotonic"
+                    Type(I64), f"atomicrmw add {counter.typed}, {self.index(count).typed} monotonic"
                 )
 
     def _service(self, slot: Slot, result: str, *arguments: Int) -> Var:
-        found = self.call(self._call[slot], Type(result), self._call.address, *arguments)
+        """Call one of the table's functions, and return from the kernel if it failed."""
+        returned = self.call(self._call[slot], Type(result), self._call.address, *arguments)
         with self.when(self._call.of(I64)[Slot.STATUS].differs(0)):
             self.finish(self.constant(Outcome.DONE, I32))
-        return found
+        return returned
 
     @contextlib.contextmanager
     def _at_start(self) -> Iterator[None]:
-        """Emit before the body, so that every loop and task can use the result."""
+        """Emit into the kernel's prologue, so that every loop and task can use the result."""
         main = self._main
         saved = self.current, main.lines
         self.current, main.lines = main, main.prologue
@@ -219,5 +229,5 @@ class Kernel(Module):
 
 
 def portion(units: Int, worker: Int, workers: Int) -> tuple[Any, Any]:
-    """Where a worker's run of the units starts and stops."""
+    """Split `units` evenly among the workers, and return the start and stop of one's share."""
     return ceil_div(units * worker, workers), ceil_div(units * (worker + 1), workers)

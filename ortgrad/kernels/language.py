@@ -1,8 +1,8 @@
-"""The kernel language: Python arithmetic on vectors, written out as LLVM's text.
+"""The kernel language: Python arithmetic on vectors that emits LLVM IR as text.
 
-A kernel is a Python function that runs once. Arithmetic on a `Var` emits an instruction, and
-`for i in k.loop(n)` emits a loop around its body. Plain ints stay ints, so static sizes fold away.
-Floats follow IEEE: nothing is reordered or contracted unless `fma` asks for it.
+A kernel is a Python function that runs once, at compile time. Arithmetic on a `Var` emits an
+instruction, and `for i in k.loop(n)` emits a loop around its body. Plain ints stay ints, so static
+sizes fold away. Floats follow IEEE: nothing is reordered or contracted unless `fma` asks for it.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ F16, F32, F64 = "half", "float", "double"
 BOOL, I8, I16, I32, I64, PTR = "i1", "i8", "i16", "i32", "i64", "ptr"
 BITS = {BOOL: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32, F64: 64, PTR: 64}
 FLOATS = (F16, F32, F64)
-SYMBOL = "ortgrad_"  # The start of each function's name, so that none clashes with the process's.
+SYMBOL = "ortgrad_"  # Prefixes each function's name, to avoid clashes with the process's symbols.
 
 
 class Type(NamedTuple):
-    kind: str
+    kind: str  # The element type, in LLVM's spelling.
     lanes: int = 0  # 0 for a scalar.
 
     def __str__(self) -> str:
@@ -31,15 +31,15 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How an intrinsic's name spells it."""
+        """The suffix that stands for this type in an intrinsic's name, such as `v8f32`."""
         element = f"f{BITS[self.kind]}" if self.kind in FLOATS else self.kind
         return f"v{self.lanes}{element}" if self.lanes else element
 
 
-def _arithmetic(integer: str, real: str = "", *, swap: bool = False, unit: Any = None) -> Any:
+def _arithmetic(integer: str, real: str = "", *, swap: bool = False, identity: Any = None) -> Any:
     def method(self: Var, other: Any) -> Any:
         floating = self.kind in FLOATS
-        if not floating and isinstance(other, int) and other == unit:
+        if not floating and isinstance(other, int) and other == identity:
             return self
         a, b = self.k.alike(*((other, self) if swap else (self, other)))
         return self.k.binary(real if floating else integer, a, b)
@@ -56,7 +56,7 @@ def _comparison(integer: str, real: str) -> Any:
 
 
 class Var:
-    """A scalar or a vector. Where the two meet, the scalar fills every lane."""
+    """A scalar or vector SSA value. A scalar that is combined with a vector is splatted."""
 
     def __init__(self, k: Module, name: str, type: Type, owner: _Function | None) -> None:
         self.k, self.type, self.kind, self.lanes = k, type, type.kind, type.lanes
@@ -71,12 +71,15 @@ class Var:
     def typed(self) -> str:
         return f"{self.type} {self.text}"
 
-    __add__ = __radd__ = _arithmetic("add", "fadd", unit=0)
-    __mul__ = __rmul__ = _arithmetic("mul", "fmul", unit=1)
-    __sub__, __rsub__ = _arithmetic("sub", "fsub", unit=0), _arithmetic("sub", "fsub", swap=True)
+    __add__ = __radd__ = _arithmetic("add", "fadd", identity=0)
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul", identity=1)
+    __sub__, __rsub__ = (
+        _arithmetic("sub", "fsub", identity=0),
+        _arithmetic("sub", "fsub", swap=True),
+    )
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
-    # These are for sizes and bits, which have no sign.
-    __floordiv__, __rfloordiv__ = _arithmetic("udiv", unit=1), _arithmetic("udiv", swap=True)
+    # These operators are unsigned: they are meant for sizes and bit patterns.
+    __floordiv__, __rfloordiv__ = _arithmetic("udiv", identity=1), _arithmetic("udiv", swap=True)
     __mod__, __rmod__ = _arithmetic("urem"), _arithmetic("urem", swap=True)
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __rrshift__ = _arithmetic("lshr", swap=True)
@@ -100,44 +103,44 @@ class Var:
         raise TypeError("a kernel's value is not known yet: use `where` or `k.when`")
 
     def apply(self, intrinsic: str, *others: Any) -> Var:
-        """One of LLVM's element-wise functions, such as "sqrt"."""
+        """Call one of LLVM's element-wise intrinsics, such as "sqrt", on this value."""
         return self.k.apply(intrinsic, *self.k.alike(self, *others))
 
     def to(self, kind: str) -> Var:
-        """The same number in another type."""
+        """Convert the value to another element type."""
         if kind == self.kind:
             return self
         if kind == BOOL:
             return self.differs(0)
-        grows = BITS[kind] > BITS[self.kind]
+        widens = BITS[kind] > BITS[self.kind]
         if self.kind in FLOATS:
-            how = "fptosi" if kind not in FLOATS else "fpext" if grows else "fptrunc"
+            instruction = "fptosi" if kind not in FLOATS else "fpext" if widens else "fptrunc"
         elif kind in FLOATS:
-            how = "uitofp" if self.kind == BOOL else "sitofp"
+            instruction = "uitofp" if self.kind == BOOL else "sitofp"
         else:
-            how = "zext" if self.kind == BOOL else "sext" if grows else "trunc"
-        return self.k.convert(how, self, kind)
+            instruction = "zext" if self.kind == BOOL else "sext" if widens else "trunc"
+        return self.k.convert(instruction, self, kind)
 
     def bits_as(self, kind: str) -> Var:
         pointers = {(PTR, I64): "ptrtoint", (I64, PTR): "inttoptr"}
         return self.k.convert(pointers.get((self.kind, kind), "bitcast"), self, kind)
 
-    def spread(self, lanes: int) -> Var:
-        """A scalar in every lane."""
+    def splat(self, lanes: int) -> Var:
+        """Return a vector with this scalar in every lane. A vector is returned unchanged."""
         if self.lanes or not lanes:
             return self
         wide = Type(self.kind, lanes)
         first = self.k.emit(wide, f"insertelement {wide} poison, {self.typed}, i32 0")
         return first.shuffle(first, [0] * lanes)
 
-    def shuffle(self, other: Var, picks: Sequence[int]) -> Var:
-        """The lanes at `picks`, counted through this vector and then the other."""
-        order = self.k.vector(picks, I32)
+    def shuffle(self, other: Var, positions: Sequence[int]) -> Var:
+        """Return the lanes at `positions` of this vector concatenated with `other`."""
+        order = self.k.vector(positions, I32)
         text = f"shufflevector {self.typed}, {other.typed}, {order.typed}"
-        return self.k.emit(Type(self.kind, len(picks)), text)
+        return self.k.emit(Type(self.kind, len(positions)), text)
 
-    def across(self, combine: Callable[[Var, Var], Var]) -> Var:
-        """All its lanes in one scalar."""
+    def reduce_lanes(self, combine: Callable[[Var, Var], Var]) -> Var:
+        """Reduce the lanes to one scalar by combining them pairwise."""
         x = self
         while half := x.lanes // 2:
             x = combine(x.shuffle(x, range(half)), x.shuffle(x, range(half, 2 * half)))
@@ -156,25 +159,25 @@ Int = Var | int
 
 
 def where(condition: Var | bool, a: Any, b: Any) -> Any:
-    """Two plain numbers give an index."""
+    """Select `a` or `b`. If both are Python numbers, the result has the index type, i64."""
     if isinstance(condition, bool):
         return a if condition else b
     k = condition.k
     a, b = k.alike(a if isinstance(a, Var) or isinstance(b, Var) else k.constant(a, I64), b)
-    return k.select(condition, a.spread(condition.lanes), b.spread(condition.lanes))
+    return k.select(condition, a.splat(condition.lanes), b.splat(condition.lanes))
 
 
 def fma(a: Any, b: Any, c: Any) -> Var:
-    """`a * b + c`, rounded once."""
+    """Return `a * b + c`, rounded once."""
     first, *rest = next(x for x in (a, b, c) if isinstance(x, Var)).k.alike(a, b, c)
     return first.apply("fma", *rest)
 
 
-def least(a: Any, b: Any) -> Any:
+def smaller(a: Any, b: Any) -> Any:
     return where(a < b, a, b)
 
 
-def most(a: Any, b: Any) -> Any:
+def larger(a: Any, b: Any) -> Any:
     return where(a > b, a, b)
 
 
@@ -187,26 +190,27 @@ def round_up(a: Any, step: Any) -> Any:
 
 
 class Lanes(NamedTuple):
-    """How many elements a load or a store covers, and which of them are real."""
+    """The width of a load or store, which is 0 for a scalar, and the mask of its active lanes."""
 
     width: int = 0
     mask: Var | None = None
 
     def within(self, condition: Var | None) -> Lanes:
+        """Return these lanes, with those that fail the condition masked off."""
         if condition is None:
             return self
         return Lanes(self.width, condition if self.mask is None else self.mask & condition)
 
-    def holding(self, condition: Var) -> Var:
-        """Which of the real lanes meet the condition."""
-        return condition.spread(self.width) if self.mask is None else self.mask & condition
+    def satisfying(self, condition: Var) -> Var:
+        """Return the mask of the active lanes that satisfy the condition."""
+        return condition.splat(self.width) if self.mask is None else self.mask & condition
 
 
 SCALAR = Lanes()
 
 
 class Cell:
-    """A variable that a loop or a branch may assign."""
+    """A mutable variable, which a loop or a branch may assign through `value`."""
 
     def __init__(self, start: Var) -> None:
         self._k, self._type = start.k, start.type
@@ -220,7 +224,7 @@ class Cell:
     @value.setter
     def value(self, new: Any) -> None:
         new = new if isinstance(new, Var) else self._k.constant(new, *self._type)
-        self._k.line(f"store {new.spread(self._type.lanes).typed}, {self._address.typed}")
+        self._k.line(f"store {new.splat(self._type.lanes).typed}, {self._address.typed}")
 
 
 class _Function:
@@ -232,7 +236,7 @@ class _Function:
         self.captured: dict[Var, str] = {}
 
     def capture(self, outer: Var) -> str:
-        """A task reads its caller's scalars from a table."""
+        """Return the local name of a caller's scalar, which a task loads from its capture table."""
         if outer not in self.captured:
             slot, name = self.k.name(), self.k.name()
             self.entry.append(f"{slot} = getelementptr i64, ptr %table, i64 {len(self.captured)}")
@@ -246,10 +250,10 @@ class _Function:
 
 
 class Module:
-    """Functions that are compiled together. `str` gives their source."""
+    """An LLVM module being built. `str` returns its source."""
 
     current: _Function
-    # Whether float32 has quick instructions for "exp2" and "quotient", each within 2 last places.
+    # Whether the target has fast float32 instructions for "exp2" and "quotient", accurate to 2 ulp.
     has_special_functions = False
 
     def __init__(self) -> None:
@@ -294,7 +298,7 @@ class Module:
         return self.intrinsic(f"{intrinsic}.{result.suffix}", result, *operands)
 
     def round_to_bfloat16(self, x: Var) -> Var:
-        """The nearest bfloat16 to a float32, as a float32."""
+        """Round a float32 to the nearest bfloat16, and return it as a float32."""
         bits = x.bits_as(I32)
         rounded = (bits + (0x7FFF + (bits >> 16 & 1))) & 0xFFFF0000
         return where(x.equals(x), rounded.bits_as(F32), float("nan"))
@@ -304,11 +308,11 @@ class Module:
         return Var(self, f"<{text}>", Type(kind, len(numbers)), None)
 
     def symbol(self, name: str) -> Var:
-        """The address of one of the module's functions."""
+        """Return the address of one of the module's functions or globals."""
         return Var(self, f"@{SYMBOL}{name}", Type(PTR), None)
 
     def variable(self, name: str) -> Var:
-        """The address of a pointer that all the module's functions share."""
+        """Define a global pointer variable, initially null, and return its address."""
         self._parts.append(f"@{SYMBOL}{name} = internal global ptr null")
         return self.symbol(name)
 
@@ -325,14 +329,15 @@ class Module:
         return self.symbol(name)
 
     def index(self, number: Int) -> Var:
+        """Return a Python int as an i64 constant. A `Var` is returned unchanged."""
         return number if isinstance(number, Var) else self.constant(number, I64)
 
     def alike(self, *operands: Any) -> list[Var]:
-        """Numbers and scalars, in the type of the vectors among them."""
-        given = [x for x in operands if isinstance(x, Var)]
-        kind, lanes = given[0].kind, max(x.lanes for x in given)
+        """Convert the operands to a common type, by splatting scalars and typing Python numbers."""
+        variables = [x for x in operands if isinstance(x, Var)]
+        kind, lanes = variables[0].kind, max(x.lanes for x in variables)
         return [
-            x.spread(lanes) if isinstance(x, Var) else self.constant(x, kind, lanes)
+            x.splat(lanes) if isinstance(x, Var) else self.constant(x, kind, lanes)
             for x in operands
         ]
 
@@ -342,19 +347,19 @@ class Module:
         return self.call(Var(self, f"@llvm.{name}", Type(PTR), None), result, *arguments)
 
     def call(self, function: Var, result: Type | None, *arguments: Int) -> Any:
-        given = ", ".join(self.index(x).typed for x in arguments)
-        text = f"call {result or 'void'} {function.text}({given})"
+        actual = ", ".join(self.index(x).typed for x in arguments)
+        text = f"call {result or 'void'} {function.text}({actual})"
         return self.emit(result, text) if result else self.line(text)
 
     def allocate(self, type: str, count: int) -> Var:
-        """Room on the stack."""
+        """Allocate `count` elements on the stack, and return their address."""
         name = self.name()
         self.current.entry.append(f"{name} = alloca {type}, i64 {count}, align 64")
         return Var(self, name, Type(PTR), self.current)
 
     @contextlib.contextmanager
     def function(self, name: str, result: str, **parameters: str) -> Iterator[list[Var]]:
-        """Unless its result is "void", the body ends with `finish`."""
+        """Define a function. Unless its result is "void", the body must end with `finish`."""
         formal = ", ".join(f"{kind} %{key}" for key, kind in parameters.items())
         outer = getattr(self, "current", None)
         self.current = inner = _Function(self, f"{result} @{SYMBOL}{name}({formal})")
@@ -364,10 +369,12 @@ class Module:
         self.current = outer or inner
 
     def finish(self, result: Var) -> None:
+        """Emit a return of `result` from the current function."""
         self.line(f"ret {result.typed}\n{self.name()[1:]}:")
 
     @contextlib.contextmanager
     def when(self, condition: Var | bool) -> Iterator[None]:
+        """Emit a branch that runs the `with` block if the condition holds."""
         test = condition if isinstance(condition, Var) else self.constant(condition, BOOL)
         body, after = self.name(), self.name()
         self.line(f"br {test.typed}, label {body}, label {after}\n{body[1:]}:")
@@ -375,6 +382,7 @@ class Module:
         self.line(f"br label {after}\n{after[1:]}:")
 
     def loop(self, stop: Int, *, start: Int = 0, step: Int = 1) -> Iterator[Any]:
+        """Emit a counted loop. A static loop of at most one iteration emits no branch."""
         static = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
         if static and start + step >= stop:
             yield from [start] * bool(start < stop)
@@ -388,33 +396,41 @@ class Module:
         counter.value = self.emit(i.type, f"add nsw {i.typed}, {self.index(step).text}")
         self.line(f"br label {head}\n{after[1:]}:")
 
-    def repeat(self, condition: Callable[[], Var]) -> Iterator[None]:
-        """Run the body for as long as the condition holds."""
+    def loop_while(self, condition: Callable[[], Var]) -> Iterator[None]:
+        """Emit a loop that runs the body while the condition holds."""
         head = self.name()
         self.line(f"br label {head}\n{head[1:]}:")
         with self.when(condition()):
             yield
             self.line(f"br label {head}\n{self.name()[1:]}:")
 
-    def vectors(self, length: Int, lanes: int, like: Any = None) -> Iterator[tuple[Any, Lanes]]:
-        """Cover `length` elements. The body runs for whole vectors, then for a last, short one.
+    def vector_loop(self, length: Int, lanes: int, like: Any = None) -> Iterator[tuple[Any, Lanes]]:
+        """Loop over `length` elements, and yield each vector's offset and its active lanes.
 
-        If `like` is an int that is whole vectors, `length` is taken to be so too.
+        The body is emitted twice: for the full vectors, and for a masked tail. If `like` is a
+        static multiple of `lanes`, then `length` is assumed to be one too, and there is no tail.
         """
-        rest = 0 if isinstance(like, int) and like % lanes == 0 else length % lanes
-        whole = length - rest
-        for i in self.loop(whole, step=lanes):
+        tail = 0 if isinstance(like, int) and like % lanes == 0 else length % lanes
+        tail_start = length - tail
+        for i in self.loop(tail_start, step=lanes):
             yield i, Lanes(lanes)
-        if isinstance(rest, Var) or rest:
-            with self.when(rest > 0):
-                yield whole, self.first(rest, lanes)
+        if isinstance(tail, Var) or tail:
+            with self.when(tail > 0):
+                yield tail_start, self.first_lanes(tail, lanes)
 
-    def first(self, count: Int, lanes: int) -> Lanes:
-        """The first `count` lanes."""
+    def first_lanes(self, count: Int, lanes: int) -> Lanes:
+        """Return a vector of `lanes` lanes, of which the first `count` are active."""
         if isinstance(count, int):
             mask = self.vector([i < count for i in range(lanes)], BOOL)
             return Lanes(lanes, mask if count < lanes else None)
-        return Lanes(lanes, self.vector(range(lanes), I32) < most(least(count, lanes), 0).to(I32))
+        return Lanes(
+            lanes, self.vector(range(lanes), I32) < larger(smaller(count, lanes), 0).to(I32)
+        )
+
+    def lanes_from(self, start: Int, length: Int, lanes: int) -> Lanes:
+        """Return the active lanes at `start`, a multiple of `lanes`, in `length` elements."""
+        is_full = isinstance(length, int) and length % lanes == 0
+        return Lanes(lanes) if is_full else self.first_lanes(length - start, lanes)
 
 
 def _literal(number: Any, kind: str) -> str:

@@ -1,4 +1,4 @@
-"""Finding the rows that a product needs, at run time, and listing them first."""
+"""Finding at run time the live rows of a product, which are those that cannot be skipped."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import BOOL, I32, I64, Cell, Int, Lanes, Var, where
 from ortgrad.kernels.memory import Pointer
 
-Row = Callable[[Int, Lanes], Var]  # From a column to the vector that starts there.
+Row = Callable[[Int, Lanes], Var]  # Maps a column to the vector that starts there.
 
 
 class LiveRows:
-    """A numbering in which the `count` live rows come first, in their order."""
+    """A permutation of the rows that puts the `count` live rows first, in their original order."""
 
     @staticmethod
-    def room(rows: Int) -> Int:
-        """Its memory, in elements of four bytes or more."""
+    def scratch_size(rows: Int) -> Int:
+        """Return the scratch memory needed, in elements of at least four bytes."""
         return 3 * rows + 4
 
     def __init__(
@@ -25,7 +25,7 @@ class LiveRows:
     ) -> None:
         self._order = order = memory.of(I64)
         flags = (order + (rows + 2)).of(I32)
-        for i in k.share(rows, work):
+        for i in k.parallel_loop(rows, work):
             flags[i] = is_live(i).to(I32)
         live, dead = Cell(k.index(0)), Cell(k.index(rows))
         for i in k.loop(rows):
@@ -40,12 +40,12 @@ class LiveRows:
 
 
 def is_nonzero(k: Kernel, row: Row, length: Int, lanes: int) -> Var:
-    """The first vector nearly always settles it for a live row."""
-    first = k.first(length, lanes)
-    found = Cell(first.holding(row(0, first).differs(0)))
-    with k.when(~found.value.any()):
-        found.value = _anywhere(k, row, length, lanes, lambda x: x.differs(0))
-    return found.value.any()
+    """Return whether a row has a nonzero element. The first vector nearly always settles it."""
+    first = k.first_lanes(length, lanes)
+    matches = Cell(first.satisfying(row(0, first).differs(0)))
+    with k.when(~matches.value.any()):
+        matches.value = _anywhere(k, row, length, lanes, lambda x: x.differs(0))
+    return matches.value.any()
 
 
 def is_finite(k: Kernel, row: Row, length: Int, lanes: int) -> Var:
@@ -53,7 +53,7 @@ def is_finite(k: Kernel, row: Row, length: Int, lanes: int) -> Var:
 
 
 def _anywhere(k: Kernel, row: Row, length: Int, lanes: int, test: Callable[[Var], Var]) -> Var:
-    found = Cell(k.constant(False, BOOL, lanes))
-    for j, active in k.vectors(length, lanes):
-        found.value |= active.holding(test(row(j, active)))
-    return found.value
+    matches = Cell(k.constant(False, BOOL, lanes))
+    for j, active in k.vector_loop(length, lanes):
+        matches.value |= active.satisfying(test(row(j, active)))
+    return matches.value

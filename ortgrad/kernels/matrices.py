@@ -1,4 +1,4 @@
-"""Reading an operand as a matrix, and packing its blocks for the inner loop."""
+"""Reading an operand as a matrix, and packing blocks of it for the micro-kernel."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ortgrad.kernels import expressions
 from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Axis
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import SCALAR, Int, Lanes, Var, least, where
+from ortgrad.kernels.language import SCALAR, Int, Lanes, Var, smaller, where
 from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.points import Coordinates, Point, divided
+from ortgrad.kernels.points import Coordinates, Point, split_coordinate
 from ortgrad.kernels.polynomial import Size, product
-from ortgrad.kernels.tiles import Stream
+from ortgrad.kernels.tiles import Prefetcher
 
-# From a row and a column of a block to that element's address, or to a vector that starts there.
-Place = Callable[[Int, Int], Pointer]
+# The first two map a block's row and column to an address, or to the vector that starts there.
+Addressing = Callable[[Int, Int], Pointer]
 Reader = Callable[[Int, Int, Lanes], Var]
 Order = Callable[[Int], Int]
 
@@ -42,28 +42,28 @@ class Block(NamedTuple):
         return self.left + self.width
 
     def reader(self, read: Reader) -> Reader:
-        """The same, counted from the block's corner."""
+        """Wrap a reader so that its rows and columns count from the block's corner."""
         return lambda i, j, lanes: read(self.top + i, self.left + j, lanes)
 
 
 class Matrix:
-    """Two axes of an operand, at one place in the others."""
+    """A view of two axes of an operand, at fixed coordinates on the other axes."""
 
     def __init__(self, k: Kernel, x: Expression, shape: Sequence[Size], axes: tuple[int, int]):
         self.k, self.x, self._cuts = k, x, expressions.cuts([x])
         self._axes = [Axis(product(shape[i + 1 :]), size) for i, size in enumerate(shape)]
         self._rows, self._columns = (self._axes[axis] for axis in axes)
         self._at: Coordinates = {}
-        # The order in which its rows and its columns are taken. No vector may cross a changed one.
+        # Permutations of the rows and the columns. No vector may run along a permuted axis.
         self.row_order: Order = in_order
         self.column_order: Order = in_order
-        self.corner: tuple[Int, Int] = 0, 0  # The row and the column that count as the first.
+        self.corner: tuple[Int, Int] = 0, 0  # The row and the column where the view starts.
 
-    def move(self, places: dict[int, Int]) -> None:
-        """Set the other axes."""
+    def move(self, coordinates: dict[int, Int]) -> None:
+        """Set the coordinates on the other axes."""
         self._at = {}
-        for axis, place in places.items():
-            self._at |= divided(self.k, self._axes[axis], place, self._cuts)
+        for axis, coordinate in coordinates.items():
+            self._at |= split_coordinate(self.k, self._axes[axis], coordinate, self._cuts)
 
     def along_row(self, row: Int, column: Int, lanes: Lanes) -> Var:
         row = self.row_order(row)
@@ -74,76 +74,79 @@ class Matrix:
         return self._point(self._columns, column, self._rows, row, lanes).vector(self.x)
 
     def stride(self, axis: int, dtype: DataType) -> Size | None:
-        """The step to the next row or column, if the matrix lies in memory so, in that type."""
+        """Return the stride of axis 0 or 1, or None unless it is strided in memory as `dtype`."""
         line, x = (self._rows, self._columns)[axis], self.x
         if not isinstance(x, Load) or x.tensor.dtype != dtype or x.guard or x.index.picks:
             return None
-        whole = line.extent == 1 or any(own.holds(line) for own, _ in x.index.axes)
-        return x.index.step(line) if whole else None
+        is_strided = line.extent == 1 or any(part.holds(line) for part, _ in x.index.axes)
+        return x.index.step(line) if is_strided else None
 
     def address(self, row: Int, column: Int) -> Pointer:
-        """For a matrix that has a stride along its rows."""
+        """Return an element's address. The matrix must have a stride along its rows."""
         assert isinstance(self.x, Load)
         point = self._point(self._rows, self.row_order(row), self._columns, column, SCALAR)
         return self.k.read(self.x.tensor) + point.offset(self.x.index)
 
-    def streams(self, block: Block, by_row: bool, rate: int) -> list[Stream]:
+    def prefetchers(self, block: Block, by_row: bool, rate: int) -> list[Prefetcher]:
         fixed, along = (self._rows, self._columns)[:: 1 if by_row else -1]
         line, start, count, length = block if by_row else (block[i] for i in (1, 0, 3, 2))
         line = (self.row_order if by_row else self.column_order)(line)
-        ends = [self._point(fixed, line + i, along, start, SCALAR) for i in range(2)]
-        return streams(ends, expressions.leaves([self.x]), count, length, rate)
+        row_starts = [self._point(fixed, line + i, along, start, SCALAR) for i in range(2)]
+        return prefetchers(row_starts, expressions.leaves([self.x]), count, length, rate)
 
-    def _point(self, fixed: Axis, place: Int, along: Axis, start: Int, lanes: Lanes) -> Point:
+    def _point(self, fixed: Axis, coordinate: Int, along: Axis, start: Int, lanes: Lanes) -> Point:
         first, second = self.corner[:: 1 if fixed is self._rows else -1]
-        place, start = place + first, start + second
-        at = self._at | divided(self.k, fixed, place, self._cuts) | {along: start}
+        coordinate, start = coordinate + first, start + second
+        at = self._at | split_coordinate(self.k, fixed, coordinate, self._cuts) | {along: start}
         return Point(self.k, at, along, lanes)
 
 
-def streams(
-    ends: Sequence[Point], loads: Iterable[Any], rows: Int, columns: Int, rate: int
-) -> list[Stream]:
-    """One for each load. `ends` are the starts of a block's first two rows."""
-    found = []
+def prefetchers(
+    row_starts: Sequence[Point], loads: Iterable[Any], rows: Int, columns: Int, rate: int
+) -> list[Prefetcher]:
+    """Return a prefetcher for each load. `row_starts` has the starts of the first two rows."""
+    result = []
     for load in (x for x in loads if isinstance(x, Load) and not x.index.picks):
-        first, second = (point.offset(load.index) for point in ends)
-        k = ends[0].k
+        first, second = (point.offset(load.index) for point in row_starts)
+        k = row_starts[0].k
         memory = k.outputs.get(load.tensor) or k.read(load.tensor)
-        found.append(Stream(memory + first, second - first, rows, columns, rate))
-    return found
+        result.append(Prefetcher(memory + first, second - first, rows, columns, rate))
+    return result
 
 
-def runs_along(x: Expression, shape: Sequence[Size], axis: int) -> bool:
-    """Whether its loads are contiguous along that axis."""
+def is_contiguous_along(x: Expression, shape: Sequence[Size], axis: int) -> bool:
+    """Return whether every load in the expression is contiguous or constant along the axis."""
     line = Axis(product(shape[axis:][1:]), shape[axis])
     loads = [leaf for leaf in expressions.leaves([x]) if isinstance(leaf, Load)]
     return line.extent != 1 and all(load.index.step(line) in (0, 1) for load in loads)
 
 
-def pack(k: Kernel, place: Place, read: Reader, rows: Int, columns: Int, lanes: int) -> None:
-    """Copy a block whose rows are contiguous. Zeros fill each row's last vector."""
+def pack(k: Kernel, address: Addressing, read: Reader, rows: Int, columns: Int, lanes: int) -> None:
+    """Copy a block whose rows are contiguous. Each row's last vector is padded with zeros."""
     for i in k.loop(rows):
-        for j, active in k.vectors(columns, lanes):
+        for j, active in k.vector_loop(columns, lanes):
             x = read(i, j, active)
-            place(i, j).store(x if active.mask is None else where(active.mask, x, 0), Lanes(lanes))
+            address(i, j).store(
+                x if active.mask is None else where(active.mask, x, 0), Lanes(lanes)
+            )
 
 
-def pack_turned(k: Kernel, place: Place, read: Reader, rows: Int, columns: Int, lanes: int) -> None:
-    """Copy a block whose columns are contiguous. It writes whole squares of `lanes` a side."""
+def pack_transposed(
+    k: Kernel, address: Addressing, read: Reader, rows: Int, columns: Int, lanes: int
+) -> None:
+    """Copy a block whose columns are contiguous. It is written in full squares of vectors."""
     exact = isinstance(columns, int) and columns % lanes == 0
     for j in k.loop(columns, step=lanes):
-        picks = [j + n if exact else least(j + n, columns - 1) for n in range(lanes)]
+        sources = [j + n if exact else smaller(j + n, columns - 1) for n in range(lanes)]
         for i in k.loop(rows, step=lanes):
-            whole = isinstance(rows, int) and rows % lanes == 0
-            active = Lanes(lanes) if whole else k.first(rows - i, lanes)
-            square = transposed([read(i, column, active) for column in picks])
+            active = k.lanes_from(i, rows, lanes)
+            square = transpose_square([read(i, column, active) for column in sources])
             for n, line in enumerate(square):
-                place(i + n, j).store(line, Lanes(lanes))
+                address(i + n, j).store(line, Lanes(lanes))
 
 
-def transposed(square: list[Var]) -> list[Var]:
-    """Exchange the blocks off the diagonal, then those within each block, down to elements."""
+def transpose_square(square: list[Var]) -> list[Var]:
+    """Transpose a square of vectors by swapping ever smaller off-diagonal blocks."""
     count = half = len(square)
     square = list(square)
     while half := half // 2:

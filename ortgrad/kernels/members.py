@@ -1,4 +1,4 @@
-"""The steps that kernels are made of. Each computes values that may have to reach memory."""
+"""The members of a fusion group, and the base class for schedules."""
 
 from __future__ import annotations
 
@@ -20,49 +20,63 @@ from ortgrad.kernels.sizes import Sizes
 
 
 class Operands(Reader, Protocol):
-    def operand(self, value: Value, shape: Sequence[Size], whole: Sequence[int]) -> Expression:
-        """The value, repeated to `shape`, with no cut inside the axes in `whole`."""
+    """Gives a schedule the expressions for its operands."""
+
+    def operand(self, value: Value, shape: Sequence[Size], uncut: Sequence[int]) -> Expression:
+        """Return the expression for the value broadcast to `shape`.
+
+        No cut falls inside an axis listed in `uncut`, so a vector can run along that axis.
+        """
 
     def in_memory(self, value: Value) -> Value:
-        """A tensor that will be stored, and has the value's elements in their order."""
+        """Force the value into memory, and return the tensor that has its elements in order."""
 
 
 class Schedule:
-    """A kernel that is written for one operator."""
+    """A hand-designed loop nest for one operator, which becomes a kernel."""
 
-    name: str
-    # The inputs that it reads many times over, so that only views may be folded into it.
+    name: str  # The kernel's kind, as the report shows it.
+    # The positions of the inputs that are read many times. Only views are inlined into those.
     rereads: ClassVar[Sequence[int]] = ()
-    operands: list[Expression]
+    operands: list[Expression]  # `__init__` lists here every expression that the kernel reads.
 
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
+        """Return whether the schedule supports this node's types and shapes."""
         raise NotImplementedError
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
         raise NotImplementedError
 
-    def can_end_with(self, members: Sequence[Member]) -> bool:
-        """Whether it can be one kernel with the others, which it is among."""
+    def can_fuse(self, members: Sequence[Member]) -> bool:
+        """Return whether `members`, which include this schedule's own, can be one kernel."""
         return False
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Any) -> None:
-        """`members` starts with its own. Only the values in `needed` must reach memory."""
+        """Emit the kernel for `members`, which start with this schedule's own member.
+
+        Only the values in `needed` have to be stored.
+        """
         raise NotImplementedError
 
 
 @dataclass(eq=False)
 class Member:
-    """A formula over `total` points, a reduction of one, or an operator with a schedule."""
+    """The unit of fusion: one node's result, with the cheap producers of its inputs inlined.
+
+    It is an element-wise formula over `total` points, a reduction of such a formula, or an operator
+    with a schedule. Its outputs reach memory only if something outside its kernel reads them.
+    """
 
     node: Node
     outputs: Sequence[Value]
     total: Size
-    store: Index  # Where each point's result goes.
+    store: Index  # The output element that each point is written or reduced to.
     operands: Sequence[Expression]
     reducer: Reducer | None = None
     schedule: Schedule | None = None
-    taken: Sequence[Node] = field(default=())  # All the nodes whose work it does.
+    # The node itself and all the nodes that were inlined into it.
+    taken: Sequence[Node] = field(default=())
 
     @functools.cached_property
     def leaves(self) -> list[Any]:
@@ -74,6 +88,6 @@ class Member:
 
     @functools.cached_property
     def cuts(self) -> set[Size]:
-        """Those of its domain. A schedule's operands have domains of their own."""
-        own = () if self.schedule else self.leaves
-        return self.store.cuts().union(*(leaf.index.cuts() for leaf in own))
+        """The cuts of the member's domain. A schedule's operands have separate domains."""
+        leaves = () if self.schedule else self.leaves
+        return self.store.cuts().union(*(leaf.index.cuts() for leaf in leaves))

@@ -1,4 +1,4 @@
-"""Pointers in the kernel language, and how each of ONNX's types is held in a register."""
+"""Pointers in the kernel language, and the register type of each ONNX element type."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ortgrad.kernels.language import (
     Var,
 )
 
-# Half precision is held as the float32 of the same value.
+# A half-precision value is kept in a register as the equal float32.
 REGISTERS = {
     DataType.BOOL: BOOL, DataType.INT8: I8, DataType.INT16: I16, DataType.INT32: I32,
     DataType.INT64: I64, DataType.FLOAT16: F32, DataType.BFLOAT16: F32, DataType.FLOAT: F32,
@@ -35,7 +35,7 @@ _STORED = REGISTERS | {DataType.BOOL: I8, DataType.FLOAT16: F16, DataType.BFLOAT
 
 
 def converted(x: Var, dtype: DataType) -> Var:
-    """As Cast does it: to the nearest, and to the even one at a tie."""
+    """Convert as Cast does, rounding to the nearest value with ties to even."""
     x = x.to(REGISTERS[dtype])
     if dtype == DataType.BFLOAT16:
         return x.k.round_to_bfloat16(x)
@@ -67,16 +67,20 @@ class Pointer:
         (self + offset).store(value)
 
     def of(self, element: DataType | str) -> Pointer:
+        """Reinterpret the address as a pointer to another element type."""
         return Pointer(self.address, element)
 
     def load(self, lanes: Lanes = SCALAR) -> Var:
-        """Lanes that are masked off read nothing, and hold zero. A vector of addresses gathers."""
+        """Load a scalar or a vector. A vector of addresses is gathered.
+
+        Masked lanes access no memory and are set to zero.
+        """
         k, address = self.k, self.address
         if lanes.mask is None and not address.lanes:
             kind = Type(self.kind, lanes.width)
             return self._unpacked(k.emit(kind, f"load {kind}, {address.typed}, {self._alignment}"))
         count = address.lanes or lanes.width or 1
-        mask = k.constant(True, BOOL, count) if lanes.mask is None else lanes.mask.spread(count)
+        mask = k.constant(True, BOOL, count) if lanes.mask is None else lanes.mask.splat(count)
         kind = Type(self.kind, count)
         name = f"gather.{kind.suffix}.v{count}p0" if address.lanes else f"load.{kind.suffix}.p0"
         zeros = k.constant(0, self.kind, count)
@@ -87,15 +91,15 @@ class Pointer:
         k = self.k
         if not isinstance(value, Var):
             value = k.constant(value, REGISTERS.get(self.element, self.kind))  # type: ignore[arg-type]
-        value = self._packed(value).spread(lanes.width)
+        value = self._packed(value).splat(lanes.width)
         if lanes.mask is None:
             k.line(f"store {value.typed}, {self.address.typed}, {self._alignment}")
         else:
-            operands = value, self.address, self._bytes, lanes.mask.spread(lanes.width)
+            operands = value, self.address, self._bytes, lanes.mask.splat(lanes.width)
             k.intrinsic(f"masked.store.{value.type.suffix}.p0", None, *operands)
 
     def prefetch(self, level: int = 1) -> None:
-        """Ask for the line in that level of the cache. Any address is safe."""
+        """Prefetch this address's line into the given cache level. Any address is safe."""
         settings = (self.k.constant(number, I32) for number in (0, 4 - level, 1))
         self.k.intrinsic("prefetch.p0", None, self.address, *settings)
 

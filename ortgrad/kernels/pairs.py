@@ -1,4 +1,7 @@
-"""Writing complex values. A sweep would run along the two parts, and leave most lanes idle."""
+"""Interleaving real and imaginary parts into a complex tensor.
+
+The generic loop nest would vectorise along the last axis, of length 2, and leave most lanes idle.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from ortgrad.graph.values import dtype, inputs
 from ortgrad.kernels import expressions
 from ortgrad.kernels.indexing import identity, loops
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import Lanes, ceil_div, least
+from ortgrad.kernels.language import Lanes, ceil_div, smaller
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.points import Point, digits
@@ -22,7 +25,7 @@ _TILE = 2048
 
 
 class Interleave(Schedule):
-    """Pair. It computes a vector of each part, and shuffles the two together."""
+    """The schedule for Pair. It computes a vector of each part, and shuffles the two together."""
 
     name = "Interleave"
 
@@ -46,10 +49,13 @@ class Interleave(Schedule):
         width = k.size(inner.extent)
         across = ceil_div(width, _TILE)
         units = across * k.size(product(axis.extent for axis in outer))
-        for unit in k.share(units, 2 * k.size(self.total)):
-            whole = isinstance(across, int) and across == 1
-            start, at = 0 if whole else unit % across * _TILE, digits(k, unit // across, outer)
-            for i, active in k.vectors(least(width - start, _TILE), lanes, inner.extent):
+        for unit in k.parallel_loop(units, 2 * k.size(self.total)):
+            is_one_tile = isinstance(across, int) and across == 1
+            start, at = (
+                0 if is_one_tile else unit % across * _TILE,
+                digits(k, unit // across, outer),
+            )
+            for i, active in k.vector_loop(smaller(width - start, _TILE), lanes, inner.extent):
                 point = Point(k, at | {inner: start + i}, inner, active)
                 real, imaginary = map(point.vector, self.operands)
                 both = Lanes(

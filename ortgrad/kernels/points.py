@@ -1,4 +1,4 @@
-"""Emitting expressions at one vector of points."""
+"""Evaluating expression trees at a vector of points, by emitting their instructions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.kernels.expressions import Apply, Constant, Draw, Expression, Fault, Load, Position
+from ortgrad.kernels.expressions import Apply, Check, Constant, Draw, Expression, Load, Position
 from ortgrad.kernels.indexing import Axis, Index, loops
 from ortgrad.kernels.kernel import Kernel
 from ortgrad.kernels.language import BITS, I32, I64, SCALAR, Cell, Int, Lanes, Var
@@ -15,14 +15,14 @@ from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size, divides
 from ortgrad.ops.dropout import MIXING, SEED_WORDS
 
-_NEAR = 3  # The longest step between lanes that is not gathered.
+_MAX_SHUFFLED_STRIDE = 3  # A load with a larger stride between lanes becomes a gather.
 Coordinates = dict[Axis, Int]
-# How to get the values that the kernel itself computes, which are not loaded.
+# Maps each value that the kernel computes itself, and so does not load, to its evaluator.
 Locals = Mapping[Value, Callable[["Point"], Var]]
 
 
 class Point:
-    """The lanes run along the axis `along`, from that axis's coordinate on."""
+    """A vector of points of a domain. The lanes start at `coordinates` and run along `along`."""
 
     def __init__(
         self,
@@ -37,16 +37,16 @@ class Point:
         self._emitted: dict[Expression, Var] = {}
 
     def value(self, x: Expression) -> Var:
-        """A scalar, if the lanes cannot differ."""
+        """Emit an expression once, and return its value, which is a scalar if no lanes differ."""
         if x not in self._emitted:
             self._emitted[x] = self._emit(x)
         return self._emitted[x]
 
     def vector(self, x: Expression) -> Var:
-        return self.value(x).spread(self.lanes.width)
+        return self.value(x).splat(self.lanes.width)
 
     def offset(self, index: Index) -> Any:
-        """Where the first lane is, picks aside."""
+        """Return the index's value in the first lane, without its picks."""
         steps = ((at, self.k.size(index.step(axis))) for axis, at in self.coordinates.items())
         moves = (at * step for at, step in steps if isinstance(step, Var) or step)
         return sum(moves, self.k.size(index.offset))
@@ -56,7 +56,7 @@ class Point:
             return x.formula(*map(self.value, x.operands))
         if isinstance(x, Constant):
             return self.k.constant(x.number, x.kind)
-        if isinstance(x, Fault):
+        if isinstance(x, Check):
             self.k.fail_if(self.lanes.within(self.value(x.condition)).mask)  # type: ignore[arg-type]
             return self.value(x.result)
         if isinstance(x, Position):
@@ -85,15 +85,15 @@ class Point:
         k, lanes, step = self.k, self.lanes.within(guard), self._step(index)
         picks = [self.value(pick) * k.size(multiple) for pick, _, multiple in index.picks]
         if isinstance(step, Var) or any(pick.lanes for pick in picks):
-            return (memory + self._position(index, I64).spread(lanes.width)).load(lanes)
+            return (memory + self._position(index, I64).splat(lanes.width)).load(lanes)
         first = memory + sum(picks, self.offset(index))
         if step == 0:
             return first.load(Lanes(0, None if guard is None else lanes.mask.any()))  # type: ignore[union-attr]
         if step == 1:
             return first.load(lanes)
-        if 1 < step <= _NEAR and lanes.mask is None:
-            # All that lies between is loaded too, which is quicker than a gather.
-            span = k.first((lanes.width - 1) * step + 1, lanes.width * step)
+        if 1 < step <= _MAX_SHUFFLED_STRIDE and lanes.mask is None:
+            # Loading the whole span and shuffling it is faster than a gather.
+            span = k.first_lanes((lanes.width - 1) * step + 1, lanes.width * step)
             x = first.load(span)
             return x.shuffle(x, range(0, lanes.width * step, step))
         kind = I32 if abs(step) * lanes.width < 2**31 else I64
@@ -101,19 +101,20 @@ class Point:
 
     def _draw(self, x: Draw) -> Var:
         k, key = self.k, self.k.read(x.key)
-        spelt = k.count(x.key) > SEED_WORDS
+        # A key that is longer than the seed lists every random integer after the seed.
+        is_explicit = k.count(x.key) > SEED_WORDS
         result = Cell(k.constant(0, I32, self.lanes.width))
         bits = self._position(x.index, I32)
         guard = self._guard(x)
-        with k.when(~spelt):
+        with k.when(~is_explicit):
             result.value = random_integer(bits, [key[i] for i in range(SEED_WORDS)], x.kind)
-        with k.when(spelt):
+        with k.when(is_explicit):
             result.value = self._load(key + SEED_WORDS, x.index, guard)
         return result.value.to(x.kind)
 
 
 def random_integer(counter: Var, seed: Iterable[Var], kind: str) -> Var:
-    """As `ops.dropout.random_bits` draws it: an int32 within the range of the type `kind`."""
+    """Hash a counter as `ops.dropout.random_bits` does, to an int32 in the range of `kind`."""
     for word in seed:
         counter ^= word
         for shift, factor in MIXING:
@@ -122,15 +123,15 @@ def random_integer(counter: Var, seed: Iterable[Var], kind: str) -> Var:
 
 
 def digits(k: Kernel, number: Int, axes: list[Axis]) -> Coordinates:
-    """A count through several axes, innermost first, as a coordinate on each."""
-    found: Coordinates = {}
+    """Split a flat number into a coordinate on each of the axes, which are innermost first."""
+    coordinates: Coordinates = {}
     for axis in axes[:-1]:
-        found[axis], number = number % k.size(axis.extent), number // k.size(axis.extent)
-    return found | dict.fromkeys(axes[-1:], number)
+        coordinates[axis], number = number % k.size(axis.extent), number // k.size(axis.extent)
+    return coordinates | dict.fromkeys(axes[-1:], number)
 
 
-def divided(k: Kernel, axis: Axis, number: Int, cuts: Iterable[Size]) -> Coordinates:
-    """A coordinate, as one for each part of its axis between the cuts."""
+def split_coordinate(k: Kernel, axis: Axis, number: Int, cuts: Iterable[Size]) -> Coordinates:
+    """Split a coordinate on an axis into one coordinate for each part between the cuts."""
     inside = [cut for cut in cuts if divides(axis.stride, cut) and divides(cut, axis.span)]
     parts = loops([axis.stride, *inside], axis.span)
     assert parts is not None

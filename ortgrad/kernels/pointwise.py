@@ -21,7 +21,7 @@ def is_nan(x: Var) -> Var:
 
 
 def maximum(a: Var, b: Var) -> Var:
-    """A NaN wins, as in PyTorch."""
+    """Return the larger operand. A NaN propagates, as in PyTorch."""
     return where((a > b) | is_nan(a), a, b)
 
 
@@ -30,7 +30,7 @@ def minimum(a: Var, b: Var) -> Var:
 
 
 def _tanh_gate(x: Var) -> Var:
-    """(1 + tanh(u)) / 2 is sigmoid(2u)."""
+    """Return the gate (1 + tanh(u)) / 2 of the approximate GELU, computed as sigmoid(2u)."""
     return sigmoid(x * fma(x * x, _TANH_SCALE * _CUBIC, _TANH_SCALE))
 
 
@@ -42,8 +42,8 @@ def gelu_grad(dy: Var, x: Var, approximate: str = "none") -> Var:
     if approximate == "tanh":
         gate, slope = _tanh_gate(x), fma(x * x, 3 * _TANH_SCALE * _CUBIC, _TANH_SCALE)
         return dy * gate * fma(x * slope, 1 - gate, 1)
-    share, density = normal(x)
-    return dy * fma(x, density, share)
+    cdf, density = normal(x)
+    return dy * fma(x, density, cdf)
 
 
 def silu_grad(dy: Var, x: Var) -> Var:
@@ -63,7 +63,7 @@ def _fold(function: Callable[[Var, Var], Var]) -> Callable[..., Var]:
     return lambda *operands: functools.reduce(function, operands)
 
 
-# For numbers of any type.
+# These formulas take integers and floats.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": abs,
     "Add": operator.add,
@@ -80,7 +80,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Sum": _fold(operator.add),
 }
-# For flags too.
+# These formulas take booleans too.
 LOGIC: dict[str, Callable[..., Any]] = {
     "And": operator.and_,
     "Equal": Var.equals,
@@ -90,7 +90,7 @@ LOGIC: dict[str, Callable[..., Any]] = {
     "Where": where,
     "Xor": operator.xor,
 }
-# For float32 and float64.
+# These formulas take float32 and float64.
 REAL: dict[str, Callable[..., Any]] = {
     "Ceil": lambda x: x.apply("ceil"),
     "Div": operator.truediv,
@@ -115,9 +115,9 @@ REAL: dict[str, Callable[..., Any]] = {
     "Tanh": tanh,
     "TanhGrad": lambda dy, y: dy * (1 - y * y),
 }
-# For float32 alone.
+# These formulas take only float32.
 SINGLE: dict[str, Callable[..., Any]] = {"Erf": elementary.erf, "Gelu": gelu, "GeluGrad": gelu_grad}
 FORMULAS = ARITHMETIC | LOGIC | REAL | SINGLE
 
-# These take tens of instructions, and the others one or two.
+# These formulas need tens of instructions. The others need one or two.
 COSTLY = frozenset(("Exp", "Gate", "Log", "Sigmoid", "Silu", "SiluGrad", "Tanh", *SINGLE))

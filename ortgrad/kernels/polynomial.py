@@ -1,4 +1,7 @@
-"""Sizes as polynomials in those that vary. SymPy is a hundred times too slow for index work."""
+"""Sizes as polynomials in the dynamic dimensions.
+
+SymPy is a hundred times too slow for index arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-Monomial = tuple[int, ...]  # The numbers of its variables, in order.
+Monomial = tuple[int, ...]  # The numbers of its variables, sorted.
 _TYPICAL = 64
 
 
 class Polynomial:
-    """It is never constant: a constant size is an int."""
+    """A polynomial with at least one variable. A constant size is a plain int."""
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
@@ -51,7 +54,7 @@ def variable(number: int) -> Polynomial:
 
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
-    """The leading term comes first."""
+    """Return the pairs of monomial and coefficient, with the leading term first."""
     return size.terms if isinstance(size, Polynomial) else (((), size),) * bool(size)
 
 
@@ -59,8 +62,8 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
     totals: dict[Monomial, int] = {}
     for monomial, coefficient in parts:
         totals[monomial] = totals.get(monomial, 0) + coefficient
-    found = sorted((pair for pair in totals.items() if pair[1]), key=lambda p: (-len(p[0]), p[0]))
-    return Polynomial(tuple(found)) if found and found[0][0] else totals.get((), 0)
+    nonzero = sorted((pair for pair in totals.items() if pair[1]), key=lambda p: (-len(p[0]), p[0]))
+    return Polynomial(tuple(nonzero)) if nonzero and nonzero[0][0] else totals.get((), 0)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -69,7 +72,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(a: Size, b: Size) -> Size | None:
-    """`a / b`, if that is whole for every value of the variables."""
+    """Return `a / b` if the division is exact for all values of the variables, or else None."""
     if b == 0:
         return None
     if isinstance(a, int) and isinstance(b, int):
@@ -95,13 +98,13 @@ def never_negative(size: Size) -> bool:
 
 
 def estimate(size: Size, typical: int = _TYPICAL) -> int:
-    """A guess, for choices that affect only speed."""
+    """Guess a size by giving every variable a typical value. Use it only for tuning choices."""
     guess = sum(coefficient * typical ** len(monomial) for monomial, coefficient in terms(size))
-    # The terms of a difference of sizes cancel, though it is seldom empty.
+    # In a difference such as `m - n` the guesses cancel, although the size is seldom 0.
     return typical if guess <= 0 and isinstance(size, Polynomial) else guess
 
 
 def magnitude(size: Size) -> tuple[int, int]:
-    """A key by which a size sorts before its multiples: its leading term's degree and factor."""
+    """Return the leading term's degree and coefficient, which sort a size before its multiples."""
     monomial, coefficient = terms(size)[0] if size != 0 else ((), 0)
     return len(monomial), abs(coefficient)

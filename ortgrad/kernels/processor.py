@@ -17,20 +17,20 @@ class Processor(NamedTuple):
     features: str
     vector_bits: int
     registers: int
-    cache_bytes: int  # What one core can count on keeping in its second level.
+    cache_bytes: int  # How much of the L2 cache one core can rely on.
 
     def lanes(self, kind: str) -> int:
         return self.vector_bits // BITS[kind]
 
 
 NEON = Processor("aarch64-unknown-linux-gnu", "generic", "+neon", 128, 32, 2**18)
-# Two threads may share their second level, and a miss there is dear.
+# On these processors two threads may share an L2 cache, and an L2 miss is expensive.
 _SKYLAKES = ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 @functools.cache
 def host_variants() -> tuple[Processor, ...]:
-    """Each vector width that this machine can run, the widest first. None if it is too old."""
+    """Return a variant for each vector width of this host, widest first, or () if unsupported."""
     triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("aarch64", "arm64")):
         return (NEON._replace(triple=triple, name=name),)
@@ -48,7 +48,7 @@ def host_variants() -> tuple[Processor, ...]:
 
 
 def code_obstacle() -> str:
-    """Why this process cannot run generated code, if it cannot."""
+    """Return why this process cannot run generated code, or "" if it can."""
     if os.name != "posix":
         return "they are not generated for this operating system"
     if not host_variants():

@@ -1,4 +1,4 @@
-"""Reductions, as states that take in elements and can be merged."""
+"""Reductions as accumulator states, which can take in elements and be merged with each other."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ State = Sequence[Var]
 
 
 class Reducer:
-    start: Sequence[tuple[Any, str]]  # Each part of the empty state, and its type.
+    start: Sequence[tuple[Any, str]]  # The initial value and the type of each part of the state.
 
     def add(self, state: State, element: State) -> State:
         raise NotImplementedError
@@ -28,12 +28,14 @@ class Reducer:
         return state
 
     def fold(self, start: State, parts: Iterable[State], step: Callable[..., State]) -> State:
-        """Go through `parts`, which may come from a loop of the kernel, by `add` or `merge`."""
-        cells = list(map(Cell, start))
+        """Fold `parts` into `start` with `add` or `merge`. They may come from a kernel's loop."""
+        variables = list(map(Cell, start))
         for part in parts:
-            for cell, new in zip(cells, step([cell.value for cell in cells], part), strict=True):
-                cell.value = new
-        return [cell.value for cell in cells]
+            for variable, new in zip(
+                variables, step([variable.value for variable in variables], part), strict=True
+            ):
+                variable.value = new
+        return [variable.value for variable in variables]
 
     def across_lanes(self, state: State) -> State:
         while (half := state[0].lanes // 2) > 0:
@@ -43,7 +45,7 @@ class Reducer:
 
 
 class Sum(Reducer):
-    """float32 adds up in float64, and float64 keeps its rounding errors in a second sum."""
+    """Sums float32 in float64, and float64 with a second sum that compensates for rounding."""
 
     def __init__(self, kind: str, divisor: Size = 1) -> None:
         self.kind, self.divisor = kind, divisor
@@ -54,8 +56,8 @@ class Sum(Reducer):
         total = state[0] + x
         if self.kind == F32:
             return [total]
-        taken = total - state[0]
-        return [total, sum(element[1:], state[1]) + ((state[0] - (total - taken)) + (x - taken))]
+        added = total - state[0]
+        return [total, sum(element[1:], state[1]) + ((state[0] - (total - added)) + (x - added))]
 
     def results(self, k: Kernel, state: State) -> State:
         total = state[0]
@@ -67,7 +69,7 @@ class Sum(Reducer):
 
 
 class Moments(Reducer):
-    """The mean and the biased variance of float32, from sums in float64."""
+    """Computes the mean and the biased variance of float32 elements, from sums in float64."""
 
     start = ((0, F64), (0, F64))
 
@@ -96,7 +98,7 @@ class Extreme(Reducer):
 
 
 class FirstExtreme(Extreme):
-    """The position of the first extreme or NaN, and then that value."""
+    """Finds the first extreme or NaN. The results are its position and its value."""
 
     def __init__(self, kind: str, largest: bool, length: Size) -> None:
         super().__init__(kind, largest)
@@ -119,7 +121,7 @@ class FirstExtreme(Extreme):
 
 
 class Accumulator:
-    """A row of states in memory."""
+    """An array of reduction states in memory."""
 
     def __init__(self, reducer: Reducer, arrays: Sequence[Pointer]) -> None:
         self.reducer = reducer
@@ -140,10 +142,10 @@ class Accumulator:
         self.put(at, Lanes(lanes.width), [number for number, _ in self.reducer.start])
 
     def add(self, at: Any, lanes: Lanes, *element: Var) -> None:
-        """The row must have room for whole vectors."""
-        whole = Lanes(lanes.width)
-        old = self.get(at, whole)
+        """Add one element per active lane. The array must be padded to full vectors."""
+        unmasked = Lanes(lanes.width)
+        old = self.get(at, unmasked)
         new = self.reducer.add(old, element)
         if lanes.mask is not None:
             new = [where(lanes.mask, *pair) for pair in zip(new, old, strict=True)]
-        self.put(at, whole, new)
+        self.put(at, unmasked, new)

@@ -9,19 +9,19 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, inputs, rank
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import Int, ceil_div, least
+from ortgrad.kernels.language import Int, ceil_div, smaller
 from ortgrad.kernels.matrices import Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS
 from ortgrad.kernels.polynomial import product
 from ortgrad.kernels.sizes import Sizes
 
-# So many rows advance together, which hides each one's latency and keeps the reads in order.
+# This many rows advance together, which hides latency and keeps the reads sequential.
 _ROWS = 32
 
 
 class LinearScan(Schedule):
-    """Vectors lie along the last axis. Each step reads the one before from the result."""
+    """Vectors run along the last axis. Each step reads the previous step from the output."""
 
     name = "LinearScan"
 
@@ -46,28 +46,28 @@ class LinearScan(Schedule):
         blocks = ceil_div(rows, _ROWS)
 
         def digits(number: Int, axes: range) -> dict[int, Int]:
-            found = {}
-            for each in reversed(axes):
-                number, found[each] = number // k.size(shape[each]), number % k.size(shape[each])
-            return found
+            coordinates = {}
+            for dim in reversed(axes):
+                number, coordinates[dim] = number // k.size(shape[dim]), number % k.size(shape[dim])
+            return coordinates
 
         def advance(outer: Int, first: Int, t: Int, previous: Int | None) -> None:
-            places = digits(outer, range(axis))
-            for row in k.loop(least(first + _ROWS, rows), start=first):
+            outer_coordinates = digits(outer, range(axis))
+            for row in k.loop(smaller(first + _ROWS, rows), start=first):
                 for x in (a, b):
-                    x.move(places | digits(row, range(axis + 1, last)))
+                    x.move(outer_coordinates | digits(row, range(axis + 1, last)))
                 here, before = (
                     y + ((outer * length + step) * rows + row) * width
                     for step in (t, t if previous is None else previous)
                 )
-                for j, active in k.vectors(width, lanes):
+                for j, active in k.vector_loop(width, lanes):
                     value = b.along_row(t, j, active)
                     if previous is not None:
                         gate = a.along_row(previous if self.reverse else t, j, active)
                         value = gate * (before + j).load(active) + value
                     (here + j).store(value, active)
 
-        for unit in k.share(count * blocks, count * length * rows * width):
+        for unit in k.parallel_loop(count * blocks, count * length * rows * width):
             outer, first = unit // blocks, unit % blocks * _ROWS
             with k.when(length > 0):
                 advance(outer, first, length - 1 if self.reverse else 0, None)

@@ -1,7 +1,7 @@
-"""What the kernels of recurrent layers share: their tensors, and their way through time.
+"""The base class of the recurrent layers' kernels: their tensors and their chunks of time steps.
 
-They take a few steps at a time. The products with the input, and the weights' gradients, are made
-for those steps alone, so the gates' operands and gradients stay in the cache.
+The input's products and the weights' gradients are computed one chunk at a time, so that the gates'
+operands and gradients stay in the cache.
 """
 
 from __future__ import annotations
@@ -15,19 +15,21 @@ from ortgrad.graph.values import attribute, dtype, inputs
 from ortgrad.kernels.expressions import Expression, Load
 from ortgrad.kernels.indexing import Index
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import BITS, Int, Var, ceil_div, least, most, where
+from ortgrad.kernels.language import Int, Var, ceil_div, larger, smaller, where
 from ortgrad.kernels.matrices import Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.polynomial import Size
-from ortgrad.kernels.recurrence import Place, Weights
+from ortgrad.kernels.recurrence import Site, Weights
+from ortgrad.kernels.scratch import padded_stride
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import RUN
+from ortgrad.kernels.tiles import MAX_DEPTH
 
-# These are read once, so other nodes may be folded into them. The rest are read from memory.
-_FOLDED = ("w", "r", "projection", "dy", "d_cells")
-# Each tensor's axes: the steps, the batch, the input's features, all gates, the cell's width and
-# four times that. The hidden state's width is `p`, which a projection makes another.
+# These inputs are read once, so their producers may be inlined. The rest come from memory.
+_INLINED = ("w", "r", "projection", "dy", "d_cells")
+# Each tensor's axes: `t` time, `b` batch, `f` input features, `g` all gates, `w` the cell's width,
+# `4` four times that, and `p` the hidden state's width, which differs from `w` only with a
+# projection.
 _SHAPES = {
     "x": "tbf", "w": "gf", "bias": "g", "r": "gp", "r_bias": "g", "projection": "pw",
     "h0": "bp", "h": "tbp", "c0": "bw", "c": "tbw", "gates": "tb4", "dy": "tbp", "d_cells": "tbw",
@@ -37,7 +39,7 @@ _SHAPES = {
 
 
 class Chunk(NamedTuple):
-    """Some steps, which are so many rows of a series from row `top` on."""
+    """A range of steps, which covers `rows` rows of a [time * batch] sequence from row `top`."""
 
     first_step: Any
     last_step: Any
@@ -45,12 +47,15 @@ class Chunk(NamedTuple):
     rows: Any
 
 
-class Series(Schedule):
-    """Steps count in the order in which the kernel takes them, and times as they lie in memory."""
+class RecurrentLayer(Schedule):
+    """One direction of one recurrent layer.
+
+    A *step* counts in the order of execution, and a *time* counts in the order of memory.
+    """
 
     gates: ClassVar[int]
-    takes: ClassVar[Sequence[str]]
-    gives: ClassVar[Sequence[str]]
+    input_names: ClassVar[Sequence[str]]
+    output_names: ClassVar[Sequence[str]]
     is_gradient: ClassVar[bool] = False
 
     @classmethod
@@ -65,70 +70,72 @@ class Series(Schedule):
         )
         fits = all(shape == [axes[a] for a in _SHAPES[name]] for name, shape in shapes.items())
         fits = fits and rows == cls.gates * width and (hidden == width or "projection" in shapes)
-        real = node.outputs[0].dtype in (DataType.FLOAT, DataType.DOUBLE)
-        return real and fits and len(node.inputs) <= len(cls.takes)
+        is_float = node.outputs[0].dtype in (DataType.FLOAT, DataType.DOUBLE)
+        return is_float and fits and len(node.inputs) <= len(cls.input_names)
 
     @classmethod
     def _named(cls, node: Node, outputs: Sequence[Value]) -> dict[str, Value]:
-        given = zip(cls.takes, inputs(node), strict=False)
-        return {name: x for name, x in (*given, *zip(cls.gives, outputs, strict=False)) if x}
+        named_inputs = zip(cls.input_names, inputs(node), strict=False)
+        return {
+            name: x
+            for name, x in (*named_inputs, *zip(cls.output_names, outputs, strict=False))
+            if x
+        }
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
         self.node, self.kind = node, REGISTERS[dtype(outputs[0])]
         self.tensors = self._named(node, outputs)
         self.shapes = {name: r.sizes.shape(x) for name, x in self.tensors.items()}
-        self.folded: dict[str, Expression] = {}
+        self.inlined: dict[str, Expression] = {}
         self.operands = []
-        for name in (name for name in self.takes if name in self.tensors):
-            if name in _FOLDED:
-                self.folded[name] = r.operand(self.tensors[name], self.shapes[name], [-1])
+        for name in (name for name in self.input_names if name in self.tensors):
+            if name in _INLINED:
+                self.inlined[name] = r.operand(self.tensors[name], self.shapes[name], [-1])
             else:
                 self.tensors[name] = r.in_memory(self.tensors[name])
-            self.operands.append(self.folded.get(name) or Load(self.tensors[name], Index()))
+            self.operands.append(self.inlined.get(name) or Load(self.tensors[name], Index()))
         self.width = cast(int, self.shapes["r"][0]) // self.gates
         self.reverse = bool(attribute(node, "reverse"))
         self.descends = self.reverse != self.is_gradient
-        # Rows that are an odd number of lines apart do not compete for one set of the cache.
-        line = 512 // BITS[self.kind]
-        self.stride = (ceil_div(self.gates * self.width, line) | 1) * line
+        self.stride = padded_stride(self.gates * self.width, self.kind)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
         self.k, self._needed = k, needed
         self.steps, self.batch, _ = map(k.size, self.shapes["x"])
-        # With two steps at least, none overwrites the one before it.
-        self.span = most(least(RUN // most(self.batch, 1), self.steps), 2)
+        # With at least two steps in a chunk, no step overwrites its predecessor's gates.
+        self.chunk_steps = larger(smaller(MAX_DEPTH // larger(self.batch, 1), self.steps), 2)
         self.loops()
 
     def loops(self) -> None:
         raise NotImplementedError
 
-    def wants(self, name: str) -> bool:
+    def is_needed(self, name: str) -> bool:
         return name in self.tensors and self.tensors[name] in self._needed
 
     def length(self, name: str) -> int:
         return cast(int, self.shapes[name][-1])
 
     def weights(self, name: str, rows: Size | None = None) -> Weights:
-        """`rows` is how many it multiplies at once, if not the batch."""
-        tall, wide = cast(list[int], self.shapes[name])
+        """Return a weight to pack. `rows` is the left operand's height, by default the batch."""
+        height, width = cast(list[int], self.shapes[name])
         gates = self.gates if name == "r" else 1
-        sizes = (1, tall, wide) if self.is_gradient else (gates, wide, tall // gates)
-        matrix = Matrix(self.k, self.folded[name], self.shapes[name], (0, 1))
+        sizes = (1, height, width) if self.is_gradient else (gates, width, height // gates)
+        matrix = Matrix(self.k, self.inlined[name], self.shapes[name], (0, 1))
         return Weights(self.k, self.kind, matrix, sizes, rows or self.shapes["x"][1])
 
     def reserve(self, weights: Sequence[Weights], *lengths: Int) -> list[Pointer]:
-        """Pack the weights, and return more arrays of these lengths."""
-        arrays = self.k.scratch(self.kind, 1, *lengths, *(each.size for each in weights))(0)
-        for each, memory in zip(weights, arrays[len(lengths) :], strict=True):
-            each.pack(memory, turned=not self.is_gradient)
+        """Allocate scratch memory, pack the weights, and return further arrays of `lengths`."""
+        arrays = self.k.scratch(self.kind, 1, *lengths, *(matrix.size for matrix in weights))(0)
+        for matrix, memory in zip(weights, arrays[len(lengths) :], strict=True):
+            matrix.pack(memory, transposed=not self.is_gradient)
         return arrays[: len(lengths)]
 
     def chunks(self) -> Iterator[Chunk]:
-        """No steps are one empty chunk."""
-        count = most(ceil_div(self.steps, self.span), 1)
+        """Loop over the chunks in the order of execution. An empty sequence has one empty chunk."""
+        count = larger(ceil_div(self.steps, self.chunk_steps), 1)
         for n in self.k.loop(count):
-            start = (count - 1 - n if self.descends else n) * self.span
-            stop = least(start + self.span, self.steps)
+            start = (count - 1 - n if self.descends else n) * self.chunk_steps
+            stop = smaller(start + self.chunk_steps, self.steps)
             steps = (self.steps - stop, self.steps - start) if self.descends else (start, stop)
             yield Chunk(*steps, start * self.batch, (stop - start) * self.batch)
 
@@ -136,46 +143,46 @@ class Series(Schedule):
         return self.steps - 1 - step if self.descends else step
 
     def in_chunk(self, memory: Pointer, step: Int, row: Int = 0) -> Pointer:
-        """A row of an array that has all gates for one chunk."""
-        return memory + (self.time(step) % self.span * self.batch + row) * self.stride
+        """Return a row's address in a scratch array that holds all gates for one chunk."""
+        return memory + (self.time(step) % self.chunk_steps * self.batch + row) * self.stride
 
-    def each_gate(self, memory: Pointer, place: Place) -> list[Pointer]:
-        first = self.in_chunk(memory, place.step, place.row) + place.column
+    def each_gate(self, memory: Pointer, site: Site) -> list[Pointer]:
+        first = self.in_chunk(memory, site.step, site.row) + site.column
         return [first + gate * self.width for gate in range(self.gates)]
 
-    def start(self, name: str) -> Pointer:
-        return (self.k.write if name in self.gives else self.k.read)(self.tensors[name])
+    def data(self, name: str) -> Pointer:
+        return (self.k.write if name in self.output_names else self.k.read)(self.tensors[name])
 
     def matrix(self, name: str, step: Int) -> Pointer:
-        """A tensor's [batch, width] at a step."""
+        """Return the address of a tensor's [batch, width] slice at a step."""
         if len(self.shapes[name]) < 3:
-            return self.start(name)
-        return self.start(name) + self.time(step) * self.batch * self.length(name)
+            return self.data(name)
+        return self.data(name) + self.time(step) * self.batch * self.length(name)
 
-    def before(self, name: str, step: Int) -> Pointer:
-        """The state that the forward pass began this step with."""
+    def previous(self, name: str, step: Int) -> Pointer:
+        """Return the address of the state with which the forward pass began this step."""
         earlier = self.k.index(step) + (1 if self.is_gradient else -1)
-        given = earlier.equals(self.steps if self.is_gradient else -1)
-        first, other = self.start(f"{name}0"), self.matrix(name, earlier)
-        return Pointer(where(given, first.address, other.address), first.element)
+        is_initial = earlier.equals(self.steps if self.is_gradient else -1)
+        first, other = self.data(f"{name}0"), self.matrix(name, earlier)
+        return Pointer(where(is_initial, first.address, other.address), first.element)
 
-    def at(self, name: str, place: Place, matrix: Pointer | None = None) -> list[Pointer]:
-        """The place in each gate of a tensor, or of a matrix in the same shape."""
+    def at(self, name: str, site: Site, matrix: Pointer | None = None) -> list[Pointer]:
+        """Return the site's address in each gate of a tensor, or of a matrix of the same shape."""
         length = self.length(name)
-        row = place.row * length if len(self.shapes[name]) > 1 else 0
-        first = (matrix or self.matrix(name, place.step)) + (row + place.column)
+        row = site.row * length if len(self.shapes[name]) > 1 else 0
+        first = (matrix or self.matrix(name, site.step)) + (row + site.column)
         count = length // self.width if _SHAPES[name][-1] in "g4" else 1
         return [first + gate * self.width for gate in range(count)]
 
-    def load(self, name: str, place: Place) -> list[Var]:
-        return [address.load(place.lanes) for address in self.at(name, place)]
+    def load(self, name: str, site: Site) -> list[Var]:
+        return [address.load(site.lanes) for address in self.at(name, site)]
 
-    def load_before(self, name: str, place: Place) -> Var:
-        return self.at(name, place, self.before(name, place.step))[0].load(place.lanes)
+    def load_previous(self, name: str, site: Site) -> Var:
+        return self.at(name, site, self.previous(name, site.step))[0].load(site.lanes)
 
-    def store(self, name: str, place: Place, *parts: Var) -> None:
-        for address, x in zip(self.at(name, place), parts, strict=True):
-            address.store(x, place.lanes)
+    def store(self, name: str, site: Site, *parts: Var) -> None:
+        for address, x in zip(self.at(name, site), parts, strict=True):
+            address.store(x, site.lanes)
 
-    def reads(self, *names: str) -> Callable[[Place], list[Pointer]]:
-        return lambda place: [x for name in names for x in self.at(name, place)]
+    def addresses_of(self, *names: str) -> Callable[[Site], list[Pointer]]:
+        return lambda site: [x for name in names for x in self.at(name, site)]

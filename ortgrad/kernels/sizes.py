@@ -1,4 +1,4 @@
-"""A graph's shapes as polynomials, and where a kernel finds the sizes that vary."""
+"""A graph's shapes as polynomials, and the tensors from which kernels read dynamic sizes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from ortgrad.kernels.polynomial import Size, product, terms, variable
 
 
 class Sizes:
-    """It learns each size from the first value that shows it, so it must see nodes in order."""
+    """The sizes of a graph's values.
+
+    Each dynamic size is taken from the first value that has it, so `learn` must be called in
+    topological order.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Dim, Size] = {}
@@ -24,16 +28,21 @@ class Sizes:
         self._dims: list[Dim] = []
 
     def nested(self) -> Sizes:
-        """For a subgraph, whose own sizes the outer graph cannot read."""
+        """Return a copy for a subgraph, so that the sizes it learns stay out of the outer graph."""
         inner = copy.copy(self)
         inner._known = dict(self._known)
         return inner
 
     def learn(self, op: Builder, value: Value) -> None:
-        """Each new size of the value gets a Shape node after it, which is pruned if not used."""
-        held = symbolic_value(value)
-        if held and len(held) == 1 and value.dtype == DataType.INT64 and self.size(held[0]) is None:
-            self._define(held[0], value)
+        """Give each new size of the value a variable, and a Shape node that is pruned if unused."""
+        elements = symbolic_value(value)
+        if (
+            elements
+            and len(elements) == 1
+            and value.dtype == DataType.INT64
+            and self.size(elements[0]) is None
+        ):
+            self._define(elements[0], value)
         for axis, dim in enumerate(value.shape or () if type(value.type) is TensorType else ()):
             if self.size(dim) is None and not isinstance(dim, int) and dim.value is not None:
                 self._define(dim, _length(op, value, axis))
@@ -44,15 +53,15 @@ class Sizes:
         self._dims.append(dim)
 
     def holder(self, number: int) -> Value:
-        """The int64 tensor whose one element is a variable's value."""
+        """Return the int64 tensor whose only element is a variable's value at run time."""
         return self._holders[number]
 
     def dim(self, number: int) -> Dim:
-        """What a variable stands for."""
+        """Return the dimension that a variable stands for."""
         return self._dims[number]
 
     def holders(self, values: Iterable[Value]) -> list[Value]:
-        """Those of every variable in the values' shapes, and in the sizes that they hold."""
+        """Return the holders of all variables in the values' shapes and symbolic values."""
         named = {dim for x in values for dim in (*(x.shape or ()), *(symbolic_value(x) or ()))}
         parts = (part for dim in named for part in terms(self.size(dim) or 0))
         return [self._holders[number] for monomial, _ in parts for number in monomial]
@@ -61,9 +70,9 @@ class Sizes:
         if isinstance(dim, int):
             return dim
         if dim not in self._known and dim.value is not None:
-            found = self._evaluate(expression(dim))
-            if found is not None:
-                self._known[dim] = found
+            polynomial = self._evaluate(expression(dim))
+            if polynomial is not None:
+                self._known[dim] = polynomial
         return self._known.get(dim)
 
     def _evaluate(self, formula: sympy.Expr) -> Size | None:

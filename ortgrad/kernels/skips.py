@@ -1,86 +1,98 @@
-"""What a product leaves out: rows of its result, or steps of its sums, as each call finds."""
+"""Skipping the rows of a product, or the steps of its sums, that a call finds unnecessary."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from ortgrad.kernels.endings import Ending
-from ortgrad.kernels.factors import Left, Right
+from ortgrad.kernels.endings import Epilogue
+from ortgrad.kernels.factors import LeftOperand, RightOperand
 from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.language import SCALAR, Cell, Int, Lanes, Var, least, round_up
+from ortgrad.kernels.language import SCALAR, Cell, Int, Lanes, Var, round_up, smaller
 from ortgrad.kernels.live_rows import LiveRows, Row, is_finite, is_nonzero
 from ortgrad.kernels.matrices import Block, Matrix
 from ortgrad.kernels.memory import Pointer
 from ortgrad.kernels.polynomial import Size, estimate
+from ortgrad.kernels.scratch import fill
 
-_LOOK = 16  # Looking at a row takes as long as so many elements of a simple formula.
+_ROW_TEST_WORK = 16  # The units of work that testing one row takes.
 
 
-def is_worth_a_search(count: Size, *sides: Size) -> bool:
-    """Among so many rows or steps, each of which costs the product of `sides`."""
+def is_worth_searching(count: Size, *sides: Size) -> bool:
+    """Return whether a search pays off among `count` rows or steps, each costing `sides` FMAs."""
     first, second = map(estimate, sides)
     return min(estimate(count), first, second) >= 64 and first * second >= 2**14
 
 
 class Skips:
-    """Nothing is left out."""
+    """The base class, which skips nothing."""
 
-    room: Any = 0
+    scratch_size: Any = 0
 
-    def __init__(self, k: Kernel, a: Left, b: Right, sizes: tuple[Any, Any, Any]) -> None:
+    def __init__(
+        self, k: Kernel, a: LeftOperand, b: RightOperand, sizes: tuple[Any, Any, Any]
+    ) -> None:
         self.k, self.a, self.b, self.tile = k, a, b, a.tile
         self.rows, self.columns, self.depth = sizes
 
     def find(self, memory: Pointer, batch: Int) -> tuple[Any, Any]:
-        """Renumber the operands, and return the rows and the depth that are left."""
+        """Reorder the operands to put live rows or steps first. Return the new rows and depth."""
         rows, depth = self._find(memory)
-        due = batch * self.rows * self.depth * self.columns
-        self.k.tally(due, due - batch * rows * depth * self.columns if self.room != 0 else 0)
+        total = batch * self.rows * self.depth * self.columns
+        self.k.tally(
+            total, total - batch * rows * depth * self.columns if self.scratch_size != 0 else 0
+        )
         return rows, depth
 
-    def see(self, sums: Pointer, tile: Block) -> None:
-        """Called with each finished tile."""
+    def after_tile(self, sums: Pointer, tile: Block) -> None:
+        """Inspect a finished tile."""
 
-    def finish(self, ending: Ending) -> None:
-        """Write what was left out."""
+    def finish(self, epilogue: Epilogue) -> None:
+        """Write the results of the skipped rows."""
 
     def _find(self, memory: Pointer) -> tuple[Any, Any]:
         return self.rows, self.depth
 
 
-class _Rows(Skips):
-    """All the rows that are left out have the same sums, and go through the ending as others do."""
+class _RowSkips(Skips):
+    """Skips rows. All skipped rows share one row of sums, to which the epilogue is applied."""
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._line = round_up(self.columns, self.tile.columns) + 8 * self.tile.lanes
-        self.room = self._line + LiveRows.room(self.rows)
+        self._row_length = round_up(self.columns, self.tile.columns) + 8 * self.tile.lanes
+        self.scratch_size = self._row_length + LiveRows.scratch_size(self.rows)
 
     def _find(self, memory: Pointer) -> tuple[Any, Any]:
         k, self._sums = self.k, memory
-        for j in k.loop(self._line, step=self.tile.lanes):
-            (memory + j).store(0, Lanes(self.tile.lanes))
+        fill(k, memory, self._row_length, self.tile.lanes)
         self.a.matrix.move({0: 0})
-        self._live = LiveRows(k, memory + self._line, self.rows, self._is_live, self.rows * _LOOK)
-        self.a.matrix.row_order, self.a.rows = self._live, self._multiplied()
+        self._live = LiveRows(
+            k, memory + self._row_length, self.rows, self._is_live, self.rows * _ROW_TEST_WORK
+        )
+        self.a.matrix.row_order, self.a.rows = self._live, self._rows_to_multiply()
         return self.a.rows, self.depth
 
-    def finish(self, ending: Ending) -> None:
+    def finish(self, epilogue: Epilogue) -> None:
         done = self.a.rows
         with self.k.when(done < self.rows):
-            for i in self.k.share(self.rows - done, (self.rows - done) * self.columns):
-                ending.finish_run(self._sums, self._live(done + i), 0, self.columns, self.columns)
+            for i in self.k.parallel_loop(self.rows - done, (self.rows - done) * self.columns):
+                epilogue.apply_to_row(
+                    self._sums, self._live(done + i), 0, self.columns, self.columns
+                )
 
     def _is_live(self, row: Int) -> Var:
         raise NotImplementedError
 
-    def _multiplied(self) -> Var:
+    def _rows_to_multiply(self) -> Var:
         return self._live.count
 
 
-class UnwantedRows(_Rows):
-    def __init__(self, k: Kernel, a: Left, b: Right, sizes: Any, wanted: Matrix) -> None:
+class UnwantedRows(_RowSkips):
+    """Skips the rows that the mask of a GemmOnRows excludes."""
+
+    def __init__(
+        self, k: Kernel, a: LeftOperand, b: RightOperand, sizes: Any, wanted: Matrix
+    ) -> None:
         super().__init__(k, a, b, sizes)
         self._wanted = wanted
 
@@ -88,36 +100,39 @@ class UnwantedRows(_Rows):
         return self._wanted.along_row(row, 0, SCALAR)
 
 
-class ZeroRows(_Rows):
-    """One row of zeros is multiplied for all, so an infinity on the right still gives NaN."""
+class ZeroRows(_RowSkips):
+    """Skips rows of zeros. One is still multiplied, so that an infinity on the right gives NaN."""
 
-    def see(self, sums: Pointer, tile: Block) -> None:
-        whole = Lanes(self.tile.lanes)
+    def after_tile(self, sums: Pointer, tile: Block) -> None:
+        unmasked = Lanes(self.tile.lanes)
         with self.k.when(tile.bottom > self._live.count):
             last = sums + (tile.height - 1) * self.tile.columns
-            for j in self.k.loop(least(tile.width, self.tile.columns), step=whole.width):
-                (self._sums + (tile.left + j)).store((last + j).load(whole), whole)
+            for j in self.k.loop(smaller(tile.width, self.tile.columns), step=unmasked.width):
+                (self._sums + (tile.left + j)).store((last + j).load(unmasked), unmasked)
 
     def _is_live(self, row: Int) -> Var:
         read = functools.partial(self.a.matrix.along_row, row)
         return is_nonzero(self.k, read, self.depth, self.tile.lanes)
 
-    def _multiplied(self) -> Var:
-        return least(self._live.count + 1, self.rows)
+    def _rows_to_multiply(self) -> Var:
+        return smaller(self._live.count + 1, self.rows)
 
 
 class ZeroSteps(Skips):
-    """A weight's gradient sums over rows. Zero times a finite factor adds nothing to that."""
+    """Skips the steps of the depth at which one operand is zero and the other is finite.
+
+    In a weight's gradient, those steps are the rows whose output gradient is zero.
+    """
 
     def __init__(self, *parts: Any, sums_left: bool) -> None:
-        """`sums_left` says that the left factor is also summed alone."""
+        """`sums_left` says that the kernel also sums the left operand's rows."""
         super().__init__(*parts)
-        self.room, self._sums_left = LiveRows.room(self.depth), sums_left
+        self.scratch_size, self._sums_left = LiveRows.scratch_size(self.depth), sums_left
 
     def _find(self, memory: Pointer) -> tuple[Any, Any]:
-        for factor in (self.a, self.b):
-            factor.matrix.move({0: 0})
-        live = LiveRows(self.k, memory, self.depth, self._is_live, self.depth * 4 * _LOOK)
+        for operand in (self.a, self.b):
+            operand.matrix.move({0: 0})
+        live = LiveRows(self.k, memory, self.depth, self._is_live, self.depth * 4 * _ROW_TEST_WORK)
         self.a.matrix.column_order = self.b.matrix.row_order = live
         return self.rows, live.count
 

@@ -1,7 +1,7 @@
-"""The loops of a kernel that has only formulas and reductions.
+"""The loop nest of a kernel that has only element-wise formulas and reductions.
 
-Axes are kept or reduced. A unit of work is a tile of the kept ones, which one thread sweeps once
-for each layer of reductions while it is in the cache. That makes one kernel of a softmax or a norm.
+A unit of work is a tile of the kept axes. One thread sweeps over the tile once per level of
+reductions, while the tile stays in the cache. A softmax or a norm is thus a single kernel.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from ortgrad.kernels.language import (
     Lanes,
     Var,
     ceil_div,
-    least,
-    most,
+    larger,
+    smaller,
 )
 from ortgrad.kernels.members import Member
 from ortgrad.kernels.memory import Pointer
@@ -36,12 +36,13 @@ from ortgrad.kernels.polynomial import product
 from ortgrad.kernels.reducers import Accumulator, Reducer
 
 _TILE, _REDUCING_TILE = 4096, 256
-# With fewer tiles than this, a long reduction is cut in chunks. Only sizes decide, never threads.
-_FEW_TILES, _CHUNK, _MOST_CHUNKS = 8, 2**14, 64
+# With fewer tiles than this, a long reduction is split into chunks that run in parallel. The split
+# depends only on sizes, so the result is the same on any number of threads.
+_FEW_TILES, _CHUNK, _MAX_CHUNKS = 8, 2**14, 64
 
 
 class Plan(Domain):
-    """A domain as the CPU's threads and vectors divide it."""
+    """A domain, with the way that it is divided among a CPU's threads and vector lanes."""
 
     def _is_consistent(self) -> bool:
         if not super()._is_consistent():
@@ -51,7 +52,7 @@ class Plan(Domain):
 
     @property
     def tile(self) -> int:
-        """How many rows are side by side in the lanes. 0 if the lanes run along a reduced axis."""
+        """The number of rows in a tile, or 0 if the lanes run along a reduced axis."""
         return 0 if self.axes[0] in self.reduced else _REDUCING_TILE if self.reduced else _TILE
 
     @functools.cached_property
@@ -71,13 +72,17 @@ def lane_count(k: Kernel, members: Sequence[Member]) -> int:
 
 
 def interleaving(k: Kernel, members: Sequence[Member]) -> int:
-    """How many vectors to compute side by side. Alone, a long formula waits on its own results."""
-    costly = sum(node.op_type in COSTLY for member in members for node in member.taken)
+    """Return how many vectors to compute side by side, to hide the latency of long formulas."""
+    costly = _costly_count(members)
     return 1 if not 0 < costly < 4 else k.processor.registers // 8
 
 
+def _costly_count(members: Sequence[Member]) -> int:
+    return sum(node.op_type in COSTLY for member in members for node in member.taken)
+
+
 def formulas(members: Sequence[Member]) -> dict[Value, Any]:
-    """For `Point`: how each of these members' values is computed where it is read."""
+    """Return the `Locals` that compute each element-wise member's value where it is read."""
     plain = (member for member in members if not (member.reducer or member.schedule))
     return {m.outputs[0]: functools.partial(Point.value, x=m.operands[0]) for m in plain}
 
@@ -88,13 +93,15 @@ def store(point: Point, member: Member) -> None:
 
 
 class Sweeps:
+    """Emits the loops for a plan."""
+
     def __init__(self, k: Kernel, plan: Plan, needed: Container[Value]) -> None:
         self.k, self.plan, self.needed, self.inner = k, plan, needed, plan.axes[0]
         self.lanes = lane_count(k, plan.members)
         while isinstance(self.inner.extent, int) and self.lanes // 2 >= max(self.inner.extent, 2):
             self.lanes //= 2
         self.full, self.by_row = plan.full, plan.by_row
-        self.room = plan.tile or self.lanes
+        self.accumulator_length = plan.tile or self.lanes
 
     def write(self) -> None:
         k, plan = self.k, self.plan
@@ -104,60 +111,70 @@ class Sweeps:
         units = across * k.size(product(axis.extent for axis in outer))
         total, chunks, partials = k.size(plan.total), 1, {}
         if plan.is_chunked:
-            chunks = most(least(total // _CHUNK, _MOST_CHUNKS // units), 1)
-            parts = [k.size(plan.rows) * _MOST_CHUNKS // units + k.size(plan.rows)] * 2
+            chunks = larger(smaller(total // _CHUNK, _MAX_CHUNKS // units), 1)
+            parts = [k.size(plan.rows) * _MAX_CHUNKS // units + k.size(plan.rows)] * 2
             arrays = iter(k.scratch(I64, 1, *parts * len(plan.reductions))(0))
             for member in plan.reductions:
-                own = [next(arrays), next(arrays)]
-                partials[member] = Accumulator(_reducer(member), own[: len(_reducer(member).start)])
-        costly = sum(node.op_type in COSTLY for member in plan.members for node in member.taken)
-        for unit in k.share(units * chunks, total * (1 + costly + len(plan.reductions))):
+                pair = [next(arrays), next(arrays)]
+                partials[member] = Accumulator(
+                    _reducer(member), pair[: len(_reducer(member).start)]
+                )
+        costly = _costly_count(plan.members)
+        for unit in k.parallel_loop(units * chunks, total * (1 + costly + len(plan.reductions))):
             unit, self.chunk, self.chunks = unit // chunks, unit % chunks if partials else 0, chunks
-            whole = isinstance(across, int) and across == 1
-            self.start = 0 if whole else unit % across * plan.tile
-            self.width = width if whole else least(width - self.start, plan.tile)
+            is_one_tile = isinstance(across, int) and across == 1
+            self.start = 0 if is_one_tile else unit % across * plan.tile
+            self.width = width if is_one_tile else smaller(width - self.start, plan.tile)
             self.at = digits(k, unit // across, outer)
             first = {self.inner: self.start} if plan.tile else {}
             self.row = Point(k, self.at | first).offset(plan.store)
-            self._unit(partials)
+            self._write_unit(partials)
         if partials:
             self._combine(partials, chunks)
 
-    def _unit(self, partials: dict[Member, Accumulator]) -> None:
+    def _write_unit(self, partials: dict[Member, Accumulator]) -> None:
         k, plan = self.k, self.plan
         by_row = [y for member in (*plan.reductions, *self.by_row) for y in member.outputs]
         self.results = {y: Pointer.on_stack(k, I64, plan.tile or 1).of(dtype(y)) for y in by_row}
         for level in range(1 if partials else max(plan.levels.values()) + 1):
-            due = [member for member in plan.members if plan.levels[member] == level]
-            if ready := [member for member in due if member in self.by_row]:
+            members = [member for member in plan.members if plan.levels[member] == level]
+            if ready := [member for member in members if member in self.by_row]:
                 for j, lanes in self._rows():
-                    point = self._row_point(self.row + j, lanes, self._kept_values(j, lanes))
+                    point = self._row_point(self.row + j, lanes, self._row_results(j, lanes))
                     for member in ready:
-                        self._keep(member.outputs, [point.value(member.operands[0])], j, lanes)
-            sums = {m: Accumulator.on_stack(k, m.reducer, self.room) for m in due if m.reducer}
-            stored = [m for m in due if m in self.full and m.outputs[0] in self.needed]
-            if sums or stored:
-                self._sweep(sums, stored)
-            for j, lanes in self._rows() if sums else ():
-                for member, accumulator in sums.items():
+                        self._save_row_results(
+                            member.outputs, [point.value(member.operands[0])], j, lanes
+                        )
+            accumulators = {
+                m: Accumulator.on_stack(k, m.reducer, self.accumulator_length)
+                for m in members
+                if m.reducer
+            }
+            stored = [m for m in members if m in self.full and m.outputs[0] in self.needed]
+            if accumulators or stored:
+                self._sweep(accumulators, stored)
+            for j, lanes in self._rows() if accumulators else ():
+                for member, accumulator in accumulators.items():
                     state = accumulator.get(j, Lanes(self.lanes))
                     state = state if plan.tile else accumulator.reducer.across_lanes(state)
                     if partials:
-                        place = self.chunk * k.size(plan.rows) + self.row + j
-                        partials[member].put(place, lanes, state)
+                        slot = self.chunk * k.size(plan.rows) + self.row + j
+                        partials[member].put(slot, lanes, state)
                     else:
-                        self._keep(member.outputs, accumulator.reducer.results(k, state), j, lanes)
+                        self._save_row_results(
+                            member.outputs, accumulator.reducer.results(k, state), j, lanes
+                        )
 
-    def _sweep(self, sums: dict[Member, Accumulator], stored: Sequence[Member]) -> None:
-        for j, _ in self._rows() if sums else ():
-            for accumulator in sums.values():
+    def _sweep(self, accumulators: dict[Member, Accumulator], stored: Sequence[Member]) -> None:
+        for j, _ in self._rows() if accumulators else ():
+            for accumulator in accumulators.values():
                 accumulator.clear(j, Lanes(self.lanes))
         for at, j, lanes in self._points(self.at, self.plan.reduced[::-1]):
-            local = formulas(self.full) | self._kept_values(j, lanes if self.plan.tile else SCALAR)
+            local = formulas(self.full) | self._row_results(j, lanes if self.plan.tile else SCALAR)
             point = Point(self.k, at, self.inner, lanes, local)
-            for member in stored:  # Every load comes before the first store, which might alias it.
+            for member in stored:  # Emit every load before the first store, which might alias it.
                 point.value(member.operands[0])
-            for member, accumulator in sums.items():
+            for member, accumulator in accumulators.items():
                 accumulator.add(j, lanes, *map(point.vector, member.operands))
             for member in stored:
                 store(point, member)
@@ -165,7 +182,7 @@ class Sweeps:
     def _points(
         self, at: Coordinates, axes: list[Axis]
     ) -> Iterator[tuple[Coordinates, Int, Lanes]]:
-        """Every vector of the unit, with its place among the tile's rows."""
+        """Yield each vector of the unit: its coordinates, its row in the tile and its lanes."""
         if not axes:
             for j, lanes in self._rows():
                 yield at | {self.inner: self.start + j}, j, lanes
@@ -175,7 +192,7 @@ class Sweeps:
         if axis == self.plan.reduced[-1] and self.plan.is_chunked:
             grain = self.lanes if axis == self.inner else 1
             first, last = portion(ceil_div(stop, grain), self.chunk, self.chunks)
-            start, stop = least(first * grain, stop), least(last * grain, stop)
+            start, stop = smaller(first * grain, stop), smaller(last * grain, stop)
         if axis == self.inner:
             for i, lanes in self._vectors(stop - start):
                 yield at | {axis: start + i}, 0, lanes
@@ -184,12 +201,12 @@ class Sweeps:
                 yield from self._points(at | {axis: i}, axes[1:])
 
     def _vectors(self, length: Int) -> Iterator[tuple[Int, Lanes]]:
-        return self.k.vectors(length, self.lanes, self.inner.extent)
+        return self.k.vector_loop(length, self.lanes, self.inner.extent)
 
     def _rows(self) -> Iterator[tuple[Int, Lanes]]:
         return self._vectors(self.width) if self.plan.tile else iter([(0, SCALAR)])
 
-    def _kept_values(self, j: Int, lanes: Lanes) -> dict[Value, Any]:
+    def _row_results(self, j: Int, lanes: Lanes) -> dict[Value, Any]:
         def loader(array: Pointer) -> Any:
             return lambda _: (array + j).load(Lanes(lanes.width))
 
@@ -199,27 +216,29 @@ class Sweeps:
         axis = Axis(1, self.plan.rows)
         return Point(self.k, {axis: row}, axis, lanes, local)
 
-    def _keep(self, outputs: Sequence[Value], values: Sequence[Var], j: Int, lanes: Lanes) -> None:
+    def _save_row_results(
+        self, outputs: Sequence[Value], values: Sequence[Var], j: Int, lanes: Lanes
+    ) -> None:
         for y, value in zip(outputs, values, strict=False):
             (self.results[y] + j).store(value, Lanes(lanes.width))
             if y in self.needed:
                 (self.k.write(y) + (self.row + j)).store(value, lanes)
 
     def _combine(self, partials: dict[Member, Accumulator], chunks: Int) -> None:
-        """Merge the chunks in order, and finish what waited for them."""
+        """Merge the chunks' partial states in order, then compute the members that need them."""
         k, rows = self.k, self.k.size(self.plan.rows)
-        for row, lanes in k.vectors(rows, self.lanes):
-            found: dict[Value, Var] = {}
+        for row, lanes in k.vector_loop(rows, self.lanes):
+            values: dict[Value, Var] = {}
             for member, accumulator in partials.items():
                 reducer, first = accumulator.reducer, accumulator.get(row, lanes)
                 rest = (accumulator.get(i * rows + row, lanes) for i in k.loop(chunks, start=1))
                 results = reducer.results(k, reducer.fold(first, rest, reducer.merge))
-                found.update(zip(member.outputs, results, strict=False))
-            local = {y: lambda _, x=x: x for y, x in found.items()} | formulas(self.by_row)
+                values.update(zip(member.outputs, results, strict=False))
+            local = {y: lambda _, x=x: x for y, x in values.items()} | formulas(self.by_row)
             point = self._row_point(row, lanes, local)
-            found.update((m.outputs[0], point.value(m.operands[0])) for m in self.by_row)
-            for y in filter(self.needed.__contains__, found):
-                (k.write(y) + row).store(found[y], lanes)
+            values.update((m.outputs[0], point.value(m.operands[0])) for m in self.by_row)
+            for y in filter(self.needed.__contains__, values):
+                (k.write(y) + row).store(values[y], lanes)
 
 
 def _reducer(member: Member) -> Reducer:

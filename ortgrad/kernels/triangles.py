@@ -1,4 +1,4 @@
-"""Triangular systems and Cholesky's factor. Both go row by row, and compute in float64."""
+"""Triangular solves and the Cholesky factorisation, computed row by row in float64."""
 
 from __future__ import annotations
 
@@ -9,29 +9,26 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, dtype, inputs
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import F64, SCALAR, Cell, Int, Lanes, Var, ceil_div, fma, most
+from ortgrad.kernels.language import F64, SCALAR, Cell, Int, Lanes, Var, ceil_div, fma, larger
 from ortgrad.kernels.matrices import Matrix
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer
 from ortgrad.kernels.polynomial import estimate, product
 from ortgrad.kernels.sizes import Sizes
-from ortgrad.kernels.tiles import MULTIPLICATIONS_PER_ELEMENT
+from ortgrad.kernels.tiles import FMAS_PER_WORK_UNIT
 
-_REGISTERS = 4  # So many vectors of sums hide each other's latency.
+_REGISTERS = 4  # This many independent accumulators hide the latency of an FMA.
 
 
 class _ByRows(Schedule):
-    """A row of the result is one of an operand's, less multiples of the earlier rows."""
+    """Each row of the result is an operand's row minus multiples of the earlier result rows."""
 
     @classmethod
     def accepts(cls, sizes: Sizes, node: Node) -> bool:
         a, y = inputs(node)[0], node.outputs[0]
         *batch, rows, _ = sizes.shape(y)
-        return y.dtype in (DataType.FLOAT, DataType.DOUBLE) and sizes.shape(a) == [
-            *batch,
-            rows,
-            rows,
-        ]
+        is_float = y.dtype in (DataType.FLOAT, DataType.DOUBLE)
+        return is_float and sizes.shape(a) == [*batch, rows, rows]
 
     def __init__(self, r: Operands, node: Node, outputs: Sequence[Value]) -> None:
         self.node, (self.y,) = node, outputs
@@ -47,18 +44,15 @@ class _ByRows(Schedule):
         useful = 1 << (max(estimate(shape[2]), 2) - 1).bit_length()
         self.lanes = Lanes(min(_REGISTERS * k.processor.lanes(F64), useful))
         self.work = (
-            self.batch
-            * self.rows
-            * self.columns
-            * (self.rows // MULTIPLICATIONS_PER_ELEMENT * 4 + 1)
+            self.batch * self.rows * self.columns * (self.rows // FMAS_PER_WORK_UNIT * 4 + 1)
         )
         pairs = zip(self.operands, self.shapes, strict=True)
-        self.loops(*(Matrix(k, x, own, (1, 2)) for x, own in pairs))
+        self.loops(*(Matrix(k, x, matrix_shape, (1, 2)) for x, matrix_shape in pairs))
 
     def loops(self, *matrices: Matrix) -> None:
         raise NotImplementedError
 
-    def reduced(
+    def eliminate(
         self, row: Var, count: Int, factor: Callable[[Int], Var], earlier: Callable[[Int], Pointer]
     ) -> Var:
         total = Cell(row.to(F64))
@@ -79,7 +73,7 @@ class SolveTriangular(_ByRows):
         for worker in k.parallel(workers):
             first, last = portion(self.batch * strips, worker, workers)
             for unit in k.loop(last, start=first):
-                item, left = unit // most(strips, 1), unit % most(strips, 1) * width
+                item, left = unit // larger(strips, 1), unit % larger(strips, 1) * width
                 for matrix in matrices:
                     matrix.move({0: item})
                 for step in k.loop(self.rows):
@@ -93,17 +87,17 @@ class SolveTriangular(_ByRows):
         def row(step: Int) -> Int:
             return self.rows - 1 - step if attribute(self.node, "upper") else step
 
-        i, active = row(step), k.first(self.columns - left, width)
-        x = self.reduced(
-            b.along_row(i, left, active).spread(width),
+        i, active = row(step), k.first_lanes(self.columns - left, width)
+        x = self.eliminate(
+            b.along_row(i, left, active).splat(width),
             step,
             lambda j: a.along_row(i, row(j), SCALAR),
             lambda j: done + j * width,
         )
         x = x if attribute(self.node, "unit") else x / a.along_row(i, i, SCALAR).to(F64)
         (done + step * width).store(x, self.lanes)
-        place = (item * self.rows + i) * self.columns + left
-        (k.write(self.y) + place).store(x.to(self.kind), active)
+        offset = (item * self.rows + i) * self.columns + left
+        (k.write(self.y) + offset).store(x.to(self.kind), active)
 
 
 class Cholesky(_ByRows):
@@ -111,9 +105,9 @@ class Cholesky(_ByRows):
 
     def loops(self, *matrices: Matrix) -> None:
         k, (a,) = self.k, matrices
-        self.line = self.rows + self.lanes.width
+        self.stride = self.rows + self.lanes.width
         workers = k.workers(self.batch, self.work)
-        arrays = k.scratch(F64, workers, self.rows * self.line)
+        arrays = k.scratch(F64, workers, self.rows * self.stride)
         for worker in k.parallel(workers):
             first, last = portion(self.batch, worker, workers)
             for item in k.loop(last, start=first):
@@ -123,23 +117,23 @@ class Cholesky(_ByRows):
                     self._factor(a, arrays(worker)[0], result, i)
 
     def _factor(self, a: Matrix, done: Pointer, result: Pointer, i: Int) -> None:
-        """One row. Its vectors start at the diagonal, and end in the padding."""
-        k, width, line = self.k, self.lanes.width, self.line
-        own = done + i * line
+        """Compute row `i`. Its vectors start at the diagonal and end in the padding."""
+        k, width, stride = self.k, self.lanes.width, self.stride
+        row = done + i * stride
         for left in k.loop(self.rows, start=i, step=width):
-            given = a.along_row(i, left, k.first(self.rows - left, width)).spread(width)
-            x = self.reduced(
-                given,
+            source = a.along_row(i, left, k.first_lanes(self.rows - left, width)).splat(width)
+            x = self.eliminate(
+                source,
                 i,
-                lambda j: done[j * line + i],
-                lambda j: done + (j * line + left),  # noqa: B023
+                lambda j: done[j * stride + i],
+                lambda j: done + (j * stride + left),  # noqa: B023
             )
-            (own + left).store(x, self.lanes)
-        (own + self.rows).store(0, self.lanes)
-        root = own[i].apply("sqrt")
+            (row + left).store(x, self.lanes)
+        (row + self.rows).store(0, self.lanes)
+        root = row[i].apply("sqrt")
         for left in k.loop(i, step=width):
-            (result + left).store(0, k.first(i - left, width))
+            (result + left).store(0, k.first_lanes(i - left, width))
         for left in k.loop(self.rows, start=i, step=width):
-            x = (own + left).load(self.lanes) / root
-            (own + left).store(x, self.lanes)
-            (result + left).store(x.to(self.kind), k.first(self.rows - left, width))
+            x = (row + left).load(self.lanes) / root
+            (row + left).store(x, self.lanes)
+            (result + left).store(x.to(self.kind), k.first_lanes(self.rows - left, width))

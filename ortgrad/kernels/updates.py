@@ -13,7 +13,7 @@ from ortgrad.graph.values import attribute, attributes, dtype, inputs
 from ortgrad.kernels.expressions import Load
 from ortgrad.kernels.indexing import Index
 from ortgrad.kernels.kernel import Kernel, portion
-from ortgrad.kernels.language import I64, PTR, least, most
+from ortgrad.kernels.language import I64, PTR, larger, smaller
 from ortgrad.kernels.members import Member, Operands, Schedule
 from ortgrad.kernels.memory import REGISTERS, Pointer, converted
 from ortgrad.kernels.pointwise import FORMULAS
@@ -22,7 +22,7 @@ from ortgrad.ops.updates import rule_of, step
 
 
 class Update(Schedule):
-    """Each element is read before it is written, so the outputs may be the inputs' own memory."""
+    """Each element is read before it is written, so the outputs may alias the inputs."""
 
     name = "Update"
 
@@ -46,8 +46,8 @@ class Update(Schedule):
         scale = k.read(clip)[0].to(kind) if clip else 1
         lengths: list[Any] = [k.sizes.count(y) for y in self.outputs[:count]]
         table, starts = Pointer.on_stack(k, PTR, 3 * count), Pointer.on_stack(k, I64, count + 1)
-        own = [*map(k.read, tensors[: 2 * count]), *map(k.write, self.outputs[:count])]
-        for i, pointer in enumerate(own):
+        pointers = [*map(k.read, tensors[: 2 * count]), *map(k.write, self.outputs[:count])]
+        for i, pointer in enumerate(pointers):
             table[i] = pointer.address
         for i, before in enumerate(itertools.accumulate(lengths, initial=0)):
             starts[i] = before
@@ -55,13 +55,14 @@ class Update(Schedule):
         workers = k.workers(sum(lengths), sum(lengths) // 2, per_thread=4)
         for worker in k.parallel(workers):
             low, high = portion(sum(lengths), worker, workers)
-            for member in k.loop(count):
-                start = starts[member]
-                begin, end = most(low, start), least(high, starts[member + 1])
+            for parameter in k.loop(count):
+                start = starts[parameter]
+                begin, end = larger(low, start), smaller(high, starts[parameter + 1])
                 g, p, new = (
-                    Pointer(table[member + i * count], stored) + (begin - start) for i in range(3)
+                    Pointer(table[parameter + i * count], stored) + (begin - start)
+                    for i in range(3)
                 )
-                for j, lanes in k.vectors(most(end - begin, 0), k.processor.lanes(kind)):
+                for j, lanes in k.vector_loop(larger(end - begin, 0), k.processor.lanes(kind)):
                     state = [(x + j).load(lanes) for x in (p, *(slot + begin for slot in slots[0]))]
                     gradient = (g + j).load(lanes) * scale
                     results = step(

@@ -1,4 +1,4 @@
-"""Tensors beside a page that cannot be touched, so that a stray read or write stops the process."""
+"""Tensors next to a guard page, so that an out-of-bounds read or write stops the process."""
 
 import ctypes
 import mmap
@@ -9,7 +9,7 @@ _FILL = 0x7B  # Huge in every type, so an element that is never written stands o
 
 
 def guarded(like, side, *, copies=True):
-    """A tensor whose "start" or "end" touches such a page."""
+    """Return a tensor whose "start" or "end" is adjacent to a guard page."""
     if not like.numel():
         return torch.empty_like(like)
     page = mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""One case for each way in which work is shared, with enough of it for sixteen threads."""
+"""One case for each way of dividing work among threads, large enough for sixteen threads."""
 
 from tests.kernels import (
     test_attention,

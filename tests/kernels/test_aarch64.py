@@ -1,4 +1,4 @@
-"""That the code for AArch64 compiles, on any machine."""
+"""The code for AArch64 compiles, on any machine."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.kernels.graphs import BF16, F16, F32, F64, Setting, generated
 from tests.kernels.large import LARGE
 
 CASES = LARGE | {"formulas": (test_pointwise.case_for(test_pointwise.pointwise.REAL), {})}
-_AARCH64 = 183  # ELF's number for it.
+_AARCH64 = 183  # The machine number in an ELF header.
 
 
 def machine(source):

@@ -14,7 +14,7 @@ from tests.kernels.graphs import Case, Input, Setting, generated
 
 
 class Cache:
-    """Each run is as a new process's, which has loaded nothing yet."""
+    """Each run behaves like a new process, which has loaded no code yet."""
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.built = folder, []
@@ -101,7 +101,7 @@ HARM = {
 
 
 @pytest.mark.parametrize("harm", HARM)
-def test_a_doubtful_entry_is_rebuilt_and_never_run(cache, harm):
+def test_an_untrusted_entry_is_rebuilt_and_never_run(cache, harm):
     cache.add(2)
     (entry,) = cache.entries()
     cache.add(3)

@@ -25,7 +25,7 @@ class Model(nn.Module):
 
 
 def reports(**options):
-    """Of a wrapper and a TrainStep, each of which has agreed with eager."""
+    """Return the reports of a wrapper and a TrainStep, after comparing each with eager."""
     torch.manual_seed(0)
     eager, x = Model(), torch.randn(7, 6)
     wrapper = ortgrad.ORTModule(copy.deepcopy(eager), fallback="never", **options)

@@ -24,12 +24,12 @@ def loss(zero_infinity):
 
     x = Input("t", "n", "c", draw=lambda *given: normal(*given).log_softmax(2))
     inputs = [x, up_to("c", "n", "s"), up_to("t", "n"), up_to("s", "n")]
-    return Case(build, inputs, SIZES, scale=8)  # A slope rounds as the loss does.
+    return Case(build, inputs, SIZES, scale=8)  # The gradient rounds like the loss.
 
 
 CASES = {"infinite": loss(0), "zeroed": loss(1)}
 
 
 @crossed(CASES, (F32, F64), count=1)
-def test_loss_and_slopes(name, setting):
+def test_loss_and_gradient(name, setting):
     compare(CASES[name], setting)

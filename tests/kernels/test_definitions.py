@@ -1,4 +1,4 @@
-"""Views, broadcasts and picks, each of which only changes where a formula reads."""
+"""Views, broadcasts and gathers, which only change the index that a formula reads."""
 
 import itertools
 
@@ -33,7 +33,7 @@ X, CUBE = Input("m", "n", draw=special), Input("m", 6, "n")
 
 
 def negated(build):
-    """A formula after each view, which the view must join."""
+    """Put a formula after each view, so that the view has to be fused with it."""
     return lambda op, *given: [op.Neg(y) for y in build(op, *given)]
 
 

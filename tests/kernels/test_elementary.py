@@ -9,7 +9,7 @@ import torch
 from ortgrad.kernels.processor import host_variants
 from tests.kernels.graphs import F32, F64, TRITON, Case, Input, Setting, generated
 
-# Each with its reference, and the error that it may have. Those for float64 have 11 more bits.
+# Each function's reference and allowed error. The references for float64 have 11 more bits.
 FUNCTIONS = {
     "Exp": (np.exp, 2),
     "Log": (np.log, 2),
@@ -21,7 +21,7 @@ FUNCTIONS = {
 
 
 def everywhere(kind):
-    """Random bits reach every exponent. The others crowd where the functions change."""
+    """Random bit patterns cover all exponents. Other samples cluster where the functions vary."""
     random, limits = np.random.default_rng(0), np.finfo(kind)
     parts = [np.frombuffer(random.bytes(100_000 * limits.bits // 8), kind)]
     reach = -math.log(limits.smallest_subnormal) + 2

@@ -17,7 +17,7 @@ from tests.kernels.graphs import (
     sized,
 )
 
-# Each radix, a prime beyond them, and lengths for which a block has fewer lines than a vector.
+# These cover each radix, a larger prime, and blocks with fewer signals than a vector has lanes.
 LENGTHS = (120, 46, 1, 2, 3, 7, 16, 23, 64, 2 * 11 * 13, 17 * 19, 1031, 4099, 2**13, 2 * 2503)
 LINES = (19, 16, 1, 33, 2)
 SIZES = sized("nlm", *((n, LINES[i % 5], 1 + i % 3) for i, n in enumerate(LENGTHS)))
@@ -44,7 +44,7 @@ def transforms(axis, *shape):
 
 
 def of_views(op, z):
-    """Its lanes cannot cross the Transpose, and it reads every other element."""
+    """A transform whose vectors cannot cross a Transpose, and which reads every other element."""
     turned = (op.Transpose(x, perm=[2, 1, 0]) for x in unpair(op, z))
     return pair(op, *fourier(op, *turned, axis=0))
 

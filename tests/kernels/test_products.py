@@ -1,4 +1,4 @@
-"""Matrix products, and all that can be done to a tile as it leaves the registers."""
+"""Matrix products, with each kind of epilogue."""
 
 import pytest
 import torch
@@ -114,5 +114,5 @@ def test_static_sizes_of_several_blocks(name, setting):
 @crossed(["gemm 00", "gemm 10", "bias's gradient"], (F32, F64), [False])
 def test_static_sizes_of_one(name, setting):
     compare(CASES[name]._replace(sizes=sized("mkn", (1, 9, 1), (5, 2, 1))), setting)
-    if name != "bias's gradient":  # A sum of one term is no work for a kernel.
+    if name != "bias's gradient":  # A sum of one term is not fused.
         compare(CASES[name]._replace(sizes=sized("mkn", (5, 1, 7), (1, 1, 1))), setting)

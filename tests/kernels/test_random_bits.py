@@ -24,7 +24,7 @@ def views(op, key, other, like):
 
 
 @crossed(["seed"], (torch.int16, torch.int32), triton=True)
-def test_it_equals_its_body(name, setting):
+def test_the_kernel_equals_the_standard_body(name, setting):
     sizes = sized("mn", (7, 67), (300, 301), (1, 1), (0, 3), (3, 0))
     key = Input(2, dtype=torch.int32, draw=words)
     case = Case(views, [key, key, Input("m", "n")], sizes)
@@ -32,7 +32,7 @@ def test_it_equals_its_body(name, setting):
 
 
 @crossed(["spelt"], (torch.int16, torch.int32), triton=True)
-def test_a_long_key_spells_the_results_out(name, setting):
+def test_a_long_key_lists_the_results(name, setting):
     key = Input("k", dtype=torch.int32, draw=lambda shape, _: torch.randint(-999, 999, shape))
     sizes = sized("kmn", (7 * 67 + 2, 7, 67), (3, 1, 1), (2, 3, 5))
     case = Case(views, [key, key, Input("m", "n")], sizes)
@@ -57,7 +57,7 @@ def correlation(a, b):
 
 
 @pytest.mark.parametrize("key", [(0, 0), (1, 0), (-123456789, 987654321)], ids=str)
-def test_it_keeps_the_share_that_was_asked_for_and_neighbours_are_independent(uniform, key):
+def test_the_keep_rate_is_right_and_neighbours_are_independent(uniform, key):
     x = uniform(*key)
     for share in (0.01, 0.1, 0.5, 0.9):
         assert abs((x < share).double().mean() - share) < LIMIT * (share * (1 - share)) ** 0.5

@@ -23,12 +23,12 @@ SIZES = sized(
 
 
 def weights(shape, sizes):
-    """Small enough that rounding does not grow from step to step."""
+    """Draw values small enough that rounding errors do not grow from step to step."""
     return normal(shape, sizes) / math.sqrt(shape[-1]) / 2
 
 
 def flawed(draw, count=2):
-    """So few infinities and NaN that some results stay finite."""
+    """Draw few enough infinities and NaNs that some results stay finite."""
 
     def spoilt(shape, sizes):
         x = draw(shape, sizes)
@@ -41,7 +41,7 @@ def flawed(draw, count=2):
 
 
 def layer(name, build, inputs, results):
-    """`results` gives, of the inputs, tensors in the shapes of the results."""
+    """`results` maps the inputs to tensors that have the results' shapes."""
 
     def of_nothing(*given):
         return list(map(torch.zeros_like, results(*given)))
@@ -117,7 +117,7 @@ def rnn(width, activation, features=5, reverse=0, draw=normal):
 
 
 def only(case, *positions):
-    """A kernel leaves out the work for what nothing reads."""
+    """A kernel skips the work for outputs that nothing reads."""
 
     def picked(function):
         return lambda *given: [found[i] for found in [function(*given)] for i in positions]

@@ -1,4 +1,4 @@
-"""Kernels that leave out rows: products, and a linear head with its cross-entropy."""
+"""Kernels that skip rows: products, and a linear head with its cross-entropy."""
 
 import math
 
@@ -24,7 +24,7 @@ from tests.kernels.graphs import (
 
 
 def padded(shape, sizes):
-    """Some rows are zero. Others are so but for their last element."""
+    """Some rows are zero. Others are zero except for their last element."""
     x = normal(shape, sizes)
     x[torch.rand(shape[0]) < 0.2, :-1] = 0
     return x * (torch.rand(shape[0], 1) < sizes["percent"] / 100)

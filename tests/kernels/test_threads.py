@@ -1,4 +1,4 @@
-"""That the number of threads never changes a bit."""
+"""Results are bit-identical on any number of threads."""
 
 import pytest
 

@@ -11,7 +11,7 @@ SIZES = sized("bnm", (3, 37, 70), (40, 5, 1), (1, 1, 1), (2, 64, 32), (1, 131, 3
 
 
 def dominant(shape, sizes):
-    """Either triangle makes a definite matrix, and the two differ."""
+    """Each triangle defines a positive definite matrix, and the two matrices differ."""
     return normal(shape, sizes) / shape[-1] / 2 + 2 * torch.eye(shape[-1])
 
 

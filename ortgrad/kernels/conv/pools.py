@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ortgrad.kernels.conv.stencils import Geometry, Stencil, unravel
-from ortgrad.kernels.endings import Ending
+from ortgrad.kernels.endings import Epilogue
 from ortgrad.kernels.kernel import Kernel, portion
 from ortgrad.kernels.language import I32, I64, Cell, Lanes, Var, where
 from ortgrad.kernels.memory import Pointer
@@ -16,7 +16,11 @@ from ortgrad.kernels.polynomial import product
 
 
 def _windows(k: Kernel, g: Geometry) -> Iterator[tuple[Any, Any, Pointer, Var]]:
-    """Each pixel of the result: its image, its number, the pixels that it reads, how many."""
+    """Loop over the result's pixels in parallel.
+
+    Yield the image, the pixel's number, an array of the source pixels that it reads, and their
+    count.
+    """
     stencil = Stencil(k, g)
     points = math.prod(stencil.grid)
     workers = k.workers(points, points * k.size(g.result[-1]) * g.taps)
@@ -26,8 +30,8 @@ def _windows(k: Kernel, g: Geometry) -> Iterator[tuple[Any, Any, Pointer, Var]]:
         for number in k.loop(last, start=first):
             point = unravel(number, stencil.grid)
             for phase in stencil.phases():
-                target, is_due = stencil.target(point, phase)
-                with k.when(is_due):
+                target, in_bounds = stencil.target(point, phase)
+                with k.when(in_bounds):
                     count = Cell(k.index(0))
                     for line in k.loop(phase.last, start=phase.first):
                         pixels[count.value], exists = stencil.source(point, line)
@@ -35,38 +39,38 @@ def _windows(k: Kernel, g: Geometry) -> Iterator[tuple[Any, Any, Pointer, Var]]:
                     yield point[0], target, pixels, count.value
 
 
-def maxima(k: Kernel, g: Geometry, x: Pointer, winners: Pointer | None, ending: Ending) -> None:
-    """A window's last NaN wins, or else its first largest element."""
+def maxima(k: Kernel, g: Geometry, x: Pointer, indices: Pointer | None, epilogue: Epilogue) -> None:
+    """Compute the max pool. The index is the window's last NaN, or else its first maximum."""
     channels, area = k.size(g.result[-1]), k.size(product(g.source[1:-1]))
     width = k.processor.lanes(x.kind)
     for image, target, pixels, count in _windows(k, g):
         result = Pointer.on_stack(k, x.kind, width)
-        for j, lanes in k.vectors(channels, width):
+        for j, lanes in k.vector_loop(channels, width):
             best = Cell(k.constant(-math.inf, x.kind, width))
-            place = Cell((pixels[0] - image * area).to(I32).spread(width))
+            index = Cell((pixels[0] - image * area).to(I32).splat(width))
             for i in k.loop(count):
-                found = (x + (pixels[i] * channels + j)).load(lanes)
-                wins = (found > best.value) | is_nan(found)
-                best.value = where(wins, found, best.value)
-                place.value = where(wins, (pixels[i] - image * area).to(I32), place.value)
+                value = (x + (pixels[i] * channels + j)).load(lanes)
+                wins = (value > best.value) | is_nan(value)
+                best.value = where(wins, value, best.value)
+                index.value = where(wins, (pixels[i] - image * area).to(I32), index.value)
             result.store(best.value, Lanes(width))
-            ending.finish(result, target, j, lanes)
-            if winners:
-                (winners + (target * channels + j)).store(place.value, lanes)
+            epilogue.apply(result, target, j, lanes)
+            if indices:
+                (indices + (target * channels + j)).store(index.value, lanes)
 
 
-def gradient(k: Kernel, g: Geometry, dy: Pointer, winners: Pointer, ending: Ending) -> None:
-    """Each pixel asks the windows that hold it whether it won."""
+def gradient(k: Kernel, g: Geometry, dy: Pointer, indices: Pointer, epilogue: Epilogue) -> None:
+    """Compute the gradient by gathering: each pixel sums the windows that selected it."""
     channels, area = k.size(g.result[-1]), k.size(product(g.result[1:-1]))
     width = k.processor.lanes(dy.kind)
     for image, target, pixels, count in _windows(k, g):
-        result, own = Pointer.on_stack(k, dy.kind, width), k.index(target - image * area).to(I32)
-        for j, lanes in k.vectors(channels, width):
+        result, index = Pointer.on_stack(k, dy.kind, width), k.index(target - image * area).to(I32)
+        for j, lanes in k.vector_loop(channels, width):
             total = Cell(k.constant(0, dy.kind, width))
             for i in k.loop(count):
                 at = pixels[i] * channels + j
                 total.value += where(
-                    (winners + at).load(lanes).equals(own), (dy + at).load(lanes), 0
+                    (indices + at).load(lanes).equals(index), (dy + at).load(lanes), 0
                 )
             result.store(total.value, Lanes(width))
-            ending.finish(result, target, j, lanes)
+            epilogue.apply(result, target, j, lanes)

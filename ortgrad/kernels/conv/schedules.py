@@ -1,4 +1,4 @@
-"""The channels-last operators as schedules, and the choice of a method for each."""
+"""The schedules for channels-last convolutions and pools, and the choice of an algorithm."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.graph.values import attribute, dtype, inputs
 from ortgrad.kernels.conv import depthwise, direct, pools, winograd
 from ortgrad.kernels.conv.stencils import Geometry
-from ortgrad.kernels.endings import Ending, Result
+from ortgrad.kernels.endings import Epilogue, Result
 from ortgrad.kernels.expressions import Load
 from ortgrad.kernels.indexing import identity
 from ortgrad.kernels.kernel import Kernel
@@ -21,7 +21,7 @@ from ortgrad.kernels.sizes import Sizes
 
 
 class _Windowed(Schedule):
-    """Its first `tensors` inputs are read many times over, from memory."""
+    """A sliding-window operator. Its first `tensors` inputs are reread, so they are not inlined."""
 
     tensors = 2
 
@@ -40,13 +40,13 @@ class _Windowed(Schedule):
     def _memory(self, k: Kernel) -> list[Pointer]:
         return [k.read(load.tensor) for load in self._loads]
 
-    def _method(self, k: Kernel, g: Geometry) -> Any:
-        lanes, placed = k.processor.lanes(self.kind), g.source if g.transposed else g.result
-        k.tally(k.size(product(placed[:-1])) * g.groups * g.depth * g.filters * g.taps)
+    def _algorithm(self, k: Kernel, g: Geometry) -> Any:
+        lanes, positions = k.processor.lanes(self.kind), g.source if g.transposed else g.result
+        k.tally(k.size(product(positions[:-1])) * g.groups * g.depth * g.filters * g.taps)
         if depthwise.applies(g, lanes):
             self.name += "Depthwise"
             return depthwise
-        if winograd.is_quicker(g, self.kind, lanes):
+        if winograd.is_faster(g, self.kind, lanes):
             self.name += "Winograd"
             return winograd
         return direct
@@ -62,7 +62,7 @@ def _geometry(
 
 
 class _Image(_Windowed):
-    """Its result is an image, which formulas can take on before it reaches memory."""
+    """A sliding-window operator whose result is an image, which can have an epilogue."""
 
     geometry: Geometry
 
@@ -74,8 +74,8 @@ class _Image(_Windowed):
         self.operands += filter(None, [added])
         self.result = Result(outputs[0], 1, product(pixels), channels, 1, 1, added)
 
-    def can_end_with(self, members: Sequence[Member]) -> bool:
-        return not any(m.reducer for m in members) and self.result.can_end_with(members)
+    def can_fuse(self, members: Sequence[Member]) -> bool:
+        return not any(m.reducer for m in members) and self.result.can_fuse(members)
 
 
 class Conv(_Image):
@@ -87,8 +87,8 @@ class Conv(_Image):
         self.geometry = _geometry(r, node, x, outputs[0], r.sizes.shape(w)[2:], transposed)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
-        ending = Ending(k, self.result, members, needed)
-        self._method(k, self.geometry).convolve(k, self.geometry, *self._memory(k), ending)
+        epilogue = Epilogue(k, self.result, members, needed)
+        self._algorithm(k, self.geometry).convolve(k, self.geometry, *self._memory(k), epilogue)
 
 
 class WeightGrad(_Windowed):
@@ -100,8 +100,8 @@ class WeightGrad(_Windowed):
         self.geometry = _geometry(r, node, x, dy, r.sizes.shape(outputs[0])[2:], False)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
-        method, dw = self._method(k, self.geometry), k.write(self.outputs[0])
-        method.weight_gradient(k, self.geometry, *self._memory(k), dw)
+        algorithm, dw = self._algorithm(k, self.geometry), k.write(self.outputs[0])
+        algorithm.weight_gradient(k, self.geometry, *self._memory(k), dw)
 
 
 class MaxPool(_Image):
@@ -113,9 +113,9 @@ class MaxPool(_Image):
         self.geometry = _geometry(r, node, inputs(node)[0], outputs[0], kernel, False)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
-        (x,), ending = self._memory(k), Ending(k, self.result, members, needed)
-        winners = k.write(self.outputs[1]) if self.outputs[1] in needed else None
-        pools.maxima(k, self.geometry, x, winners, ending)
+        (x,), epilogue = self._memory(k), Epilogue(k, self.result, members, needed)
+        indices = k.write(self.outputs[1]) if self.outputs[1] in needed else None
+        pools.maxima(k, self.geometry, x, indices, epilogue)
 
 
 class MaxPoolGrad(_Image):
@@ -127,5 +127,5 @@ class MaxPoolGrad(_Image):
         self.geometry = _geometry(r, node, inputs(node)[0], outputs[0], kernel, True)
 
     def write(self, k: Kernel, members: Sequence[Member], needed: Container[Value]) -> None:
-        dy, winners = self._memory(k)
-        pools.gradient(k, self.geometry, dy, winners, Ending(k, self.result, members, needed))
+        dy, indices = self._memory(k)
+        pools.gradient(k, self.geometry, dy, indices, Epilogue(k, self.result, members, needed))

@@ -1,7 +1,8 @@
-"""Which pixels of its source each pixel of a result reads.
+"""The geometry of sliding windows: which source pixels each result pixel reads.
 
-A transposed convolution with strides is an ordinary one for each *phase*: each of the results that
-lie a stride apart. So every kernel here gathers, and none scatters.
+A *tap* is one position in the window. A strided transposed convolution splits into *phases*: the
+sets of result pixels that lie one stride apart. Each phase is an ordinary convolution, so every
+kernel here gathers, and none scatters.
 """
 
 from __future__ import annotations
@@ -24,19 +25,19 @@ class Geometry(NamedTuple):
     kernel: list[int]
     strides: list[int]
     dilations: list[int]
-    pads: list[int]  # At the start of each axis.
+    pads: list[int]  # The padding at the start of each axis.
     groups: int
     transposed: bool
 
     @property
     def depth(self) -> Any:
-        """The source's channels in one group."""
+        """The number of source channels in one group."""
         channels: Any = self.source[-1]
         return channels // self.groups
 
     @property
     def filters(self) -> Any:
-        """The result's channels in one group."""
+        """The number of result channels in one group."""
         channels: Any = self.result[-1]
         return channels // self.groups
 
@@ -54,7 +55,7 @@ class Geometry(NamedTuple):
         return product(self.result[:-1])
 
     def reads(self, axis: int, phase: int) -> list[tuple[int, int]]:
-        """Along one axis, each tap that a phase has: its offset in the source, and its number."""
+        """Return the source offset and the number of each of a phase's taps along one axis."""
         step, gap, pad = self.strides[axis], self.dilations[axis], self.pads[axis]
         if not self.transposed:
             return [(tap * gap - pad, tap) for tap in range(self.kernel[axis])]
@@ -63,19 +64,21 @@ class Geometry(NamedTuple):
 
 
 class Phase(NamedTuple):
-    origin: list[Int]  # Its first pixel in the result.
-    first: Any  # Its lines go from this one to just before `last`.
+    origin: list[Int]  # The phase's first pixel in the result.
+    first: Any  # The phase has the lines from `first` up to, but excluding, `last`.
     last: Any
 
 
 class Stencil:
-    """A *line* is `span` taps that read adjacent pixels. Taps are in *slots*, line after line.
+    """Lookup tables for the taps of a window.
 
-    A *point* is an image's number, then a place on the grid that all phases share.
+    A *line* is `span` taps that read adjacent pixels. A tap's *slot* is its position when the taps
+    are listed line by line. A *point* is an image's number followed by coordinates on the grid that
+    all phases share.
     """
 
     def __init__(self, k: Kernel, g: Geometry, longest: int = 1) -> None:
-        """A line has all the taps of the last axis, if they are at most `longest`, or else one."""
+        """A line has all the last axis's taps if there are at most `longest`, or else one tap."""
         self.k, axes, ones = k, range(len(g.kernel)), [1] * len(g.kernel)
         self.steps, self._scales = (ones, g.strides) if g.transposed else (g.strides, ones)
         self._source, self._result = ([k.size(n) for n in x[:-1]] for x in (g.source, g.result))
@@ -91,9 +94,11 @@ class Stencil:
                     offsets += [offset for offset, _ in reads]
                 taps.append(sum(reads[i][1] * math.prod(g.kernel[i + 1 :]) for i in axes))
             self._starts.append(len(taps) // self.span)
-        self.lines = max(b - a for a, b in itertools.pairwise(self._starts))  # In one phase.
+        # The most lines in any phase.
+        self.lines = max(b - a for a, b in itertools.pairwise(self._starts))
         self._offsets = k.table(offsets)
-        self.slots = k.table(sorted(range(len(taps)), key=taps.__getitem__))  # For each tap.
+        # Maps a tap to its slot.
+        self.slots = k.table(sorted(range(len(taps)), key=taps.__getitem__))
 
     def phases(self) -> Iterator[Phase]:
         if len(self._origins) == 1:
@@ -106,42 +111,42 @@ class Stencil:
             yield Phase(origin, starts[i], starts[i + 1])
 
     def read(self, point: Sequence[Any], line: Int) -> tuple[Any, Var, Any]:
-        """The source's row that a line reads: its first pixel, if it exists, the place in it."""
+        """Return the first pixel of a line's source row, whether it exists, and the column."""
         count = len(self.steps)
-        places = [
+        positions = [
             point[axis + 1] * step + self._offsets[line * count + axis]
             for axis, step in enumerate(self.steps)
         ]
-        row, exists = _pixel(self.k, [point[0], *places[:-1]], self._source[:-1])
-        return row * self.width, exists, places[-1]
+        row, exists = _pixel(self.k, [point[0], *positions[:-1]], self._source[:-1])
+        return row * self.width, exists, positions[-1]
 
     def source(self, point: Sequence[Any], line: Int) -> tuple[Any, Var]:
-        """The pixel that a line of one tap reads, and whether it exists."""
-        row, exists, place = self.read(point, line)
-        return row + place, exists & within(self.k, place, self.width)
+        """Return the pixel that a line of one tap reads, and whether it is inside the source."""
+        row, exists, position = self.read(point, line)
+        return row + position, exists & within(self.k, position, self.width)
 
     def target(self, point: Sequence[Any], phase: Phase) -> tuple[Any, Var]:
-        """The result's pixel, and whether it exists."""
+        """Return the result pixel for a point and phase, and whether it is inside the result."""
         axes = zip(point[1:], self._scales, phase.origin, strict=True)
-        places = [place * scale + origin for place, scale, origin in axes]
-        return _pixel(self.k, [point[0], *places], self._result)
+        positions = [position * scale + origin for position, scale, origin in axes]
+        return _pixel(self.k, [point[0], *positions], self._result)
 
 
-def within(k: Kernel, place: Int, size: Int) -> Var:
-    return (k.index(place) >= 0) & (k.index(place) < size)
+def within(k: Kernel, position: Int, size: Int) -> Var:
+    return (k.index(position) >= 0) & (k.index(position) < size)
 
 
-def _pixel(k: Kernel, places: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Var]:
-    pixel, exists = places[0], k.index(0).equals(0)
-    for place, size in zip(places[1:], sizes[1:], strict=True):
-        pixel, exists = pixel * size + place, exists & within(k, place, size)
+def _pixel(k: Kernel, positions: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Var]:
+    pixel, exists = positions[0], k.index(0).equals(0)
+    for position, size in zip(positions[1:], sizes[1:], strict=True):
+        pixel, exists = pixel * size + position, exists & within(k, position, size)
     return pixel, exists
 
 
 def unravel(number: Any, sizes: Sequence[Any]) -> list[Any]:
-    """A count through several axes, as a place on each."""
-    places = []
+    """Split a flat row-major number into coordinates."""
+    positions = []
     for size in sizes[:0:-1]:
-        places.append(number % size)
+        positions.append(number % size)
         number //= size
-    return [number, *places[::-1]]
+    return [number, *positions[::-1]]

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ortgrad.kernels.language import Lanes, Var, fma
 from ortgrad.kernels.memory import Pointer
 
-# The polynomials are taken at 0, ±P, ±Q and infinity. These round far less than the usual 1 and 2.
+# The interpolation points are 0, ±P, ±Q and infinity. These values give far smaller rounding errors
+# than the usual 1 and 2.
 P, Q = 0.625, 1.5
 _AT_0, _AT_P, _AT_Q = (
     1 / (P * Q) ** 2,
@@ -19,7 +20,7 @@ Transform = Callable[..., list[Var]]
 
 
 def source(d0: Var, d1: Var, d2: Var, d3: Var, d4: Var, d5: Var) -> list[Var]:
-    """Bᵀ d."""
+    """Return Bᵀ d."""
     middle = []
     for point, other in ((P, Q), (Q, P)):
         even, odd = fma(d2, -(other**2), d4), fma(d1, -(other**2), d3)
@@ -31,7 +32,7 @@ def source(d0: Var, d1: Var, d2: Var, d3: Var, d4: Var, d5: Var) -> list[Var]:
 
 
 def weight(w0: Var, w1: Var, w2: Var) -> list[Var]:
-    """G w."""
+    """Return G w."""
     middle = []
     for point, scale in ((P, _AT_P), (Q, _AT_Q)):
         even = fma(w2, scale * point**2, w0 * scale)
@@ -40,7 +41,7 @@ def weight(w0: Var, w1: Var, w2: Var) -> list[Var]:
 
 
 def result(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> list[Var]:
-    """Aᵀ m."""
+    """Return Aᵀ m."""
     even_p, odd_p, even_q, odd_q = m1 + m2, m1 - m2, m3 + m4, m3 - m4
     return [
         m0 + even_p + even_q,
@@ -51,7 +52,7 @@ def result(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> list[Var]:
 
 
 def result_gradient(y0: Var, y1: Var, y2: Var, y3: Var) -> list[Var]:
-    """A dy."""
+    """Return A dy."""
     middle = []
     for point in (P, Q):
         even, odd = fma(y2, point**2, y0), fma(y3, point**2, y1)
@@ -60,7 +61,7 @@ def result_gradient(y0: Var, y1: Var, y2: Var, y3: Var) -> list[Var]:
 
 
 def weight_gradient(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> list[Var]:
-    """Gᵀ m."""
+    """Return Gᵀ m."""
     even_p, even_q = (m1 + m2) * _AT_P, (m3 + m4) * _AT_Q
     return [
         fma(m0, _AT_0, even_p + even_q),
@@ -69,11 +70,11 @@ def weight_gradient(m0: Var, m1: Var, m2: Var, m3: Var, m4: Var, m5: Var) -> lis
     ]
 
 
-def both_ways(
-    transform: Transform, side: int, read: Callable[[int], Var], place: Callable[[int], Pointer]
+def transform_2d(
+    transform: Transform, side: int, read: Callable[[int], Var], address: Callable[[int], Pointer]
 ) -> None:
     """Transform a square's columns, then its rows. Elements are numbered row by row."""
     columns = [transform(*(read(i * side + j) for i in range(side))) for j in range(side)]
     for i, row in enumerate(zip(*columns, strict=True)):
         for j, vector in enumerate(transform(*row)):
-            place(i * len(columns[0]) + j).store(vector, Lanes(vector.lanes))
+            address(i * len(columns[0]) + j).store(vector, Lanes(vector.lanes))

@@ -1,0 +1,1 @@
+"""The fuser, which inlines and groups a graph's nodes, and replaces the groups by kernels."""

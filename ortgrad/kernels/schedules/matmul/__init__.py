@@ -1,0 +1,1 @@
+"""Matrix products: the micro-kernel, packing, epilogues and the skipping of rows."""

@@ -1,0 +1,1 @@
+"""LSTM, GRU and RNN layers, with the loop over time inside the kernel."""

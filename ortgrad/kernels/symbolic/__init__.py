@@ -1,0 +1,1 @@
+"""Symbolic sizes, indices and expression trees, which describe what a kernel computes."""
