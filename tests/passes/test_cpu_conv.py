@@ -1,3 +1,5 @@
+"""The NCHWc convolutions and their gradients, compared with the standard operators."""
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -52,7 +54,7 @@ def build(op_type, arrays, settings, symbolic, rules):
 
 
 def compare(x, w, settings, *, op_type="Conv", symbolic=(), block=BLOCK, poison=None):
-    """Small integers, so that the order of a sum does not matter."""
+    """Compare both forms exactly, on small integers, and return the fast form's operators."""
     rng = np.random.default_rng(0)
     channels = w[0] if op_type == "Conv" else w[1] * settings.get("group", 1)
     shapes = {"x": x, "w": w, "bias": [channels]}
@@ -75,7 +77,7 @@ def compare(x, w, settings, *, op_type="Conv", symbolic=(), block=BLOCK, poison=
 @pytest.mark.sampled(8)
 def test_results_are_kept(case, symbolic):
     nodes = compare(*CASES[case], symbolic=symbolic)
-    if BLOCK:
+    if BLOCK:  # The comparison means something only if the slow kernels are gone.
         assert case == "stem" or ("", "ConvTranspose") not in nodes
         assert case == "grouped" or ("", "Conv") not in nodes
 
@@ -89,7 +91,7 @@ def test_non_finite_values_are_kept(case, poison):
 
 @pytest.mark.parametrize("case", ["ragged blocks", "dilated", "pointwise", "strided pointwise"])
 def test_non_finite_weights_are_kept(case):
-    """Without pads: kernels differ on whether padding is skipped or multiplied."""
+    """These cases have no pads, since kernels differ on whether padding is multiplied."""
     compare(*CASES[case], poison="w")
 
 
@@ -125,5 +127,5 @@ def test_without_blocked_kernels(case):
         ((2, 3, 5, 5), (4, 3, 2, 2), {"auto_pad": "SAME_LOWER"}),
     ],
 )
-def test_what_the_rules_leave(x, w, settings):
+def test_convolutions_that_the_blocked_kernels_cannot_take(x, w, settings):
     compare(x, w, settings)

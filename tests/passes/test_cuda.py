@@ -87,7 +87,7 @@ def test_max_pools_pick_what_eager_does(symbolic):
 @pytest.mark.slow
 @pytest.mark.usefixtures("cuda_detour")
 @pytest.mark.parametrize("symbolic", [False, True])
-def test_forms_that_spare_a_wait_or_a_kernel_s_limit(symbolic):
+def test_rewrites_that_avoid_a_wait_or_a_kernel_limit(symbolic):
     torch.manual_seed(0)
     cases = {
         **PINNING,
@@ -113,14 +113,14 @@ def test_the_forms_for_older_releases(symbolic, monkeypatch):
 
 @pytest.mark.parametrize("length", [257, 70_000])
 @pytest.mark.parametrize("way", [{}, {"reverse": 1}, {"exclusive": 1, "reverse": 1}], ids=str)
-def test_a_long_running_sum_has_only_short_ones_inside(length, way):
-    graph = graph_of(lambda op, x: op.CumSum(x, 0, **way), (INT64, [length]))
+def test_a_long_cumulative_sum_scans_only_short_axes(length, direction):
+    graph = graph_of(lambda op, x: op.CumSum(x, 0, **direction), (INT64, [length]))
     lower(graph, RULES)
     scans = [node.inputs for node in graph if node.op_type == "CumSum"]
     assert max(x.shape[scalar(axis)] for x, axis in scans) <= 256
     x = torch.randint(2**40, (length,), generator=torch.Generator().manual_seed(0))
-    sums = x.flip(0).cumsum(0).flip(0) if way else x.cumsum(0)
-    assert torch.equal(run(graph, x)[0], sums - x * way.get("exclusive", 0))
+    sums = x.flip(0).cumsum(0).flip(0) if direction else x.cumsum(0)
+    assert torch.equal(run(graph, x)[0], sums - x * direction.get("exclusive", 0))
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ def test_convolutions_in_bfloat16_are_eager_s():
 
 
 @pytest.mark.parametrize(("factor", "casts"), [(2, 0), (0.1, 2)])
-def test_casts_go_only_where_no_bit_changes(factor, casts):
+def test_casts_are_removed_only_if_the_result_is_the_same(factor, casts):
     graph = graph_of(
         lambda op, x: op.cast_like(op.Mul(op.cast(x, FLOAT), factor), x), (ir.DataType.FLOAT16, [3])
     )

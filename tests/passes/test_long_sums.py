@@ -1,4 +1,4 @@
-"""Long sums in stock kernels, against float64."""
+"""Long sums in ONNX Runtime's own kernels, compared with float64."""
 
 import numpy as np
 import onnx
@@ -20,7 +20,7 @@ CLOSE = 3e-6
 LONG = 300_007  # A prime, so that the last block is never full.
 
 
-def pale(*shape):
+def nearly_constant(*shape):
     """Mostly equal values, whose rounding errors all point the same way."""
     x = torch.full(shape, 0.9)
     x.view(-1)[::1000] = torch.rand_like(x.view(-1)[::1000])
@@ -56,12 +56,12 @@ CASES = {
 }
 
 
-def every(x):
+def all_cases(x):
     return [case(x) for case in CASES.values()]
 
 
 def assert_all_accurate(results, x):
-    for name, actual, exact in zip(CASES, results, every(x.double()), strict=True):
+    for name, actual, exact in zip(CASES, results, all_cases(x.double()), strict=True):
         # The variance is that of the shifted values as float32 holds them.
         assert_accurate(actual, (x + 100).double().var() if name == "variance" else exact, name)
 
@@ -70,9 +70,9 @@ def assert_all_accurate(results, x):
     ("kernels", "symbolic"), [("standard", False), ("standard", True), ("generated", True)]
 )
 def test_the_wrapper(kernels, symbolic):
-    wrapped = ortgrad.ORTModule(Lambda(every), fallback="never", kernels=kernels)
+    wrapped = ortgrad.ORTModule(Lambda(all_cases), fallback="never", kernels=kernels)
     for length in (LONG, 5) if symbolic else (LONG,):
-        x = pale(2, length) if length == LONG else torch.randn(2, length)
+        x = nearly_constant(2, length) if length == LONG else torch.randn(2, length)
         if symbolic:
             torch._dynamo.maybe_mark_dynamic(x, 1)
         assert_all_accurate(wrapped(x), x)
@@ -80,14 +80,15 @@ def test_the_wrapper(kernels, symbolic):
 
 @pytest.mark.parametrize("axes", [None, {"x": {1: "length"}}])
 def test_a_module_s_file(axes, tmp_path):
-    x, path = pale(2, LONG), tmp_path / "model.onnx"
+    x, path = nearly_constant(2, LONG), tmp_path / "model.onnx"
     module = Lambda(None)
-    module.forward = lambda x: every(x)
+    module.forward = lambda x: all_cases(x)
     ortgrad.export_gradients(module, (x,), path, dynamic_axes=axes)
     model = onnx.load(path)
     assert axes or not has_float64(model)  # A file checks its dynamic sizes in float64.
     seeds = {
-        v.name: np.ones(y.shape, "f") for v, y in zip(model.graph.input[1:], every(x), strict=True)
+        v.name: np.ones(y.shape, "f")
+        for v, y in zip(model.graph.input[1:], all_cases(x), strict=True)
     }
     assert_all_accurate(list(host(path)({"x": x} | seeds).values())[: len(CASES)], x)
 
@@ -109,7 +110,7 @@ def test_pools_and_biases(either_kernels):
         y, *pools = model(*args)
         return *pools, *torch.autograd.grad(y, args[2], torch.full_like(y, 0.75) + 2**-20)
 
-    args = pale(2, 1, 610, 600), torch.ones(2, 1, 1, 1), torch.zeros(2)
+    args = nearly_constant(2, 1, 610, 600), torch.ones(2, 1, 1, 1), torch.zeros(2)
     exact = results(function, *(x.double() for x in args))
     actual = results(ortgrad.ORTModule(Lambda(function), fallback="never"), *args)
     for pair in zip(actual, exact, strict=True):
@@ -130,7 +131,7 @@ def test_blocks_keep_infinities_and_empty_tensors(standard_kernels):
 @pytest.mark.parametrize("form", ["static", "symbolic", "runtime"])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])
 def test_the_gradient_of_a_model_s_scan(form, exclusive, reverse):
-    dy, settings = pale(LONG, 2).numpy(), {"exclusive": exclusive, "reverse": reverse}
+    dy, settings = nearly_constant(LONG, 2).numpy(), {"exclusive": exclusive, "reverse": reverse}
     model, feeds = onnx_check.node_model("CumSum", dy, np.int64(-2), form=form, **settings)
     found = onnx_check.gradients(model, feeds, {"y0": dy})
     order = slice(None, None, 1 if reverse else -1)
@@ -143,7 +144,7 @@ def test_the_gradient_of_a_model_s_scan(form, exclusive, reverse):
 @pytest.mark.parametrize("form", ["static", "symbolic"])
 @pytest.mark.parametrize("opset", [11, 20])
 def test_a_model_keeps_its_own_sums_and_gets_accurate_ones(form, opset):
-    feeds = {"x": pale(LONG, 2, 3).numpy(), "b": np.zeros((2, 1), "f")}
+    feeds = {"x": nearly_constant(LONG, 2, 3).numpy(), "b": np.zeros((2, 1), "f")}
     nodes = [helper.make_node("Add", ["x", "b"], ["y"]), helper.make_node("ReduceL1", ["y"], ["z"])]
     if opset == 11:
         nodes[1].attribute.append(helper.make_attribute("axes", [0]))
@@ -163,7 +164,7 @@ def test_a_training_file_s_loss(tmp_path):
         def forward(self, x):
             return (x + self.bias).square().mean()
 
-    module, x = Offset(), pale(LONG)
+    module, x = Offset(), nearly_constant(LONG)
     ortgrad.export_training(
         module, (x,), tmp_path, optimizer=torch.optim.SGD(module.parameters(), 1)
     )
@@ -172,8 +173,11 @@ def test_a_training_file_s_loss(tmp_path):
     assert_accurate(files.state["bias"], -2 * x.double().mean())
 
 
-def test_short_axes_are_left_alone(tmp_path):
-    ortgrad.export_gradients(nn.Linear(8, 8), (rand(512, 8),), tmp_path / "model.onnx")
-    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
-    assert kinds.count("ReduceSum") <= 1
-    assert not {"If", "Pad"} & set(kinds)
+def test_short_sums_cost_no_extra_nodes(tmp_path):
+    def node_count(rows):
+        ortgrad.export_gradients(
+            nn.Linear(8, 8), (rand(rows, 8),), path := tmp_path / f"{rows}.onnx"
+        )
+        return sum(node.op_type != "Constant" for node in onnx.load(path).graph.node)
+
+    assert node_count(3) == node_count(512) < node_count(5003)

@@ -1,4 +1,4 @@
-"""The forms for old ONNX Runtimes, on whichever is installed."""
+"""The workarounds for old releases of ONNX Runtime, tested on the installed release."""
 
 import onnx
 import pytest

@@ -1,4 +1,4 @@
-"""Each rewrite keeps results, non-finite ones included, and does what it is there for."""
+"""Each rewrite saves work and keeps results, including infinities and NaN."""
 
 import math
 
@@ -7,13 +7,12 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
 from ortgrad.ops import activations, indexing
 from ortgrad.passes.lower import lower
+from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.lowered import Lowered
-from ortgrad.targets.base import Role
 from ortgrad.targets.cpu.target import StandardCpu
 
 CPU = torch.device("cpu")
@@ -29,51 +28,82 @@ def one_hot(op, x):
     return indexing.spread(op, op.ReduceSum(x, [1]), indices, op.shape(x), axis=1)
 
 
-def picked(op, x, y):
+def cross_entropy_gradient(op, x, y):
     return activations.log_softmax_grad(op, one_hot(op, x), op.LogSoftmax(y), axis=1)
 
 
-# A graph of two square inputs, and an operator that must be gone, or appear once if it has a "+".
+# A graph of two square inputs, and the most tensors of their size that it may write.
 CASES = {
-    "reshapes": (lambda op, x, y: op.Exp(op.Reshape(op.Unsqueeze(x, [0]), [N, N])), "Reshape"),
-    "transposes": (lambda op, x, y: op.Exp(op.Transpose(op.Transpose(x))), "Transpose"),
-    "unit axes": (lambda op, x, y: op.Transpose(op.Unsqueeze(x, [0]), perm=[1, 0, 2]), "Transpose"),
-    "flipped operand": (lambda op, x, y: op.MatMul(op.Transpose(x), y), "Transpose"),
-    "flipped result": (lambda op, x, y: op.Transpose(op.Gemm(x, y, transB=1)), "Transpose"),
-    "flipped batch": (
-        lambda op, x, y: op.MatMul(cube(op, x), op.Transpose(cube(op, y), perm=[0, 2, 1])),
-        "+FusedMatMul",
+    "reshapes": (lambda op, x, y: op.Exp(op.Reshape(op.Unsqueeze(x, [0]), [N, N])), 1),
+    "transposes": (lambda op, x, y: op.Exp(op.Transpose(op.Transpose(x))), 1),
+    "unit axes": (lambda op, x, y: op.Transpose(op.Unsqueeze(x, [0]), perm=[1, 0, 2]), 0),
+    "transposed operand": (lambda op, x, y: op.MatMul(op.Transpose(x), y), 1),
+    "transposed result": (lambda op, x, y: op.Transpose(op.Gemm(x, y, transB=1)), 1),
+    "transposed batch": (
+        lambda op, x, y: op.MatMul(op.Transpose(cube(op, x), perm=[0, 2, 1]), cube(op, y)),
+        1,
     ),
-    "by one": (lambda op, x, y: op.Exp(op.Mul(1, op.Div(x, 1))), "Mul"),
-    "negations": (lambda op, x, y: op.Add(op.Neg(op.Neg(x)), op.Neg(y)), "Neg"),
-    "negated condition": (lambda op, x, y: op.Where(op.Not(op.Less(x, y)), x, y), "Not"),
-    "bias": (lambda op, x, y: op.Add(y, op.Gemm(x, y, beta=3)), "Add"),
-    "expansion": (lambda op, x, y: op.Mul(op.Expand(op.ReduceMean(x, [0]), [N, N]), y), "Expand"),
-    "common": (lambda op, x, y: op.Sub(op.Mul(x, y), op.Mul(y, x)), "+Mul"),
-    "constants": (lambda op, x, y: op.Mul(x, op.Add(op.const(2.0), 3)), "Add"),
-    "cross-entropy": (picked, "ConstantOfShape"),
-    "sigmoid": (lambda op, x, y: op.Sigmoid(x), "Sigmoid"),
-    "transposed one-hot": (lambda op, x, y: op.Transpose(one_hot(op, x), perm=[1, 0]), "Transpose"),
+    "by one": (lambda op, x, y: op.Exp(op.Mul(1, op.Div(x, 1))), 1),
+    "negations": (lambda op, x, y: op.Add(op.Neg(op.Neg(x)), op.Neg(y)), 1),
+    "negated condition": (lambda op, x, y: op.Where(op.Not(op.Less(x, y)), x, y), 2),
+    "bias": (lambda op, x, y: op.Add(y, op.Gemm(x, y, beta=3)), 1),
+    "expansion": (lambda op, x, y: op.Mul(op.Expand(op.ReduceMean(x, [0]), [N, N]), y), 1),
+    "equal nodes": (lambda op, x, y: op.Sub(op.Mul(x, y), op.Mul(y, x)), 2),
+    "constants": (lambda op, x, y: op.Mul(x, op.Add(op.const(2.0), 3)), 1),
+    "cross-entropy": (cross_entropy_gradient, 4),
+    "transposed one-hot": (lambda op, x, y: op.Transpose(one_hot(op, x), perm=[1, 0]), 2),
 }
+
+
+def graph_of(build):
+    inputs = [tensor(name, ir.DataType.FLOAT, [N, N]) for name in "xy"]
+    graph = ir.Graph(inputs, (), nodes=(), opset_imports={"": 20}, name="test")
+    graph.outputs.append(build(Builder(graph), *inputs))
+    return graph
+
+
+def optimized_and_plain(case):
+    """The case's graph as the CPU runs it, and with only its operators' bodies expanded."""
+    optimized, plain = (graph_of(CASES[case][0]) for _ in range(2))
+    StandardCpu().lower(optimized)
+    lower(plain)
+    return optimized, plain
+
+
+def session_of(graph):
+    return StandardCpu().open(Lowered.of(graph), [CPU])
+
+
+def work(graph):
+    """How many large tensors a run writes, and how many kernels it calls. A reshape writes none."""
+    calls = [node for node in graph if node.op_type != "Constant"]
+    written = [y for node in calls if node.op_type not in RESHAPES for y in node.outputs]
+    return sum(math.prod(y.shape.numpy()) >= N * N for y in written), len(calls)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_rewrite_keeps_results(case):
-    build, expected = CASES[case]
-    given = [tensor(name, ir.DataType.FLOAT, [N, N]) for name in "xy"]
-    graph = ir.Graph(given, (), nodes=(), opset_imports={"": 20}, name="test")
-    graph.outputs.append(build(Builder(graph), *given))
-    plain = walk.extract(graph, graph.inputs, graph.outputs)
-    lower(plain)
-    cpu = StandardCpu()
-    models = cpu.compile(graph, Role.FORWARD), Lowered.of(plain)
-    sessions = [cpu.open(model, [CPU]) for model in models]
-    kinds = [node.op_type for node in graph]
-    assert kinds.count(expected.lstrip("+")) == expected.count("+")
-    torch.manual_seed(0)
+    sessions = list(map(session_of, optimized_and_plain(case)))
     for special in (0.0, math.inf, -math.inf, math.nan):
         for target in range(2):
             inputs = [torch.randn(N, N), torch.randn(N, N)]
             inputs[target][3, 5:9] = special
             results = [session.run(inputs) for session in sessions]
             torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_rewrite_saves_work(case):
+    optimized, plain = map(work, optimized_and_plain(case))
+    assert optimized < plain
+    assert optimized[0] <= CASES[case][1]
+
+
+def test_sigmoid_is_accurate_near_zero():
+    """ONNX Runtime's own kernel has only absolute accuracy, which a logarithm would expose."""
+    graph = graph_of(lambda op, x, y: op.Sigmoid(x))
+    StandardCpu().lower(graph)
+    x = torch.linspace(-80, 80, N * N).view(N, N)
+    x[3, 5:8] = torch.tensor([math.inf, -math.inf, math.nan])
+    (y,) = session_of(graph).run([x, x])
+    torch.testing.assert_close(y, x.sigmoid(), rtol=1e-5, atol=0, equal_nan=True)

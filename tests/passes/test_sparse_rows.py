@@ -1,4 +1,4 @@
-"""Gradients carried as their nonzero rows equal eager's, also beside infinities and NaN."""
+"""Gradients computed on their nonzero rows equal eager's, even with infinities and NaN."""
 
 import math
 
@@ -38,56 +38,61 @@ class Layers(nn.Module):
 
 
 @pytest.fixture
-def regions(monkeypatch):
-    """The number of products in each region that is rewritten. Even small ones are."""
-    found, replace = [], sparse_rows._Region.replace
+def saved_products(monkeypatch):
+    """For each graph that gains, how many products no longer have to run on every row."""
+    counts = []
 
-    def counting(region):
-        found.append(sum(node.op_type in ("Gemm", "MatMul") for node in region.nodes))
-        replace(region)
+    def dense_products(graph):
+        return sum(node.op_type in ("Gemm", "MatMul") for node in graph)
 
-    monkeypatch.setattr(sparse_rows, "LEAST_WORK", 0)
-    monkeypatch.setattr(sparse_rows._Region, "replace", counting)
-    return found
+    def counting(graph):
+        before = dense_products(graph)
+        sparse_rows.compact_sparse_rows(graph)
+        if saved := before - dense_products(graph):
+            counts.append(saved)
+
+    monkeypatch.setattr(sparse_rows, "LEAST_WORK", 0)  # The tests' products are small.
+    monkeypatch.setattr("ortgrad.targets.cpu.target.compact_sparse_rows", counting)
+    return counts
 
 
 @pytest.mark.parametrize("pick", PICKS)
 @pytest.mark.sampled(5)
-def test_rows_pass_through_every_layer(pick, regions):
+def test_rows_pass_through_every_layer(pick, saved_products):
     torch.manual_seed(0)
     wrapped, eager = pair(Layers(PICKS[pick]))
     for batch, length in ((6, 20), (7, 23), (5, 4)):  # The second makes the sizes symbolic.
         compare(wrapped, eager, rand(batch, length, 5), torch.rand(length, 1) + 1)
-    assert regions == [8, 8]
+    assert saved_products == [8, 8]
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan, -3.0])
-def test_a_row_that_is_not_picked_still_spoils_the_gradient(special, regions):
+def test_a_nan_in_a_row_that_is_not_picked_reaches_the_gradient(special, saved_products):
     wrapped, eager = pair(Layers(PICKS["first token"]))
     x, gain = torch.randn(3, 9, 5), torch.ones(9, 1)
     (gain if special == -3 else x[1])[4] = special  # Adding 3 makes a division by zero.
     compare(wrapped, eager, x, gain)
-    assert regions
+    assert saved_products
     assert eager.first.weight.grad.isnan().any()
 
 
-def test_a_layer_that_is_also_read_whole(regions):
+def test_a_layer_that_is_also_read_whole(saved_products):
     def both(x, w, v):
         h = (x @ w).sigmoid()
         return (h @ v).max(1).values, h.mean(1)
 
     check(both, rand(2, 30, 4), rand(4, 5), rand(5, 3))
-    assert regions == [2]
+    assert saved_products == [2]
 
 
-def test_rows_that_are_not_few(regions):
+def test_a_gradient_with_few_zero_rows(saved_products):
     check(lambda x, w: (x @ w).max(1).values, rand(2, 2, 4), rand(4, 50))
-    assert regions == [2]
+    assert saved_products == [2]
 
 
 @pytest.mark.parametrize("length", [256, 131])
 @pytest.mark.parametrize("kind", ["max", "min"])
-def test_a_long_search_finds_the_first_winner(kind, length):
+def test_a_long_search_finds_the_first_extreme(kind, length):
     x = torch.randint(-9, 9, (2, length, 7)).float().requires_grad_()
     wrapped, eager = pair(lambda x: getattr(x, kind)(1))
     for size in (length, length - 1, 3):

@@ -1,4 +1,4 @@
-"""Transforms of only the lowest modes."""
+"""Fourier transforms that are trimmed to the lowest modes still match eager."""
 
 import pytest
 import torch

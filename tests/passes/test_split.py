@@ -79,7 +79,7 @@ def test_how_much_is_saved():
 
 @pytest.mark.parametrize("special", [0.0, math.inf, math.nan])
 @pytest.mark.parametrize("activation", [functional.gelu, functional.silu])
-def test_a_maximum_finds_its_winner_again(activation, special):
+def test_a_maximum_of_recomputed_values_has_eager_s_gradient(activation, special):
     model = Lambda(lambda x, w: activation(x @ w).amax(1).exp())
     args = rand(40, 8), rand(8, 40)
     args[0].data[3, 2] = special
@@ -101,7 +101,7 @@ def test_each_stage_frees_what_it_has_read(retain, monkeypatch):
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(9)))
     wrapped = ortgrad.ORTModule(layers, fallback="never")
     y = wrapped(torch.randn(4096, 8)).sum()
-    # A capsule takes no weak reference, so each is compared with an object that is only here.
+    # Capsules allow no weak references, so compare reference counts with a fresh object's.
     held = [object(), *y.grad_fn.next_functions[0][0].state[1]]
     alive, run = [], Session.run
 

@@ -1,3 +1,5 @@
+"""The fused gradient kernels of onnxruntime-training."""
+
 import onnx
 import pytest
 import torch

@@ -21,7 +21,7 @@ CASES = [(form, rows) for form in FORMS for rows in ("n", "3")]
     ("form", "rows"), mostly_slow(CASES, ("symmetric nbits", "3"), ("dynamic", "n"))
 )
 def test_loading_makes_no_float_copy(form, rows, tmp_path):
-    """The layers are alike, so their gradients share constants."""
+    """The two layers have the same shape, so their gradients share constants."""
     weights = {name: normal(320, 320, seed=i) / 16 for i, name in enumerate("vw")}
     base = quantize(build(LAYERS % (rows, rows), **weights), form)
     model = ortgrad.differentiate(base)
