@@ -112,7 +112,7 @@ def test_the_forms_for_older_releases(symbolic, monkeypatch):
 
 
 @pytest.mark.parametrize("length", [257, 70_000])
-@pytest.mark.parametrize("way", [{}, {"reverse": 1}, {"exclusive": 1, "reverse": 1}], ids=str)
+@pytest.mark.parametrize("direction", [{}, {"reverse": 1}, {"exclusive": 1, "reverse": 1}], ids=str)
 def test_a_long_cumulative_sum_scans_only_short_axes(length, direction):
     graph = graph_of(lambda op, x: op.CumSum(x, 0, **direction), (INT64, [length]))
     lower(graph, RULES)
@@ -152,6 +152,34 @@ def test_the_check_of_indices(index, in_range):
     assert notes.CHECKED.of(graph)
     graph.remove(graph.outputs.pop(0).producer())  # On the CPU, Gather itself would fail.
     assert run(graph, torch.ones(5, 3), torch.tensor([0, index]))[0].item() is in_range
+
+
+@pytest.mark.parametrize(
+    ("taken", "index", "in_range"), [(True, 2, True), (True, 3, False), (False, 3, True)]
+)
+def test_indices_are_checked_in_the_branch_that_is_taken(taken, index, in_range):
+    def build(op, x, i, flag):
+        then, other = op.subgraph(), op.subgraph()
+        branches = then.finish(then.Gather(x, i)), other.finish(other.Slice(x, [0], [1]))
+        return op.If(flag, then_branch=branches[0], else_branch=branches[1])
+
+    graph = graph_of(build, (FLOAT, ["n"]), (INT64, [1]), (ir.DataType.BOOL, []))
+    check_indices(graph)
+    gather = next(n for n in graph.all_nodes() if n.op_type == "Gather")
+    gather.replace_input_with(1, Builder(graph).const([0]))  # On the CPU, Gather itself would fail.
+    _, flag = run(graph, torch.ones(3), torch.tensor([index]), torch.tensor(taken))
+    assert flag.item() is in_range
+
+
+@pytest.mark.usefixtures("cuda_detour")
+def test_a_branch_that_indexes_is_eager_s():
+    def lookup(x):
+        rows = x[0].detach().argmax(1)
+        return torch.cond(x.sum() > 0, lambda: x[1].T[rows].sum(0), lambda: x[1].sum(1))
+
+    check_cases(
+        {"cond": lookup}, *([(sign * torch.rand(2, 3, 4)).requires_grad_()] for sign in (1, -1))
+    )
 
 
 @pytest.mark.parametrize("pads", [[1, 0, 2, 3], [0, -1, 0, 2], [-1, 2, -1, -1]])

@@ -174,10 +174,13 @@ def test_a_training_file_s_loss(tmp_path):
 
 
 def test_short_sums_cost_no_extra_nodes(tmp_path):
+    class Total(nn.Module):
+        def forward(self, x):
+            return x.sum(0)
+
     def node_count(rows):
-        ortgrad.export_gradients(
-            nn.Linear(8, 8), (rand(rows, 8),), path := tmp_path / f"{rows}.onnx"
-        )
+        path = tmp_path / f"{rows}.onnx"
+        ortgrad.export_gradients(Total(), (rand(rows, 8),), path)
         return sum(node.op_type != "Constant" for node in onnx.load(path).graph.node)
 
     assert node_count(3) == node_count(512) < node_count(5003)

@@ -10,7 +10,7 @@ import functools
 import math
 
 import numpy as np
-from onnx_ir import Graph, Node, Value
+from onnx_ir import DataType, Graph, Node, Shape, Value
 
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -37,19 +37,42 @@ def check_indices(graph: Graph) -> None:
 
     The CUDA kernels silently skip such an index, where the CPU kernels fail.
     """
-    op, faults = Builder(graph), []
-    for node in [node for node in graph if node.op_type in INDEXED and not node.domain]:
+    op = Builder(graph)
+    if faults := _count_faults(op):
+        graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
+    notes.CHECKED.set(graph, bool(faults))
+
+
+def _count_faults(op: Builder) -> list[Value]:
+    """For each node that may get indices out of range, the number of those indices."""
+    faults = []
+    for node in [node for node in op.graph if not node.domain]:
+        if node.op_type == "If" and not notes.SAFE_BRANCH.of(node):  # As from `torch.cond`.
+            faults += _count_faults_in_branches(op, node)
+        if node.op_type not in INDEXED:
+            continue
         data, indices = inputs(node, 2)
         indices = index_source(indices)
         if symbolic_value(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
-        if known is not None and isinstance(size, int) and _within(known, size):
-            continue
-        faults.append(count_out_of_range(op, indices, size))
-    if faults:
-        graph.outputs.append(op.Equal(functools.reduce(op.Add, faults), 0))
-    notes.CHECKED.set(graph, bool(faults))
+        if known is None or not isinstance(size, int) or not _within(known, size):
+            faults.append(count_out_of_range(op, indices, size))
+    return faults
+
+
+def _count_faults_in_branches(op: Builder, node: Node) -> list[Value]:
+    """Give an If one more output, if it needs one: the count for the branch that is taken."""
+    branches = [Builder(body, op) for body in walk.subgraphs(node)]
+    faults = list(map(_count_faults, branches))
+    if not any(faults):
+        return []
+    for branch, counts in zip(branches, faults, strict=True):
+        branch.finish(functools.reduce(branch.Add, counts or [branch.Identity(branch.const(0.0))]))
+    node.resize_outputs(len(node.outputs) + 1)
+    count = node.outputs[-1]
+    count.name, count.dtype, count.shape = walk.fresh_name("faults"), DataType.FLOAT, Shape([])
+    return [count]
 
 
 def _within(indices: np.ndarray, size: int) -> bool:

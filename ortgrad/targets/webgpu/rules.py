@@ -30,6 +30,7 @@ from ortgrad.passes.widening import retype_parameters
 
 _BOOL, _INT32, _INT64, _UINT32 = DataType.BOOL, DataType.INT32, DataType.INT64, DataType.UINT32
 INT32_MAX = 2**31 - 1
+_FLOAT32_EXACT = 2**24  # float32 holds every integer up to this one.
 _MULTIPLIER = 0x7FEB352D  # It is odd, so it spreads a counter over the 32-bit words one to one.
 
 # For each type, the operators that have a kernel for int32 but none for that type.
@@ -76,6 +77,8 @@ def _slice(op: Builder, node: Node) -> Any:
     (x, starts, ends, _, steps), axes = inputs(node, 5), integers(node, "axes", 3)
     if x.dtype not in (_INT32, _INT64, _BOOL) or x.shape is None or not isinstance(axes, list):
         return None
+    if any(isinstance(n := x.shape[axis], int) and n > _FLOAT32_EXACT for axis in axes):
+        return None
     for i, axis in enumerate(axes):
         start, end, step = (v and op.Gather(v, [i]) for v in (starts, ends, steps))
         positions = op.Range(0.0, op.value(op.size(x, axis), DataType.FLOAT), 1.0)
@@ -95,8 +98,6 @@ def _comparison(op: Builder, node: Node) -> Any:
 
 def _mod(op: Builder, node: Node) -> Any:
     a, b = inputs(node)
-    if is_float(a):
-        return None
     if not attribute(node, "fmod") and (scalar(b) or 0) > INT32_MAX:
         # A bounds check: a negative index must end up out of range.
         return op.Where(op.Less(a, 0), INT32_MAX, a)
@@ -126,6 +127,8 @@ def _is_inf(op: Builder, node: Node) -> Any:
 
 def _sign(op: Builder, node: Node) -> Any:
     x = inputs(node)[0]
+    if not is_float(x) and x.dtype not in (_INT32, _INT64):
+        return None
     return op.Where(op.Greater(x, 0), 1, op.Where(op.Less(x, 0), -1, x))
 
 
@@ -195,7 +198,7 @@ RULES: dict[str, Rule] = {
     "LogSoftmax": _log_softmax,
     "MaxPool": _max_pool,
     "Mean": lambda op, n: op.Sum(*n.inputs) / len(n.inputs),
-    "Mod": _mod,
+    "Mod": _of_integers(_mod),
     "Neg": _of_integers(lambda op, n: 0 - n.inputs[0]),
     "Or": lambda op, n: op.Not(op.And(*map(op.Not, n.inputs))),
     "RandomBits": _random_bits,

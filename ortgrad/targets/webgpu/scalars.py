@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 from onnx_ir import AttrInt64, DataType, Graph, Node, TensorType, Value
 
 from ortgrad.graph import walk
@@ -98,8 +97,8 @@ def _bias_correction(op: Builder, node: Node, logarithm: float) -> Any:
     """`1 - beta ** step` as `-expm1(step * log(beta))`, by its series where that would cancel."""
     power = made_by(behind(inputs(node)[1], "Identity"), "Pow")
     assert power is not None
-    z = inputs(power)[1] * logarithm
+    z = op.cast(inputs(power)[1], DataType.FLOAT) * logarithm
     series: Any = -1 / math.factorial(5)
     for term in range(4, 0, -1):
         series = z * series + -1 / math.factorial(term)
-    return op.Where(op.Greater(z, np.float32(-0.15)), z * series, 1 - op.Exp(z))
+    return op.Where(op.Less(op.Abs(z), 0.15), z * series, 1 - op.Exp(z))

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from onnx_ir import Graph, Node
+from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import inference, walk
+from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.functions import rewrite
+from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, inputs, is_float, made_by
 from ortgrad.ops.sums import IN_BLOCKS
 from ortgrad.passes.lower import lower
+from ortgrad.passes.upgrade import upgrade
 from ortgrad.targets.base import Pass, Target
 from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
 from ortgrad.targets.providers import inline_branch
@@ -21,7 +24,7 @@ from ortgrad.targets.webgpu.rules import RULES, is_wrong_on_device, through_int3
 from ortgrad.targets.webgpu.scalars import narrow_scalars
 from ortgrad.targets.webgpu.sizes import Sizes
 
-_INDEXED = (*INDEXED, "GatherBlockQuantized")
+_INDEXED = (*INDEXED, "GatherBlockQuantized", "GatherND", "ScatterND")
 
 
 class WebGpu(Target):
@@ -29,13 +32,24 @@ class WebGpu(Target):
 
     def passes(self) -> Sequence[Pass]:
         return [
-            Pass("infer", inference.infer_graph),
+            Pass("infer", _infer_and_upgrade),
             Pass("stock kernels", lambda graph: _take_stock_branches(Builder(graph))),
             Pass("scalars", narrow_scalars),
             Pass("check indices", _check_indices),
             Pass("compose", lambda graph: _rewrite_tensor_nodes(Builder(graph), Sizes())),
             Pass("lower", lower),
         ]
+
+
+def _infer_and_upgrade(graph: Graph) -> None:
+    """The other passes read nodes at the builder's opset, and the graph may be in an older one."""
+    for node in graph.all_nodes():
+        node.version = node.version or graph.opset_imports.get(node.domain)
+    inference.infer_graph(graph)
+    for body in walk.all_graphs(graph):
+        op = Builder(body)
+        for node in body:
+            rewrite(op, node, upgrade)
 
 
 def _take_stock_branches(op: Builder) -> None:
@@ -63,8 +77,7 @@ def _check_indices(graph: Graph) -> None:
     from_batch = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
     for node in list(graph):
         if node.op_type in _INDEXED and node.inputs[1] in from_batch and inputs(node)[0].shape:
-            indices = index_source(inputs(node)[1])
-            size = op.size(inputs(node)[0], attribute(node, "axis", 0))
+            indices, size = _indices_and_bound(op, node)
             faults[indices, size] = count_out_of_range(op, indices, size)
         reads_data = node.op_type not in ("Shape", "Size") and not from_batch.isdisjoint(
             node.inputs
@@ -78,6 +91,17 @@ def _check_indices(graph: Graph) -> None:
         y, in_range = graph.outputs[position], op.Less(op.Max(*faults.values()), 1)
         graph.outputs[position] = checked = op.like(require(op, y, in_range, "indices in range"), y)
         checked.name, y.name = y.name, walk.fresh_name("unchecked")
+
+
+@formula
+def _indices_and_bound(op: Builder, node: Node) -> tuple[Value, Size | Value]:
+    """The node's indices, and the length of their axis. Index tuples get a vector of lengths."""
+    data, indices = inputs(node, 2)
+    if node.op_type in ("GatherND", "ScatterND"):
+        first = attribute(node, "batch_dims", 0)
+        return indices, op.Slice(op.shape(data), [first], op.Shape(indices, start=-1) + first)
+    axis = attribute(node, "axis", attribute(node, "gather_axis", 0))
+    return index_source(indices), op.size(data, axis)
 
 
 def _rewrite_tensor_nodes(op: Builder, sizes: Sizes) -> None:
