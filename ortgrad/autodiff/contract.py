@@ -16,7 +16,7 @@ from ortgrad.graph.partial_shapes import is_sequence, is_tensor
 from ortgrad.graph.values import describe, operator_name, source
 from ortgrad.graph.walk import captures
 
-# Other standard operators' gradients have their input's shape, even where inference cannot tell.
+# Any other standard operator's gradient has its input's shape, even where inference cannot tell.
 _MAY_BROADCAST = BROADCASTING | {
     "Attention", "Einsum", "Expand", "Gemm", "LayerNormalization", "MatMul", "PRelu",
     "RMSNormalization",
@@ -26,12 +26,12 @@ _MAY_BROADCAST = BROADCASTING | {
 def checked_gradients(
     op: Builder, node: Node, template: Template, cotangents: Sequence[Value | None]
 ) -> list[tuple[Value, Value]]:
-    """The wanted operands of `node`, each with a gradient of its own type and shape.
+    """Call the template, and pair each wanted operand with a gradient of its type and shape.
 
-    A node with subgraphs has the outer values that they capture as further operands.
+    The outer values that a node's subgraphs capture count as further operands.
     """
     name = getattr(template, "__name__", repr(template))
-    rule = f"The gradient template {name} for {operator_name(node)}"
+    subject = f"The gradient template {name} for {operator_name(node)}"
     operands = [*node.inputs, *captures(node)]
     try:
         with building(op):
@@ -40,10 +40,10 @@ def checked_gradients(
         error.source = error.source or source(node)
         raise
     except Exception as error:
-        raise OrtgradError(f"{rule} failed on {source(node)}: {error}") from error
+        raise OrtgradError(f"{subject} failed on {source(node)}: {error}") from error
     if any(gradient is not None for gradient in gradients[len(operands) :]):
         raise OrtgradError(
-            f"{rule} must return one gradient for each input: "
+            f"{subject} must return one gradient for each input: "
             f"expected {len(operands)}, got {len(gradients)}."
         )
     result = []
@@ -52,8 +52,8 @@ def checked_gradients(
             continue
         if not isinstance(gradient, Value) or not _fits(gradient, x):
             raise OrtgradError(
-                f"{rule} must give input {position} None, or a value of the input's type and of a "
-                f"shape that it broadcasts to: expected {describe(x)}, got "
+                f"{subject} must give input {position} None, or a value of the input's type and "
+                f"of a shape that it broadcasts to: expected {describe(x)}, got "
                 f"{describe(gradient) if isinstance(gradient, Value) else repr(gradient)}."
             )
         may_broadcast = len(operands) > 1 and (bool(node.domain) or node.op_type in _MAY_BROADCAST)
@@ -94,7 +94,11 @@ def sum_to(op: Builder, gradient: Value, x: Value, *, trusted: bool = False) -> 
 
 
 def _sum_at_run_time(op: Builder, gradient: Value, x: Value) -> Value:
-    """An added axis keeps the list from being empty, which older kernels mistake."""
+    """Sum over the broadcast axes, which are found at run time.
+
+    A leading axis is added so that the list of axes is never empty. Given no axes and an empty
+    tensor, ReduceSum in ONNX Runtime 1.22 to 1.24 ignores `noop_with_empty_axes`.
+    """
     shape, gradient = op.shape(x), op.Unsqueeze(gradient, [0])
     extra = op.Sub(op.Shape(op.shape(gradient)), op.Shape(shape))
     aligned = op.Concat(op.full(extra, 1, DataType.INT64), shape, axis=0)

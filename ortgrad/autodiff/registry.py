@@ -58,7 +58,7 @@ def register_zero(*op_types: str, domain: str = "") -> None:
 def register_differentiable_inputs(
     op_type: str, positions: tuple[int, ...], domain: str = ""
 ) -> None:
-    """Say that no other input is connected to the outputs: its gradient is absent, not zero."""
+    """Declare that only these inputs affect the gradient. The others get None, not zeros."""
     _differentiable_inputs[domain, op_type] = positions
 
 
@@ -71,7 +71,7 @@ def differentiable_inputs(node: Node) -> list[Value]:
 
 
 def register_tables(op_type: str, positions: tuple[int, ...], domain: str = "") -> None:
-    """Say that these inputs, though they have a gradient, are fixed tables and no weights."""
+    """Declare that these inputs are fixed tables, not weights, although they have gradients."""
     _tables[domain, op_type] = positions
 
 
@@ -90,7 +90,7 @@ def find_template(node: Node) -> Template | None:
 
 
 def has_users_template(node: Node) -> bool:
-    """If so, a rewrite before the sweep must leave the node as it is."""
+    """Whether a user registered the node's template. If so, nothing may rewrite the node first."""
     template = find_template(node)
     module = getattr(getattr(template, "func", template), "__module__", None) or ""
     return template is not None and not module.startswith("ortgrad.")

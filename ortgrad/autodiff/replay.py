@@ -1,4 +1,4 @@
-"""Computing a subgraph again in backward, from what its forward run recorded."""
+"""Recomputing a subgraph in backward, from the values that its forward run recorded."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from onnx_ir import Graph, Node, Value
 
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes, walk
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
 from ortgrad.graph.inference import set_partial_shape
@@ -17,23 +18,25 @@ from ortgrad.graph.values import DOMAIN, inputs, scalar, source
 
 Fetch = Callable[[Builder, Value], Value]
 
+_RANDOM_WORDS = ("Bernoulli", "Dropout", "Multinomial", "Random", "Sampling")
+
 
 class Replay:
     """A copy of `body` in `op.graph`. `replay[value]` is the copy of one of its values.
 
-    The body's random draws, and those of its inputs that are not `given`, are left open until
-    `close`. By then it is known which of them backward reads, and only those need recording.
+    The body's random draws, and its inputs that are not in `given`, are placeholders until `close`.
+    By then it is known which of them backward reads, and only those have to be recorded.
     """
 
     def __init__(
         self, op: Builder, body: Graph, given: Mapping[Value, Value] | None = None
     ) -> None:
         self._op = op
-        self._open: dict[Node, Value] = {}
+        self._placeholders: dict[Node, Value] = {}
         self._mapping = {**initializers(op, body), **(given or {})}
         for value in body.inputs:
             if value not in self._mapping:
-                self._leave_open(value)
+                self._placeholder(value)
         for node in body:
             if not draws(node):
                 op.copy([node], self._mapping)
@@ -46,27 +49,28 @@ class Replay:
             elif node.op_type == "Dropout":
                 self._dropout(node)
             else:
-                self._leave_open(node.outputs[0])
+                self._placeholder(node.outputs[0])
 
     def __getitem__(self, value: Value) -> Value:
         return self._mapping.get(value, value)
 
     def needed(self) -> list[Value]:
-        """The open values that the finished graph reads."""
+        """The body's values whose placeholders the finished graph reads."""
         walk.prune(self._op.graph)
-        return [value for node, value in self._open.items() if node.graph is not None]
+        return [value for node, value in self._placeholders.items() if node.graph is not None]
 
     def close(self, outer: Builder, fetch: Fetch) -> None:
-        """Put `fetch(op, value)` in the place of each open value that is needed."""
+        """Replace the placeholder of each needed value by `fetch(op, value)`."""
         needed = set(self.needed())
-        op = Builder(self._op.graph, outer)  # The first one remembers constants that are now gone.
-        for node, value in self._open.items():
+        # The first builder cannot be reused: it caches constants that pruning has removed.
+        op = Builder(self._op.graph, outer)
+        for node, value in self._placeholders.items():
             if value in needed:
-                rewrite(op, node, lambda op, node: fetch(op, self._open[node]))
+                rewrite(op, node, lambda op, node: fetch(op, self._placeholders[node]))
 
-    def _leave_open(self, value: Value) -> Value:
+    def _placeholder(self, value: Value) -> Value:
         node = self._op.node("Recorded", [], {}, DOMAIN)
-        self._open[node] = value
+        self._placeholders[node] = value
         self._mapping[value] = copy = node.outputs[0]
         copy.type = value.type
         set_partial_shape(copy, partial_shape(value))
@@ -75,10 +79,11 @@ class Replay:
     def _dropout(self, node: Node) -> None:
         op = self._op
         x, ratio, training = (value and self[value] for value in inputs(node, 3))
-        kept = op.cast_like(self._leave_open(optional_output(node, 1)), x)
+        kept = op.cast_like(self._placeholder(optional_output(node, 1)), x)
         ratio = op.cast_like(0.5 if ratio is None else ratio, x)
-        scale = op.Where(training, op.Reciprocal(op.Sub(1, ratio)), 1)
-        self._mapping[node.outputs[0]] = op.like(op.Mul(x, op.Mul(kept, scale)), x)
+        with building(op):
+            scale = op.Where(training, op.Reciprocal(1 - ratio), 1)
+            self._mapping[node.outputs[0]] = op.like(x * (kept * scale), x)
 
 
 def draws(node: Node) -> bool:
@@ -91,6 +96,3 @@ def draws(node: Node) -> bool:
     if node.domain != DOMAIN and any(word in node.op_type for word in _RANDOM_WORDS):
         return True
     return any(draws(inner) for body in walk.subgraphs(node) for inner in body)
-
-
-_RANDOM_WORDS = ("Bernoulli", "Dropout", "Multinomial", "Random", "Sampling")

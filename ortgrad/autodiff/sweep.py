@@ -1,4 +1,4 @@
-"""The reverse sweep."""
+"""The reverse sweep, which builds a backward graph by calling each node's template."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def backward(
                 source(node) if (node := value.producer()) else None,
                 "Differentiate the tensors that it is made of, or join it with ConcatFromSequence.",
             )
-    # Pinned by a node each, the values can still be found after their producers are inlined.
+    # Inlining replaces values. An Identity on each seed tracks its replacement.
     pins = [(op.Identity(value), cotangent) for value, cotangent in seeds]
     wrt = _inline_bodies(op, [pin for pin, _ in pins], wrt)
     nodes = list(op.graph)
@@ -54,7 +54,7 @@ def backward(
             earlier = cotangents.get(value)
             cotangents[value] = gradient if earlier is None else add(op, earlier, gradient)
     op.active, op.source = outer
-    # A caller would take None for a tensor of zeros.
+    # A sequence gets explicit zeros, since a caller would turn None into a tensor of zeros.
     return [cotangents.get(x) or (None if is_tensor(x) else zeros_like(op, x)) for x in wrt]
 
 
@@ -63,7 +63,7 @@ def may_be_float(value: Value) -> bool:
 
 
 def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
-    """The float values that a change in `wrt` reaches."""
+    """The values in `wrt`, and the float values that depend on them differentiably."""
     active = set(wrt)
     for node in nodes:
         if any(value in active for value in differentiable_inputs(node)):
@@ -72,9 +72,10 @@ def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
 
 
 def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[Value]) -> list[int]:
-    """For each output, a bit for each value of `wrt` that gives it a gradient, even one of zero.
+    """For each output, a bit mask of the values in `wrt` that get a gradient from it, even zero.
 
-    One more bit says that it requires a gradient through an Untied node, which passes none on.
+    Bit `len(wrt)` is set if the output requires a gradient through an Untied node, which passes no
+    gradient on.
     """
     reach = {value: 1 << position for position, value in enumerate(wrt)}
     for node in nodes:
@@ -89,7 +90,10 @@ def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[V
 
 
 def _inline_bodies(op: Builder, outputs: list[Value], wrt: Sequence[Value]) -> list[Value]:
-    """Replace the nodes that need a gradient, and have a body but no template."""
+    """Inline the nodes that need a gradient and have a body but no template.
+
+    Return `wrt`, with the values that inlining has replaced brought up to date.
+    """
     pins = [op.node("Identity", [value], {}) for value in wrt]
     unneeded = set(op.graph) - ancestors(outputs)
     active = set(wrt)

@@ -1,4 +1,4 @@
-"""Activations. At a kink, each takes the side that PyTorch takes."""
+"""Gradients of activations. Where one is not differentiable, the result is PyTorch's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ortgrad.ops.routing import keep_where
 
 
 def _leaky_slope(op: Builder, x: Value, negative: Value | float) -> Value:
-    """1 above zero and `negative` elsewhere, without Where, which is slow on mixed signs."""
+    """1 where `x > 0` and `negative` elsewhere. It avoids Where, which is slow on mixed signs."""
     positive = op.cast_like(op.Greater(x, 0), x)
     return positive + (1 - positive) * negative
 
@@ -144,6 +144,6 @@ def softmax(op: Builder, node: Node, dy: Value) -> Gradients:
     y = node.outputs[0]
     if opset(node) >= 13:
         return gradient(op, dy, y, axis=attribute(node, "axis", -1))
-    # Before opset 13, the axis and all that follow it count as one.
+    # Before opset 13, the axis and all later axes are flattened into one.
     flat = (op.Flatten(value, axis=attribute(node, "axis", 1)) for value in (dy, y))
     return op.reshape_like(gradient(op, *flat, axis=1), y)

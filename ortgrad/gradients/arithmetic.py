@@ -1,4 +1,4 @@
-"""Element-wise operators of two or more inputs."""
+"""Gradients of element-wise operators that have two or more inputs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def mul(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Div")
 def div(op: Builder, node: Node, dy: Value) -> Gradients:
     (a, b), y = node.inputs, node.outputs[0]
-    # The two share no quotient: dy / b may overflow where y is 0.
+    # `db` does not reuse `dy / b`, which may overflow where `y` is 0.
     db = -(dy * (y / b)) if op.wants(b) else None
     return dy / b if op.wants(a) else None, db
 
@@ -51,32 +51,30 @@ def mod(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Pow")
 def power(op: Builder, node: Node, dy: Value) -> Gradients:
-    x, given = inputs(node)
-    if (fixed := scalar(given)) is not None:
-        if fixed == 0:
+    x, raw_exponent = inputs(node)
+    if (constant := scalar(raw_exponent)) is not None:
+        if constant == 0:
             return None
-        lowered = x if fixed == 2 else op.Pow(x, fixed - 1)
-        return dy * (lowered * fixed)
-    exponent, y = op.cast_like(given, x), node.outputs[0]
+        lowered = x if constant == 2 else op.Pow(x, constant - 1)
+        return dy * (lowered * constant)
+    exponent, y = op.cast_like(raw_exponent, x), node.outputs[0]
     slope = exponent * op.Pow(x, exponent - 1)
     dx = keep_where(op, dy * slope, op.Not(op.Equal(exponent, 0)))
-    # 0 ** e is flat in e for e >= 0, though log 0 is not finite.
+    # The derivative of 0 ** e in e is 0 for e >= 0, although log(0) is not finite.
     flat = op.And(op.Equal(x, 0), op.GreaterOrEqual(exponent, 0))
     growth = keep_where(op, y * op.Log(x), op.Not(flat))
-    return dx, op.cast_like(dy * growth, given) if op.wants(given) else None
+    return dx, op.cast_like(dy * growth, raw_exponent) if op.wants(raw_exponent) else None
 
 
 @register_gradient("Max")
 @register_gradient("Min")
 def extreme(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Ties share evenly. At NaN nothing loses, so every input gets the whole gradient."""
+    """Tied inputs share the gradient evenly. At a NaN, every input gets the whole gradient."""
     loses = op.Less if node.op_type == "Max" else op.Greater
-    if len(node.inputs) == 2:  # Leaves the output unsaved, as PyTorch does.
+    if len(node.inputs) == 2:  # As in PyTorch, this does not need the output to be saved.
         a, b = node.inputs
         share = dy / (op.cast_like(op.Equal(a, b), dy) + 1)
-        return keep_where(op, share, op.Not(loses(a, b))), keep_where(
-            op, share, op.Not(loses(b, a))
-        )
+        return [keep_where(op, share, op.Not(loses(x, other))) for x, other in ((a, b), (b, a))]
     y = node.outputs[0]
     ties = functools.reduce(op.Add, [op.cast_like(op.Equal(x, y), dy) for x in node.inputs])
     share = dy / op.Max(ties, 1)
@@ -85,7 +83,7 @@ def extreme(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Clip", since=11)
 def clip(op: Builder, node: Node, dy: Value) -> Gradients:
-    """At a bound the gradient goes to `x`. Where the bounds cross, the upper one wins."""
+    """At a bound, the gradient goes to `x`. If `low > high`, it goes to `high`."""
     x, low, high = inputs(node, 3)
     below = None if low is None else op.Less(x, low)
     dx = dy if low is None else keep_where(op, dy, op.GreaterOrEqual(x, low))
@@ -99,14 +97,14 @@ def clip(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Dropout")
 def dropout(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradients:
-    """The ratio's gradient is that of the scaling, for the mask that was drawn."""
-    x, given, training = inputs(node, 3)
+    """The ratio gets the gradient of the scale `1 / (1 - ratio)`, with the mask held fixed."""
+    x, raw_ratio, training = inputs(node, 3)
     if training is None or scalar(training) is False:
         return dy
-    ratio = op.cast_like(0.5 if given is None else given, dy)
+    ratio = op.cast_like(0.5 if raw_ratio is None else raw_ratio, dy)
     scale = op.Where(training, op.Reciprocal(1 - ratio), 1)
     dx = dy * (op.cast_like(optional_output(node, 1), dy) * scale)
-    if not op.wants(given):
+    if not op.wants(raw_ratio):
         return dx
     d_ratio = keep_where(op, op.ReduceSum(dx * x, keepdims=0) * scale, training)
-    return dx, op.cast_like(op.reshape_like(d_ratio, given), given)
+    return dx, op.cast_like(op.reshape_like(d_ratio, raw_ratio), raw_ratio)

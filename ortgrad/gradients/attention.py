@@ -1,6 +1,7 @@
-"""Our own attention's template, and ONNX's Attention as a body of other operators.
+"""Templates for our attention operators, and a body for ONNX's Attention.
 
-ONNX's own body takes the softmax of a fully masked row, whose NaN then spoils every gradient.
+ONNX's function body is not used: it takes the softmax of a fully masked row, and the resulting NaN
+spreads to every gradient.
 """
 
 from __future__ import annotations
@@ -54,10 +55,10 @@ def attention(
     capped = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
 
     columns = op.size(k, 2)
-    bias = None if mask is None else _additive(op, mask, columns, q)
+    bias = None if mask is None else _additive_mask(op, mask, columns, q)
     past = 0 if past_key is None else op.size(past_key, 2)
     window = left_window_size, 0 if is_causal else right_window_size
-    for allowed in _limits(op, rows, columns, past, lengths, *window):
+    for allowed in _visibility_masks(op, rows, columns, past, lengths, *window):
         bias = op.Where(allowed, op.cast_like(0, q) if bias is None else bias, -math.inf)
     weights = _softmax(op, capped, bias, DataType(softmax_precision or dtype(q)))
 
@@ -81,15 +82,15 @@ def merge_heads(op: Builder, x: Value) -> Value:
 
 
 def grouped_product(op: Builder, a: Value, b: Value) -> Value:
-    """Heads of `a` that share a head of `b` are stacked as rows, so that `b` is not repeated."""
+    """MatMul for grouped heads. Heads of `a` that share a head of `b` are stacked as rows."""
     batch, heads, rows, width = op.sizes(a)
     groups = op.size(b, 1)
     stacked = op.reshape(a, [batch, groups, heads // groups * rows, width])
     return op.reshape(op.MatMul(stacked, b), [batch, heads, rows, op.size(b, 3)])
 
 
-def _additive(op: Builder, mask: Value, columns: Size, like: Value) -> Value:
-    """The mask as a term of the scores. Keys past its end are masked."""
+def _additive_mask(op: Builder, mask: Value, columns: Size, like: Value) -> Value:
+    """Convert the mask to a bias for the scores. Keys beyond the mask's length are masked."""
     if op.size(mask, -1) == 1 and isinstance(columns, int) and columns > 1:
         raise UnsupportedError(
             "a mask of one key is broadcast in opset 23 but padded in later ones",
@@ -101,48 +102,48 @@ def _additive(op: Builder, mask: Value, columns: Size, like: Value) -> Value:
     return mask if missing == 0 else op.Pad(mask, [0, missing], -math.inf, [-1])
 
 
-def _limits(
+def _visibility_masks(
     op: Builder, rows: Size, columns: Size, past: Size, lengths: Value | None, left: int, right: int
 ) -> list[Value]:
-    """The conditions on which a query may see a key. A negative window has no end."""
+    """Masks that must all hold for a query to see a key. A negative window is unlimited."""
     keys, queries = op.arange(columns), op.Unsqueeze(op.arange(rows), [1])
-    limits = []
+    masks = []
     if lengths is None:
         queries = queries + past
     else:
         lengths = op.Unsqueeze(lengths, [1, 2, 3])
-        queries = queries + op.Sub(lengths, rows)
-        limits.append(op.Less(keys, lengths))
+        queries = queries + (lengths - rows)
+        masks.append(op.Less(keys, lengths))
     if left >= 0:
-        limits.append(op.GreaterOrEqual(keys, queries - left))
+        masks.append(op.GreaterOrEqual(keys, queries - left))
     if right >= 0:
-        limits.append(op.LessOrEqual(keys, queries + right))
-    return limits
+        masks.append(op.LessOrEqual(keys, queries + right))
+    return masks
 
 
 def _softmax(op: Builder, scores: Value, bias: Value | None, precision: DataType) -> Value:
-    """Zero in a row that is fully masked."""
+    """The softmax of `scores + bias`, with zeros in a row that is fully masked."""
     if bias is None:
         return op.cast_like(op.Softmax(op.cast(scores, precision), axis=-1), scores)
-    seeing = op.Not(op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
-    finite = scores + keep_where(op, bias, seeing)
-    return _softmax(op, finite, None, precision) * op.cast_like(seeing, scores)
+    has_keys = op.Not(op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
+    finite = scores + keep_where(op, bias, has_keys)
+    return _softmax(op, finite, None, precision) * op.cast_like(has_keys, scores)
 
 
 @register_gradient("Attend", DOMAIN)
 def attend(op: Builder, node: Node, dy: Value) -> Gradients:
-    """A mask that is added has the gradient of the scores."""
+    """An additive mask gets the gradient of the scores."""
     of_scores = op.wants(inputs(node, 4)[3])
-    found = attend_grad(op, dy, *node.inputs, **attributes(node), of_scores=of_scores)
-    return *found[:3], op.cast_like(found[3], inputs(node)[3]) if of_scores else None
+    gradients = attend_grad(op, dy, *node.inputs, **attributes(node), of_scores=of_scores)
+    return *gradients[:3], op.cast_like(gradients[3], inputs(node)[3]) if of_scores else None
 
 
 @register_gradient("FusedAttend", DOMAIN)
 def fused_attend(op: Builder, node: Node, dy: Value, *_: None) -> Gradients:
-    """Only a library call runs it. A second derivative starts from the forward body instead."""
+    """Emit a node that only a library call can run. Second derivatives use the forward body."""
     (plan, *operands, mask), (y, sums, state) = inputs(node, 5), node.outputs
-    given = [plan, dy, *operands, mask, y, sums, state if attribute(node, "dropout") else None]
-    grad = op.node("FusedAttendGrad", given, attributes(node), DOMAIN, outputs=4)
+    arguments = [plan, dy, *operands, mask, y, sums, state if attribute(node, "dropout") else None]
+    grad = op.node("FusedAttendGrad", arguments, attributes(node), DOMAIN, outputs=4)
     (batch, rows, heads, _width), keys = dims(operands[0]), dims(operands[1])[1]
     shapes = [*(x.shape for x in operands), Shape([batch, heads, rows, keys])]
     for gradient, shape in zip(grad.outputs, shapes, strict=True):

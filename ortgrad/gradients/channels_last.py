@@ -1,4 +1,4 @@
-"""Convolutions and pools on channels-last images."""
+"""Gradients of convolutions and pools on channels-last images."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _conv(op: Builder, x: Value, w: Value, like: Value, **settings: Any) -> Valu
 def conv(op: Builder, node: Node, dy: Value) -> Gradients:
     (x, w, _, bias), settings = inputs(node, 4), attributes(node)
     transposed, dw, d_bias = settings.pop("transposed"), None, None
-    # The weight's gradient goes first, so that `x` is freed before its own gradient is made.
+    # The weight's gradient comes first, so that `x` is freed before its gradient is allocated.
     if op.wants(w):
         pair = (dy, x) if transposed else (x, dy)
         dw = op.like(channels_last_weight_grad(op, *pair, op.shape(w), **settings), w)
@@ -45,6 +45,6 @@ def weight_grad(op: Builder, node: Node, ddw: Value) -> Gradients:
 
 
 @register_gradient("ChannelsLastMaxPool", DOMAIN)
-def max_pool(op: Builder, node: Node, dy: Value, d_winners: None = None) -> Gradients:
-    x, winners = inputs(node)[0], node.outputs[1]
-    return op.like(channels_last_max_pool_grad(op, dy, winners, op.shape(x), **attributes(node)), x)
+def max_pool(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
+    x, indices = inputs(node)[0], node.outputs[1]
+    return op.like(channels_last_max_pool_grad(op, dy, indices, op.shape(x), **attributes(node)), x)

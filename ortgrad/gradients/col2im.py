@@ -1,4 +1,4 @@
-"""Col2Im, whose transpose cuts an image into blocks."""
+"""The gradient of Col2Im, which is im2col: it cuts an image into blocks."""
 
 from __future__ import annotations
 
@@ -26,5 +26,5 @@ def col2im(op: Builder, node: Node, dy: Value) -> Gradients:
         windows = (padded[axis] - extent) // window.strides[axis] + 1
         blocks = op.Gather(blocks, window.unpadded().positions(op, axis, windows), axis=axis + 2)
     end = 2 + 2 * count
-    taps_first = op.Transpose(blocks, perm=[0, 1, *range(3, end, 2), *range(2, end, 2)])
-    return op.reshape_like(taps_first, x)
+    kernel_first = op.Transpose(blocks, perm=[0, 1, *range(3, end, 2), *range(2, end, 2)])
+    return op.reshape_like(kernel_first, x)

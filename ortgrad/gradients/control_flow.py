@@ -1,7 +1,7 @@
-"""If, Scan and Loop.
+"""Gradients of If, Scan and Loop.
 
-Backward computes each body again, from the states and random draws that the forward node is made
-to record, and sweeps that copy. Only what the sweep reads is recorded.
+Backward recomputes each body and differentiates that copy. The forward node gets extra outputs,
+which record the states and random draws that the copy needs, and no others.
 """
 
 from __future__ import annotations
@@ -52,11 +52,11 @@ def if_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
         replay = Replay(inner, body)
         seeds = [_seed(inner, replay[y], dy) for y, dy in zip(body.outputs, dys, strict=True) if dy]
         branches[name] = inner, replay, dict(zip(wrt, backward(inner, seeds, wrt), strict=True))
-    reached = [x for x in wrt if any(found[x] for _, _, found in branches.values())]
+    reached = [x for x in wrt if any(gradients[x] for _, _, gradients in branches.values())]
     if not reached:
         return None
-    for inner, replay, found in branches.values():
-        inner.finish(*(found[x] or zeros_like(inner, x) for x in reached))
+    for inner, replay, gradients in branches.values():
+        inner.finish(*(gradients[x] or zeros_like(inner, x) for x in reached))
         replay.close(op, lambda inner, value: inner.Identity(_record_in_branch(op, node, value)))
         simplify(inner.graph)
     graphs = {name: inner.graph for name, (inner, _, _) in branches.items()}
@@ -67,26 +67,29 @@ def if_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 def _through_long_sum(
     op: Builder, node: Node, dys: Sequence[Value | None]
 ) -> dict[Value, Value] | None:
-    """An If that only chooses how one node adds has that node's gradient."""
+    """Differentiate an If from `passes/long_sums.py` as the one node that it replaced.
+
+    Such an If only chooses whether to add in blocks. Return None for any other If.
+    """
     blocked, stock = attribute(node, "then_branch"), attribute(node, "else_branch")
     if not str(blocked.name).startswith(PREFIX + IN_BLOCKS) or len(stock) != 1:
         return None
     if list(stock.outputs) != list(stock[0].outputs) or not (template := find_template(stock[0])):
         return None
-    (same,) = op.copy(stock, {})
-    notes.PLAIN_SUM.set(same, False)
-    found: dict[Value, Value] = {}
-    for x, gradient in checked_gradients(op, same, template, dys):
-        found[x] = op.Add(found[x], gradient) if x in found else gradient
-    return found
+    (copy,) = op.copy(stock, {})
+    notes.PLAIN_SUM.set(copy, False)
+    gradients: dict[Value, Value] = {}
+    for x, gradient in checked_gradients(op, copy, template, dys):
+        gradients[x] = gradients[x] + gradient if x in gradients else gradient
+    return gradients
 
 
 @register_gradient("Scan", since=9)
 def scan(op: Builder, node: Node, *dys: Value | None) -> Gradients:
-    body, given = attribute(node, "body"), inputs(node)
-    count = len(given) - attribute(node, "num_scan_inputs")
+    body, operands = attribute(node, "body"), inputs(node)
+    count = len(operands) - attribute(node, "num_scan_inputs")
     # For each value that a step reads or writes: its stack, and that stack's axis and direction.
-    read = dict(zip(body.inputs[count:], _stacks(node, "input", given[count:]), strict=True))
+    read = dict(zip(body.inputs[count:], _stacks(node, "input", operands[count:]), strict=True))
     written = list(_stacks(node, "output", dys[count:]))
     step = _Step(op, node, count, dys)
     series = []
@@ -108,7 +111,7 @@ def scan(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     replay = Replay(inner, body)
     inner.finish(*step.sweep(inner, replay, lambda i: take(inner, *written[i])))
     replay.close(op, fetch)
-    if not series:  # Something must tell the number of steps.
+    if not series:  # A Scan needs at least one scanned input, which sets the number of steps.
         take(inner, *read[body.inputs[count]])
     simplify(inner.graph)
     results = op.Scan(
@@ -141,14 +144,14 @@ def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     now = inner.Sub(last, trip)
     inner.finish(condition, *step.sweep(inner, replay, lambda i: inner.Gather(dys[count + i], now)))
 
-    # Stacking needs one shape throughout.
-    uneven = [
+    # A state can be recorded by stacking only if it is a tensor whose shape never changes.
+    unstackable = [
         state
         for state, first in zip(body.inputs[2:], initial, strict=True)
         if not is_tensor(state) or state.shape is None or state.shape != first.shape
     ]
-    uneven = [value for value in replay.needed() if value in uneven]
-    tapes = _tapes(op, node, trips, uneven, record) if uneven else {}
+    unstackable = [value for value in replay.needed() if value in unstackable]
+    tapes = _tapes(op, node, trips, unstackable, record) if unstackable else {}
 
     def fetch(inner: Builder, value: Value) -> Value:
         now = inner.Sub(last, trip)
@@ -163,19 +166,19 @@ def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 class _Step:
     """One step of a backward Scan or Loop.
 
-    It carries the cotangents of `states`, then a running sum for each of the `captured` values,
-    and stacks the gradients of `items`. Each list has only what lies between a wanted operand and
-    a cotangent. The forward node has `count` states.
+    The step carries the cotangents of `states`, then a running sum of the gradient of each
+    `captured` outer value. It stacks the gradients of the scanned `items`. Each list holds only the
+    values on a path from a wanted operand to a cotangent. The forward node has `count` states.
     """
 
     def __init__(self, op: Builder, node: Node, count: int, dys: Sequence[Value | None]) -> None:
-        body, given, outer = attribute(node, "body"), inputs(node), captures(node)
+        body, arguments, outer = attribute(node, "body"), inputs(node), captures(node)
         reads, writes = body.inputs, body.outputs
         if node.op_type == "Loop":
-            given, reads, writes = given[2:], reads[2:], writes[1:]
+            arguments, reads, writes = arguments[2:], reads[2:], writes[1:]
         self._reads, self._writes, self._count = list(reads), list(writes), count
         self._sources = sources = [*reads, *outer]
-        operands = [*given, *outer]
+        operands = [*arguments, *outer]
         links = connections(body, self._writes, sources)
         active = _bits(op.wants(x) for x in operands)
         useful = _bits(dy is not None for dy in dys[:count])
@@ -193,28 +196,28 @@ class _Step:
         self.initial = [dys[i] or zeros_like(op, _final(node, i)) for i in self.states]
         self.initial += [zeros_like(op, x) for x in self.captured]
         shapes = [
-            join([partial_shape(reads[i]), partial_shape(writes[i]), partial_shape(given[i])])
+            join([partial_shape(reads[i]), partial_shape(writes[i]), partial_shape(arguments[i])])
             for i in self.states
         ]
         shapes += [partial_shape(x) for x in self.captured]
         self.carried = list(map(parameter, self.initial, shapes))
 
     def sweep(self, op: Builder, replay: Replay, cotangent: Callable[[int], Value]) -> list[Value]:
-        """The step's results. `cotangent(i)` is this step's part of stacked output `i`'s."""
+        """Emit the step and return its results. `cotangent(i)` is its slice for scan output `i`."""
         pairs = [(self._writes[i], dy) for i, dy in zip(self.states, self.carried, strict=False)]
         pairs += [(self._writes[self._count + i], cotangent(i)) for i in self._stacked]
         wrt = [replay[x] for x in self._order()]
-        found = backward(op, [_seed(op, replay[y], dy) for y, dy in pairs], wrt)
+        grads = backward(op, [_seed(op, replay[y], dy) for y, dy in pairs], wrt)
         totals = dict(zip(self.captured, self.carried[len(self.states) :], strict=True))
         return [
             (add(op, totals[x], dx) if dx else totals[x])
             if x in totals
             else dx or zeros_like(op, x)
-            for x, dx in zip(wrt, found, strict=True)
+            for x, dx in zip(wrt, grads, strict=True)
         ]
 
     def gradients(self, results: Sequence[Value]) -> list[Value | None]:
-        """The backward node's outputs, in the order of the forward node's operands."""
+        """Put the backward node's outputs in the order of the forward node's operands."""
         return list(map(dict(zip(self._order(), results, strict=True)).get, self._sources))
 
     def _order(self) -> list[Value]:
@@ -222,7 +225,7 @@ class _Step:
 
 
 def _final(node: Node, position: int) -> Value:
-    """A state's last value, which the node may have left unnamed."""
+    """Return a state's final value, after naming it if the node omits that output."""
     value = node.outputs[position]
     value.name = value.name or fresh_name("state")
     return value
@@ -233,7 +236,7 @@ def _bits(flags: Iterable[bool]) -> int:
 
 
 def _seed(op: Builder, y: Value, dy: Value) -> tuple[Value, Value]:
-    """Inside a body, more is known of a result's shape than outside."""
+    """Pair `y` with its cotangent, reshaped because the body knows the shape better."""
     return y, op.reshape_like(dy, y) if is_tensor(y) and y.shape is not None else dy
 
 
@@ -244,7 +247,7 @@ def _stacks(node: Node, kind: str, values: Sequence[Any]) -> Iterator[tuple[Valu
 
 
 def _record(op: Builder, node: Node, value: Value, length: Dim | None = None) -> Value:
-    """Make a Scan or Loop also stack a value of its body."""
+    """Add an output to a Scan or Loop that stacks a value of its body."""
     Builder(attribute(node, "body"), op).finish(value)
     for name in ("scan_output_axes", "scan_output_directions"):
         if name in node.attributes:
@@ -254,7 +257,7 @@ def _record(op: Builder, node: Node, value: Value, length: Dim | None = None) ->
 
 
 def _record_in_branch(op: Builder, node: Node, value: Value) -> Value:
-    """Make an If also return a value of one branch. The other returns a filler."""
+    """Add an output to an If for a value of one branch. The other branch returns a dummy."""
     for body in subgraphs(node):
         inner = Builder(body, op)
         inner.finish(
@@ -274,9 +277,9 @@ def _new_output(node: Node, like: Value, shape: PartialShape) -> Value:
 def _tapes(
     op: Builder, node: Node, trips: Value, states: list[Value], record: Callable[[Value], Value]
 ) -> dict[Value, Fetch]:
-    """Run a Loop again, keeping in sequences the states that cannot be stacked.
+    """Run a Loop again, to record in sequences the states that cannot be stacked.
 
-    The result tells, for each of them, how to read what it held on a given trip.
+    Return a function for each such state, which reads its value in a given iteration.
     """
     body, initial = attribute(node, "body"), inputs(node)[2:]
     if not all(is_tensor(state) or is_sequence(state) for state in states):
@@ -289,7 +292,7 @@ def _tapes(
     replay = Replay(inner, body, carried)
     longer, spans = [], []
     for tape, state in zip(tapes, map(replay.__getitem__, states), strict=True):
-        if is_sequence(state):  # Sequences do not nest, so its tensors are laid end to end.
+        if is_sequence(state):  # Sequences cannot nest, so the state's tensors are appended.
             spans += [inner.SequenceLength(tape), inner.SequenceLength(state)]
             longer.append(extend(inner, tape, spans[-1], functools.partial(_at, state, None)))
         else:

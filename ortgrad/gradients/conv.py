@@ -1,4 +1,4 @@
-"""Convolutions. Conv and its two transposes are each other's gradients."""
+"""Gradients of convolutions. Conv, ConvInputGrad and ConvWeightGrad differentiate each other."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ortgrad.ops.conv import conv_input_grad, conv_weight_grad
 def input_gradient(
     op: Builder, dy: Value, w: Value, sizes: list[Size], window: Window, group: int
 ) -> Value:
-    """The gradient of a Conv's input, which has `sizes`."""
+    """The gradient of a Conv's input, whose shape is `sizes`."""
     if not window.has_plain_pads:
         covered = [*sizes[:2], *window.covered(op.sizes(dy)[2:])]
         whole = input_gradient(op, dy, w, covered, window.unpadded(), group)
@@ -44,7 +44,7 @@ def _convolve(op: Builder, x: Value, w: Value, like: Value, window: Window, grou
 
 
 def _with_plain_pads(op: Builder, x: Value, y: Value, window: Window) -> tuple[Value, Window]:
-    """Move pads that no attribute can hold into `x`, the input of a Conv that gives `y`."""
+    """Apply negative or symbolic pads to `x`, the input of a Conv with output `y`."""
     if window.has_plain_pads:
         return x, window
     starts = [-pad for pad in window.before]
@@ -54,7 +54,7 @@ def _with_plain_pads(op: Builder, x: Value, y: Value, window: Window) -> tuple[V
 def bias_gradient(op: Builder, dy: Value, bias: Value | None) -> Value | None:
     if not op.wants(bias):
         return None
-    # Two reductions over adjacent axes are quicker than one around the channels.
+    # Two reductions over adjacent axes are faster than one over both sides of the channel axis.
     per_image = op.ReduceSum(dy, list(range(2, rank(dy))), keepdims=0)
     return op.ReduceSum(per_image, [0], keepdims=0)
 

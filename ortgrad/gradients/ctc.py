@@ -1,4 +1,4 @@
-"""The CTC loss, whose slopes are found along with it."""
+"""The gradient of the CTC loss. The forward node already returns the loss's derivatives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DeformConv: a matrix product with columns that are sampled between pixels."""
+"""The gradient of DeformConv, seen as a matrix product with columns of interpolated samples."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def deform_conv(op: Builder, node: Node, dy: Value) -> Gradients:
 
     rows = op.reshape(dy, [batch, group, filters // group, places])
     matrix = op.reshape(w, [group, filters // group, depth * product(kernel)])
-    samples = op.ReduceSum(op.Mul(sampling.read(), weights), [3])
+    samples = op.ReduceSum(sampling.read() * weights, [3])
     columns = op.reshape(gated(samples), [batch, group, depth * product(kernel), places])
     d_columns = op.reshape_like(op.MatMul(transposed(op, matrix), rows), samples)
     d_samples = gated(d_columns)
 
-    dx = op.reshape(sampling.write(op.Mul(d_samples, weights)), [batch, channels, *op.sizes(x)[2:]])
+    dx = op.reshape(sampling.write(d_samples * weights), [batch, channels, *op.sizes(x)[2:]])
     dw = op.ReduceSum(op.MatMul(rows, transposed(op, columns)), [0])
     by_axis = [
         op.reshape(gradient, [sampling.batch, product(kernel), 1, places])
@@ -50,14 +50,11 @@ def deform_conv(op: Builder, node: Node, dy: Value) -> Gradients:
 
 
 def _sampling(op: Builder, node: Node) -> Sampling:
-    """Each offset group of each image is an image, with a point for every tap of every window."""
+    """Sample each offset group as a separate image, at every kernel element of every window."""
     x, w, offset = inputs(node, 3)
     batch, channels, *image = op.sizes(x)
-    kernel, counts, groups = (
-        op.sizes(w)[2:],
-        op.sizes(offset)[2:],
-        attribute(node, "offset_group", 1),
-    )
+    kernel, counts = op.sizes(w)[2:], op.sizes(offset)[2:]
+    groups = attribute(node, "offset_group", 1)
     window, axes = declared_window(node, kernel), []
     offset = op.reshape(widen(op, offset), [batch * groups, *kernel, len(image), *counts])
     for axis, count in enumerate(counts):

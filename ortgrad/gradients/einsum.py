@@ -1,4 +1,4 @@
-"""Einsum. Each operand's gradient is the Einsum of the cotangent and the other operands."""
+"""The gradient of Einsum: for each operand, an Einsum of the cotangent and the other operands."""
 
 from __future__ import annotations
 
@@ -29,14 +29,16 @@ def _gradient(op: Builder, term: str, x: Value, others: list[Labelled]) -> Value
     elsewhere = "".join(letters for letters, _ in others)
     kept = [axis for axis, c in enumerate(term) if c in elsewhere and term.index(c) == axis]
     dx = _contract(op, others, "".join(term[axis] for axis in kept))
-    # Along an axis that is summed out, or that only `x` has at full length, it is constant.
+    # The gradient is constant along an axis that is summed out, or that the others broadcast.
     if len(kept) < len(term):
         dx = op.Unsqueeze(dx, [axis for axis in range(len(term)) if axis not in kept])
     if not same_shape(dx, x):
         dx = op.Expand(dx, op.shape(x))
     for axis, c in enumerate(term):
         if term.index(c) != axis:  # A repeated letter reads only a diagonal.
-            dx = keep_where(op, dx, op.Equal(*(_along(op, x, a) for a in (term.index(c), axis))))
+            dx = keep_where(
+                op, dx, op.Equal(*(_positions(op, x, a) for a in (term.index(c), axis)))
+            )
     return dx
 
 
@@ -47,7 +49,7 @@ def _contract(op: Builder, operands: list[Labelled], result: str) -> Value:
     return op.Einsum(*values, equation=f"{','.join(terms)}->{result}")
 
 
-def _along(op: Builder, x: Value, axis: int) -> Value:
+def _positions(op: Builder, x: Value, axis: int) -> Value:
     """Each element's position on one axis of `x`, shaped to broadcast."""
     size = op.size(x, axis)
     return op.reshape(op.arange(size), [size, *[1] * (rank(x) - axis - 1)])

@@ -1,4 +1,4 @@
-"""Linear systems and determinants."""
+"""The gradient of Eliminate, which solves linear systems and gives determinants."""
 
 from __future__ import annotations
 
@@ -20,6 +20,6 @@ def eliminate_(
         db = eliminate(op, a, dx)[0]
         da = -op.MatMul(db, transposed(op, node.outputs[0]))
     if d_log is not None:
-        share = d_log * eliminate(op, a, identity_like(op, a))[0]
-        da = share if da is None else da + share
+        term = d_log * eliminate(op, a, identity_like(op, a))[0]
+        da = term if da is None else da + term
     return da, db

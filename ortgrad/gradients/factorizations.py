@@ -1,4 +1,4 @@
-"""Factorisations and triangular systems. Where a gradient is not unique, it is PyTorch's."""
+"""Gradients of factorisations and triangular solves. Where not unique, they are PyTorch's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ortgrad.ops.routing import stop_gradient
 
 
 def _over_transpose(op: Builder, x: Value, upper: Value) -> Value:
-    """`x` times the inverse of an upper triangle's transpose."""
+    """`x @ inverse(upper.T)`, for an upper triangular matrix."""
     return transposed(op, solve_triangular(op, upper, transposed(op, x), upper=True, unit=False))
 
 
@@ -42,7 +42,7 @@ def solve_triangular_(op: Builder, node: Node, dx: Value) -> Gradients:
 
 @register_gradient("Cholesky", DOMAIN)
 def cholesky_(op: Builder, node: Node, du: Value) -> Gradients:
-    """It is symmetric, though the operator reads one triangle."""
+    """The gradient is symmetric, although the operator reads only one triangle."""
     u = node.outputs[0]
     middle = _mirrored(op, op.MatMul(du, transposed(op, u))) * 0.5
     return _over_transpose(op, solve_triangular(op, u, middle, upper=True, unit=False), u)
@@ -50,7 +50,7 @@ def cholesky_(op: Builder, node: Node, du: Value) -> Gradients:
 
 @register_gradient("CholeskySolve", DOMAIN)
 def cholesky_solve_(op: Builder, node: Node, dx: Value) -> Gradients:
-    """The factor's is that of a whole matrix, though the operator reads one triangle."""
+    """The factor's gradient is a full matrix, although the operator reads only one triangle."""
     factor = inputs(node)[0]
     db = cholesky_solve(op, factor, dx)
     outer = op.MatMul(db, transposed(op, node.outputs[0]))
@@ -59,17 +59,17 @@ def cholesky_solve_(op: Builder, node: Node, dx: Value) -> Gradients:
 
 @register_gradient("FactorLu", DOMAIN)
 def factor_lu_(op: Builder, node: Node, d: Value, *_: None) -> Gradients:
-    """An oblong matrix's factors are filled up to squares with the identity."""
+    """The factors of a rectangular matrix are first padded to squares with the identity."""
     (a,), (factors, order, _pivots) = inputs(node), node.outputs
     height, width = op.sizes(a)[-2:]
     square = [maximum(height, width)] * 2
-    factors, d, given = (
+    factors, d, inside = (
         pad_or_crop(op, x, [0, 0], square)
         for x in (factors, d, op.expand_like(op.cast_like(1, a), a))
     )
     eye = on_diagonal(op, factors)
     lower = op.Where(eye, 1, triangle(op, factors, upper=False))
-    upper = op.Where(op.And(eye, op.Equal(given, 0)), 1, triangle(op, factors, upper=True))
+    upper = op.Where(op.And(eye, op.Equal(inside, 0)), 1, triangle(op, factors, upper=True))
     below = op.MatMul(transposed(op, lower), triangle(op, d, upper=False, strict=True))
     above = op.MatMul(triangle(op, d, upper=True), transposed(op, upper))
     middle = triangle(op, below, upper=False, strict=True) + triangle(op, above, upper=True)
@@ -89,10 +89,10 @@ def factor_qr_(op: Builder, node: Node, dq: Value | None, dr: Value | None) -> G
 
 @register_gradient("MatrixExp", DOMAIN)
 def matrix_exp_(op: Builder, node: Node, dy: Value) -> Gradients:
-    """It is a corner of the exponential of a matrix twice as large."""
+    """The gradient is the upper right block of `exp([[a.T, dy], [0, a.T]])`."""
     a = transposed(op, inputs(node)[0])
     size, zeros = op.size(a, -1), op.zeros_like(a)
-    # The corner is linear in `dy`. A large one would only add squarings, and their rounding.
+    # That block is linear in `dy`. Scaling `dy` down saves squarings, and their rounding errors.
     scale = op.Max(op.ReduceMax(op.ReduceSum(op.Abs(dy), [rank(a) - 2]), [rank(a) - 1]), 1)
     scale = stop_gradient(op, scale)
     halves = op.Concat(a, dy / scale, axis=-1), op.Concat(zeros, a, axis=-1)

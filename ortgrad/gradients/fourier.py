@@ -1,4 +1,4 @@
-"""Fourier transforms. They are linear, so a gradient is the conjugate transform."""
+"""Gradients of Fourier transforms. They are linear, so each gradient is the adjoint transform."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from ortgrad.ops.signals import as_size, fit, length_of, transform_axis
 register_zero("MelWeightMatrix")  # Its edges are rounded down to whole bins.
 
 
-def _both(op: Builder, node: Node, dys: tuple[Value | None, ...]) -> list[Value]:
+def _or_zeros(op: Builder, node: Node, dys: tuple[Value | None, ...]) -> list[Value]:
     return [dy or op.zeros_like(y) for y, dy in zip(node.outputs, dys, strict=True)]
 
 
 @register_gradient("Fourier", DOMAIN)
 def fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
-    found = fourier(op, *_both(op, node, dys)[::-1], **attributes(node))[::-1]
-    return [op.like(dx, x) for dx, x in zip(found, inputs(node), strict=True)]
+    gradients = fourier(op, *_or_zeros(op, node, dys)[::-1], **attributes(node))[::-1]
+    return [op.like(dx, x) for dx, x in zip(gradients, inputs(node), strict=True)]
 
 
 @register_gradient("RealFourier", DOMAIN)
 def real_fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     x, axis = inputs(node)[0], attribute(node, "axis")
     return op.like(
-        resized(op, real_fourier_adjoint, _both(op, node, dys), axis, op.size(x, axis)), x
+        resized(op, real_fourier_adjoint, _or_zeros(op, node, dys), axis, op.size(x, axis)), x
     )
 
 
@@ -64,7 +64,7 @@ def dft(op: Builder, node: Node, dy: Value) -> Gradients:
         dx = _conjugate_transform(op, dy, axis, length)
     elif not attribute(node, "onesided", 0):
         dx = op.DFT(dy, None, axis) / length_of(op, dy, axis)
-    else:  # Each bin stands for its mirror image too, unless it is its own.
+    else:  # Each bin also counts for its mirror image, except the zero and Nyquist bins.
         length = length_of(op, dy, axis)
         bins = op.DFT(dy, None, axis, onesided=1) / length
         mirrored = op.Slice(bins, [1], [(length + 1) // 2], [axis])
@@ -74,9 +74,13 @@ def dft(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("STFT")
 def stft(op: Builder, node: Node, dy: Value) -> Gradients:
-    given, step, window, given_length = inputs(node, 4)
+    raw_signal, step, window, given_length = inputs(node, 4)
     # ONNX Runtime also takes a real signal without its last axis.
-    signal = given if given.shape is not None and rank(given) == 3 else _with_parts(op, given)
+    signal = (
+        raw_signal
+        if raw_signal.shape is not None and rank(raw_signal) == 3
+        else _with_complex_axis(op, raw_signal)
+    )
     if given_length is not None:
         length = as_size(op, given_length)
     else:
@@ -90,10 +94,10 @@ def stft(op: Builder, node: Node, dy: Value) -> Gradients:
         d_window = op.ReduceSum(overlap, [0, 1, 3], keepdims=0)
         d_frames = d_frames * op.Unsqueeze(window, [1])
     d_signal = index_add(op, d_frames, positions, op.sizes(signal), 1)
-    return op.reshape_like(d_signal, given), None, d_window
+    return op.reshape_like(d_signal, raw_signal), None, d_window
 
 
-def _with_parts(op: Builder, signal: Value) -> Value:
+def _with_complex_axis(op: Builder, signal: Value) -> Value:
     if signal.shape is not None:
         return op.Unsqueeze(signal, [2])
     result = op.Reshape(signal, [0, 0, -1])
@@ -102,5 +106,5 @@ def _with_parts(op: Builder, signal: Value) -> Value:
 
 
 def _conjugate_transform(op: Builder, dy: Value, axis: Size, length: Size) -> Value:
-    """The bins that a one-sided transform leaves out have a cotangent of zero."""
+    """The adjoint of a DFT. The bins that a one-sided transform omits have a cotangent of zero."""
     return op.DFT(fit(op, dy, axis, length), None, axis, inverse=1) * length

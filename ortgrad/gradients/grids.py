@@ -1,4 +1,4 @@
-"""GridSample and AffineGrid."""
+"""Gradients of GridSample and AffineGrid."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def affine_grid(op: Builder, node: Node, dy: Value) -> Gradients:
     if not known:
         raise UnsupportedError("the number of image axes is not known until run time")
     count = known[0]
-    # Two of them: ONNX's body, which a runtime may use for a kernel, fails on a batch of one.
+    # The batch is two because ONNX's function body fails on a batch of one. ONNX Runtime 1.32 runs
+    # that body for float16.
     identity = op.cast_like(np.stack([np.eye(count, count + 1)] * 2), theta)
     image = op.Slice(size, [2], [count + 2])
     base = op.AffineGrid(identity, op.Concat([2, 1], image, axis=0), **attributes(node))

@@ -1,4 +1,4 @@
-"""Products on groups of rows. Each one's gradients are products of the same two kinds."""
+"""Gradients of GroupedProduct and GroupedOuter, which are made of the same two operators."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The Gather and Scatter families.
+"""Gradients of the Gather and Scatter families.
 
-Repeated indices are summed by ScatterElements: ScatterND loses updates when it runs on threads.
+Repeated indices are summed by ScatterElements, because ScatterND with a reduction loses updates on
+several threads in ONNX Runtime 1.32.
 """
 
 from __future__ import annotations
@@ -82,13 +83,13 @@ def _scatter(
         flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, updates)
         others = take(dy * put(data, nonzero, "mul")) / nonzero
         count, other_zero = (
-            op.Sub(take(put(op.zeros_like(data), own, "add")), own)
+            take(put(op.zeros_like(data), own, "add")) - own
             for own in (flags, keep_where(op, updates, zero))
         )
-        # A single zero among the others has a slope, which a second derivative needs.
+        # If exactly one other factor is zero, it stays in the product for the second derivative.
         factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
         return put(dy, updates, "mul"), others * factor
-    # At ties of "max" and "min", the winners share evenly.
+    # For "max" and "min", tied elements share the gradient evenly.
     data_wins = op.cast_like(op.Equal(data, y), dy)
     update_wins = op.cast_like(op.Equal(updates, take(y)), dy)
     share = dy / put(data_wins, update_wins, "add")
@@ -111,7 +112,7 @@ def tensor_scatter(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Unique")
 def unique(op: Builder, node: Node, dy: Value, *_: None) -> Gradients:
-    """Of equal elements, the first gets the gradient."""
+    """The first of several equal elements gets the gradient."""
     x, axis, first = inputs(node)[0], attribute(node, "axis"), optional_output(node, 1)
     if axis is None:
         return op.reshape_like(index_add(op, dy, first, [op.numel(x)], 0), x)

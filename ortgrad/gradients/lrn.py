@@ -1,4 +1,4 @@
-"""Local response normalization."""
+"""The gradient of local response normalization."""
 
 from __future__ import annotations
 

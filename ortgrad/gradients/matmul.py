@@ -1,4 +1,4 @@
-"""Matrix products and determinants. Later passes fold these Transposes into the products."""
+"""Gradients of matrix products and Det. Later passes fold the Transposes into the products."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def transposed(op: Builder, x: Value) -> Value:
 
 
 def as_rows(op: Builder, x: Value) -> Value:
-    """`x` as a matrix, with all but its last axis as one."""
+    """Flatten all axes of `x` but the last into rows."""
     *batch, width = op.sizes(x)
     return op.reshape(x, [product(batch), width])
 
 
 def as_columns(op: Builder, x: Value) -> Value:
-    """A batch of matrices side by side."""
+    """Put a batch of matrices side by side, as one matrix."""
     *batch, height, width = op.sizes(x)
     x = op.Transpose(x, perm=[len(batch), *range(len(batch)), len(batch) + 1])
     return op.reshape(x, [height, product(batch) * width])
@@ -37,7 +37,7 @@ def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
         b, dy = op.Unsqueeze(b, [1]), op.Unsqueeze(dy, [-1])
     if rank(left) == 1:
         a, dy = op.Unsqueeze(a, [0]), op.Unsqueeze(dy, [-2])
-    # For a plain matrix, one product takes the place of one for each batch and a sum.
+    # For an operand with no batch axes, one large product replaces a batched product and a sum.
     if rank(a) == 2 and rank(b) > 2:
         da = op.MatMul(as_columns(op, dy), transposed(op, as_columns(op, b)))
     else:
@@ -70,7 +70,7 @@ def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Det")
 def det(op: Builder, node: Node, dy: Value) -> Gradients:
-    """By cofactors, which singular matrices have too. It takes n**4 elements for each matrix.
+    """Use cofactors, which also exist for a singular matrix. They take n**4 elements a matrix.
 
     Cofactor (i, j) is the determinant with row i replaced by the j-th unit vector.
     """

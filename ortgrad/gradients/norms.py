@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Gradients of normalisation layers."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def _through_statistics(
     d_mean: Value | None,
     d_variance: Value | None,
 ) -> Value | None:
-    """Add what reaches `x` through its mean and its biased variance."""
+    """Add to `dx` the gradients that flow through the mean and the biased variance."""
     count = product([op.size(normal, axis) for axis in axes])
     terms = [] if dx is None else [dx]
     if d_mean is not None:
-        terms.append(op.expand_like(op.Div(d_mean, count), normal))
+        terms.append(op.expand_like(d_mean / count, normal))
     if d_variance is not None:
-        terms.append(normal * (op.Mul(d_variance, 2) / count / inverse))
+        terms.append(normal * (d_variance * 2 / count / inverse))
     return terms[0] if len(terms) == 1 else op.Sum(*terms)
 
 
@@ -61,13 +61,13 @@ def normalize_(
 def moments(op: Builder, node: Node, d_mean: Value | None, d_variance: Value | None) -> Gradients:
     x, mean = inputs(node)[0], node.outputs[0]
     count = product([op.size(x, axis) for axis in attribute(node, "axes")])
-    spread = d_variance and (x - mean) * (op.Mul(d_variance, 2) / count)
-    return _plus(op, spread, d_mean and op.expand_like(op.Div(d_mean, count), x))
+    dx = d_variance and (x - mean) * (d_variance * 2 / count)
+    return _plus(op, dx, d_mean and op.expand_like(d_mean / count, x))
 
 
 @register_gradient("Rescale", DOMAIN)
 def rescale(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Two sums give the gradients of all three vectors."""
+    """Two reductions give the gradients of the mean, the gain and the bias."""
     (x, mean, gain, bias), axes = inputs(node, 4), attribute(node, "axes")
     total, overlap = (op.ReduceSum(d, axes) for d in (dy, dy * (x - mean)))
     return dy * gain, -(total * gain), overlap, bias and total
@@ -82,7 +82,7 @@ def batch_norm(
     d_mean: Value | None,
     d_variance: Value | None,
 ) -> Gradients:
-    """Two sums give both parameters' gradients and all that the input's needs."""
+    """Two reductions give both parameters' gradients, and the input's gradient reuses them."""
     (x, weight, _), (_, centred, _, variance) = inputs(node), node.outputs
     dy, axes = dy or op.zeros_like(x), all_but_channels(x)
     count = product([op.size(x, axis) for axis in axes])
@@ -91,7 +91,7 @@ def batch_norm(
     d_bias = op.ReduceSum(dy, axes, keepdims=0)
     d_weight = op.ReduceSum(dy * centred, axes, keepdims=0) * inverse
     slope, offset = -(d_weight * gain * inverse), -(d_bias * gain)
-    slope = slope if d_variance is None else slope + op.Mul(d_variance, 2)
+    slope = slope if d_variance is None else slope + d_variance * 2
     offset = offset if d_mean is None else offset + d_mean
     direct = channel_affine(op, dy, gain, offset / count)
     dx = direct + centred * per_channel(op, slope / count, x)
@@ -109,7 +109,7 @@ def _through_saved(
     d_mean: Value | None,
     d_inverse: Value | None,
 ) -> Value | None:
-    """What reaches `x` through its mean and its inverse deviation."""
+    """The gradient of `x` that flows through the saved mean and inverse standard deviation."""
     if d_mean is None and d_inverse is None:
         return None
     normal = (x - mean) * inverse
@@ -119,7 +119,7 @@ def _through_saved(
 
 
 def _plus(op: Builder, a: Value | None, b: Value | None) -> Value | None:
-    return op.Add(a, b) if a and b else a or b
+    return a + b if a and b else a or b
 
 
 @register_gradient("LayerNorm", DOMAIN)
@@ -131,11 +131,11 @@ def layer_normalization(
     d_mean: Value | None = None,
     d_inverse: Value | None = None,
 ) -> Gradients:
-    given, scale, bias = inputs(node, 3)
-    x = widen(op, given)
+    raw_x, scale, bias = inputs(node, 3)
+    x = widen(op, raw_x)
     axes = axes_from(x, attribute(node, "axis", -1))
     mean, inverse = optional_output(node, 1), optional_output(node, 2)
-    if mean.dtype != x.dtype:  # The stashed statistics are too coarse for this input.
+    if mean.dtype != x.dtype:  # The saved statistics have too little precision for this input.
         _, mean, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
         inverse = inverse_deviation(op, variance, _epsilon(node))
     dx = d_scale = None
@@ -148,7 +148,7 @@ def layer_normalization(
             dx = through_normalization(op, wide * gain, normal, inverse, axes)
             d_scale = wide * normal
     dx = _plus(op, dx, _through_saved(op, x, mean, inverse, axes, d_mean, d_inverse))
-    return dx and op.cast_like(dx, given), d_scale and op.cast_like(d_scale, scale), bias and dy
+    return dx and op.cast_like(dx, raw_x), d_scale and op.cast_like(d_scale, scale), bias and dy
 
 
 @register_gradient("RmsNorm", DOMAIN)
@@ -178,14 +178,14 @@ def group_norm(
 @register_body("SimplifiedLayerNormalization", "", stock=True)
 def _root_mean_square_norm(
     op: Builder,
-    given: Value,
+    raw_x: Value,
     scale: Value,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = DataType.FLOAT,
 ) -> tuple[Value, Value]:
-    x = widen(op, given)
+    x = widen(op, raw_x)
     _, inverse = _inverse_root_mean_square(op, x, axis, epsilon)
     y = op.cast_like(x * inverse, scale) * scale
     return y, op.cast(inverse, DataType(stash_type))
@@ -195,8 +195,8 @@ def _root_mean_square_norm(
 def simplified_layer_normalization(
     op: Builder, node: Node, dy: Value | None, d_inverse: Value | None = None
 ) -> Gradients:
-    given, scale = inputs(node)
-    x = widen(op, given)
+    raw_x, scale = inputs(node)
+    x = widen(op, raw_x)
     axes, inverse = _inverse_root_mean_square(op, x, attribute(node, "axis", -1), _epsilon(node))
     normal = x * inverse
     dy = op.zeros_like(x) if dy is None else op.cast_like(dy, x)
@@ -206,7 +206,7 @@ def simplified_layer_normalization(
         count = product([op.size(x, axis) for axis in axes])
         overlap = overlap + op.cast_like(d_inverse, x) * inverse / count
     dx = (d_normal - normal * overlap) * inverse
-    return op.cast_like(dx, given), op.cast_like(dy * normal, scale)
+    return op.cast_like(dx, raw_x), op.cast_like(dy * normal, scale)
 
 
 def _inverse_root_mean_square(
@@ -225,13 +225,13 @@ def instance_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
 def batch_normalization(
     op: Builder, node: Node, dy: Value | None, *rest: Value | None
 ) -> Gradients:
-    given, scale, _, mean, variance = inputs(node)
+    raw_x, scale, _, mean, variance = inputs(node)
     if opset(node) < 14 and len(node.outputs) > 1:
         raise UnsupportedError("training-mode BatchNormalization needs opset 14 or later")
-    dy = dy or op.zeros_like(given)
+    dy = dy or op.zeros_like(raw_x)
     if attribute(node, "training_mode", 0):
         return _batch_training(op, node, dy, *rest)
-    x, dy, axes = widen(op, given), widen(op, dy), all_but_channels(given)
+    x, dy, axes = widen(op, raw_x), widen(op, dy), all_but_channels(raw_x)
     inverse = inverse_deviation(op, op.cast_like(variance, x), _epsilon(node))
     gain = op.cast_like(scale, x) * inverse
     centred = x - per_channel(op, op.cast_like(mean, x), x)
@@ -248,8 +248,8 @@ def _batch_training(op: Builder, node: Node, dy: Value, *d_running: Value | None
     d_batch = [
         d and per_channel(op, op.cast_like(d, widen(op, x)), x) * (1 - momentum) for d in d_running
     ]
-    kept = [d and op.Mul(d, momentum) for d in d_running]
-    return [*_affine(op, node, dy, all_but_channels(x), *d_batch), *kept]
+    d_old = [d and d * momentum for d in d_running]
+    return [*_affine(op, node, dy, all_but_channels(x), *d_batch), *d_old]
 
 
 def _affine(
@@ -261,28 +261,28 @@ def _affine(
     d_variance: Value | None = None,
 ) -> list[Value]:
     """Gradients of a normalisation over `axes` that has a scale and a bias for each channel."""
-    given, scale, bias = inputs(node, 3)
-    x, dy = widen(op, given), widen(op, dy)
+    raw_x, scale, bias = inputs(node, 3)
+    x, dy = widen(op, raw_x), widen(op, dy)
     normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
     inverse = inverse_deviation(op, variance, _epsilon(node))
     gain = inverse * per_channel(op, op.cast_like(scale, x), x)
     direct = through_normalization(op, dy, normal, gain, axes)
     dx = _through_statistics(op, direct, normal, inverse, axes, d_mean, d_variance)
     sums = [op.ReduceSum(d, all_but_channels(x), keepdims=0) for d in (dy * normal, dy)]
-    return [op.cast_like(dx, given), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]
+    return [op.cast_like(dx, raw_x), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]
 
 
 @register_gradient("MeanVarianceNormalization")
-def mean_variance_normalization(op: Builder, node: Node, given: Value) -> Gradients:
-    """ONNX's body takes the variance as a difference of squares, which loses a small one."""
-    x, y, dy = (widen(op, value) for value in (inputs(node)[0], node.outputs[0], given))
+def mean_variance_normalization(op: Builder, node: Node, raw_dy: Value) -> Gradients:
+    """ONNX's function body is not used: its difference of squares loses a small variance."""
+    x, y, dy = (widen(op, value) for value in (inputs(node)[0], node.outputs[0], raw_dy))
     axes = attribute(node, "axes", [0, 2, 3])
     centred = x - op.ReduceMean(x, axes)
     deviation = op.Sqrt(op.ReduceMean(centred * centred, axes))
     unit = centred / op.Where(op.Equal(deviation, 0), 1, deviation)
     radial = unit * op.ReduceMean(dy * y, axes)
     dx = dy - op.ReduceMean(dy, axes) - radial
-    return op.cast_like(dx / (deviation + attribute(node, "epsilon", 1e-9)), given)
+    return op.cast_like(dx / (deviation + attribute(node, "epsilon", 1e-9)), raw_dy)
 
 
 @register_gradient("LpNormalization")

@@ -1,4 +1,4 @@
-"""Products with weights that are packed into a few bits each. Backward unpacks them again."""
+"""Gradients of products with packed low-bit weights. Backward unpacks the weights again."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def matmul_nbits(op: Builder, node: Node, dy: Value) -> Gradients:
     blocks, d_weights = -(-k // block), _weights_gradient(op, node, dy)
     groups = op.arange(k) / block if groups is None else op.Slice(groups, [0], [k])
 
-    def each_block(per_weight: Value) -> Value:
+    def sum_blocks(per_weight: Value) -> Value:
         return index_add(op, per_weight, groups, [n, blocks], 1)
 
     levels = nbits_weights(op, node, op.expand_like(op.cast_like(1, scales), scales))
-    d_scales, d_zero = op.reshape_like(each_block(d_weights * levels), scales), None
+    d_scales, d_zero = op.reshape_like(sum_blocks(d_weights * levels), scales), None
     if op.wants(zero_points):
-        d_zero = -(each_block(d_weights) * op.reshape(scales, [n, blocks]))
+        d_zero = -(sum_blocks(d_weights) * op.reshape(scales, [n, blocks]))
         d_zero = op.reshape_like(d_zero, zero_points)
     return op.MatMul(dy, nbits_weights(op, node, scales)), None, d_scales, d_zero, None, bias and dy
 

@@ -1,4 +1,4 @@
-"""Complex values as pairs of reals. The pair of two gradients is PyTorch's complex gradient."""
+"""Gradients of Pair and Unpair. The two parts' gradients form PyTorch's complex gradient."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Gradients of pooling operators."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ortgrad.ops.routing import keep_where
 @register_gradient("MaxPool", since=8)
 def max_pool(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
     x = inputs(node)[0]
-    flat = _to_winners(op, dy, optional_output(node, 1), x)
+    flat = _scatter_to_maxima(op, dy, optional_output(node, 1), x)
     if not attribute(node, "storage_order", 0):
         return op.reshape_like(flat, x)
     sizes, perm = op.sizes(x), [0, 1, *range(rank(x) - 1, 1, -1)]
@@ -31,21 +31,21 @@ def max_pool(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Grad
 
 @register_gradient("WindowMax", DOMAIN)
 def window_max(op: Builder, node: Node, dy: Value, d_indices: None = None) -> Gradients:
-    """Pooling is much quicker without indices, so only a gradient asks for them."""
+    """Turn on the forward node's indices. They are off by default because they are slow."""
     x, indices = inputs(node)[0], optional_output(node, 1)
     node.attributes["indices"] = AttrInt64("indices", 1)
     indices.dtype, indices.shape = DataType.INT64, node.outputs[0].shape
-    return op.reshape_like(_to_winners(op, dy, indices, x), x)
+    return op.reshape_like(_scatter_to_maxima(op, dy, indices, x), x)
 
 
-def _to_winners(op: Builder, dy: Value, indices: Value, x: Value) -> Value:
+def _scatter_to_maxima(op: Builder, dy: Value, indices: Value, x: Value) -> Value:
     count, total = op.numel(dy), op.value([op.numel(x)], DataType.INT64)
     return spread(op, op.reshape(dy, [count]), op.reshape(indices, [count]), total, axis=0)
 
 
 @register_gradient("GlobalMaxPool")
 def global_max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
-    """At ties the first takes all, as in MaxPool."""
+    """As in MaxPool, the first of several tied elements gets the whole gradient."""
     x = inputs(node)[0]
     batch, channels, *image = op.sizes(x)
     rows = op.reshape(x, [batch, channels, product(image)])
@@ -67,9 +67,10 @@ def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     counts_pads = attribute(node, "count_include_pad", 0)
     if not attribute(node, "ceil_mode", 0) and (counts_pads or all(p == 0 for p in window.pads)):
         return _unpool(op, dy / math.prod(kernel), x, window)
-    divisor = op.cast_like(_taps_inside(op, window, image, op.sizes(dy)[2:]), dy)
+    divisor = op.cast_like(_valid_counts(op, window, image, op.sizes(dy)[2:]), dy)
     if counts_pads:
-        # Kernels differ on whether what overhangs the padding counts, so ask the kernel.
+        # Kernels differ on whether the part of a window beyond the padding counts in the divisor.
+        # Pooling an image of ones shows what this kernel does.
         inside = op.AveragePool(op.full([1, 1, *image], 1, dtype(dy)), **attributes(node))
         return _unpool(op, dy * (inside / divisor), x, window)
     return _unpool(op, dy / divisor, x, window)
@@ -78,7 +79,7 @@ def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("LpPool", since=2)
 @register_gradient("GlobalLpPool", since=2)
 def lp_pool(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Zero where the norm is zero."""
+    """The gradient is zero where the norm is zero."""
     x, y, p = inputs(node)[0], node.outputs[0], attribute(node, "p", 2)
     zero = op.Equal(y, 0)
     share = keep_where(op, dy / op.Pow(op.Where(zero, 1, y), p - 1), op.Not(zero))
@@ -94,21 +95,23 @@ def max_unpool(op: Builder, node: Node, dy: Value) -> Gradients:
     return op.like(op.Gather(op.Reshape(dy, [-1]), indices), x)
 
 
-def _taps_inside(op: Builder, window: Window, image: list[Size], counts: list[Size]) -> Value:
-    """How many elements of the image each window reads, and 1 where that is none."""
+def _valid_counts(op: Builder, window: Window, image: list[Size], counts: list[Size]) -> Value:
+    """The number of image elements in each window, not counting padding, and at least 1."""
     factors = []
     for axis, (size, count) in enumerate(zip(image, counts, strict=True)):
-        taps = window.positions(op, axis, count)
-        inside = op.cast(op.And(op.GreaterOrEqual(taps, 0), op.Less(taps, size)), DataType.FLOAT)
+        positions = window.positions(op, axis, count)
+        inside = op.cast(
+            op.And(op.GreaterOrEqual(positions, 0), op.Less(positions, size)), DataType.FLOAT
+        )
         ones = [1] * (len(image) - axis - 1)
         factors.append(op.reshape(op.ReduceSum(inside, [1]), [count, *ones]))
     return op.Max(functools.reduce(op.Mul, factors), 1)
 
 
 def _unpool(op: Builder, dy: Value, x: Value, window: Window) -> Value:
-    """Add each element of `dy` to all that its window reads of `x`: the transpose of a sum pool."""
+    """The transpose of a sum pool: add each element of `dy` to every position in its window."""
     batch, channels, *image = op.sizes(x)
-    if not isinstance(channels, int):  # The number of groups is an attribute.
+    if not isinstance(channels, int):  # Conv's number of groups is an attribute, so it is static.
         batch, channels = batch * channels, 1
         dy = op.reshape(dy, [batch, 1, *op.sizes(dy)[2:]])
     ones = op.full([channels, 1, *window.kernel], 1, dtype(dy))

@@ -1,4 +1,8 @@
-"""Products of many factors. None divides by a zero, and a zero hides what overflows beside it."""
+"""Gradients of products and cumulative products.
+
+No template divides by zero. A product with a zero factor is zero even if its other factors
+overflow.
+"""
 
 from __future__ import annotations
 
@@ -15,29 +19,32 @@ from ortgrad.ops.scans import running_product
 
 
 def _vanishing(op: Builder, term: Value, where: Value | None = None) -> Value:
-    """A term that has a zero factor. It is kept for its slope, unless that has made it NaN."""
+    """Replace `term` by 0 if it is not finite, in the places `where` it has a zero factor.
+
+    A finite term is kept, since a second derivative needs its slope.
+    """
     finite = op.Less(op.Abs(term), math.inf)
     return keep_where(op, term, finite if where is None else op.Or(finite, op.Not(where)))
 
 
 @register_gradient("ReduceProd")
 def reduce_prod(op: Builder, node: Node, dy: Value) -> Gradients:
-    """The product of the other elements."""
+    """Each element's derivative is the product of the other elements."""
     r = Reduction(op, node)
     zero = op.Equal(r.x, 0)
     flags, nonzero = op.cast_like(zero, dy), op.Where(zero, 1, r.x)
-    others = r.again("ReduceProd", nonzero) / nonzero
-    # A single zero among the others is worth 0 but has a slope, which a second derivative needs.
+    others = r.reduce("ReduceProd", nonzero) / nonzero
+    # If exactly one other factor is zero, it stays in the product for the second derivative.
     zeros = keep_where(op, r.x, zero)
-    other_zero = r.again("ReduceSum", zeros) - zeros
-    count = r.again("ReduceSum", flags) - flags
+    other_zero = r.reduce("ReduceSum", zeros) - zeros
+    count = r.reduce("ReduceSum", flags) - flags
     factor = op.Where(op.Equal(count, 0), 1, keep_where(op, other_zero, op.Equal(count, 1)))
     return r.restore(dy) * (_vanishing(op, others, op.Greater(count, 0)) * factor)
 
 
 @register_gradient("Prod", DOMAIN)
 def prod(op: Builder, node: Node, dy: Value) -> Gradients:
-    """As in PyTorch: a quotient, unless there is a zero anywhere in the tensor."""
+    """As in PyTorch, divide `y` by `x`, unless there is a zero anywhere in the tensor."""
     x, axis = inputs(node)[0], attribute(node, "axis")
     zeros = op.ReduceSum(op.cast(op.Equal(x, 0), DataType.INT64), keepdims=0)
     quick, safe = op.subgraph(), op.subgraph()
@@ -50,10 +57,10 @@ def prod(op: Builder, node: Node, dy: Value) -> Gradients:
         shifted = safe.like(safe.Slice(padded, [0], [-1], [axis]), x)
         return safe.cast_like(running_product(safe, shifted, axis=axis), x)
 
-    scanned = safe.Mul(dy, safe.Mul(before(x), flipped(before(flipped(x)))))
+    scanned = dy * (before(x) * flipped(before(flipped(x))))
     if attribute(node, "whole"):
         scanned = _vanishing(safe, scanned, safe.Greater(zeros, 1))
-    quotient = quick.Mul(dy, quick.Div(node.outputs[0], x))
+    quotient = dy * quick.Div(node.outputs[0], x)  # `y / x` would be emitted outside the branch.
     branches = {"then_branch": safe.finish(scanned), "else_branch": quick.finish(quotient)}
     return op.If(op.Greater(zeros, 0), **branches)
 
@@ -61,7 +68,7 @@ def prod(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("CumProd")
 @register_gradient("RunningProduct", DOMAIN)
 def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Each factor gets the products that it is in, without itself."""
+    """A factor's gradient sums the products that contain it, each with that factor left out."""
     (x, axis), settings = inputs(node, 2), attributes(node)
     zero = op.Equal(x, 0)
     nonzero, zeros = op.Where(zero, 1, x), keep_where(op, x, zero)
@@ -78,7 +85,7 @@ def cumprod(op: Builder, node: Node, dy: Value) -> Gradients:
     count = op.CumSum(flags, axis, **settings)
     terms = _vanishing(op, dy * node.outputs[0], op.Greater(count, 0))
     alone, paired = (keep_where(op, rest, op.Equal(count, n)) for n in (1, 2))
-    # The other zero of a pair is worth 0 but has a slope, which a second derivative needs.
+    # Where a product has two zeros, the other zero stays in it for the second derivative.
     paired = _vanishing(op, paired)
     both = paired * op.CumSum(zeros, axis, **settings)
     at_zero = later(alone + both) - zeros * later(paired)

@@ -1,4 +1,4 @@
-"""Rounding to few bits, and the way back."""
+"""Gradients of quantising and dequantising operators. See also `straight_through.py`."""
 
 from __future__ import annotations
 
@@ -16,15 +16,19 @@ from ortgrad.ops.quantized import FORMS
 from ortgrad.ops.routing import keep_where
 
 register_differentiable_inputs("FakeQuant", (0,), MICROSOFT)
-# The float inputs that are no scales.
-_OPERANDS = {
+# The positions of each quantised operator's float inputs, other than its scales.
+_FLOAT_INPUTS = {
     "DynamicQuantizeLSTM": (0, 3, 5, 6, 7), "DynamicQuantizeMatMul": (0, 4),
     "MatMulIntegerToFloat": (6,), "QAttention": (2, 8), "QuantizeLinear": (0,),
 }  # fmt: skip
 
 
 def straight_through(op: Builder, node: Node, *dys: Value | None) -> Gradients:
-    """`pass_straight_through` leads the gradient round the node, unless `of` has its result."""
+    """Refuse a cotangent for a quantised result.
+
+    `pass_straight_through` routes gradients around these nodes, so the sweep gets here only if the
+    user names such a result in `of`.
+    """
     raise UnsupportedError(
         "its result is quantised, so it takes no cotangent",
         remedy="Differentiate the dequantised value.",
@@ -33,22 +37,22 @@ def straight_through(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 
 for _domain, _name in (*FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLinear")):
     register_gradient(_name, _domain)(straight_through)
-    register_differentiable_inputs(_name, _OPERANDS.get(_name, ()), _domain)
+    register_differentiable_inputs(_name, _FLOAT_INPUTS.get(_name, ()), _domain)
 
 
 @register_gradient("DynamicQuantizeLinear")
 def dynamic_quantize_linear(
     op: Builder, node: Node, dq: None, d_scale: Value, d_zero: None
 ) -> Gradients:
-    """The scale is a 255th of the input's range, which is widened to include zero."""
+    """Differentiate the scale, which is `(max(x, 0) - min(x, 0)) / 255` over all of `x`."""
     x = inputs(node)[0]
 
     def share(end: Value) -> Value:
-        there = op.cast_like(op.And(op.Equal(x, end), op.Not(op.Equal(end, 0))), x)
-        return there / op.Max(op.ReduceSum(there, keepdims=0), 1)
+        at_end = op.cast_like(op.And(op.Equal(x, end), op.Not(op.Equal(end, 0))), x)
+        return at_end / op.Max(op.ReduceSum(at_end, keepdims=0), 1)
 
     high, low = op.Max(op.ReduceMax(x, keepdims=0), 0), op.Min(op.ReduceMin(x, keepdims=0), 0)
-    return op.Sub(share(high), share(low)) * (d_scale / 255)
+    return (share(high) - share(low)) * (d_scale / 255)
 
 
 @register_gradient("DequantizeLinear", MICROSOFT)
@@ -67,7 +71,7 @@ def dequantize_linear(op: Builder, node: Node, dy: Value) -> Gradients:
     elif block:
         blocks = op.arange(op.size(x, axis)) / block
         d_scale = index_add(op, terms, blocks, op.sizes(scale), axis % rank(x))
-    else:  # A vector of one element serves the whole axis.
+    else:  # The scale is a vector, whose length may be 1.
         others = [other for other in range(rank(x)) if other != axis % rank(x)]
         sums = op.ReduceSum(terms, others, keepdims=0, noop_with_empty_axes=1)
         d_scale = sum_to(op, sums, scale)
@@ -93,5 +97,5 @@ def _round_to_levels(
 
 @register_gradient("FakeQuant", MICROSOFT)
 def fake_quant(op: Builder, node: Node, dy: Value, d_mask: None = None) -> Gradients:
-    """Straight through, inside the range. As in PyTorch, the scale is not learnt."""
+    """Pass the gradient through inside the range. As in PyTorch, the scale gets no gradient."""
     return keep_where(op, dy, optional_output(node, 1))

@@ -1,4 +1,4 @@
-"""The templates of the recurrences. The gates have cotangents only in a second derivative."""
+"""Gradients of the recurrences. The gate outputs have cotangents only in a second derivative."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def lstm_steps(
         slopes = sigmoid_grad, sigmoid_grad, tanh_grad, sigmoid_grad
         parts = zip(slopes, split_gates(op, d_gates, 4), activated, strict=True)
         direct = op.Concat(*(through(op, *pair) for through, *pair in parts), axis=2)
-    d_shares, *rest = lstm_steps_grad(
+    d_projected, *rest = lstm_steps_grad(
         op, x, r, h0, h, c0, c, gates, dy, d_cells, projection, direct, reverse=reverse
     )
     if projection:
         rest[-1] = outer_sum(op, rest[-1], activated[3] * op.Tanh(c))
-    return _input(op, d_shares, w), *rest
+    return _input_gradient(op, d_projected, w), *rest
 
 
 @register_gradient("GruSteps", DOMAIN)
@@ -51,8 +51,10 @@ def gru_steps(op: Builder, node: Node, dy: Value | None, d_gates: Value | None) 
         d_reset = sigmoid_grad(op, d_reset + d_new * linear, reset)
         direct = op.Concat(d_reset, d_update, d_linear + d_new * reset, axis=2)
         direct_x = op.Concat(d_reset, d_update, d_new, axis=2)
-    d_shares, *rest = gru_steps_grad(op, x, r, h0, h, gates, dy, direct, direct_x, reverse=reverse)
-    return _input(op, d_shares, w), *rest
+    d_projected, *rest = gru_steps_grad(
+        op, x, r, h0, h, gates, dy, direct, direct_x, reverse=reverse
+    )
+    return _input_gradient(op, d_projected, w), *rest
 
 
 @register_gradient("ResetFirstGruSteps", DOMAIN)
@@ -62,12 +64,12 @@ def reset_first_gru_steps(
     _, r, h0 = inputs(node)
     h, update, reset, new = node.outputs
     before, width = previous(op, h0, h), op.size(r, 1)
-    by_new = tanh_grad(op, op.Sub(1, update), new)
+    by_new = tanh_grad(op, 1 - update, new)
     by_update = sigmoid_grad(op, before - new, update)
     by_reset = sigmoid_grad(op, before, reset)
     direct = direct_new = None
     if any(d_gates):
-        d_update, d_reset, d_new = _filled(op, d_gates, h)
+        d_update, d_reset, d_new = _or_zeros(op, d_gates, h)
         parts = sigmoid_grad(op, d_update, update), sigmoid_grad(op, d_reset, reset)
         direct, direct_new = op.Concat(*parts, axis=2), tanh_grad(op, d_new, new)
     r_gates, r_new = op.Split(r, [2 * width, width], _outputs=2)
@@ -78,9 +80,9 @@ def reset_first_gru_steps(
         dh = plus(op, dh, dy)
         dx_new = plus(op, dh * by_new, direct_new)
         d_kept = times_r_new(op, dx_new)
-        parts = dh * by_update, op.Mul(d_kept, by_reset)
+        parts = dh * by_update, d_kept * by_reset
         dx_gates = plus(op, op.Concat(*parts, axis=1), direct)
-        dh = dh * update + op.Mul(d_kept, reset)
+        dh = dh * update + d_kept * reset
         return [dh + times_r_gates(op, dx_gates), dx_gates, dx_new]
 
     series = [dy, direct, direct_new, update, reset, by_update, by_reset, by_new]
@@ -92,24 +94,24 @@ def reset_first_gru_steps(
 @register_gradient("RnnSteps", DOMAIN)
 def rnn_steps(op: Builder, node: Node, dy: Value) -> Gradients:
     (x, w, _, r, h0), h = inputs(node), node.outputs[0]
-    d_shares, *rest = rnn_steps_grad(op, x, r, h0, h, dy, **attributes(node))
-    return _input(op, d_shares, w), *rest
+    d_projected, *rest = rnn_steps_grad(op, x, r, h0, h, dy, **attributes(node))
+    return _input_gradient(op, d_projected, w), *rest
 
 
 @register_gradient("RecurrentSteps", DOMAIN)
 def recurrent_steps(op: Builder, node: Node, *cotangents: Value | None) -> Gradients:
-    """Only a library call runs it. A second derivative starts from the forward body instead."""
-    given, (y, *_, reserve) = inputs(node), node.outputs
-    operands = [y, reserve, *cotangents[:3], *given]
-    grad = op.node("RecurrentStepsGrad", operands, attributes(node), DOMAIN, len(given))
-    for gradient, x in zip(grad.outputs, given, strict=True):
-        gradient.dtype, gradient.shape = dtype(y), (x or given[1]).shape
+    """Emit a node that only a library call can run. Second derivatives use the forward body."""
+    arguments, (y, *_, reserve) = inputs(node), node.outputs
+    operands = [y, reserve, *cotangents[:3], *arguments]
+    grad = op.node("RecurrentStepsGrad", operands, attributes(node), DOMAIN, len(arguments))
+    for gradient, x in zip(grad.outputs, arguments, strict=True):
+        gradient.dtype, gradient.shape = dtype(y), (x or arguments[1]).shape
     return grad.outputs
 
 
-def _filled(op: Builder, cotangents: Sequence[Value | None], like: Value) -> list[Value]:
+def _or_zeros(op: Builder, cotangents: Sequence[Value | None], like: Value) -> list[Value]:
     return [dy or op.zeros_like(like) for dy in cotangents]
 
 
-def _input(op: Builder, d_shares: Value, w: Value) -> Value:
-    return shares(op, d_shares, w, None, transposed=False)
+def _input_gradient(op: Builder, d_projected: Value, w: Value) -> Value:
+    return shares(op, d_projected, w, None, transposed=False)

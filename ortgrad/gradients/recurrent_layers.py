@@ -1,7 +1,7 @@
-"""LSTM, GRU and RNN, as bodies that take a node's place when it needs a gradient.
+"""Bodies for LSTM, GRU and RNN, which replace a node when it needs a gradient.
 
-A body is one large product with the input, then a recurrence for each direction. The usual cells
-are operators with templates of their own. Any other is a plain Scan, differentiated as one.
+For each direction, a body has one large product with the input, then a recurrence. The standard
+cells use the operators of `ops/recurrent.py`, which have templates. Any other cell becomes a Scan.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.loops import scan
 from ortgrad.graph.values import dtype
-from ortgrad.ops import recurrent as usual
+from ortgrad.ops import recurrent
 from ortgrad.ops.recurrent import split_gates
 from ortgrad.ops.routing import keep_where
 
 Activation = Callable[[Builder, Value], Value]
 
-# Each activation's operator, and its parameters. None: ONNX and ONNX Runtime share no default.
+# Each activation's operator and default parameters. None means that ONNX and ONNX Runtime do not
+# agree on a default.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float | None]]] = {
     "affine": ("Affine", {"alpha": None, "beta": None}),
     "elu": ("Elu", {"alpha": 1.0}),
@@ -40,7 +41,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float | None]]] = {
 
 
 class _Direction:
-    """One direction of a layer, with its inputs in the order in which it reads them."""
+    """One direction of a layer: its weights, its initial states and its input in step order."""
 
     def __init__(
         self,
@@ -50,8 +51,8 @@ class _Direction:
         index: int,
         defaults: list[str],
     ) -> None:
-        given: list[Any] = [*operands, *[None] * (8 - len(operands))]
-        x, w, r, bias, lengths, h, c, peepholes = given
+        padded_operands: list[Any] = [*operands, *[None] * (8 - len(operands))]
+        x, w, r, bias, lengths, h, c, peepholes = padded_operands
         if settings.get("layout"):
             x, h, c = (v and op.Transpose(v, perm=[1, 0, 2]) for v in (x, h, c))
         self.op, self.clip = op, settings.get("clip")
@@ -60,11 +61,11 @@ class _Direction:
         self.steps, self.batch, features = op.sizes(x)
         self.width = width = settings.get("hidden_size") or op.size(r, 2)
         self._gates = gates = {1: 1, 2: 3, 3: 4}[len(defaults)] * width
-        self.w, self.r = self._own(w, gates, features), self._own(r, gates, width)
-        self.biases = bias and split_gates(op, self._own(bias, 2 * gates), 2)
-        self.peepholes = peepholes and split_gates(op, self._own(peepholes, 3 * width), 3)
+        self.w, self.r = self._part(w, gates, features), self._part(r, gates, width)
+        self.biases = bias and split_gates(op, self._part(bias, 2 * gates), 2)
+        self.peepholes = peepholes and split_gates(op, self._part(peepholes, 3 * width), 3)
         zeros = op.full([self.batch, width], 0, dtype(x))
-        self.h, self.c = (self._own(s, self.batch, width) if s else zeros for s in (h, c))
+        self.h, self.c = (self._part(s, self.batch, width) if s else zeros for s in (h, c))
         self._lengths = lengths and op.reshape(op.cast(lengths, DataType.INT64), [self.batch])
         self._running = None
         if lengths is not None:
@@ -72,27 +73,27 @@ class _Direction:
             self._running = op.Less(times, op.reshape(self._lengths, [1, self.batch, 1]))
         self._x = self.in_order(x)
         names = [name.lower() for name in settings.get("activations") or defaults * self._count]
-        own = slice(index * len(defaults), (index + 1) * len(defaults))
-        self.names = names[own]
-        self.activations = list(_activations(names, settings))[own]
-        self.usual = self.clip is None and self.names == defaults
+        span = slice(index * len(defaults), (index + 1) * len(defaults))
+        self.names = names[span]
+        self.activations = list(_activations(names, settings))[span]
+        self.is_standard = self.clip is None and self.names == defaults
 
-    def _own(self, x: Value, *sizes: Any) -> Value:
+    def _part(self, x: Value, *sizes: Any) -> Value:
         part = x if self._count == 1 else self.op.Split(x, [1, 1], _outputs=2)[self._index]
         return self.op.reshape(part, sizes)
 
     def bias(self, position: int | None = None) -> Value:
-        """The input's, the state's, or else their sum."""
+        """The input's bias (position 0), the state's bias (position 1), or by default their sum."""
         if not self.biases:
             return self.op.full([self._gates], 0, dtype(self.w))
-        return self.op.Add(*self.biases) if position is None else self.biases[position]
+        return self.biases[0] + self.biases[1] if position is None else self.biases[position]
 
     def operands(self, bias: int | None = None) -> tuple[Value, ...]:
-        """What each of the usual cells takes first."""
+        """The first operands of each standard cell."""
         return self._x, self.w, self.bias(bias), self.r, self.h
 
     def projected(self, bias: int | None = None) -> Value:
-        return usual.shares(self.op, self._x, self.w, self.bias(bias) if self.biases else None)
+        return recurrent.shares(self.op, self._x, self.w, self.bias(bias) if self.biases else None)
 
     def reorder(self, gates: Sequence[int]) -> None:
         """Put the weights' gates in another order."""
@@ -105,7 +106,7 @@ class _Direction:
         self.biases = self.biases and tuple(map(moved, self.biases))
 
     def in_order(self, x: Value) -> Value:
-        """From the order of time to that of the steps, or back, with zeros past each end."""
+        """Convert between time order and step order, with zeros beyond each sequence's end."""
         op = self.op
         if self._running is not None:
             x = keep_where(op, x, self._running)
@@ -121,7 +122,7 @@ class _Direction:
         if self._lengths is None:
             return op.reshape(op.Slice(states, [-1], [2**63 - 1], [0]), sizes)
         lengths = op.reshape(self._lengths, [1, self.batch, 1])
-        final = op.GatherElements(states, op.Expand(op.Sub(lengths, 1), sizes), axis=0)
+        final = op.GatherElements(states, op.Expand(lengths - 1, sizes), axis=0)
         return keep_where(op, op.reshape(final, sizes), op.Greater(lengths, 0))
 
     def gate(self, op: Builder, position: int, x: Value) -> Value:
@@ -129,11 +130,11 @@ class _Direction:
         return self.activations[position](op, clipped)
 
     def run(self, states: list[Value], x: Value, cell: Callable[..., list[Value]]) -> Any:
-        """At every step, what `cell(op, *states, x)` returns: the next states come first."""
+        """Scan `cell(op, *states, x)` and stack its results, which start with the next states."""
 
         def step(op: Builder, *values: Value) -> list[Value]:
             after = cell(op, *values[: len(states) + 1])
-            if self._running is not None:  # Left to run on, a state could overflow.
+            if self._running is not None:  # A state could overflow after its sequence has ended.
                 after = [keep_where(op, state, values[-1]) for state in after]
             after = [op.like(state, states[0]) for state in after]
             return [*after[: len(states)], *after]
@@ -151,7 +152,7 @@ def _directions(settings: dict[str, Any]) -> int:
 
 
 def _activations(names: list[str], settings: dict[str, Any]) -> Iterator[Activation]:
-    """Parameters are handed out in order, to the activations that take them."""
+    """Yield the activations. Those that take an alpha or a beta consume the next one listed."""
     queues = {key: iter(settings.get(f"activation_{key}") or ()) for key in ("alpha", "beta")}
     for name in names:
         if name not in _ACTIVATIONS:
@@ -183,26 +184,26 @@ def _lstm(layer: _Direction, settings: dict[str, Any], *, gates: bool = False) -
 
         i, o, f, g = split_gates(op, op.Gemm(h, layer.r, x, transB=1), 4)
         i = layer.gate(op, 0, peep(i, 0, c))
-        f = op.Sub(1, i) if coupled else layer.gate(op, 0, peep(f, 2, c))
+        f = 1 - i if coupled else layer.gate(op, 0, peep(f, 2, c))
         g = layer.gate(op, 1, g)
-        c = f * c + op.Mul(i, g)
+        c = f * c + i * g
         o = layer.gate(op, 0, peep(o, 1, c))
-        return [op.Mul(o, layer.activations[2](op, c)), c, *([i, o, f, g] if gates else [])]
+        return [o * layer.activations[2](op, c), c, *([i, o, f, g] if gates else [])]
 
-    if layer.usual and not coupled and not layer.peepholes:
+    if layer.is_standard and not coupled and not layer.peepholes:
         layer.reorder([0, 2, 3, 1])
-        h, c, together = usual.lstm_steps(layer.op, *layer.operands(), layer.c)
-        i, f, g, o = split_gates(layer.op, together, 4)
+        h, c, all_gates = recurrent.lstm_steps(layer.op, *layer.operands(), layer.c)
+        i, f, g, o = split_gates(layer.op, all_gates, 4)
         return h, c, i, o, f, g
     return layer.run([layer.h, layer.c], layer.projected(), cell)
 
 
 def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
     op, linear_first = layer.op, settings.get("linear_before_reset")
-    if layer.usual and linear_first:
+    if layer.is_standard and linear_first:
         layer.reorder([1, 0, 2])
-        h, together = usual.gru_steps(op, *layer.operands(0), layer.bias(1))
-        reset, update, new, _ = split_gates(op, together, 4)
+        h, all_gates = recurrent.gru_steps(op, *layer.operands(0), layer.bias(1))
+        reset, update, new, _ = split_gates(op, all_gates, 4)
         return h, update, reset, new
     x, bias = (layer.projected(0), layer.bias(1)) if linear_first else (layer.projected(), None)
     r_new = split_gates(op, op.Transpose(layer.r), 3)[2]
@@ -216,9 +217,9 @@ def _gru(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
         new = layer.gate(op, 1, x_new + kept)
         return [new + update * (h - new)]
 
-    if not layer.usual:
+    if not layer.is_standard:
         return layer.run([layer.h], x, cell)
-    return usual.reset_first_gru_steps(op, x, layer.r, layer.h)
+    return recurrent.reset_first_gru_steps(op, x, layer.r, layer.h)
 
 
 def _rnn(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
@@ -226,8 +227,8 @@ def _rnn(layer: _Direction, settings: dict[str, Any]) -> Sequence[Value]:
         return [layer.gate(op, 0, op.Gemm(h, layer.r, x, transB=1))]
 
     activation = layer.names[0].title()
-    if layer.usual or (activation == "Relu" and layer.clip is None and not layer.padded):
-        return [usual.rnn_steps(layer.op, *layer.operands(), activation=activation)]
+    if layer.is_standard or (activation == "Relu" and layer.clip is None and not layer.padded):
+        return [recurrent.rnn_steps(layer.op, *layer.operands(), activation=activation)]
     return layer.run([layer.h], layer.projected(), cell)
 
 
@@ -264,7 +265,7 @@ def _training_layer(
 ) -> _Direction:
     layer = _Direction(op, operands, settings, 0, _KINDS[kind][1])
     forward = settings.get("direction", "forward") == "forward"
-    if layer.padded or not layer.usual or not forward or settings.get("input_forget"):
+    if layer.padded or not layer.is_standard or not forward or settings.get("input_forget"):
         raise UnsupportedError(
             f"{kind}Training is defined only forwards, without lengths, clipping or coupled gates, "
             "and with the default activations",

@@ -1,4 +1,4 @@
-"""Reductions and scans."""
+"""Gradients of reductions, cumulative sums and TopK."""
 
 from __future__ import annotations
 
@@ -28,21 +28,24 @@ class Reduction:
         """Put the reduced axes back, with length 1, so that the value broadcasts to the input."""
         if self.keepdims or self.axes is None:
             return reduced
-        return self.op.Unsqueeze(reduced, self.axes)  # No axes at run time leave a scalar.
+        return self.op.Unsqueeze(
+            reduced, self.axes
+        )  # Axes that are empty at run time give a scalar.
 
-    def again(self, op_type: str, value: Value) -> Value:
-        """Reduce over the same axes, and keep them."""
+    def reduce(self, op_type: str, value: Value) -> Value:
+        """Reduce another value over the node's axes, keeping those axes."""
         if self.axes is None and self.noop:
             return value
         return self.op.emit(op_type, value, self.axes, noop_with_empty_axes=self.noop)
 
     def count(self, like: Value) -> Value:
+        """The number of elements that are reduced to each result, in the type of `like`."""
         op = self.op
         if isinstance(self.axes, list) and self.x.shape is not None:
             return op.cast_like(product([op.size(self.x, axis) for axis in self.axes]), like)
         if self.axes is None and self.x.shape is not None:
             return op.cast_like(1 if self.noop else op.numel(self.x), like)
-        return op.cast_like(op.Div(op.Size(self.x), op.Max(op.Size(self.y), 1)), like)
+        return op.cast_like(op.Size(self.x) / op.Max(op.Size(self.y), 1), like)
 
 
 @register_gradient("ReduceSum")
@@ -69,14 +72,14 @@ def reduce_extreme(op: Builder, node: Node, dy: Value) -> Gradients:
     if nan_is_tie := attribute(node, "nan_is_tie", 0):
         wins = op.Or(wins, op.IsNaN(r.x))
     mask = op.cast_like(wins, dy)
-    share = op.Div(r.restore(dy), r.again("ReduceSum", mask))
+    share = r.restore(dy) / r.reduce("ReduceSum", mask)
     return keep_where(op, share, wins) if nan_is_tie else share * mask
 
 
 @register_gradient("ReduceSumSquare")
 def reduce_sum_square(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.Mul(r.restore(dy * 2), r.x)
+    return r.restore(dy * 2) * r.x
 
 
 @register_gradient("ReduceL1")
@@ -87,22 +90,22 @@ def reduce_l1(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("ReduceL2")
 def reduce_l2(op: Builder, node: Node, dy: Value) -> Gradients:
-    """Zero where the norm is zero."""
+    """The gradient is zero where the norm is zero."""
     r = Reduction(op, node)
     zero = op.Equal(r.y, 0)
-    return op.Mul(r.restore(keep_where(op, dy / op.Where(zero, 1, r.y), op.Not(zero))), r.x)
+    return r.restore(keep_where(op, dy / op.Where(zero, 1, r.y), op.Not(zero))) * r.x
 
 
 @register_gradient("ReduceLogSum")
 def reduce_log_sum(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return op.expand_like(op.Div(r.restore(dy), r.again("ReduceSum", r.x)), r.x)
+    return op.expand_like(r.restore(dy) / r.reduce("ReduceSum", r.x), r.x)
 
 
 @register_gradient("ReduceLogSumExp")
 def reduce_log_sum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
     r = Reduction(op, node)
-    return r.restore(dy) * op.Exp(op.Sub(r.x, r.restore(r.y)))
+    return r.restore(dy) * op.Exp(r.x - r.restore(r.y))
 
 
 @register_gradient("CumSum")
@@ -113,17 +116,18 @@ def cumsum(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("LogCumSumExp", DOMAIN)
 def log_cumsum_exp(op: Builder, node: Node, dy: Value) -> Gradients:
-    """The sums stay in logarithms, so positive and negative cotangents go separately."""
+    """The sums are computed in log space, so positive and negative cotangents are summed apart."""
     x, y = inputs(node)[0], node.outputs[0]
     axis, reverse = attribute(node, "axis"), not attribute(node, "reverse")
 
-    def share(signed: Value) -> Value:
-        # In float64, Exp gives a subnormal for 0, and a second derivative would divide by it.
-        counts = op.Not(op.LessOrEqual(signed, sys.float_info.min))
-        log = op.Where(counts, op.Log(op.Where(counts, signed, 1)), float(dtype(x).min))
+    def positive_part(signed: Value) -> Value:
+        # Subnormals count as 0: Exp in float64 can return one in place of 0, and a second
+        # derivative would divide by it.
+        positive = op.Not(op.LessOrEqual(signed, sys.float_info.min))
+        log = op.Where(positive, op.Log(op.Where(positive, signed, 1)), float(dtype(x).min))
         return op.Exp(log_cum_sum_exp(op, log - y, axis=axis, reverse=reverse) + x)
 
-    return op.Sub(share(dy), share(-dy))
+    return positive_part(dy) - positive_part(-dy)
 
 
 @register_gradient("TopK")

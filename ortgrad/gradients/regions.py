@@ -1,4 +1,4 @@
-"""Pools over regions of interest. As in torchvision, the regions' corners get no gradient."""
+"""Gradients of RoiAlign and MaxRoiPool. As in torchvision, the boxes get no gradient."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ def roi_align(op: Builder, node: Node, dy: Value) -> Gradients:
     default = "half_pixel" if opset(node) >= 16 else "output_half_pixel"
     aligned = attribute(node, "coordinate_transformation_mode", default) == "half_pixel"
     settings = attribute(node, "sampling_ratio", 0), aligned
-    found = (bin_taps(op, x, corners, axis, bins[axis], *settings) for axis in range(2))
-    axes, used, counts = zip(*found, strict=True)
+    per_axis = (bin_taps(op, x, corners, axis, bins[axis], *settings) for axis in range(2))
+    axes, used, (samples_y, samples_x) = zip(*per_axis, strict=True)
     sampling = _sampling(op, x, images, bins, *axes)
     weights = sampling.weights()
     if attribute(node, "mode", "avg") == "avg":
-        count = op.reshape(op.Max(op.Mul(*counts), 1), [op.size(rois, 0), 1, 1, 1])
+        count = op.reshape(op.Max(samples_y * samples_x, 1), [op.size(rois, 0), 1, 1, 1])
         return _write(op, sampling, dy / op.cast_like(count, dy), weights)
-    # ONNX takes the largest weighted tap, not the largest sample.
+    # In max mode, ONNX takes the largest weighted pixel, not the largest interpolated sample.
     rows, columns = (_on_axis(op, mask, axis) for axis, mask in enumerate(used))
     allowed = sampling.combine(op.And, [op.const([True]), rows, columns])
-    winner = _first_largest(op, sampling, op.Mul(sampling.read(), weights), allowed)
+    winner = _first_largest(op, sampling, sampling.read() * weights, allowed)
     return _write(op, sampling, dy, weights, winner)
 
 
@@ -46,7 +46,7 @@ def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     x, rois = inputs(node)
     bins, rois = attribute(node, "pooled_shape"), widen(op, rois)
     scaled = rois * attribute(node, "spatial_scale", 1.0)
-    corners = op.Sign(scaled) * op.Floor(op.Abs(scaled) + 0.5)  # Not to even.
+    corners = op.Sign(scaled) * op.Floor(op.Abs(scaled) + 0.5)  # Round halves away from zero.
     axes = []
     for axis, size in enumerate(op.sizes(x)[2:]):
         start, end = (op.Unsqueeze(op.Gather(corners, [i - axis], axis=1), [2]) for i in (2, 4))
@@ -63,12 +63,12 @@ def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
 
 
 def _on_axis(op: Builder, value: Value, axis: int) -> Value:
-    """[regions, bins, taps] as [regions, rows, columns, taps]."""
+    """Unsqueeze [regions, bins, taps] to broadcast as [regions, rows, columns, taps]."""
     return op.Unsqueeze(value, [2 - axis])
 
 
 def _sampling(op: Builder, x: Value, images: Value, bins: list[int], *axes: Taps) -> Sampling:
-    """The batch is a third axis of one image, along which each region has one tap."""
+    """Treat the batch as a third axis of one image, on which each region reads one position."""
     regions, like = op.size(images, 0), axes[0].positions
     batch = Taps(
         op.reshape(op.cast_like(images, like), [regions, 1, 1, 1]), op.cast_like([1], like)

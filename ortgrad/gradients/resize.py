@@ -1,7 +1,7 @@
-"""Resize, which is linear and acts on each axis alone.
+"""The gradient of Resize, which is linear and acts on each axis separately.
 
-The coordinate modes are not spelt out here. Resizing a small probe with the node's own attributes
-tells what each output reads, down to the kernel's rounding.
+The coordinate modes are not reimplemented here. A small probe tensor is resized with the node's own
+attributes, which shows the inputs and weights of each output exactly as the kernel rounds them.
 """
 
 from __future__ import annotations
@@ -19,12 +19,11 @@ from ortgrad.graph.windows import entries, pad_or_crop, shaped
 from ortgrad.ops.indexing import index_add
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
-# Up to this length of an axis, a product with the whole matrix beats a scatter of its band.
+# Up to this axis length, a product with the dense matrix is faster than a scatter of its band.
 DENSE_LIMIT = 1024
 
-register_differentiable_inputs(
-    "Resize", (0,)
-)  # ONNX declares `roi` and `scales` not differentiable.
+# ONNX declares `roi` and `scales` not differentiable.
+register_differentiable_inputs("Resize", (0,))
 
 
 class Probe:
@@ -55,7 +54,7 @@ class Probe:
 
     def __call__(self, rows: Value, axis: int, **overrides: Any) -> Value:
         op, i, count = self.op, self.axes.index(axis), self.op.size(rows, 0)
-        height, new_height = self._companion()
+        height, new_height = self._second_axis()
         image = op.Expand(op.Unsqueeze(op.cast(rows, FLOAT), [1, 2]), [1, 1, height, 1])
         roi = scales = sizes = None
         if self.roi is not None:
@@ -72,18 +71,19 @@ class Probe:
         first = op.Slice(op.Resize(image, roi, scales, sizes, **settings), [0], [1], [2])
         return op.reshape(first, [count, self.after[axis]])
 
-    def _companion(self) -> list[Size]:
-        """The old and new length of a second axis, which stands for all the node's other axes."""
+    def _second_axis(self) -> list[Size]:
+        """The old and new length of an extra axis, which represents the node's other axes."""
         op = self.op
-        if self.sizes is not None and self.policy != "stretch":  # The one that sets the scale.
+        if self.sizes is not None and self.policy != "stretch":  # Use the axis that sets the scale.
             old = op.value([self.before[axis] for axis in self.axes], INT64)
-            ratios = op.Div(op.cast(self.sizes, FLOAT), op.cast(old, FLOAT))
+            ratios = op.cast(self.sizes, FLOAT) / op.cast(old, FLOAT)
             chosen = op.ArgMin(ratios) if self.policy == "not_larger" else op.ArgMax(ratios)
             return [entries(op, op.Gather(v, chosen), 1)[0] for v in (old, self.sizes)]
-        # The kernel merely copies when no length changes, whatever the scales.
+        # If no length changes, the kernel copies its input and ignores the scales. So the extra
+        # axis changes length exactly when one of the node's axes does.
         if all(isinstance(size, int) for size in (*self.before, *self.after)):
             return [1, 1 + (self.before != self.after)]
-        change = op.Abs(op.Sub(op.value(self.before, INT64), op.value(self.after, INT64)))
+        change = op.Abs(op.value(self.before, INT64) - op.value(self.after, INT64))
         return [1, 1 + entries(op, op.Min(op.ReduceSum(change), 1), 1)[0]]
 
 
@@ -97,8 +97,8 @@ def resize(op: Builder, node: Node, dy: Value) -> Gradients:
     dy = op.reshape(dy, kept)
     for axis in changed:
         length = probe.before[axis]
-        if nearest and (factor := _whole_factor(node, probe, axis)):
-            dy = _sum_runs(op, dy, axis, length, factor)
+        if nearest and (factor := _integer_factor(node, probe, axis)):
+            dy = _sum_repeats(op, dy, axis, length, factor)
         elif nearest:
             dy = _nearest(op, probe, dy, axis)
         elif isinstance(length, int) and length <= DENSE_LIMIT:
@@ -108,12 +108,12 @@ def resize(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 
 
-def _with(op: Builder, x: Value, axis: int, length: Size) -> list[Size]:
+def _sizes_with(op: Builder, x: Value, axis: int, length: Size) -> list[Size]:
     return [length if i == axis else size for i, size in enumerate(op.sizes(x))]
 
 
-def _whole_factor(node: Node, probe: Probe, axis: int) -> int | None:
-    """How often a nearest Resize repeats each element, if that is all that it does."""
+def _integer_factor(node: Node, probe: Probe, axis: int) -> int | None:
+    """The number of times that a nearest Resize repeats each element, if it does only that."""
     mode = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
     if mode != ("asymmetric", "floor") or probe.policy != "stretch":
         return None
@@ -127,54 +127,58 @@ def _whole_factor(node: Node, probe: Probe, axis: int) -> int | None:
     return int(factor) if factor.is_integer() else None
 
 
-def _sum_runs(op: Builder, dy: Value, axis: int, length: Size, factor: int) -> Value:
+def _sum_repeats(op: Builder, dy: Value, axis: int, length: Size, factor: int) -> Value:
     sizes = op.sizes(dy)
     count, inner = product(sizes[:axis]) * length, product(sizes[axis + 1 :])
     if inner == 1:  # ReduceSum is very slow over short rows.
         sums = op.MatMul(op.reshape(dy, [count, factor]), [[1]] * factor)
     else:
         sums = op.ReduceSum(op.reshape(dy, [count, factor, inner]), [1])
-    return op.reshape(sums, _with(op, dy, axis, length))
+    return op.reshape(sums, _sizes_with(op, dy, axis, length))
 
 
 def _sources(op: Builder, probe: Probe, axis: int, **overrides: Any) -> Value:
-    """The position that each output is nearest to, counted from 1. It is 0 outside a crop."""
+    """The input position nearest to each output, counted from 1, or 0 if it is extrapolated."""
     numbers = op.Unsqueeze(op.arange(probe.before[axis]) + 1, [0])
     return op.cast(op.Squeeze(probe(numbers, axis, **overrides), [0]), INT64)
 
 
 def _nearest(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
-    sizes = _with(op, dy, axis, probe.before[axis])
-    slots = _with(op, dy, axis, sizes[axis] + 1)
+    sizes = _sizes_with(op, dy, axis, probe.before[axis])
+    slots = _sizes_with(op, dy, axis, sizes[axis] + 1)
     summed = shaped(index_add(op, dy, _sources(op, probe, axis), slots, axis), slots)
     return pad_or_crop(op, summed, [1, *[0] * (len(sizes) - axis - 1)], sizes[axis:])
 
 
 def _dense(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
-    """The matrix's zeros take part, so a non-finite cotangent spoils its whole line."""
+    """Multiply by the dense matrix. Its zeros spread a non-finite cotangent along the axis."""
     sizes, length = op.sizes(dy), probe.before[axis]
     identity = op.EyeLike(op.full([length, length], 0, FLOAT))
     matrix = op.cast_like(probe(identity, axis), dy)
     if axis == rank(dy) - 1:
         return op.MatMul(dy, op.Transpose(matrix, perm=[1, 0]))
     columns = op.reshape(dy, [product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])])
-    return op.reshape(op.MatMul(matrix, columns), _with(op, dy, axis, length))
+    return op.reshape(op.MatMul(matrix, columns), _sizes_with(op, dy, axis, length))
 
 
 def _banded(op: Builder, node: Node, probe: Probe, dy: Value, axis: int) -> Value:
-    """An output reads `width` adjacent inputs at most, so combs of that period tell its weights."""
+    """Scatter with the band of the matrix.
+
+    An output reads at most `width` adjacent inputs. So `width` probes, each with a 1 at every
+    `width`-th position, reveal all the weights.
+    """
     old, new = probe.before[axis], probe.after[axis]
     reach: Size = 2 if attribute(node, "mode") == "cubic" else 1
     if attribute(node, "antialias", 0):
         reach = reach * (2 * old // maximum(2 * new - 1, 1) + 1) + 1
     width = 2 * reach + 1
-    teeth = op.Unsqueeze(op.arange(width), [1])
-    responses = probe(op.Equal(op.Mod(op.arange(old), width), teeth), axis)
+    phases = op.Unsqueeze(op.arange(width), [1])
+    responses = probe(op.Equal(op.Mod(op.arange(old), width), phases), axis)
     nearest = {"mode": "nearest", "nearest_mode": "round_prefer_floor", "antialias": 0}
-    taps = teeth - (reach + 1) + _sources(op, probe, axis, **nearest, exclude_outside=0)
+    taps = phases - (reach + 1) + _sources(op, probe, axis, **nearest, exclude_outside=0)
     weights = op.cast_like(op.GatherElements(responses, op.Mod(taps, width), axis=0), dy)
     weights = op.reshape(weights, [width, new, *[1] * (rank(dy) - axis - 1)])
     terms = op.Unsqueeze(dy, [axis]) * weights
-    inside = op.Max(op.Min(taps, old - 1), 0)  # Those that this moves have no weight.
-    sizes = _with(op, dy, axis, old)
+    inside = op.Max(op.Min(taps, old - 1), 0)  # The positions that this clamps have a weight of 0.
+    sizes = _sizes_with(op, dy, axis, old)
     return shaped(index_add(op, terms, inside, sizes, axis), sizes)

@@ -1,4 +1,4 @@
-"""Operators that pass a gradient on, select it, or end it."""
+"""Gradients of operators that pass a gradient on, mask it or stop it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ortgrad.graph.values import DOMAIN, attribute, dtype, inputs
 from ortgrad.ops.routing import keep_where, scale_where
 
 register_zero("Ceil", "Floor", "Hardmax", "Round", "Sign")
-register_zero("Binarizer", domain="ai.onnx.ml")
 
 # These read only the shape or the type of a float input, or draw at random.
 for _name in ("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"):

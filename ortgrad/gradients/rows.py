@@ -1,4 +1,4 @@
-"""Products that leave out the rows that nothing needs."""
+"""Gradients of the products that skip unneeded rows."""
 
 from __future__ import annotations
 
@@ -25,26 +25,30 @@ def gemm_on_rows(op: Builder, node: Node, dy: Value) -> Gradients:
 
 
 @register_gradient("LinearCrossEntropy", DOMAIN)
-def head(op: Builder, node: Node, dy: Value, *unused: None) -> Gradients:
-    """A node that has gradients among its results is read only by a sum, so `dy` is uniform."""
+def linear_cross_entropy_(op: Builder, node: Node, dy: Value, *unused: None) -> Gradients:
+    """Scale the gradients that the forward node computed, or else compute them now.
+
+    The forward node computes gradients only if a sum is its sole consumer, so `dy` is then uniform.
+    """
     x, w, classes, weights, bias = inputs(node, 5)
-    found: dict[int, Any] = dict(zip(attribute(node, "gradients"), node.outputs[1:], strict=True))
-    if found:
+    grads: dict[int, Any] = dict(zip(attribute(node, "gradients"), node.outputs[1:], strict=True))
+    if grads:
         # A mean over no labels has an infinite cotangent, and a gradient of zero.
-        counts = op.Greater(op.ReduceSum(op.Abs(weights), keepdims=0), 0)
-        scale = keep_where(op, _element(op, dy), counts)
-        found = {i: d * scale for i, d in found.items()}
+        has_labels = op.Greater(op.ReduceSum(op.Abs(weights), keepdims=0), 0)
+        scale = keep_where(op, _element(op, dy), has_labels)
+        grads = {i: d * scale for i, d in grads.items()}
     else:
         wanted = [i for i, value in enumerate((x, w, bias)) if op.wants(value)]
         scaled = keep_where(op, weights * dy, op.Not(op.Equal(weights, 0)))
         _, *results = as_tuple(
             linear_cross_entropy(op, x, w, classes, scaled, bias, gradients=wanted)
         )
-        found = dict(zip(wanted, results, strict=True))
-    return found.get(0), found.get(1), None, None, found.get(2), None
+        grads = dict(zip(wanted, results, strict=True))
+    return grads.get(0), grads.get(1), None, None, grads.get(2), None
 
 
 def _element(op: Builder, uniform: Value) -> Value:
+    """The scalar that every element of `uniform` equals."""
     expansion = made_by(uniform, "Expand")
     if expansion and not rank(inputs(expansion)[0]):
         return inputs(expansion)[0]

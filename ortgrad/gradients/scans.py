@@ -1,4 +1,4 @@
-"""Linear recurrences."""
+"""The gradient of a linear recurrence."""
 
 from __future__ import annotations
 

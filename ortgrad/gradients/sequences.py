@@ -1,4 +1,4 @@
-"""Sequences and optional values.
+"""Gradients of the operators on sequences and optional values.
 
 The cotangent of a sequence is a sequence of the same shapes. That of an optional value is the
 cotangent of its element.
@@ -53,7 +53,7 @@ def sequence_insert(op: Builder, node: Node, dy: Value) -> Gradients:
     position = inputs(node, 3)[2]
     if position is None:
         return op.SequenceErase(dy), op.SequenceAt(dy, -1)
-    # Counted from the end, the new tensor lies one further back than the one that it displaced.
+    # A negative position refers to the sequence before the insertion, which was one shorter.
     position = position - op.cast_like(op.Less(position, 0), position)
     return op.SequenceErase(dy, position), op.SequenceAt(dy, position)
 

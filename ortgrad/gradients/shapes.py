@@ -1,4 +1,4 @@
-"""Operators that rearrange, repeat, join or cut a tensor."""
+"""Gradients of operators that rearrange, repeat, join or cut a tensor."""
 
 from __future__ import annotations
 
@@ -65,10 +65,10 @@ def split(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 @register_gradient("Slice", since=10)
 def slice_(op: Builder, node: Node, dy: Value) -> Gradients:
     x = inputs(node)[0]
-    given: list[Any] = [integers(node, "", position) for position in range(1, 5)]
-    starts, _, axes, steps = given
+    arguments: list[Any] = [integers(node, "", position) for position in range(1, 5)]
+    starts, _, axes, steps = arguments
     if x.shape is None or isinstance(axes, Value) or (axes is None and isinstance(starts, Value)):
-        return moved(op, node, dy)
+        return by_source_indices(op, node, dy)
     axes = [axis % rank(x) for axis in (range(len(starts)) if axes is None else axes)]
     if isinstance(starts, list) and (steps is None or steps == [1] * len(axes)):
         sizes = op.sizes(x)
@@ -103,7 +103,7 @@ def _clamp(start: int, size: Size) -> Size:
 def pad(op: Builder, node: Node, dy: Value) -> Gradients:
     x, pads, fill, axes = inputs(node, 4)
     if attribute(node, "mode", "constant") != "constant":
-        return moved(op, node, dy, [pads, None, axes])
+        return by_source_indices(op, node, dy, [pads, None, axes])
     dx = op.Pad(dy, -pads, None, axes)
     if not op.wants(fill):
         return dx
@@ -120,14 +120,17 @@ def center_crop_pad(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @register_gradient("Compress")
 @register_gradient("ReverseSequence")
-def moved(
+def by_source_indices(
     op: Builder, node: Node, dy: Value, others: list[Value | None] | None = None
 ) -> Gradients:
-    """For any operator that only copies elements of its first input: apply it to their numbers."""
+    """The gradient of any operator that only copies elements of its first input.
+
+    Applying the operator to the elements' flat indices shows where each output came from.
+    """
     x, others = inputs(node)[0], others or inputs(node)[1:]
     count = op.Size(x) if x.shape is None else op.value(op.numel(x), DataType.INT64)
-    numbers = op.reshape_like(op.Range(0, count, 1), x)
-    origins = op.Reshape(op.emit(node.op_type, numbers, *others, **attributes(node)), [-1])
+    indices = op.reshape_like(op.Range(0, count, 1), x)
+    origins = op.Reshape(op.emit(node.op_type, indices, *others, **attributes(node)), [-1])
     flat = spread(op, op.Reshape(dy, [-1]), origins, op.Reshape(count, [1]), axis=0)
     return op.reshape_like(flat, x)
 

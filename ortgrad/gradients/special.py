@@ -1,4 +1,4 @@
-"""Special functions. Their bodies are approximations, which are not to be differentiated."""
+"""Gradients of special functions. Their bodies are approximations, so are not differentiated."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 # The derivative, from the input and the output.
 SLOPES: dict[str, Callable[[Builder, Value, Value], Value]] = {
-    "Erfc": lambda op, x, y: op.Exp(-op.Mul(x, x)) * -ERF_SLOPE,
-    "Erfcx": lambda op, x, y: op.Mul(x, 2) * y - ERF_SLOPE,
-    "Erfinv": lambda op, x, y: op.Exp(op.Mul(y, y)) / ERF_SLOPE,
-    "Ndtri": lambda op, x, y: op.Exp(op.Mul(y, y) * 0.5) * _ROOT_TWO_PI,
-    "LogNdtr": lambda op, x, y: op.Exp(op.Mul(x, x) * -0.5 - y) / _ROOT_TWO_PI,
+    "Erfc": lambda op, x, y: op.Exp(-(x * x)) * -ERF_SLOPE,
+    "Erfcx": lambda op, x, y: x * 2 * y - ERF_SLOPE,
+    "Erfinv": lambda op, x, y: op.Exp(y * y) / ERF_SLOPE,
+    "Ndtri": lambda op, x, y: op.Exp(y * y * 0.5) * _ROOT_TWO_PI,
+    "LogNdtr": lambda op, x, y: op.Exp(x * x * -0.5 - y) / _ROOT_TWO_PI,
     "Lgamma": lambda op, x, y: special.polygamma(op, x, n=0),
 }
 

@@ -1,6 +1,6 @@
-"""Operators that only ONNX Runtime's training build has.
+"""Bodies for the operators that only ONNX Runtime's training build has.
 
-Their bodies are what is differentiated, and what runs on the stock build.
+The bodies are differentiated, and they also replace the nodes so that the standard build runs them.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def pad_and_unflatten(op: Builder, rows: Value, indices: Value, sizes: Value) ->
 @register_body("ScaledSum", MICROSOFT)
 def scaled_sum(op: Builder, *terms: Value | None, **scales: float) -> Value:
     present = [(x, scales.get(f"scale_{i}", 1.0)) for i, x in enumerate(terms) if x is not None]
-    return op.Sum(*(op.Mul(x, scale) for x, scale in present))
+    return op.Sum(*(x * scale for x, scale in present))
 
 
 @register_body("SoftmaxCrossEntropy", MICROSOFT)
@@ -72,7 +72,7 @@ def sparse_softmax_cross_entropy(
     *,
     reduction: str = "mean",
 ) -> tuple[Value, Value]:
-    """Its weights are for each sample, not for each class."""
+    """The weights are per sample, not per class."""
     log_probabilities = op.LogSoftmax(logits, axis=-1)
     losses = _losses(op, log_probabilities, labels, -1)
     return _total(op, losses, weights, reduction, ("mean", "sum")), log_probabilities
@@ -124,7 +124,7 @@ def _total(
 @register_body("BatchNormInternal", MICROSOFT)
 def batch_norm_internal(
     op: Builder,
-    given: Value,
+    raw_x: Value,
     scale: Value,
     bias: Value,
     *running: Value,
@@ -132,10 +132,10 @@ def batch_norm_internal(
     momentum: float = 0.9,
     training_mode: int = 1,
 ) -> list[Value]:
-    """As cuDNN computes it: unlike BatchNormalization's, the running variance is unbiased."""
+    """Follow cuDNN, whose running variance is unbiased, unlike BatchNormalization's."""
     if not training_mode:
         raise UnsupportedError("it only has a training mode", remedy="Use BatchNormalization.")
-    x, axes = widen(op, given), all_but_channels(given)
+    x, axes = widen(op, raw_x), all_but_channels(raw_x)
     normal, mean, variance = normalize(op, x, axes=axes, epsilon=epsilon)
     scale, bias = (per_channel(op, op.cast_like(vector, x), x) for vector in (scale, bias))
     count = product([op.size(x, axis) for axis in axes])
@@ -145,5 +145,5 @@ def batch_norm_internal(
         for value in (mean, unbiased, mean, inverse_deviation(op, variance, epsilon))
     ]
     for i, old in enumerate(running):
-        statistics[i] = op.Mul(old, momentum) + op.Mul(statistics[i], 1 - momentum)
-    return [op.cast_like(normal * scale + bias, given), *statistics]
+        statistics[i] = old * momentum + statistics[i] * (1 - momentum)
+    return [op.cast_like(normal * scale + bias, raw_x), *statistics]

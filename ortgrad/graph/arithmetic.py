@@ -2,7 +2,7 @@
 
 onnx_ir sends these operators to one handler for the whole process. Ours is installed only while
 some thread is inside `building`, and it passes other threads' arithmetic to the handler that it
-displaced. So other users of onnx_ir see no change.
+replaced. So other users of onnx_ir see no change.
 """
 
 from __future__ import annotations
@@ -27,30 +27,33 @@ class _Handler:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._blocks = 0  # The `building` blocks that are open, in all threads.
-        self._displaced: Any = None
+        self._previous: Any = None
 
     def install(self) -> None:
         with self._lock:
             self._blocks += 1
             if (previous := ir.set_value_magic_handler(self)) is not self:
-                self._displaced = previous
+                self._previous = previous
 
     def uninstall(self) -> None:
         with self._lock:
             self._blocks -= 1
             if self._blocks:
                 return
-            current = ir.set_value_magic_handler(self._displaced)
-            if current is not self:  # Another thread has set its own since, which must stay.
+            current = ir.set_value_magic_handler(self._previous)
+            if current is not self:  # Another thread has installed its own handler since.
                 ir.set_value_magic_handler(current)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        """onnx_ir asks for Add, Sub, Mul, Div and Neg."""
+        """Return the function that onnx_ir calls for Add, Sub, Mul, Div or Neg."""
         if (op := _builder.get()) is not None:
             return lambda *operands: op.scope_of(operands).emit(op_type, *operands)
-        if self._displaced is None:
-            raise ValueError("No handler is set. Use onnx_ir.set_value_magic_handler to set one.")
-        return getattr(self._displaced, op_type)
+        if self._previous is None:  # This is the error that onnx_ir itself raises.
+            raise ValueError(
+                "No magic handler is set. Please use 'onnx_ir.set_value_magic_handler' "
+                "to set a handler."
+            )
+        return getattr(self._previous, op_type)
 
 
 _handler = _Handler()
@@ -72,7 +75,7 @@ def building(op: Builder) -> Iterator[None]:
 
 
 def formula(function: F) -> F:
-    """Run a function inside `building` of its first argument, wherever it is called from."""
+    """Decorate a function so that its arithmetic emits nodes with its first argument."""
 
     @functools.wraps(function)
     def call(op: Builder, *args: Any, **kwargs: Any) -> Any:

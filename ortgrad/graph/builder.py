@@ -1,4 +1,4 @@
-"""The `op` that gradient templates, translations and passes write nodes with."""
+"""`Builder`, the `op` with which gradient templates, translations and passes emit nodes."""
 
 from __future__ import annotations
 
@@ -40,16 +40,16 @@ class Builder:
     """Adds nodes to a graph, and infers their types and shapes as it goes.
 
     `op.Mul(x, 2)` emits a standard operator. Inputs are positional and attributes are keywords.
-    A Python number or list becomes a constant, of its fellow input's type where the operator ties
-    the two. `_outputs=` asks for several results and `_domain=` for another domain.
+    A Python number or list becomes a constant. If the operator requires it to match another input,
+    it takes that input's type. `_outputs=` sets the number of results, and `_domain=` the domain.
     """
 
     def __init__(self, graph: Graph, parent: Builder | None = None) -> None:
         self.graph = graph
         self.opset: int = parent.opset if parent else max(graph.opset_imports.get("", 0), OPSET)
         self.source: Source | None = parent.source if parent else None
-        self.cursor: Node | None = None  # New nodes follow this one, or else end the graph.
-        self.active: Container[Value] = ()
+        self.cursor: Node | None = None  # New nodes go after this node, or at the end if None.
+        self.active: Container[Value] = ()  # The values whose gradients the sweep needs.
         self._parent = parent
         self._subgraphs = weakref.WeakSet[Builder]()
         self._constants: dict[tuple[Any, ...], Value] = {}
@@ -60,7 +60,7 @@ class Builder:
         return functools.partial(self.emit, op_type)
 
     def wants(self, value: Value | None) -> bool:
-        """Whether the gradient of this input was asked for."""
+        """Whether the sweep needs the gradient of this input."""
         return value in self.active
 
     def emit(
@@ -78,7 +78,7 @@ class Builder:
         domain: str = "",
         outputs: int = 1,
     ) -> Node:
-        """Add a node, without inference."""
+        """Add a node, without inferring the types and shapes of its outputs."""
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -97,7 +97,7 @@ class Builder:
         return node
 
     def copy(self, nodes: Iterable[Node], mapping: dict[Value, Value]) -> list[Node]:
-        """Repeat nodes here, reading what `mapping` puts for their operands, and extend it."""
+        """Copy nodes here, replacing their operands by `mapping`, and add their outputs to it."""
         return [self.place(copy_node(node, mapping)) for node in nodes]
 
     def subgraph(self, inputs: Sequence[Value] = ()) -> Builder:
@@ -110,17 +110,17 @@ class Builder:
     def scope_of(self, operands: Sequence[Any]) -> Builder:
         """The builder of the innermost subgraph that holds one of the operands, or this one."""
         for inner in self._subgraphs:
-            found = inner.scope_of(operands)
-            if any(isinstance(x, Value) and x.graph is found.graph for x in operands):
-                return found
+            innermost = inner.scope_of(operands)
+            if any(isinstance(x, Value) and x.graph is innermost.graph for x in operands):
+                return innermost
         return self
 
     def finish(self, *outputs: Value) -> Graph:
-        """End a subgraph. Each result must be made inside it, and listed once."""
+        """Set a subgraph's outputs. One that is repeated or not computed here gets an Identity."""
         for value in outputs:
-            own = value.producer() is not None and value.graph is self.graph
-            fit = own and not value.is_graph_output()
-            self.graph.outputs.append(value if fit else self.Identity(value))
+            local = value.producer() is not None and value.graph is self.graph
+            usable = local and not value.is_graph_output()
+            self.graph.outputs.append(value if usable else self.Identity(value))
         return self.graph
 
     def const(self, data: Any, dtype: DataType | None = None) -> Value:
@@ -137,7 +137,7 @@ class Builder:
             attribute = ir.AttrTensor("value", data)
             node = Node("", "Constant", (), [attribute], outputs=[value], name=name)
             node.version = self.opset
-            if len(self.graph):  # At the front, it precedes every later use.
+            if len(self.graph):  # A constant goes first, so that it precedes every later use.
                 self.graph.insert_before(self.graph[0], node)
             else:
                 self.graph.append(node)
@@ -145,7 +145,7 @@ class Builder:
         return self._constants[key]
 
     def value(self, data: Any, dtype: DataType | None = None) -> Value:
-        """A value from a number, a size, or a list of sizes."""
+        """Convert a number, a size or a list of sizes to a value."""
         if isinstance(data, Value):
             return data
         if isinstance(data, Symbolic):
@@ -162,21 +162,21 @@ class Builder:
         return x if x.dtype == dtype else self.Cast(x, to=dtype)
 
     def cast_like(self, x: Any, like: Value) -> Value:
-        """A value or a number, in the type of `like`."""
+        """Convert a value or a number to the element type of `like`."""
         if like.dtype is None:
             return self.CastLike(self.value(x, DataType.DOUBLE), like)
         return self.cast(self.value(x, like.dtype), like.dtype)
 
     def size(self, x: Value, axis: int) -> Size:
         """The length of one axis: an int where it is static."""
-        found = self.resolve(dims(x)[axis])
-        if found is not None:
-            return found
+        length = self.resolve(dims(x)[axis])
+        if length is not None:
+            return length
         axis %= rank(x)
         return Symbolic(self, self.Shape(x, start=axis, end=axis + 1))
 
     def resolve(self, dim: Dim) -> Size | None:
-        """A dimension as a size, if it is static or follows from the graph's size inputs."""
+        """Convert a dimension to a size, or to None if the graph's size inputs cannot give it."""
         return dim if isinstance(dim, int) else evaluate(inference.expression(dim), self.symbols)
 
     def sizes(self, x: Value) -> list[Size]:
@@ -186,7 +186,7 @@ class Builder:
         return product(self.sizes(x))
 
     def shape(self, x: Value) -> Value:
-        """The shape of `x`, without reading `x` where that can be helped."""
+        """The shape of `x` as a tensor. If possible it does not read `x`, so `x` is not saved."""
         if x.shape is not None and (x.shape.is_static() or self.symbols):
             return self.value(self.sizes(x), DataType.INT64)
         return self.Shape(x)
@@ -197,7 +197,7 @@ class Builder:
         if self._parent is not None:
             return {name: Symbolic(self, s.value) for name, s in self._parent.symbols.items()}
         named = ((symbolic_value(value), value) for value in self.graph.inputs)
-        return {str(held[0]): Symbolic(self, value) for held, value in named if held}
+        return {str(sizes[0]): Symbolic(self, value) for sizes, value in named if sizes}
 
     def like(self, value: Value, other: Value) -> Value:
         """Record that `value` has the shape of `other`, where inference cannot tell."""
@@ -244,28 +244,30 @@ class Builder:
             self.cursor = node
         return node
 
-    def _inputs(self, op_type: str, domain: str, given: list[Any]) -> list[Value | None]:
+    def _inputs(self, op_type: str, domain: str, operands: list[Any]) -> list[Value | None]:
         if not domain and schema(op_type, self.opset) is None:
             known = {entry.name for entry in onnx.defs.get_all_schemas()}
             near = difflib.get_close_matches(op_type, known, 1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise OrtgradError(f"ONNX opset {self.opset} has no operator {op_type}.{hint}")
-        if all(item is None or isinstance(item, Value) for item in given):
-            return given
-        if domain:  # With no schema to ask, lists are integers and numbers match the first input.
-            names = ["I" if isinstance(item, list | tuple) else "T" for item in given]
+        if all(item is None or isinstance(item, Value) for item in operands):
+            return operands
+        if (
+            domain
+        ):  # There is no schema: lists are integers, and numbers take the first input's type.
+            names = ["I" if isinstance(item, list | tuple) else "T" for item in operands]
         else:
-            names = list(type_names(op_type, self.opset, len(given)))
+            names = list(type_names(op_type, self.opset, len(operands)))
             if op_type == "Pow":
                 names[1] = names[0]
-        pairs = list(zip(names, given, strict=True))
-        fellows = {name: item for name, item in reversed(pairs) if isinstance(item, Value)}
-        return list(itertools.starmap(functools.partial(self._input, fellows), pairs))
+        pairs = list(zip(names, operands, strict=True))
+        typed_by = {name: item for name, item in reversed(pairs) if isinstance(item, Value)}
+        return list(itertools.starmap(functools.partial(self._input, typed_by), pairs))
 
-    def _input(self, fellows: dict[str, Value], name: str, item: Any) -> Value | None:
+    def _input(self, typed_by: dict[str, Value], name: str, item: Any) -> Value | None:
         if item is None or isinstance(item, Value):
             return item
-        return self.cast_like(item, fellows[name]) if name in fellows else self.value(item)
+        return self.cast_like(item, typed_by[name]) if name in typed_by else self.value(item)
 
     def _attribute(self, op_type: str, domain: str, name: str, value: Any) -> ir.Attr:
         if isinstance(value, ir.Attr):

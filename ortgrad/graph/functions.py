@@ -1,4 +1,7 @@
-"""Operators that are defined by a body of other operators: ours, foreign ones and ONNX's."""
+"""Operators that are defined by a body of other operators, and replacing a node in its graph.
+
+Our operators and ONNX Runtime's have bodies in Python. ONNX's own have function bodies.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ def operator(body: Callable[..., Results]) -> Callable[..., Any]:
     @functools.wraps(body)
     def emit(op: Builder, *inputs: Any, **attrs: Any) -> Any:
         node = op.node(op_type, inputs, attrs, DOMAIN)
-        results = _try_body(op.subgraph(), node)
+        results = _trace_body(op.subgraph(), node)
         node.resize_outputs(len(results))
         for i, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
             output.name = f"{node.name}:{i}"
@@ -51,11 +54,11 @@ def operator(body: Callable[..., Results]) -> Callable[..., Any]:
 
 
 def register_body(op_type: str, domain: str, *, stock: bool = False) -> Callable[[Body], Body]:
-    """Give a foreign operator a body, `body(op, *inputs, **attributes)`, in standard operators.
+    """Give another domain's operator a body, `body(op, *inputs, **attributes)`, in standard ONNX.
 
-    It returns every output that the operator can have. With no template, the body is
-    differentiated. Lowering puts the body in the node's place, unless `stock` says that stock ONNX
-    Runtime has the operator.
+    The body returns every output that the operator can have. With no template, the body is
+    differentiated. Lowering replaces the node by the body, unless `stock` says that the standard
+    build of ONNX Runtime has a kernel for the operator.
     """
 
     def register(body: Body) -> Body:
@@ -80,16 +83,18 @@ def needs_lowering(node: Node) -> bool:
     return key in _BODIES and key not in _STOCK
 
 
-def _try_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
-    """The body, tried on stand-ins, tells the results' number, types and shapes."""
-    stand_ins = [None if value is None else twin(value) for value in node.inputs]
-    scratch.symbols = {}  # It must not become a user of the real graph's values.
+def _trace_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
+    """Run the body on placeholders, to learn the number, types and shapes of the results."""
+    placeholders = [None if value is None else twin(value) for value in node.inputs]
+    scratch.symbols = {}  # The scratch nodes must not consume the real graph's size inputs.
     with building(scratch):
-        return as_tuple(_BODIES[node.domain, node.op_type](scratch, *stand_ins, **attributes(node)))
+        return as_tuple(
+            _BODIES[node.domain, node.op_type](scratch, *placeholders, **attributes(node))
+        )
 
 
 def infer_from_body(node: Node) -> None:
-    results = _try_body(Builder(ir.Graph((), (), nodes=())), node)
+    results = _trace_body(Builder(ir.Graph((), (), nodes=())), node)
     for output, result in zip(node.outputs, results, strict=False):
         if result is not None:
             output.type, output.shape = result.type, result.shape
@@ -118,7 +123,7 @@ def expand(op: Builder, node: Node) -> Results | None:
         for name, entry in formal.attributes.items()
         if entry.default_value.name
     }
-    given = {**defaults, **node.attributes}
+    settings = {**defaults, **node.attributes}
     mapping: dict[Any, Any] = dict.fromkeys(function.inputs)
     mapping.update(zip(function.inputs, node.inputs, strict=False))
     for inner in op.copy(function, mapping):
@@ -127,8 +132,8 @@ def expand(op: Builder, node: Node) -> Results | None:
         for name, entry in list(inner.attributes.items()):
             if entry.is_ref():
                 del inner.attributes[name]
-                if found := given.get(str(entry.ref_attr_name)):
-                    inner.attributes[name] = ir.Attr(name, found.type, found.value)
+                if actual := settings.get(str(entry.ref_attr_name)):
+                    inner.attributes[name] = ir.Attr(name, actual.type, actual.value)
         inference.infer(inner)
     return [mapping[value] for value in function.outputs]
 
@@ -158,9 +163,9 @@ def _standard_function(node: Node) -> ir.Function | None:
 
 
 def rewrite(op: Builder, node: Node, rule: Callable[[Builder, Node], Any]) -> bool:
-    """Put what `rule` emits in the node's place, unless it returns None.
+    """Replace the node by the values that `rule` returns, if any. Return whether it was replaced.
 
-    New nodes follow the old one, so a loop over the graph meets them next.
+    The new nodes are inserted after the old one, so a loop over the graph visits them next.
     """
     saved = op.cursor, op.source
     op.cursor, op.source = node, source(node)
@@ -177,7 +182,7 @@ def rewrite(op: Builder, node: Node, rule: Callable[[Builder, Node], Any]) -> bo
 
 def _substitute(op: Builder, old: Value, new: Value) -> None:
     if old.is_graph_output():
-        # A graph's output keeps its name, and is made by a node of its own.
+        # A graph output keeps its name, and needs a producer in this graph that serves no other.
         if new.producer() is None or new.graph is not op.graph or new.is_graph_output():
             new = op.Identity(new)
         new.name, old.name = old.name, fresh_name("replaced")
@@ -190,7 +195,7 @@ def _substitute(op: Builder, old: Value, new: Value) -> None:
 
 
 def optional_output(node: Node, position: int) -> Value:
-    """One of the node's optional outputs, which is added if the node omits it."""
+    """Return an optional output of the node, after adding it if the node omits it."""
     if position >= len(node.outputs) or not node.outputs[position].name:
         known = [(value, value.shape) for value in node.outputs if value.shape is not None]
         node.resize_outputs(max(position + 1, len(node.outputs)))

@@ -1,7 +1,8 @@
-"""Symbolic types and shapes, a node at a time. The one user of `onnx_shape_inference`.
+"""Type and symbolic shape inference, one node at a time, on top of `onnx_shape_inference`.
 
-A gradient trusts that equal dimensions are equal at run time. So every unknown dimension gets a
-name of its own, expressions are canonical, and the library's guesses are replaced by unknowns.
+Templates assume that dimensions which compare equal are equal at run time. So every unknown
+dimension gets a unique name, expressions are canonical, and whatever that library only guesses is
+replaced by an unknown. No other module imports the library.
 """
 
 from __future__ import annotations
@@ -51,14 +52,14 @@ _SEQUENCE_OPERATORS = frozenset((
     "SequenceInsert", "SplitToSequence",
 ))  # fmt: skip
 
-_MOST_SIZES = 64  # A longer vector is data, and no shape.
+_MAX_SHAPE_LENGTH = 64  # A longer vector is taken to be data, not a shape.
 
 _unknowns = itertools.count()
 library.registry.collect()
 
 
 def unknown() -> ir.SymbolicDim:
-    """A dimension that equals only itself."""
+    """Return a new dimension that equals only itself."""
     return ir.SymbolicDim(f"_unknown{next(_unknowns)}")
 
 
@@ -72,7 +73,7 @@ def expression(dim: Dim) -> sympy.Expr:
 
 @functools.lru_cache(maxsize=4096)
 def to_dim(expr: sympy.Expr) -> Dim:
-    """The one spelling of an expression, so that `a*b` equals `b*a`."""
+    """Convert an expression to a dimension in canonical form, so that `a*b` equals `b*a`."""
     expr = sympy.expand(expr)
     return int(expr) if expr.is_Integer else ir.SymbolicDim(expr)
 
@@ -100,7 +101,7 @@ class _Context(library.ShapeInferenceContext):
     def get_symbolic_value(self, value: Value) -> list[Dim] | None:
         if value.dtype != DataType.INT64:  # Sizes cast to floats no longer divide as integers.
             return None
-        if value.const_value is not None and value.const_value.size > _MOST_SIZES:
+        if value.const_value is not None and value.const_value.size > _MAX_SHAPE_LENGTH:
             return None
         return symbolic_value(value) or super().get_symbolic_value(value)
 
@@ -114,7 +115,7 @@ class _Context(library.ShapeInferenceContext):
 
 
 def infer(node: Node) -> None:
-    """Set what can be known of the node's outputs, and of its subgraphs."""
+    """Infer the types and shapes of the node's outputs, and of the values in its subgraphs."""
     if not node.domain and node.op_type in _CONTROL_FLOW:
         _CONTROL_FLOW[node.op_type](node)
         return
@@ -124,7 +125,7 @@ def infer(node: Node) -> None:
     for body in subgraphs(node):
         _infer_body(body, [static_part(partial_shape(value)) for value in body.inputs])
     rule = library.registry.get(node.domain, node.op_type, version=opset(node))
-    if not node.domain and node.op_type == "Split" and _varies(node, 1):
+    if not node.domain and node.op_type == "Split" and _is_dynamic(node, 1):
         rule = _infer_uneven_split
     # A rule that fails leaves unknowns. ONNX Runtime reports the node if it is really invalid.
     with contextlib.suppress(Exception):
@@ -137,19 +138,19 @@ def infer(node: Node) -> None:
 
 
 def library_rule(op_type: str, domain: str) -> Callable[[Node], object]:
-    """The rule that the operator has now, for one that is about to replace it."""
+    """Return the operator's current shape rule, so that a replacement can fall back on it."""
     rule = library.registry.get(domain, op_type, version=1) or _infer_with_onnx
     return lambda node: rule(_Context({domain: opset(node)}, policy="override"), node)
 
 
-def _varies(node: Node, position: int) -> bool:
-    """Whether an optional input is given, but only at run time."""
+def _is_dynamic(node: Node, position: int) -> bool:
+    """Whether an optional input is present and is not a constant."""
     x = inputs(node, position + 1)[position]
     return x is not None and constant(x) is None
 
 
 def _infer_uneven_split(context: _Context, node: Node) -> None:
-    """The library would take the parts to be equal."""
+    """Infer a Split with run-time lengths, which onnx_shape_inference 0.4 takes to be equal."""
     x, lengths = inputs(node)
     known = context.get_symbolic_value(lengths) or [unknown() for _ in node.outputs]
     for y, length in zip(node.outputs, known, strict=True):
@@ -159,11 +160,14 @@ def _infer_uneven_split(context: _Context, node: Node) -> None:
 
 
 def _join_long_vectors(node: Node) -> bool:
-    """The library would name each of their elements, which takes seconds for a million."""
+    """Infer a Concat of long vectors. Return False for any other Concat.
+
+    onnx_shape_inference 0.4 makes a symbol for each element, which takes seconds for a million.
+    """
     shapes = [x.shape for x in inputs(node)]
     if not all(shape is not None and len(shape) == 1 for shape in shapes):
         return False
-    if sum(shape[0] for shape in shapes if isinstance(shape[0], int)) <= _MOST_SIZES:
+    if sum(shape[0] for shape in shapes if isinstance(shape[0], int)) <= _MAX_SHAPE_LENGTH:
         return False
     y, total = node.outputs[0], sum(expression(canonical(shape[0])) for shape in shapes)
     kind = next(filter(None, (x.dtype for x in inputs(node))), None)
@@ -172,17 +176,17 @@ def _join_long_vectors(node: Node) -> bool:
 
 
 def infer_graph(graph: Graph) -> None:
-    """Infer a model's graph afresh. Declared inner shapes count only where inference is silent."""
+    """Infer a model's graph anew. A declared inner shape is used only if inference finds none."""
     for value in graph.inputs:
         if value.shape is not None and is_sequence(value):
             set_partial_shape(value, static_part(value.shape.dims))
         elif value.shape is not None:
-            value.shape = ir.Shape([_plain(dim) for dim in value.shape])
+            value.shape = ir.Shape([_sanitized(dim) for dim in value.shape])
     _infer_nodes(graph)
 
 
 def set_partial_shape(value: Value, shape: PartialShape) -> None:
-    """A sequence has no shape of its own: its tensors may differ."""
+    """Set a value's shape. For a sequence, record what the shapes of its tensors have in common."""
     if is_sequence(value):
         notes.ELEMENT_SHAPE.set(value, shape)
         value.shape = None
@@ -210,7 +214,7 @@ def _infer_nodes(graph: Graph) -> None:
 
 
 def declare_function_results(model: ir.Model) -> None:
-    """Tell each call to a local function its definition, and its results' types and shapes."""
+    """Attach its definition to each call of a local function, and infer the call's results."""
     with contextlib.suppress(Exception):
         library.infer_symbolic_shapes(model, warn_on_missing=False)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
@@ -219,15 +223,18 @@ def declare_function_results(model: ir.Model) -> None:
                 notes.FUNCTION.set(node, function)
 
 
-def _plain(dim: Dim) -> Dim:
-    """Exporters name dimensions freely: only an identifier is safe to compute with."""
+def _sanitized(dim: Dim) -> Dim:
+    """Replace a negative dimension, or a name that is no identifier, by an unknown.
+
+    Exporters name dimensions freely, and only an identifier is safe in an expression.
+    """
     if isinstance(dim, int):
         return dim if dim >= 0 else unknown()
     return dim if dim.value and dim.value.isidentifier() else unknown()
 
 
 def _infer_body(body: Graph, shapes: Sequence[PartialShape]) -> None:
-    """Infer a subgraph whose inputs have these outlines, unless a builder has done so."""
+    """Infer a subgraph whose inputs have these shapes, unless a builder has already done so."""
     if not notes.INFERRED.of(body):
         for value, shape in zip(body.inputs, shapes, strict=True):
             set_partial_shape(value, shape)
@@ -235,12 +242,12 @@ def _infer_body(body: Graph, shapes: Sequence[PartialShape]) -> None:
 
 
 def _bind(inner: Value, outer: Value, shape: PartialShape) -> PartialShape:
-    """Give a body's input its type. Its declared shape counts only where `shape` is unknown."""
+    """Give a body's input its type. Return `shape`, or the declared shape if `shape` is None."""
     inner.type = inner.type or outer.type
     return static_part(inner.shape.dims) if shape is None and inner.shape is not None else shape
 
 
-def _describe(value: Value, like: Value, shape: PartialShape) -> None:
+def _set_type_and_shape(value: Value, like: Value, shape: PartialShape) -> None:
     value.type = like.type or value.type
     set_partial_shape(value, shape)
 
@@ -249,7 +256,7 @@ def _infer_if(node: Node) -> None:
     for body in subgraphs(node):
         _infer_body(body, [])
     for value, a, b in zip(node.outputs, *(g.outputs for g in subgraphs(node)), strict=False):
-        _describe(value, a if a.type else b, join([partial_shape(a), partial_shape(b)]))
+        _set_type_and_shape(value, a if a.type else b, join([partial_shape(a), partial_shape(b)]))
 
 
 def _infer_scan(node: Node) -> None:
@@ -262,14 +269,14 @@ def _infer_scan(node: Node) -> None:
         shapes[i] = partial_shapes.unstacked(shape, axis)
     _infer_body(body, list(map(_bind, body.inputs, inputs(node), shapes)))
     for value, state in zip(node.outputs[:count], body.inputs, strict=False):
-        _describe(value, state, partial_shape(state))
+        _set_type_and_shape(value, state, partial_shape(state))
     axes = attribute(node, "scan_output_axes", itertools.repeat(0))
     for value, item, axis in zip(node.outputs[count:], body.outputs[count:], axes, strict=False):
-        _describe(value, item, stacked(partial_shape(item), length, axis))
+        _set_type_and_shape(value, item, stacked(partial_shape(item), length, axis))
 
 
 def _infer_loop(node: Node) -> None:
-    """A state may change shape, so the body is inferred until what it assumes holds."""
+    """Infer a Loop. A state may change shape, so the body is inferred up to a fixed point."""
     body, initial = attribute(node, "body"), inputs(node)[2:]
     states, results = body.inputs[2:], body.outputs[1 : len(initial) + 1]
     for value, kind in zip(body.inputs, (DataType.INT64, DataType.BOOL), strict=False):
@@ -289,22 +296,22 @@ def _infer_loop(node: Node) -> None:
             value.shape, value.const_value = shape, None
             notes.SYMBOLIC_VALUE.set(value, None)
     for value, *chain in zip(node.outputs, initial, states, results, strict=False):
-        _describe(value, chain[1], join(map(partial_shape, chain)))
-    trips, count = _trips(node), len(initial)
+        _set_type_and_shape(value, chain[1], join(map(partial_shape, chain)))
+    trips, count = _trip_count(node), len(initial)
     for value, item in zip(node.outputs[count:], body.outputs[count + 1 :], strict=False):
-        # After no trip at all, ONNX Runtime puts 0 for each size that is not static.
+        # After zero iterations, ONNX Runtime returns 0 for each size that is not static.
         shape = partial_shape(item) if trips else static_part(partial_shape(item))
-        _describe(value, item, stacked(shape, trips))
+        _set_type_and_shape(value, item, stacked(shape, trips))
 
 
-def _trips(node: Node) -> int | None:
-    """The number of trips, if it is fixed and the condition cannot end the loop sooner."""
+def _trip_count(node: Node) -> int | None:
+    """The number of iterations, if it is constant and the condition cannot end the loop sooner."""
     (limit, first), body = inputs(node, 2), attribute(node, "body")
     condition = behind(body.outputs[0], "Identity")
-    endless = (first is None or scalar(first)) and (
+    always_true = (first is None or scalar(first)) and (
         condition is body.inputs[1] or scalar(condition)
     )
-    return max(scalar(limit), 0) if endless and scalar(limit) is not None else None
+    return max(scalar(limit), 0) if always_true and scalar(limit) is not None else None
 
 
 def _infer_sequence_map(node: Node) -> None:
@@ -327,18 +334,18 @@ _CONTROL_FLOW = {
 
 
 def _infer_with_onnx(context: _Context, node: Node) -> None:
-    given = {str(value.name): value for value in node.inputs if value is not None}
-    types = {name: ir.serde.serialize_value(value).type for name, value in given.items()}
+    operands = {str(value.name): value for value in node.inputs if value is not None}
+    types = {name: ir.serde.serialize_value(value).type for name, value in operands.items()}
     schema = onnx.defs.get_schema(node.op_type, opset(node), node.domain)
-    found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types)
+    inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types)
     for value in node.outputs:
-        if proto := found.get(str(value.name)):
+        if proto := inferred.get(str(value.name)):
             value.type = ir.serde.deserialize_type_proto_for_type(proto)
             value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
 
 
 def _correct(context: _Context, node: Node) -> None:
-    """Replace the library's answer where it assumes what need not hold."""
+    """Correct the library's result where it rests on an assumption that may be false."""
     output = node.outputs[0]
     if node.op_type == "Constant":
         output.const_value = ir.convenience.get_const_tensor(output)
@@ -346,7 +353,7 @@ def _correct(context: _Context, node: Node) -> None:
         set_partial_shape(output, partial_shapes.of_sequence_operator(node))
         return
     if node.op_type == "Identity" and not partial_shapes.is_tensor(x := inputs(node)[0]):
-        _describe(output, x, partial_shape(x))
+        _set_type_and_shape(output, x, partial_shape(x))
         return
     shapes: list[Any] = [None if value is None else value.shape for value in node.inputs]
     if node.op_type == "ConstantOfShape" and (sizes := symbolic_value(inputs(node)[0])):
@@ -370,10 +377,10 @@ def _correct(context: _Context, node: Node) -> None:
         if target is None and (length := _length(inputs(node)[1])) is not None:
             target = [unknown() for _ in range(length)]
         output.shape = None if target is None else ir.Shape(broadcast([shapes[0].dims, target]))
-    elif node.op_type == "Pad" and _varies(node, 3):
+    elif node.op_type == "Pad" and _is_dynamic(node, 3):
         output.shape = _unknown_shape(len(shapes[0]))
     elif node.op_type == "Slice" and len(node.inputs) > 2:
-        output.shape = ir.Shape(_sliced(node, list(shapes[0].dims)))
+        output.shape = ir.Shape(_sliced_shape(node, list(shapes[0].dims)))
 
 
 def _length(vector: Value) -> int | None:
@@ -397,13 +404,13 @@ def _rank_after_axes(node: Node, rank: int) -> int | None:
     return rank - count if count else None
 
 
-def _sliced(node: Node, shape: list[Dim]) -> list[Dim]:
-    _, *given = inputs(node, 5)
-    starts, ends, axes, steps = (constant(value) for value in given)
-    if axes is None and (given[2] is not None or starts is None):
+def _sliced_shape(node: Node, shape: list[Dim]) -> list[Dim]:
+    _, *operands = inputs(node, 5)
+    starts, ends, axes, steps = (constant(value) for value in operands)
+    if axes is None and (operands[2] is not None or starts is None):
         return [unknown() for _ in shape]
     for i, axis in enumerate(range(len(starts)) if axes is None else axes):  # type: ignore[arg-type]
-        if starts is None or ends is None or (steps is None and given[3] is not None):
+        if starts is None or ends is None or (steps is None and operands[3] is not None):
             shape[axis] = unknown()
             continue
         start, end, step = int(starts[i]), int(ends[i]), 1 if steps is None else int(steps[i])

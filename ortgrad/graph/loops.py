@@ -18,7 +18,7 @@ from ortgrad.graph.walk import fresh_name
 
 
 def parameter(like: Value, shape: PartialShape) -> Value:
-    """A subgraph's input, of the type of `like`."""
+    """Make an input for a subgraph, with the type of `like`."""
     kind = ir.TensorType(like.type.dtype) if type(like.type) is ir.TensorType else like.type
     value = Value(name=fresh_name("input"), type=kind)
     set_partial_shape(value, shape)
@@ -26,20 +26,20 @@ def parameter(like: Value, shape: PartialShape) -> Value:
 
 
 def counters() -> list[Value]:
-    """The first two inputs of a Loop's body: the trip's number and the condition."""
+    """Make the first two inputs of a Loop's body: the iteration number and the condition."""
     return [tensor(fresh_name("input"), kind, []) for kind in (DataType.INT64, DataType.BOOL)]
 
 
 def initializers(op: Builder, body: Graph) -> dict[Value, Value]:
-    """A constant for each of the body's initializers, for a copy of its nodes to read."""
-    held = ((value, value.const_value) for value in body.initializers.values())
-    return {value: op.const(data.numpy()) for value, data in held if data is not None}
+    """Map each of the body's initializers to a new constant, for a copy of its nodes to read."""
+    pairs = ((value, value.const_value) for value in body.initializers.values())
+    return {value: op.const(data.numpy()) for value, data in pairs if data is not None}
 
 
 def repeat(
     op: Builder, trips: Value, states: Sequence[Value], step: Callable[..., Any]
 ) -> tuple[Value, ...]:
-    """A Loop of `step(op, trip, *states)`, which returns the next states, then what to stack.
+    """Emit a Loop of `step(op, trip, *states)`, which returns the next states, then scan outputs.
 
     A state that is a tensor must keep its shape.
     """
@@ -60,9 +60,9 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[Value, ...]:
-    """A Scan of `step(op, *states, *items)`, which returns the next states, then what to stack.
+    """Emit a Scan of `step(op, *states, *items)`, which returns the next states, then outputs.
 
-    With `reverse`, the series are read, and the stacks written, from the end.
+    The outputs are stacked. With `reverse`, the series are read and the stacks written backwards.
     """
     carried = [parameter(x, partial_shape(x)) for x in states]
     items = [parameter(x, unstacked(partial_shape(x), 0)) for x in series]

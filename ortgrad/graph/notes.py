@@ -1,4 +1,4 @@
-"""Typed facts that passes attach to nodes, values, graphs and models. Copies keep them."""
+"""Typed metadata that passes attach to nodes, values, graphs and models. Copies keep it."""
 
 from __future__ import annotations
 
@@ -14,40 +14,44 @@ Owner = ir.Node | ir.Value | ir.Graph | ir.Model
 
 
 class Note(Generic[T]):
+    """One key of the `meta` dictionary of an IR object, with a type and a default."""
+
     def __init__(self, key: str, default: T) -> None:
         self._key, self._default = f"ortgrad.{key}", default
 
     def of(self, owner: Owner) -> T:
         return owner.meta.get(self._key, self._default)
 
-    def set(self, owner: Owner, fact: T) -> None:
-        owner.meta[self._key] = fact
+    def set(self, owner: Owner, value: T) -> None:
+        owner.meta[self._key] = value
 
 
 class Generated(NamedTuple):
     """A generated kernel."""
 
-    code: str  # In LLVM's text.
+    code: str  # LLVM IR, as text.
     threaded: bool  # Whether it may have enough work for a second thread.
-    nodes: tuple[tuple[str, Source], ...]  # The operators that it took, and where each came from.
+    nodes: tuple[tuple[str, Source], ...]  # Each fused operator, with its source.
 
 
 # Of a node.
 GENERATED = Note[Generated | None]("generated", None)
 SOURCE = Note[Source | None]("source", None)  # The user's operation that it came from.
-FINAL = Note("final", False)  # Lowering chose it, and must not rewrite it again.
-SHARED = Note("shared", False)  # It stands for several equal nodes.
-ANY_ORDER = Note("any_order", False)  # Its sum is exact, whatever the order of the terms.
-PLAIN_SUM = Note("plain_sum", False)  # Its sum is short, or rough will do, or it is the user's.
-SAFE_BRANCH = Note("safe_branch", "")  # Of an If: the branch that is right for every input.
-BARRIER = Note("barrier", False)  # It is there to make its readers wait for its input.
-TWIN = Note("twin", False)  # It repeats a node of the user's on floats, for its gradient.
+FINAL = Note("final", False)  # Lowering chose this node, and must not rewrite it again.
+SHARED = Note("shared", False)  # Several equal nodes were merged into this one.
+ANY_ORDER = Note("any_order", False)  # The node's sum is exact in any order of the terms.
+# The node's sum is not split into blocks: it is short, need not be accurate, or is the user's own.
+PLAIN_SUM = Note("plain_sum", False)
+SAFE_BRANCH = Note("safe_branch", "")  # The branch of an If that is right for every input.
+BARRIER = Note("barrier", False)  # The node only makes its consumers wait for its input.
+TWIN = Note("twin", False)  # A float copy of a user's node on quantised values.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.
-SYMBOLIC_VALUE = Note[list[int | ir.SymbolicDim] | None]("symbolic_value", None)  # As sizes.
-NAME = Note[str | None]("name", None)  # What it is called in the user's ONNX model.
-ELEMENT_SHAPE = Note[Any]("outline", None)  # What the shapes in a sequence have in common.
+# The elements of an integer scalar or vector, such as a shape, as dimensions.
+SYMBOLIC_VALUE = Note[list[int | ir.SymbolicDim] | None]("symbolic_value", None)
+NAME = Note[str | None]("name", None)  # The value's name in the user's ONNX model.
+ELEMENT_SHAPE = Note[Any]("element_shape", None)  # The partial shape of a sequence's tensors.
 
 # Of a graph.
 INFERRED = Note("inferred", False)  # A builder has already inferred its shapes.
@@ -55,5 +59,6 @@ CHECKED = Note("checked", False)  # Its last output tells whether every index wa
 PINS = Note("pins", False)  # On a GPU, one of its kernels may take pinned memory.
 
 # Of a model.
-FILES = Note[list[Path]]("files", [])  # What it was read from.
-NARROW_OPERATORS = Note[set[str]]("narrow", set())  # Those it had in bfloat16 or 8-bit floats.
+FILES = Note[list[Path]]("files", [])  # The files that the model was read from.
+# The operators that the original model ran in bfloat16 or 8-bit floats.
+NARROW_OPERATORS = Note[set[str]]("narrow", set())

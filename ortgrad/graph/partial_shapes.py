@@ -1,4 +1,4 @@
-"""What is known of the shape of a tensor that varies, or of every tensor in a sequence."""
+"""Partial shapes: what several shapes have in common, as in a loop's state or a sequence."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 from ortgrad.graph import notes
 from ortgrad.graph.values import Dim, attribute, constant, inputs
 
-# None stands for a dimension, or a rank, that varies. A sequence with no tensor is "empty".
+# None is a dimension or a rank that varies. "empty" is the shape of a sequence with no tensors.
 PartialShape = tuple[Dim | None, ...] | Literal["empty"] | None
 
 
@@ -36,9 +36,9 @@ def static_part(shape: PartialShape) -> PartialShape:
     return tuple(dim if isinstance(dim, int) else None for dim in shape)
 
 
-def join(outlines: Iterable[PartialShape]) -> PartialShape:
-    """What all of these have in common."""
-    return functools.reduce(_common, outlines)
+def join(shapes: Iterable[PartialShape]) -> PartialShape:
+    """Return the partial shape that all the shapes have in common."""
+    return functools.reduce(_common, shapes)
 
 
 def _common(a: PartialShape, b: PartialShape) -> PartialShape:
@@ -64,7 +64,7 @@ def unstacked(shape: PartialShape, axis: int) -> PartialShape:
 
 
 def of_sequence_operator(node: Node) -> PartialShape:
-    """The outline of the result of an operator that makes or reads a sequence."""
+    """The partial shape of the result of an operator that makes or reads a sequence."""
     if node.op_type == "SequenceEmpty":
         return "empty"
     if node.op_type in ("SequenceConstruct", "SequenceInsert"):
@@ -77,7 +77,7 @@ def of_sequence_operator(node: Node) -> PartialShape:
         split, rest = inputs(node, 2)[1], unstacked(shape, axis)
         if (squeezed := drops_axis(node)) is None:
             return None
-        size = 1 if split is None else _piece(shape[axis], split)
+        size = 1 if split is None else _piece_length(shape[axis], split)
         return rest if squeezed else stacked(rest, size, axis)
     return shape
 
@@ -85,7 +85,8 @@ def of_sequence_operator(node: Node) -> PartialShape:
 def drops_axis(node: Node) -> bool | None:
     """Whether a SplitToSequence's pieces lose the axis, or None if that is not known.
 
-    Beyond the specification, they also do for a scalar `split`: this is how `unbind` is exported.
+    The specification does not say so, but they also lose it for a scalar `split`. `unbind` is
+    exported in that form.
     """
     split = inputs(node, 2)[1]
     if attribute(node, "keepdims", 1):
@@ -93,8 +94,8 @@ def drops_axis(node: Node) -> bool | None:
     return split is None or (None if split.shape is None else len(split.shape) == 0)
 
 
-def _piece(length: Dim | None, split: Value) -> int | None:
-    """The length of every piece, if they have the same."""
+def _piece_length(length: Dim | None, split: Value) -> int | None:
+    """The length of the pieces, if they all have the same length."""
     sizes = constant(split)
     if sizes is None or len(set(sizes.flat)) != 1:
         return None

@@ -1,4 +1,4 @@
-"""The shape of a Resize's result. The stock rule rounds differently from the kernel."""
+"""The shape rule for Resize. onnx_shape_inference's rule rounds differently from the kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ortgrad.graph.values import Dim, attribute, inputs, symbolic_value
 
 
 def setting(value: Value | None) -> np.ndarray | None:
-    """The data of an input that is never trained, so that an initializer counts as fixed too."""
+    """The constant data of an input that is never trained. A float initializer counts too."""
     if value is None or value.const_value is None or value.is_graph_input():
         return None
     return value.const_value.numpy()
@@ -46,9 +46,9 @@ def _scaled(dim: Dim, factor: np.float32) -> Dim:
 
 def _from_sizes(old: list[Dim], sizes: Value, policy: str) -> list[Dim] | None:
     data = setting(sizes)
-    asked = symbolic_value(sizes) if data is None else data.tolist()
+    requested = symbolic_value(sizes) if data is None else data.tolist()
     if policy == "stretch":
-        return asked
+        return requested
     if data is None or not all(isinstance(dim, int) and dim for dim in old):
         return None
     lengths = np.array(old, np.float32)

@@ -1,4 +1,4 @@
-"""Shape rules for operators that inference does not know, or gets wrong."""
+"""Registering shape rules, and rules for operators that inference gets wrong or does not know."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def shape_rule(op_type: str, domain: str = "", since: int = 1) -> Callable[[Shap
 
 
 def subscripts(node: Node) -> tuple[list[str], str]:
-    """A letter for each axis of an Einsum's operands and result, with the ellipsis spelt out."""
+    """The subscripts of an Einsum's operands and result, with the ellipsis replaced by letters."""
     equation = attribute(node, "equation").replace(" ", "")
     left, arrow, result = equation.partition("->")
     terms = left.split(",")
@@ -39,16 +39,18 @@ def subscripts(node: Node) -> tuple[list[str], str]:
         rank(x) - len(term) + 3 if "..." in term else 0
         for term, x in zip(terms, inputs(node), strict=True)
     ]
-    spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(widths)]
-    if len(spare) < max(widths):
+    unused = "".join(c for c in string.ascii_letters if c not in equation)[: max(widths)]
+    if len(unused) < max(widths):
         raise UnsupportedError("the equation has more axes than there are letters")
-    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, widths, strict=True)]
-    return terms, result.replace("...", spare)
+    terms = [
+        t.replace("...", unused[len(unused) - n :]) for t, n in zip(terms, widths, strict=True)
+    ]
+    return terms, result.replace("...", unused)
 
 
 @shape_rule("Einsum", since=12)
 def _einsum(node: Node) -> None:
-    """A letter's length may be 1 in some operands only."""
+    """Infer an Einsum. An axis may have length 1 in some operands, and then it broadcasts."""
     y = node.outputs[0]
     y.type = inputs(node)[0].type
     terms, result = subscripts(node)

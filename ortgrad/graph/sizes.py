@@ -23,7 +23,7 @@ class Emitter(Protocol):
 class Symbolic:
     """An integer computed by the graph, with Python's `+ - * // %`.
 
-    A builder takes it wherever it takes an int, alone or in a list.
+    A builder accepts one wherever it takes an int, alone or in a list.
     """
 
     def __init__(self, op: Emitter, value: Value) -> None:
@@ -33,13 +33,13 @@ class Symbolic:
 
     @property
     def dim(self) -> Dim:
-        held = symbolic_value(self.value)
-        assert held is not None
-        return held[0]
+        elements = symbolic_value(self.value)
+        assert elements is not None
+        return elements[0]
 
     def _apply(self, op_type: str, *operands: Size) -> Symbolic:
         if any(isinstance(x, Value) for x in operands):
-            return NotImplemented  # Python then asks the value, whose result is a tensor.
+            return NotImplemented  # Python then calls the value's operator, which gives a tensor.
         return Symbolic(self.op, self.op.emit(op_type, *([size] for size in operands)))
 
     def __add__(self, other: Size) -> Size:

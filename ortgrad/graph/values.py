@@ -1,4 +1,4 @@
-"""What is known of a value or a node before the graph runs."""
+"""Static facts about values and nodes: shapes, types, constants, attributes and producers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ INT64_MAX = 2**63 - 1
 
 
 def tensor(name: str, dtype: DataType | None, shape: Sequence[Dim] | ir.Shape | None) -> Value:
-    """A value with no producer: a graph's input."""
+    """Make a value with no producer, to be a graph's input."""
     return Value(
         name=name,
         type=None if dtype is None else ir.TensorType(dtype),
@@ -31,22 +31,22 @@ def tensor(name: str, dtype: DataType | None, shape: Sequence[Dim] | ir.Shape | 
     )
 
 
-def called(value: Value) -> str:
-    """The value as an error names it: by the nearest one that is in the user's model."""
-    found = [value]
-    for x in found:
+def _error_name(value: Value) -> str:
+    """Name a value in an error message, by its nearest ancestor that is in the user's model."""
+    queue = [value]
+    for x in queue:
         if name := notes.NAME.of(x):
             return repr(name) if x is value else f"a value computed from {name!r}"
-        if len(found) < 1000 and (node := x.producer()):
+        if len(queue) < 1000 and (node := x.producer()):
             operands = (other for other in node.inputs if other is not None)
-            found += sorted(operands, key=lambda other: other.shape is not None)
+            queue += sorted(operands, key=lambda other: other.shape is not None)
     return "one of its operands" if str(value.name).startswith("ortgrad/") else repr(value.name)
 
 
 def dims(value: Value) -> tuple[Dim, ...]:
     if value.shape is None:
         raise UnsupportedError(
-            f"the rank of {called(value)} is unknown", remedy="Declare its shape in the model."
+            f"the rank of {_error_name(value)} is unknown", remedy="Declare its shape in the model."
         )
     return value.shape.dims
 
@@ -58,7 +58,7 @@ def rank(value: Value) -> int:
 def dtype(value: Value) -> DataType:
     if value.dtype is None:
         raise UnsupportedError(
-            f"the type of {called(value)} is unknown", remedy="Declare its type in the model."
+            f"the type of {_error_name(value)} is unknown", remedy="Declare its type in the model."
         )
     return value.dtype
 
@@ -93,10 +93,10 @@ def symbolic_value(value: Value) -> list[Dim] | None:
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    if found is None:
+    attr = node.attributes.get(name)
+    if attr is None:
         return default
-    return list(found.value) if isinstance(found.value, tuple) else found.value
+    return list(attr.value) if isinstance(attr.value, tuple) else attr.value
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -104,12 +104,12 @@ def attributes(node: Node) -> dict[str, Any]:
 
 
 def inputs(node: Node, count: int | None = None) -> list[Any]:
-    """The node's inputs, with None for those of the first `count` that it omits."""
+    """The node's first `count` inputs (by default all), with None for any that are omitted."""
     return [*node.inputs, *[None] * ((count or 0) - len(node.inputs))][:count]
 
 
 def integers(node: Node, name: str, position: int) -> list[int] | Value | None:
-    """A list that older opsets give as an attribute and newer ones as an input.
+    """Read a list of integers that is an attribute in some opsets and an input in later ones.
 
     The result is a value only if the list is not known until run time.
     """
@@ -131,7 +131,7 @@ def made_by(value: Value | None, *op_types: str) -> Node | None:
 
 
 def opset(node: Node) -> int:
-    """The version of its domain that the node is written in."""
+    """The opset version of the node, in its own domain."""
     return node.version or (1 if node.domain else OPSET)
 
 

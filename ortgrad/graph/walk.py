@@ -1,4 +1,4 @@
-"""Walking, copying and pruning graphs, without recursion along their length."""
+"""Walking, copying and pruning graphs. Only subgraphs recurse, so long graphs are safe."""
 
 from __future__ import annotations
 
@@ -33,33 +33,33 @@ def all_graphs(graph: Graph) -> Iterator[Graph]:
 
 def captures(node: Node) -> list[Value]:
     """The outer values that the node's subgraphs read."""
-    found: dict[Value, None] = {}
+    captured: dict[Value, None] = {}
     for body in subgraphs(node):
         read = [*(value for inner in body for value in operands(inner)), *body.outputs]
-        found.update((value, None) for value in read if value.graph is not body)
-    return list(found)
+        captured.update((value, None) for value in read if value.graph is not body)
+    return list(captured)
 
 
 def operands(node: Node) -> list[Value]:
-    """Everything that the node reads."""
+    """The node's inputs, followed by the outer values that its subgraphs capture."""
     return [*(value for value in node.inputs if value is not None), *captures(node)]
 
 
 def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> set[Node]:
-    """The nodes that compute `values` from graph inputs and from those in `stop`."""
-    found: set[Node] = set()
+    """The nodes that compute `values`, back to the graph's inputs or to the values in `stop`."""
+    visited: set[Node] = set()
     pending = list(values)
     while pending:
         value = pending.pop()
         node = value.producer()
-        if node is not None and node not in found and value not in stop:
-            found.add(node)
+        if node is not None and node not in visited and value not in stop:
+            visited.add(node)
             pending += operands(node)
-    return found
+    return visited
 
 
 def prune(graph: Graph) -> None:
-    """Remove dead nodes. Unused optional outputs stay: a gradient may want them."""
+    """Remove dead nodes. Unused optional outputs stay, since a template may read them."""
     for node in reversed(graph):
         if any(value.uses() or value.is_graph_output() for value in node.outputs):
             for body in subgraphs(node):
@@ -69,7 +69,7 @@ def prune(graph: Graph) -> None:
 
 
 def remove(node: Node) -> None:
-    """Take a node out of its graph, and let go of all that it reads."""
+    """Remove a node from its graph, and from the uses of every value that it reads."""
     for body in subgraphs(node):
         for inner in body:
             remove(inner)
@@ -80,7 +80,7 @@ def remove(node: Node) -> None:
 
 
 def twin(value: Value, name: str | None = None) -> Value:
-    """A new value of which the same is known. It has a fresh name unless given one."""
+    """Make a value with the same type, shape, constant data and notes, by default newly named."""
     result = Value(
         name=fresh_name("copy") if name is None else name,
         type=ir.TensorType(value.type.dtype) if type(value.type) is ir.TensorType else value.type,
@@ -92,7 +92,7 @@ def twin(value: Value, name: str | None = None) -> Value:
 
 
 def unnamed(data: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
-    """The same data. Naming a value renames its tensor, which may be part of the user's model."""
+    """Wrap a tensor, so that naming a value does not rename a tensor of the user's model."""
     if data is None:
         return None
     return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()))
@@ -101,9 +101,9 @@ def unnamed(data: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
 def copy_node(
     node: Node, mapping: MutableMapping[Value, Value], *, keep_names: bool = False
 ) -> Node:
-    """A copy that reads what `mapping` puts for the node's operands.
+    """Copy a node, replacing its operands by `mapping`.
 
-    Outputs are added to `mapping`, unless it has them already.
+    The copy's outputs are added to `mapping`, except where it has an entry already.
     """
     outputs = [twin(v, v.name if keep_names or not v.name else None) for v in node.outputs]
     result = Node(
@@ -129,7 +129,7 @@ def copy_node(
 
 
 def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
-    """A copy of a subgraph, under fresh names."""
+    """Copy a subgraph, with fresh names."""
     mapping = ChainMap({v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}, outer)
     for value in graph.initializers.values():
         mapping[value].const_value = unnamed(value.const_value)
@@ -144,7 +144,7 @@ def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
 
 
 def extract(graph: Graph, given: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-    """A new graph that computes `outputs` from the values `given`. Names are kept."""
+    """Make a graph that computes `outputs` from the values in `given`. Names are kept."""
     mapping = {value: twin(value, value.name) for value in given}
     new_inputs, outputs = list(mapping.values()), list(outputs)
     needed = ancestors(outputs, stop=mapping)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from onnx_ir import Node, Shape, Value
 
 from ortgrad.errors import UnsupportedError
+from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, maximum
 from ortgrad.graph.values import attribute, constant, dims, inputs, rank, symbolic_value
 
 
 class Window(NamedTuple):
-    """How a kernel slides. `pads` has every axis's start, then every end, as in ONNX."""
+    """A sliding window. As in ONNX, `pads` lists the start of every axis, then every end."""
 
     kernel: list[Size]
     strides: list[int]
@@ -31,19 +32,20 @@ class Window(NamedTuple):
 
     @property
     def has_plain_pads(self) -> bool:
-        """Whether an attribute can hold the pads."""
+        """Whether the pads are static and not negative, so that an attribute can hold them."""
         return all(isinstance(pad, int) and pad >= 0 for pad in self.pads)
 
     def covered(self, counts: Sequence[Size]) -> list[Size]:
-        """The length of each axis that so many windows cover, padding included."""
+        """The padded length of each axis that `counts` windows cover."""
         axes = zip(counts, self.kernel, self.strides, self.dilations, strict=True)
         return [(count - 1) * stride + (k - 1) * gap + 1 for count, k, stride, gap in axes]
 
     def positions(self, op: Builder, axis: int, count: Size) -> Value:
-        """Where each of `count` windows (rows) has each of its taps (columns), along one axis."""
-        starts = op.Sub(op.Mul(op.arange(count), self.strides[axis]), self.before[axis])
-        offsets = op.Mul(op.arange(self.kernel[axis]), self.dilations[axis])
-        return op.Add(op.Unsqueeze(starts, [1]), offsets)
+        """The input position of each kernel element along one axis, as [count, kernel size]."""
+        with building(op):
+            starts = op.arange(count) * self.strides[axis] - self.before[axis]
+            offsets = op.arange(self.kernel[axis]) * self.dilations[axis]
+            return op.Unsqueeze(starts, [1]) + offsets
 
     def unpadded(self) -> Window:
         return self._replace(pads=[0] * len(self.pads))
@@ -53,7 +55,7 @@ class Window(NamedTuple):
 
 
 def declared_window(node: Node, kernel: Sequence[Size]) -> Window:
-    """The window that the node's attributes spell out, whatever its `auto_pad`."""
+    """The window in the node's attributes, ignoring `auto_pad`."""
     ones = [1] * len(kernel)
     zeros: list[Size] = [0] * (2 * len(kernel))
     return Window(
@@ -65,7 +67,7 @@ def declared_window(node: Node, kernel: Sequence[Size]) -> Window:
 
 
 def window_of(op: Builder, node: Node, kernel: Sequence[Size]) -> Window:
-    """The window of a Conv or a pool, with `auto_pad` worked out."""
+    """The window of a Conv or a pool, with `auto_pad` converted to explicit pads."""
     window, mode = declared_window(node, kernel), attribute(node, "auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return window.unpadded() if mode == "VALID" else window
@@ -74,7 +76,7 @@ def window_of(op: Builder, node: Node, kernel: Sequence[Size]) -> Window:
     if all(step == 1 for step in window.strides):  # Then the pads do not depend on the sizes.
         sizes = counts = [1] * len(sizes)
     totals = [whole - size for whole, size in zip(window.covered(counts), sizes, strict=True)]
-    # Runtimes pad these differently from each other, so no one gradient is right.
+    # Runtimes disagree on the padding in the two cases below, so no gradient is right for all.
     remedy = "Give the node explicit pads."
     if any(gap != 1 for gap in window.dilations) and node.op_type != "Conv":
         raise UnsupportedError(f"auto_pad={mode} is ambiguous in a dilated pool", remedy=remedy)
@@ -87,7 +89,7 @@ def window_of(op: Builder, node: Node, kernel: Sequence[Size]) -> Window:
 
 
 def split_padding(totals: Sequence[Size], mode: str) -> list[Size]:
-    """Share each axis's padding, if any, between its ends. Only SAME_UPPER puts an odd one last."""
+    """Split each axis's padding between its ends. Only SAME_UPPER puts an odd element last."""
     totals = [maximum(total, 0) for total in totals]
     less = [total // 2 for total in totals]
     more = [total - half for total, half in zip(totals, less, strict=True)]
@@ -95,7 +97,7 @@ def split_padding(totals: Sequence[Size], mode: str) -> list[Size]:
 
 
 def pad_or_crop(op: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:
-    """The box of `sizes` at `starts` in the last axes of `x`. What lies outside `x` is zero."""
+    """Take the box of `sizes` at `starts` from the last axes of `x`, with zeros outside `x`."""
     axes = list(range(rank(x) - len(sizes), rank(x)))
     shape = [*dims(x)[: axes[0]], *map(dim_of, sizes)]
     if all(start == 0 for start in starts) and list(dims(x)) == shape:
@@ -121,12 +123,12 @@ def shaped(x: Value, sizes: Sequence[Any]) -> Value:
 
 
 def entries(op: Builder, vector: Value, count: int) -> list[Size]:
-    """The elements of an int64 vector, such as a shape: ints where they are known."""
+    """Convert the elements of an int64 vector, such as a shape, to sizes: ints where static."""
     if (data := constant(vector)) is not None:
         return data.tolist()
-    held = symbolic_value(vector)
+    elements = symbolic_value(vector)
     result: list[Size] = []
     for i in range(count):
-        size = op.resolve(held[i]) if held else None
+        size = op.resolve(elements[i]) if elements else None
         result.append(Symbolic(op, op.Gather(vector, [i])) if size is None else size)
     return result

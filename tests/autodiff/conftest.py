@@ -8,6 +8,6 @@ from ortgrad.autodiff import registry
 
 @pytest.fixture(autouse=True)
 def private_registry(monkeypatch):
-    """What a test registers is gone after it."""
+    """Undo each test's registrations when it ends."""
     for table in ("_templates", "_differentiable_inputs"):
         monkeypatch.setattr(registry, table, copy.deepcopy(getattr(registry, table)))

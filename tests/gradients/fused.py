@@ -67,7 +67,7 @@ def lone_node(op_type, case, domain=MICROSOFT):
 
 
 def check_fused(op_type, case, form, *, domain=MICROSOFT, where=None, **settings):
-    """The kernel gives the values. With `where`, only that part of the first output counts."""
+    """Check against the kernel. With `where`, only that part of the first output is checked."""
     node, feeds = _node(op_type, case, domain)
     nodes, outputs, constants = [node], [name for name in node.output if name], {}
     if where is not None:
@@ -79,7 +79,7 @@ def check_fused(op_type, case, form, *, domain=MICROSOFT, where=None, **settings
 
 
 def same_as(model, reference, feeds):
-    """The first output and its gradients, which must be those of `reference` if there is one."""
+    """Return the first output and its gradients, after comparing them with any `reference`."""
     wrt = [name for name, x in feeds.items() if x.dtype.kind == "f"]
     first = ortgrad.differentiate(model, of="y0", wrt=wrt).graph.output[0]
     shape = [dim.dim_value for dim in first.type.tensor_type.shape.dim]

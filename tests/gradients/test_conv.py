@@ -5,7 +5,7 @@ from ortgrad.errors import UnsupportedError
 from tests.onnx_check import check_node, gradients, node_model, normal
 
 FORMS = ("static", "symbolic")
-# Bilinear, so a long step costs no accuracy.
+# A convolution is bilinear, so a large finite-difference step loses no accuracy.
 EXACT = {"forms": FORMS, "step": 0.1}
 
 

@@ -42,5 +42,5 @@ def test_gemm(flip_a, flip_b, bias):
     ids=["one", "batch", "rank 2", "rank 1", "rank 0"],
 )
 def test_det(x):
-    # A determinant of these sizes is at most cubic, so a long step costs little and drowns noise.
+    # These determinants are at most cubic, so a large step adds little error and reduces noise.
     check_node("Det", x, forms=["static", "symbolic"], step=2**-7)

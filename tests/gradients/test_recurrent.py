@@ -44,7 +44,7 @@ def check(kind, arrays, forms=("static",), order=1, **settings):
 
 @pytest.mark.parametrize(("kind", "settings"), CELLS)
 @pytest.mark.sampled(2)
-def test_usual_cells(kind, settings):
+def test_standard_cells(kind, settings):
     check(kind, operands(kind), ["static", "symbolic"], order=2, **settings)
     check(kind, operands(kind, steps=1, batch=1)[:3], opset=11, outputs=1, **settings)
     check(kind, operands(kind, batch=16), **settings)
@@ -197,7 +197,7 @@ def test_operators_of_the_training_build(kind, settings):
 
 @pytest.mark.parametrize("shape", [(4, 2, 3, 1), (4, 2, 3, 2)])
 def test_a_layer_whose_input_has_a_rank_that_an_if_chose(shape):
-    """PyTorch's exporter writes `squeeze` so. Only the branch that runs has the rank it needs."""
+    """PyTorch exports `squeeze` as an If, and only the branch that runs has the needed rank."""
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 16]>
         g (float[4, 2, 3, k] x, float[1, 8, 3] w, float[1, 8, 2] r) => (float[4, 1, 2, 2] y)

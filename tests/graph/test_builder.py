@@ -21,7 +21,7 @@ def test_misspellings_are_refused():
         op.Softmax(x, axes=0)
 
 
-def test_a_number_takes_its_fellow_s_type_at_full_precision():
+def test_a_number_takes_the_other_operand_s_type_at_full_precision():
     op, x = start([2])
     assert op.Mul(0.1, x).producer().inputs[0].const_value.numpy() == 0.1
 

@@ -1,7 +1,7 @@
 """ONNX Runtime's fused operators, as its optimizers and onnxruntime-genai's builder write them.
 
-Most have a body in standard operators, which takes the node's place when it needs a gradient.
-Where the schema is silent, a body does what the CPU kernel of ONNX Runtime 1.32 does.
+Most have a body in standard operators, which replaces the node when it needs a gradient. Where the
+schema leaves something unspecified, a body does what the CPU kernel of ONNX Runtime 1.32 does.
 """
 
 import importlib

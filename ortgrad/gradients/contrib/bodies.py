@@ -22,9 +22,9 @@ _REMEDY = "Export the model without this fusion, or add a template with ortgrad.
 
 
 def fused(*op_types: str, domain: str = MICROSOFT, wide: bool = False) -> Callable[[Body], Body]:
-    """Give operators a body. An input or attribute that it does not name is refused.
+    """Register a body. A node with an input or attribute that the body lacks is refused.
 
-    With `wide`, it works in float32 on half precision, as the kernel does.
+    With `wide`, the body computes half-precision inputs in float32, as the kernel does.
     """
 
     def register(body: Body) -> Body:
@@ -52,7 +52,7 @@ def fused(*op_types: str, domain: str = MICROSOFT, wide: bool = False) -> Callab
 
 
 def _infer_by_body(op_type: str, domain: str) -> None:
-    """The library's rule may guess at sizes, so it serves only a node that the body refuses."""
+    """Infer shapes from the body. The library's rule may guess sizes, so it is only a fallback."""
     fallback = inference.library_rule(op_type, domain)
 
     @shape_rule(op_type, domain)
@@ -63,14 +63,14 @@ def _infer_by_body(op_type: str, domain: str) -> None:
 
 
 def refuse(**features: object) -> None:
-    """Name the first of these inputs or attributes that is in use."""
-    for name, given in sorted(features.items()):
-        if given:
+    """Raise an error that names the first of these inputs or attributes that is set."""
+    for name, value in sorted(features.items()):
+        if value:
             raise UnsupportedError(f"its {name} is not supported", remedy=_REMEDY)
 
 
 def of_rank(x: Value, count: int) -> Value:
-    """`x`, known to have the rank that its operator demands."""
+    """Return `x`. If its rank is unknown, first record the rank that its operator requires."""
     if x.shape is None:
         x.shape = ir.Shape([inference.unknown() for _ in range(count)])
     return x

@@ -1,4 +1,4 @@
-"""MoE, a mixture of experts. Every expert takes every token, and most get a weight of zero."""
+"""The body of MoE. Every expert runs on every token, with a weight of 0 where not chosen."""
 
 from __future__ import annotations
 
@@ -47,16 +47,16 @@ def mixture_of_experts(
     else:
         refuse(**{f"activation_type {activation_type!r}": activation_type != "identity"})
     probabilities = op.Softmax(of_rank(router_probs, 2), axis=1)
-    shares, chosen = op.TopK(probabilities, [k], axis=1, _outputs=2)
+    routing, chosen = op.TopK(probabilities, [k], axis=1, _outputs=2)
     if normalize_routing_weights:
-        shares = shares / op.ReduceSum(shares, [1])
-    shares = op.ScatterElements(op.zeros_like(probabilities), chosen, shares, axis=1)
+        routing = routing / op.ReduceSum(routing, [1])
+    routing = op.ScatterElements(op.zeros_like(probabilities), chosen, routing, axis=1)
     results = _layer(op, hidden, fc2_weights, fc2_bias)
-    weighted = op.like(results * op.Unsqueeze(transposed(op, shares), [2]), results)
+    weighted = op.like(results * op.Unsqueeze(transposed(op, routing), [2]), results)
     return op.reshape_like(op.ReduceSum(weighted, [0], keepdims=0), x)
 
 
 def _layer(op: Builder, x: Value, weights: Value, bias: Value | None) -> Value:
-    """As [experts, tokens, features]."""
+    """Apply one linear layer of every expert. The result is [experts, tokens, features]."""
     y = op.MatMul(x, transposed(op, of_rank(weights, 3)))
     return y if bias is None else op.like(y + op.Unsqueeze(bias, [1]), y)

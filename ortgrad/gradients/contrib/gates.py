@@ -1,4 +1,4 @@
-"""Gated activations. The plain Gelu family has templates among the other activations."""
+"""Bodies for gated activations. The Gelu family's templates are in `gradients/activations.py`."""
 
 from __future__ import annotations
 

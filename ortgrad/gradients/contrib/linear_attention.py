@@ -1,4 +1,4 @@
-"""The layers of a gated delta network: a causal convolution, gates, and linear attention."""
+"""Bodies for a gated delta network's layers: causal convolution, gates and linear attention."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def causal_conv_with_state(
     state_window: int = 0,
 ) -> tuple[Value, Value]:
     refuse(channels_last=channels_last, state_window=state_window, ndim=ndim != 1)
-    (batch, channels, length), taps = op.sizes(of_rank(x, 3)), op.size(of_rank(weight, 3), 2)
+    (batch, channels, length), kernel = op.sizes(of_rank(x, 3)), op.size(of_rank(weight, 3), 2)
     groups = op.size(weight, 0)
     refuse(**{"weight of unknown shape": not isinstance(groups, int)})
-    memory = [batch, channels, (taps - 1) * dilation]
-    whole = op.Concat(past_state or op.full(memory, 0, dtype(x)), x, axis=2)
-    y = op.like(op.Conv(whole, weight, bias, group=groups, dilations=[dilation]), x)
-    state = op.reshape(op.Slice(whole, [length], [INT64_MAX], [2]), memory)
+    state_sizes = [batch, channels, (kernel - 1) * dilation]
+    padded = op.Concat(past_state or op.full(state_sizes, 0, dtype(x)), x, axis=2)
+    y = op.like(op.Conv(padded, weight, bias, group=groups, dilations=[dilation]), x)
+    state = op.reshape(op.Slice(padded, [length], [INT64_MAX], [2]), state_sizes)
     return y if activation == "none" else silu(op, y), state
 
 
@@ -70,37 +70,41 @@ def linear_attention(
     width, heads = hidden // q_num_heads, kv_num_heads
 
     def by_step(x: Value, count: Size) -> Value:
-        """As [length, batch, heads, 1, features]."""
+        """Rearrange `x` as [length, batch, heads, 1, features]."""
         split = op.reshape(x, [batch, length, count, 1, op.size(of_rank(x, 3), 2) // count])
         return op.Transpose(split, perm=[1, 0, 2, 3, 4])
 
-    def shared(x: Value, count: Size, rows: int = 1) -> Value:
-        """Give each of the state's heads its part of `count` heads."""
+    def repeated(x: Value, count: Size, rows: int = 1) -> Value:
+        """Repeat `count` heads so that there is one for each head of the state."""
         split = op.reshape(x, [length, batch, count, 1, rows * width])
         wide = op.Expand(split, [length, batch, count, heads // count, rows * width])
         return op.reshape(wide, [length, batch, heads, rows, width])
 
-    readers = max(q_num_heads // heads, 1)
-    q = shared(scaled(op, by_step(query, q_num_heads), scale), q_num_heads // readers, readers)
+    queries_per_head = max(q_num_heads // heads, 1)
+    q = repeated(
+        scaled(op, by_step(query, q_num_heads), scale),
+        q_num_heads // queries_per_head,
+        queries_per_head,
+    )
     keys = op.size(of_rank(key, 3), 2) // width
-    series = {"q": q, "k": shared(by_step(key, keys), keys), "v": by_step(value, heads)}
+    series = {"q": q, "k": repeated(by_step(key, keys), keys), "v": by_step(value, heads)}
     if decay is not None and "gated" in update_rule:
-        series["kept"] = op.Exp(op.Transpose(by_step(decay, heads), perm=[0, 1, 2, 4, 3]))
+        series["decay"] = op.Exp(op.Transpose(by_step(decay, heads), perm=[0, 1, 2, 4, 3]))
     if beta is not None and "delta" in update_rule:
-        series["rate"] = by_step(op.Expand(beta, [batch, length, heads]), heads)
+        series["beta"] = by_step(op.Expand(beta, [batch, length, heads]), heads)
     sizes = [batch, heads, width, op.size(series["v"], 4)]
     first = op.reshape(past_state, sizes) if past_state else op.full(sizes, 0, dtype(query))
 
     def step(op: Builder, state: Value, *items: Value) -> list[Value]:
         now = dict(zip(series, items, strict=True))
-        new = op.like(state * now["kept"], state) if "kept" in now else state
+        new = op.like(state * now["decay"], state) if "decay" in now else state
         v = now["v"]
-        if "rate" in now:
-            v = op.like((v - op.MatMul(now["k"], new)) * now["rate"], v)
+        if "beta" in now:
+            v = op.like((v - op.MatMul(now["k"], new)) * now["beta"], v)
         new = op.like(new + op.Transpose(now["k"], perm=[0, 1, 3, 2]) * v, state)
         return [new, op.MatMul(now["q"], new)]
 
     last, ys = scan(op, [first], list(series.values()), step)
     y = op.Transpose(ys, perm=[1, 0, 2, 3, 4])
-    y = op.reshape(y, [batch, length, heads * readers * sizes[3]])
+    y = op.reshape(y, [batch, length, heads * queries_per_head * sizes[3]])
     return y, op.like(last, first)

@@ -1,4 +1,4 @@
-"""Normalisations that are fused with a sum, an embedding or a gate."""
+"""Bodies for normalisations that are fused with a sum, an embedding or a gate."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ortgrad.ops.norms import group_norm, layer_norm, rms_norm, widen
 
 
 def _sum(op: Builder, x: Value, *terms: Value | None) -> Value:
-    """The terms broadcast to `x`."""
+    """Add the terms that are present to `x`. They must broadcast to its shape."""
     for term in filter(None, terms):
         x = op.like(x + widen(op, term), x)
     return x
@@ -76,7 +76,7 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
-    """The result, the number of tokens in each sequence, and the sum of the embeddings."""
+    """Return the output, the number of tokens in each sequence, and the sum of the embeddings."""
     batch, length = op.sizes(of_rank(input_ids, 2))
     total = _sum(
         op,

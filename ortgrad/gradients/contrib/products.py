@@ -1,4 +1,4 @@
-"""Products and convolutions that are fused with a transpose, a sum or an activation."""
+"""Bodies for products and convolutions fused with a transpose, a sum or an activation."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def fused_matmul(
 
 
 def _arranged(op: Builder, x: Value, transpose: int, rows_first: int) -> Value:
-    """With `rows_first`, the matrices' rows come before the axes of the batch."""
+    """Apply `transA` and `transBatchA`. With the latter, the row axis precedes the batch axes."""
     if not (transpose or rows_first) or rank(x) < 2:
         return x
     *batch, last = range(rank(x))

@@ -1,4 +1,4 @@
-"""GatherBlockQuantized, the embedding table of a 4-bit model. Only its scales have a gradient."""
+"""The gradient of GatherBlockQuantized, a quantised embedding table, for its scales alone."""
 
 from __future__ import annotations
 
@@ -29,24 +29,24 @@ def _shape(node: Node) -> None:
 def gather_block_quantized(op: Builder, node: Node, dy: Value) -> Gradients:
     """The result is linear in the scales, so the same node with scales of 1 gives the slopes."""
     data, indices, scales, zero_points = inputs(node, 4)
-    gathered = attribute(node, "gather_axis", 0) % rank(data)
-    blocked = attribute(node, "quantize_axis", 1) % rank(data)
+    gather_axis = attribute(node, "gather_axis", 0) % rank(data)
+    block_axis = attribute(node, "quantize_axis", 1) % rank(data)
     ones = op.like(op.full(op.shape(scales), 1, dtype(scales)), scales)
     levels = op.GatherBlockQuantized(
         data, indices, ones, zero_points, **attributes(node), _domain=MICROSOFT
     )
-    # An index out of range gave zeros, so it may add them to any row.
-    length = op.size(data, gathered)
+    # An index out of range gives zeros in `levels`, so it can be wrapped to any row.
+    length = op.size(data, gather_axis)
     rows = op.Mod(op.cast(op.reshape(indices, [op.numel(indices)]), DataType.INT64), length)
-    sizes, after = op.sizes(dy), gathered + rank(indices)
-    sizes = [*sizes[:gathered], op.size(rows, 0), *sizes[after:]]
+    sizes, after = op.sizes(dy), gather_axis + rank(indices)
+    sizes = [*sizes[:gather_axis], op.size(rows, 0), *sizes[after:]]
     slopes = op.reshape(dy * levels, sizes)
-    block = attribute(node, "block_size", 128) or op.size(data, blocked)
-    if blocked == gathered:
-        rows, length = rows / block, op.size(scales, blocked)
+    block = attribute(node, "block_size", 128) or op.size(data, block_axis)
+    if block_axis == gather_axis:
+        rows, length = rows / block, op.size(scales, block_axis)
     else:
-        blocks = op.arange(sizes[blocked]) / block
-        sizes[blocked] = op.size(scales, blocked)
-        slopes = index_add(op, slopes, blocks, sizes, blocked)
-    sizes[gathered] = length
-    return None, None, index_add(op, slopes, rows, sizes, gathered)
+        blocks = op.arange(sizes[block_axis]) / block
+        sizes[block_axis] = op.size(scales, block_axis)
+        slopes = index_add(op, slopes, blocks, sizes, block_axis)
+    sizes[gather_axis] = length
+    return None, None, index_add(op, slopes, rows, sizes, gather_axis)
