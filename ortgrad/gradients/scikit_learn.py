@@ -1,6 +1,6 @@
-"""The operators of `ai.onnx.ml` that scikit-learn's linear pipelines are converted to.
+"""Bodies for the `ai.onnx.ml` operators that scikit-learn's linear pipelines are converted to.
 
-Where the schema is silent, a body does what ONNX Runtime's kernel does.
+Where the schema leaves something unspecified, a body does what ONNX Runtime's kernel does.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from ortgrad.graph.values import rank
 
 register_zero("Binarizer", "LabelEncoder", "OneHotEncoder", domain=ML)
 
-Numbers = Sequence[float] | Value  # An attribute, or the weight that stands for it in training.
+Numbers = Sequence[float] | Value  # An attribute, or the weight that replaces it in training.
 
 
 def _as_rows(op: Builder, x: Value) -> Value:
-    """A vector is one row."""
+    """Turn a vector into a matrix of one row."""
     return op.Unsqueeze(x, [0]) if rank(x) == 1 else x
 
 
@@ -69,7 +69,7 @@ def linear_classifier(
     multi_class: int = 0,  # The kernel does not read it.
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
-    """The best class's label, and the scores. Two classes may share one score."""
+    """Return the best class's label, and the scores. A binary model may have only one score."""
     count = op.numel(op.value(intercepts, DataType.FLOAT))
     refuse(**{"lack of intercepts": not count})
     assert isinstance(count, int)
@@ -80,7 +80,7 @@ def linear_classifier(
     else:
         best = op.cast(op.Greater(op.Squeeze(scores, [1]), 0), DataType.INT64)
         second = op.Sigmoid(scores) if post_transform == "LOGISTIC" else scores
-        transformed = op.Concat(op.Sub(1, second), second, axis=1)
+        transformed = op.Concat(1 - second, second, axis=1)
     if not classlabels_strings:
         return op.Gather(op.const(classlabels_ints, DataType.INT64), best), transformed
     names = np.array([name.encode() for name in classlabels_strings], object)
@@ -96,7 +96,7 @@ def scaler(op: Builder, x: Value, *, offset: list[float], scale: list[float]) ->
 
 @fused("Normalizer", domain=ML)
 def normalizer(op: Builder, x: Value, *, norm: str = "MAX") -> Value:
-    """A row whose norm is zero stays as it is. MAX is the largest entry, not the largest size."""
+    """A row with a norm of zero is unchanged. MAX means the largest signed entry."""
     x = op.cast(x, DataType.FLOAT)
     if norm == "MAX":
         total = op.ReduceMax(x, [-1])
@@ -116,6 +116,9 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Value:
+    # The kernel counts features on axis 1, but applies the values along the flattened input.
+    per_feature = len(imputed_value_floats or imputed_value_int64s) > 1
+    refuse(**{"input of over two axes": per_feature and len(x.shape or ()) > 2})
     replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
     missing = op.IsNaN(x) if math.isnan(replaced) else op.Equal(x, replaced)
     return op.like(op.Where(missing, imputed_value_floats or imputed_value_int64s, x), x)

@@ -86,7 +86,7 @@ def test_group_query_attention_whose_padding_is_unspecified(case, valid):
 
 
 def test_group_query_attention_normalises_queries_and_keys():
-    """The CPU's kernel cannot, so the norms come before it."""
+    """The CPU's kernel has no norms, so the reference applies them in separate nodes."""
     case = grouped([3, 2], **ROTARY)
     weights = {"q_norm_weight": normal(WIDTH), "k_norm_weight": normal(WIDTH, seed=1)}
     apart, feeds = lone_node("GroupQueryAttention", case)
@@ -127,6 +127,7 @@ PADDING = int32([[1, 1, 1], [1, 0, 1]])
 ATTENTION = {
     "lengths": projected(mask_index=int32([3, 1])),
     "plain": projected(),
+    "ignored mask": projected(mask_index=int32([[0], [1]]), mask_filter_value=-3e38),
     "ends and starts": projected(mask_index=int32([3, 2, 1, 0])),
     "raw mask": projected(mask_index=PADDING, mask_filter_value=-3.4028234663852886e38),
     "mild mask": projected(mask_index=PADDING, mask_filter_value=-1.0, unidirectional=1),
@@ -180,7 +181,7 @@ def test_multi_head_attention_gives_its_scores():
 
 @pytest.mark.parametrize("names", [("query", "key", "value"), ("key", "value")])
 def test_multi_head_attention_on_packed_inputs(names):
-    """The CPU's kernel takes them only apart."""
+    """The CPU's kernel takes no packed inputs, so the reference has separate ones."""
     case = apart(bias=small(3 * HIDDEN))
     packed = np.stack([case[name].reshape(BATCH, ROWS, HEADS, WIDTH) for name in names], 3)
     together = {k: v for k, v in case.items() if k not in names} | {names[0]: packed}
@@ -217,6 +218,12 @@ def test_rotary_embedding(case, form):
     check_fused("RotaryEmbedding", case, form)
 
 
+def test_rotary_caches_whose_width_is_symbolic_are_checked_at_run_time():
+    case = turned(FLAT, POSITIONS, rotary_embedding_dim=6, num_heads=HEADS)
+    with pytest.raises(Exception, match="half as many columns"):
+        check_fused("RotaryEmbedding", case, "symbolic")
+
+
 STREAMS = np.stack([POSITIONS, POSITIONS + 1, POSITIONS * 2])
 MULTIMODAL = {
     "sections": turned(FLAT, STREAMS, mrope_section=[4, 1, 3], num_heads=HEADS, scale=2.0),
@@ -235,6 +242,8 @@ def test_multimodal_rotary_embedding(case, form):
     [
         ("GroupQueryAttention", grouped([3], k_quant_type="PER_TENSOR"), "k_quant_type"),
         ("GroupQueryAttention", grouped([3], of_a_later_release=1), "of_a_later_release"),
+        ("GroupQueryAttention", grouped([3], local_window_size=0), "local_window_size=0"),
+        ("GroupQueryAttention", grouped([3], q_norm_weight=normal(WIDTH)), "k_norm_weight"),
         ("Attention", projected(do_rotary=1), "do_rotary"),
         ("Attention", projected(past_present_share_buffer=1), "past_present_share_buffer"),
         ("Attention", projected(mask_index=int32(np.ones([2, 1, 3, 3]))), "mask of four axes"),

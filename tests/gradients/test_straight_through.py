@@ -153,11 +153,27 @@ def test_dynamic_quantisation_has_no_range_and_its_scale_no_gradient():
             else_branch = b() => (uint8[] t) { t = Identity(q) }>""",
             "If at node.*comes out of its body",
         ),
+        ("l = SequenceConstruct(q) r = SequenceAt(l, i)", "SequenceAt at node.*in a sequence"),
+        ("l = Optional(q) r = OptionalGetElement(l)", "OptionalGetElement at node.*optional"),
+        ("w = Cast<to = 7>(q) v = BitwiseOr(w, i) r = Cast<to = 2>(v)", "BitwiseOr at node.*bits"),
+        (
+            """w = Cast<to = 7>(q)
+            v = If(c) <then_branch = a() => (int64[] p) { p = Identity(w) },
+            else_branch = b() => (int64[] t) { t = Identity(w) }> r = Cast<to = 2>(v)""",
+            "If at node.*comes out of its body",
+        ),
+        ("v = com.microsoft.Unknown(q) r = Identity(v)", "Unknown at node.*takes a quantised"),
     ],
 )
 def test_where_no_gradient_can_follow_the_node_is_named(middle, reason):
     with pytest.raises(ortgrad.UnsupportedError, match=reason):
-        ortgrad.differentiate(between(middle, c=True)[0])
+        ortgrad.differentiate(between(middle, c=True, i=np.int64(0))[0])
+
+
+def test_a_bit_cast_of_a_quantised_value_is_refused():
+    model, _ = between("b = BitCast<to = 3>(q) r = BitCast<to = 2>(b)", opset=26)
+    with pytest.raises(ortgrad.UnsupportedError, match=r"BitCast at node.*bits"):
+        ortgrad.differentiate(model)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Attention and MultiHeadAttention, which the transformer optimizer writes."""
+"""Bodies for Attention and MultiHeadAttention, which the transformer optimizer writes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ortgrad.gradients.contrib.bodies import fused, of_rank, refuse
 from ortgrad.gradients.matmul import transposed
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import dtype, rank
+from ortgrad.graph.values import dims, dtype, rank
 
 
 @fused("Attention", wide=True)
@@ -24,7 +24,7 @@ def attention(
     mask_index: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
-    past_sequence_length: Value | None = None,  # Only a shared buffer needs it.
+    past_sequence_length: Value | None = None,  # Only past_present_share_buffer reads it.
     *,
     num_heads: int,
     qkv_hidden_sizes: list[int] | None = None,
@@ -41,10 +41,12 @@ def attention(
     widths: Sequence[Size] = [op.size(weights, 1) // 3] * 3
     widths = qkv_hidden_sizes or widths
     q, k, v = op.Split(projected, widths, axis=2, _outputs=3)
+    if mask_index is not None and dims(mask_index)[1:] == (1,):
+        mask_index = None  # The kernel ignores a mask of one column.
     pasts = [past and op.Gather(of_rank(past, 5), i) for i in range(2)]
     settings = num_heads, scale, unidirectional, mask_filter_value
     y, k, v, _ = _attend(op, q, k, v, mask_index, attention_bias, pasts, *settings)
-    if widths[1] != widths[2]:  # Keys and values of two widths cannot share a tensor.
+    if widths[1] != widths[2]:  # Keys and values of different widths cannot form one `present`.
         return (y,)
     return y, op.Concat(op.Unsqueeze(k, [0]), op.Unsqueeze(v, [0]), axis=0)
 
@@ -78,9 +80,9 @@ def multi_head_attention(
     if bias is not None:
         width = op.size(q, 2)
         parts = op.Split(bias, [width, width, op.numel(bias) - 2 * width], _outputs=3)
-        # Keys and values that come split into heads are a cache, and have their bias already.
+        # Keys and values that are already split into heads come from a cache, and include the bias.
         q, k, v = (
-            x if rank(x) == 4 else op.like(op.Add(x, part), x)
+            x if rank(x) == 4 else op.like(x + part, x)
             for x, part in zip((q, k, v), parts, strict=True)
         )
     settings = num_heads, scale, unidirectional, mask_filter_value
@@ -88,14 +90,14 @@ def multi_head_attention(
 
 
 def _unpacked(op: Builder, x: Value, count: int) -> list[Value]:
-    """The parts of [batch, length, heads, count, width], each with its heads side by side."""
+    """Split [batch, length, heads, count, width] into `count` of [batch, length, hidden]."""
     batch, length, heads, _, width = op.sizes(of_rank(x, 5))
     parts = op.Split(x, [1] * count, axis=3, _outputs=count)
     return [op.reshape(part, [batch, length, heads * width]) for part in parts]
 
 
 def scaled(op: Builder, q: Value, scale: float) -> Value:
-    """A scale of 0 stands for the usual one."""
+    """Scale the queries. A scale of 0 means the default, `1 / sqrt(head size)`."""
     return q * scale if scale else q / op.Sqrt(op.cast_like(op.size(q, -1), q))
 
 
@@ -112,7 +114,7 @@ def _attend(
     causal: int,
     mask_filter_value: float,
 ) -> tuple[Value, ...]:
-    """The result, all keys and values so far, and the scores."""
+    """Return the output, the keys and values including the past, and the scores."""
     q, k, v = (split_heads(op, x, heads) for x in (q, k, v))
     before = 0 if pasts[0] is None else op.size(of_rank(pasts[0], 4), 2)
     k, v = (
@@ -126,22 +128,22 @@ def _attend(
     if bias is not None:
         scores = op.like(scores + bias, scores)
     if mask is not None:
-        seen = _unpadded(op, mask, batch, columns)
-        scores = op.like(scores + op.Where(seen, op.cast_like(0, q), mask_filter_value), scores)
+        visible = _visible_keys(op, mask, batch, columns)
+        scores = op.like(scores + op.Where(visible, op.cast_like(0, q), mask_filter_value), scores)
     if causal:  # The last query sees every key, even where there are more keys than queries.
         queries = op.Unsqueeze(op.arange(rows), [1])
         earlier = op.LessOrEqual(op.arange(columns), queries + before)
-        seen = op.Or(earlier, op.Equal(queries, rows - 1))
-        scores = op.like(op.Where(seen, scores, np.finfo(dtype(q).numpy()).min), scores)
+        visible = op.Or(earlier, op.Equal(queries, rows - 1))
+        scores = op.like(op.Where(visible, scores, np.finfo(dtype(q).numpy()).min), scores)
     return merge_heads(op, op.MatMul(op.Softmax(scores, axis=-1), values)), k, v, scores
 
 
-def _unpadded(op: Builder, mask: Value, batch: Size, columns: Size) -> Value:
-    """Which keys a query may see, to broadcast to [batch, heads, queries, keys]."""
+def _visible_keys(op: Builder, mask: Value, batch: Size, columns: Size) -> Value:
+    """Convert a padding mask to booleans that broadcast to [batch, heads, queries, keys]."""
     refuse(**{"mask of four axes": rank(mask) > 3})
     if rank(mask) > 1:
         return op.Unsqueeze(op.Greater(mask, 0), [1, 2] if rank(mask) == 2 else [1])
-    # It has each sequence's end. Only if it is twice the batch's length do their starts follow.
+    # A vector holds each sequence's end. If its length is twice the batch size, the starts follow.
     mask, keys = op.cast(mask, DataType.INT64), op.arange(columns)
     ends = op.Slice(mask, [0], [batch], [0])
     has_starts = op.Equal(op.Shape(mask), [2 * batch])

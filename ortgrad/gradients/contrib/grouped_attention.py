@@ -1,4 +1,4 @@
-"""GroupQueryAttention, with its cache of keys and values."""
+"""The body of GroupQueryAttention, with its cache of keys and values."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ register_tables("GroupQueryAttention", (7, 8), MICROSOFT)
 
 
 class _Spans(NamedTuple):
-    """Where each sequence's keys lie, as positions in it of shape [batch, 1]."""
+    """The range of each sequence's keys, as token positions of shape [batch, 1]."""
 
-    first: Value | int  # The first that the past holds.
-    new: Value  # The first new one.
-    end: Value  # The one after the last.
+    first: Value | int  # The first key that the past cache still holds.
+    new: Value  # The first new key.
+    end: Value  # One beyond the last key.
 
 
 @fused("GroupQueryAttention", wide=True)
@@ -74,6 +74,9 @@ def group_query_attention(
 ) -> tuple[Value, ...]:
     quantized = {k_quant_type.upper(), v_quant_type.upper()} != {"NONE"}
     refuse(**{"quantized cache (k_quant_type, v_quant_type)": quantized})
+    refuse(**{"local_window_size=0": local_window_size == 0})
+    if (q_norm_weight is None) != (k_norm_weight is None):
+        raise UnsupportedError("q_norm_weight and k_norm_weight must be given together")
     q, k, v = _heads(op, query, key, value, num_heads, kv_num_heads)
     if q_norm_weight is not None and k_norm_weight is not None:
         q, _ = rms_norm(op, q, q_norm_weight, axis=3, epsilon=q_norm_epsilon or qk_norm_epsilon)
@@ -82,7 +85,7 @@ def group_query_attention(
     batch, _, rows, _ = op.sizes(q)
     total = Symbolic(op, op.reshape(op.cast(total_sequence_length, DataType.INT64), [1]))
     lengths = _per_sequence(op, seqlens_k, batch) + 1
-    prompt = op.Equal(total.value, [rows])  # Its shorter sequences are padded on the right.
+    prompt = op.Equal(total.value, [rows])  # In a prompt, short sequences are padded on the right.
     if query_seqlens is not None:
         before = lengths - _per_sequence(op, query_seqlens, batch)
     else:
@@ -92,38 +95,38 @@ def group_query_attention(
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise UnsupportedError("do_rotary needs cos_cache and sin_cache")
-        turns = positions
+        rotary_ids = positions
         if position_ids is not None:
-            turns = op.reshape(position_ids, [batch, rows])
-            if query_seqlens is None:  # Of a prompt's, the kernel reads only the first.
-                counted = op.Slice(turns, [0, 0], [1, 1], [0, 1]) + op.arange(rows)
-                turns = op.like(op.Where(prompt, counted, turns), turns)
+            rotary_ids = op.reshape(position_ids, [batch, rows])
+            if query_seqlens is None:  # For a prompt, the kernel reads only the first position id.
+                counted = op.Slice(rotary_ids, [0, 0], [1, 1], [0, 1]) + op.arange(rows)
+                rotary_ids = op.like(op.Where(prompt, counted, rotary_ids), rotary_ids)
         elif query_seqlens is not None:  # Padding must not run off the end of the tables.
-            turns = op.Min(turns, lengths - 1)
+            rotary_ids = op.Min(rotary_ids, lengths - 1)
         angles = [
-            op.Unsqueeze(op.Gather(of_rank(t, 2), turns), [1]) for t in (cos_cache, sin_cache)
+            op.Unsqueeze(op.Gather(of_rank(t, 2), rotary_ids), [1]) for t in (cos_cache, sin_cache)
         ]
         q = rotated(op, q, angles[0], angles[1], rotary_interleaved)
         if dims(k)[2] != dims(q)[2]:
             angles = [op.Slice(table, [0], [op.size(k, 2)], [2]) for table in angles]
         k = rotated(op, k, angles[0], angles[1], rotary_interleaved)
 
-    # A layer that shares another's cache brings no keys of its own.
-    fresh = op.size(k, 2)
-    new = op.like(op.Where(op.Equal([fresh], op.const([0])), lengths, before), lengths)
-    end = lengths if query_seqlens is not None else new + fresh
-    room = 0 if past_key is None else op.size(of_rank(past_key, 4), 2)
+    # A layer that shares another layer's cache has no new keys.
+    new_count = op.size(k, 2)
+    new = op.like(op.Where(op.Equal([new_count], op.const([0])), lengths, before), lengths)
+    end = lengths if query_seqlens is not None else new + new_count
+    capacity = 0 if past_key is None else op.size(of_rank(past_key, 4), 2)
     window = local_window_size if sliding_window_cache else 0
-    first = _evicted(op, new, room, window) if window else 0
-    fits = op.And(op.GreaterOrEqual(new, 0), op.LessOrEqual(new - first, room))
+    first = _evicted(op, new, capacity, window) if window else 0
+    fits = op.And(op.GreaterOrEqual(new, 0), op.LessOrEqual(new - first, capacity))
     fits = op.And(fits, op.And(op.Greater(lengths, 0), op.LessOrEqual(lengths, total)))
     spans = _Spans(first, require(op, new, fits, "lengths that fit the cache"), end)
     columns = op.arange(total)
-    keys, values = _cached(op, [(past_key, k), (past_value, v)], spans, columns)
-    kept = op.arange(maximum(total, room))
+    keys, values = _gather_cache(op, [(past_key, k), (past_value, v)], spans, columns)
+    kept = op.arange(maximum(total, capacity))
     if window:
-        kept = op.arange(room) + _evicted(op, lengths, room, window)
-    presents = _cached(op, [(past_key, k), (past_value, v)], spans, kept)
+        kept = op.arange(capacity) + _evicted(op, lengths, capacity, window)
+    presents = _gather_cache(op, [(past_key, k), (past_value, v)], spans, kept)
 
     scores = grouped_product(op, scaled(op, q, scale), transposed(op, keys))
     if softcap > 0:
@@ -132,15 +135,15 @@ def group_query_attention(
         bias = op.Slice(of_rank(attention_bias, 4), [0, 0], [rows, total], [2, 3])
         scores = op.like(scores + bias, scores)
     ends = op.Unsqueeze(op.Min(positions + 1, lengths) if causal else lengths, [1, 3])
-    seen = op.Less(columns, ends)
+    visible = op.Less(columns, ends)
     if local_window_size >= 0:
-        seen = op.And(seen, op.GreaterOrEqual(columns, ends - local_window_size))
+        visible = op.And(visible, op.GreaterOrEqual(columns, ends - local_window_size))
     if head_sink is None and smooth_softmax == 1:
         head_sink = op.full([num_heads], 0, dtype(q))
-    hidden = op.Where(seen, op.cast_like(0, q), -math.inf)
-    weights = _softmax(op, op.like(scores + hidden, scores), head_sink)
+    mask = op.Where(visible, op.cast_like(0, q), -math.inf)
+    weights = _softmax(op, op.like(scores + mask, scores), head_sink)
     y = merge_heads(op, grouped_product(op, weights, values))
-    return y, *presents, weights if qk_output == 2 else keep_where(op, scores, seen)
+    return y, *presents, weights if qk_output == 2 else keep_where(op, scores, visible)
 
 
 def _heads(
@@ -157,22 +160,22 @@ def _per_sequence(op: Builder, x: Value, batch: Size) -> Value:
     return op.reshape(op.cast(x, DataType.INT64), [batch, 1])
 
 
-def _evicted(op: Builder, lengths: Value, room: Size, window: int) -> Value:
-    """How many keys a sliding cache has dropped. It drops all that it can whenever it is full."""
-    step = room - window + 1
-    return (op.Max(lengths - room, 0) + (step - 1)) / step * step
+def _evicted(op: Builder, lengths: Value, capacity: Size, window: int) -> Value:
+    """The number of keys that a sliding cache has evicted. When full, it evicts all that it can."""
+    step = capacity - window + 1
+    return (op.Max(lengths - capacity, 0) + (step - 1)) / step * step
 
 
-def _cached(
+def _gather_cache(
     op: Builder, pairs: list[tuple[Value | None, Value]], spans: _Spans, positions: Value
 ) -> list[Value]:
-    """Of each past and its new rows, those at these positions, or zeros where there are none."""
+    """Gather `positions` from each pair of a past cache and new rows, with zeros outside both."""
     past, x = pairs[0]
     batch, heads, _, width = op.sizes(x)
-    room, count = 0 if past is None else op.size(past, 2), op.size(positions, -1)
-    # The rows to choose from are one of zeros, the past's, and the new.
+    capacity, count = 0 if past is None else op.size(past, 2), op.size(positions, -1)
+    # The gather reads from a row of zeros, then the past rows, then the new rows.
     in_past = positions - spans.first + 1
-    in_new = positions - spans.new + (room + 1)
+    in_new = positions - spans.new + (capacity + 1)
     rows = op.Where(op.Less(positions, spans.new), op.Max(in_past, 0), in_new)
     rows = op.Where(op.Less(positions, spans.end), rows, 0)
     sizes = [batch, heads, count, width]
@@ -183,7 +186,7 @@ def _cached(
 
 
 def _softmax(op: Builder, scores: Value, sink: Value | None) -> Value:
-    """A head's sink is the score of one more key, which has no value."""
+    """Softmax over the keys. A head's sink is the score of an extra key that has no value."""
     if sink is None:
         return op.Softmax(scores, axis=-1)
     batch, heads, rows, columns = op.sizes(scores)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Bodies for rotary position embeddings."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ortgrad.autodiff.registry import register_tables
 from ortgrad.errors import UnsupportedError
 from ortgrad.gradients.contrib.bodies import fused, of_rank, refuse
 from ortgrad.graph.builder import Builder
+from ortgrad.graph.checks import require
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dims, rank
@@ -19,21 +20,21 @@ register_tables("RotaryEmbedding", (1, 2))
 
 
 def rotated(op: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """Turn pairs from the start of the last axis, one for each angle. The rest stay as they are."""
+    """Rotate the leading features of the last axis in pairs, one pair for each angle."""
     *leading, width = op.sizes(x)
     half = op.size(cos, -1)
     if width != 2 * half:
-        turning, rest = op.Split(x, [2 * half, width - 2 * half], axis=-1, _outputs=2)
+        rotary_part, rest = op.Split(x, [2 * half, width - 2 * half], axis=-1, _outputs=2)
     else:
-        turning, rest = x, None
+        rotary_part, rest = x, None
     axis = -1 if interleaved else -2
-    pairs = op.reshape(turning, [*leading, half, 2] if interleaved else [*leading, 2, half])
+    pairs = op.reshape(rotary_part, [*leading, half, 2] if interleaved else [*leading, 2, half])
     a, b = op.Split(pairs, [1, 1], axis=axis, _outputs=2)
     cos, sin = op.Unsqueeze(cos, [axis]), op.Unsqueeze(sin, [axis])
-    a_cos, a_sin, b_cos, b_sin = (op.like(op.Mul(p, t), p) for p in (a, b) for t in (cos, sin))
-    turned = op.Concat(a_cos - b_sin, a_sin + b_cos, axis=axis)
-    turned = op.reshape(turned, [*leading, 2 * half])
-    return turned if rest is None else op.like(op.Concat(turned, rest, axis=-1), x)
+    a_cos, a_sin, b_cos, b_sin = (op.like(p * t, p) for p in (a, b) for t in (cos, sin))
+    result = op.Concat(a_cos - b_sin, a_sin + b_cos, axis=axis)
+    result = op.reshape(result, [*leading, 2 * half])
+    return result if rest is None else op.like(op.Concat(result, rest, axis=-1), x)
 
 
 @fused("RotaryEmbedding", wide=True)
@@ -52,10 +53,10 @@ def rotary_embedding(
 ) -> Value:
     refuse(is_packed_batching=is_packed_batching)
     positions = op.cast(position_ids, DataType.INT64)
-    if rank(positions) < 2:  # It is the first token's.
+    if rank(positions) < 2:  # A single id is the position of the first token.
         positions = op.reshape(positions, [1, 1]) + op.arange(op.size(x, -2))
     cos, sin = (op.Gather(of_rank(table, 2), positions) for table in (cos_cache, sin_cache))
-    return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
+    return _rotate_heads(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
 
 
 @fused("MRotaryEmbedding", wide=True)
@@ -86,20 +87,23 @@ def multimodal_rotary_embedding(
     places = rows * len(streams) + list(range(len(streams)))
     flat = (op.reshape(t, [op.size(t, 0) * len(streams)]) for t in (cos_cache, sin_cache))
     cos, sin = (op.Gather(table, places) * scale for table in flat)
-    return _embedded(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
+    return _rotate_heads(op, x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
 
 
-def _embedded(
-    op: Builder, x: Value, cos: Value, sin: Value, interleaved: int, heads: Size, turning: int
+def _rotate_heads(
+    op: Builder, x: Value, cos: Value, sin: Value, interleaved: int, heads: Size, rotary_dim: int
 ) -> Value:
-    """The angles are [batch, length, pairs]."""
+    """Rotate each head of `x`. `cos` and `sin` are [batch, length, pairs]."""
     pairs = dims(cos)[-1]
-    if turning and isinstance(pairs, int) and 2 * pairs != turning:
+    if rotary_dim and isinstance(pairs, int) and 2 * pairs != rotary_dim:
         raise UnsupportedError("its caches must have half as many columns as rotary_embedding_dim")
+    if rotary_dim and not isinstance(pairs, int):
+        fits = op.Equal([2 * op.size(cos, -1)], op.const([rotary_dim]))
+        cos = require(op, cos, fits, "caches with half as many columns as rotary_embedding_dim")
     cos, sin = (op.Unsqueeze(table, [1 if rank(x) == 4 else 2]) for table in (cos, sin))
     if rank(x) == 4:
         return rotated(op, x, cos, sin, interleaved)
     batch, length, hidden = op.sizes(x)
-    width = hidden // heads if turning else 2 * op.size(cos, -1)
+    width = hidden // heads if rotary_dim else 2 * op.size(cos, -1)
     split = op.reshape(x, [batch, length, hidden // width, width])
     return op.reshape_like(rotated(op, split, cos, sin, interleaved), x)
