@@ -13,6 +13,7 @@ from ortgrad.autodiff.sweep import dependents, may_be_float
 from ortgrad.errors import OrtgradError
 from ortgrad.export.differentiate import differentiate
 from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.export.onnx_model.weights import is_weight
 from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
@@ -66,7 +67,7 @@ def model_operators(model: ir.Model) -> list[Entry]:
 def refusal(model: ir.Model) -> str | None:
     """Why the model cannot be differentiated all the same, such as for an attribute."""
     graph = model.graph
-    fed = [x for x in graph.inputs if is_float(x) and not x.is_initializer()]
+    fed = filter(is_float, fed_inputs(graph))
     try:
         differentiate(model, wrt=[str(x.name) for x in (*fed, *weights(graph))] or None)
     except OrtgradError as error:

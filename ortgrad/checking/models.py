@@ -17,8 +17,9 @@ from ortgrad.checking.result import CheckResult, Culprit
 from ortgrad.checking.templates import describe_templates
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
-from ortgrad.export.differentiate import choose
+from ortgrad.export.onnx_model.gradients import choose
 from ortgrad.export.onnx_model.preparation import unrounded
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION, describe, is_float, operator_name, source, tensor
 from ortgrad.names import unknown
@@ -52,10 +53,9 @@ def check_model(
 def _groups(graph: ir.Graph, wrt: Sequence[str]) -> dict[str, list[str]]:
     """What to move together. A template's fault shows in all the weights that it serves."""
     values = {str(v.name): v for v in (*graph.inputs, *graph.initializers.values())}
-    fed = [value for value in graph.inputs if not value.is_initializer()]
     trained = [] if wrt else weights(graph)
     alike = defaultdict(list)
-    for value in choose("wrt", list(wrt) or None, values, [*fed, *trained]):
+    for value in choose("wrt", list(wrt) or None, values, [*fed_inputs(graph), *trained]):
         use = next(iter(value.uses())) if value in trained else None
         alike[f"input {use.idx} of {use.node.op_type}" if use else value].append(str(value.name))
     return {f"{len(n)} weights, {key}" if len(n) > 1 else n[0]: n for key, n in alike.items()}

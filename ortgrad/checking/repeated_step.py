@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.object_walk import PLAIN, named_parts
+from ortgrad.capture.snapshot import Snapshot, global_generators, identical, is_dense
 from ortgrad.capture.translations.random import eager_masks
-from ortgrad.checking.contents import PLAIN, contents
-from ortgrad.checking.snapshot import Snapshot, identical, is_dense
 from ortgrad.module.compiled import Args, Kwargs, call_module, without_wrappers
 from ortgrad.torch_internals import pytree
 
@@ -31,7 +31,7 @@ class Experiment:
 
     def __init__(self, module: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         self.module, self._given = module, (args, kwargs)
-        self._snapshot = Snapshot((module, args, kwargs))
+        self._snapshot = Snapshot((module, args, kwargs, global_generators()))
 
     @functools.cached_property
     def expected(self) -> Outcome:
@@ -67,7 +67,7 @@ class Experiment:
                 names.setdefault(leaves.get(x, x), name)
         made = {
             ("output", name.removeprefix("output").lstrip(".")): y
-            for name, y in contents(call(self.module, args, kwargs), "output")
+            for name, y in named_parts(call(self.module, args, kwargs), "output")
             if is_dense(y) or isinstance(y, PLAIN)
         }
         outcome = {key: _copy(y) for key, y in made.items()}
@@ -106,7 +106,7 @@ class Experiment:
         except (TypeError, ValueError):
             named = {"args": args, **kwargs}
         parts = [("", self.module), *((f"argument {name}", x) for name, x in named.items())]
-        return ((n, x) for name, part in parts for n, x in contents(part, name) if is_dense(x))
+        return ((n, x) for name, part in parts for n, x in named_parts(part, name) if is_dense(x))
 
 
 def _copy(y: Any) -> Any:

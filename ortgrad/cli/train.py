@@ -89,8 +89,9 @@ def train(
     held_out = Examples(eval_data, examples.form, examples.size) if eval_data else None
     loop = Loop(trainer, examples, seed, shuffle)
     total = steps or (epochs or 1) * loop.steps_per_epoch
-    if examples.unused:
-        typer.echo(f"The model has no input for {', '.join(examples.unused)} of {data}.")
+    for path, loaded in ((data, examples), (eval_data, held_out)):
+        if loaded and loaded.unused:
+            typer.echo(f"The model has no input for {', '.join(loaded.unused)} of {path}.")
     resumes = resume and checkpoint.exists()
     if resumes:
         loop.resume(checkpoint)

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypeVar
-
-import onnx
-import onnx_ir as ir
-from onnx_ir import Value
-
-from ortgrad.autodiff.registry import differentiable_inputs, find_template, zero
-from ortgrad.autodiff.sweep import backward, may_be_float
-from ortgrad.errors import OrtgradError, UnsupportedError, warn
-from ortgrad.export.onnx_model import preparation
-from ortgrad.export.onnx_model.stored_tensors import hoist, own_values
+from ortgrad.export.onnx_model import finishing, preparation
+from ortgrad.export.onnx_model.gradients import (
+    add_gradients,
+    choose,
+    refuse_settings,
+    warn_of_zeros,
+)
+from ortgrad.export.onnx_model.serialization import Model, in_type_of
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs, hoist, own_values
 from ortgrad.export.onnx_model.validation import valid_copy
-from ortgrad.gradients.quantization import straight_through
-from ortgrad.graph import notes, walk
-from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import describe, is_float, source, tensor
-from ortgrad.names import Names, listed, nearest, quoted, unknown
+from ortgrad.names import Names, listed
 from ortgrad.passes.simplify import simplify
-
-Model = TypeVar("Model", onnx.ModelProto, ir.Model)
-MOST_NAMED = 12  # In a warning.
 
 
 def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> Model:
@@ -39,106 +29,26 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
         of: names of the values to differentiate. By default, every float output.
         wrt: names of inputs, weights or inner values. By default, every float input.
     """
-    model = _differentiate(valid_copy(onnx_model), of, wrt)
-    return ir.to_proto(model) if isinstance(onnx_model, onnx.ModelProto) else model
-
-
-def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
-    declared = preparation.interface_shapes(model.graph)
+    model = valid_copy(onnx_model)
+    declared = finishing.interface_shapes(model.graph)
     model = preparation.prepared(model)
     graph = model.graph
     wrt = None if wrt is None else listed(wrt)
     hoist(graph, wrt or ())
     values = {str(value.name): value for value in own_values(graph)}
-    fed = [value for value in graph.inputs if not value.is_initializer()]
+    fed = fed_inputs(graph)
     outputs = choose("of", of, values, list(graph.outputs))
     variables = choose("wrt", wrt, values, fed)
     refuse_settings(variables)
     for value in (*outputs, *variables):
         declared[f"{value.name}.grad"] = declared.get(
-            value.name, preparation.static_shape(value.shape)
+            value.name, finishing.static_shape(value.shape)
         )
     forward = set(graph)
     unreached = add_gradients(graph, outputs, {str(x.name): x for x in variables})
     if wrt is not None:
         warn_of_zeros(unreached)
     simplify(graph, frozen=forward)
-    preparation.standardize(model)
-    preparation.tidy(model, declared)
-    return model
-
-
-def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value]) -> list[str]:
-    """Add an input `<name>.grad` for each of `outputs`, and such an output for each of `wrt`.
-
-    Returns the names in `wrt` that no gradient reaches.
-    """
-    names = [f"{name}.grad" for name in (*(y.name for y in outputs), *wrt)]
-    variables = list(wrt.values())
-    _refuse_clashes(names, graph)
-    op = Builder(graph)
-    seeds = [(y, tensor(f"{y.name}.grad", y.dtype, y.shape)) for y in outputs]
-    graph.inputs.extend(cotangent for _, cotangent in seeds)
-    zeros = [op.zeros_like(x) for x in variables]
-    gradients = backward(op, seeds, variables)
-    for name, gradient, default in zip(names[len(outputs) :], gradients, zeros, strict=True):
-        graph.outputs.append(op.Identity(gradient or default))
-        graph.outputs[-1].name = name
-    return [name for name, gradient in zip(wrt, gradients, strict=True) if gradient is None]
-
-
-def warn_of_zeros(names: list[str]) -> None:
-    if names:
-        warn(
-            f"No gradient reaches {quoted(names, MOST_NAMED)}: the result does not depend on "
-            "it, or only through an operator that is flat, such as Round or ArgMax."
-        )
-
-
-def choose(
-    role: str, names: Names, values: Mapping[str, Value], default: list[Value]
-) -> list[Value]:
-    """The float values that the argument `role` names."""
-    known = [name for name in values if not name.startswith(walk.PREFIX)]
-    known = [name for name in known if notes.NAME.of(values[name])] or known
-    floats = [name for name in known if may_be_float(values[name])]
-    chosen = [value for value in default if is_float(value)] if names is None else []
-    for name in () if names is None else listed(names):
-        if name not in values:
-            raise unknown(role, name, known)
-        if not may_be_float(values[name]):
-            raise OrtgradError(
-                f"`{role}` has {name!r}, which is {describe(values[name])}. "
-                f"Only floating-point values have gradients.{nearest(name, floats)}"
-            )
-        chosen.append(values[name])
-    if not chosen:
-        raise OrtgradError(
-            f"There is nothing to differentiate: name a float value in `{role}`."
-            + nearest(None, floats)
-        )
-    return list(dict.fromkeys(chosen))
-
-
-def _refuse_clashes(names: list[str], graph: ir.Graph) -> None:
-    taken = {value.name for body in walk.all_graphs(graph) for value in own_values(body)}
-    for name in names:
-        if name in taken:
-            raise OrtgradError(
-                f"The name {name!r} would stand for two values. Rename the value that has it, "
-                f"or leave {name.removesuffix('.grad')!r} out of `of` or `wrt`."
-            )
-        taken.add(name)
-
-
-def refuse_settings(variables: list[Value]) -> None:
-    """A box or a scale moves its node's output, so the zeros that it would get are untrue."""
-    for x in variables:
-        for node, position in x.uses():
-            flat = find_template(node) in (zero, straight_through) or node.op_type == "CastLike"
-            if x not in differentiable_inputs(node) and not flat and x.shape != [0]:
-                raise UnsupportedError(
-                    f"its input {position} has no gradient",
-                    source(node),
-                    f"Leave {x.name!r} out of `wrt`.",
-                )
+    finishing.standardize(model)
+    finishing.tidy(model, declared)
+    return in_type_of(onnx_model, model)

@@ -10,10 +10,10 @@ from onnx_ir import Value
 from torch import nn
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.differentiate import add_gradients, choose, warn_of_zeros
 from ortgrad.export.from_torch.signatures import named_results, named_tensors
 from ortgrad.export.from_torch.tracing import DynamicAxes, Trace
 from ortgrad.export.onnx_model.files import StrPath, write_model
+from ortgrad.export.onnx_model.gradients import add_gradients, choose, warn_of_zeros
 from ortgrad.names import Names, listed, unknown
 
 

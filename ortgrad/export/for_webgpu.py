@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import onnx
-import onnx_ir as ir
-
-from ortgrad.export.differentiate import Model
-from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model import finishing
+from ortgrad.export.onnx_model.serialization import Model, in_type_of
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.targets.webgpu.target import WebGpu
 
@@ -22,7 +19,7 @@ def for_webgpu(onnx_model: Model) -> Model:
             an `onnx_ir.Model`. The result has the same type.
     """
     model = valid_copy(onnx_model)
-    declared = preparation.interface_shapes(model.graph)
+    declared = finishing.interface_shapes(model.graph)
     WebGpu().lower(model.graph)
-    preparation.tidy(model, declared)
-    return ir.to_proto(model) if isinstance(onnx_model, onnx.ModelProto) else model
+    finishing.tidy(model, declared)
+    return in_type_of(onnx_model, model)

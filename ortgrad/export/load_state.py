@@ -18,7 +18,14 @@ from ortgrad.export.folder.state_files import read_state
 from ortgrad.export.from_onnx.language_models import restore_inputs
 from ortgrad.export.onnx_model.files import StrPath
 from ortgrad.export.onnx_model.scikit_learn import linear_weights
-from ortgrad.export.onnx_model.stored_tensors import data_of, overwrite, record_names, stored
+from ortgrad.export.onnx_model.serialization import in_type_of
+from ortgrad.export.onnx_model.stored_tensors import (
+    data_of,
+    fed_inputs,
+    overwrite,
+    record_names,
+    stored,
+)
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import walk
 from ortgrad.names import Names, listed, nearest, quoted, unknown
@@ -44,7 +51,7 @@ def load_state(
         if optimizer is not None:
             raise TypeError("`optimizer` goes with a torch.nn.Module, not with an ONNX model.")
         model = _into_model(valid_copy(target), arrays, outputs)
-        return ir.to_proto(model) if isinstance(target, onnx.ModelProto) else model
+        return in_type_of(target, model)
     if outputs is not None or not hasattr(target, "named_parameters"):
         raise TypeError(
             "load_state takes an onnx.ModelProto, an onnx_ir.Model or, without `outputs`, a "
@@ -137,7 +144,7 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
 
 def _absent_weights(graph: ir.Graph, state: State) -> dict[ir.Value, bool]:
     """The inputs of a training file that the state should have filled, and whether that is sure."""
-    given = [x for x in graph.inputs if not x.is_initializer()]
+    given = fed_inputs(graph)
     if any(map(layout.role, given)):
         found = {x: True for x in given if layout.role(x) == layout.STATE_ROLE}
     else:  # Early files do not mark their weights, but list them after the batch.

@@ -9,10 +9,8 @@ import numpy as np
 from onnx_ir import Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.folder.layout import role
+from ortgrad.export.folder.layout import IGNORED, MASK, NEXT_TOKENS, TARGET, TOKENS, role
 from ortgrad.export.folder.precision import widened
-from ortgrad.export.from_onnx.language_models import MASK, NEXT_TOKENS, TOKENS
-from ortgrad.export.from_onnx.losses import IGNORED, TARGET
 from ortgrad.graph.values import Dim, describe, dtype
 from ortgrad.names import nearest, quoted
 

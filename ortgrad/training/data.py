@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.folder.layout import State
+from ortgrad.export.folder.layout import TARGET, State
 from ortgrad.export.folder.state_files import read_state
-from ortgrad.export.from_onnx.losses import TARGET
 from ortgrad.names import quoted
 from ortgrad.training.batches import BatchForm
 

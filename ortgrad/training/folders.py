@@ -11,8 +11,8 @@ from ortgrad.export.folder import layout
 from ortgrad.export.folder.accumulation import gradients_of
 from ortgrad.export.folder.precision import without_bfloat16
 from ortgrad.export.folder.state_files import read_names
-from ortgrad.export.from_onnx.loss_models import fed_inputs
 from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.training.batches import BatchForm, Input
 
 
@@ -31,10 +31,10 @@ class Folder:
         model = self.read(layout.TRAIN)
         self.sources = [*files_of(model), self.path / layout.EVAL]
         self.changing = {str(y.name).removesuffix(layout.NEXT) for y in model.graph.outputs[1:]}
-        marked = (x.name for x in fed_inputs(model) if layout.role(x) == layout.STATE_ROLE)
+        marked = (x.name for x in fed_inputs(model.graph) if layout.role(x) == layout.STATE_ROLE)
         held = {*read_names(self.state_file), *self.changing, *marked}
-        self.batch = BatchForm(x for x in fed_inputs(model) if x.name not in held)
-        self.state = {str(x.name): Input.of(x) for x in fed_inputs(model) if x.name in held}
+        self.batch = BatchForm(x for x in fed_inputs(model.graph) if x.name not in held)
+        self.state = {str(x.name): Input.of(x) for x in fed_inputs(model.graph) if x.name in held}
         # Early files do not name their gradients, and can neither skip nor accumulate a batch.
         self.trained = list(gradients_of(model.graph))
 

@@ -12,7 +12,7 @@ import numpy as np
 from ortgrad.errors import OrtgradError
 from ortgrad.export.folder.state_files import digest, read_metadata
 from ortgrad.training.data import Examples
-from ortgrad.training.trainer import Trainer
+from ortgrad.training.trainer import Trainer, discard_accumulated
 
 _POSITION, _SETTINGS = "ortgrad.position", "ortgrad.settings"  # In a checkpoint's metadata.
 
@@ -43,8 +43,13 @@ class Loop:
         first, size = done * self.accumulate, self.examples.size
         numbers = range(first, min(first + self.accumulate, self.examples.batches))
         *earlier, last = (self._order(epoch)[i * size : (i + 1) * size] for i in numbers)
-        losses = [self.trainer.accumulate(self.examples.batch(rows)) for rows in earlier]
-        losses.append(self.trainer.step(self.examples.batch(last), wait=False))
+        try:
+            losses = [self.trainer.accumulate(self.examples.batch(rows)) for rows in earlier]
+            losses.append(self.trainer.step(self.examples.batch(last), wait=False))
+        except OrtgradError:
+            # A resumed run repeats the whole step, and would count its first batches twice.
+            discard_accumulated(self.trainer)
+            raise
         self.position += 1
         return losses
 

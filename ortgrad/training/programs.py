@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.folder.accumulation import add_accumulation, is_accumulation
-from ortgrad.export.from_onnx.loss_models import fed_inputs
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import inference, walk
 from ortgrad.training import draws
 from ortgrad.training.backends import Backend
@@ -42,13 +42,13 @@ class Program:
             add_accumulation(graph)
         self.batch = BatchForm(
             x
-            for x in fed_inputs(model)
+            for x in fed_inputs(model.graph)
             if x.name not in folder.state and not is_accumulation(str(x.name))
         )
         # ONNX Runtime would copy an input that nothing reads from the device to the host.
         for x in [x for x in graph.inputs if not (x.uses() or x.is_graph_output())]:
             graph.inputs.remove(x)
-        self.inputs = [str(x.name) for x in fed_inputs(model)]
+        self.inputs = [str(x.name) for x in fed_inputs(model.graph)]
         self.outputs = [str(y.name) for y in graph.outputs]
         self._keys = 0
         if any(map(draws.is_random, graph.all_nodes())):

@@ -149,11 +149,16 @@ class Trainer:
         """
         path = Path(path)
         refuse_overwriting(path, [x for x in self._folder.sources if x.exists()])
-        whole = frozen or path.resolve() == self._folder.state_file.resolve()
-        sums = {name for name in self._state if is_accumulation(name)}
+        in_place = path.resolve() == self._folder.state_file.resolve()
+        whole, sums = frozen or in_place, self._accumulation_names()
         names = set(self._state if whole else self._needed | self._replaced) - sums
         if sums and (self._get(ACCUMULATED) or (whole and ACCUMULATE in self._folder.state)):
             names |= sums
+        if in_place and not names <= self._folder.state.keys():
+            raise OrtgradError(
+                f"{path} cannot hold accumulated gradients, since the folder was exported without "
+                "`accumulate`. Finish the step first, or save under another name."
+            )
         own = {layout.FORMAT: layout.FORMATS[-1], _SEED: str(self._seed), _RUNS: str(self._runs)}
         with drafts(path.parent) as scratch:
             write_state(
@@ -168,14 +173,16 @@ class Trainer:
             raise OrtgradError(f"{path} is damaged: its seed or its count of batches is no number.")
         if ACCUMULATED in state:
             self._start_accumulating()
-        sums = {name for name in self._state if is_accumulation(name)}
+        sums = self._accumulation_names()
         needed = self._needed | sums if ACCUMULATED in state else self._needed - sums
         state = self._fitted(state, needed, path)
-        emptied = {name: np.zeros_like(self._get(name)) for name in sums - {ACCUMULATE, *state}}
+        # A Trainer's checkpoint omits a frozen weight only if it had the folder's value.
+        reverted = self._exported(self._replaced - state.keys()) if runs else {}
         frozen = state.keys() - self._needed - sums
-        self._replaced |= {n for n in frozen if not np.array_equal(state[n], self._get(n))}
-        values = self._state | self._put(emptied | state)
+        replaced = {n for n in frozen if not np.array_equal(state[n], self._get(n))}
+        values = self._state | self._put(self._empty_sums() | reverted | state)
         self._state, self._seed, self._runs = values, int(seed), int(runs or state[layout.STEP])
+        self._replaced = (self._replaced | replaced) - reverted.keys()
         if not self._training().repeatable:
             warn(
                 "Some of the model's random draws, such as those inside a loop, cannot be resumed. "
@@ -210,6 +217,20 @@ class Trainer:
         """What any batch changes, unless it is skipped and a lower loss scale cannot help."""
         counts = layout.STEP, ACCUMULATED, layout.LOSS_SCALE
         return [float(self._get(name)) for name in counts if name in self._state]
+
+    def _exported(self, names: set[str]) -> State:
+        """These entries of the folder's own state file."""
+        path = self._folder.state_file
+        state = self._fitted(read_state(path)[0], names, path) if names else {}
+        return {name: state[name] for name in names}
+
+    def _accumulation_names(self) -> set[str]:
+        return set(filter(is_accumulation, self._state))
+
+    def _empty_sums(self) -> State:
+        """Zeros for the gradient sums, and for the count of batches in them."""
+        names = self._accumulation_names() - {ACCUMULATE}
+        return {name: np.zeros_like(self._get(name)) for name in names}
 
     def _start_accumulating(self) -> None:
         if ACCUMULATE in self._state:
@@ -259,6 +280,11 @@ class Trainer:
 def batch_form(trainer: Trainer) -> BatchForm:
     """For `ortgrad train`, which checks a whole file before it starts."""
     return trainer._folder.batch
+
+
+def discard_accumulated(trainer: Trainer) -> None:
+    """Forget the gradients that are waiting for the next update."""
+    trainer._state |= trainer._put(trainer._empty_sums())
 
 
 def unload(trainer: Trainer) -> None:

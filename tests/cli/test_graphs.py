@@ -103,6 +103,20 @@ def test_grad_writes_a_model_that_stands_alone(opset, external, limit, folder, m
     assert_gradients("../new/g.onnx")
 
 
+def test_a_constant_with_external_data_is_copied_into_the_result(folder):
+    model = parse("g(float[N, 20] x) => (float[N, 30] y) { h = MatMul(x, weight) y = Add(h, c) }")
+    bias = numpy_helper.from_array(DY[0], "c")
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["c"], value=bias))
+    onnx.save(model, "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    succeeds("grad", "m.onnx", "--wrt", "x", "--wrt", "weight", "-o", "../new/g.onnx")
+    succeeds("train-graph", "m.onnx", "--loss", "mse", "--share-frozen", "-o", "../out")
+    for path in folder.iterdir():
+        path.unlink()
+    assert_gradients("../new/g.onnx")
+    loss = Training(folder.parent / "out").step(x=X, target=X @ W)
+    np.testing.assert_allclose(loss, np.mean(DY[0] ** 2), rtol=1e-4)
+
+
 def test_local_functions_and_links_as_in_a_hubs_cache(folder):
     save(
         parse(

@@ -50,12 +50,12 @@ def train(line="", code=0):
 def test_it_learns_reports_and_writes_the_model():
     held_out = examples(45, seed=1)
     held_out["target"][:20] = -100  # The mean is over labels, not over batches.
-    save_file(held_out, "test.safetensors")
+    save_file(held_out | {"weights": np.ones(45)}, "test.safetensors")
     np.savez_compressed("data.npz", **examples(200), names=np.array(["a", "b"]))
     output = train("--eval-data test.safetensors --epochs 4 --batch-size 16 --lr 0.02 -o m.onnx")
     losses = [float(line.split()[-1]) for line in output.splitlines() if "held-out" in line]
     assert len(losses) == 5 and losses[-1] < losses[0] / 3
-    assert "no input for names" in output
+    assert "no input for names" in output and "no input for weights" in output
     trainer = ortgrad.Trainer("out", kernels="standard")
     trainer.load(CHECKPOINT)
     assert (trainer.steps, trainer.lr) == (52, pytest.approx(0.02))
@@ -183,3 +183,13 @@ def test_the_steps_before_a_bad_batch_are_kept():
     np.savez("data.npz", **data)
     assert "Step 3 failed" in train("--batch-size 10 --no-shuffle", 1)
     assert load_file(CHECKPOINT)["optimizer.step"] == 2
+
+
+def test_a_step_that_fails_midway_leaves_no_gradients_in_the_checkpoint():
+    data = examples(50)
+    data["target"][35] = 3
+    np.savez("data.npz", **data)
+    line = "--batch-size 10 --accumulate 2 --no-shuffle"
+    train(f"{line} --steps 1 --checkpoint one_step.safetensors")
+    assert "Step 2 failed" in train(line, 1)
+    assert_identical(load_file(CHECKPOINT), load_file("one_step.safetensors"))

@@ -1,6 +1,7 @@
 """`export_training` of a module, against `torch.optim`."""
 
 import copy
+import types
 
 import numpy as np
 import onnx
@@ -167,6 +168,11 @@ def _counts(self, y):
     return y * min(self.calls, 5)
 
 
+def _counts_in_an_object(self, y):
+    self.schedule.calls += 1
+    return y * min(self.schedule.calls, 5)
+
+
 def _carries(self, y):
     y = y if self.kept is None else y + self.kept
     self.kept = y.detach()
@@ -187,6 +193,7 @@ def _grows(self, y):
     ("function", "message"),
     [
         (_counts, "'calls': forward carries it"),
+        (_counts_in_an_object, "'schedule.calls': forward carries it"),
         (_carries, "'kept': forward carries it"),
         (_replaces_a_tensor, "'plain': forward carries it"),
         (lambda self, y: y * self.plain.add_(1), "plain: forward edits it"),
@@ -195,9 +202,11 @@ def _grows(self, y):
 )
 def test_state_outside_buffers_is_refused(function, message, tmp_path):
     net = Stateful(function)
+    net.schedule = types.SimpleNamespace(calls=0)
     with pytest.raises(ortgrad.UnsupportedError, match=message):
         exported(net, torch.optim.SGD(net.parameters()), tmp_path / "out")
     assert (net.calls, net.kept, net.plain.tolist()) == (0, None, [0] * 5)
+    assert net.schedule.calls == 0
     assert not list(tmp_path.iterdir())
 
 

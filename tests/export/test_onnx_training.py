@@ -103,6 +103,19 @@ def test_groups_patterns_and_clipping(tmp_path):
     assert {name for name in files.state if "." not in name} == {"w1", "w2", "b2"}
 
 
+def test_an_output_that_the_loss_ignores_is_not_computed_in_training(tmp_path):
+    twin = Twin()
+    body = f"{NORMED} side = Mul(h, gain) extra = Erf(side)"
+    twin.gain = nn.Parameter(torch.ones(4))
+    model = as_model(twin, body, "float[N, 3] y, float[N, 4] extra")
+    with pytest.warns(UserWarning, match="'gain', which are not trained"):
+        files = exported(model, tmp_path, of="y")
+    assert "gain" not in files.state
+    assert "Erf" not in {node.op_type for node in onnx.load(tmp_path / "train.onnx").graph.node}
+    found = files.evaluate({"x": torch.ones(2, 5), "target": torch.ones(2, 3)} | files.state)
+    assert list(found) == ["loss", "y", "extra"]
+
+
 @pytest.mark.parametrize("axis", [1, -1])
 def test_cross_entropy_over_more_axes(axis, tmp_path):
     twin = Twin()

@@ -5,8 +5,10 @@ import onnx
 import onnx.parser
 import pytest
 from onnx import helper
+from typer.testing import CliRunner
 
 import ortgrad
+from ortgrad.cli import app
 from tests.onnx_check import check_model, check_node, gradients, ints, node_model, normal, run
 
 ML = "ai.onnx.ml"
@@ -93,6 +95,15 @@ def test_a_classifier_with_named_classes_is_trained_in_place(tmp_path):
     found = run(tuned, {"X": X})
     assert found["label"].tolist() == ["abc"[label] for label in labels]
     assert set(found["chances"][0]) == set("abc")
+    assert (
+        tuned.graph.output[1].type.sequence_type.elem_type.map_type.key_type
+        == onnx.TensorProto.STRING
+    )
+    onnx.checker.check_model(tuned, full_check=True)
+    onnx.save(model, tmp_path / "model.onnx")
+    paths = [str(tmp_path / name) for name in ("model.onnx", "trained.safetensors")]
+    assert CliRunner().invoke(app, ["load-state", *paths]).exit_code == 0
+    assert onnx.load(tmp_path / "model.trained.onnx").graph.output == tuned.graph.output
 
 
 @pytest.mark.slow
@@ -112,4 +123,5 @@ def test_what_skl2onnx_writes(count, tmp_path):
     chances = fitted.predict_proba(x)[np.arange(30), labels]
     assert losses[0] == pytest.approx(-np.log(chances).mean(), rel=1e-4)
     assert losses[-1] < losses[0] / 2
+    assert tuned.graph.output == model.graph.output
     assert (run(tuned, {"X": x})["output_label"] == labels).mean() > 0.9

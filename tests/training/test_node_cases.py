@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import ortgrad
-from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model import finishing, preparation
 from ortgrad.kernels.cpu import OPERATORS
 from ortgrad.targets.cpu import fusible
 from ortgrad.training.backends import backend_for
@@ -47,7 +47,7 @@ def as_in_a_file(case):
     try:
         model, random = ortgrad.differentiate(model), np.random.default_rng(0)
     except ortgrad.OrtgradError:
-        preparation.standardize(model := preparation.prepared(model))
+        finishing.standardize(model := preparation.prepared(model))
     else:
         for y, array in zip(graph.outputs, wanted, strict=True):
             if any(x.name == f"{y.name}.grad" for x in model.graph.inputs):

@@ -152,6 +152,27 @@ def test_a_checkpoint_holds_what_changes(exported, eager, tmp_path):
     assert start.keys() - load_file(path).keys() == {"unused"}
 
 
+def test_an_earlier_checkpoint_brings_back_its_frozen_weights(exported, tmp_path):
+    trainer = standard(exported[0])
+    trainer.save(tmp_path / "checkpoint.safetensors")
+    start = state_of(trainer, tmp_path)
+    save_file(start | {"body.0.weight": start["body.0.weight"] + 1}, tmp_path / "other.safetensors")
+    trainer.load(tmp_path / "other.safetensors")
+    trainer.load(tmp_path / "checkpoint.safetensors")
+    assert_identical(state_of(trainer, tmp_path), start)
+
+
+def test_saving_in_the_middle_of_a_step_leaves_the_folder_usable(tmp_path):
+    trainer = standard(export(tmp_path))
+    trainer.accumulate(examples())
+    with pytest.raises(ortgrad.OrtgradError, match="Finish the step first"):
+        trainer.save(tmp_path / "state.safetensors")
+    assert standard(tmp_path).steps == 0
+    trainer.step(examples())
+    trainer.save(tmp_path / "state.safetensors")
+    assert standard(tmp_path).steps == 1
+
+
 def test_saving_over_the_folder_s_state_keeps_the_frozen_weights(exported, tmp_path):
     for path in exported[0].iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())

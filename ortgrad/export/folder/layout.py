@@ -28,6 +28,10 @@ GRADIENT, UPDATES = ".gradient", f"{OPTIMIZER}updates"
 
 ROLE = "ortgrad.role"  # In the metadata of an input.
 STATE_ROLE = "state"
+TOKENS, MASK, NEXT_TOKENS = "tokens", "mask", "next tokens"  # Roles of a language model's inputs.
+
+TARGET = "target"  # The input that a built-in loss adds.
+IGNORED = -100  # A label that cross-entropy leaves out, as in PyTorch.
 
 
 def rate_name(group: int, groups: int) -> str:

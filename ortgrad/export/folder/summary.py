@@ -9,6 +9,7 @@ from ortgrad.display import Table, plural
 from ortgrad.export.folder import layout
 from ortgrad.export.folder.accumulation import gradients_of
 from ortgrad.export.folder.writing import Folder
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph.values import describe
 
 _ROWS = 24
@@ -33,7 +34,7 @@ def summary(made: Folder) -> str:
         lines.append(f"and {rest:,} more")
     frozen = sum(x.const_value.nbytes for x in graph.initializers.values() if x.const_value)
     count = plural(sum(data.size for data in trained.values()), "parameter")
-    batch = [x for x in graph.inputs if x.name not in state and not x.is_initializer()]
+    batch = [x for x in fed_inputs(graph) if x.name not in state]
     lines += [
         "",
         f"It trains {count} in {plural(len(trained), 'weight')}; {_size(frozen)} stay frozen.",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx_ir as ir
+from onnx_ir.external_data import convert_tensors_from_external
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.errors import warn
@@ -21,8 +22,8 @@ from ortgrad.export.folder.accumulation import (
 )
 from ortgrad.export.folder.layout import EVAL, FROZEN, STATE_FILE, TRAIN, State
 from ortgrad.export.folder.precision import hold_in_float32, widened, without_bfloat16
-from ortgrad.export.onnx_model import preparation
-from ortgrad.export.onnx_model.files import StrPath, save
+from ortgrad.export.onnx_model import finishing
+from ortgrad.export.onnx_model.files import StrPath, load_external_constants, save
 from ortgrad.files import drafts
 from ortgrad.graph.values import tensor
 
@@ -84,7 +85,7 @@ def _finish(made: Folder, accumulate: int | None) -> bool:
     for model in (made.train, made.evaluation):
         for x in (x for x in model.graph.inputs if x.name in state):
             x.metadata_props[layout.ROLE] = layout.STATE_ROLE
-        preparation.tidy(model, preparation.interface_shapes(model.graph))
+        finishing.tidy(model, finishing.interface_shapes(model.graph))
     return any(changed) or accumulate is not None or layout.LOSS_SCALE in state
 
 
@@ -94,15 +95,14 @@ def _share_frozen(both: Sequence[ir.Model], path: Path) -> None:
     with path.open("wb") as file:
         for model in both:
             LiftConstantsToInitializersPass(size_limit=_SMALL_BYTES)(model)
+            load_external_constants(model)
             for value in (x for graph in model.graphs() for x in graph.initializers.values()):
                 data = value.const_value
                 if data is None or data.dtype == ir.DataType.STRING:
                     continue
                 if data.nbytes <= _SMALL_BYTES:
                     if isinstance(data, ir.ExternalTensor):
-                        value.const_value = ir.external_data.convert_tensors_from_external([data])[
-                            0
-                        ]
+                        (value.const_value,) = convert_tensors_from_external([data])
                     continue
                 raw = data.tobytes()
                 if (key := hashlib.sha256(raw).digest()) not in offsets:

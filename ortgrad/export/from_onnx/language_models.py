@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.folder.layout import ROLE
-from ortgrad.export.from_onnx.losses import TARGET
+from ortgrad.export.folder.layout import MASK, NEXT_TOKENS, ROLE, TARGET, TOKENS
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.notes import Note
@@ -26,7 +26,6 @@ from ortgrad.graph.values import (
     tensor,
 )
 
-TOKENS, MASK, NEXT_TOKENS = "tokens", "mask", "next tokens"  # Roles of inputs.
 _ROLES = {"input_ids": TOKENS, "attention_mask": MASK, TARGET: NEXT_TOKENS}
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
 _LENGTH = re.compile(r"seq|past|len", re.IGNORECASE)
@@ -62,7 +61,7 @@ def note_head_sizes(graph: Graph) -> None:
 
 def supply_inputs(graph: Graph, weights: set[str]) -> None:
     """Have the graph make an empty cache and the positions, as for the start of a text."""
-    fed = [x for x in graph.inputs if x.name not in weights and not x.is_initializer()]
+    fed = [x for x in fed_inputs(graph) if x.name not in weights]
     for x in (x for x in fed if x.name in _ROLES):
         x.metadata_props[ROLE] = _ROLES[str(x.name)]
     supplied = [x for x in fed if x.name == "position_ids" or _CACHE.search(str(x.name))]

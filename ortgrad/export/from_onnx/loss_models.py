@@ -9,27 +9,22 @@ from onnx_ir import Value
 
 from ortgrad.errors import OrtgradError
 from ortgrad.export.onnx_model import preparation
-from ortgrad.export.onnx_model.stored_tensors import all_values
-from ortgrad.export.onnx_model.validation import valid_copy
+from ortgrad.export.onnx_model.stored_tensors import all_values, fed_inputs
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import Dim, describe, is_float, tensor
 
 
-def fed_inputs(loss: ir.Model) -> list[Value]:
-    return [x for x in loss.graph.inputs if not x.is_initializer()]
-
-
-def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value]) -> Value:
+def add_loss_model(model: ir.Model, loss: ir.Model, wired: Mapping[str, Value]) -> Value:
     """Copy the loss into the model. Its inputs that are not `wired` join the batch."""
-    loss, graph = valid_copy(given), model.graph
+    graph = model.graph
     sizes: dict[Dim, Dim] = {}
-    for x in (x for x in fed_inputs(loss) if x.name in wired):
+    for x in (x for x in fed_inputs(loss.graph) if x.name in wired):
         y = wired[str(x.name)]
         _check_fit(x, y)
         sizes |= dict(zip(x.shape or (), y.shape or (), strict=False))
         x.shape = x.shape if y.shape is None else y.shape
-    for x in (x for x in fed_inputs(loss) if x.name not in wired and x.shape is not None):
+    for x in (x for x in fed_inputs(loss.graph) if x.name not in wired and x.shape is not None):
         x.shape = ir.Shape([_renamed(dim, sizes) for dim in x.shape or ()])
     loss = preparation.prepared(loss)
     result, *others = loss.graph.outputs
@@ -40,7 +35,7 @@ def add_loss_model(model: ir.Model, given: ir.Model, wired: Mapping[str, Value])
         model.opset_imports[domain] = max(version, model.opset_imports.get(domain, 0))
     model.functions.update(loss.functions)
     op, copies = Builder(graph), dict[Value, Value]()
-    for x in fed_inputs(loss):
+    for x in fed_inputs(loss.graph):
         if x.name in wired:
             copies[x] = op.cast_like(wired[str(x.name)], x)
         else:

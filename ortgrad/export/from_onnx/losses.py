@@ -8,6 +8,7 @@ from collections.abc import Callable
 from onnx_ir import DataType, Value
 
 from ortgrad.errors import OrtgradError, warn
+from ortgrad.export.folder.layout import IGNORED, TARGET
 from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
@@ -30,11 +31,9 @@ from ortgrad.ops.norms import widen
 from ortgrad.ops.routing import keep_where, with_slopes
 from ortgrad.passes.simplify import RESHAPES
 
-TARGET = "target"
 CAUSAL = "causal-lm"
 _ON_PROBABILITIES = "cross-entropy-with-probabilities"
 _CLASSIFYING = ("cross-entropy", _ON_PROBABILITIES)
-IGNORED = -100
 # One that has been rounded to zero still needs a logarithm, and rounding can pass one.
 _LEAST_PROBABILITY, _MOST_PROBABILITY = 1e-12, 1.01
 _SAME_NUMBERS = (

@@ -12,15 +12,15 @@ from onnx_ir import Node
 
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export.differentiate import choose
-from ortgrad.export.folder.layout import State
+from ortgrad.export.folder.layout import TARGET, State
 from ortgrad.export.folder.update import Group, Trained, add_update
 from ortgrad.export.folder.writing import Folder
 from ortgrad.export.from_onnx.language_models import note_head_sizes, supply_inputs
-from ortgrad.export.from_onnx.loss_models import add_loss_model, fed_inputs
-from ortgrad.export.from_onnx.losses import CAUSAL, LOSSES, TARGET, add_loss
-from ortgrad.export.onnx_model import preparation
-from ortgrad.export.onnx_model.stored_tensors import hoist
-from ortgrad.export.onnx_model.validation import valid_copy
+from ortgrad.export.from_onnx.loss_models import add_loss_model
+from ortgrad.export.from_onnx.losses import CAUSAL, LOSSES, add_loss
+from ortgrad.export.onnx_model import finishing, preparation
+from ortgrad.export.onnx_model.stored_tensors import fed_inputs, hoist, own_values
+from ortgrad.export.onnx_model.validation import independent_copy
 from ortgrad.export.onnx_model.weights import to_train
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
@@ -41,16 +41,18 @@ class Objective(NamedTuple):
 
 
 def training_models(
-    given: ir.Model,
+    model: ir.Model,
     objective: Objective,
     wrt: Names,
     optimizer: Any,
     max_grad_norm: float | None,
     trace: Tracer,
 ) -> Folder:
-    train, declared = _with_loss(given, objective)
-    graph = train.graph
-    del graph.outputs[1:]
+    """Build the training and evaluation graphs. This changes `model` and a loss model in place."""
+    train, declared = _with_loss(model, objective)
+    graph, evaluation = train.graph, independent_copy(train)
+    # In onnx-ir 1.2, `del graph.outputs[1:]` would leave those values marked as outputs.
+    graph.outputs[1:] = []
     walk.prune(graph)
     weights = to_train(graph, wrt)
     groups = _groups(optimizer, {name: graph.initializers[name] for name in weights}, trace)
@@ -60,36 +62,32 @@ def training_models(
     optimizer_state = add_update(graph, groups, max_grad_norm)
     simplify(graph, frozen=forward)
 
-    evaluation, _ = _with_loss(given, objective)
     _evaluation_mode(Builder(evaluation.graph))
     hoist(evaluation.graph, weights)
     _lift(evaluation.graph, list(state))
-    for model in (train, evaluation):
-        preparation.standardize(model)
-        for name, value in list(model.graph.initializers.items()):
+    for each in (train, evaluation):
+        finishing.standardize(each)
+        for name, value in list(each.graph.initializers.items()):
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
-                del model.graph.initializers[name]
-        preparation.tidy(model, declared)
+                del each.graph.initializers[name]
+        finishing.tidy(each, declared)
         if objective.loss == CAUSAL:
-            supply_inputs(model.graph, {*state, *optimizer_state})
+            supply_inputs(each.graph, {*state, *optimizer_state})
     return Folder(train, evaluation, state | optimizer_state)
 
 
-def _with_loss(given: ir.Model, objective: Objective) -> tuple[ir.Model, preparation.Shapes]:
+def _with_loss(model: ir.Model, objective: Objective) -> tuple[ir.Model, finishing.Shapes]:
     """A prepared copy whose first output is `loss`, and the shapes to declare."""
-    model = valid_copy(given)
-    declared = preparation.interface_shapes(model.graph)
+    declared = finishing.interface_shapes(model.graph)
     model = preparation.prepared(model)
     graph, op = model.graph, Builder(model.graph)
     note_head_sizes(graph)
-    values = {str(value.name): value for value in preparation.own_values(graph)}
+    values = {str(value.name): value for value in own_values(graph)}
     kind, count = objective.loss, len(graph.inputs)
     if isinstance(kind, ir.Model):
         wired = _wiring(kind, objective, values, graph)
-        read, added = (
-            list(wired.values()),
-            [x.name for x in fed_inputs(kind) if x.name not in wired],
-        )
+        read = list(wired.values())
+        added = [x.name for x in fed_inputs(kind.graph) if x.name not in wired]
     else:
         read, added = [_scored(objective, values, graph)], [TARGET] if kind else []
     for name in ("loss", *added):
@@ -137,7 +135,7 @@ def _wiring(
     """What feeds a loss model: the model's ends and weights by name, and `of` its first input."""
     if objective.class_axis is not None:
         raise OrtgradError("`class_axis` is for cross-entropy, not for a loss model.")
-    names = [str(x.name) for x in fed_inputs(loss)]
+    names = [str(x.name) for x in fed_inputs(loss.graph)]
     if not names:
         raise OrtgradError("The loss model takes no input.")
     ends = {x.name: x for x in (*graph.inputs, *graph.initializers.values(), *graph.outputs)}

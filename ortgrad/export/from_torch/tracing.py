@@ -15,16 +15,17 @@ from torch import Tensor, nn
 
 from ortgrad import private_names
 from ortgrad import torch_internals as internals
-from ortgrad.capture import attribute_changes, generators
+from ortgrad.capture import generators
 from ortgrad.capture.modes import restored
 from ortgrad.capture.patches import patches
 from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
+from ortgrad.capture.snapshot import Snapshot
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.from_torch.random_draws import draw
 from ortgrad.export.from_torch.signatures import bind, named_inputs
 from ortgrad.export.from_torch.symbolic_sizes import compute
-from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model import finishing
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
@@ -73,7 +74,8 @@ class Trace:
         _refuse_hooks(self.module, self.examples | self.weights)
         recorder, wanted = self.recorder, set(wanted)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(attribute_changes.undone(self.module))
+            # Tracing may leave fake tensors in the module's attributes.
+            stack.callback(Snapshot(self.module, tensor_data=False).restore)
             stack.enter_context(restored())
             stack.enter_context(torch.inference_mode(False))
             fake_mode = stack.enter_context(internals.exporting())
@@ -145,7 +147,7 @@ class Trace:
                 graph.register_initializer(value)
         graph.name = type(self.module).__name__
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ortgrad")
-        preparation.tidy(model, declared)
+        finishing.tidy(model, declared)
         return model
 
     def _sizes(self, shapes: Any) -> dict[str | None, Any]:

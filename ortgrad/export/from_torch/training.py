@@ -10,7 +10,7 @@ from onnx_ir import Value
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ortgrad.capture import attribute_changes
+from ortgrad.capture.object_walk import changed_leaves, named_leaves
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.folder.update import Group, Trained, add_update
@@ -24,7 +24,6 @@ from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.rules import Rule
 from ortgrad.optim.torch_optimizers import check_optimizer, has_rule, listed_optimizers, steps_done
 from ortgrad.passes.simplify import simplify
-from ortgrad.torch_internals import pytree
 
 _AS_BUFFER = "Keep it in a buffer (`register_buffer`), which becomes part of the state."
 
@@ -84,7 +83,7 @@ def _models(
 ) -> Folder:
     train = Trace(module, args, axes)
     with train.recording(wanted=()):
-        before = attribute_changes.attributes(module)
+        before = named_leaves(module)
         _output_loss(train, train.call())
         edits = _edits(train)
         for name, value in edits.items():
@@ -145,7 +144,7 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
     }
     if pair := overlapping(trace.weights | constants):
         raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", remedy=WRAPPER)
-    after = attribute_changes.attributes(module)
+    after = named_leaves(module)
     paths = {id(x): path for path, x in before.items() if isinstance(x, Tensor)}
     for x in trace.constants().values():
         where = Source(f"the tensor {paths.get(id(x), f'of shape {list(x.shape)}')}")
@@ -154,15 +153,14 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
         if recorder.view(recorder.lift(x)).memory.edits:
             raise UnsupportedError("forward edits it, but it is no buffer", where, _AS_BUFFER)
     weights = set(map(id, trace.weights.values()))
-    changes = attribute_changes.changed(before, after)
+    changes = changed_leaves(before, after)
     changes = {path: x for path, x in changes.items() if id(before.get(path)) not in weights}
     if not changes:
         return
     # Keeping a result for others to look at is harmless. A second call tells if forward reads it.
     held = {
         recorder.view(recorder.lift(x)).memory: path
-        for path, value in changes.items()
-        for x in pytree.tree_leaves(value)
+        for path, x in changes.items()
         if isinstance(x, Tensor) and id(x) not in weights
     }
     moving = {*trace.inputs.values(), *recorder.op.draws}
@@ -173,7 +171,7 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
     }
     recorder.touched.clear()
     trace.call()
-    again = attribute_changes.changed(after, attribute_changes.attributes(module))
+    again = changed_leaves(after, named_leaves(module))
     counted = [path for path in changes if isinstance(again.get(path), int | float | str)]
     if faults := counted + [carried[memory] for memory in carried if memory in recorder.touched]:
         reason = "forward carries it from one call to the next"

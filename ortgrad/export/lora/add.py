@@ -17,7 +17,6 @@ import numpy as np
 from onnx_ir import DataType, Graph, Value
 
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export.differentiate import MOST_NAMED, Model
 from ortgrad.export.lora.editing import Edit, builder_after, initializer, replace, rewire
 from ortgrad.export.lora.layers import (
     FloatForm,
@@ -28,6 +27,8 @@ from ortgrad.export.lora.layers import (
     layers,
     sites,
 )
+from ortgrad.export.onnx_model.gradients import MOST_NAMED
+from ortgrad.export.onnx_model.serialization import Model
 from ortgrad.export.onnx_model.stored_tensors import stored
 from ortgrad.export.onnx_model.weights import ADAPTERS, is_quantized, is_weight
 from ortgrad.graph.values import attribute, dtype, inputs, made_by

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node, Value
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.differentiate import Model
 from ortgrad.export.onnx_model import preparation
+from ortgrad.export.onnx_model.serialization import Model, in_type_of
 from ortgrad.export.onnx_model.stored_tensors import all_values, record_names, stored
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import notes, walk
@@ -41,7 +41,7 @@ class Edit:
             for value in [value for value in graph.inputs if value.is_initializer()]:
                 graph.inputs.remove(value)
         self._name_new_nodes()
-        return ir.to_proto(model) if isinstance(given, onnx.ModelProto) else model
+        return in_type_of(given, model)
 
     def _name_new_nodes(self) -> None:
         nodes, values = list(self.graph.all_nodes()), all_values(self.graph)

@@ -10,7 +10,6 @@ import numpy as np
 from onnx_ir import Graph, Value
 
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export.differentiate import MOST_NAMED, Model
 from ortgrad.export.lora.add import PARTS
 from ortgrad.export.lora.editing import Edit, builder_after, free_name, initializer, replace, rewire
 from ortgrad.export.lora.layers import (
@@ -22,6 +21,8 @@ from ortgrad.export.lora.layers import (
     sites,
     sources,
 )
+from ortgrad.export.onnx_model.gradients import MOST_NAMED
+from ortgrad.export.onnx_model.serialization import Model
 from ortgrad.export.onnx_model.stored_tensors import data_of, overwrite, stored
 from ortgrad.graph import walk
 from ortgrad.graph.values import inputs, is_float

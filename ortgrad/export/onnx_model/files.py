@@ -13,6 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ortgrad.errors import OrtgradError
+from ortgrad.export.onnx_model.serialization import to_proto
 from ortgrad.export.onnx_model.validation import TOO_DEEP, valid_copy
 from ortgrad.files import drafts
 from ortgrad.graph import notes
@@ -60,7 +61,17 @@ def save(model: ir.Model, path: Path) -> None:
         data = f"{path.name}.data"
         ir.save(model, path, "protobuf", data, size_threshold_bytes=1024, convert_attributes=True)
     else:
-        ir.save(ir.external_data.load_to_model(model), path, "protobuf")
+        load_external_constants(model)
+        onnx.save(to_proto(ir.external_data.load_to_model(model)), path, "protobuf")
+
+
+def load_external_constants(model: ir.Model) -> None:
+    """Read the external data of node attributes, which onnx-ir 1.2's `load_to_model` skips."""
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                (data,) = ir.external_data.convert_tensors_from_external([attribute.value])
+                node.attributes[name] = ir.AttrTensor(name, data)
 
 
 def _parse(path: Path) -> onnx.ModelProto:

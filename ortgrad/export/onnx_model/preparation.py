@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Mapping
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
+from ortgrad.export.onnx_model.finishing import interface_shapes, standardize, tidy
 from ortgrad.export.onnx_model.ranks import settle_ranks
 from ortgrad.export.onnx_model.scikit_learn import spell_out, unzip_maps
-from ortgrad.export.onnx_model.stored_tensors import all_values, own_values, record_names
+from ortgrad.export.onnx_model.stored_tensors import all_values, record_names
 from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
-from ortgrad.graph import inference, notes, walk
+from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import IR_VERSION, is_float
+from ortgrad.graph.values import is_float
 from ortgrad.passes.convert import OLDEST_OPSET, converted
 from ortgrad.passes.guard import guard_softmax
 from ortgrad.passes.narrow_floats import narrow_operators
-from ortgrad.targets import portable
-
-Shapes = Mapping[str | None, ir.Shape | None]
 
 
 def prepared(model: ir.Model) -> ir.Model:
@@ -55,15 +51,6 @@ def inlined(model: ir.Model) -> ir.Model:
     if model.functions:
         InlinePass(lambda function: not has_template(function.domain, function.name))(model)
     return model
-
-
-def standardize(model: ir.Model) -> None:
-    """Leave, of a prepared model and its gradients, only what runs wherever the model ran."""
-    InlinePass()(model)
-    portable.FromModel(notes.NARROW_OPERATORS.of(model)).lower(model.graph)
-    used = {"", *(node.domain for node in model.graph.all_nodes())}
-    for domain in model.opset_imports.keys() - used:
-        del model.opset_imports[domain]
 
 
 def unrounded(model: ir.Model) -> ir.Model | None:
@@ -111,33 +98,3 @@ def _converted(model: ir.Model) -> ir.Model:
         value.const_value = weights[str(value.name)]
         model.graph.register_initializer(value)
     return model
-
-
-def interface_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
-    return {value.name: value.shape for value in (*graph.inputs, *graph.outputs)}
-
-
-def static_shape(shape: ir.Shape | None) -> ir.Shape | None:
-    return None if shape is None else ir.Shape([d if isinstance(d, int) else None for d in shape])
-
-
-def tidy(model: ir.Model, declared: Shapes) -> None:
-    """Give the interface its declared shapes, and what is new repeatable names."""
-    interface = {*model.graph.inputs, *model.graph.outputs}
-    graphs = list(walk.all_graphs(model.graph))
-    values = [value for graph in graphs for value in dict.fromkeys(own_values(graph))]
-    taken = {value.name for value in values if value.is_initializer() or value in interface}
-    numbers = (n for n in itertools.count() if f"{walk.PREFIX}{n}" not in taken)
-    for value in values:
-        shape = declared.get(value.name) if value in interface else None
-        value.shape = static_shape(value.shape) if shape is None else shape
-        if value.type is None:  # ONNX has no way to write a shape without a type.
-            value.shape = None
-        if str(value.name).startswith(walk.PREFIX) and value.name not in taken:
-            value.name = f"{walk.PREFIX}{next(numbers)}"
-    for node in (node for graph in graphs for node in graph):
-        if not node.name or node.name.startswith(walk.PREFIX):
-            node.name = f"{walk.PREFIX}{node.op_type}.{next(numbers)}"
-    for graph in (graph for graph in graphs if str(graph.name).startswith(walk.PREFIX)):
-        graph.name = f"{str(graph.name).rpartition('_')[0]}_{next(numbers)}"
-    model.ir_version = max(model.ir_version, IR_VERSION)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Node
 
@@ -23,21 +22,6 @@ _LINEAR: dict[str, Any] = {
     "LinearClassifier": linear_classifier,
     "LinearRegressor": linear_regressor,
 }
-
-
-def without_map_types(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx-ir 1.2 cannot read the type of a ZipMap's result. Runtimes infer it."""
-    if not any(map(_holds_maps, (*proto.graph.output, *proto.graph.value_info))):
-        return proto
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    for value in filter(_holds_maps, (*copy.graph.output, *copy.graph.value_info)):
-        value.ClearField("type")
-    return copy
-
-
-def _holds_maps(value: onnx.ValueInfoProto) -> bool:
-    return value.type.sequence_type.elem_type.HasField("map_type")
 
 
 def unzip_maps(graph: Graph) -> None:

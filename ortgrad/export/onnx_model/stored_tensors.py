@@ -13,6 +13,11 @@ from ortgrad.graph import notes, walk
 from ortgrad.graph.values import made_by, tensor
 
 
+def fed_inputs(graph: Graph) -> list[Value]:
+    """The inputs that a caller must feed, since no initializer gives them a default."""
+    return [x for x in graph.inputs if not x.is_initializer()]
+
+
 def own_values(graph: Graph) -> list[Value]:
     made = (value for node in graph for value in node.outputs if value.name)
     return [*graph.inputs, *graph.initializers.values(), *made]

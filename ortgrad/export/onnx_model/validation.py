@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError
-from ortgrad.export.onnx_model.scikit_learn import without_map_types
+from ortgrad.export.onnx_model.serialization import from_proto
 from ortgrad.graph import walk
 from ortgrad.graph.builder import schema
 from ortgrad.graph.values import attribute, source
@@ -31,11 +32,26 @@ def valid_copy(given: onnx.ModelProto | ir.Model) -> ir.Model:
     model = _deserialized(given) if isinstance(given, onnx.ModelProto) else given
     _check_size(model)
     if model is given:
-        model = given.clone()
-        model.meta.update(given.meta)
+        model = independent_copy(given)
     _validate(model)
     _detach_constants(model)
     return model
+
+
+def independent_copy(model: ir.Model) -> ir.Model:
+    """Copy a model with its notes. The copy shares only the tensors' data.
+
+    onnx-ir 1.2's `Model.clone` drops the model's own notes. It also shares each Constant's tensor,
+    which is renamed whenever either copy renames that Constant's output.
+    """
+    result = model.clone()
+    result.meta.update(model.meta)
+    for node in result.graph.all_nodes():
+        data = node.outputs[0].const_value if node.op_type == "Constant" else None
+        if isinstance(data, ir.Tensor | ir.LazyTensor) and data is attribute(node, "value"):
+            node.outputs[0].const_value = data = copy.copy(data)
+            node.attributes.add(ir.AttrTensor("value", data))
+    return result
 
 
 def _detach_constants(model: ir.Model) -> None:
@@ -57,7 +73,7 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
     if bodies:
         raise OrtgradError(f"The model {TOO_DEEP}.")
     try:
-        return ir.from_proto(without_map_types(proto))
+        return from_proto(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:

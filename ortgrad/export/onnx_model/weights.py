@@ -10,7 +10,7 @@ from onnx_ir import Graph, Node, Value
 from ortgrad.autodiff.registry import differentiable_inputs, find_template, is_table, zero
 from ortgrad.autodiff.sweep import may_be_float
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export.differentiate import MOST_NAMED, choose, refuse_settings, warn_of_zeros
+from ortgrad.export.onnx_model.gradients import MOST_NAMED, choose, refuse_settings, warn_of_zeros
 from ortgrad.export.onnx_model.stored_tensors import data_of, hoist, stored
 from ortgrad.graph import walk
 from ortgrad.graph.values import attribute, behind, is_float, made_by

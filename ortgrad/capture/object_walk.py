@@ -21,7 +21,7 @@ PLAIN = (bool, int, float, complex, str, type(None))
 _HOPS = 2
 
 
-def contents(root: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def named_parts(root: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """`root` and its parts, through modules, containers, closures and a few other objects.
 
     A tensor or a plain value is listed under each of its names, and anything else once.
@@ -42,6 +42,20 @@ def contents(root: Any, name: str = "") -> Iterator[tuple[str, Any]]:
                 yield from visit(path + suffix, part, hops - cost)
 
     return visit(name, root, _HOPS)
+
+
+def named_leaves(root: Any) -> dict[str, Any]:
+    """The tensors and plain values that `root` holds, by their paths."""
+    return {path: x for path, x in named_parts(root) if isinstance(x, (Tensor, *PLAIN))}
+
+
+def changed_leaves(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Of two results of `named_leaves`, the entries of `after` that are new or were replaced."""
+
+    def same(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and a == b)
+
+    return {path: x for path, x in after.items() if path not in before or not same(before[path], x)}
 
 
 class Attributes:

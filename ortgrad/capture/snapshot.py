@@ -18,23 +18,32 @@ import torch
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
-from ortgrad.checking.contents import Attributes, contents
+from ortgrad.capture.object_walk import Attributes, named_parts
 
 Undo = Callable[[], object]
 
 
 class Snapshot:
-    def __init__(self, root: Any) -> None:
-        things = {id(thing): thing for _, thing in contents(root)}.values()
-        self.tensors = {id(t): SavedTensor(t) for t in things if is_dense(t)}
-        generators = [torch.default_generator, *torch.cuda.default_generators, random, np.random]
-        self._undo = [undo for thing in (*things, *generators) if (undo := _remember(thing))]
+    """The state of all that `named_parts` reaches from `root`.
+
+    Without `tensor_data`, it restores which tensor each attribute holds, but copies no tensor.
+    """
+
+    def __init__(self, root: Any, *, tensor_data: bool = True) -> None:
+        parts = {id(part): part for _, part in named_parts(root)}.values()
+        self.tensors = {id(x): SavedTensor(x) for x in parts if tensor_data and is_dense(x)}
+        self._undo = [undo for part in parts if (undo := _remember(part))]
 
     def restore(self) -> None:
         for saved in self.tensors.values():
             saved.restore()
         for undo in self._undo:
             undo()
+
+
+def global_generators() -> list[Any]:
+    """The default random generators of PyTorch, Python and NumPy, for a `Snapshot` to save."""
+    return [torch.default_generator, *torch.cuda.default_generators, random, np.random]
 
 
 def is_dense(thing: Any) -> bool:
