@@ -1,6 +1,7 @@
-"""Putting objects and random generators back as they were.
+"""Saving the state of Python objects, tensors and random generators, and restoring it.
 
-It works in place, since a copy would miss closures, and would not be what a wrapper has compiled.
+State is restored in place. Working on a deep copy would miss closures, and a wrapper's compiled
+graphs would not apply to the copy.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Snapshot:
     def __init__(self, root: Any, *, tensor_data: bool = True) -> None:
         parts = {id(part): part for _, part in named_parts(root)}.values()
         self.tensors = {id(x): SavedTensor(x) for x in parts if tensor_data and is_dense(x)}
-        self._undo = [undo for part in parts if (undo := _remember(part))]
+        self._undo = [undo for part in parts if (undo := _restorer(part))]
 
     def restore(self) -> None:
         for saved in self.tensors.values():
@@ -46,13 +47,15 @@ def global_generators() -> list[Any]:
     return [torch.default_generator, *torch.cuda.default_generators, random, np.random]
 
 
-def is_dense(thing: Any) -> bool:
-    if not isinstance(thing, Tensor):
+def is_dense(obj: Any) -> bool:
+    if not isinstance(obj, Tensor):
         return False
-    return thing.layout == torch.strided and not (thing.is_nested or thing.is_meta)
+    return obj.layout == torch.strided and not (obj.is_nested or obj.is_meta)
 
 
 class SavedTensor:
+    """A tensor's storage, values, version counter and gradient."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.memory, self.value = tensor, tensor.data, tensor.detach().clone()
         self._version = internals.versions([tensor])[0]
@@ -66,7 +69,8 @@ class SavedTensor:
         if not identical(tensor, self.value):
             with torch.inference_mode(tensor.is_inference()):
                 self.memory.copy_(self.value)
-        if internals.versions([tensor]) != [self._version]:  # A pending backward pass checks it.
+        # A pending backward pass checks the version.
+        if internals.versions([tensor]) != [self._version]:
             internals.set_versions((tensor,), (self._version,))
         if self._leaf:
             if not tensor.is_leaf:
@@ -84,22 +88,23 @@ def identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _remember(thing: Any) -> Undo | None:
-    thing = thing.table if isinstance(thing, Attributes) else thing
-    if isinstance(thing, dict):
-        return functools.partial(_refill_dict, thing, dict(thing))
-    if isinstance(thing, list | deque | set):
-        return functools.partial(_refill, thing, list(thing))
-    if isinstance(thing, types.CellType) and thing != types.CellType():
-        return functools.partial(setattr, thing, "cell_contents", thing.cell_contents)
-    if isinstance(thing, np.ndarray) and thing.flags.writeable and not isinstance(thing, np.memmap):
-        return functools.partial(np.copyto, thing, thing.copy())
-    if type(thing) in (torch.Generator, np.random.RandomState) or thing is np.random:
-        return functools.partial(thing.set_state, thing.get_state())
-    if isinstance(thing, np.random.Generator):
-        return functools.partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
-    if type(thing) is random.Random or thing is random:
-        return functools.partial(thing.setstate, thing.getstate())
+def _restorer(obj: Any) -> Undo | None:
+    """A function that restores the object's present state, or None if it has none to restore."""
+    obj = obj.table if isinstance(obj, Attributes) else obj
+    if isinstance(obj, dict):
+        return functools.partial(_refill_dict, obj, dict(obj))
+    if isinstance(obj, list | deque | set):
+        return functools.partial(_refill, obj, list(obj))
+    if isinstance(obj, types.CellType) and obj != types.CellType():
+        return functools.partial(setattr, obj, "cell_contents", obj.cell_contents)
+    if isinstance(obj, np.ndarray) and obj.flags.writeable and not isinstance(obj, np.memmap):
+        return functools.partial(np.copyto, obj, obj.copy())
+    if type(obj) in (torch.Generator, np.random.RandomState) or obj is np.random:
+        return functools.partial(obj.set_state, obj.get_state())
+    if isinstance(obj, np.random.Generator):
+        return functools.partial(setattr, obj.bit_generator, "state", obj.bit_generator.state)
+    if type(obj) is random.Random or obj is random:
+        return functools.partial(obj.setstate, obj.getstate())
     return None
 
 

@@ -1,4 +1,4 @@
-"""Telling a difference from rounding."""
+"""Comparing a step's results with eager PyTorch's, with an allowance for rounding."""
 
 from __future__ import annotations
 
@@ -11,23 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortgrad.checking.repeated_step import GLOBAL, Experiment, Key, Outcome
+from ortgrad.checking.repeated_step import GLOBAL, Key, Outcome, RepeatedStep
 from ortgrad.checking.result import Row
 from ortgrad.display import plural
 
-# The error that passes with no further question, as a share of a tensor's largest element.
+# The error that is always accepted, relative to a tensor's largest element.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# How far inputs and weights are moved to see what rounding can do: a few units in the last place.
-_NUDGES = {torch.float64: 4e-15, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+# The relative perturbation of inputs and weights that imitates rounding: a few units in the last
+# place.
+_PERTURBATIONS = {
+    torch.float64: 4e-15,
+    torch.float32: 2e-6,
+    torch.float16: 1e-3,
+    torch.bfloat16: 8e-3,
+}
 _MARGIN = 3
 
 
 class Comparison:
-    """An outcome beside eager's."""
+    """The outcome of a step compared with the eager outcome, with one row for each value."""
 
-    def __init__(self, experiment: Experiment, actual: Outcome) -> None:
-        self._experiment, self._expected, self._actual = experiment, experiment.expected, actual
-        self._keys = list(filter(self._is_of_interest, self._expected | actual))
+    def __init__(self, step: RepeatedStep, actual: Outcome) -> None:
+        self._step, self._expected, self._actual = step, step.expected, actual
+        self._keys = list(filter(self._is_compared, self._expected | actual))
         self._noise: dict[Key, float] = defaultdict(float)
         gradients = (d for (kind, _), d in self._expected.items() if kind == "gradient")
         self._largest_gradient = max((_largest(d) for d in gradients if d is not None), default=0)
@@ -38,34 +44,34 @@ class Comparison:
         return all(row.ok for row in self.rows)
 
     def is_close(self) -> bool:
-        """Whether it agrees with no allowance for noise, in which a small fault could hide."""
+        """Whether all rows agree without the allowance for noise, which could hide a small bug."""
         return all(row.error <= _TOLERANCES[self.precision] and row.ok for row in self.rows)
 
     def allow_for_rounding(self, precision: torch.dtype = torch.float64) -> None:
-        """Also pass what eager's own results move by, when its floats move in their last places.
+        """Allow for how far the eager results move when their inputs change in the last few bits.
 
-        That covers sums that cancel, and units so near a kink that rounding picks their side.
-        `precision` is the coarsest that the computation uses inside.
+        That covers sums that cancel, and values so near a kink that rounding decides their side.
+        `precision` is the coarsest type that the computation uses internally.
         """
         self.precision = max(self.precision, precision, key=_TOLERANCES.__getitem__)
         for factor in (1, -1, 0.7, -0.7):
             if self.agrees():
                 return
             try:
-                moved = self._experiment.run_eagerly(factor * _NUDGES[self.precision])
-            except (RuntimeError, ValueError, AssertionError):  # A value has left its domain.
+                moved = self._step.run_eagerly(factor * _PERTURBATIONS[self.precision])
+            except (RuntimeError, ValueError, AssertionError):  # A value left its valid range.
                 continue
             for position, key in enumerate(self._keys):
                 a, b = moved.get(key), self._expected.get(key)
-                if self.rows[position].ok or not _is_float(b) or _kind(a) != _kind(b):
+                if self.rows[position].ok or not _is_float(b) or _describe(a) != _describe(b):
                     continue
-                if math.isfinite(gap := _gap(a, b)[0]):
+                if math.isfinite(gap := _difference(a, b)[0]):
                     self._noise[key] = max(self._noise[key], gap)
                 self.rows[position] = self._row(key)
 
-    def _is_of_interest(self, key: Key) -> bool:
+    def _is_compared(self, key: Key) -> bool:
         a, b = self._actual.get(key), self._expected.get(key)
-        if key[1].startswith(GLOBAL):  # One that is made inside `forward` has no twin.
+        if key[1].startswith(GLOBAL):  # A leaf created inside `forward` differs on each run.
             return a is not None and b is not None
         if key[0] == "state":
             return a is not b
@@ -74,11 +80,11 @@ class Comparison:
     def _row(self, key: Key) -> Row:
         a: Any = self._actual.get(key)
         b: Any = self._expected.get(key)
-        if _kind(a) != _kind(b):
-            return Row(*key, math.inf, 0, f"{_kind(a)}, but {_kind(b)} in eager")
+        if _describe(a) != _describe(b):
+            return Row(*key, math.inf, 0, f"{_describe(a)}, but {_describe(b)} in eager")
         if not (isinstance(b, Tensor) or _is_float(b)):
             return Row(*key, math.inf, 0, f"{a!r}, but {b!r} in eager")
-        gap, scale = _gap(a, b)
+        gap, scale = _difference(a, b)
         if not _is_float(b):
             wrong = f"{int((a != b).sum())} of {plural(b.numel(), 'element')}"
             return Row(*key, gap / (scale or 1), 0, wrong if gap else "")
@@ -87,7 +93,7 @@ class Comparison:
         tolerance, noise = _TOLERANCES[self.precision], self._noise[key]
         if gap <= tolerance * scale:
             return Row(*key, gap / (scale or 1), tolerance)
-        # Such as the gradient of a bias before a norm.
+        # A gradient may be zero except for rounding, as for a bias before a normalisation.
         negligible = key[0] == "gradient" and gap + scale <= tolerance * self._largest_gradient
         if negligible and noise > scale / 10:
             return Row(*key, gap / self._largest_gradient, tolerance, "zero but for rounding")
@@ -103,7 +109,7 @@ def coarsest(values: Iterable[Any]) -> torch.dtype:
     types = {torch.float64, *(x.dtype.to_real() for x in tensors if _is_float(x))}
     types |= {torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
     if "cuda" in devices and torch.float32 in types and _may_use_tf32(tensors):
-        types.add(torch.float16)  # It has as many digits.
+        types.add(torch.float16)  # TF32 has as many mantissa bits as float16.
     return max(types & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__)
 
 
@@ -118,16 +124,16 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, float)
 
 
-def _kind(x: Any) -> str:
+def _describe(x: Any) -> str:
     if isinstance(x, Tensor):
         return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)} on {x.device}"
     return "None" if x is None else type(x).__name__
 
 
-def _gap(actual: Any, expected: Any) -> tuple[float, float]:
-    """The largest difference, and the largest expected element among those that differ.
+def _difference(actual: Any, expected: Any) -> tuple[float, float]:
+    """The largest difference, and the largest expected magnitude among the elements that differ.
 
-    So a mask's -1e9, which both sides have exactly, does not hide the errors beside it.
+    Equal elements are left out, so that the -1e9 of a mask does not hide errors beside it.
     """
     a, b = (_wide(x) for x in (actual, expected))
     differs = (a != b) & ~(a.isnan() & b.isnan())

@@ -37,35 +37,38 @@ class Entry(NamedTuple):
 
 
 def known_operators() -> list[Entry]:
-    """ONNX's own, and those of other domains that have a gradient."""
+    """ONNX's standard operators, and those of other domains that have a gradient."""
     current = (s for s in onnx.defs.get_all_schemas() if not (s.domain or s.deprecated))
-    found = {("", formal.name): _by_schema(formal) for formal in current}
-    found |= dict.fromkeys(bodies(), BODY)
-    found |= {
+    kinds = {("", formal.name): _by_schema(formal) for formal in current}
+    kinds |= dict.fromkeys(bodies(), BODY)
+    kinds |= {
         (domain, name): ZERO if rule is zero else TEMPLATE for domain, name, _, rule in templates()
     }
-    return [Entry(*key, how) for key, how in sorted(found.items()) if key[0] != DOMAIN]
+    return [Entry(*key, how) for key, how in sorted(kinds.items()) if key[0] != DOMAIN]
 
 
 def model_operators(model: ir.Model) -> list[Entry]:
-    """A node needs a gradient if it lies between a float input or weight and a float output."""
-    graph = preparation.prepared(model.clone()).graph
+    """Count the model's nodes by operator and by kind of gradient.
+
+    A node needs a gradient if it lies between a float input or weight and a float output.
+    """
+    graph = preparation.prepare(model.clone()).graph
     active = dependents(graph, filter(is_float, (*graph.inputs, *weights(graph))))
     needed = walk.ancestors(filter(may_be_float, graph.outputs))
     counts = Counter[tuple[str, str, str]]()
     for node in graph:
-        on_the_way = node in needed and not active.isdisjoint(differentiable_inputs(node))
+        needs_gradient = node in needed and not active.isdisjoint(differentiable_inputs(node))
         inner = (n for body in walk.subgraphs(node) for n in body.all_nodes())
         for each in (node, *inner):
             if not _is_added(each):
-                how = _by_node(each) if on_the_way else NEEDLESS
+                how = _by_node(each) if needs_gradient else NEEDLESS
                 how = TEMPLATE if find_template(each) is straight_through else how
                 counts[each.domain, each.op_type, how] += 1
     return [Entry(*key, count) for key, count in sorted(counts.items())]
 
 
 def refusal(model: ir.Model) -> str | None:
-    """Why the model cannot be differentiated all the same, such as for an attribute."""
+    """The error that differentiating the model raises, such as for an attribute, or None."""
     graph = model.graph
     fed = filter(is_float, fed_inputs(graph))
     try:
@@ -80,7 +83,7 @@ def weights(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _is_added(node: ir.Node) -> bool:
-    """Whether preparation made it, other than in the place of one of its kind."""
+    """Whether preparation added this node, other than to replace a node of the same operator."""
     replaces = notes.SOURCE.of(node) is not None and not notes.TWIN.of(node)
     same = replaces and source(node).operator == operator_name(node)
     return str(node.name).startswith(walk.PREFIX) and not same

@@ -1,4 +1,4 @@
-"""`check`."""
+"""`check`, which compares a module in ONNX Runtime with the same module in eager PyTorch."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from ortgrad.checking.comparison import Comparison
-from ortgrad.checking.kernels import KernelSearch
-from ortgrad.checking.repeated_step import Experiment
-from ortgrad.checking.result import WAY_OUT, CheckResult
-from ortgrad.checking.search import Search
+from ortgrad.checking.kernel_search import KernelSearch
+from ortgrad.checking.operator_search import OperatorSearch
+from ortgrad.checking.repeated_step import RepeatedStep
+from ortgrad.checking.result import STANDARD_KERNELS_HINT, CheckResult
 from ortgrad.engine import progress
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError
@@ -40,28 +40,31 @@ def check(module: nn.Module, /, *args: Any, **kwargs: Any) -> CheckResult:
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise OrtgradError("The module has lazy parameters. Call it once before you check it.")
     wrapper = module if isinstance(module, ORTModule) else ORTModule(module)
-    experiment = Experiment(wrapper.module, args, kwargs)
-    experiment.expected  # noqa: B018  If the call is at fault, eager raises its own error.
-    actual = experiment.run(lambda _, args, kwargs: wrapper._forward(*args, **kwargs))
-    comparison = Comparison(experiment, actual)
+    step = RepeatedStep(wrapper.module, args, kwargs)
+    step.expected  # noqa: B018  Run eager first, so that a bad call raises its usual error.
+    actual = step.run(lambda _, args, kwargs: wrapper._forward(*args, **kwargs))
+    comparison = Comparison(step, actual)
     report, options = wrapper.report(), wrapper._backend.options
     notes = [f"In PyTorch on both sides: {left}" for left in report.fallbacks]
     if not any(row.kind == "gradient" for row in comparison.rows):
         notes.append("No gradient was compared, since no output has one.")
-    search = Search(experiment, options)
+    search = OperatorSearch(step, options)
     comparison.allow_for_rounding()
     if not comparison.is_close():
         with progress.showing("looking for the operator that differs"):
             has_kernels = any(graph.kernels for graph in report.graphs)
-            notes += _explain(comparison, search, experiment, options if has_kernels else None)
+            notes += _explain(comparison, search, step, options if has_kernels else None)
     return CheckResult(tuple(comparison.rows), search.culprit, tuple(notes))
 
 
 def _explain(
-    comparison: Comparison, search: Search, experiment: Experiment, generated: Options | None
+    comparison: Comparison, search: OperatorSearch, step: RepeatedStep, generated: Options | None
 ) -> list[str]:
-    """`generated` is the wrapper's options, if it has generated kernels."""
-    captured = Comparison(experiment, search.try_operators())
+    """Look for the cause of a difference, set `search.culprit`, and return notes for the user.
+
+    `generated` is the wrapper's options if it has generated kernels, and None otherwise.
+    """
+    captured = Comparison(step, search.try_operators())
     comparison.allow_for_rounding(search.precision)
     is_within_noise = comparison.agrees()
     if is_within_noise and not search.culprit:
@@ -71,13 +74,13 @@ def _explain(
         other.allow_for_rounding(search.precision)
         return other.is_close() if is_within_noise else other.agrees()
 
-    if generated and (kernels := KernelSearch(experiment, generated, passes)).standard_passes():
-        found = kernels.culprit()
-        search.culprit = found or search.culprit
-        return [] if found else [WAY_OUT]
+    if generated and (kernels := KernelSearch(step, generated, passes)).standard_passes():
+        culprit = kernels.culprit()
+        search.culprit = culprit or search.culprit
+        return [] if culprit else [STANDARD_KERNELS_HINT]
     if search.culprit:
         return []
-    if not Comparison(experiment, experiment.run_eagerly()).agrees():
+    if not Comparison(step, step.run_eagerly()).agrees():
         return ["Eager itself differs from call to call, so something in it cannot be repeated."]
     captured.allow_for_rounding(search.precision)
     if not captured.agrees():

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The result of a check, and how it is displayed."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.errors import Source
 
-if TYPE_CHECKING:  # It imports PyTorch, which the check of a file does without.
+if TYPE_CHECKING:  # That module imports PyTorch, which checking an ONNX file does not need.
     from ortgrad.module.report import KernelReport
 
-_SHOWN = 20
-WAY_OUT = 'It agrees with kernels="standard", so pass that to the wrapper.'
+_MAX_ROWS = 20
+STANDARD_KERNELS_HINT = 'It agrees with kernels="standard", so pass that to the wrapper.'
 
 
 @dataclass(frozen=True)
 class Row:
-    """One tensor beside its reference.
+    """One tensor compared with its reference.
 
     Attributes:
         kind: "output", "gradient", "buffer", or "state" for another tensor that the call changed.
         name: its name in the module, among the arguments or in the output.
-        error: the largest difference, as a share of the reference's largest element.
+        error: the largest difference, as a fraction of the reference's largest element.
         allowed: the error that rounding explains.
         note: what else differs, such as a shape.
     """
@@ -53,7 +53,7 @@ class Culprit:
         line: the file and line that call it, or the name of its node in an ONNX model.
         module: the submodule that it is in.
         differs: "output" or "gradient".
-        error: by how much, as in a row.
+        error: the size of the difference, as in `Row`.
         templates: the gradient templates that it uses, if the gradient differs. Yours come first.
         kernel: the generated kernel that it is in, if the results agree on standard kernels.
     """
@@ -75,7 +75,7 @@ class Culprit:
             text += (
                 f"\nThe fault is in a generated kernel: the {kernel.kind} kernel of the "
                 f"{kernel.graph} graph that takes {' '.join(kernel.nodes)}, from {kernel.source}."
-                f"\n{WAY_OUT}"
+                f"\n{STANDARD_KERNELS_HINT}"
             )
         return "\n".join([text, *(f"It uses {template}." for template in self.templates)])
 
@@ -107,11 +107,11 @@ class CheckResult(Displayed):
             yield f"Differs from {self.reference}" + (f" in {wrong} of {count}." if wrong else ".")
         if self.culprit:
             yield str(self.culprit)
-        worst = sorted(self.rows, key=lambda r: (r.ok, r.kind != "output", -r.error))[:_SHOWN]
+        worst = sorted(self.rows, key=lambda r: (r.ok, r.kind != "output", -r.error))[:_MAX_ROWS]
         cells = [_cells(row) for row in self.rows if row in worst]
         yield Table(["value", "error>", "allowed>", ""], cells)
-        if len(self.rows) > _SHOWN:
-            yield f"These are the {_SHOWN} that matter most. `rows` has them all."
+        if len(self.rows) > _MAX_ROWS:
+            yield f"These are the {_MAX_ROWS} that matter most. `rows` has them all."
         if self.notes:
             yield "\n".join(self.notes)
 

@@ -1,4 +1,4 @@
-"""Naming the gradient templates behind a graph."""
+"""Naming the gradient templates that a graph uses, for the result of a check."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from ortgrad.graph.values import is_float, operator_name, tensor
 
 
 def templates_used(graph: Graph, wrt: Sequence[Value]) -> tuple[str, ...]:
-    """Those between these inputs and the graph's outputs. The user's own hide the built-in ones."""
+    """Describe the templates between `wrt` and the outputs. If any are the user's, only those."""
     copy = walk.extract(graph, graph.inputs, graph.outputs)
-    wrt = [twin for x, twin in zip(graph.inputs, copy.inputs, strict=True) if x in wrt]
+    wrt = [copied for x, copied in zip(graph.inputs, copy.inputs, strict=True) if x in wrt]
     outputs = list(filter(is_float, copy.outputs))
     # The sweep inlines the nodes that have no template, and so uncovers those that do.
     backward(Builder(copy), [(y, tensor(f"{y.name}.grad", y.dtype, y.shape)) for y in outputs], wrt)
@@ -32,17 +32,21 @@ def describe_templates(nodes: Iterable[Node]) -> tuple[str, ...]:
     used = {
         (operator_name(n), rule) for n in nodes if (rule := find_template(n)) not in (None, zero)
     }
-    own = sorted(f"the template {_place(rule)} for {name}" for name, rule in used if _is_own(rule))
+    custom = sorted(
+        f"the template {_location(rule)} for {name}"
+        for name, rule in used
+        if _is_user_defined(rule)
+    )
     names = sorted({name for name, _ in used} - {"Identity"})
-    return tuple(own or [f"the built-in templates for {', '.join(names)}"] * bool(names))
+    return tuple(custom or [f"the built-in templates for {', '.join(names)}"] * bool(names))
 
 
-def _is_own(template: Template | None) -> bool:
+def _is_user_defined(template: Template | None) -> bool:
     function = getattr(template, "func", template)
     return not str(getattr(function, "__module__", "")).startswith("ortgrad.")
 
 
-def _place(template: Template | None) -> str:
+def _location(template: Template | None) -> str:
     function = getattr(template, "func", template)
     code = getattr(function, "__code__", None)
     if code is None:

@@ -26,7 +26,7 @@ class _Commands(TyperGroup):
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    """A line of ortgrad's source would tell the command's user nothing."""
+    """Print a warning without its place in ortgrad's source, which would not help the user."""
     print(f"Warning: {message}", file=sys.stderr)
 
 

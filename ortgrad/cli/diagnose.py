@@ -1,4 +1,4 @@
-"""The commands that look, and write nothing. Each exits with 1 if it finds a fault."""
+"""The read-only commands `doctor`, `ops` and `check`. Each exits with 1 on a fault."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ def doctor(as_json: Json = False) -> None:
     """Show versions and providers, look for clashing installs, and train for one step."""
     from ortgrad.checking.installation import examine
 
-    found = examine()
-    rows = [*found["versions"].items(), ("providers", ", ".join(found["providers"]) or "none")]
-    for device, step in found["steps"].items():
-        told = "loss {loss_before:.3f} to {loss_after:.3f}, within {error:.0e} of {reference}"
-        rows.append((f"step on {device}", told.format(**step) if step else "failed"))
-    verdict = [f"Problem: {problem}" for problem in found["problems"]] or ["All is well."]
-    text = "\n\n".join([Table(rows[0], rows[1:]).text(), *found["notes"], *verdict])
-    _finish(not found["problems"], found, text, as_json)
+    report = examine()
+    rows = [*report["versions"].items(), ("providers", ", ".join(report["providers"]) or "none")]
+    for device, step in report["steps"].items():
+        template = "loss {loss_before:.3f} to {loss_after:.3f}, within {error:.0e} of {reference}"
+        rows.append((f"step on {device}", template.format(**step) if step else "failed"))
+    verdict = [f"Problem: {problem}" for problem in report["problems"]] or ["All is well."]
+    text = "\n\n".join([Table(rows[0], rows[1:]).text(), *report["notes"], *verdict])
+    _finish(not report["problems"], report, text, as_json)
 
 
 def ops(
@@ -63,8 +63,8 @@ def ops(
         verdict += "Add a template with @ortgrad.register_gradient."
     cells = [(entry.name, str(entry.nodes), entry.gradient) for entry in entries]
     text = f"{Table(['operator', 'nodes>', 'gradient'], cells).text()}\n\n{verdict}"
-    found = {"operators": [e._asdict() for e in entries], "missing": missing, "refusal": refusal}
-    _finish(not (missing or refusal), found, text, as_json)
+    report = {"operators": [e._asdict() for e in entries], "missing": missing, "refusal": refusal}
+    _finish(not (missing or refusal), report, text, as_json)
 
 
 def check(
@@ -97,16 +97,16 @@ def check(
 
     sizes = dict(map(_size, size or ()))
     result = check_model(read_model(model), read_arrays(inputs) if inputs else {}, sizes, wrt or ())
-    found = dataclasses.asdict(result)
-    for entry, row in zip(found["rows"], result.rows, strict=True):
+    report = dataclasses.asdict(result)
+    for entry, row in zip(report["rows"], result.rows, strict=True):
         entry["ok"] = row.ok
-    for entry in filter(None, (*found["rows"], found["culprit"])):
+    for entry in filter(None, (*report["rows"], report["culprit"])):
         entry["error"] = entry["error"] if math.isfinite(entry["error"]) else None
-    _finish(bool(result), found, str(result), as_json)
+    _finish(bool(result), report, str(result), as_json)
 
 
-def _finish(ok: bool, found: dict[str, Any], text: str, as_json: bool) -> None:
-    typer.echo(json.dumps({"ok": ok, **found}, indent=2, allow_nan=False) if as_json else text)
+def _finish(ok: bool, report: dict[str, Any], text: str, as_json: bool) -> None:
+    typer.echo(json.dumps({"ok": ok, **report}, indent=2, allow_nan=False) if as_json else text)
     if not ok:
         raise typer.Exit(1)
 

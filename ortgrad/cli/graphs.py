@@ -1,4 +1,4 @@
-"""The commands that make one ONNX file from another."""
+"""The commands `grad`, `train-graph` and `load-state`, which write ONNX files."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ def grad(
     from ortgrad.export.onnx_model.files import files_of, read_model, write_model
     from ortgrad.names import quoted
 
-    given = read_model(model)
+    original = read_model(model)
     output = output or model.with_suffix(".grad.onnx")
-    result = differentiate(given, of=of or None, wrt=wrt or None)
-    write_model(result, output, files_of(given))
-    takes = quoted(x.name for x in result.graph.inputs[len(given.graph.inputs) :])
-    gives = quoted(y.name for y in result.graph.outputs[len(given.graph.outputs) :])
+    result = differentiate(original, of=of or None, wrt=wrt or None)
+    write_model(result, output, files_of(original))
+    takes = quoted(x.name for x in result.graph.inputs[len(original.graph.inputs) :])
+    gives = quoted(y.name for y in result.graph.outputs[len(original.graph.outputs) :])
     typer.echo(f"Wrote {output}, which also takes {takes}, and gives {gives}.")
 
 
@@ -77,9 +77,9 @@ def train_graph(
     momentum: Annotated[float | None, Option(help="For sgd, rmsprop and muon.")] = None,
     nesterov: Annotated[bool, Option("--nesterov", help="For sgd with momentum.")] = False,
     betas: Annotated[
-        tuple[float, float] | None, Option(help="For adam and its kin. By default 0.9 0.999.")
+        tuple[float, float] | None, Option(help="For adam and its variants. By default 0.9 0.999.")
     ] = None,
-    eps: Annotated[float | None, Option(help="For adam and its kin. By default 1e-8.")] = None,
+    eps: Annotated[float | None, Option(help="For adam and its variants. By default 1e-8.")] = None,
     max_grad_norm: Annotated[float | None, Option(help="Clip gradients to this norm.")] = None,
     accumulate: Annotated[
         int | None, Option(metavar="N", help="Update once in N batches, by their mean gradient.")
@@ -102,7 +102,7 @@ def train_graph(
     options = {"weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
     options |= {"nesterov": nesterov or None, "lr": lr}
     settings = {"name": optimizer, **{key: x for key, x in options.items() if x is not None}}
-    made = export_model(
+    contents = export_model(
         model,
         output,
         settings,
@@ -114,7 +114,7 @@ def train_graph(
         accumulate=accumulate,
         share_frozen=share_frozen,
     )
-    typer.echo(f"{summary(made)}\n")
+    typer.echo(f"{summary(contents)}\n")
     names = f"train.onnx, eval.onnx{', frozen.data' * share_frozen} and state.safetensors"
     typer.echo(f"Wrote {names} in {output}.")
 
@@ -142,8 +142,10 @@ def load_state(
     from ortgrad.export.load_state import load_state
     from ortgrad.export.onnx_model.files import files_of, read_model, write_model
 
-    given = read_model(model)
+    original = read_model(model)
     output = output or model.with_suffix(".trained.onnx")
     arrays = {name: data for path in state for name, data in read_state(path)[0].items()}
-    write_model(load_state(given, arrays, outputs=keep or None), output, [*files_of(given), *state])
+    write_model(
+        load_state(original, arrays, outputs=keep or None), output, [*files_of(original), *state]
+    )
     typer.echo(f"Wrote {output}.")

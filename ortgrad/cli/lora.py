@@ -1,4 +1,4 @@
-"""The commands that add and merge low-rank adapters."""
+"""The commands `add-lora` and `merge-lora`."""
 
 from __future__ import annotations
 
@@ -37,16 +37,18 @@ def add_lora(
     ortgrad add-lora model.onnx --rank 4 --targets q_proj --targets v_proj -o lora.onnx
     """
     from ortgrad.display import plural
-    from ortgrad.export.lora import add
+    from ortgrad.export.lora.add import add_lora
     from ortgrad.export.onnx_model.files import files_of, read_model, write_model
     from ortgrad.export.onnx_model.weights import ADAPTERS
 
-    given = read_model(model)
+    original = read_model(model)
     output = output or model.with_suffix(".lora.onnx")
-    result = add.add_lora(given, rank, alpha, targets or "*")
-    held = result.graph.initializers.items()
-    sizes = [x.const_value.size for name, x in held if name.endswith(ADAPTERS) and x.const_value]
-    write_model(result, output, files_of(given))
+    result = add_lora(original, rank, alpha, targets or "*")
+    initializers = result.graph.initializers.items()
+    sizes = [
+        x.const_value.size for name, x in initializers if name.endswith(ADAPTERS) and x.const_value
+    ]
+    write_model(result, output, files_of(original))
     adapters = plural(len(sizes) // 2, "adapter")
     typer.echo(f"Wrote {output}, with {adapters} of {sum(sizes):,} parameters in all.")
 
@@ -63,10 +65,10 @@ def merge_lora(
 
     ortgrad merge-lora tuned.onnx -o merged.onnx
     """
-    from ortgrad.export.lora import merge
+    from ortgrad.export.lora.merge import merge_lora
     from ortgrad.export.onnx_model.files import files_of, read_model, write_model
 
-    given = read_model(model)
+    original = read_model(model)
     output = output or model.with_suffix(".merged.onnx")
-    write_model(merge.merge_lora(given), output, files_of(given))
+    write_model(merge_lora(original), output, files_of(original))
     typer.echo(f"Wrote {output}.")

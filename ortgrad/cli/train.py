@@ -69,24 +69,26 @@ def train(
     ortgrad train out --data train.npz --eval-data test.npz --epochs 3 -o trained.onnx
     """
     from ortgrad.export.folder import layout
-    from ortgrad.export.folder.state_files import spare_name
+    from ortgrad.export.folder.state_files import backup_name
     from ortgrad.files import drafts, refuse_overwriting
     from ortgrad.training.data import Examples
     from ortgrad.training.loop import Loop
-    from ortgrad.training.trainer import Trainer, batch_form, unload
+    from ortgrad.training.trainer import Trainer, batch_spec, unload
 
     if epochs and steps:
         raise OrtgradError("Give --epochs or --steps, not both.")
     checkpoint = checkpoint or folder / "checkpoint.safetensors"
-    own = (folder / x for x in (layout.TRAIN, layout.EVAL, layout.STATE_FILE, layout.FROZEN))
-    sources = [path for path in (data, eval_data, *own) if path and path.exists()]
+    folder_files = (
+        folder / x for x in (layout.TRAIN, layout.EVAL, layout.STATE_FILE, layout.FROZEN)
+    )
+    sources = [path for path in (data, eval_data, *folder_files) if path and path.exists()]
     if output and output.resolve() in (checkpoint.resolve(), state and state.resolve()):
         raise OrtgradError(f"{output} cannot hold both a state and the model. Choose another name.")
     for path in filter(None, (checkpoint, output)):
         refuse_overwriting(path, sources)
     trainer = Trainer(folder, device, kernels=kernels, seed=seed, accumulate=accumulate)
-    examples = Examples(data, batch_form(trainer), batch_size)
-    held_out = Examples(eval_data, examples.form, examples.size) if eval_data else None
+    examples = Examples(data, batch_spec(trainer), batch_size)
+    held_out = Examples(eval_data, examples.spec, examples.size) if eval_data else None
     loop = Loop(trainer, examples, seed, shuffle)
     total = steps or (epochs or 1) * loop.steps_per_epoch
     for path, loaded in ((data, examples), (eval_data, held_out)):
@@ -101,14 +103,16 @@ def train(
     if lr is not None:
         trainer.lr = lr
     for path in filter(None, (checkpoint, output)):
-        with drafts(path.parent):  # A folder that cannot be written fails before the work.
+        with drafts(path.parent):  # Fail before training if the folder cannot be written.
             pass
     earlier = [checkpoint] if checkpoint.exists() and not resumes else []
 
     def save() -> None:
         if earlier:
-            kept = earlier.pop().rename(spare_name(checkpoint))
-            print(f"The earlier checkpoint is kept as {kept}. --resume would have gone on from it.")
+            backup = earlier.pop().rename(backup_name(checkpoint))
+            print(
+                f"The earlier checkpoint is kept as {backup}. --resume would have gone on from it."
+            )
         loop.save(checkpoint)
 
     typer.echo(
@@ -187,23 +191,24 @@ def _run(
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Note a request to stop, so that the step can end first. A second one acts at once."""
-    noted: list[int] = []
+    """Record a SIGINT or SIGTERM, so that the step can finish. A second signal acts at once."""
+    received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]
-    is_main = threading.current_thread() is threading.main_thread()  # No other can take signals.
-    usual = {number: signal.getsignal(number) for number in numbers if is_main}
+    # Only the main thread can set signal handlers.
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in numbers if is_main}
 
     def restore() -> None:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
-    def note(number: int, _: Any) -> None:
-        noted.append(number)
+    def record(number: int, _: Any) -> None:
+        received.append(number)
         restore()
 
-    for number in usual:
-        signal.signal(number, note)
+    for number in previous:
+        signal.signal(number, record)
     try:
-        yield noted
+        yield received
     finally:
         restore()

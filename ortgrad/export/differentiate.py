@@ -1,16 +1,16 @@
-"""Adding gradients to an ONNX model."""
+"""`differentiate`, which adds gradients to an ONNX model."""
 
 from __future__ import annotations
 
 from ortgrad.export.onnx_model import finishing, preparation
 from ortgrad.export.onnx_model.gradients import (
     add_gradients,
-    choose,
-    refuse_settings,
-    warn_of_zeros,
+    choose_values,
+    refuse_nondifferentiable,
+    warn_of_zero_gradients,
 )
 from ortgrad.export.onnx_model.serialization import Model, in_type_of
-from ortgrad.export.onnx_model.stored_tensors import fed_inputs, hoist, own_values
+from ortgrad.export.onnx_model.stored_tensors import defined_values, fed_inputs, hoist
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.names import Names, listed
 from ortgrad.passes.simplify import simplify
@@ -31,24 +31,24 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
     """
     model = valid_copy(onnx_model)
     declared = finishing.interface_shapes(model.graph)
-    model = preparation.prepared(model)
+    model = preparation.prepare(model)
     graph = model.graph
     wrt = None if wrt is None else listed(wrt)
     hoist(graph, wrt or ())
-    values = {str(value.name): value for value in own_values(graph)}
+    values = {str(value.name): value for value in defined_values(graph)}
     fed = fed_inputs(graph)
-    outputs = choose("of", of, values, list(graph.outputs))
-    variables = choose("wrt", wrt, values, fed)
-    refuse_settings(variables)
+    outputs = choose_values("of", of, values, list(graph.outputs))
+    variables = choose_values("wrt", wrt, values, fed)
+    refuse_nondifferentiable(variables)
     for value in (*outputs, *variables):
         declared[f"{value.name}.grad"] = declared.get(
             value.name, finishing.static_shape(value.shape)
         )
-    forward = set(graph)
+    forward_nodes = set(graph)
     unreached = add_gradients(graph, outputs, {str(x.name): x for x in variables})
     if wrt is not None:
-        warn_of_zeros(unreached)
-    simplify(graph, frozen=forward)
+        warn_of_zero_gradients(unreached)
+    simplify(graph, frozen=forward_nodes)
     finishing.standardize(model)
-    finishing.tidy(model, declared)
+    finishing.finalize(model, declared)
     return in_type_of(onnx_model, model)

@@ -1,4 +1,4 @@
-"""`export_gradients`."""
+"""`export_gradients`, which writes a PyTorch module and its gradients as one ONNX file."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.from_torch.signatures import named_results, named_tensors
 from ortgrad.export.from_torch.tracing import DynamicAxes, Trace
 from ortgrad.export.onnx_model.files import StrPath, write_model
-from ortgrad.export.onnx_model.gradients import add_gradients, choose, warn_of_zeros
+from ortgrad.export.onnx_model.gradients import add_gradients, choose_values, warn_of_zero_gradients
 from ortgrad.names import Names, listed, unknown
 
 
@@ -47,46 +47,51 @@ def export_gradients(
     wanted = floats if wrt is None else listed(wrt)
     tensors = trace.examples | trace.weights
     # A tied parameter may be asked for by any of its names.
-    first = {id(weight): name for name, weight in trace.weights.items()}
-    ties = {name: first[id(p)] for name, p in module.named_parameters(remove_duplicate=False)}
+    canonical = {id(weight): name for name, weight in trace.weights.items()}
+    aliases = {
+        name: canonical[id(p)] for name, p in module.named_parameters(remove_duplicate=False)
+    }
     layers = {name: m for name, m in module.named_modules(remove_duplicate=False) if name}
     for name in wanted:
-        if name not in tensors and name not in ties and name not in layers:
+        if name not in tensors and name not in aliases and name not in layers:
             raise unknown(
-                "wrt", name, [*tensors | ties, *layers], "argument, parameter or submodule"
+                "wrt", name, [*tensors | aliases, *layers], "argument, parameter or submodule"
             )
-    tapped: dict[str, dict[str, Value]] = {}
-    with trace.recording(ties.get(name, name) for name in wanted):
+    activations: dict[str, dict[str, Value]] = {}
+    with trace.recording(aliases.get(name, name) for name in wanted):
         for name in wanted:
             if name in layers and name not in tensors:
-                layers[name].register_forward_hook(functools.partial(_tap, trace, tapped, name))
+                layers[name].register_forward_hook(
+                    functools.partial(_record_outputs, trace, activations, name)
+                )
         results = named_results(trace.call())
         outputs = {name: trace.output(name, trace.recorder.value(y)) for name, y in results.items()}
     variables: dict[str, Value] = {}
     for name in wanted:
-        if name in tensors or name in ties:
-            variables[name] = trace.inputs[ties.get(name, name)]
-        elif not tapped.get(name):
+        if name in tensors or name in aliases:
+            variables[name] = trace.inputs[aliases.get(name, name)]
+        elif not activations.get(name):
             raise OrtgradError(f"`wrt` has {name!r}, but no call of it returned a float tensor.")
         else:
-            variables |= tapped[name]
-    for name, value in (item for found in tapped.values() for item in found.items()):
+            variables |= activations[name]
+    for name, value in (item for values in activations.values() for item in values.items()):
         trace.output(name, value)
-    seeds = choose("of", of, outputs, list(outputs.values()))
-    choose("wrt", list(variables) or None, trace.inputs | variables, [])
+    seeds = choose_values("of", of, outputs, list(outputs.values()))
+    choose_values("wrt", list(variables) or None, trace.inputs | variables, [])
     unreached = add_gradients(trace.graph, seeds, variables)
     if wrt is not None:
-        warn_of_zeros(unreached)
+        warn_of_zero_gradients(unreached)
     write_model(trace.model(embedded=trace.weights), path)
 
 
-def _tap(
-    trace: Trace, tapped: dict[str, dict[str, Value]], name: str, *call: Iterable[Any]
+def _record_outputs(
+    trace: Trace, activations: dict[str, dict[str, Value]], name: str, *call: Iterable[Any]
 ) -> None:
-    if name in tapped:
+    """A forward hook that records the float outputs of the submodule `name` in `activations`."""
+    if name in activations:
         raise OrtgradError(
             f"`wrt` has {name!r}, which is called more than once, so it has no one output. "
             "Name a submodule that is called once, or add an nn.Identity for the purpose."
         )
     results = named_tensors(call[-1], name).items()
-    tapped[name] = {key: trace.recorder.mark(y) for key, y in results if y.is_floating_point()}
+    activations[name] = {key: trace.recorder.mark(y) for key, y in results if y.is_floating_point()}

@@ -1,4 +1,4 @@
-"""`export_training`."""
+"""`export_training`, which writes a training folder for a PyTorch module or an ONNX model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgrad.errors import needs_torch
 from ortgrad.export.folder.accumulation import check_count
 from ortgrad.export.folder.update import Group
-from ortgrad.export.folder.writing import Folder, write_training
+from ortgrad.export.folder.writing import FolderContents, write_folder
 from ortgrad.export.from_onnx import training
 from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
 from ortgrad.export.onnx_model.validation import valid_copy
@@ -90,16 +90,16 @@ def export_training(
             "`loss`, `of`, `wrt` and `class_axis` are for ONNX models. A module returns its own "
             "loss, and its optimizer says what is trained."
         )
-    _check(max_grad_norm, accumulate)
+    _check_options(max_grad_norm, accumulate)
     with needs_torch("Exporting anything but an ONNX model or its path"):
         from ortgrad.export.from_torch.training import training_models
 
-    made = training_models(module, args, optimizer, max_grad_norm, dynamic_axes, share_frozen)
-    write_training(directory, made, accumulate, share_frozen)
+    contents = training_models(module, args, optimizer, max_grad_norm, dynamic_axes, share_frozen)
+    write_folder(directory, contents, accumulate, share_frozen)
 
 
 def export_model(
-    given: Any,
+    model_or_path: Any,
     directory: StrPath,
     optimizer: Any,
     max_grad_norm: float | None,
@@ -109,32 +109,36 @@ def export_model(
     class_axis: int | None,
     accumulate: int | None,
     share_frozen: bool,
-) -> Folder:
-    """`export_training` of an ONNX model. Returns what it wrote."""
-    _check(max_grad_norm, accumulate)
-    model = _opened(given)
+) -> FolderContents:
+    """Do what `export_training` does for an ONNX model, and return the folder's contents."""
+    _check_options(max_grad_norm, accumulate)
+    model = _read_or_copy(model_or_path)
     sources = list(files_of(model))
-    named = isinstance(loss, str) and not loss.lower().endswith(".onnx")
-    if loss is not None and not named:
-        loss = _opened(loss)
+    is_builtin = isinstance(loss, str) and not loss.lower().endswith(".onnx")
+    if loss is not None and not is_builtin:
+        loss = _read_or_copy(loss)
         sources += files_of(loss)
     objective = training.Objective(loss, of, class_axis)
-    made = training.training_models(model, objective, wrt, optimizer, max_grad_norm, _traced_group)
-    write_training(directory, made, accumulate, share_frozen, sources)
-    return made
+    contents = training.training_models(
+        model, objective, wrt, optimizer, max_grad_norm, _traced_group
+    )
+    write_folder(directory, contents, accumulate, share_frozen, sources)
+    return contents
 
 
-def _check(max_grad_norm: float | None, accumulate: int | None) -> None:
+def _check_options(max_grad_norm: float | None, accumulate: int | None) -> None:
     check_max_norm(max_grad_norm)
     if accumulate is not None:
         check_count(accumulate)
 
 
-def _opened(model: Any) -> ir.Model:
+def _read_or_copy(model: Any) -> ir.Model:
+    """Read a path or copy a model. The caller may change the result."""
     return read_model(model) if isinstance(model, str | os.PathLike) else valid_copy(model)
 
 
 def _traced_group(options: Any, weights: Any) -> Group:
+    """Build the group of an optimizer that has no built-in rule, by tracing it with PyTorch."""
     with needs_torch(f"The optimizer {options['name']}", "sgd, adam and adamw do not need it."):
         from ortgrad.export.from_torch.traced_optimizer import named_group
 

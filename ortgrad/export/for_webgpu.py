@@ -1,4 +1,4 @@
-"""`for_webgpu`."""
+"""`for_webgpu`, which rewrites an exported graph for ONNX Runtime's WebGPU provider."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ortgrad.targets.webgpu.target import WebGpu
 def for_webgpu(onnx_model: Model) -> Model:
     """Return one of ortgrad's graphs in the operators and types that WebGPU has kernels for.
 
-    This is for hosts that load the files themselves, such as a browser. `Trainer` needs no help.
+    This is for hosts that load the files themselves, such as a browser. `Trainer` does it itself.
     The result is standard ONNX with the same inputs and outputs. The argument is left unchanged.
 
     Args:
@@ -21,5 +21,5 @@ def for_webgpu(onnx_model: Model) -> Model:
     model = valid_copy(onnx_model)
     declared = finishing.interface_shapes(model.graph)
     WebGpu().lower(model.graph)
-    finishing.tidy(model, declared)
+    finishing.finalize(model, declared)
     return in_type_of(onnx_model, model)

@@ -1,4 +1,4 @@
-"""Putting trained state back into a module, or into an ONNX model for inference."""
+"""`load_state`, which puts a trained state into a PyTorch module or an ONNX model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ortgrad.export.onnx_model.stored_tensors import (
     fed_inputs,
     overwrite,
     record_names,
-    stored,
+    stored_tensors,
 )
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import walk
@@ -34,7 +34,7 @@ from ortgrad.names import Names, listed, nearest, quoted, unknown
 def load_state(
     target: Any, state: StrPath | Mapping[str, Any], *, outputs: Names = None, optimizer: Any = None
 ) -> Any:
-    """Put trained weights and buffers into a module or an ONNX model. All go in, or none does.
+    """Put trained weights and buffers into a module or an ONNX model. Nothing changes if it fails.
 
     Args:
         target: a `torch.nn.Module`, which is changed and returned. Or an `onnx.ModelProto` or an
@@ -43,7 +43,7 @@ def load_state(
         state: a `.safetensors` file, or the arrays by name.
         outputs: for an ONNX model, the outputs to keep. Inputs that only others need are dropped.
         optimizer: for a module, an optimizer like the one that was exported, or a list of them. It
-            takes its part of the state, learning rates included, and can then carry on.
+            takes its part of the state, learning rates included, and can then continue training.
     """
     given = read_state(state)[0] if isinstance(state, str | os.PathLike) else state
     arrays = {name: np.asarray(data) for name, data in given.items()}
@@ -60,23 +60,23 @@ def load_state(
     return _into_module(target, arrays, optimizer)
 
 
-def _fitting(state: State, shapes: Mapping[str, Any]) -> State:
-    """The entries that have a place. A weight with none would be lost, so that is an error."""
-    spare = [name for name in state if name not in shapes and not name.startswith(OPTIMIZER)]
-    if lost := [name for name in spare if not name.endswith("num_batches_tracked")]:
+def _matching_entries(state: State, shapes: Mapping[str, Any]) -> State:
+    """The entries of `state` that the model has. Dropping a weight silently would lose it."""
+    unmatched = [name for name in state if name not in shapes and not name.startswith(OPTIMIZER)]
+    if lost := [name for name in unmatched if not name.endswith("num_batches_tracked")]:
         raise OrtgradError(
             f"The model has no place for {quoted(lost)} of the state.{nearest(lost[0], shapes)}"
         )
-    found = {name: data for name, data in state.items() if name in shapes}
-    for name, data in found.items():
+    matched = {name: data for name, data in state.items() if name in shapes}
+    for name, data in matched.items():
         if shapes[name] is not None and list(shapes[name]) != list(data.shape):
             raise OrtgradError(
                 f"{name!r} has shape {list(data.shape)} in the state, but {list(shapes[name])} "
                 "in the model."
             )
-    if not found:
+    if not matched:
         raise OrtgradError("The state has none of the model's weights.")
-    return found
+    return matched
 
 
 def _into_module(module: Any, state: State, optimizer: Any) -> Any:
@@ -86,7 +86,7 @@ def _into_module(module: Any, state: State, optimizer: Any) -> Any:
 
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors |= module.named_buffers(remove_duplicate=False)
-    found = _fitting(state, {name: x.shape for name, x in tensors.items()})
+    found = _matching_entries(state, {name: x.shape for name, x in tensors.items()})
     values = list(map(as_tensor, found.values()))
     for write in () if optimizer is None else optimizer_writes(module, optimizer, state):
         write()
@@ -101,28 +101,28 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
     graph = model.graph
     absent = _absent_weights(graph, state) if layout.FORMAT in model.metadata_props else {}
     restore_inputs(graph)
-    places = {str(value.name): value for value in (*graph.inputs, *graph.initializers.values())}
+    interface = {str(value.name): value for value in (*graph.inputs, *graph.initializers.values())}
     record_names(graph)
-    inner = {name: x for name, x in stored(graph).items() if name not in places}
-    shapes: dict[str, Any] = {name: x.shape for name, x in places.items()}
-    shapes |= {name: data_of(x).shape for name, x in inner.items()}
+    nested = {name: x for name, x in stored_tensors(graph).items() if name not in interface}
+    shapes: dict[str, Any] = {name: x.shape for name, x in interface.items()}
+    shapes |= {name: data_of(x).shape for name, x in nested.items()}
     linear = linear_weights(graph)
     shapes |= {name: shape for name, (shape, _) in linear.items()}
-    for name, data in _fitting(state, shapes).items():
+    for name, data in _matching_entries(state, shapes).items():
         if name in linear:
             linear[name][1](data)
             continue
-        if name in inner:
-            overwrite(inner[name], data)
+        if name in nested:
+            overwrite(nested[name], data)
             continue
-        value = places[name]
+        value = interface[name]
         if layout.role(value) == layout.STATE_ROLE:
             narrow_again(value)
         value.const_value = ir.tensor(data.astype(value.dtype.numpy()) if value.dtype else data)
         if not value.is_initializer():
             graph.inputs.remove(value)
             graph.register_initializer(value)
-    read = {value for value in graph.inputs if value.uses()}
+    used_inputs = {value for value in graph.inputs if value.uses()}
     if outputs is not None:
         results = {str(value.name): value for value in graph.outputs}
         for name in listed(outputs):
@@ -130,10 +130,12 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
                 raise unknown("outputs", name, results, "output")
         graph.outputs[:] = [results[name] for name in listed(outputs)]
         walk.prune(graph)
-    _refuse_absent({x.name: sure for x, sure in absent.items() if x.uses()})
-    for name, value in places.items():
-        spare = value in read or value in absent or name in state or name.startswith(OPTIMIZER)
-        if spare and not value.uses() and not value.is_graph_output():
+    _refuse_absent({x.name: certain for x, certain in absent.items() if x.uses()})
+    for name, value in interface.items():
+        removable = (
+            value in used_inputs or value in absent or name in state or name.startswith(OPTIMIZER)
+        )
+        if removable and not value.uses() and not value.is_graph_output():
             graph.initializers.pop(name, None)
             if value.is_graph_input():
                 graph.inputs.remove(value)
@@ -143,15 +145,18 @@ def _into_model(model: ir.Model, state: State, outputs: Names) -> ir.Model:
 
 
 def _absent_weights(graph: ir.Graph, state: State) -> dict[ir.Value, bool]:
-    """The inputs of a training file that the state should have filled, and whether that is sure."""
-    given = fed_inputs(graph)
-    if any(map(layout.role, given)):
-        found = {x: True for x in given if layout.role(x) == layout.STATE_ROLE}
-    else:  # Early files do not mark their weights, but list them after the batch.
-        first = next((i for i, x in enumerate(given) if x.name in state), len(given))
-        fixed = (x for x in given[1:first] if x.shape is not None and x.shape.is_static())
-        found = {x: False for x in fixed if "." in str(x.name)} | dict.fromkeys(given[first:], True)
-    return {x: sure for x, sure in found.items() if x.name not in state}
+    """The weight inputs of a training graph that `state` lacks.
+
+    Each maps to True if it is certainly a weight, and to False if it may belong to the batch.
+    """
+    fed = fed_inputs(graph)
+    if any(map(layout.role, fed)):
+        weights = {x: True for x in fed if layout.role(x) == layout.STATE_ROLE}
+    else:  # Files of format 1 may not mark their weights, but list them after the batch.
+        first = next((i for i, x in enumerate(fed) if x.name in state), len(fed))
+        fixed = (x for x in fed[1:first] if x.shape is not None and x.shape.is_static())
+        weights = {x: False for x in fixed if "." in str(x.name)} | dict.fromkeys(fed[first:], True)
+    return {x: certain for x, certain in weights.items() if x.name not in state}
 
 
 def _refuse_absent(absent: Mapping[Any, bool]) -> None:

@@ -1,4 +1,4 @@
-"""Checking a batch against a graph's inputs, and filling in what a language model's may omit."""
+"""Checking a batch against a graph's inputs, and filling in a language model's mask and target."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ from ortgrad.names import nearest, quoted
 _LABELS = "labels"  # What transformers calls a language model's target.
 
 
-class Input(NamedTuple):
-    """It refers to no graph, which would keep the weights in memory."""
+class InputSpec(NamedTuple):
+    """An input's type and shape. It holds no graph, which would keep the weights in memory."""
 
-    kind: np.dtype
-    shape: tuple[int | str | None, ...] | None  # A size, its name, or neither.
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None  # Each axis has a size, a name or neither.
     role: str | None
     text: str
 
     @classmethod
-    def of(cls, x: Value) -> Input:
+    def of(cls, x: Value) -> InputSpec:
         sizes = map(_size, x.shape or ())
         shape = None if x.shape is None else tuple(sizes)
         return cls(dtype(x).numpy(), shape, role(x), describe(x))
 
-    def fitted(self, name: str, given: Any) -> np.ndarray:
-        """The data in this input's type, unless that would change more than its rounding."""
+    def convert(self, name: str, given: Any) -> np.ndarray:
+        """Convert the data to this input's type. It may round floats, but not change integers."""
         try:
             data = np.asarray(given)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -47,19 +47,19 @@ class Input(NamedTuple):
                 f"{name!r} is {data.dtype}{list(data.shape)}, but the model takes {self.text}."
             )
         with np.errstate(all="ignore"):
-            cast = np.require(data, self.kind, ["C", "A"])
-        if self.kind.kind in "biu" and cast is not data and (cast != data).any():
+            cast = np.require(data, self.dtype, ["C", "A"])
+        if self.dtype.kind in "biu" and cast is not data and (cast != data).any():
             raise OrtgradError(
-                f"{name!r} has values that its type in the model, {self.kind}, lacks."
+                f"{name!r} has values that its type in the model, {self.dtype}, lacks."
             )
         return cast
 
 
-class BatchForm:
+class BatchSpec:
     """The inputs that a batch fills."""
 
     def __init__(self, inputs: Iterable[Value]) -> None:
-        self.inputs = {str(x.name): Input.of(x) for x in inputs}
+        self.inputs = {str(x.name): InputSpec.of(x) for x in inputs}
         self._roles = {x.role: name for name, x in self.inputs.items()}
         self._causal = NEXT_TOKENS in self._roles
 
@@ -67,13 +67,14 @@ class BatchForm:
         return name in self.inputs or (self._causal and name == _LABELS)
 
     def terms(self, batch: Mapping[str, Any]) -> int:
-        """How many labels, or else examples, the batch's mean loss is taken over."""
+        """The number of labels, or else of examples, that the batch's loss is the mean of."""
         arrays = self.arrays(batch)
         if (labels := arrays.get(TARGET)) is not None and labels.dtype == np.int64:
             return int(np.sum((labels[:, 1:] if self._causal else labels) != IGNORED))
         return next((len(data) for data in arrays.values() if data.ndim), 1)
 
     def arrays(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Check the batch, and return an array for each input."""
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"A batch maps the names {quoted(self.inputs)} to arrays. This is a "
@@ -84,20 +85,20 @@ class BatchForm:
             given[TARGET] = given.pop(_LABELS)
         for name in (name for name in given if name not in self.inputs):
             raise OrtgradError(f"The model takes no {name!r}.{nearest(name, self.inputs)}")
-        found = {name: self.inputs[name].fitted(name, data) for name, data in given.items()}
-        if self._causal and (tokens := found.get(self._roles.get(TOKENS, ""))) is not None:
+        arrays = {name: self.inputs[name].convert(name, data) for name, data in given.items()}
+        if self._causal and (tokens := arrays.get(self._roles.get(TOKENS, ""))) is not None:
             mask = np.ones_like(tokens)
             if masked := self._roles.get(MASK):
-                mask = found.setdefault(masked, self.inputs[masked].fitted(masked, mask))
-            if TARGET not in found and mask.shape == tokens.shape:
-                found[TARGET] = np.where(mask != 0, tokens.astype(np.int64), IGNORED)
-        if missing := [name for name in self.inputs if name not in found]:
+                mask = arrays.setdefault(masked, self.inputs[masked].convert(masked, mask))
+            if TARGET not in arrays and mask.shape == tokens.shape:
+                arrays[TARGET] = np.where(mask != 0, tokens.astype(np.int64), IGNORED)
+        if missing := [name for name in self.inputs if name not in arrays]:
             raise OrtgradError(f"The batch lacks {quoted(missing)}, which the model takes.")
-        self._check_named_sizes(found)
-        return found
+        self._check_named_sizes(arrays)
+        return arrays
 
     def _check_named_sizes(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """The gradients, and the kernels, take axes that share a name to be equally long."""
+        """The gradients and the kernels assume that axes with one name have one length."""
         first: dict[str, tuple[str, int]] = {}
         for name, x in self.inputs.items():
             for label, size in zip(x.shape or (), arrays[name].shape, strict=False):

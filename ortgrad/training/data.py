@@ -1,4 +1,4 @@
-"""Examples in a file, and their batches."""
+"""Reading a file of examples, and splitting it into batches."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.folder.layout import TARGET, State
 from ortgrad.export.folder.state_files import read_state
 from ortgrad.names import quoted
-from ortgrad.training.batches import BatchForm
+from ortgrad.training.batches import BatchSpec
 
 
 def read_arrays(path: Path) -> State:
-    """The arrays of an npz or a safetensors file, whatever its name."""
+    """Read an npz or a safetensors file. The format is recognised by the contents, not the name."""
     try:
         with path.open("rb") as file:
             if file.read(9)[8:] == b"{":
@@ -39,28 +39,28 @@ def read_arrays(path: Path) -> State:
 class Examples:
     """Arrays with a row for each example."""
 
-    def __init__(self, path: Path, form: BatchForm, batch_size: int | None) -> None:
-        self.form, found = form, read_arrays(path)
-        self.arrays = {name: data for name, data in found.items() if form.takes(name)}
-        self.unused = [name for name in found if name not in self.arrays]
-        self._axes = _example_axes(self.arrays, form)
+    def __init__(self, path: Path, spec: BatchSpec, batch_size: int | None) -> None:
+        self.spec, file_arrays = spec, read_arrays(path)
+        self.arrays = {name: data for name, data in file_arrays.items() if spec.takes(name)}
+        self.unused = [name for name in file_arrays if name not in self.arrays]
+        self._axes = _example_axes(self.arrays, spec)
         lengths = {name: self.arrays[name].shape[axis] for name, axis in self._axes.items()}
         if len(set(lengths.values())) > 1:
             rows = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
             raise OrtgradError(f"Each array of {path} needs a row for each example, but {rows}.")
-        declared = (_declared(form, name, self.arrays[name])[i] for name, i in self._axes.items())
+        declared = (_declared(spec, name, self.arrays[name])[i] for name, i in self._axes.items())
         fixed = next((size for size in declared if isinstance(size, int)), None)
         if fixed and batch_size not in (None, fixed):
             raise OrtgradError(f"The model takes only batches of {fixed}, not of {batch_size}.")
         self.size, self.count = fixed or batch_size or 32, max(lengths.values(), default=0)
-        # A model with a fixed size cannot take the last few.
+        # A model with a fixed batch size cannot take a last, smaller batch.
         self.batches = self.count // self.size if fixed else -(-self.count // self.size)
         try:
             for batch in self.in_order() if self.batches else [self.arrays]:
-                form.arrays(batch)
+                spec.arrays(batch)
         except OrtgradError as error:
-            spare = f" It also has {quoted(self.unused)}." if self.unused else ""
-            raise OrtgradError(f"{path} does not fit. {error}{spare}") from None
+            hint = f" It also has {quoted(self.unused)}." if self.unused else ""
+            raise OrtgradError(f"{path} does not fit. {error}{hint}") from None
         if not self.batches:
             raise OrtgradError(f"{path} has no examples.")
 
@@ -72,20 +72,20 @@ class Examples:
         return (self.batch(slice(i * self.size, (i + 1) * self.size)) for i in range(self.batches))
 
 
-def _example_axes(arrays: State, form: BatchForm) -> dict[str, int]:
-    """The axis of each array that runs over the examples. An array with none serves them all.
+def _example_axes(arrays: State, spec: BatchSpec) -> dict[str, int]:
+    """The axis of each array that indexes the examples. An array with none is in every batch.
 
-    If some input's first axis varies, it is each one's first that does, as in a recurrent state
-    of shape [layers, batch, width]. Otherwise the model has a fixed size of batch, on axis 0.
+    If any input has a dynamic first axis, each array uses its first dynamic axis, as in a recurrent
+    state of shape [layers, batch, width]. Otherwise the batch size is fixed, and the axis is 0.
     """
-    shapes = {name: _declared(form, name, data) for name, data in arrays.items() if data.ndim}
+    shapes = {name: _declared(spec, name, data) for name, data in arrays.items() if data.ndim}
     free = {n: [i for i, d in enumerate(x) if not isinstance(d, int)] for n, x in shapes.items()}
     if any(0 in axes for axes in free.values()):
         return {name: axes[0] for name, axes in free.items() if axes}
     return dict.fromkeys(shapes, 0)
 
 
-def _declared(form: BatchForm, name: str, data: np.ndarray) -> tuple[int | str | None, ...]:
-    """The input's shape. If the data has another rank, the check of a batch will say so."""
-    shape = form.inputs[name if name in form.inputs else TARGET].shape
+def _declared(spec: BatchSpec, name: str, data: np.ndarray) -> tuple[int | str | None, ...]:
+    """The input's declared shape. A wrong rank is ignored here, and reported for the batch."""
+    shape = spec.inputs[name if name in spec.inputs else TARGET].shape
     return shape if shape is not None and len(shape) == data.ndim else (None,) * data.ndim

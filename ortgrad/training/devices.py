@@ -1,4 +1,4 @@
-"""All that is particular to each device that a `Trainer` can run on."""
+"""How a `Trainer` loads models and places data on each kind of device."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from ortgrad.training.draws import CPU_RULES
 
 
 class Device:
-    """The CPU. A subclass says how to load a model on another device, and how to put data there."""
+    """The CPU. Subclasses load models and place data on other devices."""
 
-    kind = "cpu"  # As ONNX Runtime's Python module names its memory.
+    kind = "cpu"  # ONNX Runtime's Python name for this device's memory.
 
     def __init__(self, index: int) -> None:
         self.index = index
 
     def load(self, model: ir.Model, options: Any) -> Any:
-        """An InferenceSession on this device, never on another in its place."""
+        """Create an InferenceSession on this device. It never falls back to another device."""
         return ort().InferenceSession(
             _lowered(model, CPU_RULES), options, [PROVIDERS["cpu"]], enable_fallback=False
         )
@@ -53,10 +53,11 @@ class Cuda(Device):
         super().__init__(index)
 
     def load(self, model: ir.Model, options: Any) -> Any:
-        if hasattr(ort(), "preload_dlls"):  # From 1.21 on. It finds NVIDIA's own wheels.
+        if hasattr(ort(), "preload_dlls"):  # Since 1.21, this loads CUDA from NVIDIA's wheels.
             ort().preload_dlls()
-        number = {"device_id": str(self.index)} if self.index else {}  # With it, every load warns.
-        chosen = [(PROVIDERS["cuda"], {"use_tf32": "0", **number})]
+        # Passing `device_id` makes every load log a warning, so omit the default.
+        device_id = {"device_id": str(self.index)} if self.index else {}
+        chosen = [(PROVIDERS["cuda"], {"use_tf32": "0", **device_id})]
         session = ort().InferenceSession(_lowered(model), options, chosen, enable_fallback=False)
         if PROVIDERS["cuda"] not in session.get_providers():
             raise OrtgradError(
@@ -80,9 +81,9 @@ class WebGpu(Device):
         sizes, misfits = target.host_nodes(model.graph)
         session = webgpu.load(ir.to_proto(model).SerializeToString(), options, sizes + misfits)
         expected = set(sizes)
-        left = Counter(n.op_type for n in webgpu.nodes_on_cpu(session) if n.name not in expected)
-        if left:
-            counts = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
+        on_cpu = Counter(n.op_type for n in webgpu.nodes_on_cpu(session) if n.name not in expected)
+        if on_cpu:
+            counts = ", ".join(f"{count} {op_type}" for op_type, count in on_cpu.most_common())
             warn(
                 f"WebGPU has no kernel for some nodes, which run on the CPU between "
                 f"copies: {counts}."
@@ -106,7 +107,7 @@ DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "webgpu": WebGp
 
 
 def device_named(name: object) -> Device:
-    """From a name such as "cpu", "cuda" or "cuda:1"."""
+    """The device with a name such as "cpu", "cuda" or "cuda:1"."""
     kind, colon, index = str(name).partition(":")
     if kind not in DEVICES or (colon and not index.isdecimal()):
         raise OrtgradError(f"There is no device {name!r}. The choices are {', '.join(DEVICES)}.")

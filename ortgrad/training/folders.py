@@ -13,11 +13,11 @@ from ortgrad.export.folder.precision import without_bfloat16
 from ortgrad.export.folder.state_files import read_names
 from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
 from ortgrad.export.onnx_model.stored_tensors import fed_inputs
-from ortgrad.training.batches import BatchForm, Input
+from ortgrad.training.batches import BatchSpec, InputSpec
 
 
 class Folder:
-    """What its files take and give. It keeps no graph, since a large one costs much memory."""
+    """The inputs and outputs of a training folder's graphs. It keeps no graph, to save memory."""
 
     def __init__(self, directory: StrPath) -> None:
         self.path = Path(directory).absolute()
@@ -32,10 +32,13 @@ class Folder:
         self.sources = [*files_of(model), self.path / layout.EVAL]
         self.changing = {str(y.name).removesuffix(layout.NEXT) for y in model.graph.outputs[1:]}
         marked = (x.name for x in fed_inputs(model.graph) if layout.role(x) == layout.STATE_ROLE)
-        held = {*read_names(self.state_file), *self.changing, *marked}
-        self.batch = BatchForm(x for x in fed_inputs(model.graph) if x.name not in held)
-        self.state = {str(x.name): Input.of(x) for x in fed_inputs(model.graph) if x.name in held}
-        # Early files do not name their gradients, and can neither skip nor accumulate a batch.
+        state_names = {*read_names(self.state_file), *self.changing, *marked}
+        self.batch = BatchSpec(x for x in fed_inputs(model.graph) if x.name not in state_names)
+        self.state = {
+            str(x.name): InputSpec.of(x) for x in fed_inputs(model.graph) if x.name in state_names
+        }
+        # This is empty for older files that do not name their gradients. Their graphs can neither
+        # skip a batch nor accumulate.
         self.trained = list(gradients_of(model.graph))
 
     def read(self, name: str) -> ir.Model:
@@ -48,7 +51,7 @@ class Folder:
         if layout.FORMAT not in model.metadata_props:
             raise OrtgradError(f"Neither `export_training` nor `ortgrad train-graph` wrote {path}.")
         layout.check_format(model.metadata_props, path)
-        without_bfloat16(model.graph)  # Format 1 may have it.
+        without_bfloat16(model.graph)  # Files of format 1 may have bfloat16 inputs and outputs.
         return model
 
     def _version(self, name: str) -> tuple[int, int] | None:

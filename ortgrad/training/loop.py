@@ -1,4 +1,4 @@
-"""Epochs of a `Trainer` over a file's examples, which can stop and resume at any step."""
+"""The epochs and steps of `ortgrad train`, which can stop and resume at any step."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ortgrad.export.folder.state_files import digest, read_metadata
 from ortgrad.training.data import Examples
 from ortgrad.training.trainer import Trainer, discard_accumulated
 
-_POSITION, _SETTINGS = "ortgrad.position", "ortgrad.settings"  # In a checkpoint's metadata.
+_POSITION, _SETTINGS = "ortgrad.position", "ortgrad.settings"  # Keys of a checkpoint's metadata.
 
 
 class Loop:
-    """The seed and the position settle every batch, so they are all that a checkpoint needs.
+    """Steps through the examples. The seed and the position determine every batch.
 
     An epoch ends with an update, even if it has fewer batches left than `accumulate`.
     """
@@ -27,7 +27,7 @@ class Loop:
         self.trainer, self.examples, self._seed, self._shuffle = trainer, examples, seed, shuffle
         self.accumulate = trainer.batches_per_step
         self.steps_per_epoch = -(-examples.batches // self.accumulate)
-        self.position = 0  # In steps, whether they were taken or skipped.
+        self.position = 0  # The number of steps so far, including skipped ones.
         self._settings = {
             "--data": digest(examples.arrays),
             "--batch-size": examples.size,
@@ -81,7 +81,7 @@ def mean_loss(trainer: Trainer, examples: Examples) -> float:
     """The loss in evaluation mode, with each batch weighted by its examples or its labels."""
     total = weight = 0.0
     for batch in examples.in_order():
-        if count := examples.form.terms(batch):
+        if count := examples.spec.terms(batch):
             total += count * float(trainer.evaluate(batch, "loss")["loss"])
             weight += count
     return total / weight if weight else math.nan

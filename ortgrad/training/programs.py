@@ -15,11 +15,11 @@ from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import inference, walk
 from ortgrad.training import draws
 from ortgrad.training.backends import Backend
-from ortgrad.training.batches import BatchForm
+from ortgrad.training.batches import BatchSpec
 from ortgrad.training.folders import Folder
 
-# How `graph.checks.require` names the node that fails.
-_NEED = re.compile(rf"needs (.+?) \({walk.PREFIX}")
+# Matches the name that `graph.checks.require` gives to a node that checks a condition.
+_FAILED_CHECK = re.compile(rf"needs (.+?) \({walk.PREFIX}")
 
 
 class Program:
@@ -40,12 +40,12 @@ class Program:
         graph = model.graph
         if accumulate:
             add_accumulation(graph)
-        self.batch = BatchForm(
+        self.batch = BatchSpec(
             x
             for x in fed_inputs(model.graph)
             if x.name not in folder.state and not is_accumulation(str(x.name))
         )
-        # ONNX Runtime would copy an input that nothing reads from the device to the host.
+        # ONNX Runtime would copy an unused input from the device to the host on every run.
         for x in [x for x in graph.inputs if not (x.uses() or x.is_graph_output())]:
             graph.inputs.remove(x)
         self.inputs = [str(x.name) for x in fed_inputs(model.graph)]
@@ -54,7 +54,7 @@ class Program:
         if any(map(draws.is_random, graph.all_nodes())):
             inference.infer_graph(graph)
             self._keys = draws.seed_draws(graph)
-        # Whether a seed settles every result.
+        # Whether the seed determines every random draw.
         self.repeatable = not any(map(draws.is_random, graph.all_nodes()))
         return model, _data_folder(model, folder.path)
 
@@ -67,7 +67,7 @@ class Program:
         try:
             return dict(zip(outputs, self._run(inputs, outputs), strict=True))
         except Exception as error:
-            if need := _NEED.search(str(error)):
+            if need := _FAILED_CHECK.search(str(error)):
                 raise OrtgradError(
                     f"The model cannot take this batch: it needs {need[1]}."
                 ) from None
@@ -75,11 +75,11 @@ class Program:
 
 
 def _data_folder(model: ir.Model, folder: Path) -> Path:
-    """The folder of the external data, whose paths become relative, as ONNX Runtime demands."""
+    """Make external data paths relative, as ONNX Runtime requires, and return their folder."""
     for value in (x for graph in model.graphs() for x in graph.initializers.values()):
         if isinstance(data := value.const_value, ir.ExternalTensor):
             file = Path(data.path)
-            folder = file.parent  # A link may lead elsewhere, as in a model hub's cache.
+            folder = file.parent  # A symbolic link may lead elsewhere, as in a model hub's cache.
             value.const_value = ir.ExternalTensor(
                 file.name, data.offset, data.length, data.dtype, shape=data.shape,
                 name=str(value.name), base_dir=folder,

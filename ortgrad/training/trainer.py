@@ -1,4 +1,4 @@
-"""`Trainer`."""
+"""`Trainer`, which runs the graphs of a training folder and keeps their state."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from ortgrad.files import drafts, refuse_overwriting
 from ortgrad.graph.values import tensor
 from ortgrad.names import Names, listed, quoted, unknown
 from ortgrad.training.backends import backend_for
-from ortgrad.training.batches import BatchForm, Input
+from ortgrad.training.batches import BatchSpec, InputSpec
 from ortgrad.training.folders import Folder
 from ortgrad.training.programs import Program
 
 Batch = Mapping[str, Any]
-_SEED, _RUNS = "ortgrad.seed", "ortgrad.runs"  # In a checkpoint's metadata.
+_SEED, _RUNS = "ortgrad.seed", "ortgrad.runs"  # Keys of a checkpoint's metadata.
 _RATE = re.compile(rf"{re.escape(layout.RATE)}(\.\d+)?")
 _AT_ONCE, _NEVER = (np.array(count, np.int64) for count in (1, 2**31 - 1))
 
@@ -38,14 +38,14 @@ class Trainer:
     """Trains the folder that `export_training` wrote, with no PyTorch.
 
     The state stays on the device between steps. A batch maps the names of the model's inputs to
-    arrays. A call that fails or is interrupted leaves the state whole.
+    arrays. A call that fails or is interrupted leaves the state consistent.
 
     Args:
         directory: the folder. Training starts from its `state.safetensors`.
         device: "cpu", "webgpu", "cuda", or with a number, "cuda:1".
         kernels: "generated" uses kernels that are compiled for the model, on a CPU where they can
             run. "standard" uses only ONNX Runtime's own.
-        seed: settles the model's random draws, such as dropout's.
+        seed: determines the model's random draws, such as dropout's.
         accumulate: how many batches `step` waits for before it updates. By default, as exported.
     """
 
@@ -64,17 +64,19 @@ class Trainer:
             check_count(accumulate)
         self._backend, self._seed, self._runs = backend_for(device, kernels), int(seed), 0
         self._folder = folder = Folder(directory)
-        self._places = dict(folder.state)
-        state = self._fitted(read_state(folder.state_file)[0], set(folder.state), folder.state_file)
+        self._specs = dict(folder.state)
+        state = self._checked_state(
+            read_state(folder.state_file)[0], set(folder.state), folder.state_file
+        )
         if any(x.dtype == np.float16 and n.endswith(".exp_avg_sq") for n, x in state.items()):
             warn(
                 "An earlier ortgrad wrote this folder with Adam's moments in float16, where they "
                 "underflow and training can diverge. Export it again for float32 ones."
             )
         self._state = self._put(state)
-        # What a checkpoint cannot do without, and what else it holds.
-        self._needed = {n for n in state if n in folder.changing or n.startswith(OPTIMIZER)}
-        self._replaced = set[str]()
+        # The entries that every checkpoint holds.
+        self._required = {n for n in state if n in folder.changing or n.startswith(OPTIMIZER)}
+        self._replaced = set[str]()  # The frozen weights that `load` has changed.
         self._program: Program | None = None
         if accumulate is not None and accumulate != self.batches_per_step:
             self._start_accumulating()
@@ -110,7 +112,7 @@ class Trainer:
             several = f", or {len(names)} of them" * (len(names) > 1)
             raise OrtgradError(f"`lr` must be a number from 0 up{several}, not {given!r}.")
         pairs = zip(names, np.broadcast_to(rates, len(names)), strict=True)
-        self._state |= self._put({n: np.array(x, self._places[n].kind) for n, x in pairs})
+        self._state |= self._put({n: np.array(x, self._specs[n].dtype) for n, x in pairs})
 
     def step(self, batch: Batch, *, wait: bool = True) -> float:
         """Train on the batch, and return its loss before the update.
@@ -135,13 +137,13 @@ class Trainer:
         names = program.outputs if outputs is None else listed(outputs)
         for name in (name for name in names if name not in program.outputs):
             raise unknown("outputs", name, program.outputs, "output")
-        found = program(self._state | self._put(program.batch.arrays(batch)), names, [self._seed])
-        return {name: np.array(self._backend.get(y)) for name, y in found.items()}
+        results = program(self._state | self._put(program.batch.arrays(batch)), names, [self._seed])
+        return {name: np.array(self._backend.get(y)) for name, y in results.items()}
 
     def save(
         self, path: StrPath, *, frozen: bool = False, metadata: Mapping[str, str] | None = None
     ) -> None:
-        """Write a checkpoint as safetensors, whole or not at all.
+        """Write a checkpoint as safetensors, atomically.
 
         It holds only what training changes. With `frozen`, or in the place of the folder's own
         `state.safetensors`, it holds the whole state, as a host's loop needs it. `metadata` goes
@@ -151,7 +153,7 @@ class Trainer:
         refuse_overwriting(path, [x for x in self._folder.sources if x.exists()])
         in_place = path.resolve() == self._folder.state_file.resolve()
         whole, sums = frozen or in_place, self._accumulation_names()
-        names = set(self._state if whole else self._needed | self._replaced) - sums
+        names = set(self._state if whole else self._required | self._replaced) - sums
         if sums and (self._get(ACCUMULATED) or (whole and ACCUMULATE in self._folder.state)):
             names |= sums
         if in_place and not names <= self._folder.state.keys():
@@ -159,14 +161,16 @@ class Trainer:
                 f"{path} cannot hold accumulated gradients, since the folder was exported without "
                 "`accumulate`. Finish the step first, or save under another name."
             )
-        own = {layout.FORMAT: layout.FORMATS[-1], _SEED: str(self._seed), _RUNS: str(self._runs)}
+        header = {layout.FORMAT: layout.FORMATS[-1], _SEED: str(self._seed), _RUNS: str(self._runs)}
         with drafts(path.parent) as scratch:
             write_state(
-                scratch / path.name, {n: self._get(n) for n in names}, {**(metadata or {}), **own}
+                scratch / path.name,
+                {n: self._get(n) for n in names},
+                {**(metadata or {}), **header},
             )
 
     def load(self, path: StrPath) -> None:
-        """Go on from a checkpoint, or from a state that a host saved. All goes in, or none does."""
+        """Resume from a checkpoint, or from a host's state. Nothing changes if it fails."""
         state, metadata = read_state(path)
         seed, runs = metadata.get(_SEED, str(self._seed)), metadata.get(_RUNS)
         if not (seed.isdecimal() and (runs is None or runs.isdecimal())):
@@ -174,11 +178,11 @@ class Trainer:
         if ACCUMULATED in state:
             self._start_accumulating()
         sums = self._accumulation_names()
-        needed = self._needed | sums if ACCUMULATED in state else self._needed - sums
-        state = self._fitted(state, needed, path)
+        required = self._required | sums if ACCUMULATED in state else self._required - sums
+        state = self._checked_state(state, required, path)
         # A Trainer's checkpoint omits a frozen weight only if it had the folder's value.
         reverted = self._exported(self._replaced - state.keys()) if runs else {}
-        frozen = state.keys() - self._needed - sums
+        frozen = state.keys() - self._required - sums
         replaced = {n for n in frozen if not np.array_equal(state[n], self._get(n))}
         values = self._state | self._put(self._empty_sums() | reverted | state)
         self._state, self._seed, self._runs = values, int(seed), int(runs or state[layout.STEP])
@@ -196,10 +200,11 @@ class Trainer:
         kept = [name for name in results if name != "loss"] or results
         weights = {name: self._get(name) for name in self._state if not name.startswith(OPTIMIZER)}
         trained = load_state(model, weights, outputs=kept if outputs is None else outputs)
-        own = [*self._folder.sources, *files_of(model), self._folder.state_file]
-        write_model(trained, path, own)
+        protected = [*self._folder.sources, *files_of(model), self._folder.state_file]
+        write_model(trained, path, protected)
 
     def _advance(self, batch: State, settings: State) -> float:
+        """Run the training graph once. `settings` overrides entries of the state for this run."""
         before, program = self._progress(), self._training()
         values = self._state | self._put(batch | settings)
         results = program(values, program.outputs, [self._seed, self._runs + 1])
@@ -214,14 +219,14 @@ class Trainer:
         return loss
 
     def _progress(self) -> list[float]:
-        """What any batch changes, unless it is skipped and a lower loss scale cannot help."""
+        """Counters that a batch changes, unless it is skipped and the loss scale stays."""
         counts = layout.STEP, ACCUMULATED, layout.LOSS_SCALE
         return [float(self._get(name)) for name in counts if name in self._state]
 
     def _exported(self, names: set[str]) -> State:
         """These entries of the folder's own state file."""
         path = self._folder.state_file
-        state = self._fitted(read_state(path)[0], names, path) if names else {}
+        state = self._checked_state(read_state(path)[0], names, path) if names else {}
         return {name: state[name] for name in names}
 
     def _accumulation_names(self) -> set[str]:
@@ -242,8 +247,10 @@ class Trainer:
             )
         state = accumulation_state({name: self._get(name) for name in self._folder.trained}, 1)
         kinds = {name: ir.DataType.from_numpy(data.dtype) for name, data in state.items()}
-        self._places |= {n: Input.of(tensor(n, kinds[n], data.shape)) for n, data in state.items()}
-        self._program = None  # Its memory is free before the next one loads.
+        self._specs |= {
+            n: InputSpec.of(tensor(n, kinds[n], data.shape)) for n, data in state.items()
+        }
+        self._program = None  # Free the old session before the next one loads.
         self._state = self._state | self._put(state)
 
     def _training(self) -> Program:
@@ -256,13 +263,16 @@ class Trainer:
     def _evaluation(self) -> Program:
         return Program(self._folder, layout.EVAL, self._backend)
 
-    def _fitted(self, state: State, needed: set[str], path: StrPath) -> State:
+    def _checked_state(self, state: State, required: set[str], path: StrPath) -> State:
+        """Check that the state has all of `needed` and nothing unknown, and convert its arrays."""
         hint = "Was it written for another model or optimizer?"
-        if spare := sorted(state.keys() - self._places.keys()):
-            raise OrtgradError(f"The model has no place for {quoted(spare)} of {path}. {hint}")
-        if missing := sorted(needed - state.keys()):
+        if unknown_names := sorted(state.keys() - self._specs.keys()):
+            raise OrtgradError(
+                f"The model has no place for {quoted(unknown_names)} of {path}. {hint}"
+            )
+        if missing := sorted(required - state.keys()):
             raise OrtgradError(f"{path} lacks {quoted(missing)}. {hint}")
-        return {name: self._places[name].fitted(name, data) for name, data in state.items()}
+        return {name: self._specs[name].convert(name, data) for name, data in state.items()}
 
     def _rates(self) -> list[str]:
         names = sorted(filter(_RATE.fullmatch, self._state), key=lambda name: (len(name), name))
@@ -277,8 +287,8 @@ class Trainer:
         return self._backend.get(self._state[name])
 
 
-def batch_form(trainer: Trainer) -> BatchForm:
-    """For `ortgrad train`, which checks a whole file before it starts."""
+def batch_spec(trainer: Trainer) -> BatchSpec:
+    """The trainer's batch inputs, for `ortgrad train` to check a whole file before it starts."""
     return trainer._folder.batch
 
 
@@ -288,6 +298,6 @@ def discard_accumulated(trainer: Trainer) -> None:
 
 
 def unload(trainer: Trainer) -> None:
-    """Free the sessions, so that writing a large model does not raise the peak of memory."""
+    """Free the sessions, so that writing a large model does not raise the peak memory."""
     trainer._program = None
     vars(trainer).pop("_evaluation", None)

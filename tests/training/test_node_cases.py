@@ -47,7 +47,7 @@ def as_in_a_file(case):
     try:
         model, random = ortgrad.differentiate(model), np.random.default_rng(0)
     except ortgrad.OrtgradError:
-        finishing.standardize(model := preparation.prepared(model))
+        finishing.standardize(model := preparation.prepare(model))
     else:
         for y, array in zip(graph.outputs, wanted, strict=True):
             if any(x.name == f"{y.name}.grad" for x in model.graph.inputs):

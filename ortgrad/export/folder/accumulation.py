@@ -1,4 +1,4 @@
-"""The seam between a training graph's gradients and its update, where batches can be added up."""
+"""Gradient accumulation, which is inserted between a training graph's gradients and its update."""
 
 from __future__ import annotations
 
@@ -23,35 +23,38 @@ from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
 
-_FAR_SIDE = ".read"
+_INPUT_SUFFIX = ".read"
 
 
 def cut(op: Builder, name: str, value: Value, like: Value) -> Value:
-    """Give the value out as `name`, and take it in again. No rewrite can then reach across."""
+    """Make `value` an output called `name`, and return a new input that stands for it.
+
+    No rewrite can reach across this cut, so the value survives simplification.
+    """
     op.graph.outputs.append(op.Identity(value))
     op.graph.outputs[-1].name = name
-    op.graph.inputs.append(tensor(name + _FAR_SIDE, like.dtype, like.shape))
+    op.graph.inputs.append(tensor(name + _INPUT_SUFFIX, like.dtype, like.shape))
     return op.graph.inputs[-1]
 
 
 def join(graph: Graph) -> None:
-    """Close every cut. Each value keeps its name."""
-    given = {x.name: x for x in graph.inputs}
+    """Reconnect every `cut`. Each value keeps the name that it was given there."""
+    graph_inputs = {x.name: x for x in graph.inputs}
     for y in list(graph.outputs):
-        if far := given.get(f"{y.name}{_FAR_SIDE}"):
-            graph.inputs.remove(far)
+        if placeholder := graph_inputs.get(f"{y.name}{_INPUT_SUFFIX}"):
+            graph.inputs.remove(placeholder)
             graph.outputs.remove(y)
-            y.type, y.shape = far.type, far.shape
+            y.type, y.shape = placeholder.type, placeholder.shape
             if y.uses():  # Only the update may read the named value.
                 name, y.name = y.name, walk.fresh_name("uncut")
                 y = Builder(graph).Identity(y)
                 y.name = name
-            far.replace_all_uses_with(y)
+            placeholder.replace_all_uses_with(y)
     graph.sort()
 
 
 def gradients_of(graph: Graph) -> dict[str, Value]:
-    """By the name of each weight that the graph trains."""
+    """The gradient of each weight that the graph trains, by the weight's name."""
     named = ((str(y.name), y) for node in graph for y in node.outputs)
     return {
         name.removeprefix(OPTIMIZER).removesuffix(GRADIENT): y
@@ -72,23 +75,23 @@ def check_count(accumulate: object) -> None:
 
 
 def accumulation_state(weights: Mapping[str, np.ndarray], batches: int) -> State:
-    """What a graph that trains these weights needs, to update once in so many batches."""
+    """The initial state for updating these weights once in every `batches` batches."""
     sums = {f"{OPTIMIZER}{name}{GRADIENT_SUM}": np.zeros_like(x) for name, x in weights.items()}
     return sums | {ACCUMULATE: np.array(batches, np.int64), ACCUMULATED: np.array(0, np.int64)}
 
 
 def is_accumulation(name: str) -> bool:
-    """Whether `accumulation_state` has it."""
+    """Whether `name` is an entry of `accumulation_state`."""
     is_sum = name.startswith(OPTIMIZER) and name.endswith(GRADIENT_SUM)
     return is_sum or name in (ACCUMULATE, ACCUMULATED)
 
 
 def add_accumulation(graph: Graph) -> None:
-    """Have the graph take and give that state, and update by the mean of the gradients."""
+    """Add the inputs and outputs of `accumulation_state`, and update by the mean gradient."""
     op = Builder(graph)
     finite = next(y for node in graph for y in node.outputs if y.name == UPDATES)
     gradients = gradients_of(graph)
-    readers = {value: list(value.uses()) for value in (finite, *gradients.values())}
+    uses = {value: list(value.uses()) for value in (finite, *gradients.values())}
 
     def declare(name: str, kind: DataType, shape: Any) -> Value:
         graph.inputs.append(tensor(name, kind, shape))
@@ -99,20 +102,22 @@ def add_accumulation(graph: Graph) -> None:
         graph.outputs.append(new)
 
     def redirect(old: Value, new: Value) -> None:
-        for node, position in readers[old]:
+        for node, position in uses[old]:
             node.replace_input_with(position, new)
 
-    wanted, held = (declare(name, DataType.INT64, []) for name in (ACCUMULATE, ACCUMULATED))
-    count = op.Add(held, op.cast(finite, DataType.INT64))
-    due = op.GreaterOrEqual(count, op.Max(wanted, 1))
+    batches_per_step, accumulated = (
+        declare(name, DataType.INT64, []) for name in (ACCUMULATE, ACCUMULATED)
+    )
+    count = op.Add(accumulated, op.cast(finite, DataType.INT64))
+    due = op.GreaterOrEqual(count, op.Max(batches_per_step, 1))
     redirect(finite, due)
-    advance(held, op.Where(due, 0, count))
+    advance(accumulated, op.Where(due, 0, count))
     kinds = dict.fromkeys(map(dtype, gradients.values()))
     divisors = {kind: op.cast(op.Max(count, 1), kind) for kind in kinds}
-    kept = {kind: op.cast(op.Not(due), kind) for kind in kinds}
+    keep_sum = {kind: op.cast(op.Not(due), kind) for kind in kinds}
     for name, gradient in gradients.items():
         old = declare(f"{OPTIMIZER}{name}{GRADIENT_SUM}", dtype(gradient), gradient.shape)
         total = op.Add(old, gradient)
         redirect(gradient, op.Div(total, divisors[dtype(gradient)]))
-        advance(old, op.Mul(total, kept[dtype(gradient)]))
+        advance(old, op.Mul(total, keep_sum[dtype(gradient)]))
     graph.sort()

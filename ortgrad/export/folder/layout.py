@@ -1,4 +1,4 @@
-"""The names and the format numbers of a training folder."""
+"""The file names, tensor names and format numbers of a training folder."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ State = dict[str, np.ndarray]
 
 TRAIN, EVAL, STATE_FILE, FROZEN = "train.onnx", "eval.onnx", "state.safetensors", "frozen.data"
 FORMAT = "ortgrad.format"
-# Format 2 adds float32 copies of half precision, a loss scale, accumulation and `FROZEN`.
+# Format 2 adds float32 master weights, a loss scale, accumulation and the file `FROZEN`.
 FORMATS = ("1", "2")
 
-NEXT = ".next"
-OPTIMIZER = "optimizer."  # The start of every name in the state that is not the model's.
+NEXT = ".next"  # The suffix of an output that holds the new value of an input.
+OPTIMIZER = "optimizer."  # The prefix of every name in the state that is not the model's.
 STEP, RATE = f"{OPTIMIZER}step", f"{OPTIMIZER}lr"
-LAG = "lag"  # For a weight that has had fewer steps than others, how many fewer.
+LAG = "lag"  # How many steps a weight is behind the weight with the most.
 LOSS_SCALE, GOOD_BATCHES = f"{OPTIMIZER}loss_scale", f"{OPTIMIZER}good_batches"
 ACCUMULATE, ACCUMULATED = f"{OPTIMIZER}accumulate", f"{OPTIMIZER}accumulated"
 GRADIENT_SUM = ".gradient_sum"
-# Inner values of `TRAIN`, which are all that the update reads of the batch.
+# These name inner values of `TRAIN`: each weight's gradient, and whether this run updates. The
+# update reads nothing else that depends on the batch.
 GRADIENT, UPDATES = ".gradient", f"{OPTIMIZER}updates"
 
-ROLE = "ortgrad.role"  # In the metadata of an input.
+ROLE = "ortgrad.role"  # The metadata key that says what an input is for.
 STATE_ROLE = "state"
 TOKENS, MASK, NEXT_TOKENS = "tokens", "mask", "next tokens"  # Roles of a language model's inputs.
 

@@ -1,4 +1,4 @@
-"""Holding a graph's half-precision inputs and outputs in float32."""
+"""Giving a graph float32 inputs and outputs in place of half-precision ones."""
 
 from __future__ import annotations
 
@@ -15,34 +15,34 @@ from ortgrad.passes.half import is_half
 
 
 def hold_in_float32(graph: Graph, names: Iterable[str | None]) -> bool:
-    """Widen these inputs and outputs, and each `<name>.next`. Tells whether any was half precision.
+    """Make these inputs and outputs float32, with each `<name>.next`, if they are half precision.
 
-    The nodes still compute in their own types.
+    The nodes still compute in their original types. Returns whether anything changed.
     """
     chosen, op = set(names), Builder(graph)
     chosen |= {f"{name}{NEXT}" for name in chosen}
-    given, results = (
-        [x for x in ends if x.name in chosen and is_half(x)]
-        for ends in (graph.inputs, graph.outputs)
+    half_inputs, half_outputs = (
+        [x for x in values if x.name in chosen and is_half(x)]
+        for values in (graph.inputs, graph.outputs)
     )
-    for x in given:
-        readers, narrow = list(x.uses()), dtype(x)
+    for x in half_inputs:
+        uses, narrow = list(x.uses()), dtype(x)
         x.type = TensorType(DataType.FLOAT)
-        if readers:
+        if uses:
             cast = op.Cast(x, to=narrow).producer()
             graph.insert_before(graph[0], cast)
-            for node, position in readers:
+            for node, position in uses:
                 node.replace_input_with(position, cast.outputs[0])
-    for y in filter(is_half, results):
+    for y in filter(is_half, half_outputs):
         graph.outputs[graph.outputs.index(y)] = wide = op.Cast(y, to=DataType.FLOAT)
         wide.name, y.name, wide.shape = y.name, walk.fresh_name("narrow"), y.shape
-    return bool(given or results)
+    return bool(half_inputs or half_outputs)
 
 
 def without_bfloat16(graph: Graph) -> bool:
-    """NumPy and JavaScript have no such type, so no host of theirs could feed it or take it."""
-    ends = (x for x in (*graph.inputs, *graph.outputs) if not x.is_initializer())
-    return hold_in_float32(graph, [x.name for x in ends if x.dtype == DataType.BFLOAT16])
+    """Make bfloat16 inputs and outputs float32, since NumPy and JavaScript have no bfloat16."""
+    interface = (x for x in (*graph.inputs, *graph.outputs) if not x.is_initializer())
+    return hold_in_float32(graph, [x.name for x in interface if x.dtype == DataType.BFLOAT16])
 
 
 def widened(data: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def widened(data: np.ndarray) -> np.ndarray:
 
 
 def narrow_again(x: Value) -> None:
-    """Give an input that `hold_in_float32` widened its own type back."""
+    """Restore the original type of an input that `hold_in_float32` widened."""
     kinds = {node.outputs[0].dtype if node.op_type == "Cast" else None for node, _ in x.uses()}
     if len(kinds) == 1 and (kind := kinds.pop()) in HALF and not x.is_graph_output():
         x.type = TensorType(kind)

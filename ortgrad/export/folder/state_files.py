@@ -1,4 +1,4 @@
-"""Reading and writing a state as safetensors, and never losing a trained one."""
+"""Reading and writing a training state as safetensors, and backing up a trained one."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.folder.layout import STEP, State, check_format
 from ortgrad.export.onnx_model.files import StrPath
 
-EXPORTED = "ortgrad.exported"  # In the metadata: the digest of the state as it was exported.
+EXPORTED = "ortgrad.exported"  # The metadata key for the state's digest at the time of export.
 
 
 def read_state(path: StrPath) -> tuple[State, dict[str, str]]:
-    """The arrays, and the metadata."""
+    """Return the file's arrays and its metadata."""
     with _opened(path) as file:
         return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
@@ -47,7 +47,7 @@ def _opened(path: StrPath) -> Iterator[Any]:
 
 
 def write_state(path: Path, state: State, metadata: dict[str, str]) -> None:
-    """Write a new file, and wait until it is on the disk."""
+    """Write a new file and flush it to the disk."""
     path.touch()
     mode = path.stat().st_mode
     arrays = {name: np.require(data, requirements="C") for name, data in state.items()}
@@ -55,7 +55,7 @@ def write_state(path: Path, state: State, metadata: dict[str, str]) -> None:
         safetensors.numpy.save_file(arrays, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
-    path.chmod(mode)  # safetensors writes for the owner alone, whatever the umask.
+    path.chmod(mode)  # safetensors 0.8 lets only the owner read the file, whatever the umask.
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
@@ -69,7 +69,10 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def is_worth_keeping(path: Path, successor: str) -> bool:
-    """Whether the file differs both from its own export, and from the state of this digest."""
+    """Whether overwriting the file would lose something.
+
+    Nothing is lost if the file is unchanged since its export, or has the digest `successor`.
+    """
     try:
         state, metadata = read_state(path)
     except OrtgradError:
@@ -77,8 +80,8 @@ def is_worth_keeping(path: Path, successor: str) -> bool:
     return digest(state) not in (successor, metadata.get(EXPORTED))
 
 
-def spare_name(path: Path) -> Path:
-    """A free name beside the file, such as `state.step-1000.safetensors`."""
+def backup_name(path: Path) -> Path:
+    """An unused name in the same folder, such as `state.step-1000.safetensors`."""
     label = "earlier"
     with contextlib.suppress(OrtgradError, TypeError), _opened(path) as file:
         label = f"step-{int(file.get_tensor(STEP))}"

@@ -1,4 +1,4 @@
-"""Saying what a training folder will train."""
+"""The text that `ortgrad train-graph` prints about what a folder will train."""
 
 from __future__ import annotations
 
@@ -8,29 +8,32 @@ from collections import defaultdict
 from ortgrad.display import Table, plural
 from ortgrad.export.folder import layout
 from ortgrad.export.folder.accumulation import gradients_of
-from ortgrad.export.folder.writing import Folder
+from ortgrad.export.folder.writing import FolderContents
 from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph.values import describe
 
-_ROWS = 24
+_MAX_ROWS = 24
 
 
-def summary(made: Folder) -> str:
-    graph, state = made.train.graph, made.state
+def summary(contents: FolderContents) -> str:
+    graph, state = contents.train.graph, contents.state
     trained = {name: state[name] for name in gradients_of(graph)}
-    alike = defaultdict(list)
-    for name, data in trained.items():  # A deep model repeats its layers under other numbers.
-        alike[re.sub(r"\d+", "*", name) if len(trained) > _ROWS else name, data.shape].append(name)
+    groups = defaultdict(list)
+    # In a long list, weights whose names differ only in numbers share a row.
+    for name, data in trained.items():
+        groups[re.sub(r"\d+", "*", name) if len(trained) > _MAX_ROWS else name, data.shape].append(
+            name
+        )
     rows = [
         (
             f"{pattern} ({len(names)})" if len(names) > 1 else names[0],
             str(list(shape)),
             f"{len(names) * trained[names[0]].size:,}",
         )
-        for (pattern, shape), names in alike.items()
+        for (pattern, shape), names in groups.items()
     ]
-    lines = [Table(["weight", "shape", "parameters>"], rows[:_ROWS]).text()]
-    if rest := sum(map(len, list(alike.values())[_ROWS:])):
+    lines = [Table(["weight", "shape", "parameters>"], rows[:_MAX_ROWS]).text()]
+    if rest := sum(map(len, list(groups.values())[_MAX_ROWS:])):
         lines.append(f"and {rest:,} more")
     frozen = sum(x.const_value.nbytes for x in graph.initializers.values() if x.const_value)
     count = plural(sum(data.size for data in trained.values()), "parameter")

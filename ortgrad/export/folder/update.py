@@ -1,4 +1,4 @@
-"""From a graph that computes a loss to one that takes a step of training."""
+"""Adding the backward pass and the optimizer's update to a graph that computes a loss."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ortgrad.export.folder import layout
 from ortgrad.export.folder.accumulation import cut
 from ortgrad.export.folder.layout import LAG, NEXT, OPTIMIZER, STEP, State, rate_name
 from ortgrad.export.folder.precision import hold_in_float32, widened
-from ortgrad.export.onnx_model.stored_tensors import own_values
+from ortgrad.export.onnx_model.stored_tensors import defined_values
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
@@ -30,25 +30,27 @@ from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients,
 _FIRST_SCALE, _SCALES, _BATCHES_TO_DOUBLE = 2.0**10, (2.0**-14, 2.0**24), 200
 
 
-class Trained(NamedTuple):
-    """A weight, with what the optimizer already knows of it."""
+class TrainedWeight(NamedTuple):
+    """A weight to train, with its optimizer's step count and state tensors so far."""
 
     name: str
-    done: int = 0
+    steps: int = 0
     slots: Mapping[str, np.ndarray] = {}
 
 
 class Group(NamedTuple):
-    """Without `traced`, its settings name a `Rule`. Groups of one optimizer share a `traced`."""
+    """A parameter group of an optimizer.
+
+    If `traced` is None, the settings select a built-in `Rule`. Otherwise `traced` adds the update.
+    All groups of one optimizer share it, and it is called once with their learning rates.
+    """
 
     settings: Settings
-    weights: Sequence[Trained]
-    traced: Callable[[Writer, list[Value | None]], None] | None = (
-        None  # It takes the groups' rates.
-    )
+    weights: Sequence[TrainedWeight]
+    traced: Callable[[StateWriter, list[Value | None]], None] | None = None
 
 
-class Writer:
+class StateWriter:
     """Adds the state's inputs and outputs to a graph whose first output is the loss."""
 
     def __init__(self, graph: Graph) -> None:
@@ -56,14 +58,15 @@ class Writer:
         self.gradients: dict[str, Value] = {}  # By the weight's name.
         self.updates: Any = None  # Whether this run takes a step.
         self._inputs = {value.name: value for value in graph.inputs}
-        self._taken = {value.name for value in own_values(graph)}
+        self._taken = {value.name for value in defined_values(graph)}
         self._edited = {value.name: value for value in graph.outputs}
 
     def weight(self, name: str) -> tuple[Value, Value]:
-        """Its input, and what the update starts from: its output `<name>.next`, if it has one."""
+        """The weight's input, and its value after the forward pass, which may have edited it."""
         return self._inputs[name], self._edited.get(name + NEXT, self._inputs[name])
 
     def declare(self, name: str, data: np.ndarray) -> Value:
+        """Add an input to the state, with `data` as its initial value."""
         if name in self._taken or name in self.state:
             raise OrtgradError(f"The name {name!r} would stand for two values. Rename the model's.")
         self.state[name] = data
@@ -71,6 +74,7 @@ class Writer:
         return self.op.graph.inputs[-1]
 
     def advance(self, old: Value, new: Value) -> None:
+        """Output `new` as the next value of the input `old`."""
         name, outputs = f"{old.name}{NEXT}", self.op.graph.outputs
         if name in self._edited:
             outputs.remove(self._edited[name])
@@ -89,7 +93,7 @@ class Writer:
 
 
 def select(op: Builder, condition: Value, new: Value, old: Value) -> Value:
-    """ONNX Runtime's Where takes no bool."""
+    """Where for any type. ONNX Runtime 1.32 has no Where kernel for bool values."""
     if new.dtype != DataType.BOOL:
         return op.Where(condition, new, old)
     return op.Or(op.And(condition, new), op.And(op.Not(condition), old))
@@ -102,14 +106,14 @@ def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | Non
     """
     members = [weight for group in groups for weight in group.weights]
     hold_in_float32(graph, [weight.name for weight in members])
-    writer = Writer(graph)
+    writer = StateWriter(graph)
     op, weights = writer.op, [writer.weight(weight.name)[0] for weight in members]
     gradients = _finite_gradients(writer, weights)
     if clip := clipping_factor(op, [*gradients.values()], max_grad_norm):
         gradients = {x: op.Mul(g, op.cast_like(clip, g)) for x, g in gradients.items()}
     writer.gradients = {str(x.name): g for x, g in gradients.items()}
-    most = max(weight.done for weight in members)
-    step = writer.declare(STEP, np.array(most, np.int64))
+    max_steps = max(weight.steps for weight in members)
+    step = writer.declare(STEP, np.array(max_steps, np.int64))
     precision = "f8" if any(x.dtype == DataType.DOUBLE for x in weights) else "f4"
     rates: dict[Any, list[Value | None]] = {}
     for number, group in enumerate(groups):
@@ -119,39 +123,48 @@ def add_update(graph: Graph, groups: Sequence[Group], max_grad_norm: float | Non
         if group.traced:
             rates.setdefault(group.traced, []).append(rate)
         elif rate:
-            _add_rule(writer, group, Number(op, rate), step, most)
-    for traced, own in rates.items():
-        traced(writer, own)
+            _add_rule(writer, group, Number(op, rate), step, max_steps)
+    for traced, group_rates in rates.items():
+        traced(writer, group_rates)
     writer.advance(step, op.Add(step, op.cast_like(writer.updates, step)))
     return writer.state
 
 
-def _add_rule(writer: Writer, group: Group, lr: Number, step: Value, most: int) -> None:
+def _add_rule(writer: StateWriter, group: Group, lr: Number, step: Value, max_steps: int) -> None:
     op, rule = writer.op, Rule.of(group.settings)
 
     @functools.cache
-    def scalars(done: int, kind: DataType) -> dict[str, Value]:
-        """A run that takes no step has coefficients that change nothing, which costs no pass."""
-        found = coefficients(rule, group.settings, lr, Number(op, op.Sub(step, most - done)))
-        values = {name: op.value(getattr(c, "value", c), kind) for name, c in found.items()}
+    def scalars(steps: int, kind: DataType) -> dict[str, Value]:
+        """The rule's coefficients. In a skipped step, they leave the state unchanged.
+
+        Selecting scalars saves the extra pass over each weight that a Where on the result would
+        take.
+        """
+        formulas = coefficients(
+            rule, group.settings, lr, Number(op, op.Sub(step, max_steps - steps))
+        )
+        values = {name: op.value(getattr(c, "value", c), kind) for name, c in formulas.items()}
         idle = idle_coefficients(rule)
         return {n: op.Where(writer.updates, op.cast(c, kind), idle[n]) for n, c in values.items()}
 
     for weight in (weight for weight in group.weights if weight.name in writer.gradients):
-        (x, start), stem = writer.weight(weight.name), f"{OPTIMIZER}{weight.name}."
-        blank = np.zeros(x.shape.numpy(), dtype(x).numpy())  # type: ignore[union-attr]
-        known = {slot: widened(weight.slots.get(slot, blank)) for slot in rule.slots}
-        slots = [writer.declare(stem + slot, data) for slot, data in known.items()]
-        if slots and weight.done < most:
-            writer.declare(stem + LAG, np.array(most - weight.done, np.int64))
-        own = scalars(weight.done, dtype(x))
-        results = updated(op, rule, own, writer.gradients[weight.name], [start, *slots])
+        (x, start), prefix = writer.weight(weight.name), f"{OPTIMIZER}{weight.name}."
+        zeros = np.zeros(x.shape.numpy(), dtype(x).numpy())  # type: ignore[union-attr]
+        initial = {slot: widened(weight.slots.get(slot, zeros)) for slot in rule.slots}
+        slots = [writer.declare(prefix + slot, data) for slot, data in initial.items()]
+        if slots and weight.steps < max_steps:
+            writer.declare(prefix + LAG, np.array(max_steps - weight.steps, np.int64))
+        factors = scalars(weight.steps, dtype(x))
+        results = updated(op, rule, factors, writer.gradients[weight.name], [start, *slots])
         for old, new in zip([x, *slots], results, strict=True):
             writer.advance(old, new)
 
 
-def _finite_gradients(writer: Writer, weights: list[Value]) -> dict[Value, Value]:
-    """The gradients, or zeros and no step if any of them, or the loss, is NaN or infinite."""
+def _finite_gradients(writer: StateWriter, weights: list[Value]) -> dict[Value, Value]:
+    """Add the backward pass and return the gradients.
+
+    If one of them or the loss is not finite, all are zero and the step is skipped.
+    """
     op, loss, scale = writer.op, writer.op.graph.outputs[0], None
     if any(x.dtype == DataType.FLOAT16 for x in dependents(op.graph.all_nodes(), weights)):
         scale = writer.declare(layout.LOSS_SCALE, np.array(_FIRST_SCALE, np.float32))
@@ -163,11 +176,11 @@ def _finite_gradients(writer: Writer, weights: list[Value]) -> dict[Value, Value
     squares = [plain(op.ReduceSumSquare(g, keepdims=0)) for g in gradients.values()]
     widest = max(squares, key=lambda x: dtype(x).bitwidth)
     total = op.Sum(*(op.cast_like(x, widest) for x in squares))
-    sound = op.Less(op.Abs(widen(op, loss)), math.inf)
-    finite = op.And(sound, op.Less(total, math.inf))
+    loss_is_finite = op.Less(op.Abs(widen(op, loss)), math.inf)
+    finite = op.And(loss_is_finite, op.Less(total, math.inf))
     writer.undo_edits_unless(finite)
     if scale:
-        _adapt_scale(writer, scale, finite, op.And(sound, op.Not(finite)))
+        _adapt_scale(writer, scale, finite, op.And(loss_is_finite, op.Not(finite)))
     writer.updates = cut(op, layout.UPDATES, finite, tensor("", DataType.BOOL, []))
     return {
         x: cut(op, f"{OPTIMIZER}{x.name}{layout.GRADIENT}", op.Where(finite, g, 0), x)
@@ -175,8 +188,8 @@ def _finite_gradients(writer: Writer, weights: list[Value]) -> dict[Value, Value
     }
 
 
-def _adapt_scale(writer: Writer, scale: Value, finite: Value, overflowed: Value) -> None:
-    """As `torch.amp.GradScaler` does, but a batch whose very loss is NaN does not count."""
+def _adapt_scale(writer: StateWriter, scale: Value, finite: Value, overflowed: Value) -> None:
+    """Update the loss scale as `torch.amp.GradScaler` does, but ignore a non-finite loss."""
     op, good = writer.op, writer.declare(layout.GOOD_BATCHES, np.array(0, np.int64))
     count = op.Where(overflowed, 0, op.Add(good, op.cast_like(finite, good)))
     grows = op.GreaterOrEqual(count, _BATCHES_TO_DOUBLE)
@@ -186,11 +199,11 @@ def _adapt_scale(writer: Writer, scale: Value, finite: Value, overflowed: Value)
 
 
 def _gradients(op: Builder, weights: list[Value], scale: Value | int) -> dict[Value, Value]:
-    """As in PyTorch, a weight that the loss does not reach has none, and so is not decayed."""
+    """As in PyTorch, a weight that the loss ignores gets no gradient, and so no weight decay."""
     loss = op.graph.outputs[0]
     (reach,) = connections(op.graph, [loss], weights)
     reached = [x for bit, x in enumerate(weights) if reach >> bit & 1]
     if not reached:
         raise OrtgradError("The loss depends on none of the weights to train.")
-    found = backward(op, [(loss, op.cast_like(scale, loss))], reached)
-    return {x: dx or op.zeros_like(x) for x, dx in zip(reached, found, strict=True)}
+    gradients = backward(op, [(loss, op.cast_like(scale, loss))], reached)
+    return {x: dx or op.zeros_like(x) for x, dx in zip(reached, gradients, strict=True)}

@@ -1,4 +1,4 @@
-"""The inputs that a causal language model needs only in order to generate, such as its cache."""
+"""Removing and restoring the inputs that a language model needs only to generate text."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from ortgrad.graph.values import (
 _ROLES = {"input_ids": TOKENS, "attention_mask": MASK, TARGET: NEXT_TOKENS}
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
 _LENGTH = re.compile(r"seq|past|len", re.IGNORECASE)
-# By operator and position of a cache, the position of the keys or values that extend it.
+# Maps an operator and the position of a cache to the position of the new keys or values.
 _CACHED_OPERAND = {
     (name, first + i): 1 + i
     for name, first in (
@@ -39,13 +39,13 @@ _CACHED_OPERAND = {
     for i in range(2)
 }
 _HEAD_SIZE = Note("head_size", 0)
-_DECLARED = "ortgrad.input"  # In the metadata of a value that was an input: its shape, in JSON.
+_DECLARED = "ortgrad.input"  # The metadata key for a replaced input's declared shape, in JSON.
 
 
 def note_head_sizes(graph: Graph) -> None:
-    """onnxruntime-genai's builder leaves a cache's head size open. The attention node tells it.
+    """Record each cache's head size, which onnxruntime-genai's builder leaves symbolic.
 
-    That node is written out when it is differentiated, so this must come first.
+    The size comes from the attention node, so call this before differentiation inlines that node.
     """
     for cache in graph.inputs:
         for node, position in cache.uses():
@@ -53,14 +53,14 @@ def note_head_sizes(graph: Graph) -> None:
                 continue
             heads = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
             x = inputs(node, 3)[operand]
-            if x is None:  # The first operand then holds the queries, the keys and the values.
+            if x is None:  # The first input packs the queries, the keys and the values.
                 x, heads = inputs(node)[0], attribute(node, "num_heads") + 2 * heads
             if x.shape and isinstance(width := x.shape[-1], int):
                 _HEAD_SIZE.set(cache, width if len(x.shape) > 3 else width // heads)
 
 
 def supply_inputs(graph: Graph, weights: set[str]) -> None:
-    """Have the graph make an empty cache and the positions, as for the start of a text."""
+    """Replace the cache and position inputs with the values for the start of a text."""
     fed = [x for x in fed_inputs(graph) if x.name not in weights]
     for x in (x for x in fed if x.name in _ROLES):
         x.metadata_props[ROLE] = _ROLES[str(x.name)]
@@ -73,24 +73,28 @@ def supply_inputs(graph: Graph, weights: set[str]) -> None:
     batch, length = (op.Shape(tokens, start=axis, end=axis + 1) for axis in range(2))
     for x in supplied:
         if x.name == "position_ids" and x.shape is not None and len(x.shape) == 2:
-            made = op.Expand(op.Range(0, op.Squeeze(length), 1), op.Concat(batch, length, axis=0))
+            value = op.Expand(op.Range(0, op.Squeeze(length), 1), op.Concat(batch, length, axis=0))
         elif x.dtype == DataType.BOOL:
-            made = op.const([False])
+            value = op.const([False])
         elif is_float(x):
-            made = op.full(op.Concat(*_empty_sizes(x, batch), axis=0), 0, DataType.FLOAT)
+            value = op.full(op.Concat(*_empty_sizes(x, batch), axis=0), 0, DataType.FLOAT)
         else:
             continue
-        made = op.Cast(made, to=dtype(x))
-        made.name, made.shape = x.name, None
-        made.metadata_props[_DECLARED] = json.dumps([getattr(d, "value", d) for d in dims(x)])
-        x.replace_all_uses_with(made, replace_graph_outputs=True)
+        value = op.Cast(value, to=dtype(x))
+        value.name, value.shape = x.name, None
+        value.metadata_props[_DECLARED] = json.dumps([getattr(d, "value", d) for d in dims(x)])
+        x.replace_all_uses_with(value, replace_graph_outputs=True)
         graph.inputs.remove(x)
     graph.sort()
     walk.prune(graph)
 
 
 def _empty_sizes(cache: Value, batch: Value) -> list[Any]:
-    """Its first axis that varies is the batch's, and the next is the number of tokens so far."""
+    """The shape of an empty cache.
+
+    Its length is the symbolic axis whose name says so, or else the second symbolic axis. The other
+    symbolic axis is the batch.
+    """
     sizes: list[Any] = [[dim] for dim in dims(cache)]
     free = [axis for axis, dim in enumerate(dims(cache)) if not isinstance(dim, int)]
     if 3 in free and (head := _HEAD_SIZE.of(cache)):
@@ -109,10 +113,10 @@ def _empty_sizes(cache: Value, batch: Value) -> list[Any]:
 
 def restore_inputs(graph: Graph) -> None:
     """Undo `supply_inputs`, so that the model can generate."""
-    made = [y for node in graph for y in node.outputs if _DECLARED in y.metadata_props]
-    for y in made:
+    replaced = [y for node in graph for y in node.outputs if _DECLARED in y.metadata_props]
+    for y in replaced:
         x = tensor(str(y.name), y.dtype, ir.Shape(json.loads(y.metadata_props[_DECLARED])))
         y.replace_all_uses_with(x, replace_graph_outputs=True)
         graph.inputs.append(x)
-    if made:
+    if replaced:
         walk.prune(graph)

@@ -16,7 +16,10 @@ from ortgrad.graph.values import Dim, describe, is_float, tensor
 
 
 def add_loss_model(model: ir.Model, loss: ir.Model, wired: Mapping[str, Value]) -> Value:
-    """Copy the loss into the model. Its inputs that are not `wired` join the batch."""
+    """Copy the loss's graph into the model, and return its result.
+
+    `wired` maps inputs of the loss to values of the model. Its other inputs join the batch.
+    """
     graph = model.graph
     sizes: dict[Dim, Dim] = {}
     for x in (x for x in fed_inputs(loss.graph) if x.name in wired):
@@ -26,11 +29,11 @@ def add_loss_model(model: ir.Model, loss: ir.Model, wired: Mapping[str, Value]) 
         x.shape = x.shape if y.shape is None else y.shape
     for x in (x for x in fed_inputs(loss.graph) if x.name not in wired and x.shape is not None):
         x.shape = ir.Shape([_renamed(dim, sizes) for dim in x.shape or ()])
-    loss = preparation.prepared(loss)
+    loss = preparation.prepare(loss)
     result, *others = loss.graph.outputs
     if others or not is_float(result) or any(size != 1 for size in result.shape or ()):
-        found = ", ".join(map(describe, loss.graph.outputs))
-        raise OrtgradError(f"The loss model must give one float scalar, but it gives {found}.")
+        described = ", ".join(map(describe, loss.graph.outputs))
+        raise OrtgradError(f"The loss model must give one float scalar, but it gives {described}.")
     for domain, version in loss.opset_imports.items():
         model.opset_imports[domain] = max(version, model.opset_imports.get(domain, 0))
     model.functions.update(loss.functions)
@@ -50,7 +53,7 @@ def add_loss_model(model: ir.Model, loss: ir.Model, wired: Mapping[str, Value]) 
 
 
 def _renamed(dim: Dim, sizes: Mapping[Dim, Dim]) -> Dim:
-    """The loss's names for sizes are its own, but for those that the model's values settle."""
+    """The model's name for a dimension of the loss, or else a name that cannot clash with one."""
     if isinstance(dim, int) or dim.value is None:
         return dim
     return sizes.get(dim, ir.SymbolicDim(f"loss_{dim.value}"))

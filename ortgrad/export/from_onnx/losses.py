@@ -1,4 +1,4 @@
-"""The losses that can be put on an ONNX model's output, each a mean as in `torch.nn.functional`."""
+"""The built-in losses for an ONNX model. Each is a mean, as in `torch.nn.functional`."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ from ortgrad.passes.simplify import RESHAPES
 CAUSAL = "causal-lm"
 _ON_PROBABILITIES = "cross-entropy-with-probabilities"
 _CLASSIFYING = ("cross-entropy", _ON_PROBABILITIES)
-# One that has been rounded to zero still needs a logarithm, and rounding can pass one.
+# A probability that was rounded to zero still needs a logarithm, and rounding can exceed 1.
 _LEAST_PROBABILITY, _MOST_PROBABILITY = 1e-12, 1.01
-_SAME_NUMBERS = (
+_VALUE_PRESERVING = (
     *RESHAPES, "Cast", "DequantizeLinear", "Expand", "Identity", "QuantizeLinear", "Transpose",
 )  # fmt: skip
 
@@ -56,15 +56,15 @@ def add_loss(op: Builder, name: str, y: Value, class_axis: int | None) -> Value:
                 f"{describe(y)}."
             )
         return _cross_entropy(op, name, y, 2)
-    if name == "bce-with-logits" and made_by(behind(y, *_SAME_NUMBERS), "Sigmoid"):
+    if name == "bce-with-logits" and made_by(behind(y, *_VALUE_PRESERVING), "Sigmoid"):
         warn(f"{y.name!r} comes from a Sigmoid, which {name} applies again. Use bce.")
     op.graph.inputs.append(target := tensor(TARGET, y.dtype, y.shape))
-    target = _fitting(op, widen(op, target), op.Shape(y))
+    target = _require_shape(op, widen(op, target), op.Shape(y))
     return op.ReduceMean(_ELEMENTWISE[name](op, widen(op, y), target), keepdims=0)
 
 
-def _fitting(op: Builder, target: Value, shape: Value) -> Value:
-    """Targets of another shape would be broadcast without a word."""
+def _require_shape(op: Builder, target: Value, shape: Value) -> Value:
+    """Check the target's shape at run time, since a wrong one could be broadcast silently."""
     return require(op, target, op.Equal(op.Shape(target), shape), "a target that fits the output")
 
 
@@ -86,40 +86,42 @@ def _cross_entropy(op: Builder, name: str, y: Value, axis: int) -> Value:
     labels = tensor(TARGET, DataType.INT64, [dims(y)[i] for i in others])
     op.graph.inputs.append(labels)
     one_class = op.Concat(op.Shape(y, end=axis), [1], op.Shape(y, start=axis + 1), axis=0)
-    labels = _fitting(op, op.Unsqueeze(labels, [axis]), one_class)
-    if (
-        name == CAUSAL
-    ):  # Each position predicts the next token. To shift the logits would copy them.
-        later = op.Slice(labels, [1], [INT64_MAX], [1])
-        labels = op.like(op.Pad(later, [0, 0, 0, 0, 1, 0], IGNORED), labels)
-    counts = op.Not(op.Equal(labels, IGNORED))
-    picks = op.Where(counts, labels, 0)
-    known = op.And(op.GreaterOrEqual(picks, 0), op.Less(picks, op.size(y, axis)))
-    picks = require(op, picks, known, "targets among the classes")
+    labels = _require_shape(op, op.Unsqueeze(labels, [axis]), one_class)
+    if name == CAUSAL:
+        # Each position predicts the next token. Shifting the labels avoids a copy of the logits.
+        shifted = op.Slice(labels, [1], [INT64_MAX], [1])
+        labels = op.like(op.Pad(shifted, [0, 0, 0, 0, 1, 0], IGNORED), labels)
+    counted = op.Not(op.Equal(labels, IGNORED))
+    classes = op.Where(counted, labels, 0)
+    in_range = op.And(op.GreaterOrEqual(classes, 0), op.Less(classes, op.size(y, axis)))
+    classes = require(op, classes, in_range, "targets among the classes")
     if logits := _logits(name, y, axis):
-        logs = op.GatherElements(op.LogSoftmax(widen(op, logits), axis=axis), picks, axis=axis)
+        logs = op.GatherElements(op.LogSoftmax(widen(op, logits), axis=axis), classes, axis=axis)
     else:
-        p = op.GatherElements(widen(op, y), picks, axis=axis)
+        p = op.GatherElements(widen(op, y), classes, axis=axis)
         valid = op.Not(op.Or(op.Less(p, 0), op.Greater(p, _MOST_PROBABILITY)))
         p = require(op, p, valid, "probabilities: for logits, use cross-entropy")
         logs = op.Log(p + _LEAST_PROBABILITY)
-    total = op.ReduceSum(op.cast_like(counts, logs), keepdims=0)
-    return -(op.ReduceSum(keep_where(op, logs, counts), keepdims=0) / total)
+    total = op.ReduceSum(op.cast_like(counted, logs), keepdims=0)
+    return -(op.ReduceSum(keep_where(op, logs, counted), keepdims=0) / total)
 
 
 def _logits(name: str, y: Value, axis: int) -> Value | None:
-    """The output, or what its Softmax reads. None if it holds probabilities with no logits."""
+    """The logits: `y` itself, or the input of the Softmax that produces it.
+
+    Returns None if `y` holds probabilities whose logits cannot be found.
+    """
     softmax = made_by(behind(y, "Cast", "Identity"), "Softmax")
     if softmax:
-        old = opset(softmax) < 13  # It then takes all the axes from this one on.
-        own = attribute(softmax, "axis", 1 if old else -1) % rank(y)
-        if own == axis and not (old and any(size != 1 for size in dims(y)[axis + 1 :])):
+        is_old = opset(softmax) < 13  # Before opset 13, Softmax covers all axes from `axis` on.
+        softmax_axis = attribute(softmax, "axis", 1 if is_old else -1) % rank(y)
+        if softmax_axis == axis and not (is_old and any(size != 1 for size in dims(y)[axis + 1 :])):
             return inputs(softmax)[0]
     if name == _ON_PROBABILITIES:
         return None
     if softmax:
         warn(f"{y.name!r} comes from a Softmax over other axes than the classes' axis, {axis}.")
-    elif _is_normalized(source := behind(y, *_SAME_NUMBERS)):
+    elif _is_normalized(source := behind(y, *_VALUE_PRESERVING)):
         warn(f"{y.name!r} holds probabilities, so the loss is {_ON_PROBABILITIES}.")
         return None
     elif made_by(source, "Sigmoid"):
@@ -128,7 +130,7 @@ def _logits(name: str, y: Value, axis: int) -> Value | None:
 
 
 def _is_normalized(y: Value) -> bool:
-    """Whether a softmax makes it, be that quantised, fused or written out."""
+    """Whether `y` comes from a softmax, which may be quantised, fused or written out."""
     node = y.producer()
     if node is None:
         return False
@@ -138,15 +140,15 @@ def _is_normalized(y: Value) -> bool:
         return attribute(node, "norm") == "L1"
     if node.op_type == "LinearClassifier":
         return attribute(node, "post_transform", "NONE").startswith("SOFTMAX")
-    if made_by(y, "Where"):  # As `guard_softmax` leaves it.
+    if made_by(y, "Where"):  # `guard_softmax` puts a Where after the Softmax.
         return any(made_by(x, "Softmax") for x in inputs(node)[1:])
     for terms, divisor in itertools.permutations(inputs(node)) if made_by(y, "Div", "Mul") else ():
-        inverse = made_by(behind(divisor, *_SAME_NUMBERS), "Reciprocal")
+        inverse = made_by(behind(divisor, *_VALUE_PRESERVING), "Reciprocal")
         total = made_by(
-            behind(inputs(inverse)[0] if inverse else divisor, *_SAME_NUMBERS), "ReduceSum"
+            behind(inputs(inverse)[0] if inverse else divisor, *_VALUE_PRESERVING), "ReduceSum"
         )
         if total and made_by(terms, "Exp") and bool(inverse) == (node.op_type == "Mul"):
-            return behind(inputs(total)[0], *_SAME_NUMBERS) is terms
+            return behind(inputs(total)[0], *_VALUE_PRESERVING) is terms
     return False
 
 
@@ -163,8 +165,14 @@ def _bce_with_logits(op: Builder, x: Value, target: Value) -> Value:
     return with_slopes(op, loss, x, exact_sigmoid(op, x) - target)
 
 
+@formula
+def _squared_error(op: Builder, y: Value, target: Value) -> Value:
+    error = y - target
+    return error * error
+
+
 _ELEMENTWISE: dict[str, Callable[[Builder, Value, Value], Value]] = {
-    "mse": lambda op, y, target: op.Mul(error := op.Sub(y, target), error),
+    "mse": _squared_error,
     "l1": lambda op, y, target: op.Abs(op.Sub(y, target)),
     "bce": _bce,
     "bce-with-logits": _bce_with_logits,

@@ -1,4 +1,4 @@
-"""The training files of an ONNX model."""
+"""Building the training and evaluation graphs of an ONNX model."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from onnx_ir import Node
 from ortgrad.errors import OrtgradError, UnsupportedError
 from ortgrad.export.differentiate import choose
 from ortgrad.export.folder.layout import TARGET, State
-from ortgrad.export.folder.update import Group, Trained, add_update
-from ortgrad.export.folder.writing import Folder
+from ortgrad.export.folder.update import Group, TrainedWeight, add_update
+from ortgrad.export.folder.writing import FolderContents
 from ortgrad.export.from_onnx.language_models import note_head_sizes, supply_inputs
 from ortgrad.export.from_onnx.loss_models import add_loss_model
 from ortgrad.export.from_onnx.losses import CAUSAL, LOSSES, add_loss
 from ortgrad.export.onnx_model import finishing, preparation
-from ortgrad.export.onnx_model.stored_tensors import fed_inputs, hoist, own_values
+from ortgrad.export.onnx_model.stored_tensors import defined_values, fed_inputs, hoist
 from ortgrad.export.onnx_model.validation import independent_copy
-from ortgrad.export.onnx_model.weights import to_train
+from ortgrad.export.onnx_model.weights import select_weights
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
@@ -30,11 +30,13 @@ from ortgrad.names import Names, listed, nearest, quoted
 from ortgrad.optim.rules import TRACED, checked_settings
 from ortgrad.passes.simplify import simplify
 
-# Makes the group of an optimizer that needs PyTorch, from its options and its weights.
+# Builds the group of an optimizer that needs PyTorch, from its options and its weights.
 Tracer = Callable[[Mapping[str, Any], Mapping[str, ir.Value]], Group]
 
 
 class Objective(NamedTuple):
+    """The arguments of `export_training` that define the loss."""
+
     loss: str | ir.Model | None
     of: str | None
     class_axis: int | None
@@ -47,59 +49,59 @@ def training_models(
     optimizer: Any,
     max_grad_norm: float | None,
     trace: Tracer,
-) -> Folder:
+) -> FolderContents:
     """Build the training and evaluation graphs. This changes `model` and a loss model in place."""
     train, declared = _with_loss(model, objective)
     graph, evaluation = train.graph, independent_copy(train)
     # In onnx-ir 1.2, `del graph.outputs[1:]` would leave those values marked as outputs.
     graph.outputs[1:] = []
     walk.prune(graph)
-    weights = to_train(graph, wrt)
+    weights = select_weights(graph, wrt)
     groups = _groups(optimizer, {name: graph.initializers[name] for name in weights}, trace)
     statistics = _training_mode(Builder(graph))
-    state = _lift(graph, [*weights, *statistics])
-    forward = set(graph)
+    state = _initializers_to_inputs(graph, [*weights, *statistics])
+    forward_nodes = set(graph)
     optimizer_state = add_update(graph, groups, max_grad_norm)
-    simplify(graph, frozen=forward)
+    simplify(graph, frozen=forward_nodes)
 
     _evaluation_mode(Builder(evaluation.graph))
     hoist(evaluation.graph, weights)
-    _lift(evaluation.graph, list(state))
+    _initializers_to_inputs(evaluation.graph, list(state))
     for each in (train, evaluation):
         finishing.standardize(each)
         for name, value in list(each.graph.initializers.items()):
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del each.graph.initializers[name]
-        finishing.tidy(each, declared)
+        finishing.finalize(each, declared)
         if objective.loss == CAUSAL:
             supply_inputs(each.graph, {*state, *optimizer_state})
-    return Folder(train, evaluation, state | optimizer_state)
+    return FolderContents(train, evaluation, state | optimizer_state)
 
 
 def _with_loss(model: ir.Model, objective: Objective) -> tuple[ir.Model, finishing.Shapes]:
-    """A prepared copy whose first output is `loss`, and the shapes to declare."""
+    """Prepare the model, and add `loss` as its first output. Also returns the shapes to declare."""
     declared = finishing.interface_shapes(model.graph)
-    model = preparation.prepared(model)
+    model = preparation.prepare(model)
     graph, op = model.graph, Builder(model.graph)
     note_head_sizes(graph)
-    values = {str(value.name): value for value in own_values(graph)}
-    kind, count = objective.loss, len(graph.inputs)
-    if isinstance(kind, ir.Model):
-        wired = _wiring(kind, objective, values, graph)
-        read = list(wired.values())
-        added = [x.name for x in fed_inputs(kind.graph) if x.name not in wired]
+    values = {str(value.name): value for value in defined_values(graph)}
+    spec, count = objective.loss, len(graph.inputs)
+    if isinstance(spec, ir.Model):
+        wired = _wiring(spec, objective, values, graph)
+        consumed = list(wired.values())
+        added = [x.name for x in fed_inputs(spec.graph) if x.name not in wired]
     else:
-        read, added = [_scored(objective, values, graph)], [TARGET] if kind else []
+        consumed, added = [_prediction(objective, values, graph)], [TARGET] if spec else []
     for name in ("loss", *added):
-        if (holder := values.get(str(name))) is not None:
-            if holder.is_graph_input() or holder.is_initializer():
+        if (clashing := values.get(str(name))) is not None:
+            if clashing.is_graph_input() or clashing.is_initializer():
                 raise OrtgradError(f"The model has an input named {name!r}. Rename it.")
-            holder.name = f"model.{name}"
-    y = read[0]
-    if isinstance(kind, ir.Model):
-        loss = add_loss_model(model, kind, wired)
-    elif kind is not None:
-        loss = add_loss(op, kind, y, objective.class_axis)
+            clashing.name = f"model.{name}"
+    y = consumed[0]
+    if isinstance(spec, ir.Model):
+        loss = add_loss_model(model, spec, wired)
+    elif spec is not None:
+        loss = add_loss(op, spec, y, objective.class_axis)
     elif y.shape is not None and all(size == 1 for size in y.shape):
         loss = op.reshape(y, [])
         if y.is_graph_output():
@@ -109,7 +111,7 @@ def _with_loss(model: ir.Model, objective: Objective) -> tuple[ir.Model, finishi
             f"{y.name!r} is {describe(y)}, so it is no loss itself. "
             f"Name one with `loss`: {', '.join(LOSSES)}."
         )
-    pairs = (zip(x.shape or (), declared.get(x.name) or (), strict=False) for x in read)
+    pairs = (zip(x.shape or (), declared.get(x.name) or (), strict=False) for x in consumed)
     labels = dict(itertools.chain(*pairs))
     for x in graph.inputs[count:]:
         named = (d if isinstance(d, int) else labels.get(d) for d in x.shape or ())
@@ -119,8 +121,8 @@ def _with_loss(model: ir.Model, objective: Objective) -> tuple[ir.Model, finishi
     return model, declared
 
 
-def _scored(objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Value:
-    """The value that the loss is taken of."""
+def _prediction(objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Value:
+    """The value that the loss is computed from."""
     logits = [y for y in graph.outputs if y.name == "logits" and objective.loss == CAUSAL]
     y, *others = choose("of", objective.of, values, logits or list(graph.outputs))
     if others:
@@ -132,34 +134,38 @@ def _scored(objective: Objective, values: Mapping[str, ir.Value], graph: ir.Grap
 def _wiring(
     loss: ir.Model, objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph
 ) -> dict[str, ir.Value]:
-    """What feeds a loss model: the model's ends and weights by name, and `of` its first input."""
+    """Map the inputs of a loss model to values of the model.
+
+    Inputs, initializers and outputs are matched by name. The loss's first input takes the predicted
+    value if `of` is given, or if no output matches.
+    """
     if objective.class_axis is not None:
         raise OrtgradError("`class_axis` is for cross-entropy, not for a loss model.")
     names = [str(x.name) for x in fed_inputs(loss.graph)]
     if not names:
         raise OrtgradError("The loss model takes no input.")
-    ends = {x.name: x for x in (*graph.inputs, *graph.initializers.values(), *graph.outputs)}
-    wired = {name: ends[name] for name in names if name in ends}
+    named = {x.name: x for x in (*graph.inputs, *graph.initializers.values(), *graph.outputs)}
+    wired = {name: named[name] for name in names if name in named}
     if objective.of is not None or not any(y.is_graph_output() for y in wired.values()):
-        wired[names[0]] = _scored(objective, values, graph)
+        wired[names[0]] = _prediction(objective, values, graph)
     return wired
 
 
 def _matches(patterns: Any, names: Sequence[str], role: str) -> list[str]:
-    found: list[str] = []
+    matches: list[str] = []
     for pattern in listed(patterns):
         hits = [pattern] if pattern in names else fnmatch.filter(names, str(pattern))
         if not hits or not isinstance(pattern, str):
             hint = nearest(pattern, names)
             raise OrtgradError(f"`{role}` has {pattern!r}, which matches no weight.{hint}")
-        found += hits
-    return list(dict.fromkeys(found))
+        matches += hits
+    return list(dict.fromkeys(matches))
 
 
 def _groups(optimizer: Any, weights: Mapping[str, ir.Value], trace: Tracer) -> list[Group]:
-    """Each weight joins the first group whose `params` it matches."""
+    """Build the optimizer's groups. Each weight joins the first group whose `params` match it."""
     several = isinstance(optimizer, list | tuple)
-    groups, left = [], dict.fromkeys(weights)
+    groups, remaining = [], dict.fromkeys(weights)
     for entry in optimizer if several else [optimizer]:
         if not isinstance(entry, str | Mapping):
             raise TypeError(
@@ -168,21 +174,23 @@ def _groups(optimizer: Any, weights: Mapping[str, ir.Value], trace: Tracer) -> l
             )
         options = {"name": entry} if isinstance(entry, str) else dict(entry)
         names = [
-            n for n in _matches(options.pop("params", "*"), list(weights), "params") if n in left
+            n
+            for n in _matches(options.pop("params", "*"), list(weights), "params")
+            if n in remaining
         ]
-        left = {name: None for name in left if name not in set(names)}
+        remaining = {name: None for name in remaining if name not in set(names)}
         if str(options.get("name")).lower() in TRACED:
             groups.append(trace(options, {name: weights[name] for name in names}))
         else:
-            groups.append(Group(checked_settings(options), [Trained(name) for name in names]))
-    if left:
+            groups.append(Group(checked_settings(options), [TrainedWeight(name) for name in names]))
+    if remaining:
         raise OrtgradError(
-            f"No group of the optimizer has {quoted(left)}. Narrow `wrt`, or add one."
+            f"No group of the optimizer has {quoted(remaining)}. Narrow `wrt`, or add one."
         )
     return groups
 
 
-def _lift(graph: ir.Graph, names: list[str]) -> State:
+def _initializers_to_inputs(graph: ir.Graph, names: list[str]) -> State:
     """Turn initializers into inputs, and return their data."""
     state = State()
     for name in dict.fromkeys(names):
@@ -197,19 +205,19 @@ def _lift(graph: ir.Graph, names: list[str]) -> State:
     return state
 
 
-def _trains(node: Node, op_type: str) -> bool:
+def _is_in_training_mode(node: Node, op_type: str) -> bool:
     if (node.domain, node.op_type) != ("", op_type):
         return False
     return bool(attribute(node, "training_mode") or scalar(inputs(node, 3)[2]) is True)
 
 
 def _training_mode(op: Builder) -> list[str]:
-    """Make dropout safe and batch statistics move, and return the statistics' names."""
+    """Rewrite Dropout, and output BatchNormalization's new statistics. Returns their names."""
     graph, statistics = op.graph, []
     for node in list(graph.all_nodes()):
-        if _trains(node, "Dropout") and node.graph is graph:
+        if _is_in_training_mode(node, "Dropout") and node.graph is graph:
             rewrite(op, node, _dropout)
-        if not _trains(node, "BatchNormalization"):
+        if not _is_in_training_mode(node, "BatchNormalization"):
             continue
         for position, old in enumerate(inputs(node)[3:], 1):
             if node.graph is not graph or not old.is_initializer() or len(old.uses()) > 1:
@@ -225,7 +233,7 @@ def _training_mode(op: Builder) -> list[str]:
 
 
 def _dropout(op: Builder, node: Node) -> Any:
-    """ONNX Runtime may delete a Dropout, or give two of them one mask."""
+    """Dropout in plain operators. ONNX Runtime 1.32 may delete a Dropout, or give two one mask."""
     x, given = inputs(node, 2)
     ratio = op.cast(op.value(0.5 if given is None else given), ir.DataType.FLOAT)
     keep = op.GreaterOrEqual(op.like(op.RandomUniformLike(x, dtype=ir.DataType.FLOAT), x), ratio)
@@ -236,9 +244,9 @@ def _evaluation_mode(op: Builder) -> None:
     for node in list(op.graph):
         for body in walk.subgraphs(node):
             _evaluation_mode(Builder(body, op))
-        if _trains(node, "Dropout"):
+        if _is_in_training_mode(node, "Dropout"):
             node.resize_inputs(1)
-        elif _trains(node, "BatchNormalization"):
+        elif _is_in_training_mode(node, "BatchNormalization"):
             rewrite(op, node, _with_running_statistics)
 
 

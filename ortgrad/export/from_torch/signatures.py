@@ -1,4 +1,4 @@
-"""The tensors that a module takes and returns, by name."""
+"""Naming the tensors that a module takes and returns."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from ortgrad.torch_internals import pytree
 
 def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
     """The tensors in nested containers, as `root`, `root.0`, `root.key` and so on."""
-    found = {}
+    tensors = {}
     for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
         keys = [str(entry).strip("[].'\"") for entry in path]
         if isinstance(leaf, Tensor):
-            found[".".join([root, *keys] if root else keys)] = leaf
-    return found
+            tensors[".".join([root, *keys] if root else keys)] = leaf
+    return tensors
 
 
 def named_results(result: Any) -> dict[str, Tensor]:
-    """Results go by their keys or fields, or else as `output`, `output.0` and so on."""
+    """Name results by their keys or fields, or else `output`, `output.0` and so on."""
     keyed = isinstance(result, Mapping) or hasattr(result, "_fields")
     return named_tensors(result, "" if keyed else "output")
 
@@ -42,11 +42,11 @@ def bind(module: nn.Module, args: Any) -> inspect.BoundArguments:
 
 
 def named_inputs(call: inspect.BoundArguments) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for name, argument in call.arguments.items():
-        loose = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        found |= named_tensors(argument, "" if loose else name)
-    return found
+        is_kwargs = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        tensors |= named_tensors(argument, "" if is_kwargs else name)
+    return tensors
 
 
 def loss_of(result: Any) -> Tensor:
@@ -59,12 +59,12 @@ def loss_of(result: Any) -> Tensor:
     elif isinstance(result, tuple | list) and result:
         loss = result[0]
     if not isinstance(loss, Tensor):
-        found = f"a {type(result).__name__} without one"
+        description = f"a {type(result).__name__} without one"
     elif not loss.is_floating_point() or any(size != 1 for size in loss.shape):
-        found = f"{loss.dtype} of shape {list(loss.shape)}"
+        description = f"{loss.dtype} of shape {list(loss.shape)}"
     else:
         return loss
     raise OrtgradError(
         "The module must return its loss, a float scalar: alone, first in a tuple, or under the "
-        f"name 'loss'. It returns {found}."
+        f"name 'loss'. It returns {description}."
     )

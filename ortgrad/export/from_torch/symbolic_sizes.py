@@ -1,4 +1,4 @@
-"""A traced graph's symbolic sizes, and what it assumed of them, computed from its inputs."""
+"""Computing a traced graph's symbolic sizes and shape guards with ONNX operators."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from onnx_ir import DataType, Value
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.builder import Builder
 
-# By the name of sympy's or PyTorch's class. The rest is in float64, which holds any size exactly.
+# The ONNX operator for each class of sympy or PyTorch. These compute in float64, which holds any
+# size exactly.
 _OPERATORS = {
     "Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "And": "And", "Or": "Or",
     "Pow": "Pow", "FloatPow": "Pow", "PowByNatural": "Pow", "IntTrueDiv": "Div",
@@ -47,12 +48,13 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
 }
 
 
-def compute(op: Builder, expr: Any, sizes: Mapping[sympy.Symbol, Value]) -> Value:
-    """The expression as a value of shape [1], given such a value for each symbol."""
+def compute_size(op: Builder, expr: Any, sizes: Mapping[sympy.Symbol, Value]) -> Value:
+    """Compute a sympy expression as a value of shape [1], from such a value for each symbol."""
     if expr in sizes:
         return sizes[expr]
     if (expr.is_Add or expr.is_Mul) and all(x in sizes or x.is_Integer for x in expr.args):
-        # In int64, shape inference can follow it, so that `Trainer` can fuse what it shapes.
+        # Shape inference can follow int64 arithmetic, which lets `Trainer` fuse the nodes that use
+        # this size.
         terms = (sizes[x] if x in sizes else op.const([int(x)]) for x in expr.args)
         return functools.reduce(op.Add if expr.is_Add else op.Mul, terms)
     if expr.is_Number:
@@ -65,7 +67,7 @@ def compute(op: Builder, expr: Any, sizes: Mapping[sympy.Symbol, Value]) -> Valu
             f"the module computes {expr} from a dynamic axis, and a file cannot",
             remedy="Leave that axis out of `dynamic_axes`.",
         )
-    operands = [compute(op, term, sizes) for term in expr.args]
+    operands = [compute_size(op, term, sizes) for term in expr.args]
     operands = [x if x.dtype == DataType.BOOL else op.cast(x, DataType.DOUBLE) for x in operands]
     if kind in _COMPOSED:
         return _COMPOSED[kind](op, *operands)

@@ -1,4 +1,4 @@
-"""The update of a training file, for an optimizer whose step is traced."""
+"""The update of a training graph, for an optimizer whose `step` is traced."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ortgrad import private_names
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.folder.layout import OPTIMIZER
-from ortgrad.export.folder.update import Group, Trained, Writer, select
+from ortgrad.export.folder.update import Group, StateWriter, TrainedWeight, select
 from ortgrad.export.from_torch.tracing import as_onnx
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
@@ -31,12 +31,12 @@ from ortgrad.optim.tracing.runs import EDIT, is_int
 from ortgrad.passes.split import remove_markers
 from ortgrad.targets import portable
 
-FIRST: Place = ("first", 0)  # Whether the state has yet to be set up.
+FIRST: Place = ("first", 0)  # The place of a flag that is true until the first step.
 Values = dict[Place, Value]
 
 
 class TracedStep:
-    """One graph serves for the first step, which makes the state, and for all that follow."""
+    """Adds an optimizer's step to a graph. One graph runs the first step and all later ones."""
 
     def __init__(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
         self._names, self._where = names, Source(type(optimizer).__name__)
@@ -44,7 +44,7 @@ class TracedStep:
         self._parameters, self._planner = places.parameters_of(optimizer), Planner(optimizer)
 
     def name(self, place: Place) -> str:
-        """The place's name in the file's state."""
+        """The name of this place in the exported state."""
         kind, number, *keys = place
         if kind in (PARAMETER, GRADIENT, STATE) and self._parameters[number] not in self._names:
             raise self._refusal("its step uses a tensor that is not the module's")
@@ -56,11 +56,11 @@ class TracedStep:
         return OPTIMIZER + ".".join([kind, *[str(number)] * (kind == GROUP), *path])
 
     def settled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
-        """The optimizer's contents after a step, with zeros for all that is computed."""
-        after = _after(self._now, gradients, self._planner.plan(self._now, gradients))
+        """The optimizer's contents after one step, with zeros for every computed value."""
+        after = _after_step(self._now, gradients, self._planner.plan(self._now, gradients))
         return places.contents(after, gradients)
 
-    def __call__(self, writer: Writer, rates: list[Value | None]) -> None:
+    def __call__(self, writer: StateWriter, rates: list[Value | None]) -> None:
         reached = (p for p in self._parameters if self._names.get(p) in writer.gradients)
         gradients = {p: p.detach() for p in reached}
         graph, inputs, changed, data = self._graph(gradients)
@@ -85,31 +85,41 @@ class TracedStep:
     def _graph(
         self, gradients: Mapping[Tensor, Tensor]
     ) -> tuple[Graph, Values, list[Place], dict[Place, Any]]:
-        """A graph of standard operators, the places of its inputs and outputs, and their data."""
+        """Build the step in standard operators.
+
+        Returns the graph, its inputs by place, the places of its outputs, and each input's initial
+        data.
+        """
         states, plans = [self._now], []
         for _ in range(2):
             plans.append(self._planner.plan(states[-1], gradients))
-            states.append(_after(states[-1], gradients, plans[-1]))
-        found = [places.contents(state, gradients) for state in states]
-        now, second, third = map(self._planner.signature, found)
+            states.append(_after_step(states[-1], gradients, plans[-1]))
+        contents = [places.contents(state, gradients) for state in states]
+        now, second, third = map(self._planner.signature, contents)
         if second != third:
             raise self._refusal("its state still changes its form after the first step")
         op, inputs = Builder(new_graph()), {FIRST: tensor("first", DataType.BOOL, [])}
         for part in (part for plan in plans for part in plan):
-            for own, x in part.step.inputs.items():
-                known = inputs.setdefault(part.place(own), walk.twin(x))
+            for local, x in part.step.inputs.items():
+                known = inputs.setdefault(part.place(local), walk.twin(x))
                 if known.dtype != x.dtype or not same_shape(known, x):
                     raise self._refusal(
-                        f"its first step changes the form of {places.in_words(own)}"
+                        f"its first step changes the form of {places.in_words(local)}"
                     )
         op.graph.inputs.extend(inputs.values())
-        results = _apply(op, plans[1], inputs)[0] if now == second else _either(op, plans, inputs)
+        results = (
+            _apply(op, plans[1], inputs)[0]
+            if now == second
+            else _first_or_later_step(op, plans, inputs)
+        )
         op.graph.outputs[:] = map(op.Identity, results.values())
         remove_markers(op.graph)
         portable.FromModule(lambda _: None).lower(op.graph)
-        data = found[1] | {at: x for at, x in found[0].items() if at in inputs} | {FIRST: True}
+        data = (
+            contents[1] | {at: x for at, x in contents[0].items() if at in inputs} | {FIRST: True}
+        )
         for place in (at for at in inputs if places.is_number(data[at])):
-            data[place] = type(found[1][place])(data[place])
+            data[place] = type(contents[1][place])(data[place])
         return op.graph, inputs, list(results), data
 
     def _refusal(self, reason: str) -> UnsupportedError:
@@ -117,7 +127,7 @@ class TracedStep:
 
 
 def master_step(optimizer: Optimizer, names: Mapping[Tensor, str]) -> TracedStep:
-    """The optimizer's step, with float32 in place of its half-precision parameters and state."""
+    """Trace the optimizer with float32 copies of its half-precision parameters and state."""
     parameters = places.parameters_of(optimizer)
     masters = {p: _widened(p) for p in parameters}
     if any(masters[p] is not p for p in parameters):
@@ -145,44 +155,51 @@ def _array(x: Any) -> np.ndarray:
     return np.array(x, bool if x is True else np.int64 if is_int(x) else np.float64)
 
 
-def _after(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor], plan: list[Part]) -> Optimizer:
-    twin, found = places.shadow(optimizer), places.contents(optimizer, gradients)
+def _after_step(
+    optimizer: Optimizer, gradients: Mapping[Tensor, Tensor], plan: list[Part]
+) -> Optimizer:
+    """A copy of the optimizer whose state has the form that it would have after `plan`."""
+    copy, contents = places.shadow(optimizer), places.contents(optimizer, gradients)
     for part in plan:
-        for own, (value, form) in part.step.results.items():
+        for local, (value, form) in part.step.results.items():
             if value is None:
-                places.write(twin, found, part.place(own), form)
+                places.write(copy, contents, part.place(local), form)
             elif form in (int, float):
                 known = constant(value)
-                places.write(twin, found, part.place(own), form(0 if known is None else known))
+                places.write(copy, contents, part.place(local), form(0 if known is None else known))
             elif form is not EDIT:
                 kind = TORCH_DTYPES[dtype(value)]
-                blank = torch.zeros(value.shape.numpy(), dtype=kind, device=form)  # type: ignore[union-attr]
-                places.write(twin, found, part.place(own), blank)
-    return twin
+                zeros = torch.zeros(value.shape.numpy(), dtype=kind, device=form)  # type: ignore[union-attr]
+                places.write(copy, contents, part.place(local), zeros)
+    return copy
 
 
 def _apply(op: Builder, plan: list[Part], inputs: Values) -> tuple[Values, Values]:
-    """The plan's results, and what its new tensors start as."""
+    """Inline a plan. Returns its results, and the initial values of the tensors that it creates."""
     results, initial = Values(), Values()
     for part in plan:
         step = part.step
-        copies = inline(op, step, {own: inputs[part.place(own)] for own in step.inputs})
-        results |= {part.place(own): copies[x] for own, (x, _) in step.results.items() if x}
-        initial |= {part.place(own): copies[x] for own, x in step.initial.items()}
+        copies = inline(op, step, {local: inputs[part.place(local)] for local in step.inputs})
+        results |= {part.place(local): copies[x] for local, (x, _) in step.results.items() if x}
+        initial |= {part.place(local): copies[x] for local, x in step.initial.items()}
     return results, initial
 
 
-def _either(op: Builder, plans: list[list[Part]], inputs: Values) -> Values:
-    """Most first steps are just a later one, on a state that has been filled in before it."""
+def _first_or_later_step(op: Builder, plans: list[list[Part]], inputs: Values) -> Values:
+    """Compute the first step or a later one, as the input `FIRST` says.
+
+    Usually the first step equals a later step on an initialised state, so only that state needs a
+    Where. Otherwise the graph computes both steps and selects one.
+    """
     first, later = plans
-    opening, initial = _apply(op, first, inputs)
-    opening = {place: x for place, x in opening.items() if place in inputs}
+    first_results, initial = _apply(op, first, inputs)
+    first_results = {place: x for place, x in first_results.items() if place in inputs}
     initial = {at: x for at, x in initial.items() if at in inputs and same_shape(x, inputs[at])}
-    formula, filled = Formulas({}).of, inputs | initial
-    trial, _ = _apply(op, later, filled)
-    changing = list(opening | trial)
+    formula, initialized = Formulas({}).of, inputs | initial
+    trial, _ = _apply(op, later, initialized)
+    changing = list(first_results | trial)
     if all(
-        formula(opening.get(at, inputs[at])) == formula(trial.get(at, filled[at]))
+        formula(first_results.get(at, inputs[at])) == formula(trial.get(at, initialized[at]))
         for at in changing
     ):
         starts = {
@@ -192,9 +209,11 @@ def _either(op: Builder, plans: list[list[Part]], inputs: Values) -> Values:
         }
         results = starts | _apply(op, later, inputs | starts)[0]
     else:
-        steady, _ = _apply(op, later, inputs)
+        later_results, _ = _apply(op, later, inputs)
         starts = results = {
-            at: op.Where(inputs[FIRST], opening.get(at, inputs[at]), steady.get(at, inputs[at]))
+            at: op.Where(
+                inputs[FIRST], first_results.get(at, inputs[at]), later_results.get(at, inputs[at])
+            )
             for at in changing
         }
     return results | ({FIRST: op.const(False)} if starts else {})
@@ -208,10 +227,10 @@ def _is_zero(x: Value) -> bool:
 
 
 def named_group(options: Mapping[str, Any], weights: Mapping[str, Value]) -> Group:
-    """The optimizer of `torch.optim` that is called `options["name"]`, for an ONNX model."""
+    """The group for an ONNX model's weights, with the `torch.optim` class that `options` names."""
     private_names.require(private_names.Feature.EXPORT, "the exporter")
-    given = dict(options)
-    name = str(given.pop("name")).lower()
+    settings = dict(options)
+    name = str(settings.pop("name")).lower()
     kind = next(
         x for key, x in vars(torch.optim).items() if key.lower() == name and isinstance(x, type)
     )
@@ -219,15 +238,15 @@ def named_group(options: Mapping[str, Any], weights: Mapping[str, Value]) -> Gro
         torch.empty(x.shape.numpy(), dtype=TORCH_DTYPES[dtype(x)], device="cpu"): key  # type: ignore[union-attr]
         for key, x in weights.items()
     }
-    known = kind([torch.empty(0, 0, device="cpu")]).defaults
-    for option in given.keys() - known.keys():
-        raise OrtgradError(f"{name} has no option {option!r}.{nearest(option, known)}")
+    defaults = kind([torch.empty(0, 0, device="cpu")]).defaults
+    for option in settings.keys() - defaults.keys():
+        raise OrtgradError(f"{name} has no option {option!r}.{nearest(option, defaults)}")
     try:
-        optimizer = kind([{"params": list(names)}], **given)
+        optimizer = kind([{"params": list(names)}], **settings)
     except (TypeError, ValueError) as error:
         raise OrtgradError(
             f"{name} cannot train these weights with these options: {error}"
         ) from None
     check_optimizer(optimizer)
-    members = [Trained(key) for key in weights]
+    members = [TrainedWeight(key) for key in weights]
     return Group(optimizer.param_groups[0], members, master_step(optimizer, names))

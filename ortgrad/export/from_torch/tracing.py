@@ -1,4 +1,4 @@
-"""A whole module as one graph, and that graph as a model that needs no PyTorch."""
+"""Tracing a whole module into one graph, and turning that graph into a standalone ONNX model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.from_torch.random_draws import draw
 from ortgrad.export.from_torch.signatures import bind, named_inputs
-from ortgrad.export.from_torch.symbolic_sizes import compute
+from ortgrad.export.from_torch.symbolic_sizes import compute_size
 from ortgrad.export.onnx_model import finishing
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -39,7 +39,7 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """A tensor that has several names goes by its first."""
+    """The module's parameters and buffers. A tensor with several names appears under the first."""
     found = {id(t): (name, t) for name, t in reversed([*module.named_buffers()])}
     return dict([*module.named_parameters(), *reversed(found.values())])
 
@@ -61,7 +61,7 @@ class Trace:
         self._axes = _labelled(dynamic_axes or {}, self.examples)
         self.recorder = Recorder()
         self.graph = self.recorder.op.graph
-        self.inputs: dict[str, Value] = {}  # The batch, then the weights.
+        self.inputs: dict[str, Value] = {}  # The batch's inputs come first, then the weights.
         self._fakes: dict[str, Tensor] = {}
         self._symbols: dict[str, sympy.Symbol] = {}
         self._conditions: list[sympy.Basic] = []
@@ -70,7 +70,7 @@ class Trace:
 
     @contextlib.contextmanager
     def recording(self, wanted: Iterable[str]) -> Iterator[None]:
-        """`wanted` names the inputs and weights that will be given a gradient."""
+        """Record operators in this block. `wanted` names the tensors that need a gradient."""
         _refuse_hooks(self.module, self.examples | self.weights)
         recorder, wanted = self.recorder, set(wanted)
         with contextlib.ExitStack() as stack:
@@ -133,13 +133,15 @@ class Trace:
         return self.recorder.starts[self.recorder.view(fake).memory]
 
     def model(self, embedded: Iterable[str]) -> ir.Model:
-        """End the graph, with these weights as initializers."""
+        """Finish the graph as a model. The weights in `embedded` become initializers."""
         graph = self.graph
         declared = {v.name: self._declared(v.shape) for v in (*graph.inputs, *graph.outputs)}
         remove_markers(graph)
         portable.FromModule(self._compute_inputs).lower(graph)
-        held = self.constants() | {self.inputs[name]: self.weights[name] for name in embedded}
-        for number, (value, tensor) in enumerate(held.items()):
+        initializers = self.constants() | {
+            self.inputs[name]: self.weights[name] for name in embedded
+        }
+        for number, (value, tensor) in enumerate(initializers.items()):
             graph.inputs.remove(value)
             if value.uses():
                 value.name = value.name if value.name in self.weights else f"constant/{number}"
@@ -147,11 +149,11 @@ class Trace:
                 graph.register_initializer(value)
         graph.name = type(self.module).__name__
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ortgrad")
-        finishing.tidy(model, declared)
+        finishing.finalize(model, declared)
         return model
 
     def _sizes(self, shapes: Any) -> dict[str | None, Any]:
-        """A symbol for each label. An example of size 1 must not pass for a broadcast."""
+        """A symbolic size for each label. A hint of 1 would look like a broadcast, so use 2."""
         sizes: dict[str | None, Any] = {}
         for label, size in self._example_sizes().items():
             sizes[label] = internals.new_size(shapes, max(size, 2))
@@ -169,7 +171,7 @@ class Trace:
         return sizes
 
     def _assumptions(self, shapes: Any) -> list[sympy.Basic]:
-        """What the module's code took to be true of the sizes."""
+        """The conditions on the sizes that the traced code relied on."""
         for label, symbol in self._symbols.items():
             if shapes.replace(symbol).is_number:
                 asked = zip(shapes.guards, self.recorder.askers, strict=False)
@@ -196,11 +198,15 @@ class Trace:
         """A shape in terms of the user's labels."""
         labels = {symbol: label for label, symbol in self._symbols.items()}
         scalars = self.recorder.op.scalars.items()
-        known = {held[0]: labels.get(e) for e, v in scalars if (held := notes.SYMBOLIC_VALUE.of(v))}
+        known = {
+            symbolic[0]: labels.get(e)
+            for e, v in scalars
+            if (symbolic := notes.SYMBOLIC_VALUE.of(v))
+        }
         return shape and ir.Shape([d if isinstance(d, int) else known.get(d) for d in shape])
 
     def _compute_inputs(self, graph: ir.Graph) -> None:
-        """Have the graph make the sizes and the draws that PyTorch would have fed it."""
+        """Replace the inputs for sizes and random draws, which PyTorch would feed, with nodes."""
         op, translator = Builder(graph), self.recorder.op
         sizes: dict[sympy.Symbol, Value] = {}
         checks: dict[str, Value] = {}
@@ -209,12 +215,12 @@ class Trace:
             notes.SYMBOLIC_VALUE.set(size, None)
             if (first := sizes.setdefault(self._symbols[label], size)) is not size:
                 checks[f"{name}.shape[{axis}] == {label}"] = op.Equal(size, first)
-        checks |= {self._in_words(expr): compute(op, expr, sizes) for expr in self._conditions}
+        checks |= {self._in_words(expr): compute_size(op, expr, sizes) for expr in self._conditions}
 
         def number(x: Any, kind: DataType) -> Value:
             if not isinstance(x, sympy.Basic):
                 return op.const(x, kind)
-            return op.reshape(op.cast(compute(op, x, sizes), kind), [])
+            return op.reshape(op.cast(compute_size(op, x, sizes), kind), [])
 
         for value, call in translator.draws.items():
             if value.uses():
@@ -222,7 +228,7 @@ class Trace:
             graph.inputs.remove(value)
         for expr, value in translator.scalars.items():
             if value.uses():
-                computed = op.cast(compute(op, expr, sizes), dtype(value))
+                computed = op.cast(compute_size(op, expr, sizes), dtype(value))
                 value.replace_all_uses_with(op.reshape(computed, [1] * len(value.shape or ())))
             graph.inputs.remove(value)
         _enforce(op, checks)
@@ -231,7 +237,7 @@ class Trace:
 
 
 def _enforce(op: Builder, checks: Mapping[str, Value]) -> None:
-    """Fail a run whose sizes the trace does not hold for."""
+    """Make a run fail if its sizes break one of the trace's assumptions."""
     position = next(i for i, y in enumerate(op.graph.outputs) if y.dtype != DataType.BOOL)
     for text, holds in checks.items():
         old = op.graph.outputs[position]

@@ -1,4 +1,4 @@
-"""The training files of a PyTorch module."""
+"""Building the training and evaluation graphs of a PyTorch module."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from ortgrad.capture.object_walk import changed_leaves, named_leaves
 from ortgrad.capture.recorder import WRAPPER
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.export.folder.update import Group, Trained, add_update
-from ortgrad.export.folder.writing import Folder
+from ortgrad.export.folder.update import Group, TrainedWeight, add_update
+from ortgrad.export.folder.writing import FolderContents
 from ortgrad.export.from_torch.signatures import bind, loss_of, named_inputs, named_results
 from ortgrad.export.from_torch.traced_optimizer import master_step
 from ortgrad.export.from_torch.tracing import DynamicAxes, Trace, as_onnx, weights_of
@@ -35,19 +35,20 @@ def training_models(
     max_grad_norm: float | None,
     dynamic_axes: DynamicAxes | None,
     embed_frozen: bool,
-) -> Folder:
+) -> FolderContents:
     examples = named_inputs(bind(module, args))
     groups = [group for each in listed_optimizers(optimizer) for group in _groups(module, each)]
     if not any(group.weights for group in groups):
         raise OrtgradError("There is nothing to train: every parameter of the optimizer is frozen.")
     if dynamic_axes is None:
-        # Whatever stops this attempt and is not its own doing stops the next one too.
+        # Try a dynamic batch size first. An error with another cause is raised again below.
         with contextlib.suppress(Exception):
             return _models(module, args, groups, max_grad_norm, _batch_axes(examples), embed_frozen)
     return _models(module, args, groups, max_grad_norm, dynamic_axes, embed_frozen)
 
 
 def _batch_axes(examples: dict[str, Tensor]) -> DynamicAxes:
+    """Make axis 0 dynamic in each argument that is as long as the first."""
     lengths = {name: len(x) for name, x in examples.items() if x.dim()}
     first = next(iter(lengths.values()), None)
     return {name: {0: "batch"} for name, length in lengths.items() if length == first}
@@ -66,9 +67,9 @@ def _groups(module: nn.Module, optimizer: Optimizer) -> list[Group]:
                     f"The optimizer has a tensor of shape {list(p.shape)} that is not one of the "
                     "module's parameters. Build it from `module.parameters()`."
                 )
-            known = optimizer.state.get(p, {})
-            data = {s: as_onnx(known[s]).numpy() for s in slots if known.get(s) is not None}
-            members.append(Trained(names.pop(p), steps_done(known), data))
+            state = optimizer.state.get(p, {})
+            data = {s: as_onnx(state[s]).numpy() for s in slots if state.get(s) is not None}
+            members.append(TrainedWeight(names.pop(p), steps_done(state), data))
         groups.append(Group(settings, members, traced))
     return groups
 
@@ -80,7 +81,7 @@ def _models(
     max_grad_norm: float | None,
     axes: DynamicAxes | None,
     embed_frozen: bool,
-) -> Folder:
+) -> FolderContents:
     train = Trace(module, args, axes)
     with train.recording(wanted=()):
         before = named_leaves(module)
@@ -97,7 +98,7 @@ def _models(
     kept = {*(() if embed_frozen else module.state_dict()), *edits, *trained}
     embedded = [name for name in train.weights if name not in kept]
     weights = {name: as_onnx(x).numpy() for name, x in train.weights.items() if name in kept}
-    return Folder(train.model(embedded), evaluation.model(embedded), weights | state)
+    return FolderContents(train.model(embedded), evaluation.model(embedded), weights | state)
 
 
 def _output_loss(trace: Trace, result: Any) -> Tensor:
@@ -111,7 +112,7 @@ def _evaluation(module: nn.Module, args: Any, axes: DynamicAxes | None) -> Trace
     with trace.recording(wanted=()), torch.no_grad():
         module.eval()
         result = trace.call()
-        with contextlib.suppress(OrtgradError):  # Out of training, it may only predict.
+        with contextlib.suppress(OrtgradError):  # In evaluation mode, it may return no loss.
             loss = _output_loss(trace, result)
         for name, y in named_results(result).items():
             if y is not loss:
@@ -121,7 +122,7 @@ def _evaluation(module: nn.Module, args: Any, axes: DynamicAxes | None) -> Trace
 
 def _edits(trace: Trace) -> dict[str, Value]:
     """The new value of each weight that the call has edited or replaced."""
-    recorder, found = trace.recorder, {}
+    recorder, edits = trace.recorder, {}
     for name, old in trace.weights.items():
         path, _, attribute = name.rpartition(".")
         new = getattr(trace.module.get_submodule(path), attribute, None)
@@ -131,12 +132,12 @@ def _edits(trace: Trace) -> dict[str, Value]:
         if value is None or dtype(value) != dtype(start) or not same_shape(value, start):
             reason = "forward changes its shape or its type"
             raise UnsupportedError(reason, Source(f"the buffer {name!r}"), WRAPPER)
-        found[name] = value
-    return found
+        edits[name] = value
+    return edits
 
 
 def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
-    """A file keeps only weights from one step to the next."""
+    """Refuse state outside parameters and buffers, which a file cannot keep between steps."""
     recorder, module = trace.recorder, trace.module
     constants = {
         f"a tensor of shape {list(x.shape)} ({i})": x
@@ -157,23 +158,24 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
     changes = {path: x for path, x in changes.items() if id(before.get(path)) not in weights}
     if not changes:
         return
-    # Keeping a result for others to look at is harmless. A second call tells if forward reads it.
-    held = {
+    # Storing a result on the module is harmless, unless forward reads it again. A second call shows
+    # whether it does.
+    stored = {
         recorder.view(recorder.lift(x)).memory: path
         for path, x in changes.items()
         if isinstance(x, Tensor) and id(x) not in weights
     }
-    moving = {*trace.inputs.values(), *recorder.op.draws}
+    varying = {*trace.inputs.values(), *recorder.op.draws}
     carried = {
         memory: path
-        for memory, path in held.items()
-        if isinstance(before.get(path), Tensor) or _reads_any(memory.value, moving)
+        for memory, path in stored.items()
+        if isinstance(before.get(path), Tensor) or _reads_any(memory.value, varying)
     }
     recorder.touched.clear()
     trace.call()
-    again = changed_leaves(after, named_leaves(module))
-    counted = [path for path in changes if isinstance(again.get(path), int | float | str)]
-    if faults := counted + [carried[memory] for memory in carried if memory in recorder.touched]:
+    changed_again = changed_leaves(after, named_leaves(module))
+    counters = [path for path in changes if isinstance(changed_again.get(path), int | float | str)]
+    if faults := counters + [carried[memory] for memory in carried if memory in recorder.touched]:
         reason = "forward carries it from one call to the next"
         raise UnsupportedError(reason, Source(f"the attribute {faults[0]!r}"), _AS_BUFFER)
 

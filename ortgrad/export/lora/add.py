@@ -1,8 +1,9 @@
-"""`add_lora`: low-rank adapters for an ONNX model.
+"""`add_lora`, which adds low-rank adapters to an ONNX model.
 
-An adapter adds `scale * B @ A` to a layer's weight. A plain product gets it as a branch beside its
-own kernel, so a quantised weight stays packed and backward computes no gradient of its size. Any
-other layer gets the sum as its weight. Either way, an Add joins the adapter to what was there.
+An adapter adds `scale * B @ A` to a layer's weight. For a plain matrix product, it is a branch
+beside the original node. A quantised weight then stays packed, and the backward pass computes no
+gradient of the weight's size. Any other layer takes the sum as its weight. In both cases, an Add
+node joins the adapter to the original graph.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ from ortgrad.export.lora.layers import (
     layers,
     sites,
 )
-from ortgrad.export.onnx_model.gradients import MOST_NAMED
+from ortgrad.export.onnx_model.gradients import MAX_NAMES
 from ortgrad.export.onnx_model.serialization import Model
-from ortgrad.export.onnx_model.stored_tensors import stored
+from ortgrad.export.onnx_model.stored_tensors import stored_tensors
 from ortgrad.export.onnx_model.weights import ADAPTERS, is_quantized, is_weight
 from ortgrad.graph.values import attribute, dtype, inputs, made_by
 from ortgrad.names import Names, listed, nearest, quoted
@@ -75,7 +76,7 @@ def add_lora(
     missed += [site.name for site in chosen if site not in adapted]
     if missed:
         warn(
-            f"`targets` matches {quoted(dict.fromkeys(missed), MOST_NAMED)}, of which a use gets "
+            f"`targets` matches {quoted(dict.fromkeys(missed), MAX_NAMES)}, of which a use gets "
             "no adapter. Only the matrix or the kernel of a linear, convolutional or recurrent "
             "layer takes one."
         )
@@ -88,53 +89,57 @@ def _matches(pattern: str, name: str | None) -> bool:
 
 
 def _targeted(graph: Graph, targets: Names) -> tuple[list[Site], list[str]]:
-    """The sites that `targets` means, and all the weights that its writer may have meant."""
-    held = {name: x for name, x in stored(graph).items() if not name.endswith(PARTS)}
-    found = [site for site in sites(graph) if site.name in held]
-    adapted = [name for name in held if name + PARTS[0] in graph.initializers]
+    """The sites that `targets` selects, and every weight that the user may expect to be adapted."""
+    tensors = {name: x for name, x in stored_tensors(graph).items() if not name.endswith(PARTS)}
+    candidates = [site for site in sites(graph) if site.name in tensors]
+    adapted = [name for name in tensors if name + PARTS[0] in graph.initializers]
     chosen: dict[str, None] = {}
-    others: dict[str, None] = {}
+    embeddings: dict[str, None] = {}
     for pattern in listed(targets):
         if not isinstance(pattern, str):
             raise OrtgradError(f"`targets` has {pattern!r}, but it takes names.")
         hits = [
-            s.name for s in found if _matches(pattern, s.name) or _matches(pattern, s.node.name)
+            s.name
+            for s in candidates
+            if _matches(pattern, s.name) or _matches(pattern, s.node.name)
         ]
         if twice := [name for name in adapted if name in hits or _matches(pattern, name)]:
             raise OrtgradError(f"{quoted(twice)} already has an adapter. Merge it first.")
         if not hits:
-            hint = nearest(pattern, dict.fromkeys(site.name for site in found))
+            hint = nearest(pattern, dict.fromkeys(site.name for site in candidates))
             raise OrtgradError(
                 f"`targets` has {pattern!r}, which matches the weight of no linear, convolutional "
                 f"or recurrent layer.{hint}"
             )
         chosen |= dict.fromkeys(hits)
         if pattern != "*":
-            others |= {n: None for n, x in held.items() if _matches(pattern, n) and _is_table(x)}
+            embeddings |= {
+                n: None for n, x in tensors.items() if _matches(pattern, n) and _is_embedding(x)
+            }
     if not chosen:
         raise OrtgradError("`targets` is empty: name a weight, or give a pattern.")
-    return [site for site in found if site.name in chosen], list(chosen | others)
+    return [site for site in candidates if site.name in chosen], list(chosen | embeddings)
 
 
-def _is_table(value: Value) -> bool:
-    """An embedding, which a pattern may be meant to cover."""
+def _is_embedding(value: Value) -> bool:
+    """Whether this is an embedding table, which the user may expect a pattern to cover."""
     read = any(use.idx == 0 and use.node.op_type.startswith("Gather") for use in value.uses())
     return read and (is_weight(value) or is_quantized(value))
 
 
 def _new_adapter(graph: Graph, name: str, layer: Layer, rank: int, scale: float) -> list[Value]:
-    """`A` is drawn as PEFT draws it, from a seed that its name gives."""
+    """Create A, B and the scale. A is initialised as in PEFT, seeded by the weight's name."""
     kind = np.float64 if layer.operand.dtype == DataType.DOUBLE else np.float32
-    gives, takes = layer.features
-    a = np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, (rank, takes))
-    arrays = a / math.sqrt(takes), np.zeros((gives, rank)), np.array(scale)
+    out_features, in_features = layer.features
+    a = np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, (rank, in_features))
+    arrays = a / math.sqrt(in_features), np.zeros((out_features, rank)), np.array(scale)
     pairs = zip(PARTS, arrays, strict=True)
     return [initializer(graph, name + part, data.astype(kind)) for part, data in pairs]
 
 
 def _attach(layer: Layer, a: Value, b: Value, scale: Value) -> None:
     form, kind = layer.form, dtype(layer.operand)
-    # A kernel stays only if the adapter can be added to its result, before any rounding.
+    # A quantised node can stay only if the adapter can be added to its result before rounding.
     if made_by(form.results[0], "QuantizeLinear") or not _is_plain_product(layer):
         adopt(form)
         form = FloatForm(form.node, form.node.outputs, form.node.outputs)
@@ -149,7 +154,7 @@ def _attach(layer: Layer, a: Value, b: Value, scale: Value) -> None:
         return
     op = builder_after(form.node)
     update = op.MatMul(op.Mul(b, scale), a)
-    update = update if layer.has_a_row_for_each_output else op.Transpose(update, perm=[1, 0])
+    update = update if layer.rows_are_outputs else op.Transpose(update, perm=[1, 0])
     joined = op.Add(layer.operand, op.cast(op.reshape(update, layer.shape), kind))
     rewire(op, form.node, layer.position, joined)
 

@@ -1,4 +1,4 @@
-"""Changing a few nodes of a model, and leaving the rest as its author wrote it."""
+"""Changing a few nodes of a model, and leaving the rest as they were written."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.errors import OrtgradError
 from ortgrad.export.onnx_model import preparation
 from ortgrad.export.onnx_model.serialization import Model, in_type_of
-from ortgrad.export.onnx_model.stored_tensors import all_values, record_names, stored
+from ortgrad.export.onnx_model.stored_tensors import all_values, record_names, stored_tensors
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
@@ -21,22 +21,25 @@ from ortgrad.graph.values import source, tensor
 
 
 class Edit:
-    """A copy of a model that stays in its own opset, and keeps its names."""
+    """A copy of a model to change. It keeps the original's opset and names."""
 
     def __init__(self, given: onnx.ModelProto | ir.Model) -> None:
-        self.model = preparation.inlined(valid_copy(given))
+        self.model = preparation.inline_functions(valid_copy(given))
         self.graph = self.model.graph
         record_names(self.graph)
-        self._nodes = set(self.graph.all_nodes())
-        self._read = [value for value in stored(self.graph).values() if value.uses()]
+        self._original_nodes = set(self.graph.all_nodes())
+        self._used_tensors = [
+            value for value in stored_tensors(self.graph).values() if value.uses()
+        ]
 
     def result(self, given: Model) -> Model:
+        """Remove what the edit left unused, and return the model in the type of `given`."""
         graph, model = self.graph, self.model
         walk.prune(graph)
-        for value in self._read:
+        for value in self._used_tensors:
             if value.is_initializer() and not (value.uses() or value.is_graph_output()):
                 _drop(value)
-        if model.ir_version < 4:  # Until then, every initializer had to be an input.
+        if model.ir_version < 4:  # Before IR version 4, every initializer had to be an input.
             model.ir_version = 4
             for value in [value for value in graph.inputs if value.is_initializer()]:
                 graph.inputs.remove(value)
@@ -48,7 +51,7 @@ class Edit:
         taken = {node.name for node in nodes} | {value.name for value in values}
         names = (name for n in itertools.count() if (name := f"lora/{n}") not in taken)
         for node in nodes:
-            if node not in self._nodes:
+            if node not in self._original_nodes:
                 node.name, node.version = next(names), None
                 self._write_in_own_opset(node)
             for value in node.outputs:
@@ -72,7 +75,7 @@ def builder_after(node: Node) -> Builder:
 
 
 def replace(old: Value, new: Value) -> None:
-    """`new` takes the readers and the name of `old`, but for the node that makes it."""
+    """Give `new` the name and the consumers of `old`, except the node that produces `new`."""
     for node, position in old.uses():
         if node is not new.producer():
             node.replace_input_with(position, new)
@@ -87,7 +90,7 @@ def replace(old: Value, new: Value) -> None:
 
 
 def rewire(op: Builder, node: Node, position: int, new: Value) -> None:
-    """Have the node read what `op` has just built, and so come after it."""
+    """Set the node's input to `new`, and move the node after the nodes that `op` has just added."""
     node.replace_input_with(position, new)
     op.graph.remove(node)
     op.place(node)
@@ -110,7 +113,7 @@ def free_name(graph: Graph, stem: str) -> str:
 
 def _drop(value: Value) -> None:
     assert value.graph is not None
-    home = value.graph
+    graph = value.graph
     if value.is_graph_input():
-        home.inputs.remove(value)
-    del home.initializers[str(value.name)]
+        graph.inputs.remove(value)
+    del graph.initializers[str(value.name)]

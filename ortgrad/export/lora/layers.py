@@ -22,7 +22,7 @@ from ortgrad.graph.values import attribute, attributes, inputs, is_float, made_b
 from ortgrad.ops.packed import bnb4_weights, nbits_weights
 from ortgrad.ops.quantized import is_single, qdq_form, scaled_conv, scaled_product
 
-# Where each operator takes a weight.
+# The positions at which each operator takes a weight.
 _FLOAT = {
     "": {
         "Conv": (1,), "ConvTranspose": (1,), "GRU": (1, 2), "Gemm": (0, 1), "LSTM": (1, 2),
@@ -43,7 +43,7 @@ _QUANTIZED = {
         "QLinearConv": (3,),
     },
 }  # fmt: skip
-# These may lie between a stored tensor and its layer. They mean the same in every opset.
+# These operators may lie between a stored tensor and its layer. They mean the same in every opset.
 _PREPARING = {
     "Cast", "DequantizeLinear", "Expand", "Identity", "Mul", "QuantizeLinear", "Reshape", "Sub",
     "Transpose",
@@ -52,7 +52,7 @@ _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
 class Site(NamedTuple):
-    """A node's input that is computed from a stored weight alone."""
+    """An input of a node that is computed only from a stored weight."""
 
     node: Node
     position: int
@@ -64,7 +64,11 @@ class Site(NamedTuple):
 
 
 class FloatForm(NamedTuple):
-    """A float operator that computes what a node does: `results` could replace `outputs`."""
+    """The float equivalent of a node that may be quantised.
+
+    `node` is the float operator that takes the weight. `results` can replace `outputs`, which are
+    the original values.
+    """
 
     node: Node
     outputs: Sequence[Value]
@@ -72,7 +76,7 @@ class FloatForm(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A site, as an input of its node's float form."""
+    """A site, with its node's float form and the weight's position among that form's inputs."""
 
     site: Site
     form: FloatForm
@@ -88,7 +92,7 @@ class Layer(NamedTuple):
         return self.operand.shape.numpy()
 
     @property
-    def has_a_row_for_each_output(self) -> bool:
+    def rows_are_outputs(self) -> bool:
         node = self.form.node
         if node.op_type in ("Conv", "FusedConv", *_RECURRENT):
             return True
@@ -98,24 +102,27 @@ class Layer(NamedTuple):
 
     @property
     def features(self) -> tuple[int, int]:
-        """How many it gives and takes. A kernel's positions count as features."""
+        """The numbers of output and input features. Each position of a kernel counts as one."""
         split = -1 if self.form.node.op_type in _RECURRENT else 1
         rows, columns = math.prod(self.shape[:split]), math.prod(self.shape[split:])
-        return (rows, columns) if self.has_a_row_for_each_output else (columns, rows)
+        return (rows, columns) if self.rows_are_outputs else (columns, rows)
 
 
 def sites(graph: Graph) -> Iterator[Site]:
-    """Of a graph whose names are recorded, and of its subgraphs."""
+    """Every site in a graph and its subgraphs. Call `record_names` first."""
     for node in list(graph.all_nodes()):
         for position in _positions(_FLOAT, node) + _positions(_QUANTIZED, node):
-            found = sources(inputs(node, position + 1)[position])
-            weight = max(found, key=lambda value: data_of(value).size) if found else None
+            tensors = sources(inputs(node, position + 1)[position])
+            weight = max(tensors, key=lambda value: data_of(value).size) if tensors else None
             if weight and notes.NAME.of(weight):
                 yield Site(node, position, weight)
 
 
 def layers(chosen: Sequence[Site]) -> Iterator[Layer]:
-    """Those of the sites that hold a matrix or a kernel. Pruning removes the forms left unused."""
+    """The layer of each site that holds a matrix or a kernel.
+
+    This adds float forms to the graph. Pruning later removes those that are not adopted.
+    """
     forms: dict[Node, FloatForm | None] = {}
     for site in chosen:
         if site.node not in forms:
@@ -132,7 +139,10 @@ def layers(chosen: Sequence[Site]) -> Iterator[Layer]:
 
 
 def sources(value: Value | None) -> list[Value]:
-    """The stored tensors that the value is prepared from, if from nothing else. It gets a shape."""
+    """The stored tensors that the value is computed from, or [] if it depends on anything else.
+
+    This also infers the value's shape.
+    """
     node = None if value is None else value.producer()
     if value is None or node is None:
         return [value] if value is not None and value.is_initializer() else []
@@ -142,13 +152,13 @@ def sources(value: Value | None) -> list[Value]:
         return [value]
     if node.op_type not in _PREPARING or node.domain not in ("", MICROSOFT):
         return []
-    found = []
+    tensors = []
     for operand in filter(None, node.inputs):
-        if not (own := sources(operand)):
+        if not (operand_sources := sources(operand)):
             return []
-        found += own
+        tensors += operand_sources
     inference.infer(node)
-    return found
+    return tensors
 
 
 def evaluate(value: Value) -> np.ndarray:
@@ -158,22 +168,22 @@ def evaluate(value: Value) -> np.ndarray:
         return data_of(value).numpy()
     feeds = {str(x.name): evaluate(x) for x in node.inputs if x is not None}
     proto = ir.serde.serialize_node(node)
-    proto.domain = ""  # ONNX Runtime's own QuantizeLinear and DequantizeLinear mean the same.
+    proto.domain = ""  # com.microsoft's QuantizeLinear and DequantizeLinear equal ONNX's.
     (data,) = ReferenceEvaluator(proto).run(None, feeds)
     return np.asarray(data)
 
 
 def adopt(form: FloatForm) -> None:
-    """Put a node's float form in its place."""
+    """Replace the original node with its float form."""
     for old, new in zip(form.outputs, form.results, strict=False):
         if old is not new and (old.uses() or old.is_graph_output()):
             replace(old, new)
 
 
-def by_weight(found: Iterable[Layer]) -> dict[str, list[Layer]]:
-    """Layers that share a weight share its adapter, if it fits them."""
+def by_weight(all_layers: Iterable[Layer]) -> dict[str, list[Layer]]:
+    """Group layers by weight, to share one adapter. Layers that it does not fit are left out."""
     groups = defaultdict[str, list[Layer]](list)
-    for layer in found:
+    for layer in all_layers:
         group = groups[layer.site.name]
         if not group or group[0].features == layer.features:
             group.append(layer)
@@ -188,7 +198,7 @@ def _float_form(node: Node) -> FloatForm | None:
     if _positions(_FLOAT, node):
         return FloatForm(node, node.outputs, node.outputs)
     for operand in node.inputs:
-        _describe(operand)
+        _infer_shape(operand)
     op, outputs = builder_after(node), node.outputs
     results: Sequence[Value]
     try:
@@ -211,8 +221,8 @@ def _float_form(node: Node) -> FloatForm | None:
     return FloatForm(inner, outputs, results) if inner else None
 
 
-def _describe(value: Value | None) -> None:
-    """A form must know the shape of each scale and zero point."""
+def _infer_shape(value: Value | None) -> None:
+    """Infer the shape of a scale or a zero point, which building a float form needs."""
     if not sources(value) and (node := made_by(value, "DynamicQuantizeLinear")):
         inference.infer(node)
 
@@ -229,8 +239,8 @@ def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
 
     ONNX Runtime's quantiser writes `Mul(Cast(product), Mul(first_scale, second_scale))`.
     """
-    cast = _only_reader(node, "Cast")
-    last = cast and _only_reader(cast, "Mul")
+    cast = _only_consumer(node, "Cast")
+    last = cast and _only_consumer(cast, "Mul")
     if not cast or not last or attribute(cast, "to") != DataType.FLOAT:
         return None
     other = next((x for x in last.inputs if x is not cast.outputs[0]), None)
@@ -238,7 +248,7 @@ def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
         return None
     scales = inputs(both)
     for scale in scales:
-        _describe(scale)
+        _infer_shape(scale)
     weight = 1 if sources(node.inputs[1]) else 0
     if not sources(scales[weight]) or not is_single(scales[1 - weight]):
         scales.reverse()
@@ -246,9 +256,9 @@ def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
     return (last, scales[0], scales[1]) if known else None
 
 
-def _only_reader(node: Node, op_type: str) -> Node | None:
+def _only_consumer(node: Node, op_type: str) -> Node | None:
     y = node.outputs[0]
     if len(y.uses()) != 1 or y.is_graph_output():
         return None
-    (reader,) = y.consumers()
-    return reader if (reader.domain, reader.op_type) == ("", op_type) else None
+    (consumer,) = y.consumers()
+    return consumer if (consumer.domain, consumer.op_type) == ("", op_type) else None

@@ -19,12 +19,12 @@ from ortgrad.files import drafts
 from ortgrad.graph import notes
 
 StrPath = str | os.PathLike[str]
-# A protobuf message ends at 2 GiB. The rest is room for the nodes.
+# A protobuf message is limited to 2 GiB. This leaves 128 MiB for the nodes.
 EMBEDDED_BYTES = 2**31 - 2**27
 
 
 def read_model(path: StrPath) -> ir.Model:
-    """A valid model. External data stays on disk, and `files_of` lists all that it comes from."""
+    """Read and validate a model. External data stays on disk, and `files_of` lists every file."""
     path = Path(path)
     proto = _parse(path)
     files = {path}
@@ -43,21 +43,24 @@ def files_of(model: ir.Model) -> list[Path]:
 
 
 def write_model(model: ir.Model, path: StrPath, sources: list[Path] | None = None) -> None:
+    """Write the model atomically. None of the files in `sources` may be overwritten."""
     path = Path(path)
     with drafts(path.parent, sources or ()) as scratch:
         save(model, scratch / path.name)
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """Write one file, or, past protobuf's limit, a second with the data: `<name>.data`."""
-    held = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    held += [
+    """Write the model. If it is too large for protobuf, its tensors go into `<name>.data`."""
+    tensors = [
+        value.const_value for graph in model.graphs() for value in graph.initializers.values()
+    ]
+    tensors += [
         attribute.value
         for node in model.graph.all_nodes()
         for attribute in node.attributes.values()
         if attribute.type == ir.AttributeType.TENSOR
     ]
-    if sum(tensor.nbytes for tensor in held if tensor is not None) > EMBEDDED_BYTES:
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > EMBEDDED_BYTES:
         data = f"{path.name}.data"
         ir.save(model, path, "protobuf", data, size_threshold_bytes=1024, convert_attributes=True)
     else:
@@ -98,21 +101,22 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _diagnosis(data: bytes) -> str:
+    """Say why these bytes are not an ONNX model."""
     if not data:
         return "is empty, so it is not an ONNX model"
     if data.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not an ONNX model. Run `git lfs pull`"
     if data.startswith(b"PK"):
         return "is a zip archive, such as a PyTorch checkpoint, not an ONNX model"
-    if data.startswith(b"\x08"):  # Writers start with the IR version.
+    if data.startswith(b"\x08"):  # A serialised model starts with the field for its IR version.
         return "is truncated or damaged: it starts as an ONNX model, but cannot be read to its end"
     return "is not an ONNX model"
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    for field, held in message.ListFields():
+    for field, content in message.ListFields():
         if field.message_type is not None and field.message_type.name != "ValueInfoProto":
-            for item in [held] if hasattr(held, "ListFields") else held:
+            for item in [content] if hasattr(content, "ListFields") else content:
                 yield from [item] if isinstance(item, onnx.TensorProto) else _tensors(item)
 
 
@@ -124,18 +128,18 @@ def _size(tensor: onnx.TensorProto) -> int:
 
 
 def _locate(tensor: onnx.TensorProto, model: Path) -> Path:
-    """Check where a tensor's data is, and make that place absolute."""
+    """Check a tensor's external data file, make its location absolute, and return its path."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f"The external data of {tensor.name!r}, {location!r},"
     file = Path(os.path.realpath(model.parent / location.replace("\0", "?")))
-    # In a model hub's cache, both files are links into one other folder.
+    # In a model hub's cache, the model and its data are symbolic links into a second folder.
     folders = model.parent.resolve(), model.resolve().parent
     if os.path.isabs(location) or not any(map(file.is_relative_to, folders)):
         raise OrtgradError(f"{subject} is outside the folder of {model}, so it is not read.")
     if not file.is_file() or not os.access(file, os.R_OK):
         raise OrtgradError(f"{subject} is missing or unreadable. It belongs beside {model}.")
-    if file.stat().st_nlink > 1:  # As in onnx itself.
+    if file.stat().st_nlink > 1:  # The onnx package refuses hard links too.
         raise OrtgradError(f"{subject} is a hard link, which may lead outside the folder. Copy it.")
     offset, length = entries.get("offset", "0"), entries.get("length", str(_size(tensor)))
     if not (offset.isdecimal() and length.isdecimal()) or int(length) != _size(tensor):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortgrad.export.onnx_model.stored_tensors import own_values
+from ortgrad.export.onnx_model.stored_tensors import defined_values
 from ortgrad.graph import notes, walk
 from ortgrad.graph.values import IR_VERSION
 from ortgrad.targets import portable
@@ -17,7 +17,7 @@ Shapes = Mapping[str | None, ir.Shape | None]
 
 
 def standardize(model: ir.Model) -> None:
-    """Leave, of a prepared model and its gradients, only what runs wherever the model ran."""
+    """Lower a prepared model and its gradients to operators that run wherever the original did."""
     InlinePass()(model)
     portable.FromModel(notes.NARROW_OPERATORS.of(model)).lower(model.graph)
     used = {"", *(node.domain for node in model.graph.all_nodes())}
@@ -30,14 +30,18 @@ def interface_shapes(graph: ir.Graph) -> dict[str | None, ir.Shape | None]:
 
 
 def static_shape(shape: ir.Shape | None) -> ir.Shape | None:
+    """The shape with every symbolic dimension made unknown."""
     return None if shape is None else ir.Shape([d if isinstance(d, int) else None for d in shape])
 
 
-def tidy(model: ir.Model, declared: Shapes) -> None:
-    """Give the interface its declared shapes, and what is new repeatable names."""
+def finalize(model: ir.Model, declared: Shapes) -> None:
+    """Restore the declared shapes of inputs and outputs, and renumber the generated names.
+
+    Generated names come from a counter for the whole process, so they would differ between exports.
+    """
     interface = {*model.graph.inputs, *model.graph.outputs}
     graphs = list(walk.all_graphs(model.graph))
-    values = [value for graph in graphs for value in dict.fromkeys(own_values(graph))]
+    values = [value for graph in graphs for value in dict.fromkeys(defined_values(graph))]
     taken = {value.name for value in values if value.is_initializer() or value in interface}
     numbers = (n for n in itertools.count() if f"{walk.PREFIX}{n}" not in taken)
     for value in values:

@@ -10,14 +10,14 @@ from onnx_ir import Value
 from ortgrad.autodiff.registry import differentiable_inputs, find_template, zero
 from ortgrad.autodiff.sweep import backward, may_be_float
 from ortgrad.errors import OrtgradError, UnsupportedError, warn
-from ortgrad.export.onnx_model.stored_tensors import own_values
+from ortgrad.export.onnx_model.stored_tensors import defined_values
 from ortgrad.gradients.quantization import straight_through
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import describe, is_float, source, tensor
 from ortgrad.names import Names, listed, nearest, quoted, unknown
 
-MOST_NAMED = 12  # In a warning.
+MAX_NAMES = 12  # The most names that a warning lists.
 
 
 def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value]) -> list[str]:
@@ -39,18 +39,21 @@ def add_gradients(graph: ir.Graph, outputs: list[Value], wrt: Mapping[str, Value
     return [name for name, gradient in zip(wrt, gradients, strict=True) if gradient is None]
 
 
-def warn_of_zeros(names: list[str]) -> None:
+def warn_of_zero_gradients(names: list[str]) -> None:
     if names:
         warn(
-            f"No gradient reaches {quoted(names, MOST_NAMED)}: the result does not depend on "
+            f"No gradient reaches {quoted(names, MAX_NAMES)}: the result does not depend on "
             "it, or only through an operator that is flat, such as Round or ArgMax."
         )
 
 
-def choose(
+def choose_values(
     role: str, names: Names, values: Mapping[str, Value], default: list[Value]
 ) -> list[Value]:
-    """The float values that the argument `role` names."""
+    """The float values that `names` lists, or else those in `default`.
+
+    `role` is the name of the user's argument, for error messages.
+    """
     known = [name for name in values if not name.startswith(walk.PREFIX)]
     known = [name for name in known if notes.NAME.of(values[name])] or known
     floats = [name for name in known if may_be_float(values[name])]
@@ -73,7 +76,7 @@ def choose(
 
 
 def _refuse_clashes(names: list[str], graph: ir.Graph) -> None:
-    taken = {value.name for body in walk.all_graphs(graph) for value in own_values(body)}
+    taken = {value.name for body in walk.all_graphs(graph) for value in defined_values(body)}
     for name in names:
         if name in taken:
             raise OrtgradError(
@@ -83,8 +86,11 @@ def _refuse_clashes(names: list[str], graph: ir.Graph) -> None:
         taken.add(name)
 
 
-def refuse_settings(variables: list[Value]) -> None:
-    """A box or a scale moves its node's output, so the zeros that it would get are untrue."""
+def refuse_nondifferentiable(variables: list[Value]) -> None:
+    """Refuse a variable that a node takes as a non-differentiable input, such as a box or a scale.
+
+    Such an input does affect the node's output, so a gradient of zero would be wrong.
+    """
     for x in variables:
         for node, position in x.uses():
             flat = find_template(node) in (zero, straight_through) or node.op_type == "CastLike"

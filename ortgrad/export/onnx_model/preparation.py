@@ -1,4 +1,4 @@
-"""Making someone's model ready for the sweep, and the result ready for a file."""
+"""Preparing a user's ONNX model for differentiation."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from onnx_ir.passes.common import InlinePass
 
 from ortgrad.autodiff.registry import has_template
 from ortgrad.errors import OrtgradError
-from ortgrad.export.onnx_model.finishing import interface_shapes, standardize, tidy
-from ortgrad.export.onnx_model.ranks import settle_ranks
-from ortgrad.export.onnx_model.scikit_learn import spell_out, unzip_maps
+from ortgrad.export.onnx_model.finishing import finalize, interface_shapes, standardize
+from ortgrad.export.onnx_model.ranks import infer_ranks
+from ortgrad.export.onnx_model.scikit_learn import expand_linear_models, remove_zip_maps
 from ortgrad.export.onnx_model.stored_tensors import all_values, record_names
 from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
 from ortgrad.graph import inference, notes
@@ -22,20 +22,23 @@ from ortgrad.passes.guard import guard_softmax
 from ortgrad.passes.narrow_floats import narrow_operators
 
 
-def prepared(model: ir.Model) -> ir.Model:
-    """The model in an opset that the templates know, with shapes, and without plain functions."""
+def prepare(model: ir.Model) -> ir.Model:
+    """Convert an old opset, inline local functions, infer shapes, and rewrite what templates need.
+
+    This changes `model`, and may return another object.
+    """
     _check_data(model)
     known = {value.name for value in all_values(model.graph)}
-    unzip_maps(model.graph)
+    remove_zip_maps(model.graph)
     model = _converted(model)
     record_names(model.graph, known)
-    inlined(model)
+    inline_functions(model)
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
     pass_straight_through(Builder(model.graph))
-    spell_out(model.graph)
-    settle_ranks(model.graph)
+    expand_linear_models(model.graph)
+    infer_ranks(model.graph)
     notes.NARROW_OPERATORS.set(model, narrow_operators(model.graph))
     guard_softmax(Builder(model.graph))
     for node in model.graph.all_nodes():  # The model's own results must not change.
@@ -43,8 +46,8 @@ def prepared(model: ir.Model) -> ir.Model:
     return model
 
 
-def inlined(model: ir.Model) -> ir.Model:
-    """Write out the local functions, but for those that have a gradient template of their own."""
+def inline_functions(model: ir.Model) -> ir.Model:
+    """Inline the local functions, except those that have their own gradient template."""
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             node.version = body.opset_imports.get(node.domain)
@@ -54,21 +57,21 @@ def inlined(model: ir.Model) -> ir.Model:
 
 
 def unrounded(model: ir.Model) -> ir.Model | None:
-    """A copy that clips where the model quantises, but does not round. None if it never does."""
-    declared, copy = interface_shapes(model.graph), prepared(model.clone())
+    """A copy whose quantisation clips but does not round, or None if the model has no rounding."""
+    declared, copy = interface_shapes(model.graph), prepare(model.clone())
     if not remove_rounding(copy.graph):
         return None
     standardize(copy)
-    tidy(copy, declared)
+    finalize(copy, declared)
     return copy
 
 
 def _check_data(model: ir.Model) -> None:
-    """Weights are never read, but integers may be sizes."""
+    """Refuse missing external data for integers, which may be shapes. Floats are never read."""
     for value in model.graph.initializers.values():
         data = value.const_value
-        elsewhere = isinstance(data, ir.ExternalTensor) and not os.path.isfile(data.path)
-        if elsewhere and not is_float(value):
+        missing = isinstance(data, ir.ExternalTensor) and not os.path.isfile(data.path)
+        if missing and not is_float(value):
             raise OrtgradError(
                 f"The external data of {value.name!r} is missing. Read the model with "
                 "onnx_ir.load, or with onnx.load and load_external_data=True."
@@ -76,7 +79,7 @@ def _check_data(model: ir.Model) -> None:
 
 
 def _converted(model: ir.Model) -> ir.Model:
-    """ONNX's converter takes no model over 2 GiB, so large weights go round it as inputs."""
+    """Convert an old opset. Large weights pass as inputs, since ONNX's converter stops at 2 GiB."""
     if model.opset_imports.get("", OLDEST_OPSET) >= OLDEST_OPSET:
         return model
     graph = model.graph

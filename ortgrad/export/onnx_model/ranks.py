@@ -1,4 +1,4 @@
-"""Giving templates the ranks that they need, in a model that does not declare them."""
+"""Finding the ranks that gradient templates need, in a model that does not declare them."""
 
 from __future__ import annotations
 
@@ -13,17 +13,25 @@ from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import attribute, attributes, inputs, rank
 from ortgrad.graph.walk import subgraphs
 
-# Operators whose leading inputs, this many or all, have one rank.
-_ALIKE = {"Conv": 2, "ConvTranspose": 2, "Concat": None, "GatherElements": 2, "ScatterElements": 3}
-_FIXED = {"DepthToSpace": 4, "SpaceToDepth": 4, "LSTM": 3, "GRU": 3, "RNN": 3, "Gemm": 2}
+# How many of an operator's leading inputs have the same rank. None means all of them.
+_SAME_RANK = {
+    "Conv": 2,
+    "ConvTranspose": 2,
+    "Concat": None,
+    "GatherElements": 2,
+    "ScatterElements": 3,
+}
+_FIXED_RANK = {"DepthToSpace": 4, "SpaceToDepth": 4, "LSTM": 3, "GRU": 3, "RNN": 3, "Gemm": 2}
 _PER_CHANNEL = ("BatchNormalization", "InstanceNormalization")
 
 
-def settle_ranks(graph: Graph) -> None:
-    """Take a rank from a node that demands it, or else have the node work on a reshaped copy."""
+def infer_ranks(graph: Graph) -> None:
+    """Infer each unknown rank from a consumer that requires one, or else reshape the operand."""
     settled: set[Value] = set()
     op = Builder(graph)
-    while found := {x for node in list(graph.all_nodes()) for x in _implied(op, node)} - settled:
+    while (
+        found := {x for node in list(graph.all_nodes()) for x in _imply_ranks(op, node)} - settled
+    ):
         settled |= found
         _infer_unknown(graph)
     _reshape_operands(op)
@@ -52,34 +60,35 @@ def _with_rank(x: Value, count: int) -> Value:
     return x
 
 
-def _implied(op: Builder, node: Node) -> list[Value]:
-    """Give the node's inputs the rank without which it would fail, and return those."""
-    tied = [x for x in node.inputs[: _ALIKE.get(node.op_type, 1)] if x is not None]
+def _imply_ranks(op: Builder, node: Node) -> list[Value]:
+    """Give the node's inputs of unknown rank the rank that it requires, and return those inputs."""
+    tied = [x for x in node.inputs[: _SAME_RANK.get(node.op_type, 1)] if x is not None]
     unknown = [x for x in tied if x.shape is None]
     if node.domain or not unknown:
         return []
     ranks = [rank(x) for x in tied if x.shape is not None]
-    ranks += [_FIXED[node.op_type]] if node.op_type in _FIXED else []
+    ranks += [_FIXED_RANK[node.op_type]] if node.op_type in _FIXED_RANK else []
     for name, others in (("kernel_shape", 2), ("strides", 2), ("perm", 0)):
-        if given := attribute(node, name):
-            ranks.append(len(given) + others)
-    return [_with_rank(_local(op, node, x), ranks[0]) for x in unknown] if ranks else []
+        if entries := attribute(node, name):
+            ranks.append(len(entries) + others)
+    return [_with_rank(_local_copy(op, node, x), ranks[0]) for x in unknown] if ranks else []
 
 
-def _local(op: Builder, node: Node, x: Value) -> Value:
-    """What one branch demands of an outer value need not hold when another branch runs."""
+def _local_copy(op: Builder, node: Node, x: Value) -> Value:
+    """Copy an outer value into the node's subgraph, since another branch may need another rank."""
     if node.graph is None or x.graph is node.graph:
         return x
     inner = Builder(node.graph, op)
     inner.cursor = node
     copy = inner.Reshape(x, inner.Shape(x), allowzero=1)
-    inner.graph.insert_after(inner.cursor, node)  # It moves behind its new operand.
+    inner.graph.insert_after(inner.cursor, node)  # Move the node after its new operand.
     for position in (i for i, operand in enumerate(node.inputs) if operand is x):
         node.replace_input_with(position, copy)
     return copy
 
 
 def _reshaped(op: Builder, node: Node) -> Any:
+    """Run the node on a reshaped input of known rank, and reshape its result back."""
     (x, *rest), kind = inputs(node), node.op_type
     ranks = [None if other is None or other.shape is None else rank(other) for other in rest]
     by_rows = kind == "LayerNormalization" and attribute(node, "axis", -1) == -1
@@ -95,7 +104,7 @@ def _reshaped(op: Builder, node: Node) -> Any:
     else:
         return None
     y = op.Reshape(inner, shape, allowzero=1)
-    y.name = node.outputs[0].name  # `of` or `wrt` may have it.
+    y.name = node.outputs[0].name  # `of` or `wrt` may refer to this name.
     return y
 
 

@@ -1,4 +1,4 @@
-"""What sets scikit-learn's converted models apart: weights in attributes, and maps as results."""
+"""Support for models from skl2onnx, which keep weights in attributes and return maps."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ _LINEAR: dict[str, Any] = {
 }
 
 
-def unzip_maps(graph: Graph) -> None:
-    """Leave each class's probability in a tensor, which can have a gradient."""
+def remove_zip_maps(graph: Graph) -> None:
+    """Replace each ZipMap with Identity, so that the probabilities stay in a tensor."""
     for node in graph:
         if (node.domain, node.op_type) == (ML, "ZipMap"):
             node.domain, node.op_type = "", "Identity"
             node.attributes.clear()
 
 
-def spell_out(graph: Graph) -> None:
-    """Write linear models in standard operators, with their weights as initializers."""
+def expand_linear_models(graph: Graph) -> None:
+    """Rewrite linear models in standard operators, with their weights as initializers."""
     op = Builder(graph)
     for node in [node for node in graph if node.domain == ML]:
         if _normalizes_a_softmax(node):
@@ -43,14 +43,14 @@ def spell_out(graph: Graph) -> None:
 
 
 def _normalizes_a_softmax(node: Node) -> bool:
-    """It changes nothing, but would hide the logits from the loss."""
+    """Whether this is an L1 Normalizer after a Softmax, a no-op that hides the logits."""
     softmax = made_by(inputs(node)[0], "Softmax")
     by_rows = softmax is not None and attribute(softmax, "axis") == 1
     return by_rows and node.op_type == "Normalizer" and attribute(node, "norm") == "L1"
 
 
 def linear_weights(graph: Graph) -> dict[str, tuple[tuple[int, ...], Any]]:
-    """By the name of each weight in an attribute, its shape and a function that overwrites it."""
+    """For each weight in an attribute, by name, its shape and a function that overwrites it."""
     return {
         name: (data.shape, functools.partial(_overwrite, node, key, _is_mirrored(node)))
         for node in graph
@@ -64,7 +64,7 @@ def _overwrite(node: Node, key: str, mirrored: bool, data: np.ndarray) -> None:
 
 
 def _is_mirrored(node: Node) -> bool:
-    """A binary classifier's one set of weights is stored twice, first with the other sign."""
+    """Whether this is a binary classifier whose weights are stored twice, as `[-w, w]`."""
     if node.op_type != "LinearClassifier" or len(attribute(node, "intercepts", ())) != 2:
         return False
     halves = (np.array_split(attribute(node, key, []), 2) for key in _KEYS)
@@ -72,7 +72,7 @@ def _is_mirrored(node: Node) -> bool:
 
 
 def _weights(node: Node) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Each one's attribute, its name in the state, and its data."""
+    """Yield each weight's attribute name, its name in the state, and its data."""
     for key in _KEYS:
         if numbers := attribute(node, key):
             name = f"{node.name or node.outputs[-1].name}.{key}"
@@ -87,7 +87,7 @@ def _with_initializers(op: Builder, node: Node) -> Any:
         notes.NAME.set(weight, name)
         op.graph.register_initializer(weight)
     if _is_mirrored(node):
-        # The sigmoids of -s and s are the softmax of their halves, which a loss can see through.
+        # [sigmoid(-s), sigmoid(s)] equals softmax([-s/2, s/2]), whose logits a loss can use.
         logistic = settings.get("post_transform") == "LOGISTIC"
         for key in _KEYS:
             score = op.Mul(settings[key], 0.5) if logistic else settings[key]
@@ -101,7 +101,7 @@ def _with_initializers(op: Builder, node: Node) -> Any:
 
 
 def _named(node: Node, results: Any) -> Any:
-    """`of` or `wrt` may have the old names."""
+    """Give the results the names of the node's outputs, which `of` or `wrt` may refer to."""
     for old, new in zip(node.outputs, as_tuple(results), strict=False):
         new.name = old.name
     return results

@@ -18,19 +18,20 @@ def fed_inputs(graph: Graph) -> list[Value]:
     return [x for x in graph.inputs if not x.is_initializer()]
 
 
-def own_values(graph: Graph) -> list[Value]:
-    made = (value for node in graph for value in node.outputs if value.name)
-    return [*graph.inputs, *graph.initializers.values(), *made]
+def defined_values(graph: Graph) -> list[Value]:
+    """The values that the graph defines, without those of its subgraphs."""
+    produced = (value for node in graph for value in node.outputs if value.name)
+    return [*graph.inputs, *graph.initializers.values(), *produced]
 
 
 def all_values(graph: Graph) -> list[Value]:
-    return list(dict.fromkeys(x for body in walk.all_graphs(graph) for x in own_values(body)))
+    return list(dict.fromkeys(x for body in walk.all_graphs(graph) for x in defined_values(body)))
 
 
 def record_names(graph: Graph, known: Container[str | None] | None = None) -> None:
-    """Note what the user calls each value, or each that is `known`.
+    """Record the user's name for each value, or only for the names in `known`.
 
-    Sibling subgraphs may each store a tensor `w`. The later ones are then `w@2` and so on.
+    Sibling subgraphs may each store a tensor `w`. The later ones are recorded as `w@2` and so on.
     """
     seen = Counter[str | None]()
     for value in all_values(graph):
@@ -40,8 +41,8 @@ def record_names(graph: Graph, known: Container[str | None] | None = None) -> No
             notes.NAME.set(value, value.name if count == 1 else f"{value.name}@{count}")
 
 
-def stored(graph: Graph) -> dict[str, Value]:
-    """By the names that `record_names` gave them."""
+def stored_tensors(graph: Graph) -> dict[str, Value]:
+    """The stored tensors, by the names that `record_names` gave them."""
     named = ((notes.NAME.of(value), value) for value in all_values(graph) if _is_stored(value))
     return {name: value for name, value in named if name}
 
@@ -53,7 +54,7 @@ def data_of(value: Value) -> ir.TensorProtocol:
 
 
 def overwrite(value: Value, data: np.ndarray) -> None:
-    """Change a stored tensor where it is, in its own type."""
+    """Replace the data of a stored tensor, and keep its type."""
     new = ir.tensor(data.astype(data_of(value).dtype.numpy()), name=value.name)
     if node := value.producer():
         node.attributes.clear()
@@ -62,30 +63,32 @@ def overwrite(value: Value, data: np.ndarray) -> None:
 
 
 def hoist(graph: Graph, names: Iterable[str]) -> None:
-    """Make these stored tensors initializers of the main graph. Other names are passed over."""
-    held = {name: x for name, x in stored(graph).items() if x not in graph.outputs}
-    moved = {n: held[n] for n in names if n in held and graph.initializers.get(n) is not held[n]}
+    """Make these stored tensors initializers of the main graph. Other names are ignored."""
+    tensors = {name: x for name, x in stored_tensors(graph).items() if x not in graph.outputs}
+    moved = {
+        n: tensors[n] for n in names if n in tensors and graph.initializers.get(n) is not tensors[n]
+    }
     for value in all_values(graph) if moved else ():
         if value.name in moved:  # A subgraph may not reuse an outer name.
             value.const_value = walk.unnamed(value.const_value)
             value.name = walk.fresh_name("local")
     for name, old in moved.items():
-        data, home = data_of(old), old.graph
-        assert home is not None
+        data, owner = data_of(old), old.graph
+        assert owner is not None
         new = tensor(name, data.dtype, data.shape.numpy())
         new.const_value = walk.unnamed(data)
         notes.NAME.set(new, name)
         graph.register_initializer(new)
-        same = _returned(home, new) if old.is_graph_output() else new
-        old.replace_all_uses_with(same, replace_graph_outputs=True)
+        replacement = _returned(owner, new) if old.is_graph_output() else new
+        old.replace_all_uses_with(replacement, replace_graph_outputs=True)
         if node := old.producer():
             walk.remove(node)
         else:
-            del home.initializers[str(old.name)]
+            del owner.initializers[str(old.name)]
 
 
 def _returned(body: Graph, outer: Value) -> Value:
-    """A subgraph's result must be made inside it."""
+    """Copy an outer value with Identity, since a subgraph must produce its own outputs."""
     result = tensor(walk.fresh_name("stored"), outer.dtype, outer.shape)
     node = ir.Node("", "Identity", [outer], outputs=[result], name=walk.fresh_name("Identity"))
     if len(body):

@@ -1,4 +1,4 @@
-"""Refusing a malformed ONNX model at once, by its fault, before any work is spent on it."""
+"""Copying and validating an ONNX model, so that a malformed one fails early and clearly."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ TOO_DEEP = (
 
 
 def valid_copy(given: onnx.ModelProto | ir.Model) -> ir.Model:
-    """A model that is ours to change, with its nodes in order. It shares the tensors' data."""
+    """Validate the model, and return a sorted copy to change. It shares the tensors' data."""
     if not isinstance(given, onnx.ModelProto | ir.Model):
         raise TypeError(
             f"Expected an onnx.ModelProto or an onnx_ir.Model, not {type(given).__name__}. "
@@ -55,7 +55,7 @@ def independent_copy(model: ir.Model) -> ir.Model:
 
 
 def _detach_constants(model: ir.Model) -> None:
-    """onnx-ir 1.2 names a Constant's tensor when it reads it, and that tensor is the user's."""
+    """Wrap each Constant's tensor, since onnx-ir 1.2 would rename the user's own on reading it."""
     for node in model.graph.all_nodes():
         data = attribute(node, "value") if node.op_type == "Constant" else None
         if isinstance(data, ir.serde.TensorProtoTensor | ir.Tensor):
@@ -67,9 +67,11 @@ def _deserialized(proto: onnx.ModelProto) -> ir.Model:
     if not proto.HasField("graph"):
         raise OrtgradError("The model is empty: it has no graph.")
     bodies = [proto.graph, *proto.functions]
-    for _ in range(MAX_NESTING + 1):  # Reading recurses, so the depth is checked first.
-        held = (attribute for body in bodies for node in body.node for attribute in node.attribute)
-        bodies = [attribute.g for attribute in held if attribute.HasField("g")]
+    for _ in range(MAX_NESTING + 1):  # Deserialisation is recursive, so check the depth first.
+        attributes = (
+            attribute for body in bodies for node in body.node for attribute in node.attribute
+        )
+        bodies = [attribute.g for attribute in attributes if attribute.HasField("g")]
     if bodies:
         raise OrtgradError(f"The model {TOO_DEEP}.")
     try:
@@ -100,7 +102,7 @@ def _validate(model: ir.Model) -> None:
 
 
 def _check_size(model: ir.Model) -> None:
-    """A function that calls itself is infinitely deep, so this refuses that too."""
+    """Refuse a model that is too deep or too large. A recursive function counts as too deep."""
 
     @functools.cache
     def count(graph: ir.Graph, depth: int) -> int:
@@ -139,7 +141,8 @@ def _is_undefined(value: ir.Value | None) -> bool:
 def _against_schema(node: ir.Node, version: int | None) -> Iterator[str]:
     if version is None:
         yield "it declares no opset"
-    elif (formal := schema(node.op_type, version)) is not None:  # Runtimes add a few of their own.
+    # Runtimes add operators without a schema.
+    elif (formal := schema(node.op_type, version)) is not None:
         if not formal.min_input <= len(node.inputs) <= formal.max_input:
             yield f"{source(node)} cannot take {len(node.inputs)} inputs"
         if not formal.min_output <= len(node.outputs) <= formal.max_output:

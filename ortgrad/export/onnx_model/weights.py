@@ -1,4 +1,4 @@
-"""Which of a model's stored tensors are trained."""
+"""Deciding which of a model's stored tensors are trained."""
 
 from __future__ import annotations
 
@@ -10,15 +10,20 @@ from onnx_ir import Graph, Node, Value
 from ortgrad.autodiff.registry import differentiable_inputs, find_template, is_table, zero
 from ortgrad.autodiff.sweep import may_be_float
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.export.onnx_model.gradients import MOST_NAMED, choose, refuse_settings, warn_of_zeros
-from ortgrad.export.onnx_model.stored_tensors import data_of, hoist, stored
+from ortgrad.export.onnx_model.gradients import (
+    MAX_NAMES,
+    choose_values,
+    refuse_nondifferentiable,
+    warn_of_zero_gradients,
+)
+from ortgrad.export.onnx_model.stored_tensors import data_of, hoist, stored_tensors
 from ortgrad.graph import walk
 from ortgrad.graph.values import attribute, behind, is_float, made_by
 from ortgrad.names import Names, listed, nearest, quoted
 
 ADAPTERS = (".lora_A", ".lora_B")
 _LAYERS = {"Conv", "ConvTranspose", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
-# Where an operator takes a quantised weight.
+# The positions at which each operator takes a quantised weight.
 _QUANTIZED = {
     "ConvInteger": (1,), "DequantizeLinear": (0,), "DynamicQuantizeLSTM": (1, 2),
     "DynamicQuantizeMatMul": (1,), "GatherBlockQuantized": (0,), "MatMulBnb4": (1,),
@@ -29,60 +34,65 @@ _QUANTIZED = {
 _REARRANGING = ("Cast", "Gather", "Identity", "Reshape", "Transpose")
 
 
-def to_train(graph: Graph, wrt: Names) -> list[str]:
-    """The weights that `wrt` means in a prepared graph whose first output is the loss.
+def select_weights(graph: Graph, wrt: Names) -> list[str]:
+    """The weights that `wrt` selects in a prepared graph whose first output is the loss.
 
-    They become initializers of the main graph. What a pattern passes over is named in a warning.
+    They become initializers of the main graph. A warning names the matches that are not trained.
     """
-    held = stored(graph)
-    adapters = [name for name in held if name.endswith(ADAPTERS)]
+    tensors = stored_tensors(graph)
+    adapters = [name for name in tensors if name.endswith(ADAPTERS)]
     patterns = (adapters or ["*"]) if wrt is None else listed(wrt)
-    found: dict[str, None] = {}
+    selected: dict[str, None] = {}
     missed: dict[str, None] = {}
     for pattern in patterns:
-        if isinstance(pattern, str) and pattern in held:
-            _refuse_quantized(pattern, {pattern: held[pattern]})
-            choose("wrt", pattern, held, [])
-            found[pattern] = None
+        if isinstance(pattern, str) and pattern in tensors:
+            _refuse_quantized(pattern, {pattern: tensors[pattern]})
+            choose_values("wrt", pattern, tensors, [])
+            selected[pattern] = None
         else:
-            hits = fnmatch.filter(held, pattern) if isinstance(pattern, str) else []
-            found |= dict.fromkeys(_matched(pattern, {name: held[name] for name in hits}, held))
-            missed |= dict.fromkeys(name for name in hits if _is_notable(held[name], pattern))
-    if not found:
+            hits = fnmatch.filter(tensors, pattern) if isinstance(pattern, str) else []
+            selected |= dict.fromkeys(
+                _matched(pattern, {name: tensors[name] for name in hits}, tensors)
+            )
+            missed |= dict.fromkeys(name for name in hits if _is_notable(tensors[name], pattern))
+    if not selected:
         raise OrtgradError("There is nothing to train: name an initializer in `wrt`.")
-    _warn_of_missed({name: held[name] for name in missed if name not in found})
-    hoist(graph, found)
-    if outputs := [name for name in found if name not in graph.initializers]:
+    _warn_of_missed({name: tensors[name] for name in missed if name not in selected})
+    hoist(graph, selected)
+    if outputs := [name for name in selected if name not in graph.initializers]:
         raise OrtgradError(f"{quoted(outputs)} cannot be trained, since it is a constant output.")
-    refuse_settings([graph.initializers[name] for name in found])
+    refuse_nondifferentiable([graph.initializers[name] for name in selected])
     reached = _reached(graph, graph.outputs[:1])
-    warn_of_zeros([name for name in found if graph.initializers[name] not in reached])
-    return list(found)
+    warn_of_zero_gradients([name for name in selected if graph.initializers[name] not in reached])
+    return list(selected)
 
 
 def is_weight(value: Value) -> bool:
-    """Whether a stored tensor looks trainable: it is no scalar, setting, scale or statistic."""
+    """Whether a stored tensor looks trainable: not a scalar, a setting, a scale or a statistic."""
     if not value.shape or 0 in value.shape:
         return False
-    # An exporter may write a number of the code, such as an exponent, with shape [1].
+    # An exporter may write a literal, such as an exponent, as a Constant of shape [1].
     return _is_operand(value) and not (value.producer() and set(value.shape) == {1})
 
 
-def _matched(pattern: str, hits: Mapping[str, Value], held: Mapping[str, Value]) -> list[str]:
-    found = [name for name, value in hits.items() if is_weight(value)]
-    if pattern == "*" and not _keeps_weights_in_constants([hits[name] for name in found]):
-        found = [name for name in found if hits[name].is_initializer()]
-    elif pattern != "*" and not found:
-        found = [name for name, x in hits.items() if any(_is_scale(*use) for use in x.uses())]
-    if not found:
+def _matched(pattern: str, hits: Mapping[str, Value], tensors: Mapping[str, Value]) -> list[str]:
+    selected = [name for name, value in hits.items() if is_weight(value)]
+    if pattern == "*" and not _keeps_weights_in_constants([hits[name] for name in selected]):
+        selected = [name for name in selected if hits[name].is_initializer()]
+    elif pattern != "*" and not selected:
+        selected = [name for name, x in hits.items() if any(_is_scale(*use) for use in x.uses())]
+    if not selected:
         _refuse_quantized(pattern, hits)
-        hint = nearest(pattern, [name for name, value in held.items() if is_weight(value)])
+        hint = nearest(pattern, [name for name, value in tensors.items() if is_weight(value)])
         raise OrtgradError(f"`wrt` has {pattern!r}, which matches no weight.{hint}")
-    return found
+    return selected
 
 
 def _keeps_weights_in_constants(weights: list[Value]) -> bool:
-    """Where the layers read initializers, Constant nodes hold masks and fixed tables."""
+    """Whether the layers' weights are mostly Constant nodes.
+
+    If they are initializers, the Constant nodes hold masks and fixed tables.
+    """
     sizes = {True: 0, False: 0}
     for value in weights:
         if any(node.op_type in _LAYERS for node, _ in _uses(value, ("Cast", "Identity"))):
@@ -91,7 +101,10 @@ def _keeps_weights_in_constants(weights: list[Value]) -> bool:
 
 
 def _uses(value: Value, through: tuple[str, ...]) -> Iterator[tuple[Node, int]]:
-    """Exporters put Identity nodes after an initializer that stands for several."""
+    """The value's uses, looking through these operators.
+
+    Exporters put Identity nodes after an initializer that replaces several equal ones.
+    """
     pending = list(value.uses())
     while pending:
         node, position = pending.pop()
@@ -102,7 +115,7 @@ def _uses(value: Value, through: tuple[str, ...]) -> Iterator[tuple[Node, int]]:
 
 
 def _is_operand(value: Value) -> bool:
-    """Whether it is a float that some node computes with, and none takes as a setting."""
+    """Whether the value is a float that a node computes with, and no node takes as a setting."""
     computed = False
     for node, position in _uses(value, ("Cast", "Identity")) if is_float(value) else ():
         statistic = node.op_type == "BatchNormalization" and position > 2
@@ -116,7 +129,10 @@ def _is_operand(value: Value) -> bool:
 
 
 def _is_scale(node: Node, position: int) -> bool:
-    """A step that suits a weight would wreck the small scale of a whole tensor or channel."""
+    """Whether this input is the quantisation scale of a whole tensor or channel.
+
+    Such a scale is so small that an update of the usual size would destroy it.
+    """
     if node.op_type == "DequantizeLinear":
         return position == 1 and not attribute(node, "block_size")
     if node.op_type != "Mul":
@@ -138,7 +154,7 @@ def is_quantized(value: Value) -> bool:
 
 
 def _is_notable(value: Value, pattern: str) -> bool:
-    """Whether someone who wrote the pattern may expect this match to be trained."""
+    """Whether the user who wrote the pattern may expect this match to be trained."""
     if is_weight(value) or is_quantized(value):
         return True
     if not value.uses():
@@ -165,19 +181,19 @@ def _warn_of_missed(missed: Mapping[str, Value]) -> None:
             reason = "they look like constants of the code. Name in `wrt` those that are weights"
         reasons.setdefault(reason, []).append(name)
     for reason, names in reasons.items():
-        warn(f"`wrt` matches {quoted(names, MOST_NAMED)}, which are not trained, since {reason}.")
+        warn(f"`wrt` matches {quoted(names, MAX_NAMES)}, which are not trained, since {reason}.")
 
 
 def _reached(graph: Graph, outputs: Iterable[Value]) -> set[Value]:
     """The values to which a gradient can flow back."""
-    found = set(outputs)
+    reached = set(outputs)
     for node in reversed(graph):
-        live = any(y in found and may_be_float(y) for y in node.outputs)
+        live = any(y in reached and may_be_float(y) for y in node.outputs)
         if not live or find_template(node) is zero:
             continue
         if bodies := walk.subgraphs(node):
-            found.update(x for body in bodies for x in _reached(body, body.outputs))
-            found.update(x for x in node.inputs if x is not None)
+            reached.update(x for body in bodies for x in _reached(body, body.outputs))
+            reached.update(x for x in node.inputs if x is not None)
         else:
-            found.update(differentiable_inputs(node))
-    return found
+            reached.update(differentiable_inputs(node))
+    return reached

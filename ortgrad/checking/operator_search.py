@@ -1,7 +1,7 @@
 """Finding the first operator that differs from eager.
 
-The module is captured again and run in PyTorch. Each operator is tried by itself on the values
-that it gets there, so no earlier error, and no kink, can blur its own.
+The module is captured again and run in PyTorch. Each operator is compared alone, on the inputs that
+it gets in that run, so that neither an earlier error nor a kink affects its result.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.modes import SWITCHES, modes_by_node
 from ortgrad.checking.comparison import Comparison, coarsest
-from ortgrad.checking.repeated_step import Experiment, Outcome
+from ortgrad.checking.repeated_step import Outcome, RepeatedStep
 from ortgrad.checking.result import Culprit
 from ortgrad.checking.templates import templates_used
 from ortgrad.engine.options import Options
@@ -31,23 +31,23 @@ from ortgrad.torch_internals import pytree
 Values = dict[fx.Node, Any]
 
 
-class Search:
-    def __init__(self, experiment: Experiment, options: Options) -> None:
-        self._experiment = experiment
+class OperatorSearch:
+    def __init__(self, step: RepeatedStep, options: Options) -> None:
+        self._step = step
         self._options = Options(recompute=options.recompute, kernels=options.kernels)
         self._capture = in_parts(self._backend, dynamic=False)
         self._compiled: dict[Any, tuple[fx.GraphModule, Backend, CompiledCall]] = {}
         self._examine: Callable[[fx.Node, Values], Culprit | None] | None = None
         self.culprit: Culprit | None = None
-        self.precision = torch.float64  # The coarsest that any operator has computed in.
+        self.precision = torch.float64  # The coarsest type that any operator has computed in.
 
     def try_operators(self) -> Outcome:
-        """Look for one that differs by itself. Returns what the captured graph gives in PyTorch."""
-        return self._run(self._alone)
+        """Look for an operator that differs alone. Returns the captured graph's own outcome."""
+        return self._run(self._try_alone)
 
     def try_combinations(self) -> None:
-        """Look for the shortest start of a graph that differs: a rewrite may span operators."""
-        self._run(self._from_start)
+        """Look for the shortest prefix of a graph that differs: a rewrite may span operators."""
+        self._run(self._try_prefixes)
 
     def _run(self, examine: Callable[[fx.Node, Values], Culprit | None]) -> Outcome:
         def call(module: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -59,7 +59,7 @@ class Search:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
-            return self._experiment.run(call)
+            return self._step.run(call)
 
     def _backend(self, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
         return lambda *args: _Interpreter(module, self._visit).run(*args)
@@ -71,39 +71,39 @@ class Search:
             )
             self.culprit = self._examine(node, values)
 
-    def _alone(self, node: fx.Node, values: Values) -> Culprit | None:
+    def _try_alone(self, node: fx.Node, values: Values) -> Culprit | None:
         return self._try([node], values) if _computes(node) else None
 
-    def _from_start(self, node: fx.Node, values: Values) -> Culprit | None:
+    def _try_prefixes(self, node: fx.Node, values: Values) -> Culprit | None:
         nodes = [other for other in node.graph.nodes if other.op.startswith("call_")]
         if node is not nodes[0]:
             return None
         modes = modes_by_node(node.graph.nodes)
         ends = [i for i, n in enumerate(nodes) if _computes(n) and modes[n] == modes[node]]
-        found = None
-        middle = len(ends) - 1  # First the whole, without which there is nothing to narrow down.
+        shortest = None
+        middle = len(ends) - 1  # Try the whole graph first. If it agrees, the search ends.
         while ends:
             if culprit := self._try(nodes[: ends[middle] + 1], values):
-                found, ends = culprit, ends[:middle]
+                shortest, ends = culprit, ends[:middle]
             else:
                 ends = ends[middle + 1 :]
             middle = len(ends) // 2
-        return found
+        return shortest
 
     def _try(self, nodes: Sequence[fx.Node], values: Values) -> Culprit | None:
         """Compare consecutive nodes with eager, and blame the last if they differ."""
         segment, operands = _segment(nodes)
         args = tuple(values[n] if n in values else _attribute(n) for n in operands)
-        key = segment.code, repr(pytree.tree_map_only(Tensor, _outline, args))
+        key = segment.code, repr(pytree.tree_map_only(Tensor, _signature, args))
         if key not in self._compiled:  # Repeated layers share their compilations.
             backend = Backend(self._options)
             self._compiled[key] = segment, backend, CompiledCall(backend.policy, backend)
         segment, backend, compiled = self._compiled[key]
-        experiment = Experiment(segment.forward, args, {})
+        step = RepeatedStep(segment.forward, args, {})
         with _outside_checkpoints():
             try:
-                comparison = Comparison(experiment, experiment.run(compiled))
-            except UnsupportedError:  # It stays in PyTorch.
+                comparison = Comparison(step, step.run(compiled))
+            except UnsupportedError:  # The wrapper would run these nodes in PyTorch.
                 return None
             comparison.allow_for_rounding(coarsest(t for n in nodes for t in kinds.tensors_of(n)))
         wrong = [row for row in comparison.rows if not row.ok]
@@ -121,7 +121,7 @@ class Search:
 
 
 class _Interpreter(fx.Interpreter):
-    """Shows each call to `visit` before it runs, those inside checkpoints too."""
+    """Passes each call node to `visit` before running it, inside checkpoints too."""
 
     def __init__(self, module: fx.GraphModule, visit: Callable[[fx.Node, Values], None]) -> None:
         super().__init__(module)
@@ -143,7 +143,7 @@ def _computes(node: fx.Node) -> bool:
 
 
 def _segment(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """The nodes as a function of what they read, to what later nodes read of them."""
+    """Extract the nodes as a module that returns what later nodes use. Also returns its inputs."""
     graph, inside = fx.Graph(), set(nodes)
     operands = list({n: None for node in nodes for n in node.all_input_nodes if n not in inside})
     env = {node: graph.placeholder(f"x{i}") for i, node in enumerate(operands)}
@@ -156,7 +156,7 @@ def _segment(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
 
 
 def _materialised(result: Any) -> Any:
-    """A view that leaves a graph is taken in PyTorch, which would not test its translation."""
+    """Copy a result. A view that leaves a graph is made in PyTorch, and would not be tested."""
     if isinstance(result, list | tuple):
         return [_materialised(item) for item in result]
     if isinstance(result, Tensor):
@@ -168,7 +168,7 @@ def _attribute(node: fx.Node) -> Any:
     return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
 
 
-def _outline(x: Tensor) -> Any:
+def _signature(x: Tensor) -> Any:
     return x.dtype, x.shape, x.requires_grad
 
 

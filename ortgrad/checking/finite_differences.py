@@ -1,4 +1,4 @@
-"""Holding an ONNX model's gradients to finite differences."""
+"""Comparing an ONNX model's gradients with finite differences."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from ortgrad.export.onnx_model.files import save
 from ortgrad.runtime.ort import PROVIDERS, ort, session_options
 
 Arrays = dict[str, Any]
-# By the coarsest float's width in bytes, the error that passes with no further question.
+# The error that is always accepted, by the width in bytes of the coarsest float.
 _TOLERANCES = {8: 1e-6, 4: 1e-3, 2: 2e-2}
-# Shares of a tensor's typical element, likeliest first. Long steps meet kinks, short ones rounding.
+# Step sizes relative to a tensor's typical element, with the most promising first. Long steps cross
+# kinks, and short steps suffer from rounding.
 _STEPS = {
     8: [4.0**-k for k in range(8, 13)],
     4: [4.0**-k for k in (3, 4, 2, 5, 1, 6, 7, 8)],
@@ -33,7 +34,7 @@ ROUGH = "the differences are that rough"
 
 
 def runner(model: ir.Model) -> Callable[[Mapping[str, Any]], Arrays]:
-    """The model as a function, on the CPU."""
+    """Load the model on the CPU, as a function from named inputs to named outputs."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         save(model.clone(), path := Path(folder, "model.onnx"))
         try:
@@ -44,10 +45,10 @@ def runner(model: ir.Model) -> Callable[[Mapping[str, Any]], Arrays]:
             detail = str(error).replace(f"from {path} ", "")
             raise OrtgradError(f"ONNX Runtime cannot load the model: {detail}") from None
     names = [output.name for output in session.get_outputs()]
-    written = any(node.op_type == "BatchNormalization" for node in model.graph.all_nodes())
+    has_batch_norm = any(node.op_type == "BatchNormalization" for node in model.graph.all_nodes())
 
     def run(feeds: Mapping[str, Any]) -> Arrays:
-        if written:  # In training mode, its kernel overwrites the running statistics.
+        if has_batch_norm:  # In training mode, ONNX Runtime 1.32 overwrites the running statistics.
             feeds = {name: x.copy() for name, x in feeds.items()}
         try:
             return dict(zip(names, session.run(None, feeds), strict=True))
@@ -62,7 +63,7 @@ def is_float_array(x: Any) -> bool:
 
 
 def compare(model: ir.Model, feeds: Arrays, groups: Mapping[str, Sequence[str]]) -> list[Row]:
-    """A row for each float output, and for each group of inputs or initializers."""
+    """Return a row for each float output, and for each group of inputs or initializers."""
     wrt = [name for group in groups.values() for name in group]
     here = _Differences(model, feeds, wrt, aside=False)
     rows = {label: here.gradient_row(label, group) for label, group in groups.items()}
@@ -78,7 +79,7 @@ class _Differences:
     """The gradients of a model's float outputs, for random cotangents, at one point."""
 
     def __init__(self, model: ir.Model, feeds: Arrays, wrt: Sequence[str], *, aside: bool) -> None:
-        """With `aside`, the point is first moved a little, off any tie or kink."""
+        """With `aside`, first move the point slightly, away from any tie or kink."""
         free = model.clone()
         self._point = dict(feeds)
         for name in set(wrt) - set(feeds):
@@ -114,46 +115,44 @@ class _Differences:
         """The differentiated model must still compute what the model does."""
         rows = []
         for name, y in self._outputs.items():
-            ours, theirs = (np.nan_to_num(x.astype(float)) for x in (self._results[name], y))
-            gap = float(np.abs(ours - theirs).max(initial=0))
+            actual, expected = (np.nan_to_num(x.astype(float)) for x in (self._results[name], y))
+            gap = float(np.abs(actual - expected).max(initial=0))
             rows.append(Row("output", name, gap / (_largest(y) or 1), self._tolerance))
         return rows
 
     def gradient_row(self, label: str, names: Sequence[str]) -> Row:
-        """Move the named tensors together, and compare the slope with their gradients'."""
+        """Move the named tensors together, and compare the measured slope with the gradients."""
         if not all(np.isfinite(self._results[f"{name}.grad"]).all() for name in names):
             return Row("gradient", label, math.inf, 0, "it has NaN or infinity")
         directions = [{n: self._direction(n) for n in names} for _ in range(_DIRECTIONS)]
         slopes = []
         for step in _STEPS[self._width]:
-            measured, claimed = np.transpose([self._slopes(d, step) for d in directions])
-            error = _norm(measured - claimed) / (max(_norm(measured), _norm(claimed)) or 1)
+            measured, analytic = np.transpose([self._slopes(d, step) for d in directions])
+            error = _norm(measured - analytic) / (max(_norm(measured), _norm(analytic)) or 1)
             if error <= self._tolerance:
                 return Row("gradient", label, error, self._tolerance)
             if math.isfinite(error):
-                slopes.append((measured, claimed, step))
+                slopes.append((measured, analytic, step))
         if len(slopes) < 3:
             return Row("gradient", label, math.inf, 0, "outputs near these inputs are not finite")
         slopes.sort(key=lambda entry: entry[2])
-        # Trust the step whose neighbours agree best with it, as far as they agree.
+        # Use the step whose neighbours agree best with it. Their disagreement is its uncertainty.
         sizes = [self._cotangents[name] * _finite(y) for name, y in self._outputs.items()]
         rounding = np.finfo(f"f{self._width}").eps * math.hypot(*map(_norm, sizes))
-        doubt, measured, claimed = min(
+        uncertainty, measured, analytic = min(
             (
                 (max(_norm(b[0] - a[0]), _norm(b[0] - c[0]), rounding / b[2] / 2), b[0], b[1])
                 for a, b, c in zip(slopes, slopes[1:], slopes[2:], strict=False)
             ),
             key=lambda entry: entry[0],
         )
-        scale = max(_norm(measured), _norm(claimed))
-        error, allowed = (
-            _norm(measured - claimed) / scale,
-            self._tolerance + _MARGIN * doubt / scale,
-        )
+        scale = max(_norm(measured), _norm(analytic))
+        error = _norm(measured - analytic) / scale
+        allowed = self._tolerance + _MARGIN * uncertainty / scale
         return Row("gradient", label, error, float(allowed), ROUGH if error <= allowed else "")
 
     def _direction(self, name: str) -> Any:
-        """Zeros and tiny elements move in proportion, so few cross a kink or leave a domain."""
+        """A random direction. Tiny elements move in proportion, so few cross a kink or a bound."""
         x = _finite(self._point[name])
         sizes = np.abs(x[x != 0])
         typical = float(np.median(sizes)) if sizes.size else 1.0
@@ -161,7 +160,7 @@ class _Differences:
         return reach * self._random.uniform(-1, 1, x.shape)
 
     def _slopes(self, direction: Arrays, step: float) -> tuple[float, float]:
-        """By central differences, and by the gradient."""
+        """The slope along `direction`, by central differences and by the gradient."""
         up, down = (
             {
                 n: np.asarray(self._point[n] + h * d, self._point[n].dtype)
@@ -180,11 +179,11 @@ class _Differences:
                 np.sum((high[name].astype(float) - low[name]) * dy, where=dy != 0)
                 for name, dy in self._cotangents.items()
             )
-            claimed = sum(
+            analytic = sum(
                 np.sum(_finite(up[name].astype(float) - down[name]) * self._results[f"{name}.grad"])
                 for name in direction
             )
-        return float(measured / (2 * step)), float(claimed / (2 * step))
+        return float(measured / (2 * step)), float(analytic / (2 * step))
 
 
 def _finite(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finding the generated kernel that differs, by bisecting the nodes that kernels may take."""
+"""Finding the generated kernel that differs from eager, by bisecting the nodes that get fused."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from onnx_ir import Node
 
 from ortgrad.checking.comparison import Comparison
-from ortgrad.checking.repeated_step import Experiment
+from ortgrad.checking.repeated_step import RepeatedStep
 from ortgrad.checking.result import Culprit
 from ortgrad.engine.options import DebugOptions, Kernels, Options
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError
@@ -30,22 +30,23 @@ from ortgrad.targets.devices import DeviceTarget
 
 class _Trial(NamedTuple):
     comparison: Comparison
-    offered: int  # How many nodes kernels could have taken.
-    last: tuple[Source, KernelReport] | None  # The last node that one did take, and that kernel.
+    offered: int  # The number of nodes that generated kernels could have computed.
+    # The last node in a generated kernel, and that kernel.
+    last: tuple[Source, KernelReport] | None
 
 
 class KernelSearch:
     def __init__(
-        self, experiment: Experiment, options: Options, passes: Callable[[Comparison], bool]
+        self, step: RepeatedStep, options: Options, passes: Callable[[Comparison], bool]
     ) -> None:
-        self._experiment, self._passes = experiment, passes
+        self._step, self._passes = step, passes
         self._options = dataclasses.replace(options, debug=DebugOptions())
 
     def standard_passes(self) -> bool:
         return self._passes(self._try("standard").comparison)
 
     def culprit(self) -> Culprit | None:
-        """Sizes that vary have kernels of their own, which the wrapper may be using by now."""
+        """Try static sizes, then dynamic sizes, whose separate kernels the wrapper may be using."""
         with contextlib.suppress(UnsupportedError):
             return self._bisect(varying=False) or self._bisect(varying=True)
         return None
@@ -70,13 +71,13 @@ class KernelSearch:
         return Culprit(where.operator, where.line, where.module, differs, worst.error, (), kernel)
 
     def _try(self, kernels: Kernels, limit: int | None = None, varying: bool = False) -> _Trial:
-        """Compile afresh, with only the first `limit` nodes in kernels."""
+        """Compile and run with only the first `limit` candidate nodes in generated kernels."""
         offered = 0
 
         def permits(node: Node) -> bool:
             nonlocal offered
             offered += 1
-            # A kernel keeps only the sources of its nodes, so the number travels in that.
+            # A kernel records only the sources of its nodes, so the number goes into the source.
             notes.SOURCE.set(node, source(node)._replace(key=str(offered)))
             return limit is None or offered <= limit
 
@@ -90,13 +91,13 @@ class KernelSearch:
         call = in_parts(backend, dynamic=True) if varying else CompiledCall(backend.policy, backend)
         with contextlib.closing(backend), warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
-            outcome = self._experiment.run(call)
+            outcome = self._step.run(call)
             taken = {
                 int(where.key): (where, KernelReport._of(session, role, kernel))
                 for session, role in backend._sessions().items()
                 for kernel in session.graph.kernels
-                if not kernel.kind.startswith(LIBRARY)  # Those are not among the nodes offered.
+                if not kernel.kind.startswith(LIBRARY)  # Library calls are not candidates.
                 for _, where in kernel.took
             }
         last = taken[max(taken)] if taken else None
-        return _Trial(Comparison(self._experiment, outcome), offered, last)
+        return _Trial(Comparison(self._step, outcome), offered, last)
