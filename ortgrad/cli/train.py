@@ -91,9 +91,9 @@ def train(
     held_out = Examples(eval_data, examples.spec, examples.size) if eval_data else None
     loop = Loop(trainer, examples, seed, shuffle)
     total = steps or (epochs or 1) * loop.steps_per_epoch
-    for path, loaded in ((data, examples), (eval_data, held_out)):
+    for file, loaded in ((data, examples), (eval_data, held_out)):
         if loaded and loaded.unused:
-            typer.echo(f"The model has no input for {', '.join(loaded.unused)} of {path}.")
+            typer.echo(f"The model has no input for {', '.join(loaded.unused)} of {file}.")
     resumes = resume and checkpoint.exists()
     if resumes:
         loop.resume(checkpoint)

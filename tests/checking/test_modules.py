@@ -168,7 +168,7 @@ def test_a_fault_that_spans_operators_is_narrowed_down(monkeypatch):
     assert "only together" in str(result)
 
 
-def test_a_branch_on_is_compiling_is_told_apart():
+def test_a_branch_on_is_compiling_is_reported_as_such():
     result = ortgrad.check(
         Lambda(lambda x: x * (2 if torch.compiler.is_compiling() else 3)), rand(4)
     )
@@ -258,7 +258,7 @@ def test_an_error_is_eager_s_own_and_leaves_no_trace():
     assert module[1].num_batches_tracked == 0
 
 
-def test_a_wrapper_inside_is_eager_on_eager_s_side():
+def test_a_nested_wrapper_runs_eagerly_in_the_reference():
     plant_sigmoid(2)
     module, x = nn.Sequential(ortgrad.ORTModule(Gate())), rand(3, 4)
     module(x)

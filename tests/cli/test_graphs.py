@@ -1,4 +1,4 @@
-"""The commands on ONNX files: what they write, and that bad input costs nothing."""
+"""The commands on ONNX files: what they write, and that bad input changes no file."""
 
 import os
 import subprocess
@@ -184,7 +184,7 @@ LOCAL = '<domain: "local", opset_import: ["": 17, "local": 1]>'
 
 
 def _doubling(levels):
-    """Few nodes, which stand for 4 ** levels."""
+    """A model of few nodes that grows to 4 ** levels when its functions are inlined."""
     calls = "b = local.F{0}(a) c = local.F{0}(b) d = local.F{0}(c) e = local.F{0}(d)"
     functions = [f"{LOCAL} F{i}(a) => (e) {{ {calls.format(i + 1)} }}" for i in range(levels)]
     last = f"{LOCAL} F{levels}(a) => (e) {{ e = Sin(a) }}"
@@ -270,7 +270,7 @@ def test_external_data_that_is_missing_or_elsewhere(damage, message, command, fo
     assert message in fails(folder, *command, "m.onnx")
 
 
-def test_bad_names_list_what_is_near(folder):
+def test_bad_names_get_suggestions(folder):
     save(parse("g(float[2, 20] x, int64[1] picks) => (float[1, 20] y) { y = Gather(x, picks) }"))
     assert "nearest are 'weight'" in fails(folder, "grad", "m.onnx", "--wrt", "wieght")
     assert "int64" in (message := fails(folder, "grad", "m.onnx", "--wrt", "picks"))

@@ -11,7 +11,7 @@ from tests.eager_check import assert_same
 
 
 def host(path):
-    """The file as a function from arrays by name to arrays by name, once it is shown standard."""
+    """Check that the file is standard ONNX, and load it as a function of named arrays."""
     onnx.checker.check_model(str(path), full_check=True)
     assert [entry.domain for entry in onnx.load(path, load_external_data=False).opset_import] == [
         ""

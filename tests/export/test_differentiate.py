@@ -155,7 +155,7 @@ def test_unsorted_nodes_and_a_cycle():
         ortgrad.differentiate(model)
 
 
-def test_an_unknown_operator_is_refused_only_on_the_gradients_way():
+def test_an_unknown_operator_is_refused_only_on_the_gradient_path():
     model = parse("g(float a, float b) => (float y) { [odd] h = other.Odd(a) y = Add(h, b) }")
     with pytest.raises(ortgrad.UnsupportedError, match=r"other::Odd at node 'odd'.*register_grad"):
         ortgrad.differentiate(model)
@@ -246,7 +246,7 @@ def test_what_cannot_be_converted_is_refused():
         ortgrad.differentiate(model, wrt="x0")
 
 
-def test_old_training_mode_is_refused_even_off_the_gradients_way():
+def test_old_training_mode_is_refused_even_off_the_gradient_path():
     model = parse(
         """g(float[2, 3] x, float[3] s, float b) => (float[2, 3] y, float z) {
             y, mean, variance, saved_mean, saved_variance = BatchNormalization(x, s, s, s, s)

@@ -281,7 +281,7 @@ def test_bad_names(settings, message, path):
         ortgrad.export_gradients(Structured(), args, path, **settings)
 
 
-def test_a_submodule_that_runs_twice_has_no_one_activation(path):
+def test_the_activation_of_a_submodule_that_runs_twice_is_refused(path):
     layer = nn.Tanh()
     with pytest.raises(ortgrad.OrtgradError, match="more than once"):
         ortgrad.export_gradients(nn.Sequential(layer, layer), torch.ones(2), path, wrt="0")

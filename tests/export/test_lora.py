@@ -39,7 +39,7 @@ def adapted(model):
 
 
 def tuned(model, size=0.1):
-    """As if its adapters had trained."""
+    """Change the model's adapters, as training would."""
     state = {n: normal(*x.shape) * size for n, x in arrays(model).items() if n.endswith(".lora_B")}
     return ortgrad.load_state(model, state)
 
@@ -129,7 +129,7 @@ def test_a_quantised_model_keeps_its_values_and_merges_as_it_was_tuned(kind, for
 
 @pytest.mark.parametrize("form", ["qdq", "qlinear", "nbits", "qdq in 4 bits", "dynamic"])
 def test_an_update_far_below_a_step_of_the_grid_survives_merging(form):
-    """In a default session too, whose optimizer would like to quantise the weight again."""
+    """In a default session too, whose optimizer tries to quantise the weight again."""
     text = "(float[n, 64] x) => (float[n, 32] y) { y = Gemm<transB = 1>(x, w) }"
     if not form.startswith(("qdq", "qlinear")) or "4" in form:
         text = "(float[n, 32] x) => (float[n, 64] y) { y = MatMul(x, w) }"
@@ -173,7 +173,7 @@ def test_an_adapter_that_has_not_trained_leaves_its_weight_quantised():
     assert nodes(whole) == nodes(base)
 
 
-def test_half_precision_has_float_adapters_and_tells_what_merging_loses():
+def test_half_precision_has_float_adapters_and_warns_of_what_merging_loses():
     text = "(float16[n, 6] x) => (float16[n, 4] y) { y = MatMul(x, w) }"
     model = ortgrad.add_lora(build(text, w=normal(6, 4, dtype=np.float16)), rank=2)
     assert arrays(model)["w.lora_A"].dtype == np.float32

@@ -53,7 +53,7 @@ def test_a_softmax_is_not_applied_twice_even_where_it_underflows(loss, opset, tm
         f"{WRITTEN_OUT}  r = Reciprocal(s)  y = Mul(r, e)",
     ],
 )
-def test_other_probabilities_are_known_for_such(ending, tmp_path):
+def test_other_forms_of_softmax_are_recognised_as_probabilities(ending, tmp_path):
     x, target = torch.randn(5, 4), torch.tensor([0, 5, -100, 2, 3])
     case = classifier(ending, 11), tmp_path, {"x": x, "target": target}
     with pytest.warns(UserWarning, match="holds probabilities"):
@@ -75,7 +75,7 @@ def test_logits_are_refused_as_probabilities(tmp_path):
         ("y = Softmax<axis=0>(h)", "cross-entropy", "other axes"),
     ],
 )
-def test_a_doubtful_pairing_is_named(ending, loss, message, tmp_path):
+def test_a_loss_that_may_not_suit_the_output_gets_a_warning(ending, loss, message, tmp_path):
     with pytest.warns(UserWarning, match=message):
         ortgrad.export_training(classifier(ending), None, tmp_path, optimizer="sgd", loss=loss)
 
@@ -161,7 +161,7 @@ def test_a_loss_model_may_read_the_model_s_inputs_and_weights(tmp_path):
     ],
     ids=["not a scalar", "another shape", "no file", "no tokens"],
 )
-def test_a_loss_that_misfits(loss, message, tmp_path):
+def test_a_loss_model_that_does_not_fit(loss, message, tmp_path):
     with pytest.raises(ortgrad.OrtgradError, match=message):
         ortgrad.export_training(
             classifier("y = Neg(h)"), None, tmp_path, optimizer="sgd", loss=loss

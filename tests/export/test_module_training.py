@@ -42,7 +42,7 @@ def test_fifty_steps_equal_torch_optim(name, max_grad_norm, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["momentum", "adamw"])
-def test_an_optimizer_goes_on_from_its_state(name, tmp_path):
+def test_an_optimizer_continues_from_its_state(name, tmp_path):
     (kind, options), net = OPTIMIZERS[name], Net()
     optimizer = kind(net.parameters(), **options)
     net.head.requires_grad_(False)
@@ -67,7 +67,7 @@ class Predicts(Net):
         return {"logits": logits, "loss": nn.functional.cross_entropy(logits, labels)}
 
 
-def test_the_files_contract_and_the_way_back(tmp_path):
+def test_the_files_interface_and_loading_their_state_back(tmp_path):
     net, data = Predicts(), batch()
     files = exported(net, torch.optim.AdamW(net.parameters(), lr=0.1), tmp_path)
     assert all(layer.training for layer in net.modules())
@@ -100,7 +100,7 @@ def test_the_files_contract_and_the_way_back(tmp_path):
         ({"head.bias": np.zeros(4, "f")}, r"shape \[4\] in the state, but \[3\]"),
     ],
 )
-def test_a_state_that_misfits_changes_nothing(change, message):
+def test_a_state_that_does_not_fit_changes_nothing(change, message):
     net = Net()
     before = copy.deepcopy(dict(net.state_dict()))
     with pytest.raises(ortgrad.OrtgradError, match=message):

@@ -41,7 +41,7 @@ RESULT_TYPE = ("to", "dtype", "output_datatype")
 
 
 def specimens(formal):
-    """The operator's least node, with each choice of types that ONNX allows."""
+    """The operator's smallest node, with each choice of types that ONNX allows."""
     counts = {"inputs": formal.min_input, "outputs": formal.min_output}
     counts["inputs"] = {"QuantizeLinear": 3, "Resize": 3}.get(formal.name, counts["inputs"])
     given, made = (type_names(formal.name, OPSET, n, kind) for kind, n in counts.items())

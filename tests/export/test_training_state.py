@@ -197,7 +197,7 @@ def test_a_module_s_frozen_weights_leave_the_state(tmp_path):
     assert_same(torch.from_numpy(files.evaluate(data | files.state)["loss"]), net.eval()(**data))
 
 
-def test_weights_with_one_gradient_accumulate_apart(tmp_path):
+def test_weights_that_share_a_gradient_accumulate_separately(tmp_path):
     model = parse("(float[3] x) => (float[3] y) { w = Add(a, b)  y = Mul(x, w) }", a=(3,), b=(3,))
     optimizer, (a, b) = {"name": "sgd", "lr": 1}, weights_of(model).values()
     ortgrad.export_training(model, None, tmp_path, optimizer=optimizer, loss="mse", accumulate=2)

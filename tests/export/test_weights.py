@@ -50,7 +50,7 @@ HOMES = {
 
 @pytest.mark.parametrize("home", HOMES)
 @pytest.mark.parametrize("wrt", [None, "w", "w*"])
-def test_a_weight_trains_and_goes_back_wherever_it_is_kept(home, wrt, tmp_path):
+def test_a_weight_trains_and_loads_back_wherever_it_is_stored(home, wrt, tmp_path):
     model = parse(f"g(float[2, 3] x, bool c) => (float[2, 3] y) {{ {HOMES[home]} }}", 13)
     before, feeds = model.SerializeToString(), {"x": X, "c": np.array(True)}
     files = exported(model, tmp_path, wrt=wrt)
@@ -82,7 +82,7 @@ def test_two_branches_may_each_have_a_weight_of_one_name(tmp_path):
         np.testing.assert_allclose(run(tuned, {"x": X, "c": np.array(taken)})["y"], X * w, 1e-5)
 
 
-def test_constants_of_the_code_are_named_and_left(tmp_path):
+def test_literal_constants_get_a_warning_and_are_not_trained(tmp_path):
     model = parse(
         """g(float[2, 3] x) => (float[2, 3] y) {
             mask = Constant<value = float[3] {0, 1, 1}>()
@@ -112,7 +112,7 @@ def test_a_weight_without_a_gradient_is_named(tmp_path):
     assert [name for name in ("'w'", "'rounded'", "'aside'") if name not in text] == ["'w'"]
 
 
-def test_a_weight_that_also_lends_its_type_trains_in_silence(tmp_path):
+def test_a_weight_that_cast_like_also_reads_trains_without_a_warning(tmp_path):
     model = parse(
         """g(float[2, 3] x) => (float[2, 3] y) <float[3] w = {1, 2, 3}, float half = {0.5}> {
             same = CastLike(x, w) h = Mul(same, w) y = Mul(h, half)

@@ -208,7 +208,7 @@ def test_a_bad_batch_changes_nothing(kernels, folder, tmp_path):
     assert_identical(state_of(trainer, tmp_path), before)
 
 
-def test_a_state_that_misfits_changes_nothing(folder, tmp_path):
+def test_a_state_that_does_not_fit_changes_nothing(folder, tmp_path):
     trainer, path = standard(folder), tmp_path / "other.safetensors"
     before = state_of(trainer, tmp_path)
     moved = {name: np.array(data + 1) for name, data in before.items()}

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnx_ir import Node
 
 from ortgrad.errors import OrtgradError, UnsupportedError
-from ortgrad.export.differentiate import choose
 from ortgrad.export.folder.layout import TARGET, State
 from ortgrad.export.folder.update import Group, TrainedWeight, add_update
 from ortgrad.export.folder.writing import FolderContents
@@ -19,6 +18,7 @@ from ortgrad.export.from_onnx.language_models import note_head_sizes, supply_inp
 from ortgrad.export.from_onnx.loss_models import add_loss_model
 from ortgrad.export.from_onnx.losses import CAUSAL, LOSSES, add_loss
 from ortgrad.export.onnx_model import finishing, preparation
+from ortgrad.export.onnx_model.gradients import choose_values
 from ortgrad.export.onnx_model.stored_tensors import defined_values, fed_inputs, hoist
 from ortgrad.export.onnx_model.validation import independent_copy
 from ortgrad.export.onnx_model.weights import select_weights
@@ -124,7 +124,7 @@ def _with_loss(model: ir.Model, objective: Objective) -> tuple[ir.Model, finishi
 def _prediction(objective: Objective, values: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Value:
     """The value that the loss is computed from."""
     logits = [y for y in graph.outputs if y.name == "logits" and objective.loss == CAUSAL]
-    y, *others = choose("of", objective.of, values, logits or list(graph.outputs))
+    y, *others = choose_values("of", objective.of, values, logits or list(graph.outputs))
     if others:
         names = quoted(value.name for value in (y, *others))
         raise OrtgradError(f"The loss takes one output: choose among {names} with `of`.")

@@ -64,8 +64,8 @@ def optimizer_writes(module: nn.Module, given: Any, state: State) -> list[Callab
         ]
     if remaining:
         raise OrtgradError(
-            f"The optimizer has no place for {quoted(remaining)} of the state. Give one with the class, "
-            "the groups and the options that were exported."
+            f"The optimizer has no place for {quoted(remaining)} of the state. Give one with the "
+            "class, the groups and the options that were exported."
         )
     return writes
 
@@ -90,7 +90,7 @@ def _rule_writes(
 def _traced_writes(
     optimizer: Optimizer, names: dict[Tensor, str], remaining: State, steps: int
 ) -> Writes:
-    """The assignments for an optimizer whose step is traced. They are removed from `remaining`."""
+    """The assignments for an optimizer whose step is traced, taken out of `remaining`."""
     traced, parameters = TracedStep(optimizer, names), places.parameters_of(optimizer)
     if remaining.pop(traced.name(FIRST), False):
         raise OrtgradError("The optimizer's state is set up by the first step, and has had none.")
