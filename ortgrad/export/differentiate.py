@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from ortgrad.export.onnx_model import finishing, preparation
 from ortgrad.export.onnx_model.gradients import (
     add_gradients,
@@ -29,7 +31,10 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
         of: names of the values to differentiate. By default, every float output.
         wrt: names of inputs, weights or inner values. By default, every float input.
     """
-    model = valid_copy(onnx_model)
+    return in_type_of(onnx_model, _differentiate(valid_copy(onnx_model), of, wrt))
+
+
+def _differentiate(model: ir.Model, of: Names, wrt: Names) -> ir.Model:
     declared = finishing.interface_shapes(model.graph)
     model = preparation.prepare(model)
     graph = model.graph
@@ -51,4 +56,4 @@ def differentiate(onnx_model: Model, *, of: Names = None, wrt: Names = None) -> 
     simplify(graph, frozen=forward_nodes)
     finishing.standardize(model)
     finishing.finalize(model, declared)
-    return in_type_of(onnx_model, model)
+    return model
