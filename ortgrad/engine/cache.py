@@ -1,4 +1,4 @@
-"""Lowered graphs in the cache on disk."""
+"""The on-disk cache of lowered graphs."""
 
 from __future__ import annotations
 
@@ -27,60 +27,65 @@ class GraphCache:
         self._store, self._identity = store, identity
 
     def load(self, key: Any) -> tuple[list[Lowered], list[Any]] | None:
-        """The graphs, and the fields of their signature."""
+        """The graphs and the fields of their signature, or None on a miss."""
         data = self._store.read(digest(self._identity, key))
         if data is None:
             return None
         models = io.BytesIO(data)
-        signature, described = json.loads(models.readline())
-        graphs = [Lowered.from_json([models.read(size), *rest]) for size, *rest in described]
+        signature, descriptions = json.loads(models.readline())
+        graphs = [Lowered.from_json([models.read(size), *rest]) for size, *rest in descriptions]
         return graphs, signature
 
     def store(self, key: Any, graphs: list[Lowered], signature: tuple[Any, ...]) -> None:
-        described = [[len(graph.model), *graph[1:]] for graph in graphs]
-        header = json.dumps([signature, described]).encode() + b"\n"
+        descriptions = [[len(graph.model), *graph[1:]] for graph in graphs]
+        header = json.dumps([signature, descriptions]).encode() + b"\n"
         data = header + b"".join(graph.model for graph in graphs)
         self._store.write(digest(self._identity, key), data)
 
 
 def open_cache(graph: ir.Graph, target: Any, *options: Any) -> GraphCache | None:
-    """`target` is the target's part of the key."""
+    """The cache for this graph, or None if it cannot be cached. `target` is the target's key."""
     store = open_store()
     rules = [(*key, rule.__module__, getattr(rule, "__name__", "")) for *key, rule in templates()]
-    # A template from outside may depend on anything, so no key can stand for it.
+    # A user's template may depend on anything, so no key can cover it.
     if not (store and target and all(str(rule[3]).startswith("ortgrad.") for rule in rules)):
         return None
-    return GraphCache(store, digest(_environment(), target, options, rules, _outline(graph, {})))
+    return GraphCache(
+        store, digest(_environment(), target, options, rules, _fingerprint(graph, {}))
+    )
 
 
 @functools.cache
 def _environment() -> str:
+    """A hash of ortgrad's source and of the versions of the libraries that shape its graphs."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = [importlib.metadata.version(name) for name in _LIBRARIES]
     return digest(versions, *(path.read_bytes() for path in files))
 
 
-def _outline(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
-    """All that a graph computes, with numbers for the names that differ from run to run."""
+def _fingerprint(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:
+    """A description of what a graph computes. Numbers replace names, which vary between runs."""
 
     def number(thing: Any) -> int:
         return numbers.setdefault(thing, len(numbers))
 
     def describe(value: ir.Value) -> Any:
         shape = value.shape and [d if isinstance(d, int) else [number(d)] for d in value.shape]
-        held = [d if isinstance(d, int) else [number(d)] for d in symbolic_value(value) or ()]
-        return number(value), value.dtype, shape, held
+        symbolic = [d if isinstance(d, int) else [number(d)] for d in symbolic_value(value) or ()]
+        return number(value), value.dtype, shape, symbolic
 
-    def setting(attribute: ir.Attr) -> Any:
+    def describe_attribute(attribute: ir.Attr) -> Any:
         data = attribute.value
         if isinstance(data, ir.TensorProtocol):
             return data.dtype, data.shape, data.tobytes()
-        return _outline(data, numbers) if isinstance(data, ir.Graph) else data
+        return _fingerprint(data, numbers) if isinstance(data, ir.Graph) else data
 
     signature: list[Any] = [list(map(describe, graph.inputs))]
     for node in graph:
-        settings = [(name, setting(attribute)) for name, attribute in node.attributes.items()]
+        attributes = [
+            (name, describe_attribute(attribute)) for name, attribute in node.attributes.items()
+        ]
         source = notes.SOURCE.of(node)  # Errors and profiles name the user's lines.
-        wires = list(map(number, node.inputs)), list(map(describe, node.outputs))
-        signature.append((node.domain, node.op_type, node.version, settings, wires, source))
+        edges = list(map(number, node.inputs)), list(map(describe, node.outputs))
+        signature.append((node.domain, node.op_type, node.version, attributes, edges, source))
     return [*signature, list(map(number, graph.outputs))]

@@ -1,4 +1,4 @@
-"""Following one captured graph's compilation: for the log, the terminal and the report."""
+"""The context of one captured graph's compilation: its target, log, progress and statistics."""
 
 from __future__ import annotations
 
@@ -24,28 +24,30 @@ from ortgrad.targets.devices import DeviceTarget
 
 
 class Observer:
+    """Shared by all pieces of one captured graph. The report is made from what it records."""
+
     def __init__(
         self, options: Options, files: Counter[str], choose: Callable[..., DeviceTarget]
     ) -> None:
-        """`files` counts the graphs of each kind that have been saved. `choose` picks a target."""
+        """`files` counts the saved ONNX files of each kind. `choose` picks a device's target."""
         self.options, self.recompute = options.debug, options.recompute
         self._files, self._choose, self._kernels = files, choose, options.kernels
-        self.obstacle = ""  # Why its kernels are not generated.
-        # Weak, since a piece that fails to compile drops the sessions that it had opened.
+        self.obstacle = ""  # Why generated kernels are unavailable, if they are.
+        # The keys are weak, so that a piece that fails to compile leaves no session behind.
         self.sessions = weakref.WeakKeyDictionary[Session, Role]()
         self.pieces: list[Piece] = []
-        self.reason = ""  # Why no earlier graph would do.
+        self.reason = ""  # Why Dynamo could not reuse an earlier graph.
         self.seconds, self._depth = 0.0, 0
         self.saved_bytes = 0
         self._offers: dict[tuple[Family, torch.dtype, torch.device], bool] = {}
 
     @contextlib.contextmanager
-    def compiling(self, stage: str) -> Iterator[None]:
-        """Count the block as compile time, and show `stage` if it drags on."""
+    def phase(self, name: str) -> Iterator[None]:
+        """Count the block as compile time, and show `name` on the terminal if it takes long."""
         start = time.perf_counter()
         self._depth += 1
         try:
-            with progress.showing(stage):
+            with progress.showing(name):
                 yield
         finally:
             self._depth -= 1
@@ -64,10 +66,10 @@ class Observer:
             self._offers[family, dtype, device] = self.target([device]).offers(family, dtype)
         return self._offers[family, dtype, device]
 
-    def kept(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Note what a forward pass saved."""
-        own = {x.data_ptr(): x.nbytes for x in tensors if not isinstance(x, torch.nn.Parameter)}
-        self.saved_bytes += sum(own.values())
+    def count_saved(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Add the tensors that a forward pass saved, parameters aside, to `saved_bytes`."""
+        sizes = {x.data_ptr(): x.nbytes for x in tensors if not isinstance(x, torch.nn.Parameter)}
+        self.saved_bytes += sum(sizes.values())
 
     def log(self, level: LogLevel, message: str) -> None:
         if level >= self.options.log_level:

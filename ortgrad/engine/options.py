@@ -1,4 +1,4 @@
-"""The wrapper's options. Those for debugging are as onnxruntime-training's ORTModule has them."""
+"""The wrapper's options. The debugging ones match those of onnxruntime-training's ORTModule."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Kernels = Literal["generated", "standard"]
 
 
 class LogLevel(enum.IntEnum):
-    """From the most talkative to the least: VERBOSE, DEVINFO, INFO, WARNING, ERROR and FATAL."""
+    """From the most verbose to the least: VERBOSE, DEVINFO, INFO, WARNING, ERROR and FATAL."""
 
     VERBOSE = 0
     DEVINFO = 1
@@ -22,7 +22,7 @@ class LogLevel(enum.IntEnum):
 
 
 class DebugOptions:
-    """What a wrapper tells of its work.
+    """What a wrapper logs, and which files it saves.
 
     Args:
         log_level: INFO and below print a line for each compilation, and DEVINFO and below one for
@@ -54,7 +54,7 @@ class DebugOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """All that a wrapper was told, which is all that a copy of it needs."""
+    """A wrapper's constructor arguments. A copied or unpickled wrapper is rebuilt from them."""
 
     debug: DebugOptions = field(default_factory=DebugOptions)
     fallback: str = "warn"

@@ -11,10 +11,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import onnx_ir as ir
 import torch
 
-from ortgrad.engine.backward import Backward, staged
+from ortgrad.engine.backward import Backward, split_into_stages
 from ortgrad.engine.cache import open_cache
 from ortgrad.engine.derivation import BackwardSignature, Derivation, ForwardSignature, Mask
-from ortgrad.engine.handover import groups_of
+from ortgrad.engine.gradient_groups import group_inputs
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel
 from ortgrad.passes.split import estimated_bytes
@@ -26,17 +26,17 @@ from ortgrad.targets.devices import DeviceTarget, readable, serialized
 S = TypeVar("S", bound=tuple[Any, ...])
 T = TypeVar("T")
 CPU = torch.device("cpu")
-_compiling = threading.RLock()
+_compile_lock = threading.RLock()
 
 
-class Lazy(dict[Mask, T], Generic[T]):
-    """Builds each entry when it is first asked for, on one thread at a time."""
+class LazyDict(dict[Mask, T], Generic[T]):
+    """A dict that builds each entry on first use, on one thread at a time."""
 
     def __init__(self, build: Callable[[Mask], T]) -> None:
         self._build = build
 
     def __missing__(self, key: Mask) -> T:
-        with _compiling:
+        with _compile_lock:
             return self[key] if key in self else self.setdefault(key, self._build(key))
 
 
@@ -56,7 +56,7 @@ class Program:
         self.editable = sorted(editable)
         self.graph, self.target, self.observer = graph, target, observer
         self.input_devices, self.output_devices = list(inputs), list(outputs)
-        self.plans: Lazy[Plan] = Lazy(functools.partial(Plan, self))
+        self.plans: LazyDict[Plan] = LazyDict(functools.partial(Plan, self))
         self._cache = None
         if not observer.options.save_onnx:
             self._cache = open_cache(graph, target.key(), observer.recompute, self.editable)
@@ -71,14 +71,14 @@ class Program:
         self,
         role: Role,
         key: Any,
-        kind: Callable[..., S],
+        signature_type: Callable[..., S],
         derive: Callable[[], tuple[ir.Graph | None, S]],
     ) -> tuple[list[Lowered], S]:
-        """A derived graph's stages, lowered for the target, and its signature of type `kind`."""
-        if self._cache and (found := self._cache.load([role, key])):
+        """The lowered stages of the graph from `derive`, and its signature. Both are cached."""
+        if self._cache and (cached := self._cache.load([role, key])):
             self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
-            return found[0], kind(*found[1])
-        with self.observer.compiling("differentiating"):
+            return cached[0], signature_type(*cached[1])
+        with self.observer.phase("differentiating"):
             graph, signature = derive()
         results, signature = (
             ([], signature) if graph is None else self._lower(role, graph, signature)
@@ -97,9 +97,9 @@ class Program:
 
         if saving:
             observer.save(role, readable(graph))
-        with observer.compiling(f"optimising the {role} graph"):
+        with observer.phase(f"optimising the {role} graph"):
             if role is Role.BACKWARD:
-                parts, signature = staged(self.target, graph, signature)
+                parts, signature = split_into_stages(self.target, graph, signature)
             results = [self.target.compile(part, role, dump) for part in parts]
         for result in results if saving else ():
             observer.save(f"{role}_optimized", result.model)
@@ -107,8 +107,8 @@ class Program:
         return results, signature
 
     def open(self, role: Role, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
-        """A session that the report knows of."""
-        with self.observer.compiling(f"loading the {role} graph"):
+        """Open a session, and register it for the report."""
+        with self.observer.phase(f"loading the {role} graph"):
             session = self.target.open(graph, outputs)
         self.observer.sessions[session] = role
         return session
@@ -119,16 +119,17 @@ def _is_static(x: ir.Value) -> bool:
 
 
 class SecondOrder(NamedTuple):
-    """A backward pass as a program of its own, from the inputs, saved values and cotangents."""
+    """A backward pass as a program, which takes the inputs, saved values and cotangents."""
 
     program: Program
-    known: list[int]  # The saved values that it takes, counted through `saved` and the inner ones.
+    # The saved values that it takes. Indices count `Plan.saved`, then the intermediates.
+    reused: list[int]
     reads: list[int]  # The inputs whose data it reads.
-    positions: list[int]  # The inputs that it gives gradients for.
+    positions: list[int]  # The inputs whose gradients it returns.
 
 
 class Plan:
-    """The sessions for one set of wanted gradients. `Derivation` explains the positions.
+    """The sessions for one set of inputs that require a gradient. See `Derivation` for positions.
 
     `backwards` is keyed by which outputs have a cotangent: an unused output costs nothing, and a
     parameter that only it depends on keeps `grad is None`.
@@ -140,59 +141,71 @@ class Plan:
             Role.FORWARD, requires_grad, ForwardSignature, lambda: self._derivation.forward()
         )
         self.differentiable: Mask = tuple(signature.differentiable)
-        self.records, self.feeds, self.saved = (
-            any(self.differentiable),
-            signature.feeds,
-            signature.saved,
-        )
-        # A small graph's inner values stay in ONNX Runtime. Others can be freed stage by stage.
-        self.returned = len(self.differentiable) if graph.small else len(graph.outputs)
-        self.constant_outputs = [i for i, moves in enumerate(self.differentiable) if not moves]
-        # Backward gets copies of what eager would not have saved, by their places in `saved`.
-        self.copied = [i for i, position in enumerate(self.saved) if position in program.editable]
-        shared = set(self.saved) - set(program.editable)
-        self.unsaved = sorted(set(range(len(program.input_devices))) - shared)
-        self._inner = inner = [
-            CPU if is_size else program.target.device for is_size in signature.sizes
+        self.has_backward = any(self.differentiable)
+        self.feeds, self.saved = signature.feeds, signature.saved
+        # How many of forward's results become tensors. A small graph's intermediates stay in ONNX
+        # Runtime. A large graph's become tensors, which can be freed stage by stage.
+        self.tensor_count = len(self.differentiable) if graph.small else len(graph.outputs)
+        self.constant_outputs = [
+            i for i, differentiable in enumerate(self.differentiable) if not differentiable
         ]
-        self.forward = program.open(Role.FORWARD, graph, program.output_devices + inner)
-        wanted = itertools.compress(enumerate(program.graph.inputs), requires_grad)
-        self.groups = groups_of({i: estimated_bytes(x) if _is_static(x) else 0 for i, x in wanted})
+        # The user may edit a tensor that eager would not have saved, so backward gets a copy. These
+        # are indices into `saved`.
+        self.copied = [i for i, position in enumerate(self.saved) if position in program.editable]
+        saved_directly = set(self.saved) - set(program.editable)
+        self.unsaved = sorted(set(range(len(program.input_devices))) - saved_directly)
+        self.intermediate_devices = [
+            CPU if is_size else program.target.device for is_size in signature.is_size
+        ]
+        devices = program.output_devices + self.intermediate_devices
+        self.forward = program.open(Role.FORWARD, graph, devices)
+        differentiated = itertools.compress(enumerate(program.graph.inputs), requires_grad)
+        self.groups = group_inputs(
+            {i: estimated_bytes(x) if _is_static(x) else 0 for i, x in differentiated}
+        )
         self.measured = False  # Whether the report knows how much a call saves.
-        self.backwards: Lazy[Backward] = Lazy(self._backward)
-        self.second_order: Lazy[SecondOrder] = Lazy(self._second_order)
+        self.backwards: LazyDict[Backward] = LazyDict(self._backward)
+        self.second_order: LazyDict[SecondOrder] = LazyDict(self._second_order)
 
-    def measure(self, saved: Sequence[torch.Tensor], inner: Sequence[Any]) -> None:
-        """Tell the report how much a call keeps."""
+    def measure(self, saved: Sequence[torch.Tensor], intermediates: Sequence[Any]) -> None:
+        """Record for the report how much one call saves."""
         self.measured = True
-        self.program.observer.kept([*saved, *map(self.as_tensor, inner)])
+        self.program.observer.count_saved([*saved, *map(self.as_tensor, intermediates)])
 
-    def as_tensor(self, inner: Any) -> torch.Tensor:
-        return inner if isinstance(inner, torch.Tensor) else self.forward.as_tensor(inner)
+    def as_tensor(self, intermediate: Any) -> torch.Tensor:
+        return (
+            intermediate
+            if isinstance(intermediate, torch.Tensor)
+            else self.forward.as_tensor(intermediate)
+        )
 
     @functools.cached_property
     def _derivation(self) -> Derivation:
         return self.program.derivation(self._requires_grad)
 
-    def _backward(self, present: Mask) -> Backward:
-        program, key = self.program, [self._requires_grad, present]
+    def _backward(self, used_outputs: Mask) -> Backward:
+        program, key = self.program, [self._requires_grad, used_outputs]
         graphs, signature = program.compile(
-            Role.BACKWARD, key, BackwardSignature, lambda: self._derivation.backward(present)
+            Role.BACKWARD, key, BackwardSignature, lambda: self._derivation.backward(used_outputs)
         )
         opener = functools.partial(program.open, Role.BACKWARD)
         return Backward(graphs, signature, program.input_devices, program.target.device, opener)
 
-    def _second_order(self, present: Mask) -> SecondOrder:
-        outer, count = self.program, len(self.program.input_devices)
-        devices = [*outer.input_devices, *outer.output_devices, *self._inner]
-        saved = [*self.saved, *range(len(devices) - len(self._inner), len(devices))]
-        known = [i for i, at in enumerate(saved) if at >= count or at in outer.editable]
-        graph, reads, positions = self._derivation.whole_backward(
-            present, [saved[i] for i in known]
+    def _second_order(self, used_outputs: Mask) -> SecondOrder:
+        first, count = self.program, len(self.program.input_devices)
+        devices = [*first.input_devices, *first.output_devices, *self.intermediate_devices]
+        saved = [*self.saved, *range(len(devices) - len(self.intermediate_devices), len(devices))]
+        reused = [
+            i for i, position in enumerate(saved) if position >= count or position in first.editable
+        ]
+        graph, reads, positions = self._derivation.differentiable_backward(
+            used_outputs, [saved[i] for i in reused]
         )
-        seeds = [d for d, given in zip(outer.output_devices, present, strict=True) if given]
-        inputs = [*outer.input_devices, *(devices[saved[i]] for i in known), *seeds]
-        outputs = [outer.input_devices[i] for i in positions]
+        cotangents = [
+            d for d, is_used in zip(first.output_devices, used_outputs, strict=True) if is_used
+        ]
+        inputs = [*first.input_devices, *(devices[saved[i]] for i in reused), *cotangents]
+        outputs = [first.input_devices[i] for i in positions]
         editable = [*self.unsaved, *range(len(inputs), len(inputs) + len(outputs))]
-        program = Program(graph, inputs, outputs, outer.target, outer.observer, editable)
-        return SecondOrder(program, known, reads, positions)
+        program = Program(graph, inputs, outputs, first.target, first.observer, editable)
+        return SecondOrder(program, reused, reads, positions)

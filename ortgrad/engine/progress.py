@@ -1,4 +1,4 @@
-"""One line on a terminal while a long compilation runs. Logs and pipes get nothing."""
+"""A progress line on the terminal during a long compilation. Logs and pipes get nothing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-PATIENCE = 2.0  # Seconds before anything shows.
+DELAY = 2.0  # The seconds before the line appears.
 _ERASE = "\r\x1b[K"
 _lock = threading.Lock()
 _stages: list[str] = []
@@ -18,7 +18,7 @@ _drawn = threading.Event()
 
 @contextlib.contextmanager
 def showing(stage: str) -> Iterator[None]:
-    """Name what is being done. Of nested stages, the innermost shows."""
+    """Show `stage` while the block runs. If blocks are nested, the innermost one is shown."""
     if not _on_terminal():
         yield
         return
@@ -38,7 +38,7 @@ def showing(stage: str) -> Iterator[None]:
 
 
 def clear() -> None:
-    """Make way for other output."""
+    """Erase the line, so that other output can be printed."""
     with _lock:
         if _drawn.is_set():
             _drawn.clear()
@@ -46,7 +46,7 @@ def clear() -> None:
 
 
 def _draw(done: threading.Event) -> None:
-    start, wait = time.monotonic(), PATIENCE
+    start, wait = time.monotonic(), DELAY
     while not done.wait(wait):
         with _lock:
             if not done.is_set():
@@ -61,5 +61,5 @@ def _on_terminal() -> bool:
         return False
     try:
         return sys.stderr.isatty()
-    except (AttributeError, ValueError):  # It is missing or closed.
+    except (AttributeError, ValueError):  # stderr is missing or closed.
         return False

@@ -1,1 +1,1 @@
-"""The wrapper, its Dynamo backend and its autograd Function."""
+"""`ORTModule`, `TrainStep`, their Dynamo backend and their report."""

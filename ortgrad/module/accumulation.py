@@ -1,4 +1,4 @@
-"""The gradients that a `TrainStep` holds between updates."""
+"""The gradients that a `TrainStep` accumulates between updates."""
 
 from __future__ import annotations
 
@@ -20,32 +20,32 @@ class Accumulation:
 
     def __init__(self, scaler: GradScaler | None) -> None:
         self.scaler = scaler
-        self.length = 1  # What each loss is divided by.
+        self.length = 1  # The number of batches in an update, by which each loss is divided.
         self.batches = 0
         self.sums: dict[Tensor, Tensor] = {}
 
     def cotangent(self, one: Tensor) -> Tensor:
-        """What `scaler.scale(loss / length).backward()` hands to the loss."""
+        """The cotangent that `scaler.scale(loss / length).backward()` gives the loss."""
         scaled = self.scaler.scale(one).to(one.dtype) if self.scaler else one
         return scaled / self.length
 
     def add(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Count a batch. Its gradients must have memory of their own."""
-        held = map(self.sums.setdefault, parameters, gradients)
+        """Add a batch's gradients. They may become the sums, so they must not share memory."""
+        sums = map(self.sums.setdefault, parameters, gradients)
         if pairs := [
-            (old, new) for old, new in zip(held, gradients, strict=True) if old is not new
+            (old, new) for old, new in zip(sums, gradients, strict=True) if old is not new
         ]:
             internals.add_all(*zip(*pairs, strict=True))
         self.batches += 1
 
     def backward(self, loss: Tensor, trained: Iterable[Tensor]) -> None:
-        """Count a batch through autograd, inside `as_grad`."""
+        """Add a batch's gradients through autograd. Call this inside `as_grad`."""
         if not loss.requires_grad:
             raise OrtgradError(NO_PARAMETERS)
         try:
             with torch.autocast(loss.device.type, enabled=False):
                 loss.backward(self.cotangent(torch.ones_like(loss)))
-        except BaseException:  # Some sums have a part of this batch in them.
+        except BaseException:  # Some sums already include a part of this batch.
             self.clear()
             raise
         self.sums = {p: p.grad.to_dense() for p in trained if p.grad is not None}
@@ -55,14 +55,14 @@ class Accumulation:
 
     @contextlib.contextmanager
     def as_grad(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """Show the sums as `.grad`, where autograd, DDP and a scaler look for them."""
-        own = {p: p.grad for p in parameters}
+        """Put the sums in `.grad` for the block, where autograd, DDP and a scaler expect them."""
+        previous = {p: p.grad for p in parameters}
         try:
-            for p in own:
+            for p in previous:
                 p.grad = self.sums.get(p)
             yield
         finally:
-            for p, grad in own.items():
+            for p, grad in previous.items():
                 p.grad = grad
 
     def clear(self) -> None:

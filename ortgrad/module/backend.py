@@ -1,4 +1,4 @@
-"""The TorchDynamo backend."""
+"""The TorchDynamo backend, which partitions each captured graph and compiles its pieces."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ortgrad.display import plural
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.module import corrections, meter, recompiles
+from ortgrad.module import dynamo_patches, recompiles, work_meter
 from ortgrad.module.fallback import Policy, graph_break
 from ortgrad.module.profile import profile_step
 from ortgrad.module.report import GraphReport, Report
@@ -49,35 +49,36 @@ class Backend:
         self._functions: list[Callable[..., Any]] = []
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        if corrections.is_in_parts() and recompiles.is_not_worth_it(module):
+        if dynamo_patches.allows_graph_breaks() and recompiles.is_not_worth_compiling(module):
             code = dynamo_internals.frame_in_progress().f_code
             source = Source("the function", f"{code.co_filename}:{code.co_firstlineno}")
             reason = "it does little arithmetic, and its signature keeps changing"
             self.policy.note(UnsupportedError(reason, source))
             dynamo_internals.skip_frame(reason)
-        # Errors and warnings wait for the call: raised here, Dynamo would wrap or swallow them.
+        # Errors and warnings are deferred to the call, since Dynamo would wrap or swallow them.
         observer = Observer(self.options, self._files, self._choose)
         start, reason = internals.capture_so_far()
         try:
-            with observer.compiling("translating to ONNX"), offering(observer.offer):
+            with observer.phase("translating to ONNX"), offering(observer.offer):
                 result = self._partition(module, internals.detect_fake_mode(examples), observer)
         except OrtgradError as error:
             return functools.partial(_raise, error)
-        ending = getattr(module, "compile_subgraph_reason", None)
-        if ending is not None and ending.graph_break:
-            self.policy.note(graph_break(ending.reason, ending.user_stack))
+        stop = getattr(module, "compile_subgraph_reason", None)
+        if stop is not None and stop.graph_break:
+            self.policy.note(graph_break(stop.reason, stop.user_stack))
         observer.pieces, observer.reason = result.pieces, _readable(reason)
         self.graphs.append(observer)
-        number, untold, starts = len(self._functions), list(result.fallbacks), [start]
-        _ = result.module.code  # Or FX writes it at the first call, and prints that call's errors.
+        number, unreported, starts = len(self._functions), list(result.fallbacks), [start]
+        # Generate the code now. If FX does so at the first call, it prints that call's errors.
+        _ = result.module.code
         recovery = Recovery(module, result)
-        self._functions.append(recovery.around(result.module.forward))
+        self._functions.append(recovery.with_backups(result.module.forward))
 
         def call(*args: Any) -> Any:
-            if starts:  # Only now has Dynamo built its guards.
-                self._conclude(number, starts)
-            if untold:
-                with self._telling(untold):
+            if starts:  # Compilation ends at the first call, when Dynamo has built its guards.
+                self._log_compiled(number, starts)
+            if unreported:
+                with self._reporting(unreported):
                     return run(*args)
             return run(*args)
 
@@ -85,22 +86,22 @@ class Backend:
             try:
                 return self._functions[number](*args)
             except BaseException as error:
-                recovery.after(error)
+                recovery.on_error(error)
                 raise
 
         return call
 
     @contextlib.contextmanager
-    def _telling(self, untold: list[UnsupportedError]) -> Iterator[None]:
-        """Around a graph's first run: tell what it leaves to PyTorch, and how much that is."""
+    def _reporting(self, unreported: list[UnsupportedError]) -> Iterator[None]:
+        """Report a graph's fallbacks after its first run, with their share of the arithmetic."""
         with contextlib.ExitStack() as stack:
-            if meter.current.get() is None:
+            if work_meter.current.get() is None:
                 stack.enter_context(self.policy.measuring(None, "its graph's"))
-            for error in untold:
+            for error in unreported:
                 self.policy.fall_back(error)
-            with meter.counting_pytorch():
+            with work_meter.counting_pytorch():
                 yield
-        untold.clear()
+        unreported.clear()
 
     def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
         if self.policy.fallback != "never":
@@ -109,9 +110,9 @@ class Backend:
         compiler = functools.partial(RestartableRunner, policy=self.policy, observer=observer)
         return partition(module, fake_mode, compiler)
 
-    def _conclude(self, number: int, starts: list[float]) -> None:
+    def _log_compiled(self, number: int, starts: list[float]) -> None:
         observer = self.graphs[number]
-        with contextlib.suppress(IndexError):  # Another thread was quicker.
+        with contextlib.suppress(IndexError):  # Another thread has already logged it.
             observer.seconds = time.time() - starts.pop()
             took = f"{plural(len(observer.pieces), 'piece')}, {observer.seconds:.1f} s"
             cause = f", because {observer.reason}" if observer.reason else ""
@@ -122,23 +123,23 @@ class Backend:
     ) -> Report:
         if not (callable(profile) or (profile is None and trace is None)):
             raise TypeError(f"profile must be a function that takes one step, not {profile!r}")
-        found = None if profile is None else profile_step(profile, self._sessions, trace)
+        profiled = None if profile is None else profile_step(profile, self._sessions, trace)
         graphs = tuple(map(GraphReport._of, self.graphs))
-        left = tuple(map(str, self.policy.left.values()))
-        share = (self.policy.share() or 0.0) if left else float(bool(graphs))
-        return Report(graphs, left, found, share)
+        fallbacks = tuple(map(str, self.policy.fallbacks.values()))
+        share = (self.policy.share() or 0.0) if fallbacks else float(bool(graphs))
+        return Report(graphs, fallbacks, profiled, share)
 
     def _sessions(self) -> dict[Session, Role]:
         return {session: role for g in self.graphs for session, role in list(g.sessions.items())}
 
     def close(self) -> None:
-        """Free the sessions and their threads. Dynamo's caches outlive the model."""
+        """Free the sessions and their threads, which Dynamo's caches would keep alive."""
         self._functions.clear()
         self.graphs.clear()
 
 
 def _readable(reason: str) -> str:
-    """The guard that failed, from Dynamo's account of it."""
+    """The guard that failed, extracted from Dynamo's reason for recompiling."""
     guard = re.sub(r"^\S+: |\s+#.*", "", reason.strip().partition("\n")[0])
     guard = re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", guard)
     if guard.startswith("GLOBAL_STATE changed: "):

@@ -1,4 +1,4 @@
-"""The update of SGD, Adam or AdamW: in one pass, and in place."""
+"""The update of SGD, Adam or AdamW, which runs in place and in one pass over the state."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ortgrad.targets.base import Role
 
 
 class FusedUpdate:
-    """It ends a `StepRunner`'s graph, or else `apply` runs it as a graph of its own."""
+    """A `StepRunner` appends this update to its graph, or `apply` runs it as a separate graph."""
 
     def __init__(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
@@ -37,7 +37,7 @@ class FusedUpdate:
         self._bound: Binding | None = None
 
     def refresh(self) -> None:
-        """Drop the layout if the user has changed anything that it rests on."""
+        """Drop the state's layout if the user has changed anything that it depends on."""
         check_optimizer(self.optimizer)
         groups = [(Rule.of(g), list(map(id, g["params"]))) for g in self.optimizer.param_groups]
         if groups != self._groups or not (self.state and self.state.is_current()):
@@ -58,9 +58,9 @@ class FusedUpdate:
     def spec(self, state: StepState) -> UpdateSpec:
         names = map(tuple, self.coefficients(state))
         cohorts = tuple(zip((cohort.rule for cohort in state.cohorts), names, strict=True))
-        precise = any(x.dtype == torch.float64 for x in state.vectors)
-        kind = DTYPES[torch.float64 if precise else torch.float32]
-        return UpdateSpec(tuple(state.buckets), cohorts, self.max_grad_norm, kind)
+        has_float64 = any(x.dtype == torch.float64 for x in state.vectors)
+        precision = DTYPES[torch.float64 if has_float64 else torch.float32]
+        return UpdateSpec(tuple(state.buckets), cohorts, self.max_grad_norm, precision)
 
     def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
         self.refresh()
@@ -71,8 +71,8 @@ class FusedUpdate:
         if not (bound and bound.state is self.state and bound.state.is_for(parameters)):
             bound = self._bound = self._bind(parameters, observer)
         counts = bound.before_step()
-        given = [as_pairs(gradients[p]) for p in parameters]
-        bound.session.run(bound.held + given, targets=bound.targets)
+        inputs = [as_pairs(gradients[p]) for p in parameters]
+        bound.session.run(bound.inputs + inputs, targets=bound.targets)
         bound.after_step(counts)
 
     def _bind(self, parameters: list[Tensor], observer: Observer) -> Binding:
@@ -82,12 +82,12 @@ class FusedUpdate:
         key = spec, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in state.dense)
         if key not in self._sessions:
             weights, gradients = (
-                [tensor(walk.fresh_name(stem), kind, shape) for kind, shape in key[1]]
+                [tensor(walk.fresh_name(stem), dtype, shape) for dtype, shape in key[1]]
                 for stem in ("parameter", "gradient")
             )
             graph = ir.Graph([*weights, *gradients], (), nodes=(), opset_imports={"": OPSET})
-            given = add_update(graph, spec, gradients, weights, [])
-            graph.inputs[:] = [*weights, *given, *gradients]
+            state_inputs = add_update(graph, spec, gradients, weights, [])
+            graph.inputs[:] = [*weights, *state_inputs, *gradients]
             devices = [x.device for x in state.vectors]
             program = Program(graph, (), devices, target, observer, ())
             (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
@@ -96,7 +96,7 @@ class FusedUpdate:
 
 
 class Binding:
-    """A session that holds the parameters and the optimizer's state where they lie."""
+    """A session that is bound to the memory of the parameters and of the optimizer's state."""
 
     def __init__(self, update: FusedUpdate, state: StepState, session: Session) -> None:
         self._update, self.state, self.session = update, state, session
@@ -106,16 +106,16 @@ class Binding:
         numbers = torch.empty(count, dtype=dtype, device=CPU)
         self._numbers = numbers.numpy()
         self.targets = session.hold(state.vectors)
-        self.held = session.hold([*state.dense, numbers, *state.inputs])
+        self.inputs = session.hold([*state.dense, numbers, *state.inputs])
 
     def before_step(self) -> Any:
-        """Returns the counts for `after_step`."""
-        found = self._update.coefficients(self.state)
-        self._numbers[:] = [x for cohort in found for x in cohort.values()]
+        """Write this step's coefficients. Returns the step counts for `after_step`."""
+        cohorts = self._update.coefficients(self.state)
+        self._numbers[:] = [x for cohort in cohorts for x in cohort.values()]
         self.state.before_step()
         return self.state.next_counts()
 
     def after_step(self, counts: Any) -> None:
-        """All that follows the graph's own writes. To do it twice does no harm."""
+        """The bookkeeping after the graph has run. Calling it twice is harmless."""
         self.state.after_step(counts)
         internals.tell_schedulers_of_step(self._update.optimizer)

@@ -1,7 +1,8 @@
-"""A module's methods other than `forward`, called through the wrapper.
+"""Calls of a module's methods other than `forward` through the wrapper.
 
-One that computes with the module's weights, such as `encode`, is captured as `forward` is. One that
-drives the model, such as `generate`, runs as Python, and each layer that it calls is captured.
+A method that computes with the module's weights, such as `encode`, is captured like `forward`. A
+method that drives the model, such as `generate`, runs as Python, and each layer that it calls is
+captured.
 """
 
 from __future__ import annotations
@@ -22,15 +23,15 @@ from ortgrad import dynamo_internals as dynamo
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.patches import Patches
 from ortgrad.errors import UnsupportedError
-from ortgrad.module import corrections, meter
+from ortgrad.module import dynamo_patches, work_meter
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import Args, CompiledCall, Kwargs, definition, restless
+from ortgrad.module.compiled import Args, CompiledCall, Kwargs, definition_site, too_many_recompiles
 from ortgrad.torch_internals import COMPILED_CALL, pytree
 
-# More calls of one layer are a sampler's loop, which would take too long to unroll.
-_MOST_CALLS = 8
+# More calls of one layer suggest a sampling loop, which would take too long to unroll.
+_MAX_CALLS = 8
 # A method may keep a log or a counter, which would make each call a new graph.
-_MOST_GRAPHS = 8
+_MAX_GRAPHS = 8
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Convolution", "ScaledDotProduct")
 _Call = Callable[[nn.Module], Callable[..., Any] | None]
 _router = contextvars.ContextVar[_Call | None]("router", default=None)
@@ -45,7 +46,7 @@ class Methods:
         self._layers: dict[type, CompiledCall] = {}
 
     def call(self, function: Callable[..., Any], owner: Any, args: Args, kwargs: Kwargs) -> Any:
-        """`owner` is the method's `self` if it runs as Python."""
+        """Call a method. `owner` is its `self` if it runs as Python."""
         if function not in self._methods:
             self._methods[function] = _Method(function, self._module, self._backend)
         method = self._methods[function]
@@ -58,8 +59,9 @@ class Methods:
             return method.run_as_python(owner, args, kwargs)
 
     def _route(self, layer: nn.Module) -> Callable[..., Any] | None:
+        """The compiled call of one of the module's layers that has weights, or else None."""
         has_weights = next(layer.parameters(), None) is not None
-        if not (has_weights and any(layer is own for own in self._module.modules())):
+        if not (has_weights and any(layer is member for member in self._module.modules())):
             return None
         if type(layer) not in self._layers:
             backend = self._backend
@@ -76,58 +78,58 @@ _AS_PYTHON = object()
 
 
 class _Method(CompiledCall):
-    """Returns `_AS_PYTHON`, having run nothing, if the method cannot be one graph."""
+    """One method's compiled call. It runs nothing and returns `_AS_PYTHON` if capture fails."""
 
     backend: Backend
 
     def __init__(self, function: Callable[..., Any], module: nn.Module, backend: Backend) -> None:
         super().__init__(backend.policy, backend, restarts=True)
         self._function, self._module = function, module
-        own = (module.named_children(), module.named_parameters(recurse=False))
-        weighted = {name for named in own for name, _ in named}
+        members = (module.named_children(), module.named_parameters(recurse=False))
+        weighted = {name for named in members for name, _ in named}
         self.captures = not weighted.isdisjoint(_names(function, type(module), set()))
         self._graphs = 0
-        self._cleared = False  # Whether a run as Python has been looked at.
-        self._why = UnsupportedError(
+        self._checked = False  # Whether a run as Python has been checked for products.
+        self._cause = UnsupportedError(
             "it is captured only if it takes a tensor and names one of the module's layers",
-            definition(function),
+            definition_site(function),
         )
 
     def run_as_python(self, owner: Any, args: Args, kwargs: Kwargs) -> Any:
-        """It is a fallback only if it trains through products of its own."""
-        if self._cleared or not torch.is_grad_enabled():
+        """Run the method, and report a fallback if it trains through products in PyTorch."""
+        if self._checked or not torch.is_grad_enabled():
             return self._function(owner, *args, **kwargs)
-        with self.policy.measuring(self._function), meter.counting_pytorch():
+        with self.policy.measuring(self._function), work_meter.counting_pytorch():
             result = self._function(owner, *args, **kwargs)
             if _has_product(_tensors(result), _tensors((args, kwargs))):
-                self.policy.fall_back(self._why)
+                self.policy.fall_back(self._cause)
             else:
-                meter.discard()
-        self._cleared = True
+                work_meter.discard()
+        self._checked = True
         return result
 
     def _call_whole(self, method: Any, args: Args, kwargs: Kwargs) -> Any:
-        known = len(self.backend.graphs)
-        with corrections.watching_calls(functools.partial(self._on_call, Counter[int]())):
+        count = len(self.backend.graphs)
+        with dynamo_patches.watching_calls(functools.partial(self._on_call, Counter[int]())):
             result = super()._call_whole(method, args, kwargs)
-        for graph in self.backend.graphs[known:]:
+        for graph in self.backend.graphs[count:]:
             self._graphs += 1
             operands = (kinds.example(node) for piece in graph.pieces for node in piece.operands)
-            # One with no weights only prepares data, which is not worth a graph.
+            # A method that uses no weights only prepares data, which is not worth a graph.
             self.captures &= any(isinstance(x, nn.Parameter) for x in operands)
-        if self._graphs >= _MOST_GRAPHS:
-            self.captures, self._why = False, restless(self._function)
+        if self._graphs >= _MAX_GRAPHS:
+            self.captures, self._cause = False, too_many_recompiles(self._function)
         return result
 
     def _on_call(self, counts: Counter[int], layer: nn.Module) -> None:
         if layer is self._module:
             dynamo.break_graph("a call of the whole model")
         counts[id(layer)] += next(layer.parameters(), None) is not None
-        if counts[id(layer)] > _MOST_CALLS:
+        if counts[id(layer)] > _MAX_CALLS:
             dynamo.break_graph("a loop over one layer")
 
-    def _without_graph(self, why: UnsupportedError, *_: Any, breaks: bool) -> Any:
-        self.captures, self._why = False, why
+    def _without_graph(self, cause: UnsupportedError, *_: Any, breaks: bool) -> Any:
+        self.captures, self._cause = False, cause
         return _AS_PYTHON
 
 
@@ -153,20 +155,20 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _has_product(results: list[Tensor], arguments: list[Tensor]) -> bool:
-    """Whether PyTorch's autograd has recorded one between the arguments and the results."""
+    """Whether autograd has recorded a matrix product or the like between arguments and results."""
     pending: list[Any] = [y.grad_fn for y in results]
     seen = {None, *(x.grad_fn for x in arguments)}
     while pending:
-        if (step := pending.pop()) not in seen:
-            if step.name().startswith(_PRODUCTS):
+        if (node := pending.pop()) not in seen:
+            if node.name().startswith(_PRODUCTS):
                 return True
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
     return False
 
 
 class _Redirect:
-    """Stands where `nn.Module.__call__` looks for the call that `Module.compile` has made."""
+    """A descriptor for the attribute in which `nn.Module.__call__` looks for a compiled call."""
 
     def __get__(self, layer: nn.Module | None, owner: type) -> Callable[..., Any] | None:
         route = _router.get()
@@ -183,7 +185,10 @@ _redirection = Patches(_install)
 
 @contextlib.contextmanager
 def _routed(route: _Call | None) -> Iterator[None]:
-    """The redirection is in place only while it is needed, so that Dynamo never traces it."""
+    """Send layers' calls to `route`.
+
+    `_Redirect` is installed only while there is a route, so that Dynamo never traces it.
+    """
 
     def switch(old: _Call | None, new: _Call | None) -> None:
         if new and not old:

@@ -1,4 +1,4 @@
-"""Saved wrappers look for their options' classes here."""
+"""The path under which older pickled wrappers name the classes of their options."""
 
 from ortgrad.engine.options import DebugOptions, LogLevel, Options
 

@@ -80,7 +80,7 @@ def profile_step(
     sessions: Callable[[], Mapping[Session, str]],
     trace: str | os.PathLike[str] | None,
 ) -> Profile:
-    """`sessions` lists those that are open, with their kinds. `step` may open more."""
+    """Profile one call of `step`. `sessions` lists the open sessions, to which `step` may add."""
     logs: dict[Session, tuple[str, str, list[Event]]] = {}
     with contextlib.ExitStack() as stack:
         for _ in range(_WARM_UPS):
@@ -108,7 +108,7 @@ def profile_step(
 
 
 def _under_torch_profiler(step: Callable[[], object]) -> tuple[float, dict[str, Any]]:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces its start and its end.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise Kineto logs its start and its end.
     on_gpu = torch.cuda.is_initialized()
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
@@ -131,7 +131,7 @@ def _spans(events: list[Event], category: str) -> list[Event]:
 def _kernels(
     session: Session, kind: str, label: str, log: list[Event], events: list[Event]
 ) -> Iterator[Event]:
-    """The nodes of the session's last runs, moved into the spans that PyTorch saw them in."""
+    """The node events of the session's last runs, shifted into those runs' spans in `events`."""
     spans = [event for event in _spans(events, "user_annotation") if event["name"] == label]
     runs = [event for event in _spans(log, "Session") if event["name"] == "model_run"]
     parents = dict(_parents(onnx.load_model_from_string(session.graph.model).graph))
@@ -149,15 +149,15 @@ def _kernels(
                 details = {"operator": source.operator, "module": source.module, "kernel": kernel}
                 details |= {"line": source.line, "inputs": event["args"].get("input_type_shape")}
                 place = {"pid": span["pid"], "tid": span["tid"], "ts": event["ts"] + shift}
-                place |= {"name": kernel, "cat": kind, "args": details, "own": event["dur"]}
+                place |= {"name": kernel, "cat": kind, "args": details, "self_dur": event["dur"]}
                 if (parent := latest.get(parents[name])) is not None:
-                    parent["own"] = max(parent["own"] - event["dur"], 0)
+                    parent["self_dur"] = max(parent["self_dur"] - event["dur"], 0)
                 latest[name] = event | place
                 yield latest[name]
 
 
 def _parents(graph: onnx.GraphProto, parent: str = "") -> Iterator[tuple[str, str]]:
-    """Each node with the If or the loop that holds it, whose own time leaves the node's out."""
+    """Each node's name, with that of the enclosing If or loop, whose self time excludes it."""
     for node in graph.node:
         yield node.name, parent
         for attribute in node.attribute:
@@ -168,7 +168,7 @@ def _parents(graph: onnx.GraphProto, parent: str = "") -> Iterator[tuple[str, st
 def _totals(kernels: list[Event], field: str) -> dict[str, Timing]:
     totals: dict[str, list[float]] = defaultdict(lambda: [0, 0])
     for event in kernels:
-        totals[event["args"][field]][event["cat"] == "backward"] += event["own"] / 1e6
+        totals[event["args"][field]][event["cat"] == "backward"] += event["self_dur"] / 1e6
     return {name: Timing(*t) for name, t in sorted(totals.items(), key=lambda e: -sum(e[1]))}
 
 

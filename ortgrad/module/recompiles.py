@@ -1,7 +1,7 @@
-"""Code that would be compiled again and again, and is left to Python instead.
+"""Detecting code that would be recompiled again and again, so that it runs as Python instead.
 
-Dynamo unrolls a loop over a size, once for each length. And between the breaks of a model such as a
-detector lie many small functions that handle boxes and lists, each with ever new signatures.
+Dynamo unrolls a loop over a size once for each length. And between the graph breaks of a model such
+as a detector are many small functions on boxes and lists, whose signatures keep changing.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from ortgrad import dynamo_internals as dynamo
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.work import is_heavy
 
-_MOST_LENGTHS = 4
+_MAX_LENGTHS = 4
 
 
 class Recompiles:
-    """What one model has had compiled so far."""
+    """The compilation history of one model."""
 
     def __init__(self) -> None:
-        self.graphs = Counter[Any]()  # By the function's code.
-        # The values to which each instruction has fixed a size that varies.
+        self.graphs = Counter[Any]()  # The number of graphs for each code object.
+        # The values to which each instruction has specialized a dynamic size.
         self.lengths = defaultdict[Any, set[Any]](set)
-        self.fixings = 0
+        self.specializations = 0
 
     @contextlib.contextmanager
     def bounded(self) -> Iterator[None]:
@@ -43,32 +43,32 @@ class Recompiles:
 _current = contextvars.ContextVar[Recompiles | None]("recompiles", default=None)
 
 
-def step(stock: Callable[[Any], Any], tx: Any) -> Any:
-    """Trace one instruction."""
-    seen, place = _current.get(), (tx.f_code, tx.instruction_pointer)
-    if seen is None:
-        return stock(tx)
-    if len(seen.lengths.get(place, ())) >= _MOST_LENGTHS:
+def step(original: Callable[[Any], Any], tx: Any) -> Any:
+    """Trace one instruction, or break the graph if it has unrolled a loop at too many lengths."""
+    history, instruction = _current.get(), (tx.f_code, tx.instruction_pointer)
+    if history is None:
+        return original(tx)
+    if len(history.lengths.get(instruction, ())) >= _MAX_LENGTHS:
         dynamo.break_graph("a loop that would be compiled again for each length")
-    known, fixings = dynamo.fixed_sizes(tx), seen.fixings
-    result = stock(tx)
-    # A call is not to blame for what an instruction of its callee has fixed.
-    if seen.fixings == fixings and (new := dynamo.fixed_sizes(tx)[len(known) :]):
-        seen.fixings += 1
+    known, specializations = dynamo.fixed_sizes(tx), history.specializations
+    result = original(tx)
+    # A call instruction is not charged for what its callee has specialized.
+    if history.specializations == specializations and (new := dynamo.fixed_sizes(tx)[len(known) :]):
+        history.specializations += 1
         if dynamo.has_loop(tx):
-            seen.lengths[place].add(new)
+            history.lengths[instruction].add(new)
     return result
 
 
-def is_not_worth_it(module: fx.GraphModule) -> bool:
-    """Whether a graph between breaks is light work, and its function has been compiled before."""
-    seen, nodes = _current.get(), module.graph.nodes
-    if seen is None:
+def is_not_worth_compiling(module: fx.GraphModule) -> bool:
+    """Whether a graph between breaks does little work, and its function was compiled before."""
+    history, nodes = _current.get(), module.graph.nodes
+    if history is None:
         return False
     weighted = any(isinstance(kinds.example(node), nn.Parameter) for node in nodes)
     if weighted or any(is_heavy(kinds.name_of(node)) for node in nodes):
         return False
     code = dynamo.frame_in_progress().f_code
-    seen.graphs[code] += 1
-    # What is differentiated is worth a second graph, in which its sizes vary.
-    return seen.graphs[code] > 1 + any(map(kinds.requires_grad, nodes))
+    history.graphs[code] += 1
+    # Code that is differentiated is worth a second graph, which has dynamic sizes.
+    return history.graphs[code] > 1 + any(map(kinds.requires_grad, nodes))

@@ -1,4 +1,4 @@
-"""Computing a piece's outputs again in PyTorch, for when its backward graph fails."""
+"""Recomputing a piece's outputs in PyTorch, for the case that its backward graph fails."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.module.fallback import Policy
 from ortgrad.torch_internals import pytree
 
-# The operator by which each kernel of attention draws its dropout.
+# The operator with which each attention kernel draws its dropout mask.
 _KERNELS = {
     aten.bernoulli_: Kernel.MATH,
     aten.native_dropout: Kernel.MATH,
@@ -32,25 +32,25 @@ _KERNELS = {
 
 
 class PieceReplay:
-    """One call of a piece. `operands` has None for the tensors, which `outputs` is given."""
+    """The `Replay` of one call. `operands` has None for each tensor, since `outputs` gets those."""
 
     def __init__(
         self, piece: Piece, policy: Policy, operands: Sequence[Any], draws: Sequence[Call]
     ) -> None:
         self._piece, self._policy, self._operands, self._draws = piece, policy, operands, draws
 
-    def give_way(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         first = kinds.source_of(self._piece.nodes[0])
         where = first._replace(operator=f"the backward pass of the graph from {first.operator} on")
         self._policy.fall_back(UnsupportedError(reason.rstrip(". "), where), self._piece.work)
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         piece, operands = self._piece, list(self._operands)
-        tensors, found = list(inputs[: len(piece.tensors)]), dict[int, Tensor]()
+        tensors, outputs = list(inputs[: len(piece.tensors)]), dict[int, Tensor]()
         for position in piece.paired:
             tensors[position] = torch.view_as_complex(tensors[position])
         for edit in piece.edits:
-            found[edit.output] = tensors[edit.input] = tensors[edit.input].clone()
+            outputs[edit.output] = tensors[edit.input] = tensors[edit.input].clone()
         for position, tensor in zip(piece.tensors, tensors, strict=True):
             operands[position] = tensor
         with _SameDraws(zip(self._draws, inputs[len(tensors) :], strict=False)):
@@ -58,23 +58,25 @@ class PieceReplay:
         aliases = pytree.tree_leaves(piece.returns, lambda leaf: isinstance(leaf, Alias))
         for alias, result in zip(aliases, pytree.tree_leaves(results), strict=True):
             if isinstance(alias, Alias) and alias.position >= len(tensors) and result.requires_grad:
-                found[alias.position - len(tensors)] = _memory_of(result)
-        return [as_pairs(found[i]) if i in found else None for i in range(len(piece.graph.outputs))]
+                outputs[alias.position - len(tensors)] = _memory_of(result)
+        return [
+            as_pairs(outputs[i]) if i in outputs else None for i in range(len(piece.graph.outputs))
+        ]
 
 
 def _memory_of(view: Tensor) -> Tensor:
-    """A graph's output is all the memory behind a result, in the order that it is stored."""
+    """The graph output for a result: the whole base of the view, with its axes in memory order."""
     base = internals.base_of(view)
     strides = base.stride()
     return base.permute(sorted(range(base.dim()), key=lambda axis: -strides[axis]))
 
 
 class _SameDraws(internals.TorchDispatchMode):
-    """Gives each random operator the numbers that the forward pass had."""
+    """Gives each random operator the numbers that it drew in the forward pass."""
 
     def __init__(self, draws: Iterator[tuple[Call, Tensor]]) -> None:
         super().__init__()
-        # A plan with no dropout only names a kernel.
+        # An attention plan with no dropout only chooses a kernel, and draws nothing.
         self._draws = (
             (call, drawn)
             for call, drawn in draws
@@ -82,7 +84,7 @@ class _SameDraws(internals.TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _draws(func, args):
+        if not _is_random(func, args):
             return internals.call_from_mode(func, args, kwargs)
         drawn: Any
         call, drawn = next(self._draws, (None, None))
@@ -102,11 +104,11 @@ class _SameDraws(internals.TorchDispatchMode):
         raise UnsupportedError(f"PyTorch cannot draw the same numbers again for {func}")
 
 
-def _draws(func: Any, args: Sequence[Any]) -> bool:
-    """Fused attention and cuDNN's layers are tagged as random even with no dropout."""
+def _is_random(func: Any, args: Sequence[Any]) -> bool:
+    """Whether a call draws numbers. Attention and cuDNN's layers have the tag even at dropout 0."""
     formal = internals.schema(func).arguments
-    given = (*args, *(a.default_value for a in formal[len(args) :]))
-    rates = [x for a, x in zip(formal, given, strict=True) if a.name in ("dropout", "dropout_p")]
+    values = (*args, *(a.default_value for a in formal[len(args) :]))
+    rates = [x for a, x in zip(formal, values, strict=True) if a.name in ("dropout", "dropout_p")]
     return torch.Tag.nondeterministic_seeded in func.tags and all(rates)
 
 

@@ -1,4 +1,4 @@
-"""What runs where, and why."""
+"""The report: which parts of a model run in ONNX Runtime, which in PyTorch, and why."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import onnx
 
 from ortgrad.display import Displayed, Table, plural
 from ortgrad.engine.observer import Observer
-from ortgrad.module.meter import percent
 from ortgrad.module.profile import Profile
+from ortgrad.module.work_meter import percent
 from ortgrad.runtime.lowered import LIBRARY, KernelNode
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -27,7 +27,7 @@ class KernelReport:
         graph: "forward", "backward" or, in a `TrainStep`, "step".
         kind: its schedule, such as "Product", "Pointwise", "Reduction" or "Attention". For a
             library call, what it computes, such as "Conv" or "AttentionGrad".
-        nodes: the ONNX nodes that it took, in order.
+        nodes: the ONNX nodes that it replaces, in order.
         operators: the PyTorch operators that those came from.
         source: the line that its main node came from.
     """
@@ -52,15 +52,15 @@ class GraphReport:
     Attributes:
         pieces: the calls into ONNX Runtime that it became.
         forward: how many nodes of each type ONNX Runtime has for the forward pass. A generated
-            kernel counts as the nodes that it took.
+            kernel counts as the nodes that it replaces.
         backward: likewise for the backward passes that have been built.
-        compile_seconds: from the start of capture to open sessions, later additions included.
+        compile_seconds: from the start of capture until the sessions are open, later ones too.
         saved_bytes: what its first call kept for backward, parameters aside. Nothing that goes to
             a checkpoint or to other saved-tensor hooks is counted.
-        reason: why no earlier graph would do. Empty if it is the first for its code.
+        reason: why it had to be recompiled. Empty if it is the first graph for its code.
         kernels: the generated kernels, in the order that they run.
         obstacle: why it has only standard kernels, though generated ones were asked for.
-        multiplications: those that eager would have done in the products, convolutions and
+        multiplications: how many eager would have done in the products, convolutions and
             attention that generated kernels have run so far.
         skipped: how many of those were left out, because they would have changed nothing.
         library_calls: on a GPU, the calls of PyTorch's own kernels from inside the graph.
@@ -83,19 +83,28 @@ class GraphReport:
         forward, backward = Counter[str](), Counter[str]()
         kernels, calls = list[KernelReport](), list[KernelReport]()
         for session, role in list(observer.sessions.items()):
-            took = {node.name: [name for name, _ in node.took] for node in session.graph.kernels}
+            fused = {node.name: [name for name, _ in node.took] for node in session.graph.kernels}
             nodes = onnx.load_model_from_string(session.graph.model).graph.node
-            names = (name for node in nodes for name in took.get(node.name, [node.op_type]))
+            names = (name for node in nodes for name in fused.get(node.name, [node.op_type]))
             counts = backward if role is Role.BACKWARD else forward
             counts.update(name for name in names if name != "Constant")
             for node in session.graph.kernels:
                 listed = calls if node.kind.startswith(LIBRARY) else kernels
                 listed.append(KernelReport._of(session, role, node))
-        counted = dict(forward.most_common()), dict(backward.most_common())
-        facts = observer.seconds, observer.saved_bytes, observer.reason, tuple(kernels)
-        due, skipped = (sum(s.tally[i] for s in list(observer.sessions)) for i in range(2))
-        rest = observer.obstacle, due, skipped, tuple(calls)
-        return cls(len(observer.pieces), counted[0], counted[1], *facts, *rest)
+        total, skipped = (sum(s.tally[i] for s in list(observer.sessions)) for i in range(2))
+        return cls(
+            pieces=len(observer.pieces),
+            forward=dict(forward.most_common()),
+            backward=dict(backward.most_common()),
+            compile_seconds=observer.seconds,
+            saved_bytes=observer.saved_bytes,
+            reason=observer.reason,
+            kernels=tuple(kernels),
+            obstacle=observer.obstacle,
+            multiplications=total,
+            skipped=skipped,
+            library_calls=tuple(calls),
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,9 +125,9 @@ class Report(Displayed):
 
     @property
     def skipped_share(self) -> float:
-        """Of the multiplications so far, the share that padding and ignored labels have spared."""
-        due = sum(graph.multiplications for graph in self.graphs)
-        return sum(graph.skipped for graph in self.graphs) / max(due, 1)
+        """The share of the multiplications so far that padding and ignored labels have saved."""
+        total = sum(graph.multiplications for graph in self.graphs)
+        return sum(graph.skipped for graph in self.graphs) / max(total, 1)
 
     def _blocks(self) -> Iterator[str | Table]:
         if not (self.graphs or self.fallbacks):
@@ -133,7 +142,7 @@ class Report(Displayed):
             yield f"{self.skipped_share:.0%} of the arithmetic changed nothing, and was skipped."
         if self.fallbacks:
             yield f"ONNX Runtime does {percent(self.runtime_share)} of the arithmetic."
-            yield "\n".join(["Left to PyTorch:", *(f"- {left}" for left in self.fallbacks)])
+            yield "\n".join(["Left to PyTorch:", *(f"- {fallback}" for fallback in self.fallbacks)])
         elif self.graphs:
             yield "Nothing was left to PyTorch. ONNX Runtime does 100% of the arithmetic."
         if self.profile:
@@ -147,13 +156,13 @@ class Report(Displayed):
 
     def _listed(self, heading: str, noun: str, field: str) -> Iterator[str | Table]:
         kernels = (kernel for graph in self.graphs for kernel in getattr(graph, field))
-        alike = Counter(
+        counts = Counter(
             (k.graph, k.kind, " ".join(k.nodes), ", ".join(k.operators)) for k in kernels
         )
-        rows = [[graph, kind, str(count), *rest] for (graph, kind, *rest), count in alike.items()]
+        rows = [[graph, kind, str(count), *rest] for (graph, kind, *rest), count in counts.items()]
         if rows:
             yield Table(["graph", heading, "count>", "nodes", "from"], rows[:_KERNELS_SHOWN])
-        if rest := sum(list(alike.values())[_KERNELS_SHOWN:]):
+        if rest := sum(list(counts.values())[_KERNELS_SHOWN:]):
             yield f"And {plural(rest, f'other {noun}')}: see `graphs[0].{field}`."
 
     def _commonest(self, kind: str) -> str:

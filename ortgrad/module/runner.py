@@ -17,12 +17,13 @@ from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.capture.piece import Alias, Edit, Piece
 from ortgrad.capture.symbolic import substitute
 from ortgrad.capture.tracer import SHARED_EDIT
+from ortgrad.engine.checkpointed import run_checkpointed
 from ortgrad.engine.function import plan_for, run
 from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import Program
-from ortgrad.engine.seeds import with_seeds
+from ortgrad.engine.seeded_dropout import with_seeds
 from ortgrad.errors import UnsupportedError
-from ortgrad.module import meter
+from ortgrad.module import work_meter
 from ortgrad.module.fallback import Policy
 from ortgrad.module.replay import PieceReplay
 from ortgrad.runtime.session import RunError
@@ -31,14 +32,14 @@ from ortgrad.runtime.session import RunError
 class Runner:
     """Feeds a piece's graph, applies its in-place edits, and rebuilds what it returns."""
 
-    __name__ = "run_in_onnx_runtime"  # FX names the call after it.
+    __name__ = "run_in_onnx_runtime"  # FX's generated code calls it by this name.
 
     def __init__(self, piece: Piece, policy: Policy, observer: Observer) -> None:
         self.piece, self.program = piece, _ = compile_piece(piece, observer)
         self.policy = policy
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
-        records = any(piece.modes[node].grad for node in piece.nodes)
-        self._enables_grad = records and not piece.modes[piece.nodes[0]].grad
+        grad_enabled = any(piece.modes[node].grad for node in piece.nodes)
+        self._enables_grad = grad_enabled and not piece.modes[piece.nodes[0]].grad
         # The usual case, in which arguments and results need no rearranging.
         count = len(piece.operands)
         self._only_tensors = piece.tensors == list(range(count))
@@ -48,10 +49,10 @@ class Runner:
         self._replay = PieceReplay(piece, policy, [None] * count, ())
         self._only_views = not piece.graph.outputs
         if not self._only_views:
-            # Compiled now, what is missing can still be left to PyTorch an operator at a time.
+            # Compile both graphs now, while an unsupported operator can still fall back alone.
             others = [False] * (len(piece.draws) + len(piece.scalars))
-            plan = self.program.plans[(*piece.requires_grad, *others) if records else ()]
-            if plan.records:
+            plan = self.program.plans[(*piece.requires_grad, *others) if grad_enabled else ()]
+            if plan.has_backward:
                 plan.backwards[plan.differentiable]
 
     def __call__(self, sizes: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
@@ -71,38 +72,41 @@ class Runner:
         if draws or scalars:
             inputs = [*inputs, *[call.draw(operands) for call in draws], *scalars]
         plan = plan_for(self.program, inputs)
-        replay, edits, early = self._replay, piece.edits, None
+        replay, edits, early_edits = self._replay, piece.edits, None
         if draws or not self._only_tensors:
             others = [None if isinstance(x, Tensor) else x for x in operands]
             replay = PieceReplay(piece, self.policy, others, draws)
         if edits:
             if edits_overlap(tensors, piece):
                 return self._fall_back(SHARED_EDIT, operands)
-            if plan.records:  # Backward may need them as they were.
+            if plan.has_backward:  # Backward may need the values from before the edits.
                 inputs = _with_clones(inputs, self._edited)
             if internals.saved_tensor_hooks():
-                if plan.records and any(edit.split for edit in edits):
+                if plan.has_backward and any(edit.split for edit in edits):
                     reason = "a checkpoint may stop between two of its edits of one tensor"
                     return self._fall_back(reason, operands)
-                early = _EarlyEdits(piece, tensors)
-                edits = early.later
+                early_edits = _EarlyEdits(piece, tensors)
+                edits = early_edits.later
         try:
-            outputs = run(plan, inputs, replay, early)
+            if early_edits:
+                outputs = run_checkpointed(plan, inputs, replay, early_edits)
+            else:
+                outputs = run(plan, inputs, replay)
         except RunError as error:
             failure = str(error)
         except Exception:
-            if early:
-                early.stopped()
+            if early_edits:
+                early_edits.stopped()
             raise
         else:
-            if work := meter.current.get():
+            if work := work_meter.current.get():
                 work.runtime += piece.work
             if self._returns_outputs:
                 return outputs
             apply_edits(edits, tensors, outputs)
-            pool = (*tensors, *outputs)
-            return [rebuild(entry, pool) for entry in returns]
-        # If the input is at fault, PyTorch raises its own, clearer error.
+            values = (*tensors, *outputs)
+            return [rebuild(entry, values) for entry in returns]
+        # If the input is invalid, PyTorch raises its own, clearer error.
         return self._fall_back(failure, operands)
 
     def _fall_back(self, reason: str, operands: Sequence[Any]) -> Sequence[Any]:
@@ -114,10 +118,13 @@ class Runner:
 
 
 class _EarlyEdits:
-    """A checkpoint stops its second run by an exception, when the last tensor is saved."""
+    """Makes the edits that eager makes before it saves its last tensor.
+
+    A checkpoint stops its recomputation there with an exception, so these edits cannot wait.
+    """
 
     def __init__(self, piece: Piece, tensors: Sequence[Tensor]) -> None:
-        self.reading, self._tensors = piece.reading, tensors
+        self.outputs_needing_saved, self._tensors = piece.reading, tensors
         self._first = [edit for edit in piece.edits if edit.early and not edit.tracked]
         self.later = [edit for edit in piece.edits if edit not in self._first]
         self._outputs: Sequence[Tensor] = ()
@@ -127,14 +134,14 @@ class _EarlyEdits:
         apply_edits(self._first, self._tensors, outputs)
 
     def stopped(self) -> None:
-        """Edits under autograd have waited for the outputs' history, which now never comes."""
+        """Make the tracked edits too. They waited for the outputs' history, which will not come."""
         if self._outputs:
-            due = [edit._replace(tracked=False) for edit in self.later if edit.early]
-            apply_edits(due, self._tensors, self._outputs)
+            pending = [edit._replace(tracked=False) for edit in self.later if edit.early]
+            apply_edits(pending, self._tensors, self._outputs)
 
 
 def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:
-    """The piece as its target wants it fed, and its program."""
+    """The piece, adapted to the inputs that its target takes, and its program."""
     devices = piece.input_devices, piece.output_devices
     target = observer.target([*devices[0], *devices[1]])
     piece = with_seeds(piece) if target.seeds_dropout else piece
@@ -142,14 +149,19 @@ def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:
 
 
 def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The piece's draws, scalar inputs and returned values, for these values of its sizes."""
     values = dict(zip(piece.symbols, map(sympy.sympify, sizes), strict=True))
     draws, scalars, returns = substitute((piece.draws, piece.scalars, piece.returns), values)
-    with torch.inference_mode(False):  # They outlive this call, and later ones may save them.
+    # The scalars are cached, and a later call may save them for backward.
+    with torch.inference_mode(False):
         return draws, [make() for make in scalars], returns
 
 
 def edits_overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
-    """It goes by addresses, since tensors from NumPy can overlap and share no storage."""
+    """Whether an edited tensor shares memory with another.
+
+    It compares addresses, since tensors from NumPy can overlap without sharing a storage.
+    """
     edited = {edit.input for edit in piece.edits}
     storages = (x.untyped_storage() for x in tensors)
     spans = sorted((s.data_ptr(), s.nbytes(), i in edited) for i, s in enumerate(storages))
@@ -165,28 +177,31 @@ def edits_overlap(tensors: Sequence[Tensor], piece: Piece) -> bool:
 def apply_edits(
     edits: Sequence[Edit], tensors: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
+    """Copy the graph's outputs into the inputs that the piece edits in place."""
     for edit in edits:
         if edit.tracked:
             tensors[edit.input].copy_(from_pairs(outputs[edit.output], tensors[edit.input]))
-    if quiet := [edit for edit in edits if not edit.tracked]:
-        # Unlike `no_grad`, this has no mode that an interrupt could leave on.
-        targets = [tensors[e.input].detach() if e.counted else tensors[e.input].data for e in quiet]
-        sources = [from_pairs(outputs[e.output].detach(), tensors[e.input]) for e in quiet]
+    if untracked := [edit for edit in edits if not edit.tracked]:
+        # Detaching needs no `no_grad`, which an interrupt could leave on.
+        targets = [
+            tensors[e.input].detach() if e.counted else tensors[e.input].data for e in untracked
+        ]
+        sources = [from_pairs(outputs[e.output].detach(), tensors[e.input]) for e in untracked]
         _copy_by_type(targets, sources)
 
 
 def _with_clones(tensors: Sequence[Tensor], positions: set[int]) -> list[Tensor]:
-    """On a GPU, all the buffers of a type share one launch."""
-    found = list(tensors)
-    plain = {i for i in positions if found[i].is_cuda and not found[i].requires_grad}
+    """The tensors, cloned at these positions. On a GPU, one launch copies all buffers of a type."""
+    clones = list(tensors)
+    batched = {i for i in positions if clones[i].is_cuda and not clones[i].requires_grad}
     for i in positions:
-        found[i] = torch.empty_like(found[i]) if i in plain else found[i].clone()
-    _copy_by_type([found[i] for i in plain], [tensors[i] for i in plain])
-    return found
+        clones[i] = torch.empty_like(clones[i]) if i in batched else clones[i].clone()
+    _copy_by_type([clones[i] for i in batched], [tensors[i] for i in batched])
+    return clones
 
 
 def _copy_by_type(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Given several types at once, PyTorch launches a copy for each tensor."""
+    """Copy in one batch for each dtype. With mixed dtypes, PyTorch launches a kernel per tensor."""
     groups = defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]](list)
     for pair in zip(targets, sources, strict=True):
         groups[pair[0].dtype].append(pair)
@@ -194,12 +209,13 @@ def _copy_by_type(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         internals.copy_all(*zip(*pairs, strict=True))
 
 
-def rebuild(entry: Any, pool: Sequence[Tensor]) -> Any:
+def rebuild(entry: Any, values: Sequence[Tensor]) -> Any:
+    """One of the piece's results. `values` are its input tensors, then the graph's outputs."""
     if type(entry) is Alias:
-        tensor = pool[entry.position]
+        tensor = values[entry.position]
         for view in entry.views:
             tensor = view(tensor)
         return tensor
     if isinstance(entry, list | tuple):
-        return type(entry)([rebuild(item, pool) for item in entry])
+        return type(entry)([rebuild(item, values) for item in entry])
     return entry

@@ -1,4 +1,4 @@
-"""Running the traced step of an optimizer on its own tensors."""
+"""The update of any optimizer without a `Rule`: compiling its traced step, and running it."""
 
 from __future__ import annotations
 
@@ -29,64 +29,67 @@ from ortgrad.passes.split import remove_markers
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
 
-# New values wait until there are this many bytes of them, and are then copied back together.
-_WAITING = 2**25
-_MOST_PLANS = 64
+# New values are copied back in batches of about this many bytes.
+_COPY_BYTES = 2**25
+_MAX_PLANS = 64
 
 
 class _Call(NamedTuple):
     session: Session | None
     inputs: list[Place]
-    results: list[tuple[Place, bool, Any]]  # Each with whether it is an output, and its form.
+    # Each result's place, whether it is an output of the session, and its `Result.form`.
+    results: list[tuple[Place, bool, Any]]
 
 
 class TracedUpdate:
     def __init__(self, optimizer: Optimizer) -> None:
-        """One that cannot be traced is refused now, before any forward pass has had its effects."""
+        """Refuse an optimizer that cannot be traced now, before a forward pass has any effect."""
         self.optimizer, self._planner = optimizer, Planner(optimizer)
         self._plans: dict[Hashable, list[_Call]] = {}
         self._sessions = weakref.WeakValueDictionary[Hashable, Session]()
-        self._formulas = Formulas({})
+        self._numbering = Formulas({})
         trained = [p for p in places.parameters_of(optimizer) if p.requires_grad]
         if not any(map(torch.nn.parameter.is_lazy, trained)):
             self._planner.plan(optimizer, {p: p.detach() for p in trained})
 
     def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
-        found = places.contents(self.optimizer, gradients)
+        entries = places.contents(self.optimizer, gradients)
         identity = tuple(map(id, places.parameters_of(self.optimizer)))
-        calls = self._plans.get((identity, self._planner.signature(found)))
+        calls = self._plans.get((identity, self._planner.signature(entries)))
         if calls is None:
-            calls = self._plan(found, gradients, observer)
-            # A step that makes the state is not taken again, so its sessions are let go.
-            if all(place in found for call in calls for place, *_ in call.results):
-                self._plans[identity, self._planner.signature(found)] = calls
-            if len(self._plans) > _MOST_PLANS:
+            calls = self._plan(entries, gradients, observer)
+            # A step that creates state runs only once, so its sessions are not kept.
+            if all(place in entries for call in calls for place, *_ in call.results):
+                self._plans[identity, self._planner.signature(entries)] = calls
+            if len(self._plans) > _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
         targets: list[Tensor] = []
         sources: list[Tensor] = []
-        waiting = 0
+        pending_bytes = 0
         for number, (session, inputs, results) in enumerate(calls, 1):
-            fed = [x if isinstance(x, Tensor) else _tensor(x) for x in map(found.get, inputs)]
+            fed = [x if isinstance(x, Tensor) else _tensor(x) for x in map(entries.get, inputs)]
             outputs = iter(session.run(fed) if session else ())
             for place, computed, form in results:
                 new = next(outputs) if computed else form
                 if computed and form is EDIT:
-                    targets.append(found[place].detach())
+                    targets.append(entries[place].detach())
                     sources.append(new)
-                    waiting += new.nbytes
+                    pending_bytes += new.nbytes
                 else:
-                    new = self._stored(found, place, new, form) if computed else new
-                    places.write(self.optimizer, found, place, new)
-            if targets and (waiting >= _WAITING or number == len(calls)):
+                    new = self._as_eager_stores(entries, place, new, form) if computed else new
+                    places.write(self.optimizer, entries, place, new)
+            if targets and (pending_bytes >= _COPY_BYTES or number == len(calls)):
                 internals.copy_all(targets, sources)
-                targets, sources, waiting = [], [], 0
+                targets, sources, pending_bytes = [], [], 0
         internals.tell_schedulers_of_step(self.optimizer)
 
-    def _stored(self, found: Mapping[Place, Any], place: Place, new: Tensor, form: Any) -> Any:
-        """As eager would hold it, since its own kernels may take the next step."""
+    def _as_eager_stores(
+        self, entries: Mapping[Place, Any], place: Place, new: Tensor, form: Any
+    ) -> Any:
+        """A result with eager's type, strides and device, since eager may take the next step."""
         if form in (int, float):
             return form(new.item())
-        p = found[PARAMETER, place[1]] if place[0] == STATE else new
+        p = entries[PARAMETER, place[1]] if place[0] == STATE else new
         if p.shape == new.shape and not p.is_contiguous():
             return torch.empty_like(p, dtype=new.dtype, device=new.device).copy_(new)
         groups = self.optimizer.param_groups
@@ -94,10 +97,10 @@ class TracedUpdate:
         return new.to(p.device) if on_device else new
 
     def _plan(
-        self, found: Mapping[Place, Any], gradients: Mapping[Tensor, Tensor], observer: Observer
+        self, entries: Mapping[Place, Any], gradients: Mapping[Tensor, Tensor], observer: Observer
     ) -> list[_Call]:
         where = Source(type(self.optimizer).__name__)
-        with observer.compiling("tracing the optimizer"):
+        with observer.phase("tracing the optimizer"):
             parts = self._planner.plan(self.optimizer, gradients)
         edits = (
             part.place(at)
@@ -105,7 +108,7 @@ class TracedUpdate:
             for at, x in part.step.results.items()
             if x.form is EDIT
         )
-        edited = {f"{places.in_words(at)} ({i})": found[at] for i, at in enumerate(edits)}
+        edited = {f"{places.in_words(at)} ({i})": entries[at] for i, at in enumerate(edits)}
         if pair := overlapping(edited):
             raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", where, REMEDY)
         compiled: dict[int, _Call] = {}
@@ -113,7 +116,7 @@ class TracedUpdate:
         for part in parts:
             if id(part.step) not in compiled:
                 devices = {
-                    at: getattr(found[part.place(at)], "device", CPU) for at in part.step.inputs
+                    at: getattr(entries[part.place(at)], "device", CPU) for at in part.step.inputs
                 }
                 try:
                     compiled[id(part.step)] = self._compile(part.step, devices, observer)
@@ -137,20 +140,29 @@ class TracedUpdate:
         read.update(computed.values())
         inputs = {at: x for at, x in step.inputs.items() if x in read}
         forms = ((at, step.results[at].form) for at in computed)
-        ends = [devices[at] if x is EDIT else CPU if x in (int, float) else x for at, x in forms]
+        output_devices = [
+            devices[at] if x is EDIT else CPU if x in (int, float) else x for at, x in forms
+        ]
         names = {x: (i, x.dtype, str(x.shape)) for i, x in enumerate(inputs.values())}
-        formula = Formulas(names, self._formulas).of
-        key = *map(formula, computed.values()), *map(devices.get, inputs), *ends
+        number_of = Formulas(names, self._numbering).of
+        key = *map(number_of, computed.values()), *map(devices.get, inputs), *output_devices
         if (session := self._sessions.get(key)) is None:
             graph = walk.extract(step.graph, inputs.values(), ())
             op, copies = Builder(graph), dict(zip(inputs.values(), graph.inputs, strict=True))
             op.copy(filter(walk.ancestors(computed.values()).__contains__, step.graph), copies)
             graph.outputs[:] = [op.Identity(copies[x]) for x in computed.values()]
             remove_markers(graph)
-            starts = [devices[at] for at in inputs]
-            program = Program(graph, starts, ends, observer.target([*starts, *ends]), observer, ())
+            input_devices = [devices[at] for at in inputs]
+            program = Program(
+                graph,
+                input_devices,
+                output_devices,
+                observer.target([*input_devices, *output_devices]),
+                observer,
+                (),
+            )
             (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
-            session = self._sessions[key] = program.open(Role.STEP, lowered, ends)
+            session = self._sessions[key] = program.open(Role.STEP, lowered, output_devices)
         return _Call(session, list(inputs), results)
 
 

@@ -1,4 +1,4 @@
-"""`TrainStep`."""
+"""`TrainStep`, and the Dynamo backend that compiles its whole step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.from_torch.signatures import loss_of
-from ortgrad.module import prepared
+from ortgrad.module import accelerate_support, ddp_support
 from ortgrad.module.accumulation import Accumulation
 from ortgrad.module.backend import Backend
 from ortgrad.module.compiled import CompiledCall
@@ -41,7 +41,7 @@ class TrainStep:
 
     `loss = step(*batch)` does what `optimizer.zero_grad()`, `module(*batch).backward()` and
     `optimizer.step()` do, but leaves each `.grad` as it was. It updates the module's parameters and
-    the optimizer's state in place, so schedulers and checkpoints work as ever.
+    the optimizer's state in place, so schedulers and checkpoints work as usual.
 
     Args:
         module: a module that returns its loss: alone, first in a tuple, or under the name `loss`.
@@ -49,13 +49,13 @@ class TrainStep:
         optimizer: a `torch.optim.Optimizer`, or a list of them for different parameters.
             Accelerate may have prepared it.
         max_grad_norm: clip gradients to this total norm, as `clip_grad_norm_` does.
-        accumulate: update at every so many calls, by the mean of their gradients.
+        accumulate: the number of calls in each update, which uses the mean of their gradients.
         return_outputs: return all that the module returns, in place of the loss alone.
         scaler: a `torch.amp.GradScaler`. The step scales, unscales, skips and updates through it.
         kernels: as for `ORTModule`.
 
     Attributes:
-        updated: whether the last call changed the weights, and so a scheduler is due its step.
+        updated: whether the last call changed the weights, in which case a scheduler should step.
     """
 
     def __init__(
@@ -76,21 +76,23 @@ class TrainStep:
         require(Feature.TRAIN_STEP, "TrainStep")
         check_max_norm(max_grad_norm)
         self._module, self._optimizers = module, listed_optimizers(optimizer)
-        self._accelerated = list(filter(prepared.is_accelerated, self._optimizers))
-        self._forward = Forward(prepared.replica(module), return_outputs)
-        self._shared = self._forward.module is not module
-        self._updates = Updates(list(map(prepared.bare, self._optimizers)), max_grad_norm)
-        self._accumulation = Accumulation(_the_scaler(scaler, self._accelerated))
+        self._accelerated = list(filter(accelerate_support.is_accelerated, self._optimizers))
+        self._forward = Forward(ddp_support.replica(module), return_outputs)
+        self._distributed = self._forward.module is not module
+        self._updates = Updates(
+            list(map(accelerate_support.unwrap, self._optimizers)), max_grad_norm
+        )
+        self._accumulation = Accumulation(_choose_scaler(scaler, self._accelerated))
         self._accumulate, self.updated = 1, False
         self.accumulate = accumulate
         self._job = Job(self._updates, self._accumulation)
         options = Options(fallback="never", kernels=kernels)
-        self._backend = _StepBackend(options, self._job, self._shared)
+        self._backend = _StepBackend(options, self._job, self._distributed)
         self._compiled = CompiledCall(self._backend.policy, self._backend)
 
     @property
     def accumulate(self) -> int:
-        """The number of calls to an update. It can be changed after one, as for an epoch's end."""
+        """The number of calls in each update. It can change after one, as at an epoch's end."""
         return self._accumulate
 
     @accumulate.setter
@@ -113,16 +115,16 @@ class TrainStep:
         job, accumulation = self._job, self._accumulation
         length, last = self._accumulate, accumulation.batches + 1 >= self._accumulate
         if self._accelerated:
-            length, last = prepared.accelerated_plan(self._accelerated[0], length, last)
-        plain = last and length == 1 and not (accumulation.batches or accumulation.scaler)
-        job.update, accumulation.length = self._updates.fused if plain else None, length
+            length, last = accelerate_support.accumulation_plan(self._accelerated[0], length, last)
+        can_fuse = last and length == 1 and not (accumulation.batches or accumulation.scaler)
+        job.update, accumulation.length = self._updates.fused if can_fuse else None, length
         job.observer, job.differentiated, self.updated = None, False, False
         if not job.update:
             self._updates.check()
-        if self._shared:
-            loss, *outputs = self._in_processes(args, kwargs, last)
+        if self._distributed:
+            loss, *outputs = self._run_distributed(args, kwargs, last)
         else:
-            loss, *outputs = self._in_one_process(args, kwargs)
+            loss, *outputs = self._run_locally(args, kwargs)
         if job.update and job.differentiated:
             self.updated = True
         elif last:
@@ -135,7 +137,7 @@ class TrainStep:
             raise OrtgradError("TrainStep made no update: compilation is off, or it met no tensor.")
         return results
 
-    def _in_one_process(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    def _run_locally(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         loss, *outputs = results = self._run(*args, **kwargs)
         if self._job.differentiated:
             return results
@@ -144,13 +146,13 @@ class TrainStep:
             self._accumulation.backward(loss, trained)
         return loss.detach(), *outputs
 
-    def _in_processes(self, args: Any, kwargs: Any, last: bool) -> tuple[Any, ...]:
+    def _run_distributed(self, args: Any, kwargs: Any, last: bool) -> tuple[Any, ...]:
         ddp: Any = self._module
         trained = self._updates.parameters()
         with (
             self._accumulation.as_grad([*ddp.parameters(), *trained]),
-            # Accelerate's own accumulation has told DDP already.
-            prepared.running(ddp, self._run, sync=last or self._accumulate == 1),
+            # If Accelerate does the accumulation, it has already called `no_sync`.
+            ddp_support.redirected(ddp, self._run, sync=last or self._accumulate == 1),
         ):
             loss, *outputs = ddp(*args, **kwargs)
             self._accumulation.backward(loss, trained)
@@ -161,8 +163,8 @@ class TrainStep:
         taken = self._updates.apply(self._accumulation, self._job.observer)
         self.updated = any(taken)
         for optimizer, stepped in zip(self._optimizers, taken, strict=True):
-            if self._accumulation.scaler and prepared.is_accelerated(optimizer):
-                prepared.tell_accelerate(optimizer, skipped=not stepped)
+            if self._accumulation.scaler and accelerate_support.is_accelerated(optimizer):
+                accelerate_support.record_step(optimizer, skipped=not stepped)
 
     def report(
         self,
@@ -180,16 +182,20 @@ class TrainStep:
             "return_outputs": self._forward.returns_outputs,
             "kernels": self._backend.options.kernels,
         }
-        held = self._accumulation
-        state = held.scaler, held.batches, list(held.sums.items())
+        accumulation = self._accumulation
+        state = accumulation.scaler, accumulation.batches, list(accumulation.sums.items())
         return functools.partial(TrainStep, **settings), (self._module, self._optimizers), state
 
     def __setstate__(self, state: tuple[Any, int, list[tuple[Tensor, Tensor]]]) -> None:
-        held = self._accumulation
-        held.scaler, held.batches, held.sums = state[0], state[1], dict(state[2])
+        accumulation = self._accumulation
+        accumulation.scaler, accumulation.batches, accumulation.sums = (
+            state[0],
+            state[1],
+            dict(state[2]),
+        )
 
 
-def _the_scaler(given: GradScaler | None, accelerated: Sequence[Any]) -> GradScaler | None:
+def _choose_scaler(given: GradScaler | None, accelerated: Sequence[Any]) -> GradScaler | None:
     if not (given is None or isinstance(given, GradScaler)):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(given).__name__}")
     scalers = [x for x in {given, *(x.scaler for x in accelerated)} if x and x.is_enabled()]
@@ -199,16 +205,18 @@ def _the_scaler(given: GradScaler | None, accelerated: Sequence[Any]) -> GradSca
 
 
 class Forward:
+    """The function that Dynamo captures: the module's call, with the loss as its first result."""
+
     def __init__(self, module: nn.Module, returns_outputs: bool) -> None:
         self.module, self.returns_outputs = module, returns_outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         result = self.module(*args, **kwargs)
-        loss = loss_of(result).sum()  # The graph's last sum marks the loss.
+        loss = loss_of(result).sum()  # The backend finds the loss as the graph's last sum.
         return (loss, result) if self.returns_outputs else (loss,)
 
 
-class _Refusal(Policy):
+class _NoFallback(Policy):
     def fall_back(self, error: UnsupportedError, work: int = 0) -> NoReturn:
         raise UnsupportedError(
             error.reason, error.source, f"{error.remedy} {_REMEDY}".lstrip()
@@ -216,9 +224,9 @@ class _Refusal(Policy):
 
 
 class _StepBackend(Backend):
-    def __init__(self, options: Options, job: Job, shared: bool) -> None:
+    def __init__(self, options: Options, job: Job, distributed: bool) -> None:
         super().__init__(options)
-        self.policy, self._job, self._shared = _Refusal("never"), job, shared
+        self.policy, self._job, self._distributed = _NoFallback("never"), job, distributed
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         function, number = super().__call__(module, examples), len(self.graphs) - 1
@@ -232,12 +240,12 @@ class _StepBackend(Backend):
 
     def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
         loss = next(node for node in reversed(module.graph.nodes) if node.target == "sum")
-        # Under autograd, a checkpoint frees its tensors, and DDP sends gradients as they come.
-        # A size that depends on the data cuts the graph too.
+        # These cases go through autograd: a checkpoint needs it to free its tensors, and DDP to
+        # send gradients as they are computed. A size that depends on the data cuts the graph too.
         count_first(module)
         cuts = (node.target is checkpoint or is_counted(node) for node in module.graph.nodes)
-        if self._shared or any(cuts):
-            _detach_outputs(module.graph, but=loss)
+        if self._distributed or any(cuts):
+            _detach_outputs(module.graph, keep=loss)
             return super()._partition(module, fake_mode, observer)
         loss = _detach_outputs(module.graph).get(loss, loss)
         runners: list[StepRunner] = []
@@ -254,24 +262,28 @@ class _StepBackend(Backend):
         return result
 
     def close(self) -> None:
-        """Dynamo's caches outlive the step, and must not keep the optimizer."""
+        """Drop the job, so that Dynamo's caches do not keep the optimizer alive."""
         super().close()
         del self._job
 
 
-def _detach_outputs(graph: fx.Graph, but: fx.Node | None = None) -> dict[fx.Node, fx.Node]:
-    """Return each result's detached twin. The graph need not be cut where autograd cannot see."""
-    output, twins = graph.output_node(), {}
+def _detach_outputs(graph: fx.Graph, keep: fx.Node | None = None) -> dict[fx.Node, fx.Node]:
+    """Detach the graph's outputs, except `keep`. Returns the new node for each.
+
+    The graph need not be cut at an output that autograd cannot see.
+    """
+    output, detached = graph.output_node(), {}
     for node in filter(kinds.requires_grad, output.all_input_nodes):
-        if node.op != "placeholder" and node is not but:
+        if node.op != "placeholder" and node is not keep:
             with graph.inserting_before(output):
-                twins[node] = twin = graph.call_method("detach", (node,))
-            twin.meta.update(node.meta, example_value=kinds.example(node).detach())
-            output.replace_input_with(node, twin)
-    return twins
+                detached[node] = alias = graph.call_method("detach", (node,))
+            alias.meta.update(node.meta, example_value=kinds.example(node).detach())
+            output.replace_input_with(node, alias)
+    return detached
 
 
 def _obstacle(result: Partition, module: fx.GraphModule) -> UnsupportedError | None:
+    """Why the graph cannot run as one piece, if it cannot."""
     if result.fallbacks:
         return result.fallbacks[0]
     inside = {node for piece in result.pieces for node in piece.nodes}

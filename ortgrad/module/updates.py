@@ -23,10 +23,10 @@ class Updates:
     def __init__(self, optimizers: Sequence[Optimizer], max_grad_norm: float | None) -> None:
         self.optimizers, self.max_grad_norm = optimizers, max_grad_norm
         self.check()
-        # One that is alone sees every gradient, and so can clip them itself.
+        # A single optimizer sees every gradient, so its graph can do the clipping.
         alone = len(optimizers) == 1 and has_rule(optimizers[0])
         self.fused = FusedUpdate(optimizers[0], max_grad_norm) if alone else None
-        self._each = [self.fused or _update_for(optimizer) for optimizer in optimizers]
+        self._updates = [self.fused or _update_for(optimizer) for optimizer in optimizers]
 
     def check(self) -> None:
         for optimizer in self.optimizers:
@@ -36,21 +36,21 @@ class Updates:
         return [p for x in self.optimizers for group in x.param_groups for p in group["params"]]
 
     def apply(self, accumulation: Accumulation, observer: Observer) -> list[bool]:
-        """Use the gradients up. Returns whether each optimizer has taken its step."""
+        """Consume the accumulated gradients. Returns whether each optimizer has taken its step."""
         sums, scaler = accumulation.sums, accumulation.scaler
-        steps = [_Step(update, sums, observer) for update in self._each]
+        steps = [_OptimizerProxy(update, sums, observer) for update in self._updates]
         clip = None if self.fused else self.max_grad_norm
         with _uninterrupted(), contextlib.ExitStack() as stack:
             stack.callback(accumulation.clear)
-            due = [step for step in steps if step.is_due]
+            active = [step for step in steps if step.has_gradients]
             with accumulation.as_grad(sums if scaler or clip else ()):
-                if scaler and due:
-                    for step in due:
+                if scaler and active:
+                    for step in active:
                         scaler.unscale_(step)  # type: ignore[arg-type]
                     stack.callback(scaler.update)
                 if clip:
                     torch.nn.utils.clip_grad_norm_(sums, clip)
-            for step in due:
+            for step in active:
                 scaler.step(step) if scaler else step.step()  # type: ignore[arg-type]
         return [step.taken for step in steps]
 
@@ -59,15 +59,15 @@ def _update_for(optimizer: Optimizer) -> FusedUpdate | TracedUpdate:
     return FusedUpdate(optimizer, None) if has_rule(optimizer) else TracedUpdate(optimizer)
 
 
-class _Step:
-    """One update, which a `GradScaler` takes for an optimizer."""
+class _OptimizerProxy:
+    """One update, with as much of an optimizer's interface as a `GradScaler` needs."""
 
     def __init__(
         self, update: FusedUpdate | TracedUpdate, sums: Mapping[Tensor, Tensor], observer: Observer
     ) -> None:
         self._update, self._sums, self._observer = update, sums, observer
         self.param_groups, self.taken = update.optimizer.param_groups, False
-        self.is_due = any(p in sums for group in self.param_groups for p in group["params"])
+        self.has_gradients = any(p in sums for group in self.param_groups for p in group["params"])
 
     def step(self) -> None:
         self._update.apply(self._sums, self._observer)
@@ -76,7 +76,7 @@ class _Step:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C until the block ends, since an update of several calls cannot be undone."""
+    """Defer Ctrl-C until the block ends, since an update of several calls cannot be undone."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

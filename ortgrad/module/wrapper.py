@@ -1,4 +1,4 @@
-"""`ORTModule`."""
+"""`ORTModule`, the wrapper that acts as a proxy for the user's module."""
 
 from __future__ import annotations
 
@@ -32,34 +32,40 @@ def _delegate(name: str) -> Callable[..., Any]:
     return method
 
 
-class _StandsIn(type):
+class _ProxyMeta(type):
     """Lets a module's method find its class's attributes through `type(self)`."""
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__") or "_stands_for" not in vars(cls):
+        if name.startswith("__") or "_wrapped_class" not in vars(cls):
             raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
-        return getattr(cls._stands_for, name)
+        return getattr(cls._wrapped_class, name)
 
 
 @functools.lru_cache(maxsize=256)
-def _variant(base: type, stands_for: type) -> type:
-    names = {"_stands_for": stands_for, "__module__": base.__module__, "__doc__": base.__doc__}
-    return _StandsIn(base.__name__, (base,), names)
+def _proxy_class(base: type, wrapped_class: type) -> type:
+    """The subclass of `base` for wrappers of one class of module."""
+    names = {
+        "_wrapped_class": wrapped_class,
+        "__module__": base.__module__,
+        "__doc__": base.__doc__,
+    }
+    return _ProxyMeta(base.__name__, (base,), names)
 
 
-def _blank(base: type, stands_for: type) -> Any:
-    return object.__new__(_variant(base, stands_for))
+def _blank(base: type, wrapped_class: type) -> Any:
+    """An uninitialised wrapper, for unpickling. Saved wrappers refer to this function by name."""
+    return object.__new__(_proxy_class(base, wrapped_class))
 
 
 @functools.lru_cache(maxsize=1024)
 def _through_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of the module's, as one of the wrapper's."""
+    """Turn a method of the module into a method of the wrapper."""
 
     @functools.wraps(function)
     def method(self: ORTModule, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        # With the wrapper as `self`, a method reaches its forward and its hooks. That is unsafe
-        # only if the method could mean something else by `self.module` or `self.report`.
+        # With the wrapper as `self`, the method reaches the wrapper's forward and hooks. That is
+        # unsafe only if the module has its own attribute `module` or `report`.
         owner = module if hasattr(module, "module") or hasattr(module, "report") else self
         if is_dynamo_compiling() or is_exporting() or self._compiled_methods is None:
             return function(owner, *args, **kwargs)
@@ -79,10 +85,10 @@ def _caller(backend: Backend, problem: UnsupportedError | None) -> Callable[...,
     return in_pytorch
 
 
-class ORTModule(nn.Module, metaclass=_StandsIn):
+class ORTModule(nn.Module, metaclass=_ProxyMeta):
     """Runs a module's forward and backward passes in ONNX Runtime.
 
-    It stands in for the module: parameters, buffers, attributes, methods and `state_dict` keys are
+    It is a proxy for the module: parameters, buffers, attributes, methods and `state_dict` keys are
     the module's own, `isinstance` sees the module's class too, and `wrapper.module` is the module.
 
     Args:
@@ -115,41 +121,43 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
         super().__init__()
         del self.__dict__["training"]
         module = module.module if isinstance(module, ORTModule) else module
-        stands_for: type = type(module)
-        object.__dict__["__class__"].__set__(self, _variant(type(self), stands_for))
+        wrapped_class: type = type(module)
+        object.__dict__["__class__"].__set__(self, _proxy_class(type(self), wrapped_class))
         self._attach(module, options)
 
     def _attach(self, module: nn.Module, options: Options) -> None:
         backend = Backend(options)
         problem = obstacle(Feature.WRAPPER, type(module).__name__)
-        compiled, own = _caller(backend, problem), None if problem else Methods(module, backend)
+        compiled, methods = _caller(backend, problem), None if problem else Methods(module, backend)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or is_exporting():  # Something else is capturing it.
+            # An outer `torch.compile` or export is tracing.
+            if is_dynamo_compiling() or is_exporting():
                 return module(*args, **kwargs)
             if in_method():
                 with unrouted():
                     return compiled(module, args, kwargs)
             return compiled(module, args, kwargs)
 
-        with contextlib.suppress(ValueError):  # Trainers read it to see which columns to pass.
+        # Trainers read the signature to choose which columns to pass.
+        with contextlib.suppress(ValueError):
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
         self.__dict__.update(
-            module=module, _backend=backend, _forward=forward, _compiled_methods=own
+            module=module, _backend=backend, _forward=forward, _compiled_methods=methods
         )
         self._share_registries()
         if type(self).forward is ORTModule.forward:
             self.__dict__["forward"] = forward
 
     def _share_registries(self) -> None:
-        """It holds these very objects, so names, keys and later changes are the module's own."""
+        """Share the module's registries, so that names, keys and later changes are the same."""
         self.__dict__.update({name: self.module.__dict__[name] for name in MODULE_REGISTRIES})
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(*args, **kwargs)
 
     def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Global hooks see the module's call, and must not see it again as the wrapper's."""
+        """Bypass global hooks, which would otherwise see both this call and the module's."""
         before = self._forward_pre_hooks or self._backward_pre_hooks
         if before or self._forward_hooks or self._backward_hooks:
             return nn.Module._call_impl(self, *args, **kwargs)
@@ -172,17 +180,17 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Frameworks test a model's class, and `super()` in the module's methods needs it."""
+        """The module's class, which frameworks test and `super()` in its methods needs."""
         return type(self.__dict__.get("module", self))
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in self.__dict__:
             raise AttributeError(name)
         module = self.module
-        found = getattr(module, name)
-        if isinstance(found, types.MethodType) and found.__self__ is module:
-            return types.MethodType(_through_wrapper(found.__func__), self)
-        return found
+        attribute = getattr(module, name)
+        if isinstance(attribute, types.MethodType) and attribute.__self__ is module:
+            return types.MethodType(_through_wrapper(attribute.__func__), self)
+        return attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "module":
@@ -231,10 +239,10 @@ class ORTModule(nn.Module, metaclass=_StandsIn):
 
     def __delitem__(self, key: Any) -> None:
         del self.module[key]  # type: ignore[operator]
-        self._share_registries()  # Sequential numbers its layers again, in a new dict.
+        self._share_registries()  # Sequential renumbers its layers in a new dict.
 
 
-# A module may override any of these, so they must be its own.
+# A module may override any of these, so the wrapper delegates them.
 for _name in (
     "train", "apply", "to", "cpu", "cuda", "half", "float", "double", "bfloat16",
     "state_dict", "load_state_dict", "register_state_dict_pre_hook",

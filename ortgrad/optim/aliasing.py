@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def overlapping(tensors: Mapping[str, Tensor]) -> tuple[str, str] | None:
-    """Two that share memory, so that an update of one is an update of the other."""
+    """The names of two tensors whose memory overlaps, if there are any."""
     spans = sorted((str(t.device), *_span(t), name) for name, t in tensors.items() if t.numel())
     for first, second in itertools.pairwise(spans):
         if first[0] == second[0] and second[1] < first[2]:

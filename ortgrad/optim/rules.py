@@ -1,4 +1,4 @@
-"""The settings of SGD, Adam and AdamW, and the coefficients of their updates."""
+"""The hyperparameters of SGD, Adam and AdamW, their updates' coefficients, and clipping."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ DEFAULTS: dict[str, Settings] = {
     "adam": {**_ADAM, "weight_decay": 0.0, "decoupled_weight_decay": False},
     "adamw": {**_ADAM, "weight_decay": 0.01, "decoupled_weight_decay": True},
 }  # fmt: skip
-# The other dense optimizers of `torch.optim`, whose own steps are traced.
+# The other dense optimizers of `torch.optim`. Their `step` is traced.
 TRACED = (
     "adadelta", "adafactor", "adagrad", "adamax", "asgd", "muon", "nadam", "radam", "rmsprop",
     "rprop",
@@ -34,7 +34,7 @@ TRACED = (
 
 
 def checked_settings(options: Settings) -> Settings:
-    """The defaults of the optimizer `options["name"]` with the other options, if they are valid."""
+    """Validate the options of the optimizer `options["name"]`, and fill in its defaults."""
     given = dict(options)
     name = str(given.pop("name", "")).lower()
     if name not in DEFAULTS:
@@ -56,17 +56,17 @@ def checked_settings(options: Settings) -> Settings:
 
 
 def coefficients(rule: Rule, settings: Settings, lr: Any, done: Any) -> dict[str, Any]:
-    """The scalars of an update after `done` earlier ones, from floats or from `Number`s."""
+    """The scalars of the update after `done` steps. `lr` and `done` may be `Number`s."""
     decay = float(settings["weight_decay"])
-    found = {"decay": 1 - lr * decay if rule.decoupled else decay}
+    common = {"decay": 1 - lr * decay if rule.decoupled else decay}
     if not rule.adaptive:
         # The first step is not dampened: 0 ** 0 is 1.
         dampening = float(settings["dampening"])
         gain = 1 - dampening * (1 - 0.0**done) if dampening else 1.0
-        return found | {"rate": lr, "momentum": float(settings["momentum"]), "gain": gain}
+        return common | {"rate": lr, "momentum": float(settings["momentum"]), "gain": gain}
     beta1, beta2 = map(float, settings["betas"])
     root = (1 - beta2 ** (done + 1)) ** 0.5
-    return found | {
+    return common | {
         "rate": lr * root / (1 - beta1 ** (done + 1)),
         "eps": root * float(settings["eps"]),
         "gain": 1 - beta1,
@@ -76,7 +76,7 @@ def coefficients(rule: Rule, settings: Settings, lr: Any, done: Any) -> dict[str
 
 
 def idle_coefficients(rule: Rule) -> dict[str, float]:
-    """Those of an update that leaves a parameter and its slots exactly as they are."""
+    """Coefficients with which an update changes neither a parameter nor its state."""
     zeros = dict.fromkeys(("rate", "gain", "gain2"), 0.0)
     return zeros | {"decay": float(rule.decoupled), "momentum": 1.0, "beta2": 1.0, "eps": 1.0}
 
@@ -85,12 +85,13 @@ def idle_coefficients(rule: Rule) -> dict[str, float]:
 def clipping_factor(
     op: Builder, gradients: Sequence[Value], max_norm: float | None
 ) -> Value | None:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies them by, in float64."""
+    """The factor by which `torch.nn.utils.clip_grad_norm_` scales the gradients, in float64."""
     if max_norm is None:
         return None
     total = op.Sum(*(_sum_of_squares(op, widen(op, g)) for g in gradients))
     scale = float(max_norm) / (op.Sqrt(total) + 1e-6)
-    return op.Where(op.Greater(scale, 1), 1, scale)  # Unlike Min, it keeps NaN in every runtime.
+    # Unlike Min, Where keeps a NaN in every runtime.
+    return op.Where(op.Greater(scale, 1), 1, scale)
 
 
 def _sum_of_squares(op: Builder, x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Adding an update in place to a graph of gradients."""
+"""Appending an in-place optimizer update to a graph that computes gradients."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from ortgrad.optim.step_state import Bucket
 
 
 class UpdateSpec(NamedTuple):
-    """All that the update's nodes depend on."""
+    """Everything that the update's nodes depend on."""
 
     buckets: tuple[Bucket, ...]
-    cohorts: tuple[tuple[Rule, tuple[str, ...]], ...]  # Each with its coefficients' names.
+    cohorts: tuple[tuple[Rule, tuple[str, ...]], ...]  # Each rule, and its coefficients' names.
     max_grad_norm: float | None
-    precision: DataType  # Of the coefficients.
+    precision: DataType  # The type of the coefficients.
 
 
 def add_update(
@@ -34,42 +34,42 @@ def add_update(
     parameters: Sequence[Value],
     others: Sequence[Value],
 ) -> list[Value]:
-    """End the graph with the new `StepState.vectors`, then `others`.
+    """Make the graph return the new values of `StepState.vectors`, then `others`.
 
-    Returns its further inputs: a vector of every cohort's coefficients, then `StepState.inputs`.
-    `parameters` are the graph's inputs, or for one that forward has edited, its value after that.
+    Returns the inputs to add: a vector of every cohort's coefficients, then `StepState.inputs`.
+    Each of `parameters` is an input of the graph, or its new value if forward has edited it.
     """
     op = Builder(graph)
-    firsts = list(itertools.accumulate((len(names) for _, names in spec.cohorts), initial=0))
-    given = [tensor(walk.fresh_name("coefficients"), spec.precision, firsts[-1:])]
-    # Adding zero makes a copy, where the new value might be another parameter's very memory.
+    offsets = list(itertools.accumulate((len(names) for _, names in spec.cohorts), initial=0))
+    inputs = [tensor(walk.fresh_name("coefficients"), spec.precision, offsets[-1:])]
+    # Adding zero makes a copy, since an edited value may share another parameter's memory.
     starts = [x if x.is_graph_input() else op.Add(x, 0) for x in parameters]
-    # A lone update reads every gradient, and so waits for them anyway.
-    lone = len(spec.buckets) == 1 and len(spec.buckets[0].parts) == 1
-    ready = _after(op, given[0], others if lone else [*gradients, *starts, *others])
+    # A single update node reads every gradient, and so waits for them anyway.
+    single = len(spec.buckets) == 1 and len(spec.buckets[0].parts) == 1
+    ready = _after(op, inputs[0], others if single else [*gradients, *starts, *others])
     clip = clipping_factor(op, gradients, spec.max_grad_norm)
 
     def declare(like: Value, lengths: Sequence[int]) -> list[Value]:
-        given.extend(tensor(walk.fresh_name("state"), like.dtype, [n]) for n in lengths)
-        return given[-len(lengths) :]
+        inputs.extend(tensor(walk.fresh_name("state"), like.dtype, [n]) for n in lengths)
+        return inputs[-len(lengths) :]
 
     results: list[Value] = []
     for bucket in spec.buckets:
         (rule, names), like = spec.cohorts[bucket.cohort], starts[bucket.members[0]]
         work = [[[x[i] for i in bucket.members]] for x in (gradients, starts)]
         if len(bucket.parts) > 1:
-            own = declare(like, bucket.parts)
-            parts = own if like.is_graph_input() else _split(op, like, bucket.parts)
+            declared = declare(like, bucket.parts)
+            parts = declared if like.is_graph_input() else _split(op, like, bucket.parts)
             work = [[[x] for x in xs] for xs in (_split(op, work[0][0][0], bucket.parts), parts)]
         slots = [declare(like, bucket.parts) for _ in rule.slots]
-        settings = {"names": list(names), "first": firsts[bucket.cohort], **rule._asdict()}
+        settings = {"names": list(names), "first": offsets[bucket.cohort], **rule._asdict()}
         new = [
             as_tuple(update(op, ready, clip, *g, *p, *state, **settings))
             for g, p, *state in zip(*work, *slots, strict=True)
         ]
         results += [y for same in zip(*new, strict=True) for y in same]
     graph.outputs[:] = [*map(op.Identity, results), *others]
-    return given
+    return inputs
 
 
 def _split(op: Builder, x: Value, lengths: Sequence[int]) -> list[Value]:
@@ -77,11 +77,11 @@ def _split(op: Builder, x: Value, lengths: Sequence[int]) -> list[Value]:
 
 
 def _after(op: Builder, x: Value, values: Sequence[Value]) -> Value:
-    """`x`, but only once all of `values` have been computed.
+    """`x`, with a dependency on all of `values`.
 
-    Every write waits for it. So backward reads no new weight, and a run that fails writes nothing.
+    Every write waits for it, so backward reads no new weight, and a run that fails writes nothing.
     """
-    # Not inferred, these sizes are not folded into constants either.
+    # `op.node` skips inference, so these sizes are not folded into constants.
     nodes = [op.node("Size", [value], {}) for value in values]
     sizes = [node.outputs[0] for node in nodes]
     for node, size in zip(nodes, sizes, strict=True):

@@ -1,4 +1,4 @@
-"""Reading a `torch.optim` instance, and refusing what its graph would not do."""
+"""Inspecting a `torch.optim` instance, and refusing one that a graph cannot reproduce."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.optim.rules import DEFAULTS
 
 REMEDY = "Train with ORTModule, which takes any optimizer."
-CHOOSE_KERNELS = ("foreach", "fused", "capturable")  # They leave the formula as it is.
+KERNEL_OPTIONS = ("foreach", "fused", "capturable")  # They do not change the formula.
 _KINDS = {SGD: "sgd", Adam: "adam", AdamW: "adamw"}
-_KNOWN = {kind: {*DEFAULTS[name], *CHOOSE_KERNELS} for kind, name in _KINDS.items()}
+_KNOWN = {kind: {*DEFAULTS[name], *KERNEL_OPTIONS} for kind, name in _KINDS.items()}
 
 
 def has_rule(optimizer: Optimizer) -> bool:
@@ -23,16 +23,16 @@ def has_rule(optimizer: Optimizer) -> bool:
 
 
 def listed_optimizers(given: Any) -> list[Any]:
-    """One optimizer or several, which must have no parameter in common."""
+    """One optimizer or several, as a list. They must have no parameter in common."""
     optimizers = list(given) if isinstance(given, list | tuple) and given else [given]
     seen: set[int] = set()
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"Expected a torch.optim instance, not {type(optimizer).__name__}.")
-        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        if own & seen:
+        ids = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if ids & seen:
             raise OrtgradError("A parameter is in two of the optimizers. Give each to one.")
-        seen |= own
+        seen |= ids
     return optimizers
 
 
@@ -49,7 +49,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
     elif internals.has_replaced_step(optimizer):
         reason = "its `step` has been replaced by Python code"
     else:
-        # A scheduler may add a key of its own, but to the groups only.
+        # Only keys of `defaults` are options, since a scheduler may add its own to the groups.
         for option in optimizer.defaults.keys() - known if known else ["differentiable"]:
             if any(group.get(option) for group in optimizer.param_groups):
                 reason = f"its option `{option}` has no graph"
@@ -58,5 +58,5 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def steps_done(state: Mapping[str, Any]) -> int:
-    """SGD keeps no count. It only tells its first step from the others."""
+    """The number of steps taken. SGD keeps no count, so it gives 1 for any number above 0."""
     return int(state.get("step", state.get("momentum_buffer") is not None))

@@ -20,7 +20,7 @@ def mlp():
 
 
 def same_in_both(model, scenario, fallback="never"):
-    """Run a scenario on the wrapped and the eager model, and compare all that comes of it."""
+    """Run a scenario on the wrapped and the eager model, and compare all their results."""
 
     def run(candidate):
         torch.manual_seed(0)

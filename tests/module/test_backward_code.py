@@ -34,7 +34,7 @@ class Cube(torch.autograd.Function):
 
 
 class Odd(torch.autograd.Function):
-    """Each of its rules differs from what its forward implies."""
+    """Its custom derivative rules differ from those that its forward implies."""
 
     @staticmethod
     def forward(x):
@@ -72,7 +72,7 @@ def test_a_function_has_a_second_derivative(function):
     same(lambda: Lambda(function), second_derivative)
 
 
-def test_so_it_has_under_torch_compile():
+def test_a_function_has_a_second_derivative_under_torch_compile():
     class Plain(Cube):
         @staticmethod
         def backward(ctx, dy):

@@ -14,7 +14,7 @@ from tests.eager_check import assert_same, compare, pair, rand, step
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad"),
-    pytest.mark.usefixtures("standard_kernels"),  # They compile sooner.
+    pytest.mark.usefixtures("standard_kernels"),  # Standard kernels compile faster.
 ]
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 stopping = functools.partial(checkpoint, use_reentrant=False)
@@ -241,7 +241,7 @@ def test_sizes_that_vary(run):
 
 
 def test_a_second_run_finds_the_graph_of_the_first():
-    """In between, another size has brought about a graph that would take this one too."""
+    """Between the two runs, another size compiles a graph that would accept this size too."""
 
     def body(m, x):
         return (m.norm(m.a(x)).flatten().softmax(0) * x.flatten()).mean()

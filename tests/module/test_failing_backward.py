@@ -1,4 +1,4 @@
-"""A backward graph that fails gives way to PyTorch, or raises."""
+"""A backward graph that fails falls back to PyTorch, or raises."""
 
 import contextlib
 import copy
@@ -50,24 +50,24 @@ MODELS = {
 @pytest.mark.sampled(4)
 def test_pytorch_gives_the_gradients_that_the_graph_would_have(name, kernels, failing):
     module = MODELS[name]()
-    sound, wrapped = (
+    working, wrapped = (
         ortgrad.ORTModule(m, kernels=kernels) for m in (copy.deepcopy(module), module)
     )
     with pytest.warns(ortgrad.FallbackWarning, match=r"backward pass.*it broke") as caught:
         for rows in (6, 8):
             args = [rand(rows, 4)]
-            expected = step(sound, args, {})
+            expected = step(working, args, {})
             with failing():
                 assert_same(step(wrapped, args, {}), expected)
     assert len(caught) == 1
 
 
-def test_it_raises_where_nothing_may_fall_back(failing):
+def test_a_failure_raises_if_fallback_is_off(failing):
     with failing(), pytest.raises(ortgrad.UnsupportedError, match=r"backward pass.*it broke"):
         check(net(), rand(6, 4))
 
 
-def test_it_raises_if_an_input_is_no_longer_what_it_was(failing):
+def test_a_failure_raises_if_an_input_has_been_edited(failing):
     x = torch.randn(3)
     y = pair(lambda x, w: (x + w).tanh(), "warn")[0](x, rand(3))
     x.zero_()
@@ -86,9 +86,11 @@ def meta_gradients(model, rows):
 
 
 @pytest.mark.parametrize(
-    "where", [(), (Derivation, "whole_backward", ortgrad.UnsupportedError)], ids=["run", "build"]
+    "where",
+    [(), (Derivation, "differentiable_backward", ortgrad.UnsupportedError)],
+    ids=["run", "build"],
 )
-def test_a_second_derivative_gives_way_too(where, failing):
+def test_a_second_derivative_falls_back_too(where, failing):
     wrapped, eager = pair(net(), "warn")
     with failing(*where), pytest.warns(ortgrad.FallbackWarning, match="it broke"):
         assert_same(meta_gradients(wrapped, 6), meta_gradients(eager, 6))

@@ -154,7 +154,7 @@ def test_light_work_between_breaks_is_not_compiled_for_each_signature():
     assert "does little arithmetic" in str(wrapped.report())
 
 
-def test_the_share_of_the_arithmetic_is_told():
+def test_the_share_of_the_arithmetic_is_reported():
     def told(middle):
         model = nn.Sequential(nn.Linear(64, 192), middle, nn.Linear(64, 2))
         with pytest.warns(ortgrad.FallbackWarning) as caught:
@@ -220,7 +220,7 @@ def test_batched_cotangents_are_refused():
         torch.autograd.functional.jacobian(pair(torch.sin)[0], torch.ones(3), vectorize=True)
 
 
-def test_dynamo_stepping_aside_is_not_silent():
+def test_a_call_that_dynamo_skips_is_reported():
     model = ortgrad.ORTModule(nn.Linear(4, 4))
     with FlopCounterMode(display=False), pytest.warns(ortgrad.FallbackWarning, match="mode"):
         model(rand(3, 4))

@@ -34,7 +34,7 @@ def test_operators_under_autocast(dtype, given):
 
 @pytest.fixture
 def _onednn_where_it_works(dtype):
-    """Eager hands an LSTM to oneDNN even in a type that this processor's oneDNN refuses."""
+    """Eager passes an LSTM to oneDNN even in a type that oneDNN refuses on this processor."""
     works = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     with torch.backends.mkldnn.flags(enabled=works, allow_tf32=None):
         yield

@@ -1,4 +1,4 @@
-"""A tensor is not always its bytes."""
+"""Tensors whose memory does not simply hold their values."""
 
 import warnings
 

@@ -161,7 +161,7 @@ def test_train_step():
 @pytest.mark.parametrize(
     "after", [torch.log, torch.reciprocal, functional.normalize, lambda y: y - y.mean(0)]
 )
-def test_a_row_is_computed_if_anything_could_tell(after):
+def test_a_row_is_computed_if_skipping_it_could_be_observed(after):
     class Masked(nn.Linear):
         def forward(self, x, mask):
             return (after(super().forward(x)) * mask).sum(0)

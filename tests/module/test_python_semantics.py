@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ortgrad
 from ortgrad import dynamo_internals
-from ortgrad.module import corrections
+from ortgrad.module import dynamo_patches
 from tests.eager_check import Lambda, assert_same, check, rand
 
 pytestmark = pytest.mark.filterwarnings("ignore::ortgrad.FallbackWarning")
@@ -266,7 +266,7 @@ def test_ordinary_arithmetic_leaves_a_size_symbolic():
 
 def test_dynamo_is_left_as_it_was():
     def present():
-        paths = [path for group in corrections._GROUPS.values() for path in group]
+        paths = [path for group in dynamo_patches._GROUPS.values() for path in group]
         return [getattr(*dynamo_internals.locate(path)) for path in paths]
 
     before = present()
@@ -274,8 +274,8 @@ def test_dynamo_is_left_as_it_was():
     assert present() == before
 
 
-def test_a_missing_private_name_costs_one_correction(monkeypatch):
-    monkeypatch.setitem(corrections._GROUPS, "a novelty", {"utils:gone": print})
-    monkeypatch.setattr(corrections, "_told", set())
+def test_a_missing_private_name_disables_only_its_own_patch(monkeypatch):
+    monkeypatch.setitem(dynamo_patches._GROUPS, "a novelty", {"utils:gone": print})
+    monkeypatch.setattr(dynamo_patches, "_warned", set())
     with pytest.warns(RuntimeWarning, match="utils.gone, so a novelty"):
         check(torch.sin, rand(3))

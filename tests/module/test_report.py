@@ -55,7 +55,7 @@ def test_a_profile_by_operator_and_submodule(kernels, tmp_path, capfd):
     model = ortgrad.ORTModule(module, fallback="never", kernels=kernels)
     x, trace = torch.randn(100, 4), tmp_path / "step.json"
     profile = model.report(profile=lambda: model(x).sum().backward(), trace=trace).profile
-    # Tanh and its gradient are the ends of products, which get their time.
+    # Tanh and its gradient are epilogues of products, to which their time is charged.
     fused = kernels == "generated" and not bridge.obstacle()
     assert profile.operators.keys() == ({"linear"} if fused else {"linear", "tanh"})
     assert profile.modules.keys() == ({"0", "2.0"} if fused else {"0", "1", "2.0"})
@@ -104,7 +104,7 @@ class Screen(io.StringIO):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_on_a_terminal_only(monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", screen := Screen(terminal))
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress, "DELAY", 0)
     monkeypatch.setenv("TERM", "xterm")
     with progress.showing("waiting"):
         screen.written.wait(60 * terminal)

@@ -22,7 +22,7 @@ def _seeded():
 
 
 class Loop:
-    """What a TrainStep stands for, written out in eager."""
+    """The eager loop that a TrainStep must match."""
 
     def __init__(self, module, optimizer, max_grad_norm=None, accumulate=1, scaler=None):
         self.module, self.optimizer, self.max_grad_norm = module, optimizer, max_grad_norm
@@ -73,7 +73,7 @@ def test_accumulation(make, kernels):
         data = *batch().values(), i in (3, 7)
         assert_same(step(*data), loop(*data))
         assert step.updated == (not loop.batches)
-        optimizer.zero_grad()  # It does no harm.
+        optimizer.zero_grad()  # This must not lose the accumulated gradients.
     assert_same(net.state_dict(), loop.module.state_dict())
     assert all(p.grad is None for p in net.parameters())
 
@@ -217,7 +217,7 @@ def test_float16_overflows_where_eager_does():
 
 @pytest.fixture
 def accelerate():
-    """Its state is global, and any test that uses a `Trainer` leaves some behind."""
+    """Accelerate's state is global, and any test that uses a `Trainer` leaves some behind."""
     module = pytest.importorskip("accelerate")
 
     def reset():

@@ -67,7 +67,7 @@ def test_fifty_steps_equal_torch_optim(name, kernels):
     kind, options = OPTIMIZERS[name]
     clips = 0.5 if name in ("nesterov", "adamw") else None
     pair = Pair(Net(), lambda net: grouped(kind, net, **options), clips, kernels)
-    # It moves the momentum or the first beta too.
+    # This scheduler changes the momentum or the first beta too.
     schedule = torch.optim.lr_scheduler.OneCycleLR
     cycles = name != "sgd"
     schedules = [schedule(x, 0.02, total_steps=51, cycle_momentum=cycles) for x in pair.optimizers]
@@ -172,8 +172,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.sampled(8)
 def test_weights_are_overwritten_only_after_their_last_use(name, joined, kernels, monkeypatch):
-    monkeypatch.setattr(step_state, "_JOINED", joined)
-    monkeypatch.setattr(step_state, "_CUT", 2**14 if joined > 1 else 3)
+    monkeypatch.setattr(step_state, "_MAX_JOINED", joined)
+    monkeypatch.setattr(step_state, "_PART_LENGTH", 2**14 if joined > 1 else 3)
     net = Function(FUNCTIONS[name], 5, 5)
     pair = Pair(net, lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9), kernels=kernels)
     for _ in range(3):
@@ -227,7 +227,7 @@ def test_a_copy_trains_its_own_module_and_a_deleted_step_is_freed():
     held = [weakref.ref(x) for x in (pair.optimizers[0], pair.nets[0].head.weight)]
     del pair
     gc.collect()
-    gc.collect()  # The first one only runs the finalizers.
+    gc.collect()  # The first collection only runs the finalizers.
     assert [x() for x in held] == [None, None]
 
 

@@ -1,4 +1,4 @@
-"""The wrapper as a stand-in for its module."""
+"""The wrapper as a proxy for its module."""
 
 import collections
 import copy
@@ -104,7 +104,8 @@ def test_a_change_takes_effect_at_the_next_call(change):
 def test_a_change_of_type():
     wrapped, eager = pair(Net())
     compare(wrapped, eager, rand(6, 4))
-    wrapped.load_state_dict(eager.state_dict())  # Or float32's rounding is held to float64's.
+    # Otherwise float32's rounding would be held to float64's tolerance.
+    wrapped.load_state_dict(eager.state_dict())
     compare(wrapped.double(), eager.double(), rand(6, 4, dtype=torch.float64))
     compare(wrapped.to(torch.float32), eager.to(torch.float32), rand(6, 4))
 

@@ -1,4 +1,4 @@
-"""Optimizers whose steps are traced: `torch.optim`'s, and some written as others write theirs."""
+"""Optimizers whose steps are traced: `torch.optim`'s, and some in the style of other libraries."""
 
 import functools
 import math
@@ -121,7 +121,7 @@ TRACED = {
 
 
 def cases(*quick):
-    """All the names, of which the others are slow."""
+    """A test case for each optimizer. All but those in `quick` are marked slow."""
     return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in TRACED]
 
 

@@ -24,7 +24,7 @@ def _seeded():
 
 
 def one_cycle(optimizer):
-    """It moves the momentum or the first beta too, where there is one."""
+    """A scheduler that also changes the momentum or the first beta, if there is one."""
     cycles = bool(optimizer.defaults.get("momentum") or "betas" in optimizer.defaults)
     return optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=51, cycle_momentum=cycles)
 
@@ -43,12 +43,13 @@ def test_fifty_steps_equal_the_optimizers_own(name):
         pair.step()
         for schedule in schedules:
             schedule.step()
-        if step == 25:  # Each goes on from the other's `state_dict`.
+        if step == 25:  # Each continues from the other's `state_dict`.
             swap_states(pair)
         if step == 3:
             kernels = len(pair.train.report().graphs[0].kernels)
     pair.check()
-    assert len(pair.train.report().graphs[0].kernels) <= kernels  # No schedule compiles more.
+    # The schedule causes no recompilation.
+    assert len(pair.train.report().graphs[0].kernels) <= kernels
     assert all(p.grad is None for p in pair.nets[0].parameters())
 
 
@@ -99,7 +100,7 @@ def test_muon_beside_adamw(options, in_file, tmp_path):
     step = files.step if in_file else ortgrad.TrainStep(net, ours, max_grad_norm=0.5)
     differences = []
     for count in range(50):
-        if count == 25 and not in_file:  # New optimizers go on from eager's `state_dict`.
+        if count == 25 and not in_file:  # New optimizers continue from eager's `state_dict`.
             ours = muon_and_adamw(net, **options)
             for new, old in zip(ours, theirs, strict=True):
                 new.load_state_dict(copy.deepcopy(old.state_dict()))

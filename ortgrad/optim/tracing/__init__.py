@@ -1,1 +1,1 @@
-"""The graph of any optimizer, from running its own `step` on fake tensors."""
+"""Tracing any optimizer into a graph, by running its `step` on fake tensors."""

@@ -1,4 +1,4 @@
-"""One graph for all the ways through a step. Each is computed, and the right results are kept."""
+"""Merging every path through a step into one graph, in which Where selects the results."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.places import Place, in_words
 from ortgrad.optim.tracing.runs import EDIT, Result, Run
 
-_MOST_WAYS = 16
+_MAX_PATHS = 16
 
 
 class Step(NamedTuple):
-    """A graph with no outputs yet."""
+    """The merged graph of all runs, which has no outputs yet. `Run` explains the fields."""
 
     graph: ir.Graph
     inputs: dict[Place, Value]
@@ -31,21 +31,21 @@ class Step(NamedTuple):
 
 
 def explore(run: Callable[[Callable[[int], bool]], Run]) -> Step:
-    """`run` takes a function that decides each condition in turn."""
+    """Trace every path and merge them. `run` takes a function that decides each condition."""
     runs: list[Run] = []
     pending: list[list[bool]] = [[]]
     while pending:
-        start = pending.pop()
-        runs.append(run(functools.partial(_following, start)))
-        taken = [way for _, way in runs[-1].decisions]
-        pending += [[*taken[:i], False] for i in range(len(start), len(taken))]
-        if len(runs) + len(pending) > _MOST_WAYS:
-            raise UnsupportedError(f"its step branches on its numbers in over {_MOST_WAYS} ways")
+        prefix = pending.pop()
+        runs.append(run(functools.partial(_following, prefix)))
+        taken = [outcome for _, outcome in runs[-1].decisions]
+        pending += [[*taken[:i], False] for i in range(len(prefix), len(taken))]
+        if len(runs) + len(pending) > _MAX_PATHS:
+            raise UnsupportedError(f"its step branches on its numbers in over {_MAX_PATHS} ways")
     return _merged(runs)
 
 
-def _following(start: list[bool], number: int) -> bool:
-    return start[number] if number < len(start) else True
+def _following(prefix: list[bool], number: int) -> bool:
+    return prefix[number] if number < len(prefix) else True
 
 
 def new_graph() -> ir.Graph:
@@ -53,7 +53,7 @@ def new_graph() -> ir.Graph:
 
 
 def inline(op: Builder, step: Step | Run, inputs: Mapping[Place, Value]) -> dict[Any, Any]:
-    """Repeat its nodes on other inputs. Returns the copy of each value."""
+    """Copy a step's nodes onto other inputs. Returns the copy of each value."""
     mapping: dict[Any, Any] = {x: inputs[place] for place, x in step.inputs.items()}
     op.copy(step.graph, mapping)
     return mapping
@@ -63,9 +63,9 @@ def _merged(runs: list[Run]) -> Step:
     op = Builder(new_graph())
     inputs = {place: walk.twin(x) for place, x in runs[0].inputs.items()}
     op.graph.inputs.extend(inputs.values())
-    copies, formulas = [inline(op, run, inputs) for run in runs], Formulas({})
+    copies, numbering = [inline(op, run, inputs) for run in runs], Formulas({})
     conditions = [
-        [copy[x] if way else op.Not(copy[x]) for x, way in run.decisions]
+        [copy[x] if outcome else op.Not(copy[x]) for x, outcome in run.decisions]
         for run, copy in zip(runs, copies, strict=True)
     ]
     taken = [functools.reduce(op.And, each) for each in conditions[:-1]]
@@ -84,7 +84,7 @@ def _merged(runs: list[Run]) -> Step:
         if not all(x and value and x.dtype == value.dtype and same_shape(x, value) for x in values):
             raise UnsupportedError(f"what its step keeps in {in_words(place)} depends on a branch")
         for condition, other in zip(taken, others, strict=True):
-            if formulas.of(other) != formulas.of(value):  # type: ignore[arg-type]
+            if numbering.of(other) != numbering.of(value):  # type: ignore[arg-type]
                 value = op.Where(condition, other, value)
         form = float if float in forms else next((x for x in forms if x != EDIT), EDIT)
         results[place] = Result(value, form)

@@ -1,4 +1,4 @@
-"""Telling whether two values, of one graph or of two, are computed in the same way."""
+"""Value numbering: finding values, in one graph or several, that are computed in the same way."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ _TRANSPARENT = ("Identity", "StopGradient", "StraightThrough")
 
 
 class Formulas:
-    """Gives one number to all values that have the same formula in the same named inputs."""
+    """Gives the same number to values that are the same function of the same named inputs."""
 
     def __init__(self, names: Mapping[Value, Hashable], like: Formulas | None = None) -> None:
-        """Its numbers can be compared with those of `like`."""
+        """With `like`, the two share a table, so that their numbers can be compared."""
         self.names = names
         self._numbers: dict[Hashable, int] = like._numbers if like else {}
         self._known: dict[Value | None, int] = {None: -1}
@@ -36,13 +36,15 @@ class Formulas:
                 continue
             formula: Hashable = "input", self.names.get(x, x)
             if node:
-                settings = ((name, _setting(y)) for name, y in sorted(attributes(node).items()))
-                formula = node.op_type, x.index(), *settings, *map(known.get, operands)
+                attribute_keys = (
+                    (name, _attribute_key(y)) for name, y in sorted(attributes(node).items())
+                )
+                formula = node.op_type, x.index(), *attribute_keys, *map(known.get, operands)
             known[x] = self._numbers.setdefault(formula, len(self._numbers))
         return known[value]
 
 
-def _setting(x: Any) -> Hashable:
+def _attribute_key(x: Any) -> Hashable:
     if isinstance(x, ir.TensorProtocol):
         return x.dtype, x.shape.dims, x.tobytes()
     return object() if isinstance(x, ir.Graph) else repr(x)

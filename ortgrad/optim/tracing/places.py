@@ -1,4 +1,4 @@
-"""All that an optimizer holds, by place: reading it, copying it, and writing to it."""
+"""Reading, copying and writing an optimizer's contents, each item of which has a `Place`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from torch.optim import Optimizer
 from ortgrad import torch_internals as internals
 from ortgrad.errors import UnsupportedError
 
-# A kind, the number of a parameter or a group, and the keys that lead on from there.
+# The path to an item: a kind, the index of a parameter or group, and then any keys. An example is
+# (STATE, 3, "exp_avg").
 Place = tuple[Any, ...]
 PARAMETER, GRADIENT, STATE, GROUP = "parameter", "gradient", "state", "group"
-ATTRIBUTE, SHARED = "attribute", "shared"  # The second is `optimizer.state` under other keys.
+# SHARED is for entries of `optimizer.state` whose key is not a parameter.
+ATTRIBUTE, SHARED = "attribute", "shared"
 CONTAINERS = (dict, OrderedDict, list, tuple)
 _CONSTANTS = (
     type(None), numbers.Number, str, bytes, type, enum.Enum, frozenset, torch.Size, torch.dtype,
@@ -40,30 +42,31 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def contents(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
-    """A container is there as its type, ahead of what it holds."""
-    found: dict[Place, Any] = {}
+    """Every item of the optimizer, by place. A container appears as its type, before its items."""
+    entries: dict[Place, Any] = {}
     parameters, state = parameters_of(optimizer), optimizer.state
     for i, p in enumerate(parameters):
-        found[PARAMETER, i], found[GRADIENT, i] = p, gradients.get(p)
-        if not isinstance(own := state.get(p, {}), dict):
+        entries[PARAMETER, i], entries[GRADIENT, i] = p, gradients.get(p)
+        if not isinstance(entry := state.get(p, {}), dict):
             raise UnsupportedError(
-                f"its state for a parameter is a {type(own).__name__}, not a dict"
+                f"its state for a parameter is a {type(entry).__name__}, not a dict"
             )
-        collect(found, (STATE, i), own)
+        collect(entries, (STATE, i), entry)
     for i, group in enumerate(optimizer.param_groups):
-        collect(found, (GROUP, i), {**group, "params": len(group["params"])})
-    collect(found, (ATTRIBUTE, 0), internals.optimizer_attributes(optimizer))
-    collect(found, (SHARED, 0), _shared(optimizer))
-    return found
+        collect(entries, (GROUP, i), {**group, "params": len(group["params"])})
+    collect(entries, (ATTRIBUTE, 0), internals.optimizer_attributes(optimizer))
+    collect(entries, (SHARED, 0), _shared(optimizer))
+    return entries
 
 
-def collect(found: dict[Place, Any], place: Place, container: Any) -> None:
+def collect(entries: dict[Place, Any], place: Place, container: Any) -> None:
+    """Add the items of a nested container to `entries`, under `place`."""
     for key, x in _items(container):
         if type(x) in CONTAINERS:
-            found[*place, key] = type(x)
-            collect(found, (*place, key), x)
+            entries[*place, key] = type(x)
+            collect(entries, (*place, key), x)
         else:
-            found[*place, key] = x
+            entries[*place, key] = x
 
 
 def _items(container: Any) -> Any:
@@ -79,7 +82,10 @@ def shadow(
     replace: Callable[[Place, Any], Any] = lambda _, x: x,
     only: tuple[int, Tensor] | None = None,
 ) -> Optimizer:
-    """A copy with containers of its own. It may have `only` one parameter, of this group."""
+    """A copy of the optimizer with new containers, whose items have passed through `replace`.
+
+    `only` is the index of a group and one of its parameters. The copy then has no others.
+    """
 
     def copied(place: Place, container: Any) -> Any:
         items = [
@@ -88,35 +94,35 @@ def shadow(
         ]
         return type(container)(items if isinstance(container, dict) else [x for _, x in items])
 
-    twin, groups = internals.blank_optimizer(type(optimizer)), optimizer.param_groups
-    vars(twin).update(copied((ATTRIBUTE, 0), internals.optimizer_attributes(optimizer)))
+    clone, groups = internals.blank_optimizer(type(optimizer)), optimizer.param_groups
+    vars(clone).update(copied((ATTRIBUTE, 0), internals.optimizer_attributes(optimizer)))
     groups = [{**groups[only[0]], "params": [only[1]]}] if only else groups
-    twin.param_groups = [
+    clone.param_groups = [
         copied((GROUP, i), {**group, "params": None}) | {"params": list(group["params"])}
         for i, group in enumerate(groups)
     ]
-    twin.state = defaultdict(dict, copied((SHARED, 0), _shared(optimizer)))
-    for i, p in enumerate(parameters_of(twin)):
+    clone.state = defaultdict(dict, copied((SHARED, 0), _shared(optimizer)))
+    for i, p in enumerate(parameters_of(clone)):
         if p in optimizer.state:
-            twin.state[p] = copied((STATE, i), dict(optimizer.state[p]))
-    return twin
+            clone.state[p] = copied((STATE, i), dict(optimizer.state[p]))
+    return clone
 
 
-def write(optimizer: Optimizer, found: Mapping[Place, Any], place: Place, value: Any) -> None:
-    """Put a value in its place, or an empty container for its type. `found` are the contents."""
+def write(optimizer: Optimizer, entries: Mapping[Place, Any], place: Place, value: Any) -> None:
+    """Store a value, or an empty container for a container's type. `entries` is from `flatten`."""
     kind, number, *keys = place
     if kind == STATE:
-        owner = optimizer.state.setdefault(found[PARAMETER, number], {})
+        owner = optimizer.state.setdefault(entries[PARAMETER, number], {})
     elif kind == GROUP:
         owner = optimizer.param_groups[number]
     else:
         owner = optimizer.state if kind == SHARED else vars(optimizer)
-    _with(owner, keys, value() if any(value is x for x in CONTAINERS) else value)
+    _assign(owner, keys, value() if any(value is x for x in CONTAINERS) else value)
 
 
-def _with(container: Any, keys: list[Any], value: Any) -> Any:
+def _assign(container: Any, keys: list[Any], value: Any) -> Any:
     key, *rest = keys
-    value = _with(container[key], rest, value) if rest else value
+    value = _assign(container[key], rest, value) if rest else value
     if isinstance(container, tuple):
         return (*container[:key], value, *container[key + 1 :])
     if isinstance(container, list):
@@ -127,6 +133,7 @@ def _with(container: Any, keys: list[Any], value: Any) -> Any:
 
 
 def in_words(place: Place) -> str:
+    """The place as an error message names it."""
     kind, _, *keys = place
     path = "".join(f"[{key!r}]" for key in keys[1:] if not isinstance(key, Tensor))
     if kind == ATTRIBUTE:
@@ -135,7 +142,7 @@ def in_words(place: Place) -> str:
 
 
 class Opaque:
-    """Stands for an object whose changes a trace could neither see nor repeat."""
+    """A placeholder for an object whose changes cannot be traced. Any use of it raises."""
 
     def __init__(self, place: Place, kind: type) -> None:
         vars(self)["reason"] = f"its step uses {in_words(place)}, which is a {kind.__name__}"

@@ -1,4 +1,4 @@
-"""An optimizer's step as few graphs as will do: one for each kind of parameter, where it can be."""
+"""Planning an optimizer's step: one graph for each kind of parameter, or else one for the whole."""
 
 from __future__ import annotations
 
@@ -13,47 +13,58 @@ from ortgrad.graph.values import constant
 from ortgrad.optim.torch_optimizers import REMEDY
 from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.branches import Step, explore
+from ortgrad.optim.tracing.environment import StepEnvironment, is_stock
 from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, SHARED, STATE, Place
 from ortgrad.optim.tracing.runs import Run, is_int, run_step
-from ortgrad.optim.tracing.surroundings import Surroundings, is_stock
 
-_OWN = (PARAMETER, GRADIENT, STATE)
-# Ways through the branches, by the number of the condition, on which a split is checked.
-_WAYS: list[Callable[[int], bool]] = [
+_PER_PARAMETER = (PARAMETER, GRADIENT, STATE)
+# The paths on which a split by parameter is checked. Each maps a condition's index to its outcome.
+_CHECKED_PATHS: list[Callable[[int], bool]] = [
     lambda n: True, lambda n: False, lambda n: n == 0, lambda n: n != 0, lambda n: n % 2 == 0,
 ]  # fmt: skip
 
 
 class Part(NamedTuple):
-    """A traced step, and what it is applied to: one parameter of one group, or else all."""
+    """A traced step, and what it applies to: one parameter of one group, or all parameters."""
 
     step: Step
     parameter: int = 0
     group: int = 0
 
-    def place(self, own: Place) -> Place:
-        kind, number, *keys = own
-        return kind, number + self.parameter * (kind in _OWN) + self.group * (kind == GROUP), *keys
+    def place(self, local: Place) -> Place:
+        """Convert a place in the traced step to a place in the whole optimizer."""
+        kind, number, *keys = local
+        return (
+            kind,
+            number + self.parameter * (kind in _PER_PARAMETER) + self.group * (kind == GROUP),
+            *keys,
+        )
 
 
 class Planner:
-    """The learning rate and the numbers in the state are inputs. So is any other that changes."""
+    """Traces an optimizer's step, and decides which of its Python numbers are graph inputs.
+
+    The learning rate and the numbers in the state always are. Any other becomes one when it
+    changes.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._surroundings = Surroundings(optimizer)
-        self._counters: set[Hashable] = set()  # The step changes them.
-        self._scheduled: set[Hashable] = set()  # Others have changed them.
-        self._numbers: dict[Place, Any] = {}  # As they were at the last plan.
+        self._environment = StepEnvironment(optimizer)
+        self._counters: set[Hashable] = set()  # The numbers that the step itself changes.
+        self._scheduled: set[Hashable] = set()  # The numbers that changed between steps.
+        self._numbers: dict[Place, Any] = {}  # The other floats, as they were at the last plan.
         self._steps: dict[Hashable, Step] = {}
 
-    def signature(self, found: Mapping[Place, Any]) -> Hashable:
-        """All that a plan depends on, of an optimizer with these contents."""
-        signature: list[Any] = [*found, *self._surroundings.settings().items()]
-        firsts: dict[int, Place] = {}  # One tensor in two places is one input.
-        for place, x in found.items():
+    def signature(self, entries: Mapping[Place, Any]) -> Hashable:
+        """A key of everything that a plan depends on, for an optimizer with these contents."""
+        signature: list[Any] = [*entries, *self._environment.settings().items()]
+        first_places: dict[int, Place] = {}  # One tensor in two places is one input.
+        for place, x in entries.items():
             if isinstance(x, Tensor):
-                signature.append((x.dtype, x.shape, x.device, firsts.setdefault(id(x), place)))
+                signature.append(
+                    (x.dtype, x.shape, x.device, first_places.setdefault(id(x), place))
+                )
             elif x is None or type(x) is bool:
                 signature.append(x)
             elif places.is_number(x) and self._varies(place):
@@ -63,16 +74,17 @@ class Planner:
         return tuple(signature)
 
     def plan(self, optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> list[Part]:
-        found = places.contents(optimizer, gradients)
-        floats = {at: x for at, x in found.items() if places.is_number(x) and not is_int(x)}
+        entries = places.contents(optimizer, gradients)
+        floats = {at: x for at, x in entries.items() if places.is_number(x) and not is_int(x)}
         floats = {at: x for at, x in floats.items() if not _always_varies(at)}
-        moved = {_name(place) for place, x in floats.items() if self._numbers.get(place, x) != x}
+        changed = {_name(place) for place, x in floats.items() if self._numbers.get(place, x) != x}
         self._numbers, known = floats, self._scheduled
-        self._scheduled = known | moved
+        self._scheduled = known | changed
         try:
             return self._plan(optimizer, gradients)
         except UnsupportedError as error:
-            if self._scheduled != known:  # As constants they still work, at a trace for each value.
+            # The changed numbers can still be constants, at the cost of a trace for each value.
+            if self._scheduled != known:
                 self._scheduled = known
                 return self.plan(optimizer, gradients)
             where = error.source or Source(type(optimizer).__name__)
@@ -103,12 +115,12 @@ class Planner:
         parts = []
         for i, (group, p) in enumerate(members):
             if p in gradients:
-                alone = places.shadow(optimizer, only=(group, p))
-                found = places.contents(alone, gradients)
-                if self.signature(found) not in self._steps:
-                    step = self._explore(alone, gradients)
-                    self._steps[self.signature(found)] = step
-                parts.append(Part(self._steps[self.signature(found)], i, group))
+                single = places.shadow(optimizer, only=(group, p))
+                entries = places.contents(single, gradients)
+                if self.signature(entries) not in self._steps:
+                    step = self._explore(single, gradients)
+                    self._steps[self.signature(entries)] = step
+                parts.append(Part(self._steps[self.signature(entries)], i, group))
         return parts
 
     def _run(
@@ -118,19 +130,19 @@ class Planner:
         choose: Callable[[int], bool],
     ) -> Run:
         inputs = self._varies, self._is_positive
-        return run_step(optimizer, gradients, *inputs, choose, self._surroundings)
+        return run_step(optimizer, gradients, *inputs, choose, self._environment)
 
     def _explore(self, optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> Step:
-        """A number that the step itself changes becomes an input, and it is traced again."""
-        found, counters = places.contents(optimizer, gradients), set[Hashable]()
+        """Trace every path. If the step changes a number, make that an input and trace again."""
+        entries, counters = places.contents(optimizer, gradients), set[Hashable]()
 
         def run(choose: Callable[[int], bool]) -> Run:
-            done = self._run(optimizer, gradients, choose)
-            for place, (value, form) in done.results.items():
+            result = self._run(optimizer, gradients, choose)
+            for place, (value, form) in result.results.items():
                 counts = value and form in (int, float) and place[0] not in (STATE, SHARED)
-                if counts and (place in found or constant(value) is None):
+                if counts and (place in entries or constant(value) is None):
                     counters.add(_name(place))
-            return done
+            return result
 
         try:
             step = explore(run)
@@ -146,13 +158,13 @@ class Planner:
     def _agrees(
         self, parts: list[Part], optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]
     ) -> bool:
-        """Whether the whole step computes just what the parts do, each for its own parameter."""
-        if any(place[0] not in _OWN for part in parts for place in part.step.results):
+        """Whether the whole step computes exactly what the parts do, each for its own parameter."""
+        if any(place[0] not in _PER_PARAMETER for part in parts for place in part.step.results):
             return False
         table = Formulas({})
         options = [[_outcome(run, part.place, table) for run in part.step.runs] for part in parts]
-        for way in _WAYS:
-            decisions, results = _outcome(self._run(optimizer, gradients, way), tuple, table)
+        for path in _CHECKED_PATHS:
+            decisions, results = _outcome(self._run(optimizer, gradients, path), tuple, table)
             taken = [[x for x in each if x[0] <= decisions] for each in options]
             if not all(taken) or {x for each in taken for x in each[0][1]} != results:
                 return False
@@ -166,10 +178,10 @@ class Planner:
 def _outcome(
     run: Run, placed: Callable[[Place], Place], table: Formulas
 ) -> tuple[set[Any], set[Any]]:
-    """Its decisions and its results, in terms that any run of the same optimizer shares."""
-    formula = Formulas({x: placed(place) for place, x in run.inputs.items()}, table).of
-    decisions = {(formula(condition), way) for condition, way in run.decisions}
-    results = {(placed(at), x and formula(x), form) for at, (x, form) in run.results.items()}
+    """A run's decisions and results, as value numbers that are comparable across runs."""
+    number_of = Formulas({x: placed(place) for place, x in run.inputs.items()}, table).of
+    decisions = {(number_of(condition), outcome) for condition, outcome in run.decisions}
+    results = {(placed(at), x and number_of(x), form) for at, (x, form) in run.results.items()}
     return decisions, results
 
 
@@ -178,5 +190,5 @@ def _always_varies(place: Place) -> bool:
 
 
 def _name(place: Place) -> Hashable:
-    """An option goes by the same name in every group."""
+    """The place without its index, so that an option has the same name in every group."""
     return place[0], *place[2:]

@@ -1,4 +1,4 @@
-"""The PyTorch calls of an optimizer's step, whose numbers may be values of the graph."""
+"""Recording the PyTorch calls of an optimizer's step, whose numbers may be graph values."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ _FILLS = {"full": 1, "full_like": 1, "new_full": 2}  # The position of the numbe
 
 
 class StepRecorder(Recorder):
-    """`choose` is given the number of each new condition, and says which way the step goes."""
+    """`choose` takes the index of each new condition, and returns the branch to follow."""
 
-    def __init__(self, formulas: Formulas, choose: Callable[[int], bool]) -> None:
+    def __init__(self, numbering: Formulas, choose: Callable[[int], bool]) -> None:
         super().__init__()
-        self._formulas, self._choose = formulas, choose
-        self.gradients: dict[int, Tensor | None] = {}  # By the id of the parameter.
-        self.decisions: dict[int, tuple[Value, bool]] = {}  # By the condition's formula.
+        self._numbering, self._choose = numbering, choose
+        self.gradients: dict[int, Tensor | None] = {}  # The keys are the parameters' ids.
+        self.decisions: dict[int, tuple[Value, bool]] = {}  # The keys are value numbers.
 
     def decide(self, condition: Value) -> bool:
-        formula = self._formulas.of(condition)
-        if formula not in self.decisions:
-            self.decisions[formula] = condition, self._choose(len(self.decisions))
-        return self.decisions[formula][1]
+        number = self._numbering.of(condition)
+        if number not in self.decisions:
+            self.decisions[number] = condition, self._choose(len(self.decisions))
+        return self.decisions[number][1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "profiler":
@@ -57,12 +57,12 @@ class StepRecorder(Recorder):
         if name in ("item", "__bool__"):
             return self._read_number(self.lift(args[0]), name)
         if name.startswith("_foreach_"):
-            return self._each(name.removeprefix("_foreach_"), args, kwargs)
+            return self._foreach(name.removeprefix("_foreach_"), args, kwargs)
         args, kwargs = pytree.tree_map_only(Tensor, self.lift, (list(args), kwargs))
         with self._inside("other"):
-            given = pytree.tree_leaves((args, kwargs))
+            leaves = pytree.tree_leaves((args, kwargs))
             factors = (x for key, x in kwargs.items() if (name.rstrip("_"), key) in _FACTORS)
-            varies = any(type(x) is Scalar for x in given) or any(map(torch.is_tensor, factors))
+            varies = any(type(x) is Scalar for x in leaves) or any(map(torch.is_tensor, factors))
         if varies:
             with self._inside("other"):
                 return self._with_scalars(name, func, args, kwargs)
@@ -76,23 +76,23 @@ class StepRecorder(Recorder):
             return self.decide(self.op.cast(value, DataType.BOOL))
         return Scalar(self, value, is_int=not x.is_floating_point())
 
-    def _each(self, name: str, args: Any, kwargs: Any) -> Any:
-        """A `torch._foreach_` call, as the method of each tensor in turn."""
+    def _foreach(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Record a `torch._foreach_` call as the method of each tensor in turn."""
         name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
         name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name)
         count = len(next(x for x in args if isinstance(x, list | tuple)))
         results = []
         for i in range(count):
-            own = [x[i] if isinstance(x, list | tuple) else x for x in args]
+            operands = [x[i] if isinstance(x, list | tuple) else x for x in args]
             keywords = {k: x[i] if isinstance(x, list | tuple) else x for k, x in kwargs.items()}
-            if name.startswith("addc") and len(own) > 3:
-                keywords["value"] = own.pop()
-            method = getattr(Tensor if isinstance(own[0], Tensor) else torch, name)
-            results.append(self.call(name, method, own, keywords))
+            if name.startswith("addc") and len(operands) > 3:
+                keywords["value"] = operands.pop()
+            method = getattr(Tensor if isinstance(operands[0], Tensor) else torch, name)
+            results.append(self.call(name, method, operands, keywords))
         return None if name.endswith("_") else tuple(results)
 
     def _with_scalars(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Pass each scalar as a tensor without axes, and give the result eager's type."""
+        """Pass each `Scalar` as a 0-d tensor, and give the result eager's dtype."""
         if name in ("tensor", "as_tensor", "scalar_tensor") and type(args[0]) is Scalar:
             default = torch.int64 if args[0].is_int else torch.get_default_dtype()
             return self._tensor(args[0], kwargs.get("dtype") or default, kwargs.get("device"))
@@ -104,10 +104,10 @@ class StepRecorder(Recorder):
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         floats = [x for x in tensors if x.is_floating_point()]
         types = [x.dtype for x in [x for x in floats if x.dim()] or floats]
-        whole = all(x.is_int for x in leaves if type(x) is Scalar)
-        types = types or [torch.int64 if whole else torch.get_default_dtype()]
-        kind = functools.reduce(torch.promote_types, types)
-        wide = torch.promote_types(kind, torch.float32) if kind.is_floating_point else kind
+        all_integers = all(x.is_int for x in leaves if type(x) is Scalar)
+        types = types or [torch.int64 if all_integers else torch.get_default_dtype()]
+        dtype = functools.reduce(torch.promote_types, types)
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         device = tensors[0].device if tensors else None
         args, kwargs = pytree.tree_map(
             lambda x: self._tensor(x, wide, device) if type(x) is Scalar else x, (args, kwargs)
@@ -118,12 +118,13 @@ class StepRecorder(Recorder):
                     args[0].mul_(kwargs.pop(key))
                     continue
                 operand = args[position]
-                # A product needs operands of one type. Elsewhere, half precision is rounded once.
+                # A matrix product needs operands of one type. Other operands are widened, so that
+                # half precision is rounded only once.
                 widens = isinstance(operand, Tensor) and "mm" not in name
                 args[position] = (operand.to(wide) if widens else operand) * kwargs.pop(key)
         result = func(*args, **kwargs)
         fresh = isinstance(result, Tensor) and all(result is not x for x in tensors)
-        return result.to(kind) if fresh and result.dtype == wide else result
+        return result.to(dtype) if fresh and result.dtype == wide else result
 
     def _tensor(self, x: Any, dtype: torch.dtype, device: Any) -> Tensor:
         if type(x) is not Scalar:

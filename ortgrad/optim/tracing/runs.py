@@ -1,4 +1,4 @@
-"""One run of an optimizer's step, along one way through its branches."""
+"""Tracing one run of an optimizer's step, along one path through its branches."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from ortgrad.capture.recorder import Calls
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.values import tensor
-from ortgrad.optim.torch_optimizers import CHOOSE_KERNELS, REMEDY
+from ortgrad.optim.torch_optimizers import KERNEL_OPTIONS, REMEDY
 from ortgrad.optim.tracing import places, scalars
+from ortgrad.optim.tracing.environment import StepEnvironment, is_stock
 from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.places import GRADIENT, PARAMETER, STATE, Place, in_words
 from ortgrad.optim.tracing.recorder import StepRecorder
 from ortgrad.optim.tracing.scalars import Scalar
-from ortgrad.optim.tracing.surroundings import Surroundings, is_stock
 
 EDIT = "edit"
 _RANDOM = "its step draws random numbers"
@@ -39,8 +39,8 @@ _RANDOM = "its step draws random numbers"
 class Result(NamedTuple):
     """What a step leaves in a place.
 
-    With a value, `form` is `int`, `float`, the device of a new tensor, or `EDIT` if the tensor that
-    is there is overwritten. Without one, it is the constant itself.
+    With a `value`, `form` is `int`, `float`, the device of a new tensor, or `EDIT` if the existing
+    tensor is overwritten. Without one, `form` is the constant that is stored.
     """
 
     value: Value | None
@@ -51,8 +51,8 @@ class Run(NamedTuple):
     graph: ir.Graph
     inputs: dict[Place, Value]
     results: dict[Place, Result]
-    decisions: list[tuple[Value, bool]]
-    initial: dict[Place, Value]  # What each new tensor of the state held when it was put there.
+    decisions: list[tuple[Value, bool]]  # Each condition, and the branch that was followed.
+    initial: dict[Place, Value]  # The value of each new state tensor when it was first stored.
 
 
 def run_step(
@@ -61,18 +61,19 @@ def run_step(
     varies: Callable[[Place], bool],
     is_positive: Callable[[Place, Any], bool],
     choose: Callable[[int], bool],
-    surroundings: Surroundings,
+    environment: StepEnvironment,
 ) -> Run:
-    """Nothing real is changed. The numbers at places that vary are inputs, and the rest fixed.
+    """Trace the step on a copy of the optimizer. Numbers are constants unless their place `varies`.
 
-    The graph may rely on a number that `is_positive`, since zero often switches an option off.
+    The graph may assume that a number that `is_positive` stays so, since zero often turns an option
+    off.
     """
     before, names = places.contents(optimizer, gradients), dict[Value, Place]()
     recorder = StepRecorder(Formulas(names), choose)
-    stand_ins: dict[Place, Any] = {}
+    placeholders: dict[Place, Any] = {}
     memories: dict[Place, Memory] = {}
     initial: dict[Place, Value] = {}
-    with _refusals(optimizer), _tracing():
+    with _errors_as_unsupported(optimizer), _tracing():
         for place, x in before.items():
             if isinstance(x, Tensor):
                 if place[0] == GRADIENT:
@@ -84,21 +85,21 @@ def run_step(
                 value = tensor(walk.fresh_name("number"), DataType.DOUBLE, [])
                 recorder.op.graph.inputs.append(value)
                 names[value], sign = place, is_positive(place, x)
-                stand_ins[place] = Scalar(recorder, value, is_int=is_int(x), is_positive=sign)
+                placeholders[place] = Scalar(recorder, value, is_int=is_int(x), is_positive=sign)
             elif not places.is_constant(x):
-                stand_ins[place] = places.Opaque(place, type(x))
-        twin = places.shadow(optimizer, lambda place, x: stand_ins.get(place, x))
-        _watch_state(twin, lambda place, x: initial.setdefault(place, recorder.value(x)))
+                placeholders[place] = places.Opaque(place, type(x))
+        clone = places.shadow(optimizer, lambda place, x: placeholders.get(place, x))
+        _watch_state(clone, lambda place, x: initial.setdefault(place, recorder.value(x)))
         if any(map(is_stock, type(optimizer).__mro__[: -len(Optimizer.__mro__)])):
-            for group in twin.param_groups:
-                group.update({name: False for name in CHOOSE_KERNELS if name in group})
-        start = places.contents(twin, {})
-        _step(twin, recorder, surroundings)
+            for group in clone.param_groups:
+                group.update({name: False for name in KERNEL_OPTIONS if name in group})
+        start = places.contents(clone, {})
+        _step(clone, recorder, environment)
         if recorder.op.draws:
             raise UnsupportedError(_RANDOM)
         if not all(x in names for x in recorder.op.graph.inputs):
             raise UnsupportedError("its step uses a tensor that is not the optimizer's")
-        results = _results(recorder, start, places.contents(twin, {}), memories)
+        results = _results(recorder, start, places.contents(clone, {}), memories)
     inputs = {place: value for value, place in names.items()}
     return Run(recorder.op.graph, inputs, results, list(recorder.decisions.values()), initial)
 
@@ -116,7 +117,7 @@ def _tracing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusals(optimizer: Optimizer) -> Iterator[None]:
+def _errors_as_unsupported(optimizer: Optimizer) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -133,28 +134,28 @@ def _refusals(optimizer: Optimizer) -> Iterator[None]:
         raise UnsupportedError(reason, Source(type(optimizer).__name__, line), REMEDY) from error
 
 
-def _step(twin: Optimizer, recorder: StepRecorder, surroundings: Surroundings) -> None:
-    settings, parameters = surroundings.settings(), places.parameters_of(twin)
+def _step(clone: Optimizer, recorder: StepRecorder, environment: StepEnvironment) -> None:
+    settings, parameters = environment.settings(), places.parameters_of(clone)
     with (
         generators.watched() as drew,
-        scalars.accepted_by(surroundings.functions),
+        scalars.patched_builtins(environment.functions),
         recorder,
         Calls(recorder),
     ):
-        twin.step()
+        clone.step()
     if recorder.refusal:
         raise recorder.refusal
     if drew():
         raise UnsupportedError(_RANDOM)
-    if changed := dict(surroundings.settings().items() ^ settings.items()):
+    if changed := dict(environment.settings().items() ^ settings.items()):
         raise UnsupportedError(f"its step changes `{next(iter(changed))[1]}`, which is not its own")
-    if list(map(id, places.parameters_of(twin))) != list(map(id, parameters)):
+    if list(map(id, places.parameters_of(clone))) != list(map(id, parameters)):
         raise UnsupportedError("its step changes which parameters it has")
 
 
-def _watch_state(twin: Optimizer, record: Callable[[Place, Tensor], object]) -> None:
-    """Show `record` each tensor as it is first put into a parameter's state."""
-    numbers = {id(p): i for i, p in enumerate(places.parameters_of(twin))}
+def _watch_state(clone: Optimizer, record: Callable[[Place, Tensor], object]) -> None:
+    """Call `record` with each tensor when it is first stored in a parameter's state."""
+    numbers = {id(p): i for i, p in enumerate(places.parameters_of(clone))}
 
     class State(dict[Any, Any]):
         number: int
@@ -172,12 +173,12 @@ def _watch_state(twin: Optimizer, record: Callable[[Place, Tensor], object]) -> 
             state.number = numbers[id(key)]
             return state
 
-    known, twin.state = twin.state, States(dict)
-    for key, x in known.items():
+    existing, clone.state = clone.state, States(dict)
+    for key, x in existing.items():
         if id(key) in numbers:
-            twin.state[key].update(x)
+            clone.state[key].update(x)
         else:
-            twin.state[key] = x
+            clone.state[key] = x
 
 
 def _results(
@@ -186,6 +187,7 @@ def _results(
     after: dict[Place, Any],
     memories: dict[Place, Memory],
 ) -> dict[Place, Result]:
+    """What the step has changed, from the optimizer's contents before and after it."""
     for place in before.keys() - after.keys():
         raise UnsupportedError(f"its step deletes {in_words(place)}")
     results: dict[Place, Result] = {}
@@ -198,17 +200,17 @@ def _results(
             continue
         if type(x) is not places.Opaque and isinstance(x, Tensor):
             view = recorder.view(fake := recorder.lift(x))
-            stays = view.memory is memories.get(place) and fake.shape == old.shape
-            stays = stays and all(
+            in_place = view.memory is memories.get(place) and fake.shape == old.shape
+            in_place = in_place and all(
                 step.func.__name__.startswith(("detach", "alias")) for step in view.steps
             )
             other = owners.setdefault(view.memory, place)
-            if other != place and not (stays and view.memory is memories.get(other)):
+            if other != place and not (in_place and view.memory is memories.get(other)):
                 raise UnsupportedError(f"{in_words(place)} shares memory with {in_words(other)}")
             if place[0] == PARAMETER and (fake.shape, fake.dtype) != (old.shape, old.dtype):
                 raise UnsupportedError("its step changes the shape or the type of a parameter")
-            if other == place and (view.memory.edits or not stays):
-                edits = stays or place[0] == PARAMETER
+            if other == place and (view.memory.edits or not in_place):
+                edits = in_place or place[0] == PARAMETER
                 results[place] = Result(recorder.value(fake), EDIT if edits else fake.device)
         elif x is old:
             continue

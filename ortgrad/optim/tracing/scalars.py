@@ -19,7 +19,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.optim.tracing.places import is_number
 
 
-class Run(Protocol):
+class Tracer(Protocol):
     @property
     def op(self) -> Builder: ...
 
@@ -31,21 +31,21 @@ def _binary(emit: Callable[[Builder, Value, Value], Value], keeps_integers: bool
         if not isinstance(other, int | float) and not is_number(other):
             return NotImplemented
         operands = (self.value, self.operand(other))[:: -1 if reflected else 1]
-        whole = keeps_integers and self.is_int and isinstance(other, int)
-        return Scalar(self.run, emit(self.run.op, *operands), is_int=whole)
+        integer = keeps_integers and self.is_int and isinstance(other, int)
+        return Scalar(self.tracer, emit(self.tracer.op, *operands), is_int=integer)
 
     return forward, lambda self, other: forward(self, other, reflected=True)
 
 
 def _comparison(op_type: str, if_positive: bool) -> Any:
-    """`if_positive` is how a positive number compares with zero."""
+    """A comparison method. `if_positive` is its result for a positive number and zero."""
 
     def compare(self: Scalar, other: Any) -> Any:
         if not isinstance(other, int | float) and not is_number(other):
             return NotImplemented
         if self.is_positive and type(other) is not Scalar and other == 0:
             return if_positive
-        return self.run.decide(self.run.op.emit(op_type, self.value, self.operand(other)))
+        return self.tracer.decide(self.tracer.op.emit(op_type, self.value, self.operand(other)))
 
     return compare
 
@@ -55,24 +55,24 @@ def _floor_divide(op: Builder, a: Value, b: Value) -> Value:
 
 
 class Scalar(torch.SymFloat):
-    """It computes in float64. As a SymFloat, it gets past PyTorch's checks of arguments."""
+    """A traced Python number, in float64. It is a SymFloat to pass PyTorch's argument checks."""
 
     def __init__(
-        self, run: Run, value: Value, *, is_int: bool = False, is_positive: bool = False
+        self, tracer: Tracer, value: Value, *, is_int: bool = False, is_positive: bool = False
     ) -> None:
-        self.run, self.value = run, run.op.cast(value, DataType.DOUBLE)
+        self.tracer, self.value = tracer, tracer.op.cast(value, DataType.DOUBLE)
         self.is_int, self.is_positive = is_int, is_positive
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` answers as it does in eager."""
+        """`int` or `float`, so that `isinstance` answers as it does in eager."""
         return int if self.is_int else float
 
     def operand(self, x: Any) -> Value:
-        return x.value if type(x) is Scalar else self.run.op.const(float(x), DataType.DOUBLE)
+        return x.value if type(x) is Scalar else self.tracer.op.const(float(x), DataType.DOUBLE)
 
     def apply(self, op_type: str, *, is_int: bool = False) -> Scalar:
-        return Scalar(self.run, self.run.op.emit(op_type, self.value), is_int=is_int)
+        return Scalar(self.tracer, self.tracer.op.emit(op_type, self.value), is_int=is_int)
 
     __add__, __radd__ = _binary(lambda op, a, b: op.Add(a, b))
     __sub__, __rsub__ = _binary(lambda op, a, b: op.Sub(a, b))
@@ -108,8 +108,8 @@ class Scalar(torch.SymFloat):
         return self.apply("Ceil", is_int=True)
 
     def __trunc__(self) -> Any:
-        whole = self.run.op.Mul(self.apply("Sign").value, abs(self).apply("Floor").value)
-        return Scalar(self.run, whole, is_int=True)
+        integer = self.tracer.op.Mul(self.apply("Sign").value, abs(self).apply("Floor").value)
+        return Scalar(self.tracer, integer, is_int=True)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise UnsupportedError("its step needs the value of a number that changes between steps")
@@ -121,47 +121,47 @@ class Scalar(torch.SymFloat):
         return "<a number of the graph>"
 
 
-def _traced(x: Any) -> Any:
+def _as_number(x: Any) -> Any:
     return x.item() if isinstance(x, Tensor) else x
 
 
-def _unary(stock: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
+def _unary(original: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and len(args) == 1 and type(x := _traced(args[0])) is Scalar:
+        if not kwargs and len(args) == 1 and type(x := _as_number(args[0])) is Scalar:
             return traced(x)
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
 
     return call
 
 
-def _extreme(stock: Callable[..., Any], op_type: str) -> Callable[..., Any]:
-    """`min` or `max`, with no branch. Like them, it keeps the first unless another beats it."""
+def _extreme(original: Callable[..., Any], op_type: str) -> Callable[..., Any]:
+    """`min` or `max` without a branch. As in Python, the first argument wins a tie or a NaN."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        some = next((x for x in args if type(x) is Scalar), None)
-        if some is None or kwargs or len(args) < 2 or not all(map(is_number, args)):
-            return stock(*args, **kwargs)
-        op, (best, *others) = some.run.op, map(some.operand, args)
+        scalar = next((x for x in args if type(x) is Scalar), None)
+        if scalar is None or kwargs or len(args) < 2 or not all(map(is_number, args)):
+            return original(*args, **kwargs)
+        op, (best, *others) = scalar.tracer.op, map(scalar.operand, args)
         for other in others:
             best = op.Where(op.emit(op_type, other, best), other, best)
-        return Scalar(some.run, best, is_int=all(isinstance(x, int) for x in args))
+        return Scalar(scalar.tracer, best, is_int=all(isinstance(x, int) for x in args))
 
     return call
 
 
-def _conversion(stock: type, traced: Callable[[Scalar], Any]) -> type:
-    """`float` or `int`, which must still serve in `isinstance`."""
-    convert = _unary(stock, traced)
+def _conversion(original: type, traced: Callable[[Scalar], Any]) -> type:
+    """A replacement for `float` or `int` that takes a `Scalar`, and still works in `isinstance`."""
+    convert = _unary(original, traced)
     methods = {
         "__call__": lambda _, *args, **kwargs: convert(*args, **kwargs),
-        "__instancecheck__": lambda _, x: isinstance(x, stock),
-        "__subclasscheck__": lambda _, x: issubclass(x, stock),
+        "__instancecheck__": lambda _, x: isinstance(x, original),
+        "__subclasscheck__": lambda _, x: issubclass(x, original),
     }
-    return type("Conversion", (type,), methods)(stock.__name__, (stock,), {})
+    return type("Conversion", (type,), methods)(original.__name__, (original,), {})
 
 
 def _power(a: Any, b: Any) -> Any:
-    a, b = _traced(a), _traced(b)
+    a, b = _as_number(a), _as_number(b)
     return a**b if Scalar in (type(a), type(b)) else math.pow(a, b)
 
 
@@ -179,7 +179,7 @@ _MATH: dict[str, Any] = {
 _BUILTINS = {
     "min": _extreme(min, "Less"),
     "max": _extreme(max, "Greater"),
-    "float": _conversion(float, lambda x: Scalar(x.run, x.value, is_positive=x.is_positive)),
+    "float": _conversion(float, lambda x: Scalar(x.tracer, x.value, is_positive=x.is_positive)),
     "int": _conversion(int, lambda x: x if x.is_int else math.trunc(x)),
 }
 _SUBSTITUTES = {
@@ -191,18 +191,22 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def accepted_by(functions: Iterable[tuple[dict[str, Any], set[str]]]) -> Iterator[None]:
-    """Let `min`, `float`, `math.sqrt` and their like take scalars, in these globals, by name.
+def patched_builtins(functions: Iterable[tuple[dict[str, Any], set[str]]]) -> Iterator[None]:
+    """Replace `min`, `float`, `math.sqrt` and so on with versions that take a `Scalar`.
 
-    Python gives a class no say in them. On plain numbers the substitutes do as the originals do.
+    `functions` has each function's globals, and the names that it reads. Python has no special
+    method with which a class could return a traced value from these. On plain numbers the
+    replacements act like the originals.
     """
     with _lock, contextlib.ExitStack() as undo:
-        for space, names in functions:
+        for namespace, names in functions:
             for name in names:
-                if substitute := _SUBSTITUTES.get(id(space.get(name, vars(builtins).get(name)))):
-                    if name in space:
-                        undo.callback(space.__setitem__, name, space[name])
+                if substitute := _SUBSTITUTES.get(
+                    id(namespace.get(name, vars(builtins).get(name)))
+                ):
+                    if name in namespace:
+                        undo.callback(namespace.__setitem__, name, namespace[name])
                     else:
-                        undo.callback(space.pop, name)
-                    space[name] = substitute
+                        undo.callback(namespace.pop, name)
+                    namespace[name] = substitute
         yield

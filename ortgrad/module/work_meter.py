@@ -1,4 +1,4 @@
-"""Measuring how a call's arithmetic is shared between ONNX Runtime and PyTorch."""
+"""Measuring how a call's arithmetic is divided between ONNX Runtime and PyTorch."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from ortgrad.capture.work import work_of
 
 @dataclass
 class Work:
-    """The arithmetic of one forward pass. A backward pass is shared in the same way."""
+    """The arithmetic of one forward pass. Its backward pass is divided in the same way."""
 
     runtime: int = 0
     pytorch: int = 0
-    counting: bool = False  # Whether PyTorch's operators are being counted just now.
+    counting: bool = False  # Whether `counting_pytorch` is active.
 
 
 current = contextvars.ContextVar[Work | None]("work", default=None)
 
 
 def share(calls: Iterable[Work]) -> float | None:
-    """ONNX Runtime's part of these calls' arithmetic, if they did any."""
+    """ONNX Runtime's share of these calls' arithmetic, or None if they did none."""
     runtime, total = 0, 0
     for work in calls:
         runtime, total = runtime + work.runtime, total + work.runtime + work.pytorch
@@ -40,7 +40,7 @@ def discard() -> None:
 
 
 def percent(part: float) -> str:
-    """Rounding must not make a part look like all, or like nothing."""
+    """A share as a percentage, which is never rounded to 0% or 100%."""
     if part in (0, 1):
         return f"{part:.0%}"
     return (
@@ -68,7 +68,7 @@ class _Counter(internals.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Under any other mode, Dynamo compiles nothing."""
+        """Without this, Dynamo would compile nothing while the mode is active."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Dropout from a seed, for targets whose kernels draw the masks themselves."""
+"""Rewriting dropout to take a seed, for targets whose kernels generate the masks themselves."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ortgrad.ops.dropout import random_bits
 
 
 def with_seeds(piece: Piece) -> Piece:
-    """A piece that takes a key in place of the random integers of each of its masks."""
+    """A copy of the piece that takes a key in place of each dropout mask's random integers."""
     if not any(draw.func is mask_bits for draw in piece.draws):
         return piece
     graph = walk.extract(piece.graph, piece.graph.inputs, piece.graph.outputs)

@@ -1,4 +1,4 @@
-"""How Dynamo is set up while it captures for the wrapper. Everything is undone afterwards."""
+"""Dynamo's configuration while it captures for the wrapper. All of it is restored afterwards."""
 
 from __future__ import annotations
 
@@ -12,26 +12,27 @@ import torch
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.patches import patches
-from ortgrad.module.corrections import corrections
+from ortgrad.module.dynamo_patches import patched_dynamo
 
 
 @contextlib.contextmanager
 def settings(*, whole: bool) -> Iterator[None]:
-    """Capture in one graph, or in parts."""
-    # transformers adds these to Logger. A one-off notice must not break the graph for good.
+    """Configure Dynamo to capture one whole graph, or to allow graph breaks."""
+    # transformers adds methods such as `warning_once` to Logger. A message that is logged once must
+    # not break the graph at every call.
     once = [method for name, method in vars(logging.Logger).items() if name.endswith("_once")]
     with (
         internals.dynamo_settings(whole, once),
         patches,
-        corrections(whole=whole),
-        _without_advice(),
+        patched_dynamo(whole=whole),
+        _without_item_log(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
-    """Dynamo logs a dozen lines at `item()`. The wrapper reports that break itself."""
+def _without_item_log() -> Iterator[None]:
+    """Hide Dynamo's long log message at `item()`. The wrapper reports that break itself."""
 
     def passes(record: logging.LogRecord) -> bool:
         return "Graph break from `Tensor.item()`" not in str(record.msg)
@@ -45,6 +46,6 @@ def _without_advice() -> Iterator[None]:
 
 
 def isolation() -> dict[str, Any]:
-    """Arguments for `torch.compile` that keep one wrapper's recompilations from another's."""
-    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    return {"isolate_recompiles": True} if known else {}
+    """Arguments for `torch.compile` that count each wrapper's recompilations separately."""
+    supported = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if supported else {}

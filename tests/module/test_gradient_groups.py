@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ortgrad.engine import backward, handover
+from ortgrad.engine import backward, gradient_groups
 from ortgrad.passes import stages
 from ortgrad.runtime.session import RunError
 from tests.eager_check import assert_same, compare, pair, rand
@@ -25,7 +25,7 @@ class Tower(nn.Module):
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch, tmp_path):
     monkeypatch.setenv("ORTMODULE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(handover, "LEAST_GRADIENT_BYTES", 2**10)
+    monkeypatch.setattr(gradient_groups, "LEAST_GRADIENT_BYTES", 2**10)
     monkeypatch.setattr(stages, "LEAST_GRADIENT_BYTES", 2**10)
     monkeypatch.setattr(stages, "LEAST_BYTES", 2**12)
 
@@ -43,8 +43,8 @@ def test_a_weight_is_updated_before_the_earlier_layers_have_run(monkeypatch):
         events.extend("stage" for _ in due)
         run(due, values)
 
-    events, x, run, models = [], rand(5, 32), backward._advance, pair(Tower())
-    monkeypatch.setattr(backward, "_advance", advance)
+    events, x, run, models = [], rand(5, 32), backward._run_stages, pair(Tower())
+    monkeypatch.setattr(backward, "_run_stages", advance)
     for model in models:
         events.clear()
         for weight in model.parameters():
@@ -78,9 +78,9 @@ def test_pytorch_finishes_a_pass_whose_last_stage_fails(monkeypatch):
             raise RunError("out of memory")
         run(due, values)
 
-    x, run = rand(5, 32), backward._advance
+    x, run = rand(5, 32), backward._run_stages
     wrapped, eager = pair(Tower(), fallback="warn")
-    monkeypatch.setattr(backward, "_advance", advance)
+    monkeypatch.setattr(backward, "_run_stages", advance)
     with pytest.warns(UserWarning, match="out of memory"):
         wrapped(x)[0].sum().backward()
     eager(x)[0].sum().backward()

@@ -1,4 +1,4 @@
-"""Where Dynamo's tracer departs from Python, and what ortgrad has it do in place of that."""
+"""Patches to Dynamo's tracer, for the cases in which it departs from Python or cannot trace."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Whether this thread captures one whole graph. None while it is not capturing for ortgrad.
 _whole = contextvars.ContextVar[bool | None]("whole", default=None)
 _watcher = contextvars.ContextVar[Callable[[Any], None] | None]("watcher", default=None)
-_told: set[str] = set()
+_warned: set[str] = set()
 
 
 @contextlib.contextmanager
-def corrections(*, whole: bool) -> Iterator[None]:
+def patched_dynamo(*, whole: bool) -> Iterator[None]:
     token = _whole.set(whole)
     try:
         with _patches:
@@ -50,7 +50,7 @@ def corrections(*, whole: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_calls(watch: Callable[[torch.nn.Module], None]) -> Iterator[None]:
-    """Show `watch` each module whose `forward` Dynamo is about to trace."""
+    """Call `watch` with each module whose `forward` Dynamo is about to trace."""
     token = _watcher.set(watch)
     try:
         yield
@@ -58,100 +58,98 @@ def watching_calls(watch: Callable[[torch.nn.Module], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def is_in_parts() -> bool:
+def allows_graph_breaks() -> bool:
     return _whole.get() is False
 
 
-def _draw(*_: Any) -> NoReturn:
-    """Dynamo would freeze the draw, or make it out of turn and pass it as a tensor."""
+def _break_at_draw(*_: Any) -> NoReturn:
+    """Dynamo would make a random number constant, or draw it out of order and pass a tensor."""
     dynamo.break_graph("a draw from Python's random generator")
 
 
-def _draw_from_module(stock: Callable[..., Any], tx: Any, function: Any, *arguments: Any) -> Any:
-    """Before one whole graph the draws are made in turn, and an integer loses nothing."""
+def _draw_from_module(original: Callable[..., Any], tx: Any, function: Any, *arguments: Any) -> Any:
+    """Allow random integers in a whole graph: they are drawn in order, and lose no precision."""
     if _whole.get() and function in (random.randint, random.randrange):
-        return stock(tx, function, *arguments)
-    _draw()
+        return original(tx, function, *arguments)
+    _break_at_draw()
 
 
-def _as_argument(stock: Callable[..., Any], instance: Any) -> Any:
-    """Dynamo has no way to pass `generator=` to an operator."""
+def _as_argument(original: Callable[..., Any], instance: Any) -> Any:
+    """Pass `generator=` to an operator as a graph input, which Dynamo cannot do itself."""
     if type(instance.value) is torch.Generator and instance.source is not None:
         return dynamo.generator_input(instance)
-    return stock(instance)
+    return original(instance)
 
 
-def _find_method(stock: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
+def _find_method(original: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
     dynamo.guard_methods(tx, instance, [name])
-    return stock(instance, tx, name)
+    return original(instance, tx, name)
 
 
-def _find_in_super(stock: Callable[..., Any], parent: Any, tx: Any, name: str) -> Any:
-    found = stock(parent, tx, name)
+def _find_in_super(original: Callable[..., Any], parent: Any, tx: Any, name: str) -> Any:
+    attribute = original(parent, tx, name)
     dynamo.guard_super(tx, parent, name)
-    return found
+    return attribute
 
 
-def _call_module(stock: Callable[..., Any], module: Any, tx: Any, *arguments: Any) -> Any:
+def _call_module(original: Callable[..., Any], module: Any, tx: Any, *arguments: Any) -> Any:
     dynamo.guard_global_hooks(tx)
-    result = stock(module, tx, *arguments)  # A lazy module has its final class only after this.
+    result = original(module, tx, *arguments)  # A lazy module has its final class only after this.
     dynamo.guard_methods(tx, module, ["__call__", "forward"])
     return result
 
 
-def _call_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments: Any) -> Any:
+def _call_function(original: Callable[..., Any], function: Any, tx: Any, *arguments: Any) -> Any:
     if watch := _watcher.get():
-        given = [*function.self_args(), *arguments[0]]
-        layer = dynamo.real_module(given[0]) if given else None
+        operands = [*function.self_args(), *arguments[0]]
+        layer = dynamo.real_module(operands[0]) if operands else None
         if layer is not None and function.fn is type(layer).forward:
             watch(layer)
     for substitute in (setup_code.register_hook, associative_scan.call):
         if (result := substitute(function, tx, *arguments)) is not None:
             return result
-    return packing.call_layer(stock, function, tx, *arguments)
+    return packing.call_layer(original, function, tx, *arguments)
 
 
-def _enter_with(stock: Callable[..., Any], tx: Any, instruction: Any) -> Any:
+def _enter_with(original: Callable[..., Any], tx: Any, instruction: Any) -> Any:
     if _whole.get():  # After a break, Python would resume inside the block with no lock.
         setup_code.enter_lock(tx)
-    return stock(tx, instruction)
+    return original(tx, instruction)
 
 
-def _read_name(stock: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Libraries tell quantised weights by `type(weight).__module__`, which Dynamo cannot read."""
+def _read_name(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Read a name such as `type(weight).__module__`, by which libraries find quantised weights."""
     owner = dynamo.torch_class(args[0])
-    if owner and (name := args[1].as_python_constant()) in (
-        "__module__",
-        "__name__",
-        "__qualname__",
-    ):
+    names = "__module__", "__name__", "__qualname__"
+    if owner and (name := args[1].as_python_constant()) in names:
         return dynamo.constant(getattr(owner, name))
-    return stock(builtin, tx, args, kwargs)
+    return original(builtin, tx, args, kwargs)
 
 
-def _run_node(stock: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any) -> Any:
-    result = arithmetic.run_node(stock, tracer, node, *rest)
+def _run_node(original: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any) -> Any:
+    result = arithmetic.run_node(original, tracer, node, *rest)
     if is_mask_beside_index(node):
         dynamo.forget_matched_sizes(tracer, result)
     return result
 
 
-def _add_node(stock: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = stock(tracer, *args, **kwargs)
+def _add_node(original: Callable[..., fx.Node], tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = original(tracer, *args, **kwargs)
     if not node.op.startswith("call_"):
         return node
     backward_code.check_order(node)
     if node.op == "call_method":
         dynamo.guard_tensor_method(next(dynamo.frames(tracer)), str(node.target))
-    own = (tx for tx in dynamo.frames(tracer) if not dynamo.file_of(tx).startswith(_TORCH))
-    if any(map(dynamo.handles_errors, own)):
+    user_frames = (tx for tx in dynamo.frames(tracer) if not dynamo.file_of(tx).startswith(_TORCH))
+    if any(map(dynamo.handles_errors, user_frames)):
         if not _whole.get():  # A call that has partly run cannot start again after an error.
             dynamo.break_graph("an operator inside a try block")
         node.meta[HANDLED] = True
     return node
 
 
-# What each group is for, and its replacements. Each is given the function that it replaces.
+# The patches, grouped by the case that needs them. A replacement's first argument is the function
+# that it replaces.
 _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a custom autograd.Function": {dynamo.APPLY_FUNCTION: backward_code.apply_function},
     "a tensor hook that forward registers": {
@@ -160,15 +158,15 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "Python's random numbers": {
         dynamo.DRAW: _draw_from_module,
-        dynamo.MAKE_GENERATOR: _draw,
-        dynamo.USE_GENERATOR: _draw,
+        dynamo.MAKE_GENERATOR: _break_at_draw,
+        dynamo.USE_GENERATOR: _break_at_draw,
     },
     "a method that is replaced later": {dynamo.FIND_METHOD: _find_method},
     "a base class's method that is added later": {dynamo.FIND_IN_SUPER: _find_in_super},
     "a forward or a global hook that is set later": {dynamo.CALL_MODULE: _call_module},
     "an error inside a try block": {dynamo.ADD_NODE: _add_node},
     "a loop over a size that varies": {dynamo.STEP: recompiles.step},
-    # Dynamo refuses it for AOTAutograd's sake. Here PyTorch makes the call between two pieces.
+    # Dynamo refuses this because of AOTAutograd. Here PyTorch makes the call between two pieces.
     "requires_grad_() on an inner tensor": {dynamo.CHECK_NEW_LEAVES: lambda *_: None},
     "a lock": {dynamo.ENTER_WITH: _enter_with},
     "the name of a tensor's class": {dynamo.GETATTR: _read_name},
@@ -190,34 +188,36 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
 
 
 def _install(undo: contextlib.ExitStack) -> None:
-    # The replacements nearly double the frames that Dynamo needs for each call that it follows.
+    # The patches nearly double the stack frames that Dynamo needs for each call that it inlines.
     undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
     sys.setrecursionlimit(2 * sys.getrecursionlimit())
     for subject, group in _GROUPS.items():
         try:
-            places = [dynamo.locate(path) for path in group]
+            locations = [dynamo.locate(path) for path in group]
         except LookupError as missing:
-            if subject not in _told:
-                _told.add(subject)
+            if subject not in _warned:
+                _warned.add(subject)
                 text = f"This PyTorch has no {missing}, so {subject} may not act as in eager."
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
             continue
-        for (owner, name), replacement in zip(places, group.values(), strict=True):
-            stock = vars(owner)[name]
-            undo.callback(setattr, owner, name, stock)
-            setattr(owner, name, _only_for_us(stock, replacement))
+        for (owner, name), replacement in zip(locations, group.values(), strict=True):
+            original = vars(owner)[name]
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, _only_for_ortgrad(original, replacement))
 
 
 @functools.cache
-def _only_for_us(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Another thread may be compiling for another backend."""
+def _only_for_ortgrad(
+    original: Callable[..., Any], replacement: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Use the replacement only on threads that capture for ortgrad, not for another backend."""
 
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
         if _whole.get() is None:
-            return stock(*args, **kwargs)
-        return replacement(stock, *args, **kwargs)
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
 
-    return either
+    return dispatch
 
 
 _patches = Patches(_install)

@@ -1,8 +1,8 @@
-"""Handing a large backward pass's gradients to autograd a group at a time.
+"""Passing a large backward pass's gradients to autograd one group at a time.
 
-A node of autograd returns all its gradients at once. So a program with many weights becomes a chain
+An autograd node returns all its gradients at once. So a program with many weights becomes a chain
 of nodes, joined by empty tensors, and each runs only the stages that its own inputs need. Autograd
-accumulates one group, and DDP reduces it, before the next exists.
+accumulates one group, and DDP reduces it, before the next is computed.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from ortgrad.passes.stages import LEAST_GRADIENT_BYTES, MOST_STAGES
 Gradients = Sequence[Tensor | None]
 
 
-def groups_of(sizes: dict[int, int]) -> list[list[int]]:
-    """From the bytes of each input's gradient, in the order of their first use, to the groups.
+def group_inputs(sizes: dict[int, int]) -> list[list[int]]:
+    """Groups of input positions, in the order of the backward pass. Small gradients get no groups.
 
-    They come in the order of the backward pass. There are none if the gradients are small.
+    `sizes` has the bytes of each input's gradient, in the order of the inputs' first use.
     """
     total, before, groups = sum(sizes.values()), 0, dict[int, list[int]]()
     if total < LEAST_GRADIENT_BYTES:
@@ -33,27 +33,32 @@ def groups_of(sizes: dict[int, int]) -> list[list[int]]:
     return list(groups.values()) if len(groups) > 1 else []
 
 
-def link(groups: list[list[int]], inputs: Sequence[Tensor], device: torch.device) -> Tensor:
-    """An empty tensor through which all the inputs get their gradients."""
+def chain_inputs(groups: list[list[int]], inputs: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Make a node for each group. Returns the empty tensor at the end of their chain."""
     token: Any = None
     for group in reversed(groups):
         token = _apply(device, token, *map(inputs.__getitem__, group))
     return token
 
 
-def carrying(groups: Iterator[Gradients], device: torch.device) -> Tensor:
-    """A link's cotangent. It holds the rest of the pass, which so ends when autograd drops it."""
+def cotangent_token(groups: Iterator[Gradients], device: torch.device) -> Tensor:
+    """The cotangent for the end of a chain.
+
+    It owns the rest of the backward pass, which is therefore freed when autograd drops it.
+    """
     token = _empty(device)
     token.groups = groups  # type: ignore[attr-defined]
     return token
 
 
 def _empty(device: torch.device) -> Tensor:
-    """Its device tells autograd which thread and stream the next node takes."""
+    """An empty tensor. Its device tells autograd which thread and stream run the next node."""
     return torch.empty(0, dtype=torch.float32, device=device)
 
 
 class ORTGradients(torch.autograd.Function):
+    """One node of the chain. It takes the previous node's token, and one group of inputs."""
+
     @staticmethod
     def forward(ctx: Any, device: torch.device, *inputs: Tensor | None) -> Tensor:
         ctx.is_last = inputs[0] is None
