@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `differentiate` never pays for PyTorch or ONNX Runtime.
-_HOMES = {
+_LAZY_IMPORTS = {
     "DebugOptions": "ortgrad.engine.options",
     "LogLevel": "ortgrad.engine.options",
     "ORTModule": "ortgrad.module.wrapper",
@@ -61,10 +61,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'ortgrad' has no attribute {name!r}")
     with errors.needs_torch(f"ortgrad.{name}"):
-        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        globals()[name] = getattr(import_module(_LAZY_IMPORTS[name]), name)
     return globals()[name]
 
 

@@ -35,7 +35,7 @@ def load_data() -> list[Tensor]:
 
 
 def train(epochs: int, device: str) -> float:
-    """Return the accuracy on held-out images."""
+    """Train the model, and return its accuracy on held-out images."""
     from rich.progress import track
 
     torch.manual_seed(0)

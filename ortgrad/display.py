@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
-    """A heading that ends in ">" has its column aligned to the right."""
+    """Rows of text. A heading that ends in ">" has its column aligned to the right."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -44,7 +44,7 @@ class Table(NamedTuple):
 
 
 class Displayed:
-    """Paragraphs and tables. A dataclass needs `repr=False` to keep this `repr`."""
+    """A result made of paragraphs and tables. A dataclass needs `repr=False` to keep its `repr`."""
 
     def _blocks(self) -> Iterable[str | Table]:
         raise NotImplementedError

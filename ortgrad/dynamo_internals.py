@@ -1,6 +1,7 @@
 """The private parts of Dynamo's tracer that ortgrad corrects. Each is looked up when it is used.
 
-`tx` is the translator of the frame that Dynamo is tracing, and a *variable* stands for a value.
+`tx` is Dynamo's InstructionTranslator for the frame being traced. A *variable* is a
+VariableTracker, Dynamo's symbolic form of a Python value.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ _guarded: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
 @functools.cache
 def locate(path: str) -> tuple[Any, str]:
-    """The module or class that holds a name, and the name. A LookupError if it is gone."""
+    """Return the module or class that holds a name, and the name, or raise LookupError."""
     module, _, names = path.partition(":")
     *owners, name = names.split(".")
     try:
@@ -72,7 +73,7 @@ def break_graph(reason: str) -> NoReturn:
 
 
 def skip_frame(reason: str) -> NoReturn:
-    """From a backend: have the function that it was given run as it was written."""
+    """From a backend, make Dynamo run the current frame uncompiled."""
     raise _get("exc:SkipFrame")(reason)
 
 
@@ -90,12 +91,12 @@ def call_instead(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) 
 
 
 def varies(variable: Any) -> bool:
-    """Whether it is a number that may change between calls."""
+    """Whether the variable is a symbolic number, which may change between calls."""
     return isinstance(variable, _get("variables.tensor:SymNodeVariable"))
 
 
 def with_varying_integers(tx: Any, sequence: Any) -> Any:
-    """A list of the same items. The integers that nothing has read yet may change between calls."""
+    """A list of the same items, in which the integers that nothing has read yet are symbolic."""
     lazy, builder = (
         _get("variables.lazy:LazyVariableTracker"),
         _get("variables.builder:VariableBuilder"),
@@ -115,10 +116,10 @@ def set_grad_enabled(tx: Any, enabled: bool) -> None:
 
 
 def _tensors(variables: Any) -> list[Any]:
-    found: list[Any] = []
-    _get("variables.base:VariableTracker").visit(found.append, variables)
+    leaves: list[Any] = []
+    _get("variables.base:VariableTracker").visit(leaves.append, variables)
     tensor = _get("variables.tensor:TensorVariable")
-    return [x for x in found if isinstance(x, tensor)]
+    return [x for x in leaves if isinstance(x, tensor)]
 
 
 def nodes_of(sequence: Any) -> list[fx.Node]:
@@ -135,7 +136,7 @@ def is_on_cpu(variables: Any) -> bool:
 
 
 def in_transform() -> bool:
-    """Whether torch.func or forward mode is at work."""
+    """Whether a torch.func transform or forward-mode AD is active."""
     dual = torch.autograd.forward_ad._current_level >= 0
     return dual or torch._C._are_functorch_transforms_active()
 
@@ -145,7 +146,7 @@ def in_subgraph(tx: Any) -> bool:
 
 
 def scope() -> int:
-    """The number of the subgraph in progress. It is above that of each one around it."""
+    """The id of the subgraph being traced. It is greater than that of any enclosing subgraph."""
     return _get("variables.base:current_scope_id")()
 
 
@@ -174,13 +175,13 @@ def tuple_of(variables: list[Any]) -> Any:
 
 
 def computed_here(tx: Any, variables: Any) -> list[Any]:
-    """The tensors and sizes that the variables hold, if the subgraph in progress made them."""
-    found: list[Any] = []
+    """The tensors and sizes inside the variables that the subgraph being traced has computed."""
+    leaves: list[Any] = []
     visit = _get("variables.base:VariableTracker").visit
-    visit(found.append, variables, side_effects=tx.output.side_effects)
+    visit(leaves.append, variables, side_effects=tx.output.side_effects)
     kinds = _get("variables.tensor:TensorVariable"), _get("variables.tensor:SymNodeVariable")
     here = tx.output.current_tracer
-    return [x for x in found if issubclass(type(x), kinds) and x.proxy.tracer is here]
+    return [x for x in leaves if issubclass(type(x), kinds) and x.proxy.tracer is here]
 
 
 def is_object_or_cell(variable: Any) -> bool:
@@ -195,12 +196,12 @@ def is_collection(variable: Any) -> bool:
 
 
 def is_new(variable: Any) -> bool:
-    """Whether the traced code has made the object."""
+    """Whether the traced code created the object."""
     return variable.mutation_type.scope > 0
 
 
 def stays_empty(tx: Any, collection: Any) -> bool:
-    """Whether it is empty now, and was when the traced call began."""
+    """Whether the collection is empty now, and was empty when the traced call began."""
     effects = tx.output.side_effects
     real = (x for x in effects.keepalive if effects.id_to_variable.get(id(x)) is collection)
     return not collection.items and not any(real)
@@ -210,8 +211,8 @@ def attribute(tx: Any, owner: Any, name: str) -> Any:
     """The variable that an object's attribute or a cell holds. None if there is none."""
     if isinstance(owner, _get("variables.misc:CellVariable")):
         return tx.output.side_effects.load_cell(owner)
-    found = owner.call_obj_hasattr(tx, name).as_python_constant()
-    return owner.var_getattr(tx, name) if found else None
+    exists = owner.call_obj_hasattr(tx, name).as_python_constant()
+    return owner.var_getattr(tx, name) if exists else None
 
 
 def tracked(tx: Any, value: Any) -> Any:
@@ -232,7 +233,7 @@ def stored_attributes(tx: Any) -> dict[tuple[Any, str], Any]:
 
 
 def sets_flag(tx: Any, owner: Any, name: str) -> bool:
-    """Whether an attribute that was absent, None or False is now set. If so, guard on the past."""
+    """Whether an attribute that was absent, None or False is now set. Guards its old state."""
     if owner.source is None or not hasattr(owner, "value"):
         return False
     new = stored_attributes(tx)[owner, name]
@@ -247,7 +248,7 @@ def sets_flag(tx: Any, owner: Any, name: str) -> bool:
 
 
 def real_module(variable: Any) -> torch.nn.Module | None:
-    """The module that a variable stands for, if Dynamo has looked at it and found one."""
+    """The real module behind a variable, if Dynamo has realized the variable as a module."""
     variable = variable.unwrap()
     kind = _get("variables.nn_module:UnspecializedNNModuleVariable")
     return variable.value if issubclass(type(variable), kind) else None
@@ -260,6 +261,7 @@ def torch_class(variable: Any) -> type | None:
 
 
 def is_same(first: Any, second: Any) -> bool:
+    """Whether two variables hold the same value. None for `first` means a missing attribute."""
     if first is None:
         return isinstance(second, _get("variables.misc:DeletedVariable"))
     first, second = first.realize(), second.realize()
@@ -280,7 +282,7 @@ def defer_hook(tx: Any, tensor: Any, listen: Callable[..., Any], method: str, ho
 
 
 def write_hooks(effects: Any, code: Any, bind: Callable[..., Any]) -> None:
-    """After the graph, call `bind(token, hook)` for each hook. That gives its handle."""
+    """Emit bytecode that calls `bind(token, hook)` after the graph, to get each hook's handle."""
     for token, hook, handle, _ in effects.tensor_hooks.values():
         code.add_push_null(lambda: code.load_import_from(bind.__module__, bind.__name__))
         code.foreach([token, hook])
@@ -289,7 +291,7 @@ def write_hooks(effects: Any, code: Any, bind: Callable[..., Any]) -> None:
 
 
 def frame_in_progress() -> Any:
-    """From a backend: the translator of the function that it was given."""
+    """From a backend, return the translator of the frame being compiled."""
     return _get("symbolic_convert:InstructionTranslator").current_tx()
 
 
@@ -334,7 +336,7 @@ def callee(function: Any) -> tuple[Any, list[Any]]:
 
 
 def fix_element(tx: Any, tensor: Any) -> Any:
-    """The one element of a tensor from outside. The graph is compiled again for any other."""
+    """Return the one element of an input tensor as a constant, and guard on its value."""
     tensor = tensor.realize()
     if tensor.source is None or tensor.proxy.node.meta["example_value"]._version:
         break_graph("a switch in a tensor that this call has set")
@@ -351,7 +353,8 @@ def generator_input(generator: Any) -> fx.Proxy:
         if getattr(node.meta.get("grapharg"), "source", None) == source:
             return fx.Proxy(node, tracer)
     _guard(source, "TYPE_MATCH")
-    # The dispatcher wraps a generator anew, so the example is known by its seed.
+    # The dispatcher creates a new Python wrapper for a generator, so the seed identifies the
+    # example.
     example = torch.Generator(generator.value.device)
     example.manual_seed(id(example))
     proxy = tracer.create_graph_input("generator", None, example, source=source)
@@ -360,8 +363,8 @@ def generator_input(generator: Any) -> fx.Proxy:
     return proxy
 
 
-def _is_new(tx: Any, key: Any) -> bool:
-    """Whether the graph in progress has no guard yet for this key."""
+def _needs_guard(tx: Any, key: Any) -> bool:
+    """True the first time that the graph being traced asks about this key."""
     seen = _guarded.setdefault(tx.output.root_tracer, set())
     return not (key in seen or seen.add(key))  # type: ignore[func-returns-value]
 
@@ -373,25 +376,25 @@ def _guard(source: Any, kind: str, **details: Any) -> None:
 
 
 def guard_methods(tx: Any, instance: Any, names: Sequence[str]) -> None:
-    """Compile again if the instance's class comes to have other code under these names."""
+    """Compile again if one of these methods is later replaced in the instance's class."""
     owner, source = type(instance.value), instance.cls_source
     for name in names:
-        if source is None or not _is_new(tx, (owner, name)):
+        if source is None or not _needs_guard(tx, (owner, name)):
             continue
-        found, attribute = inspect.getattr_static(owner, name, None), _get("source:AttrSource")
-        if inspect.isfunction(found):
+        method, attribute = inspect.getattr_static(owner, name, None), _get("source:AttrSource")
+        if inspect.isfunction(method):
             _guard(attribute(source, name), "CLOSURE_MATCH")
-        elif isinstance(found, classmethod):
+        elif isinstance(method, classmethod):
             _guard(attribute(attribute(source, name), "__func__"), "CLOSURE_MATCH")
-        elif name not in vars(owner):  # Dynamo watches every class for an override but this one.
+        elif name not in vars(owner):  # Dynamo guards against an override in every other class.
             _guard(_get("source:TypeDictSource")(source), "DICT_NOT_CONTAINS", key=name)
 
 
 def guard_super(tx: Any, parent: Any, name: str) -> None:
-    """Compile again if a class that `super()` passed over comes to have the name."""
+    """Compile again if a class that `super()` skipped later defines the name."""
     instance, start = parent.objvar, parent.typevar.as_python_constant()
     owner = instance.python_type()
-    if instance.source and start in owner.__mro__ and _is_new(tx, (owner, start, name)):
+    if instance.source and start in owner.__mro__ and _needs_guard(tx, (owner, start, name)):
         order = _get("source:TypeMROSource")(_get("source:TypeSource")(instance.source))
         for index in range(owner.__mro__.index(start) + 1, len(owner.__mro__)):
             if name in vars(owner.__mro__[index]):
@@ -401,13 +404,13 @@ def guard_super(tx: Any, parent: Any, name: str) -> None:
 
 
 def guard_tensor_method(tx: Any, name: str) -> None:
-    if inspect.isroutine(getattr(torch.Tensor, name, None)) and _is_new(tx, name):
+    if inspect.isroutine(getattr(torch.Tensor, name, None)) and _needs_guard(tx, name):
         attribute = _get("source:AttrSource")
         _guard(attribute(attribute(tx.import_source("torch"), "Tensor"), name), "ID_MATCH")
 
 
 def guard_global_hooks(tx: Any) -> None:
-    if _is_new(tx, "global hooks"):
+    if _needs_guard(tx, "global hooks"):
         module = tx.import_source("torch.nn.modules.module")
         for name in _GLOBAL_HOOKS:
             _guard(_get("source:AttrSource")(module, name), "SEQUENCE_LENGTH")
@@ -418,14 +421,17 @@ def guard_forward_mode() -> None:
 
 
 def forget_matched_sizes(output: Any, result: Any) -> None:
-    """torch 2.13 breaks the graph at `x[mask, y[mask]]`, whose result shows one of two counts."""
+    """Drop the unbacked sizes that the result does not have.
+
+    PyTorch 2.13 breaks the graph at `x[mask, y[mask]]`, which makes two sizes and returns only one.
+    """
     shown = {size.node._expr for size in result.shape if isinstance(size, torch.SymInt)}
     pending = output.shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in shown]
 
 
 def fixed_sizes(tx: Any) -> tuple[Any, ...]:
-    """The values of the varying sizes that the graph in progress has come to depend on."""
+    """The values of the symbolic sizes that the graph being traced has specialized on."""
     return tuple(x for x in tx.output.shape_env.replacements.values() if x.is_Integer)
 
 
@@ -437,12 +443,12 @@ def has_loop(tx: Any) -> bool:
 
 
 def fix_value(number: Any) -> Any:
-    """A symbolic number's present value. The graph is compiled again for any other."""
+    """Return a symbolic number's current value, and guard on it."""
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
 
 def is_negative(number: Any) -> bool:
-    """The graph is compiled again if that changes. False if it depends on the data."""
+    """Whether the number is negative, with a guard on that. False if it depends on the data."""
     return torch.fx.experimental.symbolic_shapes.guard_or_false(number < 0)
 
 
@@ -458,7 +464,7 @@ def with_legacy_backward_hook(module: Any) -> torch.nn.Module | None:
 
 
 def other_modes(graph: fx.Graph) -> Callable[[], None]:
-    """A function that ends the transforms and rarer modes that a failed run of `graph` left on."""
+    """Return a function that ends the transforms and modes that a failed run of `graph` left on."""
     last = {getattr(node.target, "__name__", ""): node for node in graph.nodes}
     undo: list[Callable[[], object]] = []
     with contextlib.suppress(AttributeError):
@@ -466,7 +472,7 @@ def other_modes(graph: fx.Graph) -> Callable[[], None]:
             transforms = torch._C._functorch
             depth = transforms.get_dynamic_layer_stack_depth()
             undo.append(lambda: transforms.pop_dynamic_layer_stack_and_undo_to_depth(depth))
-    # The last call of each of these is the one that puts the mode back.
+    # The graph's last call of each setter is the one that restores the mode.
     for name in _SETTERS:
         if name in last:
             undo.append(functools.partial(_evaluate, last[name]))

@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
 
 def shown(line: str) -> str:
-    """A "path:number" as the user knows it. A notebook's cell has only a made-up path."""
+    """Format a "path:number" for the user. A notebook cell's generated path becomes its name."""
     path, _, number = line.rpartition(":")
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
@@ -31,7 +31,7 @@ def shown(line: str) -> str:
 
 
 class OrtgradError(RuntimeError):
-    """The base of every error that ortgrad raises."""
+    """The base class of ortgrad's own errors."""
 
 
 class UnsupportedError(OrtgradError):
@@ -52,7 +52,7 @@ class NoTorchError(OrtgradError, ImportError):
 
 @contextlib.contextmanager
 def needs_torch(subject: str, alternative: str = "") -> Iterator[None]:
-    """For the imports in the block."""
+    """Raise NoTorchError if an import in the block fails because PyTorch is missing."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writing files atomically."""
 
 from __future__ import annotations
 
@@ -12,21 +12,22 @@ from ortgrad.errors import OrtgradError
 
 
 def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Write a temporary file and rename it, so that no reader sees a partial file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.touch(mode)
-        draft.write_bytes(data)
-        draft.replace(path)
+        temporary.touch(mode)
+        temporary.write_bytes(data)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def drafts(folder: Path, sources: Iterable[Path] = ()) -> Iterator[Path]:
-    """A scratch folder, whose files all move to `folder` at the end, or else none does.
+    """Yield a scratch folder. At the end, either all of its files move to `folder`, or none does.
 
-    None may take the place of one of `sources`.
+    A file that would overwrite one of `sources` is an error.
     """
     created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
     try:
@@ -51,15 +52,16 @@ def refuse_overwriting(target: Path, sources: Iterable[Path]) -> None:
 
 
 def _publish(scratch: Path, folder: Path, sources: list[Path]) -> None:
+    """Move the scratch folder's files to `folder`, and restore the old files if that fails."""
     names = sorted(entry.name for entry in scratch.iterdir())
     for name in names:
         refuse_overwriting(folder / name, sources)
-    earlier = Path(tempfile.mkdtemp(dir=scratch))
+    backup = Path(tempfile.mkdtemp(dir=scratch))
     with contextlib.ExitStack() as undo:
         for name in names:
             if len(names) > 1 and (folder / name).exists():
-                (folder / name).replace(earlier / name)
-                undo.callback((earlier / name).replace, folder / name)
+                (folder / name).replace(backup / name)
+                undo.callback((backup / name).replace, folder / name)
         for name in names:
             (scratch / name).replace(folder / name)
             undo.callback((folder / name).unlink)

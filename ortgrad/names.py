@@ -1,4 +1,4 @@
-"""Finding what the user names, and saying what is near where nothing has that name."""
+"""Helpers for names that the user passes, and errors that suggest the closest match."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ Names = str | Iterable[str] | None
 
 
 def listed(names: Any) -> list[Any]:
-    """One name or several, each once."""
+    """One name or several, as a list without duplicates."""
     several = isinstance(names, Iterable) and not isinstance(names, str)
     return list(dict.fromkeys(names)) if several else [names]
 
 
 def nearest(name: Any, known: Iterable[str]) -> str:
-    """A sentence to end an error with."""
+    """A sentence for the end of an error, with the closest known names or else all of them."""
     known, text = list(known), str(name)
     near = difflib.get_close_matches(text, known) + [other for other in known if text in other]
     if near and isinstance(name, str):
@@ -27,6 +27,7 @@ def nearest(name: Any, known: Iterable[str]) -> str:
 
 
 def unknown(role: str, name: Any, known: Iterable[str], kind: str = "value") -> OrtgradError:
+    """The error for a name in the argument `role` that is not among the known names."""
     fault = f"no {kind} has that name" if isinstance(name, str) else "it takes names"
     return OrtgradError(f"`{role}` has {name!r}, but {fault}.{nearest(name, known)}")
 

@@ -1,4 +1,4 @@
-"""Looking up PyTorch's private names, so that a missing one costs only what needs it."""
+"""Looking up PyTorch's private names, so that a missing one disables only what needs it."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class Feature(enum.Flag):
     TRACER = DYNAMO | EXPORT
 
 
-NAMES: dict[str, Feature] = {}  # All that have been looked up, and what cannot do without each.
+NAMES: dict[str, Feature] = {}  # Every path looked up so far, and the features that need it.
 _missing: set[str] = set()
 _ABSENT: Any = object()
 _REMEDY = "Upgrade ortgrad, or install an earlier PyTorch."
 
 
 class Absent(type):
-    """Stands in for a name while modules are imported: it can be subclassed, but never called."""
+    """A placeholder for a missing name. Imports can subclass it, but calling it raises an error."""
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("__"):
@@ -47,23 +47,23 @@ def absent(path: str) -> Any:
 
 
 def needed(path: str, features: Feature, sample: object = None) -> Any:
-    """What the dotted path names. An attribute of instances is read from `sample`."""
-    found = _look_up(path, features, sample)
-    return absent(path) if found is _ABSENT else found
+    """Look up a path that the features need. An instance attribute is read from `sample`."""
+    target = _look_up(path, features, sample)
+    return absent(path) if target is _ABSENT else target
 
 
 def optional(path: str, otherwise: Any, cost: str = "") -> Any:
-    """What the path names, or else its substitute. If that has a `cost`, the user is told."""
-    found = _look_up(path, Feature(0))
-    if found is not _ABSENT:
-        return found
+    """Look up a path, or else return `otherwise` and warn of its `cost`, if there is one."""
+    target = _look_up(path, Feature(0))
+    if target is not _ABSENT:
+        return target
     if cost:
         warnings.warn(f"ortgrad: {_lacks([path])}, so {cost}.", RuntimeWarning, stacklevel=2)
     return otherwise
 
 
 def obstacle(feature: Feature, user: str) -> UnsupportedError | None:
-    """Why the feature cannot work on this PyTorch, if so."""
+    """The error that says why the feature cannot work on this PyTorch, or None if it can."""
     paths = sorted(path for path in _missing if feature & NAMES[path])
     return UnsupportedError(_lacks(paths), Source(user), _REMEDY) if paths else None
 

@@ -1,7 +1,7 @@
-"""The cache on disk, in the user's cache folder or the one that `ORTMODULE_CACHE_DIR` names.
+"""The disk cache, in the user's cache folder or the one that `ORTMODULE_CACHE_DIR` names.
 
-Nothing here is the user's data: an entry that is stale, damaged or unwritable costs a rebuild.
-Entries hold code, so only those that nobody but this user could have written are read.
+It holds none of the user's data, so an entry that is stale, damaged or unwritable only costs a
+rebuild. Entries hold code, so an entry is read only if no other user could have written it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import platformdirs
 from ortgrad.files import write_whole
 
 LIMIT_BYTES = 2**28
-LIMIT_ENTRIES = 2048  # Each new entry lists them all.
+LIMIT_ENTRIES = 2048  # Bounded, since every write scans the whole folder.
 _SUFFIX = ".ortgrad"
 
 
@@ -27,12 +27,13 @@ def digest(*parts: Any) -> str:
 
 
 def open_store() -> Store | None:
+    """The cache, or None if it is turned off."""
     folder = os.environ.get("ORTMODULE_CACHE_DIR", platformdirs.user_cache_dir("ortgrad"))
     return Store(Path(folder)) if folder else None
 
 
 class Store:
-    """Each entry starts with a checksum of its key and its data."""
+    """A folder with a file for each key. Each file starts with a checksum of its key and data."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -60,7 +61,7 @@ class Store:
             self._evict()
 
     def _evict(self) -> None:
-        """Remove the entries that were used longest ago."""
+        """Remove the least recently used entries that exceed the limits."""
         with os.scandir(self._folder) as listing:
             entries = [(e.stat(), e.path) for e in listing if e.name.endswith(_SUFFIX)]
         total = 0

@@ -1,6 +1,6 @@
-"""The private PyTorch APIs that ortgrad depends on.
+"""The private PyTorch APIs that ortgrad depends on, and thin wrappers around them.
 
-Each is looked up by its path, with the features that need it or with a substitute.
+Each is looked up by its path, together with the features that need it or with a substitute.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ __all__ = ["FakeTensor", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", 
 
 
 class _Operators:
-    """`torch.ops.aten`. A private operator that is gone needs no translation."""
+    """`torch.ops.aten`, with a placeholder for a private operator that this PyTorch lacks."""
 
     def __getattr__(self, name: str) -> Any:
         private = name.startswith("_") and not name.startswith("__")
@@ -68,7 +68,7 @@ def _nothing(*_: Any) -> None:
 
 aten: Any = _Operators()
 
-# Short cuts. Their substitutes are slower or keep memory for longer, with the same results.
+# Fast paths. Their substitutes are slower or hold memory for longer, but give the same results.
 to_dlpack = optional("torch._C._to_dlpack", torch.utils.dlpack.to_dlpack)
 from_dlpack = optional("torch._C._from_dlpack", torch.from_dlpack)
 copy_all = optional("torch._foreach_copy_", _copy_each)
@@ -117,7 +117,7 @@ _Key = _tracer("torch._C.DispatchKey")
 _has_kernel = _tracer("torch._C._dispatch_has_kernel_for_dispatch_key")
 _excluding = _tracer("torch._C._SetExcludeDispatchKeyGuard")
 
-# For library calls. If one is missing, their trial fails, and standard operators run.
+# For library calls. If one is missing, the calls fail their trial, and standard operators run.
 _library = functools.partial(needed, features=Feature(0))
 borrowed_storage = _library("torch._C._construct_storage_from_data_pointer")
 _NoDispatchModes = _library("torch._C._DisableTorchDispatch")
@@ -159,7 +159,7 @@ _ConstantSource = _export("torch._dynamo.source.ConstantSource")
 _as_if_compiling = _export("torch._export.utils._compiling_state_context")
 _shape_config = _export("torch.fx.experimental._config")
 
-# The attributes that the functions below read as they run.
+# Declare the private attributes that the functions below read, so that a missing one is reported.
 _optimizer = torch.optim.Optimizer([torch.empty(0, device="cpu")], {})
 _tracer("torch.Tensor._version")
 _tracer("torch.UntypedStorage._cdata")
@@ -183,13 +183,16 @@ _step("torch.optim.Optimizer._optimizer_step_post_hooks", sample=_optimizer)
 
 
 def _registries() -> tuple[str, ...]:
-    """Found by filling them, since even a wrapper that cannot capture must share them."""
+    """The names of a module's registries, found by filling them and not by their private names.
+
+    Even a wrapper that cannot capture on this PyTorch must share them with its module.
+    """
     probe = torch.nn.Module()
     probe.register_parameter("parameter", None)
     probe.register_buffer("buffer", None, persistent=False)
     probe.register_module("child", None)
     probe.register_load_state_dict_post_hook(_nothing)
-    return tuple(k for k, held in vars(probe).items() if isinstance(held, dict | set) and held)
+    return tuple(k for k, value in vars(probe).items() if isinstance(value, dict | set) and value)
 
 
 # Where a module keeps its parameters, buffers, children and the hooks that follow loading.
@@ -201,28 +204,29 @@ MODULE_METHODS = ("_apply", "_load_from_state_dict")
 
 
 def _setting(name: str, value: Any, cost: str | None = None) -> dict[str, Any]:
-    """Without a `cost`, Dynamo's own choice would give wrong results."""
+    """A Dynamo setting, if it exists. One with no `cost` is required for correct results."""
     path = f"torch._dynamo.config.{name}"
-    found = _dynamo(path) if cost is None else optional(path, absent(path), cost)
-    return {} if isinstance(found, Absent) else {name: value}
+    current = _dynamo(path) if cost is None else optional(path, absent(path), cost)
+    return {} if isinstance(current, Absent) else {name: value}
 
 
 _SETTINGS = {
     **_setting("allow_rnn", True, "recurrent layers may break the graph"),
     **_setting("trace_autograd_ops", True, "autograd.grad may break the graph"),
-    **_setting("use_numpy_random_stream", True),  # Or NumPy draws from PyTorch's generator.
-    **_setting("skip_nnmodule_hook_guards", False),  # Or a hook that is added later never runs.
+    **_setting("use_numpy_random_stream", True),  # Otherwise NumPy draws from PyTorch's generator.
+    # Otherwise a hook that is added later never runs.
+    **_setting("skip_nnmodule_hook_guards", False),
     **_setting("skip_fsdp_guards", False),
     **_setting("use_recursive_dict_tags_for_guards", False),
-    # In older releases, this short cut overlooks that a parameter was frozen.
+    # Before PyTorch 2.13, this shortcut misses that a parameter has been frozen.
     **_setting("skip_tensor_guards_with_matching_dict_tags", torch.__version__ >= "2.13"),
     **_setting("allow_unspec_int_on_nn_module", True, "a step counter recompiles at every call"),
     **_setting("recompile_limit", 64, "fewer signatures are compiled"),
-    # It counts every model of a class together.
+    # This limit counts all the models of a class together.
     **_setting("accumulated_recompile_limit", 2**20, "fewer models of a class are compiled"),
     **_setting("suppress_errors", False),
     **_setting("record_runtime_overhead", False, "each call may be slower"),
-    # The partition cuts for DDP itself, whatever the bucket's size.
+    # Our partition cuts the graph for DDP itself, whatever the bucket's size.
     **_setting("optimize_ddp", False, "Dynamo may cut a graph for DDP too"),
 }
 _WHOLE = _setting("fail_on_recompile_limit_hit", True)
@@ -230,15 +234,15 @@ _LOGGING = _setting("ignore_logger_methods", None, "a logger's notice breaks the
 
 
 def dynamo_settings(whole: bool, ignored: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """How Dynamo captures for the wrapper. It skips calls of the `ignored` methods of loggers."""
-    # A call that has partly run cannot start again, so there Dynamo's own warning must do.
+    """Dynamo's settings for the wrapper. Calls of the `ignored` logger methods are skipped."""
+    # A call captured in parts cannot restart, so at the recompile limit Dynamo only warns.
     limit = dict.fromkeys(_WHOLE, whole)
     quiet = {name: {*getattr(_config, name), *ignored} for name in _LOGGING}
     return _config.patch(_SETTINGS | limit | quiet)
 
 
 def tensor_logger() -> logging.Logger:
-    """Where Dynamo advises on calls of tensors' methods."""
+    """The logger that Dynamo uses for its warnings about tensor methods."""
     return logging.getLogger("torch._dynamo.variables.tensor")
 
 
@@ -252,7 +256,7 @@ def never_capture(function: Callable[..., Any]) -> None:
     if None not in (_set_strategy, _Strategy, _SKIP):
         _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
         return
-    # The public way makes a new function, which must take the place of this one.
+    # The public API returns a new function, which must then replace the original.
     *path, name = function.__qualname__.split(".")
     owner = functools.reduce(getattr, path, sys.modules[function.__module__])
     disabled = torch.compiler.disable(function)
@@ -261,7 +265,7 @@ def never_capture(function: Callable[..., Any]) -> None:
 
 
 def capture_so_far() -> tuple[float, str]:
-    """When Dynamo began the compilation in progress, and which guard failed to bring it about."""
+    """When Dynamo began the current compilation, and which failed guard caused it."""
     with contextlib.suppress(AttributeError):  # Only the report reads them.
         if (context := _metrics()).in_progress():
             return context._start_time_ns / 1e9, context._metrics.get("recompile_reason") or ""
@@ -288,7 +292,7 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
 
 @contextlib.contextmanager
 def recording_saved(record: Callable[[torch.Tensor], object]) -> Iterator[None]:
-    """Show `record` each tensor that autograd saves, also while Dynamo is capturing."""
+    """Call `record` with each tensor that autograd saves, even while Dynamo is capturing."""
     was_tracing = _set_hooks_tracing(False)
     try:
         with (
@@ -302,19 +306,19 @@ def recording_saved(record: Callable[[torch.Tensor], object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def around_fake_kernels(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Make each call on fake tensors as `wrapper(stock, mode, func, args, kwargs)`."""
-    stock = _FakeMode.dispatch
+    """Route each call on fake tensors through `wrapper(original, mode, func, args, kwargs)`."""
+    original = _FakeMode.dispatch
 
     def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return wrapper(
-            lambda: stock(mode, func, types, args, kwargs), mode, func, args, kwargs or {}
+            lambda: original(mode, func, types, args, kwargs), mode, func, args, kwargs or {}
         )
 
     _FakeMode.dispatch = dispatch
     try:
         yield
     finally:
-        _FakeMode.dispatch = stock
+        _FakeMode.dispatch = original
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -337,12 +341,12 @@ def size_hint(size: Any) -> int:
 
 
 def original_expression(size: Any) -> sympy.Basic:
-    """As it was made, before anything was learned that replaces its symbols."""
+    """The size's expression as created, before Dynamo replaced any of its symbols."""
     return size.node._expr
 
 
 def is_unbacked(size: Any) -> bool:
-    """Whether the size was made from data, and not from the shapes of the graph's inputs."""
+    """Whether the size depends on data, and not only on the shapes of the graph's inputs."""
     if not isinstance(size, torch.SymInt):
         return False
     return any(map(size.node.shape_env.is_unbacked_symint, original_expression(size).free_symbols))
@@ -358,7 +362,7 @@ def is_composite(func: OpOverload) -> bool:
 
 
 def stock_decomposition(func: OpOverload) -> Callable[..., Any]:
-    """PyTorch's decomposition, or one that declines if there is none."""
+    """PyTorch's decomposition, or a function that returns NotImplemented if there is none."""
     # This runs during import, which must succeed even if PyTorch has no such table.
     table = decomposition_table if isinstance(decomposition_table, dict) else {}
     return table.get(func, lambda *_, **__: NotImplemented)
@@ -369,15 +373,15 @@ def forget_dispatch(func: OpOverload) -> None:
 
 
 @contextlib.contextmanager
-def composite_for_fakes(func: OpOverload, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Have `stand_in` be a composite operator's definition, where its first operand is fake."""
+def composite_for_fakes(func: OpOverload, definition: Callable[..., Any]) -> Iterator[None]:
+    """Use `definition` for a composite operator whenever its first operand is fake."""
     key = _Key.CompositeImplicitAutograd
-    stock = func.py_kernels.get(key)
+    original = func.py_kernels.get(key)
 
     def define(*args: Any, **kwargs: Any) -> Any:
         if isinstance(args[0], FakeTensor):
-            return stand_in(*args, **kwargs)
-        return stock(*args, **kwargs) if stock else func._op_dk(key, *args, **kwargs)
+            return definition(*args, **kwargs)
+        return original(*args, **kwargs) if original else func._op_dk(key, *args, **kwargs)
 
     func.py_kernels[key] = define
     forget_dispatch(func)
@@ -385,7 +389,7 @@ def composite_for_fakes(func: OpOverload, stand_in: Callable[..., Any]) -> Itera
         yield
     finally:
         del func.py_kernels[key]
-        func.py_kernels.update({key: stock} if stock else {})
+        func.py_kernels.update({key: original} if original else {})
         forget_dispatch(func)
 
 
@@ -417,20 +421,20 @@ def autocast_inside(func: OpOverload, device_type: str) -> contextlib.AbstractCo
 
 
 def call_from_mode(func: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Inside a dispatch mode, a kernel's own lazy conjugates and negations would be ignored."""
+    """Call an operator from a dispatch mode, which would ignore its lazy conj and neg views."""
     with _excluding(_Key.Conjugate, False), _excluding(_Key.Negative, False):
         return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Operators go straight to their kernels: past autocast, and every mode."""
+    """Send operators straight to their kernels, bypassing autocast and every mode."""
     with _NoDispatchModes(), _NoFunctionModes(), _NoAutocast():
         yield
 
 
 def convolution_backend(*arguments: Any) -> str:
-    """The name of the kernel that `aten.convolution` would hand these on to, if it is known."""
+    """The name of the backend that `aten.convolution` picks for these arguments, or ""."""
     return getattr(_conv_backend(*arguments), "name", "")
 
 
@@ -451,7 +455,7 @@ def exporting() -> Iterator[Any]:
 
 
 def fake_mode() -> Any:
-    """A fresh one, for fixed sizes. Unlike under `exporting`, code takes the paths of eager."""
+    """A new fake mode for static sizes. Unlike under `exporting`, code takes its eager paths."""
     return _FakeMode(allow_non_fake_inputs=True)
 
 
@@ -472,21 +476,25 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     shared = sys.modules[torch.optim.Optimizer.__module__]
-    held = vars(optimizer)  # One that wraps another may have skipped `Optimizer.__init__`.
-    own = held.get("_optimizer_step_pre_hooks") or held.get("_optimizer_step_post_hooks")
-    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
+    attributes = vars(optimizer)  # A wrapping optimizer may have skipped `Optimizer.__init__`.
+    instance_hooks = attributes.get("_optimizer_step_pre_hooks") or attributes.get(
+        "_optimizer_step_post_hooks"
+    )
+    return bool(
+        instance_hooks or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks
+    )
 
 
 def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Schedulers replace `step` too, but only to see that it was called."""
+    """Whether the instance overrides `step`. A scheduler's wrapper does not count."""
     step = vars(optimizer).get("step")
     if step is None or hasattr(step, "_wrapped_by_lr_sched"):
         return False
-    return step != type(optimizer).step.__get__(optimizer)  # Accelerate puts this back.
+    return step != type(optimizer).step.__get__(optimizer)  # Accelerate assigns the original.
 
 
 def optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Those that PyTorch's base class and its schedulers have not put there, and `defaults`."""
+    """`defaults`, and the attributes that neither the base class nor a scheduler has set."""
     return {name: x for name, x in vars(optimizer).items() if name not in _BOOKKEEPING}
 
 
@@ -519,12 +527,12 @@ _reorder_cache = optional(
     _nothing,
     "a checkpoint around the wrapper may fail after a change of shape",
 )
-# From then on Dynamo tries its graphs in a fixed order, so a call that is repeated finds the same.
+# After this call Dynamo tries its graphs in a fixed order, so a repeated call hits the same graph.
 keep_cache_order = functools.partial(_reorder_cache, False)
 
 
 class CheckpointCall:
-    """A call of `torch.utils.checkpoint.checkpoint` that Dynamo has come to."""
+    """A call of `torch.utils.checkpoint.checkpoint` that Dynamo is tracing."""
 
     def __init__(self, operator: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._operator, self._tx, self._args, self.kwargs = operator, tx, args, kwargs
@@ -545,12 +553,12 @@ class CheckpointCall:
         return (_lift(tracer, proxy) if tracer.parent else proxy).node
 
     def separate_arguments(self) -> None:
-        """Or an argument that the function returns would stand for that result from then on."""
+        """Clone the arguments' variables, or one that is returned would then mean the result."""
         function, *args = self._args
-        twins = {
+        clones = {
             id(x): x.realize().clone(source=None, mutation_type=None) for x in args if x.is_tensor()
         }
-        self._args = [function, *(twins.get(id(x), x) for x in args)]
+        self._args = [function, *(clones.get(id(x), x) for x in args)]
 
     def trace(self) -> tuple[Any, torch.fx.Node]:
         """Add the call to the graph. Its node takes the body, and then the body's operands."""
@@ -560,7 +568,7 @@ class CheckpointCall:
         return result, next(node for node in nodes if node.target is self._operator.value)
 
     def rehearse(self) -> list[torch.fx.Node]:
-        """The arguments that the node would have, with nothing added that runs."""
+        """Trace the body without adding the call. Return the arguments that its node would have."""
         function, *args = self._args
         traced = _trace_body(self._operator, self._tx, function, args, {}, "a checkpoint")
         return list(map(self._node, traced[0]))
@@ -582,9 +590,9 @@ _SCALARS = (type(None), bool, int, float, str, torch.SymInt)
 
 
 def capture_checkpoints(capture: Callable[[CheckpointCall], Any]) -> None:
-    """Have Dynamo hand over each checkpoint in a graph for ortgrad. Other backends see no change.
+    """Have `capture` trace each checkpoint in a graph for ortgrad. Other backends see no change.
 
-    It stays in force, since `torch.compile` calls a backend only when it has traced.
+    The patch is permanent, since `torch.compile` calls a backend only after it has traced.
     """
 
     def trace(operator: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -598,14 +606,14 @@ def capture_checkpoints(capture: Callable[[CheckpointCall], Any]) -> None:
 
 def trace_instead(skipped: Callable[..., Any], substitute: Callable[..., Any]) -> None:
     """In a graph for ortgrad, have Dynamo trace `substitute` where it would break the graph."""
-    stock: Any = getattr(_Skipped, "call_function", None)
+    original: Any = getattr(_Skipped, "call_function", None)
 
     def call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if variable.value is skipped and _is_ours(tx.output.compiler_fn):
             return _Function(substitute).call_function(tx, args, kwargs)
-        return stock(variable, tx, args, kwargs)
+        return original(variable, tx, args, kwargs)
 
-    if stock and _Function:
+    if original and _Function:
         _Skipped.call_function = call
 
 

@@ -1,7 +1,7 @@
-"""Python's arithmetic on symbolic numbers, where algebra would give another result.
+"""Python's arithmetic on symbolic numbers, where sympy would give a different result.
 
-Algebra ignores `round`'s digits, takes `1 // 0.1` for 10, and regroups floats before they are
-rounded to integers. There the sizes are fixed, and Python computes the number.
+Sympy ignores `round`'s digits, evaluates `1 // 0.1` to 10, and regroups floats before they are
+rounded to integers. In these cases the sizes are specialized, and Python computes the number.
 """
 
 from __future__ import annotations
@@ -20,31 +20,33 @@ from ortgrad.capture.symbolic import SYMBOLIC
 
 _NUMBERS = (int, float, *SYMBOLIC)
 _FLOATS = (float, torch.SymFloat)
-_PYTHON = ("_operator", "operator", "math", "builtins")
-_REGROUPED = "ortgrad.regrouped"
-_STEPS = {"sym_int", "int", "trunc", "floor", "ceil", "round", "is_integer"}
-_STEPS |= {"eq", "ne", "lt", "le", "gt", "ge"}
+_REGROUPED = "ortgrad.regrouped"  # A `meta` key: sympy may have regrouped the node's floats.
+# Step functions, which can turn a rounding error into a different result.
+_STEP_FUNCTIONS = {"sym_int", "int", "trunc", "floor", "ceil", "round", "is_integer"}
+_STEP_FUNCTIONS |= {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
-def run_node(stock: Callable[..., Any], tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
-    """Dynamo's example of a node's result. A node that algebra would miss becomes a constant."""
+def run_node(
+    original: Callable[..., Any], tracer: Any, node: fx.Node, args: Any, *rest: Any
+) -> Any:
+    """Compute a node's example value. A node that sympy would get wrong becomes a constant."""
     if _on_numbers(node) and any(isinstance(x, SYMBOLIC) for x in args):
         name = kinds.name_of(node).strip("_")
         inherited = any(other.meta.get(_REGROUPED) for other in node.all_input_nodes)
-        if _is_inexact(name, args) or (inherited and name in _STEPS):
+        if _is_inexact(name, args) or (inherited and name in _STEP_FUNCTIONS):
             value = _in_python(node)
             node.op, node.target = "call_function", operator.getitem
             node.args, node.kwargs = ((value,), 0), {}
             return value
         node.meta[_REGROUPED] = inherited or _regroups(name, args)
-    return stock(tracer, node, args, *rest)
+    return original(tracer, node, args, *rest)
 
 
 def _on_numbers(node: fx.Node) -> bool:
-    given = [kinds.example(other) for other in node.all_input_nodes]
-    numbers = bool(given) and all(isinstance(x, _NUMBERS) for x in given)
+    operands = [kinds.example(other) for other in node.all_input_nodes]
+    numbers = bool(operands) and all(isinstance(x, _NUMBERS) for x in operands)
     name = kinds.name_of(node)
-    plain = node.op == "call_method" or getattr(node.target, "__module__", "") in _PYTHON
+    plain = node.op == "call_method" or getattr(node.target, "__module__", "") in kinds.PURE_PYTHON
     return numbers and node.op.startswith("call_") and (plain or "sym_" in name)
 
 
@@ -54,7 +56,7 @@ def _is_inexact(name: str, args: Any) -> bool:
     divides = name in ("floordiv", "ifloordiv", "mod", "imod")
     if divides and any(isinstance(x, _FLOATS) for x in args):
         return True
-    # It also takes `n // 4 // -2` for `n // -8`.
+    # Sympy also simplifies `n // 4 // -2` to `n // -8`.
     nested = divides and not internals.expression(args[0]).is_Atom
     return nested and name.endswith("floordiv") and dynamo.is_negative(args[1])
 
@@ -71,6 +73,7 @@ def _regroups(name: str, args: Any) -> bool:
 
 
 def _in_python(node: fx.Node) -> Any:
+    """Evaluate the node in Python, with a guard on each symbolic number that it reads."""
     values: dict[fx.Node, Any] = {}
 
     def value(node: fx.Node) -> Any:

@@ -1,4 +1,4 @@
-"""A check on a tensor's data that stays in the graph, where Python's `if` would break it."""
+"""A check on a tensor's data that stays in the graph, where an `if` would break the graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @torch.library.custom_op("ortgrad::checked", mutates_args=())
 def checked(x: Tensor, fault: Tensor, error: str, message: str) -> Tensor:
-    """A copy of `x`. If any of `fault` is true, it raises the built-in error of that name."""
+    """Return a copy of `x`, or raise the built-in exception `error` if any of `fault` is true."""
     if fault.any():
         raise getattr(builtins, error)(message)
     return x.clone()

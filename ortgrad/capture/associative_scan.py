@@ -1,4 +1,4 @@
-"""`associative_scan`, which PyTorch unrolls under `vmap`, once for each length."""
+"""Capturing `associative_scan`. PyTorch would unroll it under `vmap`, once for each length."""
 
 from __future__ import annotations
 
@@ -52,11 +52,14 @@ linear_scan.register_autograd(_backward, setup_context=_save)
 
 
 def call(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Try the combining function on one element of each series, and choose by what it did."""
+    """Trace a call of `associative_scan` in a better form, or return None.
+
+    The combining function is first traced on one element of each sequence, to see what it computes.
+    """
     if function.fn is ASSOCIATIVE_SCAN:
-        found = dynamo.nodes_of(dynamo.call_instead(tx, _try_once, args, kwargs))
-        count = len(found) // 3
-        left, right, results = (found[i * count : (i + 1) * count] for i in range(3))
+        nodes = dynamo.nodes_of(dynamo.call_instead(tx, _try_once, args, kwargs))
+        count = len(nodes) // 3
+        left, right, results = (nodes[i * count : (i + 1) * count] for i in range(3))
         if (gate := _gate(left, right, results)) is not None:
             return dynamo.call_instead(tx, _linear, [dynamo.constant(gate), *args], kwargs)
         if count and all(_is_elementwise(y, {*left, *right}) for y in results):
@@ -67,10 +70,11 @@ def call(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 def _try_once(
     combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""
 ) -> Any:
+    """Combine one pair of elements. Return the left, right and result tensors, or nothing."""
     leaves, structure = pytree.tree_flatten(xs)
     if not leaves or any(x.dim() != leaves[0].dim() or x.shape[dim] == 0 for x in leaves):
         return []
-    if combine_mode != "generic" and leaves[0].device.type == "cpu":  # PyTorch has an error for it.
+    if combine_mode != "generic" and leaves[0].device.type == "cpu":  # PyTorch raises for this.
         return []
     left, right = ([x.detach().select(dim, 0) for x in leaves] for _ in range(2))
     results, returned = pytree.tree_flatten(
@@ -81,7 +85,7 @@ def _try_once(
 
 
 def _gate(left: list[fx.Node], right: list[fx.Node], results: list[fx.Node]) -> int | None:
-    """Which of two series is `a`, if the scan is the recurrence `y[t] = a[t] * y[t - 1] + b[t]`."""
+    """The index of `a` in the pair, if the scan is the recurrence `y[t] = a[t] * y[t-1] + b[t]`."""
     types = {kinds.example(node).dtype for node in left}
     if len(left) != 2 or len(types) != 1 or not types.pop().is_floating_point:
         return None
@@ -102,7 +106,7 @@ def _gate(left: list[fx.Node], right: list[fx.Node], results: list[fx.Node]) -> 
 
 
 def _is_elementwise(node: fx.Node, elements: set[fx.Node]) -> bool:
-    """Whether it would do the same for a whole series of elements at once."""
+    """Whether the node is pointwise, so it can take whole sequences of elements at once."""
     if node in elements or node.op == "placeholder":
         return node in elements or not any(x.dim() for x in kinds.tensors_of(node))
     name = kinds.name_of(node).replace("truediv", "div")
@@ -130,7 +134,7 @@ def _linear(
 def _by_doubling(
     combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""
 ) -> Any:
-    """One graph serves every length up to the same power of 16."""
+    """A Hillis-Steele scan. One graph serves every length up to the same power of 16."""
     leaves, structure = pytree.tree_flatten(xs)
     leaves = [(x.flip(dim) if reverse else x).movedim(dim, 0) for x in leaves]
     length, distance = leaves[0].shape[0], 1

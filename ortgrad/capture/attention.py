@@ -1,6 +1,7 @@
 """Attention on a GPU, where PyTorch's fused kernels never hold the whole matrix of scores.
 
-A target with library calls runs them inside its graph. For any other, attention stays in PyTorch.
+A target with library calls runs those kernels inside its graph. On other targets, attention that
+they would fuse stays in PyTorch.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortgrad.capture.libraries import Family, is_offered
-from ortgrad.capture.nodes import STAYS, example, name_of, source_of, tensors_of
+from ortgrad.capture.nodes import KEEP_IN_PYTORCH, example, name_of, source_of, tensors_of
 from ortgrad.capture.seeds import next_host_seed, seeding
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes
@@ -29,25 +30,25 @@ from ortgrad.torch_internals import aten
 # Up to this many keys, float32 scores take about as much memory as a block's other activations.
 _FEW_KEYS = 256
 _REASON = "on a GPU, PyTorch's fused kernel takes less memory than ONNX Runtime's operators"
-_MOST_STATES = 1024
-_states: dict[int, Tensor] = {}  # The generator's, for the plans that draw as eager does.
+_MAX_STATES = 1024
+_states: dict[int, Tensor] = {}  # The generator states that `Plan.as_eager` saved, by number.
 _numbers = itertools.count(1)
 
 
 class Kernel(enum.IntEnum):
-    """With the numbers of `SDPBackend`."""
+    """PyTorch's attention kernels, numbered as in `SDPBackend`."""
 
     MATH, FLASH, EFFICIENT, CUDNN = range(4)
 
 
 class Plan(NamedTuple):
-    """How one call attends. The host makes it before the forward pass, and backward reads it too.
+    """The kernel and dropout seed of one call, chosen on the host before the forward pass.
 
-    So backward uses the same kernel and the same dropout, whatever PyTorch's flags are by then.
+    Backward reads the same plan, so it does not depend on what PyTorch's flags are by then.
     """
 
     kernel: Kernel
-    seed: int = 0  # If negative, the number of a state that `Plan.as_eager` has kept.
+    seed: int = 0  # If negative, it is minus the number of a state that `as_eager` saved.
 
     @property
     def number(self) -> int:
@@ -60,14 +61,14 @@ class Plan(NamedTuple):
 
     @classmethod
     def as_eager(cls, device: torch.device) -> Plan:
-        """With the mask that eager's unfused attention would draw next."""
+        """A plan with the dropout mask that eager's unfused attention would draw next."""
         _states[number := next(_numbers)] = _generator(device).get_state()
-        _states.pop(number - _MOST_STATES, None)
+        _states.pop(number - _MAX_STATES, None)
         return cls(Kernel.MATH, -number)
 
     @contextlib.contextmanager
     def drawing(self, device: torch.device, dropout: float) -> Iterator[None]:
-        """The kernels take no generator, so the device's own is seeded for a while."""
+        """Seed the device's default generator for this block, since the kernels take no other."""
         if not dropout:
             yield
             return
@@ -85,7 +86,7 @@ class Plan(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What PyTorch picks a kernel by."""
+    """The properties of a call that decide which kernel PyTorch picks."""
 
     shapes: tuple[tuple[int, ...], ...]  # Of the query, the key, the value and any mask.
     requires_grad: tuple[bool, ...]
@@ -96,12 +97,12 @@ class Signature(NamedTuple):
 
     def chosen(self) -> Kernel:
         """The kernel that eager would run now."""
-        *given, grouped = _examples(self)
-        number = aten._fused_sdp_choice.default(*given, enable_gqa=grouped)
+        *arguments, grouped = _examples(self)
+        number = aten._fused_sdp_choice.default(*arguments, enable_gqa=grouped)
         return Kernel(number) if number < len(Kernel) else Kernel.MATH
 
     def fused_kernels(self) -> list[Kernel]:
-        """Those that eager could run, if its flags allowed them all."""
+        """The fused kernels that eager could run, if its flags allowed them all."""
         tests = {
             Kernel.FLASH: cuda.can_use_flash_attention,
             Kernel.EFFICIENT: cuda.can_use_efficient_attention,
@@ -113,13 +114,13 @@ class Signature(NamedTuple):
 
 @functools.lru_cache(64)
 def _examples(s: Signature) -> tuple[Any, ...]:
-    """The arguments of such a call, in tensors of one row."""
+    """Arguments with this signature. Each tensor is one row, expanded."""
     with torch.inference_mode(False):
         q, k, v, *mask = (
             torch.empty(shape[-1], dtype=s.dtype, device=s.device)
             .expand(shape)
-            .requires_grad_(live)
-            for shape, live in zip(s.shapes, s.requires_grad, strict=True)
+            .requires_grad_(needs_grad)
+            for shape, needs_grad in zip(s.shapes, s.requires_grad, strict=True)
         )
     return q, k, v, mask[0] if mask else None, s.dropout, s.causal, q.shape[1] != k.shape[1]
 
@@ -142,11 +143,11 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 def keep_fused_attention(module: fx.GraphModule) -> list[UnsupportedError]:
-    """Mark the attention that is better left to PyTorch, and say why for each."""
+    """Mark the attention nodes that should stay in PyTorch, and return the reason for each."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes if _is_better_fused(node)]
     for node in nodes:
-        node.meta[STAYS] = True
+        node.meta[KEEP_IN_PYTORCH] = True
     return [UnsupportedError(_REASON, source_of(node)) for node in nodes]
 
 
@@ -155,7 +156,8 @@ def _is_better_fused(node: fx.Node) -> bool:
     if name not in ("scaled_dot_product_attention", "multi_head_attention_forward"):
         return False
     y, *weights = tensors_of(node)
-    if y.device.type != "cuda" or y.dtype == torch.float64 or weights:  # PyTorch fuses no such.
+    # On a GPU, PyTorch fuses neither float64 nor a call that returns its weights.
+    if y.device.type != "cuda" or y.dtype == torch.float64 or weights:
         return False
     if is_offered(Family.ATTENTION, y.dtype, y.device):
         return False

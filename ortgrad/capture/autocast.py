@@ -14,7 +14,7 @@ from ortgrad.capture.modes import Modes, outside_capture
 aten = torch.ops.aten
 _LAYERS = aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu
 RECURRENT, PACKED = [packet.input for packet in _LAYERS], [packet.data for packet in _LAYERS]
-# CUDA's autocast runs them in float32, by a rule on the overload that eager calls next.
+# CUDA's autocast runs these in float32. Its rule is on the overload that they call in eager.
 UPSAMPLING = [
     getattr(aten, name).vec
     for name in (
@@ -26,15 +26,19 @@ UPSAMPLING = [
 ]
 
 
-def upsampled(stock: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+def upsampled(original: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+    """Call an upsampling operator, in float32 if CUDA's autocast would."""
     widens = x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype.itemsize == 2
-    return stock(x.float() if widens and x.is_floating_point() else x, *rest)
+    return original(x.float() if widens and x.is_floating_point() else x, *rest)
 
 
 def result_types(
     func: Any, x: Tensor, hx: Any, weights: Sequence[Tensor], *flags: Any
 ) -> list[torch.dtype]:
-    """Found by running eager on a small copy: they depend on whether cuDNN or oneDNN takes it."""
+    """A recurrent layer's result types under autocast.
+
+    They depend on whether cuDNN or oneDNN takes the layer, so eager is run on a small copy.
+    """
     biased, layers, _, train, bidirectional, _ = flags
     states, modes = hx if isinstance(hx, list | tuple) else [hx], Modes.current()
     shapes = [[2, 2, int(weights[0].shape[1])], *([len(s), 2, int(s.shape[2])] for s in states)]
@@ -50,8 +54,8 @@ def result_types(
         first = rest[: len(states)] if states is hx else rest[0]
         settings = biased, layers, 0.0, train, bidirectional, False
         if func in PACKED:  # The second step has fewer rows, or it would run as a plain batch.
-            given = steps.new_zeros(3, steps.shape[2]), torch.tensor([2, 1], device="cpu"), first
-            return [y.dtype for y in func(*given, rest[len(states) :], *settings[:-1])]
+            packed = steps.new_zeros(3, steps.shape[2]), torch.tensor([2, 1], device="cpu"), first
+            return [y.dtype for y in func(*packed, rest[len(states) :], *settings[:-1])]
         return [y.dtype for y in func(steps, first, rest[len(states) :], *settings)]
 
     with warnings.catch_warnings(action="ignore"):

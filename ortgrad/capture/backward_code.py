@@ -1,6 +1,6 @@
-"""Users' backward code is run, and never traced.
+"""Custom autograd Functions and tensor hooks. Their backward code is run, and never traced.
 
-A trace would keep the Python values of the forward pass, and has no derivative of its own.
+A trace would freeze the Python values of the forward pass, and could not be differentiated again.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ortgrad import torch_internals as internals
 _FUNCTION = "a custom autograd.Function is Python code"
 
 
-def apply_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments: Any) -> Any:
+def apply_function(original: Callable[..., Any], function: Any, tx: Any, *arguments: Any) -> Any:
     """Trace a custom Function's forward only where nothing can ask for a derivative."""
     records = torch.is_grad_enabled()
     if dynamo.in_transform() or (records and dynamo.requires_grad(arguments)):
@@ -27,7 +27,7 @@ def apply_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments
     dynamo.guard_forward_mode()
     if records:
         dynamo.set_grad_enabled(tx, False)
-    result = stock(function, tx, *arguments)
+    result = original(function, tx, *arguments)
     if records:
         dynamo.set_grad_enabled(tx, True)
     if dynamo.requires_grad(result):  # Eager would have detached it.
@@ -35,19 +35,19 @@ def apply_function(stock: Callable[..., Any], function: Any, tx: Any, *arguments
     return result
 
 
-def defer_hook(stock: Any, tensor: Any, tx: Any, method: str, hook: Any) -> Any:
-    """The graph marks the hook's place, and Python gives it the real hook when the graph ends."""
+def defer_hook(original: Any, tensor: Any, tx: Any, method: str, hook: Any) -> Any:
+    """Register a placeholder hook in the graph. The real hook is bound after the graph runs."""
     if dynamo.in_transform() or dynamo.in_subgraph(tx):
         dynamo.break_graph("a tensor hook inside a checkpoint or a transform")
     return dynamo.defer_hook(tx, tensor, register_hook, method, hook)
 
 
-def write_hooks(stock: Any, effects: Any, code: Any) -> None:
+def write_hooks(original: Any, effects: Any, code: Any) -> None:
     dynamo.write_hooks(effects, code, bind)
 
 
 def check_order(node: fx.Node) -> None:
-    """A backward pass inside the graph would come before the graph's hooks are bound."""
+    """Break the graph before a backward pass that would run while its hooks are still unbound."""
     if node.target is torch.autograd.grad and any(
         other.target is register_hook for other in node.graph.nodes
     ):
@@ -55,7 +55,7 @@ def check_order(node: fx.Node) -> None:
 
 
 def register_hook(tensor: Tensor, method: str) -> Tensor:
-    """Returns a token for `bind`. It is a tensor because a graph returns nothing else."""
+    """Register a placeholder hook, and return a token for `bind`. A graph returns only tensors."""
     hooks: list[Callable[..., Any]] = []
     handle = getattr(tensor, method)(lambda x: hooks[0](x) if hooks else None)
     token = torch.empty(0, device="cpu")
@@ -65,6 +65,7 @@ def register_hook(tensor: Tensor, method: str) -> Tensor:
 
 
 def bind(token: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """Make the token's placeholder call `hook`, and return its handle."""
     hooks, handle, removal = vars(token)["place"]
     removal.detach()
     hooks.append(hook)
@@ -75,6 +76,6 @@ internals.never_capture(bind)
 
 
 def is_traced(node: fx.Node) -> bool:
-    """Whether the node holds a trace of backward code, as Dynamo makes when left to itself."""
+    """Whether the node holds a trace of backward code, as Dynamo makes without our corrections."""
     name = getattr(node.target, "__name__", "")
     return node.target is not register_hook and name in ("autograd_function_apply", "register_hook")

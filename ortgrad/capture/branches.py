@@ -1,4 +1,4 @@
-"""`torch.cond`, as an If."""
+"""Translating `torch.cond` to an ONNX If."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ def trace_cond(
     op = tracer.op
     predicate, operands = fx.map_arg((node.args[0], node.args[3]), env.__getitem__)
     tensors = [x for x in operands if isinstance(x, Tensor)]  # type: ignore[union-attr]
-    for x in tensors:  # A view that is derived inside one branch would not exist outside it.
+    # Derive the views now: one that is derived inside a branch does not exist outside it.
+    for x in tensors:
         tracer.value(x)
-    given = tracer.value(predicate) if isinstance(predicate, Tensor) else op.number(predicate)  # type: ignore[arg-type]
-    condition = op.reshape(op.cast(given, DataType.BOOL), [])
+    flag = tracer.value(predicate) if isinstance(predicate, Tensor) else op.number(predicate)  # type: ignore[arg-type]
+    condition = op.reshape(op.cast(flag, DataType.BOOL), [])
     before = len(op.draws), [tracer.view(x).memory.edits for x in tensors]
     modes, source = Modes.current(), op.source
 

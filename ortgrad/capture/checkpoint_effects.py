@@ -1,8 +1,8 @@
-"""Python state that a checkpointed function changes.
+"""Side effects of a checkpointed function on Python state.
 
-Eager's second run makes each change again, and a graph's makes none. So the function is captured
-only if a repeat would change nothing: it puts the state back, overwrites it without reading it, or
-fills a collection that this call of the model has made.
+Eager repeats each side effect when it recomputes the function, and a captured graph does not. So
+the function is captured only if a repeat would change nothing: it restores the state, overwrites it
+without reading it, or fills a collection that this call of the model has created.
 """
 
 from __future__ import annotations
@@ -38,18 +38,18 @@ def allowing_effects(tx: Any, function: Any, *, reentrant: bool) -> Any:
 
 
 class _Changes:
-    """What the subgraph in progress does to objects from outside it."""
+    """Records how the subgraph being traced changes objects from outside it."""
 
     def __init__(self, tx: Any) -> None:
         self._tx, self._tracer, self._scope = tx, tx.output.current_tracer, dynamo.scope()
         self._read: set[_Attribute] = set()
-        self._before: dict[_Attribute, Any] = {}  # Only for those that were read, then written.
+        self._before: dict[_Attribute, Any] = {}  # Only for attributes read before being written.
         self._after: dict[_Attribute, Any] = {}
         self._collections: dict[Any, None] = {}
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
-        """Dynamo traces one frame at a time, so no other thread meets these replacements."""
+        """Patch Dynamo for this block. It traces one frame at a time, so this is thread-safe."""
         watchers: dict[str, Callable[..., Any]] = {
             dynamo.READ_ATTRIBUTE: self._on_read,
             dynamo.STORE_ATTRIBUTE: self._on_store,
@@ -65,6 +65,7 @@ class _Changes:
         return [*self._after.values(), *self._collections]
 
     def unrepeatable(self, reentrant: bool) -> str | None:
+        """Describe some state that a second run would change again, or return None."""
         for (owner, name), before in self._before.items():
             if not dynamo.is_same(before, self._after[owner, name]):
                 return f"the attribute {name}"
@@ -75,39 +76,39 @@ class _Changes:
                 return f"a {collection.python_type().__name__}"
         return None
 
-    def _on_read(self, stock: Callable[[], Any], owner: Any, name: str, *_: Any) -> Any:
+    def _on_read(self, original: Callable[[], Any], owner: Any, name: str, *_: Any) -> Any:
         self._read.add((owner, name))
-        return stock()
+        return original()
 
     def _on_store(
-        self, stock: Callable[[], Any], owner: Any, name: str, value: Any, *_: Any
+        self, original: Callable[[], Any], owner: Any, name: str, value: Any, *_: Any
     ) -> Any:
         if not (self._is_outer(owner) and dynamo.is_object_or_cell(owner)):
-            return stock()
+            return original()
         if (owner, name) in self._read and (owner, name) not in self._after:
             self._before[owner, name] = dynamo.attribute(self._tx, owner, name)
         self._after[owner, name] = value
-        return self._allowed(stock)
+        return self._allowed(original)
 
-    def _on_change(self, stock: Callable[[], Any], collection: Any) -> Any:
+    def _on_change(self, original: Callable[[], Any], collection: Any) -> Any:
         if not (self._is_outer(collection) and dynamo.is_collection(collection)):
-            return stock()
+            return original()
         self._collections[collection] = None
-        return self._allowed(stock)
+        return self._allowed(original)
 
     def _is_outer(self, variable: Any) -> bool:
         return variable.mutation_type is not None and variable.mutation_type.scope < self._scope
 
     def _allowed(self, change: Callable[[], Any]) -> Any:
-        """Inside some other subgraph, such as a branch of `torch.cond`, Dynamo still refuses."""
+        """Allow a side effect in this subgraph, but not in a nested one such as a `torch.cond`."""
         with mock.patch.object(self._tracer, "allow_side_effects_in_hop", True):
             return change()
 
 
 def _around(owner: Any, name: str, watcher: Callable[..., Any]) -> Callable[..., Any]:
-    stock = getattr(owner, name)
+    original = getattr(owner, name)
 
     def method(effects: Any, *args: Any, **kwargs: Any) -> Any:
-        return watcher(lambda: stock(effects, *args, **kwargs), *args)
+        return watcher(lambda: original(effects, *args, **kwargs), *args)
 
     return method

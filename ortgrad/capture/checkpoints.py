@@ -1,7 +1,7 @@
-"""Capturing `torch.utils.checkpoint`, so that PyTorch's own runs the body as it does in eager.
+"""Capturing `torch.utils.checkpoint`, so that PyTorch's checkpoint runs the body as in eager.
 
-Dynamo's node mixes the user's arguments with all that the function closes over, drops unused
-results, and is never reentrant. In a graph for ortgrad, `checkpoint` below takes its place.
+Dynamo's node mixes the user's arguments with everything that the function closes over, drops unused
+results, and is never reentrant. In a graph for ortgrad, `checkpoint` below replaces it.
 """
 
 from __future__ import annotations
@@ -26,35 +26,39 @@ _NO_CONTEXT = torch.utils.checkpoint.noop_context_fn
 def checkpoint(
     body: Callable[..., Any],
     *operands: Any,
-    given: Sequence[Tensor],
-    places: Sequence[int | None],
+    arguments: Sequence[Tensor],
+    positions: Sequence[int | None],
     **options: Any,
 ) -> Any:
-    """`given` are the user's tensor arguments, and `places` their positions among the operands."""
-    if options.get("use_reentrant") is not False and any(x.requires_grad for x in given):
-        # The inner backward pass would free all that an earlier piece has saved. As an argument,
-        # a tensor with a history gets its gradient in the outer pass.
-        computed = [i for i, x in enumerate(operands) if i not in places and _has_history(x)]
-        given = [
-            *given,
+    """Checkpoint `body`. `arguments` are the user's tensors, at `positions` among the operands."""
+    if options.get("use_reentrant") is not False and any(x.requires_grad for x in arguments):
+        # The inner backward pass would free the tensors that an earlier piece has saved. So a
+        # tensor with a history is passed as an argument, which gets its gradient in the outer pass.
+        computed = [i for i, x in enumerate(operands) if i not in positions and _has_history(x)]
+        arguments = [
+            *arguments,
             *(internals.untracked_view(operands[i], operands[i].shape) for i in computed),
         ]
-        places = [*places, *computed]
-    # Only the checkpoint may hold its arguments, or hooks could not move or drop them.
-    enclosed = [None if i in places else x for i, x in enumerate(operands)]
+        positions = [*positions, *computed]
+    # Only the checkpoint may hold its arguments, or saved-tensor hooks could not offload them.
+    enclosed = [None if i in positions else x for i, x in enumerate(operands)]
 
     def function(*args: Tensor) -> Any:
-        passed = dict(zip(places, args, strict=True))
+        passed = dict(zip(positions, args, strict=True))
         return body(*(passed.get(i, x) for i, x in enumerate(enclosed)))
 
-    return torch.utils.checkpoint.checkpoint(function, *given, **options)
+    return torch.utils.checkpoint.checkpoint(function, *arguments, **options)
 
 
 def adopt(node: fx.Node) -> UnsupportedError:
-    """Dynamo's own node, where it could not be replaced. It would not restore the random state."""
+    """Convert Dynamo's own checkpoint node to ours, and return the warning for it.
+
+    This is for a checkpoint that could not be intercepted. Dynamo's node would not restore the
+    random state.
+    """
     preserves = node.kwargs.get("preserve_rng_state", True)
     options = {"use_reentrant": False, "preserve_rng_state": preserves}
-    node.target, node.kwargs = checkpoint, {"given": [], "places": [], **options}
+    node.target, node.kwargs = checkpoint, {"arguments": [], "positions": [], **options}
     reason = "Dynamo did not show its arguments, so its second run may differ from eager's"
     return UnsupportedError(reason, kinds.source_of(node))
 
@@ -71,8 +75,8 @@ def _capture(call: internals.CheckpointCall) -> Any:
     extra = call.kwargs.keys() - {*_OPTIONS, "context_fn", "debug"}
     if reentrant and (extra or ("debug" in call.kwargs and call.constant("debug"))):
         call.refuse("a reentrant checkpoint takes no such keyword")
-    given = call.tensors()
-    twice = reentrant and torch.is_grad_enabled() and any(map(kinds.requires_grad, given))
+    arguments = call.tensors()
+    twice = reentrant and torch.is_grad_enabled() and any(map(kinds.requires_grad, arguments))
     call.wrap_function(functools.partial(allowing_effects, reentrant=twice))
     if not reentrant or not torch.is_grad_enabled():
         result, node = call.trace()
@@ -82,8 +86,9 @@ def _capture(call: internals.CheckpointCall) -> Any:
         with torch.no_grad():  # There will be no second run.
             result, node = call.trace()
     operands = node.args[1:]
-    places = [operands.index(x) if x in operands else None for x in given]
-    node.target, node.kwargs = checkpoint, {"given": given, "places": places, **options}
+    positions = [operands.index(x) if x in operands else None for x in arguments]
+    node.target = checkpoint
+    node.kwargs = {"arguments": arguments, "positions": positions, **options}
     return result.items[0]
 
 
@@ -91,9 +96,9 @@ def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
     """A reentrant checkpoint first runs without gradients. One graph must serve for both runs."""
     call.separate_arguments()
     with torch.no_grad():
-        first = _outline(call.rehearse(), call.body)
+        first = _fingerprint(call.rehearse(), call.body)
     result, node = call.trace()
-    if _outline(node.args, call.body) != first:
+    if _fingerprint(node.args, call.body) != first:
         call.refuse("a reentrant checkpoint's function does something else without gradients")
     if not call.is_flat(result.items[0]):
         call.refuse("a reentrant checkpoint returns neither a tensor nor a tuple of them")
@@ -102,14 +107,14 @@ def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
     return result, node
 
 
-def _outline(args: Sequence[Any], body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
-    """What a body computes from its operands, whatever the grad mode."""
+def _fingerprint(args: Sequence[Any], body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
+    """A comparable description of a body and its operands, which ignores the grad mode."""
     graph = body(args[0])
     assert graph is not None
-    return [*args[1:], *_steps(graph, body)]
+    return [*args[1:], *_node_fingerprints(graph, body)]
 
 
-def _steps(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
+def _node_fingerprints(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[Any]:
     nodes = [node for node in graph.nodes if node.target is not internals.SET_GRAD_ENABLED]
     # The first run of a nested checkpoint leaves a body that nothing calls.
     nodes = [node for node in nodes if node.op != "get_attr" or node.users]
@@ -117,7 +122,7 @@ def _steps(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[
 
     def step(node: fx.Node) -> Any:
         if node.op == "get_attr" and (inner := body(node)):
-            return _steps(inner, body)
+            return _node_fingerprints(inner, body)
         target = None if node.op == "placeholder" else node.target
         return target, repr(fx.map_arg((node.args, node.kwargs), names.__getitem__))
 
@@ -127,7 +132,7 @@ def _steps(graph: fx.Graph, body: Callable[[fx.Node], fx.Graph | None]) -> list[
 def _sequential(
     functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **options: Any
 ) -> Any:
-    """`checkpoint_sequential`, which Dynamo does not enter. Its last segment is a plain call."""
+    """A traceable `checkpoint_sequential`. As in PyTorch, the last segment is a plain call."""
     layers = list(functions.children() if isinstance(functions, torch.nn.Sequential) else functions)
     if not 0 < segments <= len(layers) or options.keys() - {"preserve_rng_state"}:
         raise ValueError("this leaves the call to PyTorch, which has its own error")

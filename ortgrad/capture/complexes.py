@@ -1,7 +1,7 @@
-"""Which operators take complex tensors, and how those cross the border of a graph.
+"""The operators that take complex tensors, and the conversions at a graph's inputs and outputs.
 
-A complex tensor's value in the graph is its `view_as_real`, with any lazy conjugation applied. An
-operator that is in none of these tables never reaches a translation that was written for reals.
+A complex tensor's value in the graph is its `view_as_real`, with any lazy conjugation applied. A
+complex call of an operator that is not registered here never reaches a translation for reals.
 """
 
 from __future__ import annotations
@@ -54,11 +54,12 @@ def is_involved(arguments: Any) -> bool:
 
 
 def translates(func: OpOverload) -> bool:
-    """Whether the operator's translation holds for complex tensors."""
+    """Whether the operator's translation is valid for complex tensors."""
     return func.is_view or func in _ON_PAIRS
 
 
 def translation_of(func: OpOverload, results: list[Layout]) -> Callable[..., Any]:
+    """The translation to use. A view of a complex tensor is taken of each part."""
     if func in _ON_PAIRS or not (results and results[0].paired):
         return TRANSLATIONS[func]
     return functools.partial(_view_of_each_part, TRANSLATIONS[func])
@@ -68,15 +69,15 @@ def _view_of_each_part(
     view: Callable[..., Any], op: Translator, z: Value, *args: Any, **kwargs: Any
 ) -> list[Value]:
     op.results = [dataclasses.replace(layout, paired=False) for layout in op.results]
-    found = [as_tuple(view(op, part, *args, **kwargs)) for part in unpair(op, z)]
-    for layout, *parts in zip(op.results, *found, strict=True):
+    views = [as_tuple(view(op, part, *args, **kwargs)) for part in unpair(op, z)]
+    for layout, *parts in zip(op.results, *views, strict=True):
         for part in parts:
             part.shape = Shape(op.dims_of(layout))
-    return [pair(op, *parts) for parts in zip(*found, strict=True)]
+    return [pair(op, *parts) for parts in zip(*views, strict=True)]
 
 
 def as_pairs(x: Tensor) -> Tensor:
-    """What a graph takes for a tensor."""
+    """The tensor as a graph takes it: a complex one becomes pairs of reals."""
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 

@@ -20,7 +20,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def trace_ctc_loss(undo: contextlib.ExitStack) -> None:
-    """Have fake tensors follow `_loss_like`, until `undo` closes."""
+    """Make `ctc_loss` on fake tensors run `_loss_like`, until `undo` closes."""
     for func in _OVERLOADS:
         undo.enter_context(internals.composite_for_fakes(func, _loss_like))
 
@@ -34,7 +34,7 @@ def _loss_like(
     reduction: int = 1,
     zero_infinity: bool = False,
 ) -> Tensor:
-    """A result like the loss. After an error here, eager runs the call and raises its own."""
+    """A result with the loss's shape and type. If this raises, eager runs and reports the error."""
     batch = x.shape[1] if x.dim() == 3 else 1
     tensors = [t for t in (input_lengths, target_lengths) if isinstance(t, Tensor)]
     counts = [
@@ -51,22 +51,26 @@ def _loss_like(
     )
     if not fits:
         raise RuntimeError("the arguments of ctc_loss do not fit each other")
-    # Like the loss, it passes `requires_grad` on, and saves its operands.
+    # Like the real loss, this propagates `requires_grad` and saves its operands.
     link = (x * x).sum() * targets.to(x.device).sum().to(x.dtype)
     return link + x.new_empty([batch] if reduction == 0 and x.dim() == 3 else [])
 
 
-def call_torch(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Lengths that are Python's integers become tensors, or Dynamo would fix each one's value."""
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Turn lists of lengths into tensors, or Dynamo would specialize on each length."""
     if function.value is functional.ctc_loss or function.value is torch.ctc_loss:
         args, kwargs = list(args), dict(kwargs)
         places = [(args, i) if i < len(args) else (kwargs, name) for i, name in _LENGTHS.items()]
-        given = [held[key] for held, key in places if held is args or key in kwargs]
-        if len(given) == 2 and all(x.python_type() in (tuple, list, torch.Size) for x in given):
-            for held, key in places:
-                lengths = dynamo.with_varying_integers(tx, held[key])
-                held[key] = dynamo.call_instead(tx, _as_tensor, [lengths], {})
-    return stock(function, tx, args, kwargs)
+        sequences = [
+            container[key] for container, key in places if container is args or key in kwargs
+        ]
+        if len(sequences) == 2 and all(
+            x.python_type() in (tuple, list, torch.Size) for x in sequences
+        ):
+            for container, key in places:
+                lengths = dynamo.with_varying_integers(tx, container[key])
+                container[key] = dynamo.call_instead(tx, _as_tensor, [lengths], {})
+    return original(function, tx, args, kwargs)
 
 
 def _as_tensor(lengths: Any) -> Tensor:

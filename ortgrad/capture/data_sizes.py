@@ -1,7 +1,7 @@
-"""Operators whose results' sizes depend on the data, such as a boolean mask's selection.
+"""Operators whose results' sizes depend on the data, such as indexing by a boolean mask.
 
-Each becomes three nodes: one counts, `item` reads the count, and one takes it as an ordinary size.
-The piece ends at the count, so the next piece's kernels know the size when they start.
+Each becomes three nodes: one computes the size, `item` reads it, and one takes it as an ordinary
+size. The piece ends at `item`, so the next piece's kernels know the size when they start.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ortgrad.torch_internals import pytree
 
 @torch.library.custom_op("ortgrad::nonzero", mutates_args=())
 def counted_nonzero(x: Tensor, count: int) -> Tensor:
-    """`x.nonzero()`. In ONNX Runtime it fails unless there are so many."""
+    """`x.nonzero()`. In ONNX Runtime it fails unless there are exactly `count` nonzeros."""
     return x.nonzero()
 
 
@@ -30,8 +30,8 @@ def _(x: Tensor, count: int) -> Tensor:
 
 
 class _Rule(NamedTuple):
-    measure: Callable[..., Tensor]  # It takes the operator's arguments.
-    compute: Callable[..., Any]  # It takes the count, and then those.
+    measure: Callable[..., Tensor]  # Computes the size from the operator's arguments.
+    compute: Callable[..., Any]  # Computes the result from the size and the same arguments.
 
 
 def _count_nonzero(input: Tensor, as_tuple: bool = False) -> Tensor:
@@ -93,12 +93,13 @@ def _bincount(count: int, input: Tensor, weights: Tensor | None = None, minlengt
 
 
 def _starts(x: Tensor) -> Tensor:
-    """Where each run of equal values begins."""
+    """A mask of the positions where a run of equal values begins."""
     positions = torch.arange(x.shape[0], device=x.device)
     return (x != x[(positions - 1).clamp(min=0)]) | (positions == 0)
 
 
 def _runs(count: int, x: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> Any:
+    """The results of `unique_consecutive` on `x`, after sorting it by `order` if one is given."""
     flat = x.flatten() if order is None else x.flatten()[order]
     starts = _starts(flat)
     numbers = starts.cumsum(0) - 1
@@ -163,7 +164,7 @@ _RULES = {
 
 
 def count_first(module: fx.GraphModule) -> None:
-    """Rewrite each such operator of the graph, in place."""
+    """Rewrite each operator with a data-dependent size as its three nodes, in place."""
     counts: dict[Any, fx.Node] = {}
     for node in list(module.graph.nodes):
         name = kinds.name_of(node)
@@ -187,15 +188,15 @@ def count_first(module: fx.GraphModule) -> None:
 
 
 def is_counted(node: fx.Node) -> bool:
-    """Whether `count_first` has written the node."""
+    """Whether `count_first` created or rewrote the node."""
     return bool(node.meta.get(kinds.WRITTEN_AS))
 
 
 def _applies(name: str, node: fx.Node) -> bool:
     args, kwargs = fx.map_arg((node.args, node.kwargs), kinds.example)
-    given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    plain = all(isinstance(x, internals.FakeTensor) and x.layout == torch.strided for x in given)
-    if not (plain and given and kinds.tensors_of(node)) or kwargs.get("out") is not None:
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    plain = all(isinstance(x, internals.FakeTensor) and x.layout == torch.strided for x in tensors)
+    if not (plain and tensors and kinds.tensors_of(node)) or kwargs.get("out") is not None:
         return False
     if name == "getitem":
         masks = sum(map(is_mask, _entries(args[1])))
@@ -203,14 +204,16 @@ def _applies(name: str, node: fx.Node) -> bool:
     if name.startswith("unique"):
         return kwargs.get("dim") is None and len(args) < 4 and not kinds.requires_grad(node)
     if name == "repeat_interleave":
-        return "output_size" not in kwargs and len(given) == min(len(args) + len(kwargs), 2)
+        return "output_size" not in kwargs and len(tensors) == min(len(args) + len(kwargs), 2)
     return (
-        len(given) == 1 if name == "where" else not (name == "bincount" and given[-1].requires_grad)
+        len(tensors) == 1
+        if name == "where"
+        else not (name == "bincount" and tensors[-1].requires_grad)
     )
 
 
 def is_mask_beside_index(node: fx.Node) -> bool:
-    """Whether it indexes by one mask, and by a tensor whose size depends on the data."""
+    """Whether the node indexes by one mask, and by a tensor whose size depends on the data."""
     if node.target is not operator.getitem:
         return False
     indices = [x for other in node.all_input_nodes[1:] for x in kinds.tensors_of(other)]
@@ -219,7 +222,7 @@ def is_mask_beside_index(node: fx.Node) -> bool:
 
 
 def _new_size(node: fx.Node) -> Any:
-    """The result's size that the data decides, if there is just one."""
+    """The result's data-dependent size, if it has exactly one new one."""
 
     def unknown(nodes: Any) -> dict[Any, Any]:
         sizes = (size for other in nodes for x in kinds.tensors_of(other) for size in x.shape)

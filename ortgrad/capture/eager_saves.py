@@ -1,4 +1,4 @@
-"""What eager's autograd would save for a run of nodes. The user may edit everything else."""
+"""Finding the tensors that eager would save for backward. The user may edit all the others."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from ortgrad.capture.modes import SWITCHES, Modes, restored
 
 class Saves(NamedTuple):
     values: dict[fx.Node, Any]  # Each node's result, as fake tensors.
-    storages: set[int]
+    storages: set[int]  # The ids of the saved tensors' storages.
     last: fx.Node | None  # The last node that saves anything.
-    readers: set[Any]  # The nodes of autograd's graph that the saving nodes made.
+    readers: set[Any]  # The `grad_fn` of each result of a node that saves a tensor.
 
     def includes(self, value: Any) -> bool:
         return isinstance(value, Tensor) and internals.storage_id(value) in self.storages
@@ -42,34 +42,36 @@ def eager_saves(
     fake_mode: Any,
 ) -> Saves:
     """Run the nodes under autograd, on fake tensors."""
-    saved: list[Tensor] = []  # Holding them keeps their storages' identities apart.
+    saved: list[Tensor] = []  # Holding them keeps their storages' ids unique.
     if not any(map(kinds.requires_grad, nodes)):
         return Saves({}, set(), None, set())
     last, readers = None, set()
     with restored(), fake_mode, internals.recording_saved(saved.append):
         torch.set_grad_enabled(True)
-        values = {node: _stand_in(kinds.example(node)) for node in operands}
+        values = {node: _placeholder(kinds.example(node)) for node in operands}
         for node in nodes:
             if node.target not in SWITCHES and (node.users or not kinds.is_bookkeeping(node)):
                 modes[node].apply()
                 count, values[node] = len(saved), _execute(node, values)
                 if len(saved) > count:
                     last = node
-                    made = [
+                    results = [
                         y
                         for y in internals.pytree.tree_leaves(values[node])
                         if isinstance(y, Tensor)
                     ]
-                    readers |= {y.grad_fn for y in (*made, *map(internals.base_of, made))} - {None}
+                    readers |= {y.grad_fn for y in (*results, *map(internals.base_of, results))} - {
+                        None
+                    }
     return Saves(values, set(map(internals.storage_id, saved)), last, readers)
 
 
 def _execute(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     if node.target is not internals.COND:
         return kinds.execute(node, values)
-    # It saves its operands. Running it would trace both branches' gradients.
-    given = [values[other] for other in node.all_input_nodes]
-    return _Saving.apply(kinds.tensors_of(node), *(x for x in given if isinstance(x, Tensor)))
+    # `torch.cond` saves its operands. Running it would trace both branches' gradients.
+    operands = [values[other] for other in node.all_input_nodes]
+    return _Saving.apply(kinds.tensors_of(node), *(x for x in operands if isinstance(x, Tensor)))
 
 
 class _Saving(torch.autograd.Function):
@@ -79,7 +81,7 @@ class _Saving(torch.autograd.Function):
         return tuple(_fresh(y) for y in results)
 
 
-class _NoLeaf(torch.autograd.Function):
+class _NonLeaf(torch.autograd.Function):
     """A tensor of the same layout that requires a gradient, and yet may be edited in place."""
 
     @staticmethod
@@ -87,10 +89,10 @@ class _NoLeaf(torch.autograd.Function):
         return _fresh(x)
 
 
-def _stand_in(x: Any) -> Any:
+def _placeholder(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
-    return _NoLeaf.apply(_fresh(x).requires_grad_()) if x.requires_grad else _fresh(x)
+    return _NonLeaf.apply(_fresh(x).requires_grad_()) if x.requires_grad else _fresh(x)
 
 
 def _fresh(x: Tensor) -> Tensor:

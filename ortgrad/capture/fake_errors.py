@@ -1,4 +1,4 @@
-"""Errors that a fake kernel raises, though eager's may not."""
+"""Handling an IndexError from a fake kernel, which eager's kernel may not raise."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from ortgrad import torch_internals as internals
 
 
 class FakeIndexError(IndexError, RuntimeError):
-    """Dynamo passes a plain IndexError on as the user's. It reports this one as its own failure."""
+    """Dynamo re-raises a plain IndexError as the user's, but treats this as a tracing failure."""
 
 
 def contain_errors(undo: contextlib.ExitStack) -> None:
-    """Let eager have the last word on an IndexError, until `undo` closes."""
+    """Make an IndexError from a fake kernel fall back to eager, until `undo` closes."""
     undo.enter_context(internals.around_fake_kernels(_dispatch))
 
 
-def _dispatch(stock: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs: Any) -> Any:
+def _dispatch(original: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs: Any) -> Any:
     if func is torch.ops.aten.roll.default and 0 in map(internals.size_hint, args[0].shape):
-        with mode:  # Eager does not even look at the axes.
+        with mode:  # For an empty tensor, eager does not check the axes.
             return args[0].clone()
     try:
-        return stock()
+        return original()
     except FakeIndexError:
         raise
     except IndexError as error:

@@ -1,4 +1,4 @@
-"""Fake kernels for calls that eager takes, but PyTorch's own fake kernels refuse or mistake."""
+"""Fake kernels for valid calls that PyTorch's fake kernels refuse or get wrong."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ _MISMATCH = "matrix batch sizes have to match"
 
 
 def supply_fake_kernels(undo: contextlib.ExitStack) -> None:
-    """Use them until `undo` closes."""
+    """Use these kernels until `undo` closes."""
     undo.enter_context(internals.around_fake_kernels(_dispatch))
 
 
-def _dispatch(stock: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs: Any) -> Any:
+def _dispatch(original: Callable[[], Any], mode: Any, func: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("generator") is not None and func.namespace == "aten":
-        # Many refuse a generator, or a size that varies beside one. The result's shape is the same.
-        twin = func.overloadpacket if "generator" in func.name() else func
+        # Many fake kernels refuse a generator, or a symbolic size together with one. The generator
+        # does not affect the result's shape, so it is dropped.
+        operator = func.overloadpacket if "generator" in func.name() else func
         with mode:
-            return twin(*args, **{key: x for key, x in kwargs.items() if key != "generator"})
+            return operator(*args, **{key: x for key, x in kwargs.items() if key != "generator"})
     if func not in _KERNELS:
-        return stock()
+        return original()
     with mode:
         return _KERNELS[func](*args, **kwargs)
 
 
 def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor:
-    """PyTorch's takes only bfloat16, and does not pad the rows to 16 bytes as eager does."""
-
+    """PyTorch 2.13's fake kernel takes only bfloat16, and omits eager's 16-byte row padding."""
     if offs is not None and offs.dim() == 1 and a.dim() != b.dim():
         count = (a if a.dim() == 3 else b).shape[0]
         if internals.is_unbacked(offs.shape[0]):  # As after `bincount`. Each call checks it.
@@ -45,7 +45,7 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor:
             offs = offs.new_empty(count)
 
     def raise_as_eager() -> None:
-        """Every group is empty, so large weights are never touched."""
+        """Run eager for its checks. Every group is empty, so the weights are never read."""
         aten._grouped_mm(real(None, a), real(None, b), *(real(0, x) for x in (offs, *rest)))
 
     outside_capture(raise_as_eager)
@@ -56,15 +56,15 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor:
 
 
 def _fake_quantize(func: Any, x: Tensor, *rest: Any) -> Any:
-    """PyTorch has none, and can run the real kernel in its place only if no size varies."""
-    found = outside_capture(lambda: func(*(real(0, item) for item in (x, *rest))))
-    if isinstance(found, Tensor):
-        return torch.empty_like(x, dtype=found.dtype)
-    return tuple(torch.empty_like(x, dtype=y.dtype) for y in found)
+    """PyTorch 2.13 has no fake kernel, and falls back to the real one only for static sizes."""
+    result = outside_capture(lambda: func(*(real(0, item) for item in (x, *rest))))
+    if isinstance(result, Tensor):
+        return torch.empty_like(x, dtype=result.dtype)
+    return tuple(torch.empty_like(x, dtype=y.dtype) for y in result)
 
 
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """For one sample with no batch axis, PyTorch's gives a vector where eager gives a number."""
+    """For an unbatched sample, PyTorch 2.13's fake kernel gives a vector, and eager a scalar."""
     func = aten.multilabel_margin_loss_forward
     loss, _ = outside_capture(lambda: func(real(0, x), real(-1, target), reduction))
     return x.new_empty(x.shape[: loss.dim()]), x.new_empty(target.shape)

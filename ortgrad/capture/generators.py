@@ -1,4 +1,4 @@
-"""Noticing that a call draws from one of Python's or NumPy's random generators."""
+"""Detecting that a call draws from one of Python's or NumPy's random generators."""
 
 from __future__ import annotations
 
@@ -27,16 +27,17 @@ _entropy = contextvars.ContextVar[list[None] | None]("entropy", default=None)
 
 @contextlib.contextmanager
 def watched(*roots: Any) -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether the generators within reach of `roots` have been used.
+    """Yield a function that says whether a generator reachable from `roots` has been used.
 
-    The global ones always count, and so does one that is seeded by the system meanwhile.
+    The global generators always count, and so does any that the operating system seeds in the
+    block.
     """
-    found = [random, np.random, *_reachable(roots)]
-    before, reads = list(map(_state, found)), list[None]()
+    generators = [random, np.random, *_reachable(roots)]
+    before, reads = list(map(_state, generators)), list[None]()
     token = _entropy.set(reads)
     try:
         with _patches:
-            yield lambda: bool(reads) or list(map(_state, found)) != before
+            yield lambda: bool(reads) or list(map(_state, generators)) != before
     finally:
         _entropy.reset(token)
 
@@ -46,8 +47,8 @@ def _state(generator: Any) -> Any:
         return pickle.dumps(np.random.get_state(legacy=False))
     if isinstance(generator, random.SystemRandom):
         return None
-    own = generator is random or isinstance(generator, random.Random)
-    return generator.getstate() if own else pickle.dumps(generator)
+    is_stdlib = generator is random or isinstance(generator, random.Random)
+    return generator.getstate() if is_stdlib else pickle.dumps(generator)
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -63,7 +64,7 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    """What code could reach from a value, found without running any of the value's own."""
+    """The objects that a value refers to, found without running any of its code."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
         return []  # Only the names that a function uses are followed.
@@ -112,20 +113,20 @@ def _in_library(module: object) -> bool:
 
 
 def _note_entropy() -> None:
-    """Count it if the user's code asked, and not a library for its own ends or an import."""
+    """Record a read of system entropy, unless a library or an import made it for its own use."""
     reads, frame = _entropy.get(), inspect.currentframe()
-    askers = []
+    callers = []
     while reads is not None and frame is not None:
-        askers.append(str(frame.f_globals.get("__name__")).partition(".")[0])
+        callers.append(str(frame.f_globals.get("__name__")).partition(".")[0])
         frame = frame.f_back
-    first = next((name for name in askers[2:] if name not in ("random", "secrets", "numpy")), None)
-    inner = askers[2 : askers.index("ortgrad", 2)] if "ortgrad" in askers[2:] else askers
+    first = next((name for name in callers[2:] if name not in ("random", "secrets", "numpy")), None)
+    inner = callers[2 : callers.index("ortgrad", 2)] if "ortgrad" in callers[2:] else callers
     if reads is not None and not _in_library(first) and "importlib" not in inner:
         reads.append(None)
 
 
 def _install(undo: contextlib.ExitStack) -> None:
-    """Unseeded generators start at these two: NumPy's and SystemRandom at the second."""
+    """Watch both sources of entropy: `Random.seed(None)`, and `_urandom` (NumPy, SystemRandom)."""
     seed, urandom = random.Random.seed, vars(random)["_urandom"]
 
     def seeding(self: Any, a: Any = None, *args: Any, **kwargs: Any) -> None:

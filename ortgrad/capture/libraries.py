@@ -11,7 +11,7 @@ import torch
 
 
 class Family(enum.StrEnum):
-    """Library calls that are tried, and then trusted, together."""
+    """A group of library calls that is tested, and then enabled, as a whole."""
 
     ATTENTION = "attention"
     CONVOLUTION = "convolutions"
@@ -33,7 +33,7 @@ _offer = contextvars.ContextVar[Offer | None]("offer", default=None)
 
 @contextlib.contextmanager
 def offering(offer: Offer) -> Iterator[None]:
-    """Outside it, as for an exported file, there are no library calls."""
+    """Let `offer` decide on library calls in this block. Elsewhere, as in export, none is used."""
     token = _offer.set(offer)
     try:
         yield

@@ -1,7 +1,7 @@
-"""Views and in-place edits, as a graph of values that never change.
+"""Views and in-place edits, expressed as a graph of immutable values.
 
-Each tensor is a chain of views onto a `Memory`. An edit gives the memory a new value, and the
-views of it are derived again when they are next read.
+Each tensor is a chain of views onto a `Memory`. An edit gives the memory a new value, and its views
+are derived again when they are next read.
 """
 
 from __future__ import annotations
@@ -24,9 +24,11 @@ from ortgrad.torch_internals import OpOverload
 
 @dataclass(eq=False)
 class Memory:
+    """A tensor's storage, and the value that it holds now."""
+
     value: Value
     layout: Layout
-    input: int | None = None  # Its position among the piece's tensors, if it comes from outside.
+    input: int | None = None  # Its position among the piece's input tensors, if it is one.
     edits: int = 0
     autograd_saw_edit: bool = False
 
@@ -45,13 +47,16 @@ class Step:
 
 @dataclass(eq=False)
 class View:
+    """A tensor: a memory, and the view operators that lead from it to the tensor."""
+
     memory: Memory
     steps: tuple[Step, ...]
     value: Value
-    edits: int  # The memory's count when `value` was derived.
+    edits: int  # The memory's count of edits when `value` was derived.
 
 
 def read(op: Translator, view: View, apply: Callable[[Step, Value], Value]) -> Value:
+    """The view's current value. `apply` translates one step."""
     if view.edits != view.memory.edits:
         value = view.memory.value
         for step in view.steps:
@@ -75,7 +80,7 @@ def write(
 def _with_view(
     op: Translator, old: Value, steps: tuple[Step, ...], new: Value, apply: Callable[..., Value]
 ) -> Value:
-    """`old`, with `new` in the place of the view that the steps take."""
+    """Return `old`, with the elements that the steps select replaced by `new`."""
     if not steps:
         return op.reshape_like(new, old)
     step = steps[0]
@@ -84,11 +89,11 @@ def _with_view(
         if step.results[0].paired and step.func not in ON_PAIRS:
             return each_part(op, lambda *parts: inverse(op, *parts, *step.args), old, new)
         return inverse(op, old, new, *step.args)
-    # Taking the same view of the elements' numbers tells where each one belongs.
-    places = op.reshape_like(op.arange(op.numel(old)), old)
+    # Applying the same views to the flat indices shows where each element belongs.
+    indices = op.reshape_like(op.arange(op.numel(old)), old)
     for step in steps:
         if step.func is aten._conj.default:
             raise UnsupportedError("it edits a conjugate view of scattered elements")
-        places = apply(step, places)
-    flat = [op.reshape(x, [op.numel(x)]) for x in (old, places, new)]
+        indices = apply(step, indices)
+    flat = [op.reshape(x, [op.numel(x)]) for x in (old, indices, new)]
     return op.reshape_like(op.ScatterElements(*flat), old)

@@ -40,6 +40,7 @@ class Modes:
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
+    """Restore the current modes when the block ends."""
     before = Modes.current()
     try:
         yield
@@ -48,18 +49,18 @@ def restored() -> Iterator[None]:
 
 
 def outside_capture(function: Callable[[], T]) -> T:
-    """Call it in a new thread, which has none of the modes of the capture under way."""
+    """Call `function` in a new thread, where none of the capture's thread-local modes is on."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
 
 
 def modes_by_node(nodes: Iterable[fx.Node]) -> dict[fx.Node, Modes]:
     """The modes in force when each node starts."""
-    found = {}
+    modes = {}
     entered: dict[Any, Any] = {}
     with restored():
         for node in nodes:
-            found[node] = Modes.current()
+            modes[node] = Modes.current()
             if node.target is SET_GRAD_ENABLED:
                 torch.set_grad_enabled(bool(node.args[0]))
             elif node.target is ENTER_AUTOCAST:
@@ -68,4 +69,4 @@ def modes_by_node(nodes: Iterable[fx.Node]) -> dict[fx.Node, Modes]:
                 EXIT_AUTOCAST(entered.pop(node.args[0]))
         for context in reversed(entered.values()):
             EXIT_AUTOCAST(context)
-    return found
+    return modes

@@ -1,4 +1,4 @@
-"""What kind of thing each node of Dynamo's graph is, and where the user wrote it."""
+"""Classifying the nodes of Dynamo's FX graph, and finding the user's line for each."""
 
 from __future__ import annotations
 
@@ -15,31 +15,33 @@ from ortgrad.capture.modes import SWITCHES
 from ortgrad.errors import Source
 from ortgrad.torch_internals import COND, FakeTensor, HigherOrderOperator, pytree
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ORTGRAD = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    _OURS,
+    _ORTGRAD,
     contextlib.__file__,
     "<eval_with_key>",
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_PURE_PYTHON = ("_operator", "operator", "math", "builtins")
-_TRACEABLE = (*_PURE_PYTHON, "torch", "einops")
-_CAN_WAIT = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
+PURE_PYTHON = ("_operator", "operator", "math", "builtins")
+_TRACEABLE = (*PURE_PYTHON, "torch", "einops")
+_DEFERRABLE = {"_assert_scalar", "_check", "sym_constrain_range_for_size", "_log_api_usage_once"}
 _ASSIGNS_DATA = "_lower_version_count_by_1"  # Dynamo writes `x.data = y` as `set_`, and then this.
-# These tell autograd or Python something, and compute nothing.
-_NOTICES = {
+# These only exchange information with autograd or Python, so they stay in PyTorch.
+_NON_COMPUTING = {
     "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_",
     "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
     _ASSIGNS_DATA, "rows_to_pack", "rows_to_pad",
 }  # fmt: skip
 _TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
-WRITTEN_AS = "ortgrad.written_as"  # In a node's `meta`, the operator that it helps to replace.
-STAYS = "ortgrad.stays"  # In a node's `meta`, it keeps the node in PyTorch.
+# A `meta` key: the user's operator, on the nodes that replace it.
+WRITTEN_AS = "ortgrad.written_as"
+KEEP_IN_PYTORCH = "ortgrad.stays"  # A `meta` key that keeps its node in PyTorch.
 
 
 def example(node: fx.Node) -> Any:
+    """The fake value that Dynamo computed for the node."""
     return node.meta.get("example_value")
 
 
@@ -59,10 +61,10 @@ def _package(node: fx.Node) -> str:
 def user_line(traceback: str) -> str:
     """The innermost frame that is neither PyTorch's nor ours, or else PyTorch's innermost."""
     frames = [
-        (path, line) for path, line in _FRAME.findall(traceback) if not path.startswith(_OURS)
+        (path, line) for path, line in _FRAME.findall(traceback) if not path.startswith(_ORTGRAD)
     ]
-    own = [(path, line) for path, line in frames if is_users(path)] or frames
-    return f"{own[-1][0]}:{own[-1][1]}" if own else ""
+    user_frames = [(path, line) for path, line in frames if is_users(path)] or frames
+    return f"{user_frames[-1][0]}:{user_frames[-1][1]}" if user_frames else ""
 
 
 def is_users(path: str) -> bool:
@@ -77,7 +79,7 @@ def source_of(node: fx.Node) -> Source:
 
 
 def _submodule(node: fx.Node) -> str:
-    """Dynamo writes "L['self'].blocks.0" for what `named_modules` calls "blocks.0"."""
+    """The calling submodule's name. Dynamo writes "L['self'].blocks.0" for "blocks.0"."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1].partition("]")[2].lstrip(".") if paths else ""
 
@@ -94,49 +96,51 @@ def is_weight(node: fx.Node) -> bool:
 
 def is_arithmetic(node: fx.Node) -> bool:
     """Whether the node only computes with Python numbers."""
-    pure = _package(node) in _PURE_PYTHON or name_of(node).startswith(("sym_", "_sym_"))
+    pure = _package(node) in PURE_PYTHON or name_of(node).startswith(("sym_", "_sym_"))
     return pure and not touches_tensors(node)
 
 
 def is_bookkeeping(node: fx.Node) -> bool:
     """Whether the node can wait until the piece around it has run."""
-    return name_of(node) in _CAN_WAIT or node.target in SWITCHES or is_arithmetic(node)
+    return name_of(node) in _DEFERRABLE or node.target in SWITCHES or is_arithmetic(node)
 
 
 def requires_grad(node: fx.Node) -> bool:
     return any(tensor.requires_grad for tensor in tensors_of(node))
 
 
-def is_observed(node: fx.Node) -> bool:
+def has_observable_gradient(node: fx.Node) -> bool:
     """Whether the user could ask for the gradient at this result, or hook it."""
-    users = (user.op == "output" or name_of(user) in _NOTICES for user in node.users)
+    users = (user.op == "output" or name_of(user) in _NON_COMPUTING for user in node.users)
     return requires_grad(node) and any(users)
 
 
 def is_notice(node: fx.Node) -> bool:
-    """Whether the node stays in PyTorch with no warning: it computes nothing, or was chosen to."""
+    """Whether the node stays in PyTorch with no warning: it computes nothing, or is marked to."""
     moves = len(devices(node)) > 1 and name_of(node) in _TRANSFERS
     assigns = any(name_of(user) == _ASSIGNS_DATA for user in node.users)
-    idle = name_of(node) in _NOTICES or not touches_tensors(node) or moves or assigns
-    return idle or STAYS in node.meta
+    idle = name_of(node) in _NON_COMPUTING or not touches_tensors(node) or moves or assigns
+    return idle or KEEP_IN_PYTORCH in node.meta
 
 
 def devices(node: fx.Node) -> set[torch.device]:
-    """Where the node works. An operator on any device takes a 0-D tensor on the CPU."""
-    given = [tensor for other in node.all_input_nodes for tensor in tensors_of(other)]
-    placed = [x for x in given if x.dim() or x.device.type != "cpu" or name_of(node) in _TRANSFERS]
+    """The devices that the node uses. A 0-D CPU operand, which any device takes, is ignored."""
+    operands = [tensor for other in node.all_input_nodes for tensor in tensors_of(other)]
+    placed = [
+        x for x in operands if x.dim() or x.device.type != "cpu" or name_of(node) in _TRANSFERS
+    ]
     return {tensor.device for tensor in (*placed, *tensors_of(node))}
 
 
 def obstacle(node: fx.Node) -> str | None:
-    """Why the node cannot even be tried, if so."""
+    """Why the node cannot be translated, if that is known without trying."""
     if name_of(node) == "autograd_function_apply":
         return "its backward is Python code"
     nested = isinstance(node.target, HigherOrderOperator) and node.target is not COND
     if nested or node.op == "call_module":
         return "it runs a graph of its own"
-    ours = node.meta.get(WRITTEN_AS)
-    if node.op == "call_function" and not ours and _package(node) not in _TRACEABLE:
+    is_rewritten = node.meta.get(WRITTEN_AS)
+    if node.op == "call_function" and not is_rewritten and _package(node) not in _TRACEABLE:
         return "Dynamo did not look inside it"
     if node.meta.get("unbacked_bindings"):
         return "the shape of its result depends on the data"

@@ -1,6 +1,7 @@
 """The modules of quantisation-aware training, in forms that Dynamo traces without a break.
 
-PyTorch's keep their switches in tensors, branch on their statistics, and resize their buffers.
+PyTorch's versions keep their flags in tensors, branch on their statistics, and resize their
+buffers.
 """
 
 from __future__ import annotations
@@ -20,12 +21,12 @@ _PER_CHANNEL = torch.per_channel_affine, torch.per_channel_symmetric
 
 
 def setting(buffer: Tensor) -> Any:
-    """The one element of a buffer that seldom changes. Each value has a graph of its own."""
+    """Read a one-element buffer that seldom changes. Dynamo compiles a graph for each value."""
     return buffer.item()
 
 
 def _store(module: Any, name: str, value: Tensor) -> None:
-    """A graph cannot resize a buffer, so the first call puts another in its place."""
+    """Write to a buffer. A graph cannot resize one, so a new shape replaces the buffer."""
     buffer = getattr(module, name)
     if buffer.shape == value.shape:
         buffer.copy_(value)
@@ -37,16 +38,16 @@ def _are_unset(low: Tensor, high: Tensor) -> Tensor:
     return (low == math.inf) & (high == -math.inf)
 
 
-def _moved(self: Any, old: Tensor, new: Tensor) -> Tensor:
+def _averaged(self: Any, old: Tensor, new: Tensor) -> Tensor:
     return old + self.averaging_constant * (new - old)
 
 
 def moving_average(_: Any, self: Any, x_orig: Tensor) -> Tensor:
     if x_orig.numel():
-        found = torch.aminmax(x_orig.detach().to(self.min_val.dtype))
+        extremes = torch.aminmax(x_orig.detach().to(self.min_val.dtype))
         first = _are_unset(self.min_val, self.max_val)
-        for old, new in zip((self.min_val, self.max_val), found, strict=True):
-            old.copy_(torch.where(first, new, _moved(self, old, new)))
+        for old, new in zip((self.min_val, self.max_val), extremes, strict=True):
+            old.copy_(torch.where(first, new, _averaged(self, old, new)))
     return x_orig
 
 
@@ -56,7 +57,7 @@ def _observe_channels(self: Any, x: Tensor, averages: bool) -> Tensor:
         low, high = torch.aminmax(rows, dim=1)
         if self.min_val.numel() and self.max_val.numel():
             if averages:
-                low, high = _moved(self, self.min_val, low), _moved(self, self.max_val, high)
+                low, high = _averaged(self, self.min_val, low), _averaged(self, self.max_val, high)
             else:
                 low, high = low.minimum(self.min_val), high.maximum(self.max_val)
         _store(self, "min_val", low)
@@ -72,8 +73,10 @@ def channel_averages(_: Any, self: Any, x_orig: Tensor) -> Tensor:
     return _observe_channels(self, x_orig, averages=True)
 
 
-def grid(original: Any, self: Any, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
-    """PyTorch's formulas can be traced for vectors, once the extremes are known to be valid."""
+def calculate_qparams(
+    original: Any, self: Any, min_val: Tensor, max_val: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Check the extremes in the graph, and pass them as vectors, which PyTorch's code can trace."""
     if not (min_val.numel() and max_val.numel()):
         return original(self, min_val, max_val)
     unset = _are_unset(min_val, max_val) & (min_val.dim() == 0)
@@ -84,7 +87,7 @@ def grid(original: Any, self: Any, min_val: Tensor, max_val: Tensor) -> tuple[Te
 
 
 def are_valid(original: Any, min_val: Tensor, max_val: Tensor) -> bool:
-    """For a call under `grid`, which has checked their values."""
+    """Replaces the check inside `calculate_qparams`, which has already checked the values."""
     return bool(min_val.numel() and max_val.numel()) or original(min_val, max_val)
 
 
@@ -119,8 +122,8 @@ def learnable_fake_quantize(_: Any, self: Any, X: Tensor) -> Tensor:
     scale, zero = self.scale, self.zero_point
     if setting(self.static_enabled) == 1:
         self.activation_post_process(X.detach())
-        found = self.activation_post_process.calculate_qparams()
-        for old, new in zip((scale, zero), found, strict=True):
+        qparams = self.activation_post_process.calculate_qparams()
+        for old, new in zip((scale, zero), qparams, strict=True):
             old.data.copy_(new)
     else:
         scale.data.clamp_(min=setting(self.eps))
@@ -137,12 +140,12 @@ def learnable_fake_quantize(_: Any, self: Any, X: Tensor) -> Tensor:
 
 _BY_TENSOR = aten._fake_quantize_learnable_per_tensor_affine
 _BY_CHANNEL = aten._fake_quantize_learnable_per_channel_affine
-_CHOOSE_GRID = "UniformQuantizationObserverBase._calculate_qparams"
+_CALCULATE_QPARAMS = "UniformQuantizationObserverBase._calculate_qparams"
 _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "MovingAverageMinMaxObserver.forward": moving_average,
     "PerChannelMinMaxObserver._forward": channel_extremes,
     "MovingAveragePerChannelMinMaxObserver.forward": channel_averages,
-    _CHOOSE_GRID: grid,
+    _CALCULATE_QPARAMS: calculate_qparams,
     "FakeQuantize.forward": fake_quantize,
     "FusedMovingAvgObsFakeQuantize.forward": fused_fake_quantize,
     "_LearnableFakeQuantize.forward": learnable_fake_quantize,
@@ -150,9 +153,9 @@ _SUBSTITUTES: dict[str, Callable[..., Any]] = {
 
 
 def substitute(function: Any, caller: str) -> Callable[..., Any] | None:
-    """It goes by names, so that PyTorch's quantisation package need not be imported."""
+    """A function's substitute, matched by name to avoid importing `torch.ao.quantization`."""
     if not str(getattr(function, "__module__", "")).startswith("torch.ao.quantization."):
         return None
-    if function.__qualname__ == "check_min_max_valid" and caller == _CHOOSE_GRID:
+    if function.__qualname__ == "check_min_max_valid" and caller == _CALCULATE_QPARAMS:
         return are_valid
     return _SUBSTITUTES.get(function.__qualname__)

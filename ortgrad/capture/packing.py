@@ -1,7 +1,7 @@
 """Packed sequences, in a form that Dynamo can trace without a break.
 
-Their sizes depend on the lengths. So PyTorch's own functions pack and pad the rows' numbers, which
-also gives eager's errors, and the graph moves the data by those numbers.
+Their sizes depend on the lengths. So PyTorch's own functions pack and pad the row indices, which
+also gives eager's errors, and the graph gathers the data by those indices.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ _WRONG_SIZE = "the hidden state has the wrong size"
 def rows_to_pack(
     lengths: Tensor, shape: list[int], batch_first: bool, enforce_sorted: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A PackedSequence of the rows' numbers. Its orders are empty if nothing was sorted."""
-    numbers = torch.arange(shape[0] * shape[1], device="cpu").view(shape)
-    rows, sizes, *orders = rnn.pack_padded_sequence(numbers, lengths, batch_first, enforce_sorted)
-    forth, back = (rows.new_empty(0) if order is None else order for order in orders)
-    return rows, sizes, forth, back
+    """The fields of a PackedSequence of row indices. The last two are empty if already sorted."""
+    indices = torch.arange(shape[0] * shape[1], device="cpu").view(shape)
+    rows, sizes, *orders = rnn.pack_padded_sequence(indices, lengths, batch_first, enforce_sorted)
+    sorted_indices, unsorted_indices = (
+        rows.new_empty(0) if order is None else order for order in orders
+    )
+    return rows, sizes, sorted_indices, unsorted_indices
 
 
 @rows_to_pack.register_fake
@@ -43,9 +45,9 @@ def _(lengths: Tensor, shape: list[int], batch_first: bool, enforce_sorted: bool
 def rows_to_pad(
     sizes: Tensor, order: Tensor | None, count: int, batch_first: bool, total_length: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The number of the row at each place, or -1, and the lengths."""
-    numbers = rnn.PackedSequence(torch.arange(count, device="cpu"), sizes, None, order)
-    rows, lengths = rnn.pad_packed_sequence(numbers, batch_first, -1, total_length)
+    """The packed row for each padded position, or -1 for padding, and the lengths."""
+    indices = rnn.PackedSequence(torch.arange(count, device="cpu"), sizes, None, order)
+    rows, lengths = rnn.pad_packed_sequence(indices, batch_first, -1, total_length)
     return rows.contiguous(), lengths
 
 
@@ -55,9 +57,8 @@ def _(
 ) -> Any:
     batch = _unknown_size() if order is None else order.shape[0]
     steps = sizes.shape[0] if total_length is None else total_length
-    return sizes.new_empty((batch, steps) if batch_first else (steps, batch)), sizes.new_empty(
-        batch
-    )
+    shape = (batch, steps) if batch_first else (steps, batch)
+    return sizes.new_empty(shape), sizes.new_empty(batch)
 
 
 def _unknown_size() -> Any:
@@ -92,17 +93,17 @@ def pad_packed_sequence(
 
 
 def forward(self: Any, input: rnn.PackedSequence, hx: Any = None) -> Any:
-    """A layer's own `forward` compares sizes with a number that it reads from a tensor."""
+    """A recurrent layer's `forward`. PyTorch's compares sizes with a number read from a tensor."""
     self._update_flat_weights()
-    data, sizes, forth, back = input
-    batch: Any = sizes[0].item() if forth is None else forth.shape[0]
+    data, sizes, sorted_indices, unsorted_indices = input
+    batch: Any = sizes[0].item() if sorted_indices is None else sorted_indices.shape[0]
     count, is_lstm = self.num_layers * (1 + self.bidirectional), self.mode == "LSTM"
     widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + is_lstm]
     if hx is None:
         states = [data.new_zeros(count, batch, width) for width in widths]
     else:
         states = list(hx if is_lstm else [hx])
-        states = [s if forth is None else s.index_select(1, forth) for s in states]
+        states = [_reordered(state, sorted_indices) for state in states]
     self.check_input(data, sizes)
     for state, width in zip(states, widths, strict=True):
         if (state.dim(), state.shape[0], state.shape[-1]) != (3, count, width):
@@ -112,8 +113,13 @@ def forward(self: Any, input: rnn.PackedSequence, hx: Any = None) -> Any:
     y, *ends = getattr(torch, _FUNCTIONS[self.mode])(
         data, sizes, states if is_lstm else states[0], self._flat_weights, *settings
     )
-    ends = [end if back is None else end.index_select(1, back) for end in ends]
-    return rnn.PackedSequence(y, sizes, forth, back), tuple(ends) if is_lstm else ends[0]
+    ends = [_reordered(end, unsorted_indices) for end in ends]
+    output = rnn.PackedSequence(y, sizes, sorted_indices, unsorted_indices)
+    return output, tuple(ends) if is_lstm else ends[0]
+
+
+def _reordered(state: Tensor, indices: Tensor | None) -> Tensor:
+    return state if indices is None else state.index_select(1, indices)
 
 
 _TRACEABLE: dict[Any, Callable[..., Any]] = {
@@ -122,17 +128,19 @@ _TRACEABLE: dict[Any, Callable[..., Any]] = {
 }
 
 
-def call_skipped(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def call_skipped(
+    original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
     for theirs, ours in _TRACEABLE.items():
         if function.value is theirs and dynamo.is_on_cpu([args, kwargs]):
             return dynamo.call_instead(tx, ours, args, kwargs)
-    return stock(function, tx, args, kwargs)
+    return original(function, tx, args, kwargs)
 
 
-def call_layer(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def call_layer(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if function.fn in _FORWARDS:
-        given = [*function.self_args(), *args]
-        x = given[1] if len(given) > 1 else kwargs.get("input")
+        arguments = [*function.self_args(), *args]
+        x = arguments[1] if len(arguments) > 1 else kwargs.get("input")
         if x is not None and x.python_type() is rnn.PackedSequence and dynamo.is_on_cpu(x):
-            return dynamo.call_instead(tx, forward, given, kwargs)
-    return stock(function, tx, args, kwargs)
+            return dynamo.call_instead(tx, forward, arguments, kwargs)
+    return original(function, tx, args, kwargs)

@@ -26,7 +26,7 @@ from ortgrad.capture.symbolic import SYMBOLIC
 from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.errors import UnsupportedError
 
-# Makes the function that runs a piece, from its symbols' values and its operands.
+# Compiles a piece to a function of its symbols' values and its operands.
 Compiler = Callable[[Piece], Callable[..., Sequence[Any]]]
 
 
@@ -41,18 +41,21 @@ def partition(module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> Par
     """Replace each longest run of nodes that `compiler` accepts by one call."""
     count_first(module)
     nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    return _Cutter(module, fake_mode, compiler).run(nodes)
+    return _Partitioner(module, fake_mode, compiler).run(nodes)
 
 
-class _Cutter:
+class _Partitioner:
+    """Builds a new FX graph, in which a call replaces each piece and other nodes are copied."""
+
     def __init__(self, module: fx.GraphModule, fake_mode: Any, compiler: Compiler) -> None:
         self.module, self.fake_mode, self.compiler = module, fake_mode, compiler
         self.modes = modes_by_node(module.graph.nodes)
         self.graph = fx.Graph()
-        self.env: dict[fx.Node, fx.Node] = {}
+        self.env: dict[fx.Node, fx.Node] = {}  # From the old graph's nodes to the new graph's.
+        # Where each symbol's value can be read: a node, and an axis if the node is a tensor.
         self.origins: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
         self.refused: dict[fx.Node, UnsupportedError] = {}
-        self.alone: set[fx.Node] = set()  # Each is a piece of its own.
+        self.alone: set[fx.Node] = set()  # Nodes that must each be a piece of their own.
         self.result = Partition(module)
 
     def run(self, nodes: list[fx.Node]) -> Partition:
@@ -78,28 +81,29 @@ class _Cutter:
         return self.result
 
     def _longest_run(self, nodes: list[fx.Node]) -> list[fx.Node]:
+        """The longest prefix of `nodes` that may become one piece."""
         run: dict[fx.Node, None] = {}
         # A piece yields its gradients all at once. Under DDP it ends with each bucket, so that
         # one bucket's all-reduce overlaps the next piece's backward pass.
-        room, weights = internals.ddp_bucket_bytes(), set[fx.Node]()
-        places: set[torch.device] = set()
+        bucket_left, weights = internals.ddp_bucket_bytes(), set[fx.Node]()
+        devices: set[torch.device] = set()
         for node in nodes:
             if new := set(filter(kinds.is_weight, node.all_input_nodes)) - weights:
-                if room <= 0:
+                if bucket_left <= 0:
                     break
                 weights |= new
-                room -= sum(kinds.example(weight).nbytes for weight in new)
-            # Autograd sees only what passes between pieces.
+                bucket_left -= sum(kinds.example(weight).nbytes for weight in new)
+            # Autograd sees only the tensors between pieces, so an observable gradient ends a piece.
             inner = filter(run.__contains__, node.all_input_nodes)
-            if kinds.requires_grad(node) and any(map(kinds.is_observed, inner)):
+            if kinds.requires_grad(node) and any(map(kinds.has_observable_gradient, inner)):
                 break
             if not kinds.is_bookkeeping(node):
-                # A piece takes tensors one by one, so PyTorch picks them out of its own tuples.
-                if kinds.is_notice(node) or (_picks(node) and node.args[0] not in run):
+                # A piece takes no tuples, so PyTorch unpacks those that come from outside it.
+                if kinds.is_notice(node) or (_unpacks(node) and node.args[0] not in run):
                     break
-                if places and kinds.devices(node) and kinds.devices(node) != places:
+                if devices and kinds.devices(node) and kinds.devices(node) != devices:
                     break  # A piece has one device.
-                places = kinds.devices(node) or places
+                devices = kinds.devices(node) or devices
                 if reason := kinds.obstacle(node):
                     self.refused[node] = UnsupportedError(reason, kinds.source_of(node))
                 if node in self.refused or (node in self.alone and run):
@@ -110,7 +114,7 @@ class _Cutter:
         return list(run)
 
     def _replace(self, run: list[fx.Node]) -> bool:
-        """Make the run a piece, or else mark the node that prevents it."""
+        """Replace the run by a piece, or else mark the node that prevents it and return False."""
         inside, later = set(run), self._bookkeeping(run)
         results = [
             node
@@ -137,7 +141,7 @@ class _Cutter:
         return True
 
     def _bookkeeping(self, run: list[fx.Node]) -> set[fx.Node]:
-        """The nodes that run after the piece: mode switches, and numbers that others still need."""
+        """The nodes that run after the piece: mode switches, and numbers used outside it."""
         inside, later = set(run), set()
         for node in filter(kinds.is_bookkeeping, reversed(run)):
             wanted = any(user in later or user not in inside for user in node.users)
@@ -146,17 +150,19 @@ class _Cutter:
         return later
 
     def _refuse(self, run: list[fx.Node], error: UnsupportedError) -> None:
-        real = [node for node in run if not kinds.is_bookkeeping(node)]
-        culprit = [node for node in real if error.source and node.name == error.source.key]
+        computing = [node for node in run if not kinds.is_bookkeeping(node)]
+        culprit = [node for node in computing if error.source and node.name == error.source.key]
         if error.reason == SHARED_EDIT and culprit and culprit[0] not in self.alone:
-            self.alone.add(culprit[0])  # Its neighbours may be all that read the other tensor.
+            # Perhaps only its neighbours read the other tensor, so try the edit in a piece alone.
+            self.alone.add(culprit[0])
             return
-        # Its like would fail the same way, each at the price of another compilation.
-        alike = [n for n in real if culprit and _signature(n) == _signature(culprit[0])]
-        for node in alike or real:
+        # Nodes with the same signature would fail too, and each would cost a compilation.
+        similar = [n for n in computing if culprit and _signature(n) == _signature(culprit[0])]
+        for node in similar or computing:
             self.refused[node] = UnsupportedError(error.reason, kinds.source_of(node))
 
     def _keep(self, node: fx.Node) -> None:
+        """Copy a node to the new graph, where PyTorch runs it."""
         self.env[node] = self.graph.node_copy(node, self.env.__getitem__)
         if node.target is checkpoint:
             self._checkpoint(node)
@@ -176,9 +182,9 @@ class _Cutter:
         with restored():
             self.modes[node].apply()
             if node.kwargs.get("use_reentrant") is not False:
-                given = cast(list[fx.Node], node.kwargs["given"])
+                arguments = cast(list[fx.Node], node.kwargs["arguments"])
                 torch.set_grad_enabled(
-                    self.modes[node].grad and any(map(kinds.requires_grad, given))
+                    self.modes[node].grad and any(map(kinds.requires_grad, arguments))
                 )
             inner = partition(body, self.fake_mode, self.compiler)
         self.result.pieces += inner.pieces
@@ -196,19 +202,20 @@ class _Cutter:
 
 
 def _reads_float_argument(node: fx.Node) -> bool:
-    """Dynamo passes a Python float that varies as a tensor, and reads it where it is first used."""
+    """Whether the node reads a varying Python float, which Dynamo passes as a tensor."""
     if kinds.name_of(node) != "item" or node.meta.get("unbacked_bindings"):
         return False
     return all(other.op == "placeholder" for other in node.all_input_nodes)
 
 
 def _is_reshaped_in_place(node: fx.Node) -> bool:
-    """Dynamo's example of such a tensor has its last shape, whichever node reads it."""
+    """Dynamo's example of such a tensor has only its final shape, so it cannot be traced."""
     names = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
     return any(kinds.name_of(user) in names and user.args[0] is node for user in node.users)
 
 
-def _picks(node: fx.Node) -> bool:
+def _unpacks(node: fx.Node) -> bool:
+    """Whether the node takes an item or an attribute of something that is not a tensor."""
     unpacks = node.target is operator.getitem or node.target is getattr
     return unpacks and not any(
         isinstance(kinds.example(other), torch.Tensor) for other in node.all_input_nodes

@@ -51,8 +51,8 @@ class Patches:
 
 
 def _install(undo: contextlib.ExitStack) -> None:
-    # After a break in a loop, Dynamo starts again at each function that the loop calls, except
-    # PyTorch's own. The layers that do the heavy work must be among them.
+    # After a graph break in a loop, Dynamo compiles each function that the loop calls, unless it is
+    # PyTorch's. Add PyTorch's compute-heavy layers, so that they are still compiled.
     entered = internals.files_that_dynamo_enters()
     undo.callback(entered.difference_update, _HEAVY_LAYERS - entered)
     entered |= _HEAVY_LAYERS
@@ -88,20 +88,22 @@ def _wrap(
 patches = Patches(_install)
 
 
-def _masked_select(stock: Callable[..., Any], mode: Any, func: Any, x: Tensor, mask: Tensor) -> Any:
-    """PyTorch bounds the result's size by that of `x`, though the mask may be larger."""
-    return stock(mode, func, x.expand(torch.broadcast_shapes(x.shape, mask.shape)), mask)
+def _masked_select(
+    original: Callable[..., Any], mode: Any, func: Any, x: Tensor, mask: Tensor
+) -> Any:
+    """Broadcast `x` first. PyTorch 2.13 bounds the result's size by `x`, even for a larger mask."""
+    return original(mode, func, x.expand(torch.broadcast_shapes(x.shape, mask.shape)), mask)
 
 
 def _recurrent(
-    func: Any, stock: Callable[..., Any], x: Tensor, hx: Any, weights: Any, *flags: Any
+    func: Any, original: Callable[..., Any], x: Tensor, hx: Any, weights: Any, *flags: Any
 ) -> Any:
-    """A recurrent layer's shapes. PyTorch unrolls the layer for them, which fixes its length."""
+    """A recurrent layer's fake results. PyTorch would unroll it, and specialize its length."""
     if not isinstance(x, internals.FakeTensor):
-        return stock(x, hx, weights, *flags)
+        return original(x, hx, weights, *flags)
     *_, bidirectional, batch_first = flags
     states = hx if isinstance(hx, list | tuple) else [hx]
-    # Like the layer, it passes `requires_grad` on, and saves its operands.
+    # Like the real layer, this propagates `requires_grad` and saves its operands.
     link = torch.stack([(t * t).sum() for t in (x, *states, *weights)]).sum()
     steps = x.transpose(0, 1) if batch_first else x
     y = x.new_empty(*steps.shape[:2], states[0].shape[2] * (1 + bidirectional)) + link
@@ -114,9 +116,9 @@ def _recurrent(
     return tuple(map(Tensor.to, results, result_types(func, x, hx, weights, *flags)))
 
 
-def _packed(func: Any, stock: Callable[..., Any], x: Tensor, sizes: Tensor, *rest: Any) -> Any:
-    """The same for a packed sequence, where PyTorch would need the lengths themselves."""
+def _packed(func: Any, original: Callable[..., Any], x: Tensor, sizes: Tensor, *rest: Any) -> Any:
+    """As `_recurrent`, for a packed sequence, where PyTorch would need the lengths' values."""
     if not isinstance(x, internals.FakeTensor):
-        return stock(x, sizes, *rest)
-    y, *states = _recurrent(func, stock, x.unsqueeze(1), *rest, False)
+        return original(x, sizes, *rest)
+    y, *states = _recurrent(func, original, x.unsqueeze(1), *rest, False)
     return y.squeeze(1), *states

@@ -1,4 +1,4 @@
-"""A run of captured nodes as one ONNX graph, with what PyTorch must do before and after it."""
+"""Translating consecutive FX nodes to a *piece*: one ONNX graph, and the PyTorch work around it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from ortgrad.torch_internals import pytree
 class Alias(NamedTuple):
     """A tensor that the piece returns: views of one of its inputs or of the graph's outputs."""
 
-    position: int  # Among the input tensors, then the outputs.
+    position: int  # An index into the input tensors, followed by the outputs.
     views: tuple[Call, ...]
 
 
@@ -44,23 +44,23 @@ class Edit(NamedTuple):
 
     input: int
     output: int
-    tracked: bool
-    counted: (
-        bool  # Whether eager counts it in the tensor's version, as it does not through `.data`.
-    )
-    early: bool  # Whether eager makes it before it saves its last tensor.
-    split: bool  # Whether eager makes one part of it before that, and another after.
+    tracked: bool  # Whether autograd records the edit.
+    counted: bool  # Whether eager bumps the tensor's version. An edit through `.data` does not.
+    early: bool  # Whether eager finishes the edit before it saves the piece's last tensor.
+    split: bool  # Whether eager edits the tensor both before and after that save.
 
 
 @dataclass
 class Piece:
+    """Consecutive FX nodes, their ONNX graph, and how to feed it and rebuild their results."""
+
     nodes: Sequence[fx.Node]
     modes: Mapping[fx.Node, Modes]
-    operands: list[fx.Node]  # The earlier nodes that it reads, in the order that it takes them.
-    results: list[fx.Node]  # Its nodes that later ones read, in the order that it returns them.
+    operands: list[fx.Node]  # The earlier nodes that the piece reads, in argument order.
+    results: list[fx.Node]  # The piece's nodes that later nodes read, in the order returned.
     # The graph takes the tensors among the operands, then the draws, then the scalars.
     graph: ir.Graph
-    tensors: list[int]
+    tensors: list[int]  # The position among the operands of each input tensor.
     requires_grad: list[bool]
     draws: list[Call]
     scalars: list[Call]
@@ -69,10 +69,11 @@ class Piece:
     edits: list[Edit]
     returns: list[Any]  # For each result, a tree of aliases, expressions and constants.
     symbols: list[sympy.Symbol]
-    # The graph's inputs and outputs, counted in turn, that the user may edit before backward runs.
+    # The tensors that eager does not save, so the user may edit them before backward runs. Each is
+    # an index into the graph's inputs, followed by its outputs.
     editable: frozenset[int]
-    reading: frozenset[int]  # The outputs from which eager's backward pass reads a saved tensor.
-    work: int = 0  # Its arithmetic, at the sizes that it was captured with.
+    reading: frozenset[int]  # The outputs whose backward pass, in eager, reads a saved tensor.
+    work: int = 0  # The piece's arithmetic, at the sizes that it was captured with.
 
     @functools.cached_property
     def paired(self) -> list[int]:
@@ -95,8 +96,8 @@ def trace_piece(
 ) -> Piece:
     """Translate consecutive nodes. An UnsupportedError's source names the first that fails."""
     inside = set(nodes)
-    read = (other for n in nodes if n.target not in SWITCHES for other in n.all_input_nodes)
-    operands = [node for node in dict.fromkeys(read) if node not in inside]
+    used = (other for n in nodes if n.target not in SWITCHES for other in n.all_input_nodes)
+    operands = [node for node in dict.fromkeys(used) if node not in inside]
     tensors = [node for node in operands if isinstance(kinds.example(node), torch.Tensor)]
     storages = Counter(internals.storage_id(t) for node in tensors for t in _strided(node))
     tracer = Tracer()
@@ -104,8 +105,8 @@ def trace_piece(
     tracer.op.operands = list(env.values())
     pending = set(tensors)
     order: list[fx.Node] = []
-    editors: dict[Memory, tuple[int, fx.Node]] = {}  # Each input's count of edits, and the last.
-    first: dict[Memory, fx.Node] = {}
+    last_edits: dict[Memory, tuple[int, fx.Node]] = {}  # An input's edit count and last editor.
+    first_editors: dict[Memory, fx.Node] = {}
     with restored(), fake_mode, internals.below_autograd():
         for node in nodes:
             if node.target in SWITCHES or (kinds.is_bookkeeping(node) and not node.users):
@@ -120,12 +121,12 @@ def trace_piece(
             except Exception as error:
                 raise _blame(error, tracer) from error
             for block in (block for block in tracer.memories if block.edits):
-                if editors.get(block, (0,))[0] != block.edits:
-                    editors[block] = block.edits, node
-                    first.setdefault(block, node)
+                if last_edits.get(block, (0,))[0] != block.edits:
+                    last_edits[block] = block.edits, node
+                    first_editors.setdefault(block, node)
     saves = eager_saves(nodes, operands, modes, fake_mode)
-    early = {block for block, (_, node) in editors.items() if saves.last and node <= saves.last}
-    begun = {block for block, node in first.items() if saves.last and node <= saves.last}
+    early = {block for block, (_, node) in last_edits.items() if saves.last and node <= saves.last}
+    begun = {block for block, node in first_editors.items() if saves.last and node <= saves.last}
     return _finish(tracer, nodes, modes, operands, order, results, env, saves, early, begun - early)
 
 
@@ -133,12 +134,14 @@ def _strided(node: fx.Node) -> list[torch.Tensor]:
     return [tensor for tensor in kinds.tensors_of(node) if tensor.layout == torch.strided]
 
 
-def _add_input(tracer: Tracer, given: torch.Tensor, storages: Counter[int]) -> torch.Tensor:
-    layout = Layout.of(given)
-    fake = torch.empty_strided(layout.shape, layout.stride, dtype=given.dtype, device=given.device)
-    fake = fake.conj() if given.is_conj() else fake
-    shared = storages[internals.storage_id(given)] > 1
-    tracer.add_input(fake, requires_grad=given.requires_grad, shared=shared)
+def _add_input(tracer: Tracer, example: torch.Tensor, storages: Counter[int]) -> torch.Tensor:
+    layout = Layout.of(example)
+    fake = torch.empty_strided(
+        layout.shape, layout.stride, dtype=example.dtype, device=example.device
+    )
+    fake = fake.conj() if example.is_conj() else fake
+    shared = storages[internals.storage_id(example)] > 1
+    tracer.add_input(fake, requires_grad=example.requires_grad, shared=shared)
     return fake
 
 
@@ -149,8 +152,8 @@ def _trace_node(tracer: Tracer, node: fx.Node, env: dict[fx.Node, Any], modes: M
         return trace_cond(tracer, node, env, _trace_node)
     with tracer:
         result = kinds.execute(node, env)
-    made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    for tensor, expected in zip(made, kinds.tensors_of(node), strict=False):
+    results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    for tensor, expected in zip(results, kinds.tensors_of(node), strict=False):
         tracer.view(tensor)
         if tensor.dtype != expected.dtype:
             raise UnsupportedError(f"it translates to {tensor.dtype}, not to {expected.dtype}")
@@ -158,6 +161,7 @@ def _trace_node(tracer: Tracer, node: fx.Node, env: dict[fx.Node, Any], modes: M
 
 
 def _blame(error: Exception, tracer: Tracer) -> UnsupportedError:
+    """The error as an UnsupportedError that names the node being translated."""
     if isinstance(error, UnsupportedError):
         return UnsupportedError(error.reason, tracer.op.source)
     detail = str(error).strip().partition("\n")[0]
@@ -177,18 +181,19 @@ def _finish(
     early: set[Memory],
     split: set[Memory],
 ) -> Piece:
+    """Add the graph's outputs and build the piece. `early` and `split` are as in `Edit`."""
     op = tracer.op
     outputs: dict[Memory, tuple[int, tuple[Call, ...]]] = {}
 
     def export(block: Memory) -> tuple[int, tuple[Call, ...]]:
-        """Output a memory's elements in the order that PyTorch would have stored them."""
+        """Make a memory an output, in eager's memory order. Return its position and its views."""
         if block not in outputs:
             order, paired = block.layout.order(), block.layout.paired
             value, views = block.value, []
             if block.input is None and order != sorted(order):
                 inverse = sorted(range(len(order)), key=order.__getitem__)
-                turn = functools.partial(op.Transpose, perm=order)
-                value = each_part(op, turn, value) if paired else turn(value)
+                transpose = functools.partial(op.Transpose, perm=order)
+                value = each_part(op, transpose, value) if paired else transpose(value)
                 views = [Call.of(torch.permute, inverse)]
             op.graph.outputs.append(op.Identity(value))
             outputs[block] = len(outputs), (*[Call.of(torch.view_as_complex)] * paired, *views)
@@ -211,13 +216,13 @@ def _finish(
 
     returns = pytree.tree_map(describe, [_plain(env[node]) for node in results])
     edited = [(i, block) for i, block in enumerate(tracer.memories) if block.edits]
-    counts = internals.versions([env[node] for node in tensors])
+    versions = internals.versions([env[node] for node in tensors])
     edits = [
         Edit(
             i,
             export(block)[0],
             block.autograd_saw_edit,
-            counts[i] > 0,
+            versions[i] > 0,
             block in early,
             block in split,
         )
@@ -225,25 +230,26 @@ def _finish(
     ]
     _refuse_unused_checks(op)
     scalars = [_scalar_tensor(expr, value) for expr, value in op.scalars.items()]
-    given = [value for value in op.graph.inputs if value not in {*op.draws, *op.scalars.values()}]
+    extra_inputs = [*op.draws, *op.scalars.values()]
+    tensor_inputs = [value for value in op.graph.inputs if value not in extra_inputs]
     op.graph.inputs.clear()
-    op.graph.inputs.extend([*given, *op.draws, *op.scalars.values()])
+    op.graph.inputs.extend([*tensor_inputs, *extra_inputs])
     draws = list(op.draws.values())
     devices = [block.layout.device for block in tracer.memories] + op.draw_devices
     editable = {i for i, node in enumerate(tensors) if not saves.includes(saves.values.get(node))}
-    exposed, safe = set[int](), set[int]()
+    unsaved, saved = set[int](), set[int]()
     reading = {edit.output for edit in edits if saves.last}
     for node in results:
-        mine, eager = (pytree.tree_leaves(_plain(x.get(node))) for x in (env, saves.values))
-        for leaf, own in itertools.zip_longest(mine, eager):
+        traced, eager = (pytree.tree_leaves(_plain(x.get(node))) for x in (env, saves.values))
+        for leaf, eager_leaf in itertools.zip_longest(traced, eager):
             if isinstance(leaf, torch.Tensor) and (block := tracer.view(leaf).memory).input is None:
-                (safe if saves.includes(own) else exposed).add(
-                    len(op.graph.inputs) + outputs[block][0]
-                )
-                if saves.are_read_from(own):
-                    reading.add(outputs[block][0])
-    # An input that the piece itself edits is cloned for each call.
-    editable = (editable - {edit.input for edit in edits}) | (exposed - safe)
+                output = outputs[block][0]
+                group = saved if saves.includes(eager_leaf) else unsaved
+                group.add(len(op.graph.inputs) + output)
+                if saves.are_read_from(eager_leaf):
+                    reading.add(output)
+    # An input that the piece itself edits is cloned for each call, so it is not editable.
+    editable = (editable - {edit.input for edit in edits}) | (unsaved - saved)
     return Piece(
         nodes=nodes,
         modes=modes,
@@ -266,7 +272,10 @@ def _finish(
 
 
 def _refuse_unused_checks(op: Translator) -> None:
-    """The graph would drop them, as when a program tries a factorisation to test a matrix."""
+    """Refuse an unused result that may raise, since the graph would drop the error with it.
+
+    For example, user code may try a factorisation only to test a matrix.
+    """
     used = walk.ancestors(op.graph.outputs) if op.may_raise else set()
     for value in op.may_raise:
         if (node := value.producer()) and node.graph is op.graph and node not in used:

@@ -1,4 +1,4 @@
-"""Putting a view's new value into the tensor that it is a view of."""
+"""The inverses of view operators, which write an edited view back into its base tensor."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ortgrad.ops.pairs import conjugate, pair, unpair
 from ortgrad.ops.slices import insert
 from ortgrad.torch_internals import OpOverload
 
-# From the old tensor, the view's new value and the view's arguments, to the new tensor.
+# Takes the old base, the view's new value and the view's arguments. Returns the new base.
 Inverse = Callable[..., Value]
 
 
@@ -49,8 +49,8 @@ def _selected(op: Translator, old: Value, new: Value, dim: int, index: int) -> V
     return _inserted(op, old, op.Unsqueeze(new, [dim % rank(old)]), dim % rank(old), first)
 
 
-# These hold for each part of a complex tensor too.
-_MOVES: dict[OpOverload, Inverse] = {
+# These also apply to the real and imaginary parts of a complex tensor separately.
+_INVERSES: dict[OpOverload, Inverse] = {
     **dict.fromkeys((
         aten.view.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
         aten.unsqueeze.default, aten.alias.default, aten.detach.default, aten.lift_fresh.default,
@@ -61,6 +61,7 @@ _MOVES: dict[OpOverload, Inverse] = {
     aten.slice.Tensor: _sliced,
     aten.select.int: _selected,
 }  # fmt: skip
+# These take a complex tensor whole, as a pair of reals.
 ON_PAIRS: dict[OpOverload, Inverse] = {
     aten.view_as_real.default: lambda op, old, new: new,
     aten.view_as_complex.default: lambda op, old, new: new,
@@ -71,11 +72,11 @@ ON_PAIRS: dict[OpOverload, Inverse] = {
 
 
 def inverse_of(func: OpOverload, args: tuple[Any, ...]) -> Inverse | None:
-    """None for a view that takes a scatter to undo."""
+    """The inverse of a view operator, or None if only a scatter can undo it."""
     if func is aten.slice.Tensor:
         start, step = args[1] if len(args) > 1 else None, args[3] if len(args) > 3 else 1
         if not (isinstance(start, int | None) and isinstance(step, int) and step == 1):
             return None
     if func is aten.select.int and not isinstance(args[1], int):
         return None
-    return _MOVES.get(func) or ON_PAIRS.get(func)
+    return _INVERSES.get(func) or ON_PAIRS.get(func)

@@ -1,4 +1,7 @@
-"""Running a module's own Python on fake tensors, and refusing by name what no file can hold."""
+"""Tracing a module's Python on fake tensors without Dynamo, for export to a file.
+
+Whatever a file cannot hold, such as a hook or a branch on data, raises an error that names it.
+"""
 
 from __future__ import annotations
 
@@ -44,18 +47,20 @@ _REFUSED = {
 
 
 class Recorder(Tracer):
-    """A tracer that also takes real tensors: each becomes an input when it is first met."""
+    """A tracer that also takes real tensors. Each becomes a graph input at its first use."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.lifted: dict[int, tuple[Tensor, Tensor]] = {}  # A real tensor and its stand-in.
-        self.starts: dict[Memory, Value] = {}  # The graph's input for each.
-        self.touched: set[Memory] = set()
-        self.askers: list[Source | None] = []  # The call behind each condition on sizes.
+        self.lifted: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a real tensor and its fake.
+        self.starts: dict[Memory, Value] = {}  # The graph's input for each input's memory.
+        self.touched: set[Memory] = set()  # The memories that have been read.
+        self.askers: list[Source | None] = []  # The call that added each guard on sizes.
         self.refusal: UnsupportedError | None = None
         self._paused = False
-        self._kernels: list[str | None] = []  # PyTorch's code that is running. None is ours.
-        self._bypassed: set[Memory] = set()  # Those reached through `.data`.
+        # A stack of the kinds of PyTorch code that are running. None means that guards count.
+        self._kernels: list[str | None] = []
+        self._bypassed: set[Memory] = set()  # The memories reached through `.data`.
+        # The producers and consumers of values that were then edited through `.data`.
         self._overwritten: list[tuple[Node, Source | None]] = []
 
     @contextlib.contextmanager
@@ -67,6 +72,7 @@ class Recorder(Tracer):
             self._paused = False
 
     def stand_in(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
+        """Add an input of these sizes to the graph, and return its fake tensor."""
         _refuse_complex(like)
         with self.paused():
             fake = torch.empty(sizes, dtype=like.dtype, device=like.device)
@@ -75,6 +81,7 @@ class Recorder(Tracer):
         return fake
 
     def lift(self, tensor: Tensor, *, requires_grad: bool = False) -> Tensor:
+        """Return the fake for a real tensor, which becomes an input at its first use."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self.lifted:
@@ -92,7 +99,7 @@ class Recorder(Tracer):
         return self._read(self.view(self.lift(tensor)))
 
     def mark(self, tensor: Tensor) -> Value:
-        """A value that every later use of the tensor goes through, and that has a gradient."""
+        """Return a differentiable value that every later use of the tensor goes through."""
         view = self.view(self.lift(tensor))
         view.value = self.op.Identity(self._read(view))
         if not view.steps:
@@ -101,7 +108,7 @@ class Recorder(Tracer):
         return view.value
 
     def call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """One call of PyTorch's Python interface."""
+        """Trace one call of PyTorch's Python API."""
         if name in _REFUSED:
             raise UnsupportedError(_REFUSED[name])
         args, kwargs = pytree.tree_map_only(Tensor, self.lift, (args, kwargs))
@@ -115,12 +122,12 @@ class Recorder(Tracer):
         ):
             return internals.symbolic_tensor(*args, **kwargs)
         self.autocast = tuple(kind for kind, enabled, _ in Modes.current().autocast if enabled)
-        # A norm's check that it has more than one element is a real condition.
+        # A norm checks that it has more than one element, and the file must keep that guard.
         with self._inside(None if name.endswith("_norm") else "other"):
             return func(*args, **kwargs)
 
     def _autograd_flag(self, name: str, tensor: Tensor, requires_grad: bool = True) -> Any:
-        """Tracing runs below autograd, so the tensors' own flags say nothing."""
+        """Read or set `requires_grad`. Tracing runs below autograd, so we track it ourselves."""
         view = self.view(tensor)
         tracked = self._is_tracked(view)
         if name == "requires_grad":
@@ -149,17 +156,17 @@ class Recorder(Tracer):
             return super().__torch_dispatch__(func, types, args, kwargs)
 
     def filter_guards(self, shapes: Any) -> None:
-        """Keep out of the file's conditions what PyTorch asks only to choose strides or kernels.
+        """Suppress the guards that PyTorch adds only to choose strides or kernels.
 
-        Or else nearly every file would refuse a batch of one.
+        Otherwise nearly every file would refuse a batch of one.
         """
         evaluate = shapes.evaluate_sym_node
 
         def filtered(node: Any, *args: Any, **kwargs: Any) -> Any:
             unequal = isinstance(node.expr, sympy.Ne if node.hint else sympy.Eq)
             kernel = self._kernels[-1] if self._kernels else None
-            idle = kernel == "convolution" or (kernel and unequal)
-            with shapes.suppress_guards() if idle else contextlib.nullcontext():
+            suppress = kernel == "convolution" or (kernel and unequal)
+            with shapes.suppress_guards() if suppress else contextlib.nullcontext():
                 result = evaluate(node, *args, **kwargs)
             self.askers += [self.op.source] * (len(shapes.guards) - len(self.askers))
             return result
@@ -179,7 +186,7 @@ class Recorder(Tracer):
         return self._paused or bool(self._kernels)
 
     def _guard_rank(self, x: Tensor, axes: int | list[int] | None = None) -> None:
-        """What a squeeze gives does depend on whether a size is 1."""
+        """Guard on whether each squeezed size is 1, since that decides the result's rank."""
         for axis in range(x.dim()) if axes is None else listed(axes):
             with self._inside(None):
                 bool(x.dim() and x.shape[axis] == 1)
@@ -195,12 +202,12 @@ class Recorder(Tracer):
     def _write(self, view: View, new: Value, tracked: bool) -> None:
         if view.memory in self._bypassed:
             old = view.memory.value
-            maker = None if made_by(old, "StraightThrough") else old.producer()
-            self._overwritten += [(n, self.op.source) for n in (*old.consumers(), maker) if n]
+            producer = None if made_by(old, "StraightThrough") else old.producer()
+            self._overwritten += [(n, self.op.source) for n in (*old.consumers(), producer) if n]
         super()._write(view, new, tracked)
 
     def check_edits(self, outputs: list[Value]) -> None:
-        """After an edit through `.data`, eager differentiates with the new values where it can."""
+        """Refuse an edit through `.data` that would change eager's gradients of the outputs."""
         live = set(outputs)
         for node in reversed(self.op.graph):
             if not live.isdisjoint(node.outputs):
@@ -220,13 +227,13 @@ def _refuse_complex(tensor: Tensor) -> None:
 def _max_pool1d(
     x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *ceil: bool
 ) -> Tensor:
-    """PyTorch's own rule for the result's shape fixes the length."""
+    """`max_pool1d` as a 2-D pool, since PyTorch's 1-D shape rule specializes the length."""
     settings = [1, *size], [1, *(stride or size)], [0, *padding], [1, *dilation]
     return torch.max_pool2d(x.unsqueeze(-2), *settings, *ceil).squeeze(-2)
 
 
 class Calls(TorchFunctionMode):
-    """Hands each call of the module's code to the recorder, with the line that made it."""
+    """Passes each PyTorch call in the module's code to the recorder, with its source line."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -236,26 +243,27 @@ class Calls(TorchFunctionMode):
         recorder, name = self.recorder, getattr(func, "__name__", str(func))
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
-        if recorder.is_busy:  # The call is the tracer's own.
+        if recorder.is_busy:  # The tracer made this call, not the user.
             return func(*args, **kwargs or {})
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         if name == "__bool__" and frames[1].f_code.co_name == "_detect_is_causal_mask":
-            return False  # nn.Transformer's question is only a hint. It then applies the mask.
+            return False  # For nn.Transformer this is only a hint: it then applies the mask.
         if name == "grad_fn" and frames[1].f_globals["__name__"] == "torch.utils.checkpoint":
-            return None  # It then just calls its function.
+            return None  # `checkpoint` then simply calls its function.
         lines = (f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' for frame in frames)
         recorder.op.source = where = Source(name, user_line("\n".join(reversed(list(lines)))))
         try:
             if internals.inside_custom_function():
                 owner = _custom_function(frames)
-                if owner == "_NoopSaveInputs":  # An older `checkpoint` keeps its inputs with it.
+                # PyTorch 2.11's `checkpoint` saves its inputs with it.
+                if owner == "_NoopSaveInputs":
                     with recorder.paused():
                         return func(*args, **kwargs or {})
                 where = where._replace(operator=f"the autograd.Function {owner}".rstrip())
                 raise UnsupportedError("its backward is Python code", where)
             return recorder.call(name, func, args, kwargs or {})
         except UnsupportedError as error:
-            # The module might catch it, and take a path that eager does not.
+            # Remember the error: the module might catch it, and take a path that eager does not.
             refusal = UnsupportedError(error.reason, error.source or where, error.remedy or WRAPPER)
             recorder.refusal = recorder.refusal or refusal
             raise refusal from None
@@ -268,7 +276,8 @@ def _custom_function(frames: list[Any]) -> str:
         owners += owner.__subclasses__()
         if "forward" in vars(owner):
             names[getattr(inspect.unwrap(owner.forward), "__code__", None)] = owner.__name__
-    found = [names[frame.f_code] for frame in frames if frame.f_code in names]
-    # A forward that returns its input has ended before PyTorch takes a view of that.
+    running = [names[frame.f_code] for frame in frames if frame.f_code in names]
+    # If forward returns its input, PyTorch takes a view of it after forward has ended. Then only
+    # the calling line has the name.
     lines = "".join(linecache.getline(f.f_code.co_filename, f.f_lineno) for f in frames[1:3])
-    return next(iter(found + re.findall(r"([A-Z]\w*)\.apply\(", lines)), "")
+    return next(iter(running + re.findall(r"([A-Z]\w*)\.apply\(", lines)), "")

@@ -1,4 +1,4 @@
-"""Groups of nodes that must stay in PyTorch together, because of one of them."""
+"""Regions of the FX graph that must stay in PyTorch as a whole."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def left_to_pytorch(nodes: Sequence[fx.Node]) -> Refusals:
 
 
 def _in_transforms(nodes: Sequence[fx.Node]) -> Refusals:
-    """All that runs under torch.func or forward mode, whose tensors are wrappers."""
-    found: Refusals = {}
+    """The nodes that run under torch.func or forward-mode AD, whose tensors are wrappers."""
+    refusals: Refusals = {}
     entered: list[UnsupportedError] = []
     for node in nodes:
         name = kinds.name_of(node)
@@ -29,21 +29,24 @@ def _in_transforms(nodes: Sequence[fx.Node]) -> Refusals:
             source = kinds.source_of(node)._replace(operator=transform)
             entered.append(UnsupportedError("ortgrad cannot follow torch.func", source))
         if entered:
-            found[node] = entered[0]
+            refusals[node] = entered[0]
         if entered and name.endswith(("_decrement_nesting", "exit_dual_level")):
             entered.pop()
-    return found
+    return refusals
 
 
 def _around_hidden_edits(nodes: Sequence[fx.Node]) -> Refusals:
-    """After an edit through `.data`, eager differentiates with the new values."""
+    """The nodes that use a tensor which is edited through `.data` after autograd has used it.
+
+    Eager then differentiates with the new values, which a piece would not.
+    """
     differentiated = {node for node in nodes if any(user.op == "output" for user in node.users)}
     for node in reversed(nodes):
         if not kinds.requires_grad(node):
             differentiated.discard(node)
         elif not differentiated.isdisjoint(node.users):
             differentiated.add(node)
-    found: Refusals = {}
+    refusals: Refusals = {}
     for node in nodes:
         if kinds.name_of(node) != "_get_data_attr":
             continue
@@ -53,14 +56,14 @@ def _around_hidden_edits(nodes: Sequence[fx.Node]) -> Refusals:
             source = kinds.source_of(node)._replace(operator=".data")
             error = UnsupportedError("it edits a tensor that autograd has used", source)
             memory = set(map(internals.storage_id, kinds.tensors_of(owner)))
-            found |= {other: error for other in nodes if memory & _storages(other)}
-    return found
+            refusals |= {other: error for other in nodes if memory & _storages(other)}
+    return refusals
 
 
 def _storages(node: fx.Node) -> set[int]:
-    """Those of the node's operands and results."""
-    found = set()
+    """The ids of the storages of the node's operands and results."""
+    storages = set()
     for x in (x for other in (node, *node.all_input_nodes) for x in kinds.tensors_of(other)):
         with contextlib.suppress(RuntimeError):  # Sparse tensors and vmap's have no storage.
-            found.add(internals.storage_id(x))
-    return found
+            storages.add(internals.storage_id(x))
+    return storages

@@ -11,12 +11,13 @@ import torch
 from ortgrad.ops.dropout import SEED_WORDS
 
 _STEP = 4  # A CUDA generator's offset is a multiple of this.
-_TABLE, _ROW = 256, 4  # Seeds in one upload, and the int32 in a row that keeps each aligned.
+# Seeds per upload to the GPU, and int32 words per seed with padding for alignment.
+_TABLE, _ROW = 256, 4
 seeding = threading.RLock()  # Held while we read or replace a generator's state.
 
 
 def next_seed(device: torch.device) -> torch.Tensor:
-    """On a GPU it follows from the generator's state, which the host reads with no launch."""
+    """The next seed. On a GPU it is derived from the generator's state, with no kernel launch."""
     if device.type == "cpu":
         return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32, device=device)
     seed, offset = _advance(device)
@@ -26,14 +27,14 @@ def next_seed(device: torch.device) -> torch.Tensor:
 
 
 def next_host_seed(device: torch.device) -> int:
-    """One of 60 bits, for a kernel of PyTorch's."""
+    """The next seed as a 60-bit Python integer, for one of PyTorch's kernels."""
     if device.type == "cpu":
         return int(torch.randint(2**60, (), device=device))
     return int(np.random.SeedSequence(_advance(device)).generate_state(1, np.uint64)[0]) >> 4
 
 
 def _advance(device: torch.device) -> tuple[int, int]:
-    """The seed and offset of a GPU's generator, which then moves on."""
+    """Return the seed and offset of a GPU's generator, and advance the offset."""
     generator = torch.cuda.default_generators[device.index]
     with seeding:
         offset = generator.get_offset()
@@ -43,7 +44,7 @@ def _advance(device: torch.device) -> tuple[int, int]:
 
 @functools.lru_cache(16)
 def _table(seed: int, number: int, device: torch.device, stream: int) -> torch.Tensor:
-    """Each stream has its own, since it may not have arrived for any other."""
+    """A table of seeds on the GPU. Each stream uploads its own, since the copy is asynchronous."""
     words = np.random.SeedSequence([seed, number]).generate_state(_TABLE * _ROW).view(np.int32)
     with torch.inference_mode(False):  # A later call may save it for backward.
         return torch.from_numpy(words).view(_TABLE, _ROW).to(device, non_blocking=True)

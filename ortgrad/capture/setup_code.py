@@ -1,4 +1,4 @@
-"""What libraries do at a model's first call: take a lock, register hooks, and set a flag."""
+"""Tracing the setup that libraries run at a model's first call: locks, hooks and flags."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NAMES = {name for names in _TABLES.values() for name in names}
 
 
 class _Handle(RemovableHandle):
-    """PyTorch's own counts in a class attribute, which Dynamo cannot follow."""
+    """A traceable handle. PyTorch's counts ids in a class attribute, which Dynamo cannot follow."""
 
     def __init__(self, key: int, tables: tuple[dict[int, Any], ...]) -> None:
         self.id, self.tables = key, tables
@@ -58,25 +58,25 @@ def _register(
 
 
 def register_hook(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """The result of a call, if it is one that registers a hook."""
-    given = [*function.self_args(), *args]
-    if function.fn not in _TABLES or not given or given[0].source is None:
+    """Trace a call that registers a forward hook or pre-hook. Return None for any other call."""
+    arguments = [*function.self_args(), *args]
+    if function.fn not in _TABLES or not arguments or arguments[0].source is None:
         return None
-    module, *rest = given
+    module, *rest = arguments
     tables = [dynamo.track_attribute(tx, module, name) for name in _TABLES[function.fn]]
     key = dynamo.constant(RemovableHandle(type("Table", (dict,), {})()).id)
     return dynamo.call_instead(tx, _register, [key, dynamo.tuple_of(tables), *rest], kwargs)
 
 
-def read_hooks(stock: Callable[..., Any], module: Any, tx: Any, name: str) -> Any:
-    """Dynamo takes a module's hooks to be fixed, and would miss one that was just registered."""
+def read_hooks(original: Callable[..., Any], module: Any, tx: Any, name: str) -> Any:
+    """Read a table of hooks. Dynamo assumes that it is fixed, and would miss a new hook."""
     if name in _NAMES and (table := dynamo.tracked(tx, vars(module.value).get(name))) is not None:
         return table
-    return stock(module, tx, name)
+    return original(module, tx, name)
 
 
 def enter_lock(tx: Any) -> None:
-    """A graph cannot hold a lock. It goes without where the block runs only once."""
+    """Skip a lock if its block sets a flag, and so runs only once. A graph cannot hold a lock."""
     if type(getattr(tx.stack[-1], "value", None)) not in (_thread.LockType, _thread.RLock):
         return
     before = dynamo.stored_attributes(tx)

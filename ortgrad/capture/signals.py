@@ -14,12 +14,12 @@ from torch import Tensor
 
 from ortgrad import dynamo_internals as dynamo
 
-_LEAST_ENVELOPE = 1e-11
+_MIN_ENVELOPE = 1e-11
 _PLAIN_SETTINGS = {"alpha", "beta", "d", "device", "dtype", "periodic"}
 
 
-def _places(length: int, periodic: bool, settings: dict[str, Any]) -> Tensor:
-    """From 0 to 1. A window of one point is its own middle."""
+def _positions(length: int, periodic: bool, settings: dict[str, Any]) -> Tensor:
+    """The positions of a window's points, from 0 to 1. A single point is at 0.5."""
     counts = torch.arange(length, dtype=torch.float64, device=settings.get("device"))
     return counts + 0.5 if length < 2 else counts / (length if periodic else length - 1)
 
@@ -31,8 +31,8 @@ def _rounded(x: Tensor, settings: dict[str, Any]) -> Tensor:
 def hamming_window(
     length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **settings: Any
 ) -> Tensor:
-    places = _places(length, periodic, settings)
-    y = torch.ones_like(places) if length < 2 else alpha - beta * torch.cos(places * math.tau)
+    positions = _positions(length, periodic, settings)
+    y = torch.ones_like(positions) if length < 2 else alpha - beta * torch.cos(positions * math.tau)
     return _rounded(y, settings)
 
 
@@ -41,19 +41,22 @@ def hann_window(length: int, periodic: bool = True, **settings: Any) -> Tensor:
 
 
 def blackman_window(length: int, periodic: bool = True, **settings: Any) -> Tensor:
-    angles = _places(length, periodic, settings) * math.tau
+    angles = _positions(length, periodic, settings) * math.tau
     return _rounded(0.42 - 0.5 * angles.cos() + 0.08 * (2 * angles).cos(), settings)
 
 
 def bartlett_window(length: int, periodic: bool = True, **settings: Any) -> Tensor:
-    return _rounded(1 - (2 * _places(length, periodic, settings) - 1).abs(), settings)
+    return _rounded(1 - (2 * _positions(length, periodic, settings) - 1).abs(), settings)
 
 
 def kaiser_window(
     length: int, periodic: bool = True, beta: float = 12.0, **settings: Any
 ) -> Tensor:
-    places = _places(length, periodic, settings)
-    y = torch.i0(2 * beta * (places * (1 - places)).sqrt()) / places.new_full((), beta).i0()
+    positions = _positions(length, periodic, settings)
+    y = (
+        torch.i0(2 * beta * (positions * (1 - positions)).sqrt())
+        / positions.new_full((), beta).i0()
+    )
     return _rounded(y, settings)
 
 
@@ -98,14 +101,14 @@ def istft(
     total, start = n_fft + step * (count - 1), n_fft // 2 if center else 0
     end = total - start if length is None else start + length
 
-    def added(x: Tensor) -> Tensor:
+    def overlap_add(x: Tensor) -> Tensor:
         sizes = [*x.shape[:-2], total]
         return torch.ops.aten.unfold_backward(x, sizes, x.dim() - 2, n_fft, step)[..., start:end]
 
-    envelope = added((window * window).expand(count, n_fft))
-    gaps = (envelope.detach().abs() < _LEAST_ENVELOPE).any()
-    # A gap is an index out of range, which fails the run.
-    y = added(frames) / (envelope * input.real.new_ones(1).index_select(0, gaps.long()))
+    envelope = overlap_add((window * window).expand(count, n_fft))
+    gaps = (envelope.detach().abs() < _MIN_ENVELOPE).any()
+    # If there is a gap, the index is out of range, which fails the run.
+    y = overlap_add(frames) / (envelope * input.real.new_ones(1).index_select(0, gaps.long()))
     return torch.constant_pad_nd(y, [0, end - total]) if end > total else y
 
 
@@ -120,7 +123,7 @@ FACTORIES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def call_torch(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if function.value is torch.istft and any(
         map(dynamo.varies, (*args[8:9], kwargs.get("length")))
     ):
@@ -133,4 +136,4 @@ def call_torch(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwa
             and dynamo.varies(args[0])
         ):
             return dynamo.call_instead(tx, ours, args, kwargs)
-    return stock(function, tx, args, kwargs)
+    return original(function, tx, args, kwargs)

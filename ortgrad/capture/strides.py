@@ -1,4 +1,4 @@
-"""Results whose fake kernels lay them out otherwise than eager's do. Eager is asked instead."""
+"""Correcting the strides of fake results that differ from eager's, by running eager's kernel."""
 
 from __future__ import annotations
 
@@ -23,25 +23,27 @@ _NAMES = """
     native_dropout_backward nll_loss2d_forward normal reflection_pad2d reflection_pad3d
     replication_pad2d replication_pad3d roll special_xlog1py xlogy
 """
-_MISLAID = {
+_WRONG_STRIDES = {
     *(getattr(aten, name) for name in _NAMES.split() if hasattr(aten, name)),
     aten.div.Tensor_mode,
 }
 
 
 def correct_strides(undo: contextlib.ExitStack) -> None:
-    """Have fake tensors follow eager, until `undo` closes."""
+    """Give fake results eager's strides, until `undo` closes."""
     undo.enter_context(internals.around_fake_kernels(_dispatch))
 
 
-def _dispatch(stock: Callable[[], Any], mode: Any, func: OpOverload, args: Any, kwargs: Any) -> Any:
-    if func not in _MISLAID and getattr(func, "overloadpacket", None) not in _MISLAID:
-        return stock()
-    given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    result = stock()
+def _dispatch(
+    original: Callable[[], Any], mode: Any, func: OpOverload, args: Any, kwargs: Any
+) -> Any:
+    if func not in _WRONG_STRIDES and getattr(func, "overloadpacket", None) not in _WRONG_STRIDES:
+        return original()
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    result = original()
     if any(a.is_out for a in internals.schema(func).arguments):
         return result
-    if any(x.layout != torch.strided for x in given) or all(map(_is_plain, given)):
+    if any(x.layout != torch.strided for x in tensors) or all(map(_is_row_major, tensors)):
         return result
     first, *rest = result if isinstance(result, tuple) else (result,)
     order = outside_capture(functools.partial(_eager_order, func, args, kwargs))
@@ -57,32 +59,34 @@ def _hints(sizes: Any) -> list[int]:
 
 
 def _follows(x: Tensor, order: list[int]) -> bool:
-    """Whether the strides fall in this order of the axes."""
+    """Whether the strides decrease along this order of the axes."""
     sizes, strides = _hints(x.shape), _hints(x.stride())
     steps = [strides[axis] for axis in order if sizes[axis] > 1]
     return steps == sorted(steps, reverse=True)
 
 
-def _is_plain(x: Tensor) -> bool:
+def _is_row_major(x: Tensor) -> bool:
     return _follows(x, list(range(x.dim())))
 
 
 def real(fill: int | None, x: Any) -> Any:
-    """An argument for eager, with the sizes of the call that is being captured."""
+    """A real argument for a fake one, with the sizes of the call that is being captured."""
     if not isinstance(x, Tensor):
         return internals.size_hint(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
-    made = torch.empty_strided(_hints(x.shape), _hints(x.stride()), dtype=x.dtype, device=x.device)
-    return made if fill is None else made.fill_(fill)
+    tensor = torch.empty_strided(
+        _hints(x.shape), _hints(x.stride()), dtype=x.dtype, device=x.device
+    )
+    return tensor if fill is None else tensor.fill_(fill)
 
 
 def _eager_order(func: OpOverload, args: Any, kwargs: Any) -> list[int] | None:
     """The axes of eager's first result, from the outermost in memory."""
     for fill in (1, 0):  # A divisor must not be 0, and an index may have to be.
-        given, named = pytree.tree_map(functools.partial(real, fill), (args, kwargs))
-        if func.overloadpacket is aten.normal:  # The user's generator must not move.
-            device = next(x.device for x in given if isinstance(x, Tensor))
-            named["generator"] = torch.Generator(device)
+        real_args, real_kwargs = pytree.tree_map(functools.partial(real, fill), (args, kwargs))
+        if func.overloadpacket is aten.normal:  # The user's generator must not advance.
+            device = next(x.device for x in real_args if isinstance(x, Tensor))
+            real_kwargs["generator"] = torch.Generator(device)
         with contextlib.suppress(RuntimeError, IndexError):
-            y = pytree.tree_leaves(func(*given, **named))[0]
+            y = pytree.tree_leaves(func(*real_args, **real_kwargs))[0]
             return sorted(range(y.dim()), key=lambda axis: (-y.stride(axis), -y.shape[axis]))
     return None

@@ -1,6 +1,7 @@
 """PyTorch's functions that branch on a tensor's data, in forms that Dynamo traces without a break.
 
-A substitute's first argument is the original, to which it leaves whatever eager would refuse.
+A substitute's first argument is the original function. It calls that for the cases that it does not
+handle, so invalid arguments get eager's errors.
 """
 
 from __future__ import annotations
@@ -47,8 +48,12 @@ def gaussian_nll_loss(
     if isinstance(var, Tensor):
         if var.shape != input.shape and var.shape == input.shape[:-1]:
             var = var.unsqueeze(-1)
-        odd = [n for n, wanted in zip(var.shape, input.shape, strict=False) if n != wanted]
-        if var.dim() == input.dim() and odd in ([], [1]) and reduction in ("none", "mean", "sum"):
+        mismatched = [n for n, wanted in zip(var.shape, input.shape, strict=False) if n != wanted]
+        if (
+            var.dim() == input.dim()
+            and mismatched in ([], [1])
+            and reduction in ("none", "mean", "sum")
+        ):
             var = checked(var, var < 0, "ValueError", "var has negative entry/entries")
             with torch.no_grad():  # The gradient passes as if nothing were clamped.
                 var.clamp_(min=eps)
@@ -76,12 +81,12 @@ def cov(
     if x.dim() > 2 or not x.is_floating_point() or not fits:
         return original(input, correction=correction, fweights=fweights, aweights=aweights)
     weights = None
-    for name, given in (("fweights", fweights), ("aweights", aweights)):
-        if given is not None:
-            given = checked(
-                given, ~(given >= 0), "RuntimeError", f"cov(): {name} cannot be negative"
+    for name, factor in (("fweights", fweights), ("aweights", aweights)):
+        if factor is not None:
+            factor = checked(
+                factor, ~(factor >= 0), "RuntimeError", f"cov(): {name} cannot be negative"
             )
-            weights = given if weights is None else weights * given
+            weights = factor if weights is None else weights * factor
     if weights is None:
         centred = x - x.sum(1, keepdim=True) / count
         return (centred @ centred.T / max(count - correction, 0)).squeeze()
@@ -118,7 +123,7 @@ def narrow(original: Any, input: Tensor, dim: int, start: Any, length: Any) -> T
 
 
 def one_hot(original: Any, tensor: Tensor, num_classes: Any = -1) -> Tensor:
-    """With no count of classes, the largest value gives it."""
+    """If `num_classes` is -1, it is one more than the largest value."""
     if num_classes == -1 and tensor.numel() and tensor.dtype == torch.int64:
         classes = torch.arange(tensor.max().clamp(min=0).item() + 1, device=tensor.device)
         tensor = checked(tensor, tensor < 0, "RuntimeError", "Class values must be non-negative.")
@@ -140,12 +145,12 @@ _METHODS: dict[str, Callable[..., Any]] = {"cov": cov, "corrcoef": corrcoef, "na
 
 
 def call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Trace a call of a Python function, or of one that Dynamo makes a node of."""
+    """Trace a call of a Python or PyTorch function, by its substitute if it has one."""
     target, bound = dynamo.callee(function)
     if target is observers.setting:
         return dynamo.fix_element(tx, args[0])
-    found = (ours for theirs, ours in _SUBSTITUTES if theirs is target)
-    substitute = next(found, None) or observers.substitute(target, dynamo.name_of(tx))
+    matches = (ours for theirs, ours in _SUBSTITUTES if theirs is target)
+    substitute = next(matches, None) or observers.substitute(target, dynamo.name_of(tx))
     if substitute is None:
         return stock(function, tx, args, kwargs)
     original = dynamo.function_of(

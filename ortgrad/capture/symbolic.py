@@ -1,4 +1,4 @@
-"""PyTorch calls and sizes, held in terms of symbols until a real call gives their values."""
+"""Data types, layouts and deferred PyTorch calls, whose sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def onnx_dtype(dtype: torch.dtype) -> DataType:
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor without its data. A complex one is `paired`, and has the type of its parts."""
+    """A tensor's metadata. A complex tensor is `paired`, and has the type of its real part."""
 
     shape: tuple[Any, ...]
     stride: tuple[Any, ...]
@@ -59,25 +59,26 @@ class Layout:
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory."""
         natural = list(range(len(self.shape)))
-        real = [axis for axis in natural if size_hint(self.shape[axis]) > 1]
-        by_stride = iter(sorted(real, key=lambda axis: -size_hint(self.stride[axis])))
-        return [next(by_stride) if axis in real else axis for axis in natural]
+        longer_than_one = [axis for axis in natural if size_hint(self.shape[axis]) > 1]
+        by_stride = iter(sorted(longer_than_one, key=lambda axis: -size_hint(self.stride[axis])))
+        return [next(by_stride) if axis in longer_than_one else axis for axis in natural]
 
     def empty(self) -> Call:
+        """A call that allocates a tensor with this layout."""
         settings = {"dtype": self.dtype, "device": self.device}
         return Call.of(torch.empty_strided, list(self.shape), list(self.stride), **settings)
 
 
 @dataclass(frozen=True)
 class Operand:
-    """Stands for one of a piece's operands: a random generator."""
+    """A placeholder for one of a piece's operands, used for a random generator."""
 
     position: int
 
 
 @dataclass(frozen=True)
 class Call:
-    """A call whose arguments may hold sympy expressions and further calls."""
+    """A deferred call, whose arguments may hold sympy expressions and nested calls."""
 
     func: Callable[..., Any]
     args: tuple[Any, ...]
@@ -92,11 +93,11 @@ class Call:
         return self.func(*first, *args, **self.kwargs)
 
     def draw(self, operands: Sequence[Any]) -> Any:
-        """Make the call with the generator that this run of its piece was given."""
+        """Make the call, taking its generator from the operands of this run of the piece."""
         if (generator := self.kwargs.get("generator")) is None:
             return self()
-        given = self.kwargs | {"generator": operands[generator.position]}
-        return Call(self.func, self.args, given)()
+        kwargs = self.kwargs | {"generator": operands[generator.position]}
+        return Call(self.func, self.args, kwargs)()
 
 
 def substitute(tree: Any, values: Mapping[sympy.Symbol, sympy.Basic]) -> Any:
@@ -116,10 +117,10 @@ def substitute(tree: Any, values: Mapping[sympy.Symbol, sympy.Basic]) -> Any:
 
 
 def free_symbols(tree: Any) -> set[sympy.Symbol]:
-    found: set[sympy.Symbol] = set()
+    symbols: set[sympy.Symbol] = set()
     for leaf in pytree.tree_leaves(tree):
         if isinstance(leaf, Call):
-            found |= free_symbols((leaf.args, leaf.kwargs))
+            symbols |= free_symbols((leaf.args, leaf.kwargs))
         elif isinstance(leaf, sympy.Basic):
-            found |= leaf.free_symbols
-    return found
+            symbols |= leaf.free_symbols
+    return symbols

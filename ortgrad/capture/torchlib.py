@@ -26,6 +26,7 @@ from ortgrad.store import digest, open_store
 from ortgrad.torch_internals import OpOverload, OpOverloadPacket, pytree
 
 _LIBRARIES = ("onnxscript", "onnx", "onnx-ir", "onnx-shape-inference")
+_REFUSED = b"refused"  # The recording of a call that onnxscript cannot translate.
 
 
 def adopt(*operators: OpOverload | OpOverloadPacket, promote: int = 0, unify: int = 0) -> None:
@@ -55,20 +56,20 @@ def _emit(op: Translator, func: OpOverload, args: Any, kwargs: Any) -> Any:
         return Slot(len(inputs) - 1)
 
     args, kwargs = pytree.tree_map_only((Value, Symbolic), add_input, (args, kwargs))
-    tape, store = Tape(op, inputs), open_store()
-    if store is None:
-        return _Evaluator(tape).run(func, args, kwargs, op.result_dtype)[0]
+    tape, store, types = Tape(op, inputs), open_store(), [value.dtype for value in inputs]
     # Most translations never read a shape, so one entry serves their inputs of every shape.
-    types = [value.dtype for value in inputs]
     general_key = digest(_environment(), func.name(), args, kwargs, op.result_dtype, types)
-    if recording := store.read(general_key):
-        return tape.replay(recording)
-    exact_key = digest(general_key, [_inference_facts(value) for value in inputs])
-    if recording := store.read(exact_key):
-        return tape.replay(recording)
-    evaluator = _Evaluator(tape)
-    result, recording = evaluator.run(func, args, kwargs, op.result_dtype)
-    store.write(exact_key if evaluator.shape_was_read else general_key, recording)
+    exact_key = digest(general_key, *map(_inference_facts, inputs))
+    if recording := store and (store.read(general_key) or store.read(exact_key)):
+        result = None if recording == _REFUSED else tape.replay(recording)
+    else:
+        evaluator = _Evaluator(tape)
+        result, recording = evaluator.run(func, args, kwargs, op.result_dtype)
+        if store:
+            store.write(exact_key if evaluator.shape_was_read else general_key, recording)
+    if recording == _REFUSED:
+        names = " and ".join(str(dtype).lower() for dtype in types)
+        raise UnsupportedError(f"{func} has no translation to ONNX for {names}")
     return result
 
 
@@ -100,14 +101,18 @@ class _Evaluator:
         from onnxscript.function_libs.torch_lib.registration import default_registry
 
         if func.name() not in default_registry or not default_registry[func.name()].overloads:
-            raise UnsupportedError(f"{func} has no translation to ONNX")
+            return None, _REFUSED
         registered = default_registry[func.name()].overloads[0]
         function = getattr(registered, "func", None) or registered.function
         if "dtype" in list(inspect.signature(function).parameters)[len(args) :]:
             kwargs = {**kwargs, "dtype": int(dtype)}
         args, kwargs = pytree.tree_map_only(Slot, self.wrap, (args, kwargs))
-        with onnxscript.evaluator.default_as(self):
-            return self.tape.finish(_unwrap(function(*args, **kwargs)))
+        try:
+            with onnxscript.evaluator.default_as(self):
+                return self.tape.finish(_unwrap(function(*args, **kwargs)))
+        except (AssertionError, NotImplementedError):
+            # onnxscript 0.7.2 asserts that both operands of `logical_and` have one type.
+            return None, _REFUSED
 
     def wrap(self, slot: Slot) -> _Operand:
         return _Operand(self, slot)
@@ -163,7 +168,7 @@ class _Operand(Value):
         super().__init__(name=self.value.name, type=self.value.type)
 
     @property  # type: ignore[misc]
-    def shape(self) -> ir.Shape | None:
+    def shape(self) -> ir.Shape | None:  # type: ignore[override]
         self.evaluator.shape_was_read = True
         return self.value.shape
 

@@ -33,28 +33,29 @@ from ortgrad.graph.values import describe, is_float
 from ortgrad.ops.routing import stop_gradient
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree, schema
 
-_DESCRIBE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_RESULT_KEYWORDS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _FUNCTIONAL = {
     aten.normal_.default: aten.normal_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
 }
-_ASKS_SIZES = ("aten::sym_", "aten::is_contig", "aten::size")
+_SIZE_QUERIES = ("aten::sym_", "aten::is_contig", "aten::size")
 SHARED_EDIT = "it edits a tensor that shares memory with another input"
 
 
 class Tracer(internals.TorchDispatchMode):
-    """Sees each ATen operator, and decomposes or translates it."""
+    """A dispatch mode that decomposes or translates each ATen operator."""
 
     def __init__(self) -> None:
         super().__init__()
         self.op = Translator()
         self.autocast: tuple[str, ...] = ()  # The device types on which autocast is on.
-        self.memories: list[Memory] = []  # Those of the inputs.
-        self.work = 0  # The arithmetic that has been translated.
+        self.memories: list[Memory] = []  # The memory of each input tensor.
+        self.work = 0  # The arithmetic translated so far, as `work_of` counts it.
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
-        self._needs_grad: set[Memory] = set()  # May hold some that do not.
-        self._shared: set[Memory] = set()
-        self._made: Any = None  # The result of the last operator and its source, if a factory's.
+        self._needs_grad: set[Memory] = set()  # Conservative: some may not need a gradient.
+        self._shared: set[Memory] = set()  # Inputs that share their storage with another input.
+        # If the last operator was a factory function: the id of its result, and its source.
+        self._factory_result: Any = None
 
     def add_input(self, fake: torch.Tensor, *, requires_grad: bool, shared: bool) -> None:
         layout = Layout.of(fake)
@@ -70,10 +71,11 @@ class Tracer(internals.TorchDispatchMode):
         return self._views[id(tensor)][1]
 
     def value(self, tensor: torch.Tensor) -> Value:
+        """The tensor's current value in the graph."""
         return self._read(self.view(tensor))
 
     def adopt(self, value: Value, like: torch.Tensor, sources: list[torch.Tensor]) -> torch.Tensor:
-        """A new tensor for a value that was computed from `sources` outside any operator."""
+        """Return a fake tensor for a value computed from `sources` outside the dispatcher."""
         fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
         value.shape = ir.Shape(self.op.dims_of(Layout.of(fake)))
         tracked = any(self._is_tracked(self.view(x)) for x in sources)
@@ -84,21 +86,24 @@ class Tracer(internals.TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.name().startswith(_ASKS_SIZES):
+        if func.namespace == "prim" or func.name().startswith(_SIZE_QUERIES):
             return func(*args, **kwargs)
-        # `torch.zeros` and its kin detach their result, which is no wish of the user's.
-        if func is aten.detach.default and self._made == (id(args[0]), self.op.source):
-            self._made, result = None, func(*args)
+        # Factories such as `torch.zeros` detach their own result. That must not stop gradients.
+        if func is aten.detach.default and self._factory_result == (id(args[0]), self.op.source):
+            self._factory_result, result = None, func(*args)
             self._bind(result, self.view(args[0]))
             return result
         result = self._dispatch(func, args, kwargs)
-        makes = any(argument.name == "pin_memory" for argument in schema(func).arguments)
-        made = makes or func is aten.lift_fresh.default
-        fresh = made and not any(self._is_tracked(self.view(x)) for x in _tensors(result))
-        self._made = (id(result), self.op.source) if fresh else None
+        has_factory_options = any(
+            argument.name == "pin_memory" for argument in schema(func).arguments
+        )
+        is_factory = has_factory_options or func is aten.lift_fresh.default
+        fresh = is_factory and not any(self._is_tracked(self.view(x)) for x in _tensors(result))
+        self._factory_result = (id(result), self.op.source) if fresh else None
         return result
 
     def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Try our decomposition, a translation, PyTorch's composite, then a functional form."""
         if internals.inside_custom_function():
             raise UnsupportedError("it calls a custom autograd.Function")
         if func is aten.lift_fresh.default:
@@ -112,11 +117,11 @@ class Tracer(internals.TorchDispatchMode):
             with self:
                 result = decompositions[func](*args, **kwargs)
             if result is not NotImplemented:
-                return self._laid_out(func, args, kwargs, result)
+                return self._with_eager_layout(func, args, kwargs, result)
         if has_translation(func) and (is_real or complexes.translates(func)):
             return self._view(func, args, kwargs) if func.is_view else self._run(func, args, kwargs)
         if any(a.is_out for a in schema(func).arguments) and (functional := _without_out(func)):
-            return self._into(func, functional, args, kwargs)
+            return self._with_out(func, functional, args, kwargs)
         if func.namespace == "aten" and internals.is_composite(func):
             return self._decompose(func, args, kwargs)
         if functional := _functional(func):
@@ -130,14 +135,14 @@ class Tracer(internals.TorchDispatchMode):
         if storage_offset is not None and self.view(x).memory.input is not None:
             raise UnsupportedError("where an input starts in its storage may change between calls")
 
-    def _laid_out(self, func: OpOverload, args: Any, kwargs: Any, parts: Any) -> Any:
-        """A decomposition's results, with the operator's own types and strides, in new memory."""
+    def _with_eager_layout(self, func: OpOverload, args: Any, kwargs: Any, parts: Any) -> Any:
+        """Copy a decomposition's results to new memory, with the operator's types and strides."""
         if func.is_view or schema(func).is_mutable or internals.is_composite(func):
             return parts
         result = func(*args, **kwargs)
         for fake, part in zip(_tensors(result), _tensors(parts), strict=True):
             view, layout = self.view(part), Layout.of(fake)
-            value = self._checked(func, self.op.Identity(self._read(view)), layout)
+            value = self._check_result(func, self.op.Identity(self._read(view)), layout)
             recording = torch.is_grad_enabled()
             self._create(fake, value, needs_grad=recording and self._is_tracked(view))
         return result
@@ -153,9 +158,10 @@ class Tracer(internals.TorchDispatchMode):
         return stack
 
     def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        given = {id(t): self.view(t) for t in _tensors((args, kwargs))}
-        values = {self._read(view): view for view in given.values()}
-        # Their parts decide their types.
+        """Translate an operator that is not a view."""
+        views = {id(t): self.view(t) for t in _tensors((args, kwargs))}
+        values = {self._read(view): view for view in views.values()}
+        # Under autocast, the operators that these call decide their result types.
         if self.autocast and func in (*RECURRENT, *PACKED, *UPSAMPLING):
             with self._autocast_inside(func):
                 result = func.decompose(*args, **kwargs)
@@ -164,7 +170,7 @@ class Tracer(internals.TorchDispatchMode):
         fakes = _tensors(result)
         layouts = [Layout.of(fake) for fake in fakes]
         reads_data = not func.name().startswith("aten::new_") and "_like" not in func.name()
-        self.op.tracked = {self._read(view) for view in given.values() if self._is_tracked(view)}
+        self.op.tracked = {self._read(view) for view in views.values() if self._is_tracked(view)}
         tracked = bool(self.op.tracked)
         self.op.needs_grad = needs_grad = torch.is_grad_enabled() and reads_data and tracked
         outputs = self._translate(func, args, kwargs, layouts)
@@ -204,8 +210,8 @@ class Tracer(internals.TorchDispatchMode):
             return target
         return self._overwrite(func, target, result)
 
-    def _into(self, func: OpOverload, functional: OpOverload, args: Any, kwargs: Any) -> Any:
-        """A call with `out=`."""
+    def _with_out(self, func: OpOverload, functional: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Translate a call with `out=` as the functional operator, followed by a write."""
         rest = dict(kwargs)
         targets = [rest.pop(a.name) for a in schema(func).arguments if a.is_out]
         if any(a.name == "dtype" and a.kwarg_only for a in schema(functional).arguments):
@@ -229,7 +235,7 @@ class Tracer(internals.TorchDispatchMode):
         return target
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The result of `torch.tensor(data)`."""
+        """Translate the result of `torch.tensor(data)` as a constant."""
         fake = aten.lift_fresh.default(tensor)
         layout, real = Layout.of(fake), getattr(tensor, "constant", tensor)
         if real is None:
@@ -245,30 +251,31 @@ class Tracer(internals.TorchDispatchMode):
     ) -> list[Value]:
         op, formal = self.op, schema(func).arguments
         named = {a.name: a.default_value for a in formal[len(args) :]} | kwargs
-        given = [*args, *(named[a.name] for a in formal[len(args) :] if not a.kwarg_only)]
+        positional = [*args, *(named[a.name] for a in formal[len(args) :] if not a.kwarg_only)]
         keywords = {a.name: named[a.name] for a in formal if a.kwarg_only}
-        keywords = {name: x for name, x in keywords.items() if name not in _DESCRIBE_RESULT}
+        keywords = {name: x for name, x in keywords.items() if name not in _RESULT_KEYWORDS}
         varying = torch.Tag.pointwise in func.tags or func.overloadpacket is aten.scalar_tensor
-        converted = pytree.tree_map(lambda x: self._convert(x, varying), (given, keywords))
-        op.results, op.arguments = results, given
+        converted = pytree.tree_map(lambda x: self._convert(x, varying), (positional, keywords))
+        op.results, op.arguments = results, positional
         translate = complexes.translation_of(func, results)
         with building(op):
             outputs = as_tuple(translate(op, *converted[0], **converted[1]))
-        return [self._checked(func, *pair) for pair in zip(outputs, results, strict=True)]
+        return [self._check_result(func, *pair) for pair in zip(outputs, results, strict=True)]
 
     def _convert(self, argument: Any, varying: bool) -> Any:
+        """An argument as a translation takes it. If `varying`, a SymFloat becomes an input."""
         if isinstance(argument, torch.Tensor):
             return self._read(self.view(argument))
         if isinstance(argument, torch.SymInt):
             return self.op.size_of(argument)
-        if isinstance(argument, torch.SymFloat):  # `float` has Dynamo recompile when it changes.
+        if isinstance(argument, torch.SymFloat):  # `float` adds a guard on the value.
             return self.op.number(argument) if varying else float(argument)
         if isinstance(argument, torch.SymBool):
             return bool(argument)
         return argument
 
-    def _checked(self, func: OpOverload, value: Value, layout: Layout) -> Value:
-        """Hold a translation's result to what PyTorch returns, whose shape is the better known."""
+    def _check_result(self, func: OpOverload, value: Value, layout: Layout) -> Value:
+        """Check a translation's result against PyTorch's, and give it PyTorch's shape and type."""
         expected = ir.Shape(self.op.dims_of(layout))
         if value.shape is not None and (
             len(value.shape) != len(expected)
@@ -281,7 +288,8 @@ class Tracer(internals.TorchDispatchMode):
         value.shape = expected
         return self.op.cast(value, onnx_dtype(layout.dtype))
 
-    def _apply(self, step: Step, value: Value) -> Value:
+    def _apply_view(self, step: Step, value: Value) -> Value:
+        """Translate one view operator again, on another value."""
         outer = self.op.results, self.op.arguments
         dtype = next(t for t in DTYPES if onnx_dtype(t) == value.dtype)
         layouts = [dataclasses.replace(layout, dtype=dtype) for layout in step.results]
@@ -290,18 +298,20 @@ class Tracer(internals.TorchDispatchMode):
         return outputs[step.index or 0]
 
     def _read(self, view: View) -> Value:
-        return memory.read(self.op, view, self._apply)
+        return memory.read(self.op, view, self._apply_view)
 
     def _write(self, view: View, new: Value, tracked: bool) -> None:
         if view.memory in self._shared:
             raise UnsupportedError(SHARED_EDIT)
-        memory.write(self.op, view, new, self._apply, tracked=tracked)
+        memory.write(self.op, view, new, self._apply_view, tracked=tracked)
         self._needs_grad.update([view.memory] * tracked)
 
     def _is_tracked(self, view: View) -> bool:
+        """Whether autograd may track the view."""
         return view.memory in self._needs_grad and not any(step.detaches for step in view.steps)
 
     def _create(self, fake: torch.Tensor, value: Value, *, needs_grad: bool) -> None:
+        """Give a fake tensor a memory of its own that holds `value`."""
         if is_float(value) and not torch.is_grad_enabled():
             value = stop_gradient(self.op, value)
         block = Memory(value, Layout.of(fake))

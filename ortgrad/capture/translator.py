@@ -1,4 +1,4 @@
-"""The builder that translations write with, and the tables that hold them."""
+"""The builder that translations use, and the registries of translations and decompositions."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def translation(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 
     It gets every argument of the schema, with tensors as values and symbolic ints as sizes, except
     keywords that only describe the result: those are in `op.result`. Both the values and the
-    gradient of what it emits must be PyTorch's. A packet stands for its functional overloads.
+    gradient of what it emits must match PyTorch's. A packet means all of its functional overloads.
     """
     return registrar(TRANSLATIONS, operators)
 
@@ -43,7 +43,8 @@ def translation(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     """Register a function that computes an ATen operator with other PyTorch operators.
 
-    It is tried before a translation, and may return NotImplemented to leave a case to that.
+    It is tried before a translation, and may return NotImplemented to leave a call to the
+    translation.
     """
     return registrar(DECOMPOSITIONS, operators)
 
@@ -51,7 +52,7 @@ def decomposition(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]
 def foreign(*schemas: str) -> Callable[[F], F]:
     """Register a translation for another library's operator, which need not be installed.
 
-    It is known by its whole schema, so a release that changes the arguments is left to PyTorch.
+    The whole schema must match, so if a release changes the arguments, PyTorch runs the operator.
     """
     return registrar(_FOREIGN, schemas)
 
@@ -73,8 +74,8 @@ def registrar(table: dict[Any, Any], operators: Sequence[Any]) -> Callable[[F], 
 def overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[OpOverload]:
     for entry in operators:
         if isinstance(entry, OpOverloadPacket):
-            found = (getattr(entry, name) for name in entry.overloads())
-            yield from (func for func in found if not schema(func).is_mutable)
+            members = (getattr(entry, name) for name in entry.overloads())
+            yield from (func for func in members if not schema(func).is_mutable)
         else:
             yield entry
 
@@ -87,16 +88,17 @@ class Translator(Builder):
         self.symbols = {}
         self._inputs_of_graph = self.graph.inputs
         self.results: list[Layout] = []  # What the call being translated returns in PyTorch.
-        self.arguments: Sequence[Any] = ()  # Its positional arguments, as PyTorch gave them.
-        self.needs_grad = False  # Whether its result may require a gradient.
-        self.tracked: set[Value] = set()  # Its arguments that may require one.
-        self.may_raise: list[Value] = []  # Results that a program may compute only for the error.
-        self.updates: list[tuple[Value, Value]] = []
-        # The graph's inputs other than the captured tensors, and how each is made.
+        self.arguments: Sequence[Any] = ()  # That call's positional arguments, unconverted.
+        self.needs_grad = False  # Whether that call's result may require a gradient.
+        self.tracked: set[Value] = set()  # That call's arguments that may require a gradient.
+        # Results that user code may compute only to see whether an error is raised.
+        self.may_raise: list[Value] = []
+        self.updates: list[tuple[Value, Value]] = []  # Pending writes: see `update`.
+        # The graph's random inputs, and the call that draws each.
         self.draws: dict[Value, Call] = {}
         self.draw_devices: list[torch.device] = []
-        self.operands: Sequence[Any] = ()  # The examples of the piece's operands.
-        self.scalars: dict[sympy.Basic, Value] = {}
+        self.operands: Sequence[Any] = ()  # The example values of the piece's operands.
+        self.scalars: dict[sympy.Basic, Value] = {}  # The inputs that hold symbolic numbers.
 
     @property
     def result(self) -> Layout:
@@ -111,11 +113,11 @@ class Translator(Builder):
         return [self.size_of(size) for size in self.result.shape]
 
     def promote(self, *operands: Any) -> list[Any]:
-        """Tensors and numbers as values of the result's type, or float32 for half precision."""
+        """Cast tensors and numbers to the result's type, or to float32 for half precision."""
         return self._convert(operands, self.result_dtype)
 
     def unify(self, *operands: Any) -> list[Any]:
-        """The call's leading arguments as values of one type, for a result of another type."""
+        """Cast the call's leading arguments to their common type, as a comparison does."""
         common = common_dtype(*self.arguments[: len(operands)])
         return [self.cast(self.value(x, onnx_dtype(common)), onnx_dtype(common)) for x in operands]
 
@@ -128,18 +130,19 @@ class Translator(Builder):
         self.updates.append((argument, new))
 
     def draw(self, call: Call, layout: Layout) -> Value:
-        """Random numbers that PyTorch's generator makes before each run."""
+        """Add an input of random numbers, which `call` draws in PyTorch before each run."""
         value = self.input("random", layout)
         self.draws[value] = call
         self.draw_devices.append(layout.device)
         return value
 
-    def generator(self, given: torch.Generator | None) -> Operand | None:
-        """What stands for a call's `generator=` in a draw."""
-        if given is None:
+    def generator(self, generator: torch.Generator | None) -> Operand | None:
+        """The placeholder that a draw uses for a call's `generator=` argument."""
+        if generator is None:
             return None
+        seed = generator.initial_seed()
         for position, operand in enumerate(self.operands):
-            if type(operand) is torch.Generator and operand.initial_seed() == given.initial_seed():
+            if type(operand) is torch.Generator and operand.initial_seed() == seed:
                 return Operand(position)
         raise UnsupportedError("it draws from a generator of its own")
 
@@ -163,12 +166,12 @@ class Translator(Builder):
         return [size if isinstance(size, int) else self._dim(size) for size in shape]
 
     def size_of(self, size: int | torch.SymInt) -> Size:
-        found = size if isinstance(size, int) else self.resolve(self._dim(size))
-        assert found is not None
-        return found
+        resolved = size if isinstance(size, int) else self.resolve(self._dim(size))
+        assert resolved is not None
+        return resolved
 
     def number(self, scalar: torch.SymFloat | torch.SymBool) -> Value:
-        """A Python number that changes from call to call."""
+        """The graph's input for a Python number that changes from call to call."""
         dtype = DataType.DOUBLE if isinstance(scalar, torch.SymFloat) else DataType.BOOL
         return self._scalar(expression(scalar), dtype, [])
 
@@ -176,7 +179,7 @@ class Translator(Builder):
         return to_dim(self._polynomial(expression(size)))
 
     def _polynomial(self, expr: sympy.Expr) -> sympy.Expr:
-        """Sums and products stay in the graph. Python computes anything else, as a new symbol."""
+        """Keep sums and products in the graph. Any other expression becomes a new size input."""
         if expr.is_Integer:
             return expr
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:

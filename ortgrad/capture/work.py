@@ -1,4 +1,4 @@
-"""How much arithmetic an operator does, for the share that is reported with a fallback."""
+"""Estimating an operator's arithmetic, to report what share of a model falls back to PyTorch."""
 
 from __future__ import annotations
 
@@ -21,28 +21,30 @@ _FACTORIZATIONS = ("linalg_", "cholesky", "svd", "geqrf")
 
 
 def work_of(func: Any, args: Sequence[Any], result: Any) -> int:
-    """Multiplications for products, convolutions, attention and transforms. Otherwise, results."""
+    """The number of multiplications in a heavy operator, or of result elements in any other."""
     name = getattr(func, "overloadpacket", func).__name__.strip("_")
     results = [y for y in pytree.tree_leaves(result) if _is_dense(y)]
-    given = [x for x in pytree.tree_leaves(args) if _is_dense(x)]
+    operands = [x for x in pytree.tree_leaves(args) if _is_dense(x)]
     if getattr(func, "is_view", False) or name == "unsafe_view" or not results:
         return 0
     count = _count(results[0].shape)
-    if len(given) >= 2:
+    if len(operands) >= 2:
         if name in _PRODUCTS:
-            return count * _count(given[_PRODUCTS[name]].shape[-1:])
+            return count * _count(operands[_PRODUCTS[name]].shape[-1:])
         if name.startswith("conv") and "convert" not in name:
             transposed = "transpose" in name or (name == "convolution" and args[6])
-            return (_count(given[0].shape) if transposed else count) * _count(given[1].shape[1:])
+            return (_count(operands[0].shape) if transposed else count) * _count(
+                operands[1].shape[1:]
+            )
         if "scaled_dot_product" in name:
-            return (_count(given[0].shape) + count) * _count(given[1].shape[-2:-1])
+            return (_count(operands[0].shape) + count) * _count(operands[1].shape[-2:-1])
         if name in _RECURRENT:
-            weights = sum(_count(x.shape) for x in given[1:] if x.dim() == 2)
-            return _count(given[0].shape[:-1]) * weights
-    if given and name.startswith(("fft", "stft")):
-        return count * _count(given[0].shape[-1:]).bit_length()
-    if given and name.startswith(_FACTORIZATIONS) and "norm" not in name:
-        return _count(given[0].shape) * _count(given[0].shape[-1:])
+            weights = sum(_count(x.shape) for x in operands[1:] if x.dim() == 2)
+            return _count(operands[0].shape[:-1]) * weights
+    if operands and name.startswith(("fft", "stft")):
+        return count * _count(operands[0].shape[-1:]).bit_length()
+    if operands and name.startswith(_FACTORIZATIONS) and "norm" not in name:
+        return _count(operands[0].shape) * _count(operands[0].shape[-1:])
     return count
 
 

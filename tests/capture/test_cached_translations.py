@@ -26,10 +26,16 @@ class Model(nn.Module):
         y = (x @ self.weight.t()).relu().tril(1)
         return torch.where(y != 0, y.tanh(), x).sum()
 
+class Mixed(nn.Module):
+    def forward(self, x):
+        return torch.logical_and(x > 0, x)
+
 torch.manual_seed(0)
 model, x = Model(), torch.randn(3, 4)
 loss = ortgrad.ORTModule(model, fallback="never")(x)
 results = [loss.item(), torch.autograd.grad(loss, model.weight)[0].tolist()]
+# onnxscript refuses operands of two types, so this falls back.
+results.append(ortgrad.ORTModule(Mixed())(x).tolist())
 results.append(ortgrad.TrainStep(model, torch.optim.SGD(model.parameters(), 0.1))(x).item())
 print(json.dumps([[*results, model.weight.tolist()], "onnxscript" in sys.modules]))
 """
