@@ -228,9 +228,8 @@ def _average_pool(op: Builder, node: Node) -> Any:
         cropped = pad_or_crop(op, widen(op, x), [0] * len(kernel), window.covered(counts))
         pairs = [size for pair in zip(counts, kernel, strict=True) for size in pair]
         windows = op.reshape(cropped, [*sizes[:2], *pairs])
-        return op.reshape(
-            _mean(op, windows, list(range(3, rank(windows), 2))), [*sizes[:2], *counts]
-        )
+        means = _mean(op, windows, list(range(3, rank(windows), 2)))
+        return op.reshape(means, [*sizes[:2], *counts])
 
     return _if_long(op, node, math.prod(kernel), accurate)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from onnx_ir import DataType, Value
 
-from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import behind
@@ -18,8 +17,11 @@ def index_source(indices: Value) -> Value:
     return behind(indices, "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-@formula
-def count_out_of_range(op: Builder, indices: Value, size: Size | Value) -> Value:
-    """How many of the indices lie outside an axis of this size, as a float32 scalar."""
-    outside = op.Or(op.Less(indices, -size), op.GreaterOrEqual(indices, size))
+def count_out_of_range(op: Builder, indices: Value, size: Size | tuple[Size, ...]) -> Value:
+    """How many of the indices lie outside an axis of this size, as a float32 scalar.
+
+    For index tuples, `size` has the length of each axis that they index.
+    """
+    lowest = [-n for n in size] if isinstance(size, tuple) else -size
+    outside = op.Or(op.Less(indices, lowest), op.GreaterOrEqual(indices, size))
     return op.ReduceSum(op.cast(outside, DataType.FLOAT), keepdims=0)

@@ -189,7 +189,7 @@ def _random_bits(op: Builder, node: Node) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    "Abs": _of_integers(lambda op, n: op.Max(n.inputs[0], 0 - n.inputs[0])),
+    "Abs": _of_integers(lambda op, n: op.Max(n.inputs[0], 0 - inputs(n)[0])),
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
     "Identity": _identity,
@@ -199,7 +199,7 @@ RULES: dict[str, Rule] = {
     "MaxPool": _max_pool,
     "Mean": lambda op, n: op.Sum(*n.inputs) / len(n.inputs),
     "Mod": _of_integers(_mod),
-    "Neg": _of_integers(lambda op, n: 0 - n.inputs[0]),
+    "Neg": _of_integers(lambda op, n: 0 - inputs(n)[0]),
     "Or": lambda op, n: op.Not(op.And(*map(op.Not, n.inputs))),
     "RandomBits": _random_bits,
     "Round": _round,

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from onnx_ir import Graph, Node, Value
 
 from ortgrad.graph import inference, walk
-from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.functions import rewrite
@@ -24,7 +23,7 @@ from ortgrad.targets.webgpu.rules import RULES, is_wrong_on_device, through_int3
 from ortgrad.targets.webgpu.scalars import narrow_scalars
 from ortgrad.targets.webgpu.sizes import Sizes
 
-_INDEXED = (*INDEXED, "GatherBlockQuantized", "GatherND", "ScatterND")
+_BY_TUPLES = ("GatherND", "ScatterND")
 
 
 class WebGpu(Target):
@@ -76,7 +75,7 @@ def _check_indices(graph: Graph) -> None:
     op, faults = Builder(graph), {}
     from_batch = {x for x in graph.inputs if not is_float(x) and not x.is_initializer()}
     for node in list(graph):
-        if node.op_type in _INDEXED and node.inputs[1] in from_batch and inputs(node)[0].shape:
+        if _can_be_checked(node) and node.inputs[1] in from_batch:
             indices, size = _indices_and_bound(op, node)
             faults[indices, size] = count_out_of_range(op, indices, size)
         reads_data = node.op_type not in ("Shape", "Size") and not from_batch.isdisjoint(
@@ -93,13 +92,20 @@ def _check_indices(graph: Graph) -> None:
         checked.name, y.name = y.name, walk.fresh_name("unchecked")
 
 
-@formula
-def _indices_and_bound(op: Builder, node: Node) -> tuple[Value, Size | Value]:
-    """The node's indices, and the length of their axis. Index tuples get a vector of lengths."""
+def _can_be_checked(node: Node) -> bool:
+    """Whether the node takes indices, and it is known which axes they index."""
     data, indices = inputs(node, 2)
-    if node.op_type in ("GatherND", "ScatterND"):
+    if node.op_type in _BY_TUPLES:
+        return bool(data.shape and indices.shape) and isinstance(indices.shape[-1], int)
+    return node.op_type in (*INDEXED, "GatherBlockQuantized") and bool(data.shape)
+
+
+def _indices_and_bound(op: Builder, node: Node) -> tuple[Value, Size | tuple[Size, ...]]:
+    """The node's indices, and the length of their axis. Index tuples get one for each axis."""
+    data, indices = inputs(node, 2)
+    if node.op_type in _BY_TUPLES:
         first = attribute(node, "batch_dims", 0)
-        return indices, op.Slice(op.shape(data), [first], op.Shape(indices, start=-1) + first)
+        return indices, tuple(op.sizes(data)[first : first + indices.shape[-1]])
     axis = attribute(node, "axis", attribute(node, "gather_axis", 0))
     return index_source(indices), op.size(data, axis)
 

@@ -154,13 +154,12 @@ class _Sweep:
         gates = {"Mul": {0: 1, 1: 0}, "KeepWhere": {0: 1}, "Where": {1: 0, 2: 0}}[node.op_type]
         for i in needed.keys() & gates.keys():
             gate = operands[gates[i]]
-            # Beyond two axes, a factor that varies along the rows is too large to be worth reading.
+            # Beyond two axes, a factor that varies within a row is too large to be worth reading.
             passes = self._nonzero(gate, count, of_rows=count > 2)
             if passes and i == 2:
                 passes = Mask(self.op.Sub(1, passes.data), passes.shape)
-            needed[i] = self.masks.unbroadcast(
-                self.masks.intersection(mask, passes), dims(operands[i])
-            )
+            narrowed = self.masks.intersection(mask, passes)
+            needed[i] = self.masks.unbroadcast(narrowed, dims(operands[i]))
         return needed
 
     def guarded(self, node: Node, mask: Mask | None) -> NeededRows:
@@ -247,13 +246,11 @@ class _Sweep:
         return needed
 
     def attention(self, node: Node, mask: Mask | None) -> NeededRows:
-        (_, key, _, attention_mask), masks, op = inputs(node, 4), self.masks, self.op
+        (_, key, _, key_mask), masks, op = inputs(node, 4), self.masks, self.op
         queries, causal = masks.anywhere(mask, [2, 3]), attribute(node, "causal")
         # Under a causal mask, an additive mask's largest entry in a row may be hidden.
-        usable = attention_mask is not None and (
-            attention_mask.dtype == DataType.BOOL or not causal
-        )
-        visible = self._visible(attention_mask, 4) if usable else None
+        usable = key_mask is not None and (key_mask.dtype == DataType.BOOL or not causal)
+        visible = self._visible(key_mask, 4) if usable else None
         scores = masks.intersection(masks.transposed(queries, [0, 2, 1, 3]), visible)
         keys = masks.transposed(masks.anywhere(scores, [1, 2]), [0, 3, 1, 2])
         if causal and queries and queries.shape[1] == dims(key)[1]:
@@ -299,11 +296,10 @@ class _Sweep:
             terms = [bias for x in inputs(node) if (bias := self._bias(x)) is not None]
             return functools.reduce(self.op.Add, terms) if terms else None
         node = made_by(scores, "Where")
-        if (
-            node is None
-            or (flags := inputs(node)[0]) in self._downstream
-            or not self._is_sized(flags)
-        ):
+        if node is None:
+            return None
+        flags = inputs(node)[0]
+        if flags in self._downstream or not self._is_sized(flags):
             return None
         sides = (self._bias(x) or self.op.cast_like(0, scores) for x in inputs(node)[1:])
         return self.op.Where(flags, *sides)
@@ -333,9 +329,7 @@ def _lower_bound(x: Value) -> float:
         return 0 if (scalar(b) or 0) > 0 and _lower_bound(a) >= 0 else -math.inf
     if node.op_type == "Add":
         term, number = (b, a) if scalar(a) is not None else (a, b)
-        return (
-            _lower_bound(term) + _lower_bound(number) if scalar(number) is not None else -math.inf
-        )
+        return -math.inf if scalar(number) is None else _lower_bound(term) + _lower_bound(number)
     floor = _lower_bound(a)
     return -math.inf if floor < 0 else math.sqrt(floor) if node.op_type == "Sqrt" else 0
 
