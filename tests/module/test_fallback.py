@@ -155,18 +155,18 @@ def test_light_work_between_breaks_is_not_compiled_for_each_signature():
 
 
 def test_the_share_of_the_arithmetic_is_reported():
-    def told(middle):
+    def report_and_warning(middle):
         model = nn.Sequential(nn.Linear(64, 192), middle, nn.Linear(64, 2))
         with pytest.warns(ortgrad.FallbackWarning) as caught:
             report = check(model, rand(32, 64), fallback="warn").report()
         assert caught[0].filename.endswith("eager_check.py")
         return report, str(caught[0].message)
 
-    report, warning = told(Lambda(lambda x: twice(x)[:, :64]))
+    report, warning = report_and_warning(Lambda(lambda x: twice(x)[:, :64]))
     assert report.runtime_share == pytest.approx(1 - 1 / 64, abs=0.01)
     assert f"does {int(100 * report.runtime_share)}% of this call's arithmetic" in warning
     weight = torch.randn(192, 64)
-    report, warning = told(Lambda(torch.compiler.disable(lambda x: x @ weight)))
+    report, warning = report_and_warning(Lambda(torch.compiler.disable(lambda x: x @ weight)))
     assert report.runtime_share == pytest.approx(0.5, abs=0.01)
     assert "does 50% of this call's arithmetic" in warning
     assert "does 50% of the arithmetic" in str(report)

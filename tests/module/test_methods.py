@@ -109,6 +109,6 @@ def test_a_copy_compiles_its_own_methods(clone):
     wrapped, eager = pair(VAE())
     z = rand(2, 3, 2, 2)
     wrapped.decode(z)
-    twin = clone(wrapped)
-    assert_same(twin.decode(z), eager.decode(z))
-    assert len(twin.report().graphs) == 1
+    copied = clone(wrapped)
+    assert_same(copied.decode(z), eager.decode(z))
+    assert len(copied.report().graphs) == 1

@@ -45,8 +45,8 @@ class Loop:
 
 
 def both(net, make=ADAMW, **options):
-    twin = copy.deepcopy(net)
-    loop = Loop(twin, make(twin.parameters(), lr=0.01), **copy.deepcopy(options))
+    eager = copy.deepcopy(net)
+    loop = Loop(eager, make(eager.parameters(), lr=0.01), **copy.deepcopy(options))
     return ortgrad.TrainStep(net, make(net.parameters(), lr=0.01), **options), loop
 
 
@@ -125,12 +125,12 @@ class Predicts(Net):
 @pytest.mark.parametrize(("reentrant", "accumulate"), [(None, 1), (None, 2), (False, 1), (True, 2)])
 def test_outputs_and_checkpoints(reentrant, accumulate):
     net = Predicts(reentrant)
-    twin, net.head.bias.grad = copy.deepcopy(net), torch.ones(3)
-    optimizers = [torch.optim.SGD(x.parameters(), 0.1, 0.9, weight_decay=0.1) for x in (net, twin)]
+    eager, net.head.bias.grad = copy.deepcopy(net), torch.ones(3)
+    optimizers = [torch.optim.SGD(x.parameters(), 0.1, 0.9, weight_decay=0.1) for x in (net, eager)]
     step = ortgrad.TrainStep(net, optimizers[0], accumulate=accumulate, return_outputs=True)
     results = []
     loop = Loop(
-        lambda *x: results.append(twin(*x)) or results[-1]["loss"], optimizers[1], None, accumulate
+        lambda *x: results.append(eager(*x)) or results[-1]["loss"], optimizers[1], None, accumulate
     )
     for _ in range(4):
         data = batch().values()
@@ -139,7 +139,7 @@ def test_outputs_and_checkpoints(reentrant, accumulate):
         ours, theirs = ([x["loss"], *x["more"][:3]] for x in (outputs, results[-1]))
         assert_same(ours, theirs)
         assert not any(y.requires_grad for y in ours)
-    assert_same(net.state_dict(), twin.state_dict())  # A second run moves the statistics again.
+    assert_same(net.state_dict(), eager.state_dict())  # A second run moves the statistics again.
     assert [p.grad is None for p in net.head.parameters()] == [True, False]
     assert net.head.bias.grad.tolist() == [1, 1, 1]
     assert not heavy_operators(lambda: step(*data))
@@ -173,14 +173,14 @@ def test_a_checkpointed_llama(reentrant, lora):
     net = transformers.LlamaForCausalLM(config).train()
     net.gradient_checkpointing_enable({"use_reentrant": reentrant})
     net = peft.get_peft_model(net, peft.LoraConfig(r=2, init_lora_weights=False)) if lora else net
-    twin = copy.deepcopy(net)
-    ours, theirs = (torch.optim.SGD(x.parameters(), 0.1, 0.9) for x in (net, twin))
+    eager = copy.deepcopy(net)
+    ours, theirs = (torch.optim.SGD(x.parameters(), 0.1, 0.9) for x in (net, eager))
     step = ortgrad.TrainStep(net, ours, accumulate=2, return_outputs=True)
-    loop = Loop(lambda x: twin(input_ids=x, labels=x).loss, theirs, accumulate=2)
+    loop = Loop(lambda x: eager(input_ids=x, labels=x).loss, theirs, accumulate=2)
     for i in range(6):
         x = torch.randint(64, (2, 8 + i % 3))
         assert_same(step(input_ids=x, labels=x).loss, loop(x))
-    assert_same(net.state_dict(), twin.state_dict())
+    assert_same(net.state_dict(), eager.state_dict())
     assert not heavy_operators(lambda: step(input_ids=x, labels=x))
 
 

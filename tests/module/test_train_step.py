@@ -252,12 +252,12 @@ def test_convolutions_dropout_and_mixed_types(kernels):
             return {"noise": nn.functional.dropout(y), "loss": y.square().mean().float()}
 
     net, x = Mixed(), torch.randn(4, 2, 4, 4)
-    twin = copy.deepcopy(net)
+    eager = copy.deepcopy(net)
     step = ortgrad.TrainStep(net, ADAMW(net.parameters()), kernels=kernels)
-    optimizer = ADAMW(twin.parameters())
+    optimizer = ADAMW(eager.parameters())
     for _ in range(3):
-        assert_same(step(x), eager_step(lambda x: twin(x)["loss"], optimizer, x))
-    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-6)
+        assert_same(step(x), eager_step(lambda x: eager(x)["loss"], optimizer, x))
+    torch.testing.assert_close(net.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-6)
 
 
 @EITHER_KERNELS

@@ -183,12 +183,12 @@ def saved_and_loaded(model):
 def test_copies_are_independent(clone):
     wrapped, eager = pair(Net())
     compare(wrapped, eager, rand(6, 4))
-    twin = clone(wrapped)
+    copied = clone(wrapped)
     nn.init.zeros_(wrapped.first.weight)
-    assert isinstance(twin, ortgrad.ORTModule)
-    assert next(twin.parameters()) is twin.module.first.weight
-    compare(twin, eager, rand(6, 4))
-    assert compilations(twin) == 1
+    assert isinstance(copied, ortgrad.ORTModule)
+    assert next(copied.parameters()) is copied.module.first.weight
+    compare(copied, eager, rand(6, 4))
+    assert compilations(copied) == 1
 
 
 def test_many_models_of_one_class():

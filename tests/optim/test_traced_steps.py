@@ -56,20 +56,20 @@ def test_fifty_steps_equal_the_optimizers_own(name):
 @pytest.mark.parametrize("name", cases("legacy"))
 def test_fifty_steps_pass_between_a_file_and_pytorch(name, tmp_path):
     net = Net()
-    twin = copy.deepcopy(net)
-    ours, theirs = grouped(name, net), grouped(name, twin)
+    eager = copy.deepcopy(net)
+    ours, theirs = grouped(name, net), grouped(name, eager)
     for folder, steps in (("fresh", 20), ("resumed", 30)):
         ortgrad.export_training(net, batch(), tmp_path / folder, optimizer=ours, max_grad_norm=2)
         files = Training(tmp_path / folder)
         for step in range(steps):
             data = batch(5 + step % 4)
-            expected = eager_step(twin, theirs, *data.values(), max_grad_norm=2)
+            expected = eager_step(eager, theirs, *data.values(), max_grad_norm=2)
             assert_same(files.step(**data), expected)
             theirs.param_groups[0]["lr"] *= 0.95
             files.state["optimizer.lr.0"] *= 0.95
         ours = grouped(name, net)
         ortgrad.load_state(net, files.state, optimizer=ours)
-        assert_same(net.state_dict(), twin.state_dict())
+        assert_same(net.state_dict(), eager.state_dict())
         assert_same(
             *({i: s for i, s in x.state_dict()["state"].items() if s} for x in (ours, theirs))
         )
@@ -92,8 +92,8 @@ MUON = [
 def test_muon_beside_adamw(options, in_file, tmp_path):
     """Muon rounds to bfloat16, which would magnify any drift. So each step starts from eager's."""
     net = Net()
-    twin = copy.deepcopy(net)
-    ours, theirs = (muon_and_adamw(x, **options) for x in (net, twin))
+    eager = copy.deepcopy(net)
+    ours, theirs = (muon_and_adamw(x, **options) for x in (net, eager))
     if in_file:
         ortgrad.export_training(net, batch(), tmp_path, optimizer=ours, max_grad_norm=0.5)
         files = Training(tmp_path)
@@ -105,14 +105,14 @@ def test_muon_beside_adamw(options, in_file, tmp_path):
             for new, old in zip(ours, theirs, strict=True):
                 new.load_state_dict(copy.deepcopy(old.state_dict()))
             step = ortgrad.TrainStep(net, ours, max_grad_norm=0.5)
-        data, start = batch(), copy.deepcopy(twin.state_dict())
-        twin.zero_grad()
-        (loss := twin(**data)).backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        data, start = batch(), copy.deepcopy(eager.state_dict())
+        eager.zero_grad()
+        (loss := eager(**data)).backward()
+        nn.utils.clip_grad_norm_(eager.parameters(), 0.5)
         for optimizer in theirs:
             optimizer.step()
         assert_same(step(**data), loss.detach())
-        for name, p in twin.named_parameters():
+        for name, p in eager.named_parameters():
             own = torch.from_numpy(files.state[name]) if in_file else net.get_parameter(name).data
             if p.dim() == 2:
                 differences.append(((own - p).norm() / (p - start[name]).norm()).item())
@@ -285,18 +285,18 @@ def test_an_interrupt_waits_for_the_whole_update(monkeypatch):
 
 
 def test_an_onnx_model_takes_them_by_name(tmp_path):
-    twin = Twin()
+    eager = Twin()
     groups = [{"name": "Adafactor", "params": "w*"}, {"name": "rprop", "lr": 0.002}]
-    ortgrad.export_training(as_model(twin), None, tmp_path, optimizer=groups, loss="mse")
+    ortgrad.export_training(as_model(eager), None, tmp_path, optimizer=groups, loss="mse")
     files = Training(tmp_path)
     optimizers = (
-        optim.Adafactor([twin.w1, twin.w2]),
-        optim.Rprop([twin.scale, twin.shift, twin.b2], 0.002),
+        optim.Adafactor([eager.w1, eager.w2]),
+        optim.Rprop([eager.scale, eager.shift, eager.b2], 0.002),
     )
     for _ in range(5):
         x, target = torch.randn(6, 5), torch.randn(6, 3)
-        twin.zero_grad()
-        (loss := nn.functional.mse_loss(twin(x), target)).backward()
+        eager.zero_grad()
+        (loss := nn.functional.mse_loss(eager(x), target)).backward()
         for optimizer in optimizers:
             optimizer.step()
         assert_same(files.step(x=x, target=target), loss.detach())
@@ -306,4 +306,4 @@ def test_an_onnx_model_takes_them_by_name(tmp_path):
         ({"name": "rmsprop", "lr": -1}, "Invalid learning rate"),
     ):
         with pytest.raises(ortgrad.OrtgradError, match=message):
-            ortgrad.export_training(as_model(twin), None, tmp_path, optimizer=options, loss="mse")
+            ortgrad.export_training(as_model(eager), None, tmp_path, optimizer=options, loss="mse")
