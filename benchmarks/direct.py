@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.graph.values import OPSET
-from ortgrad.kernels.kernel import DOMAIN
+from ortgrad.kernels.codegen.kernel import DOMAIN
 from ortgrad.kernels.launch import Launch
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.runtime.gpu import Gpu

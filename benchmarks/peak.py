@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.language import F32, PTR, Cell, Lanes, Module, fma
-from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.language import F32, PTR, Lanes, Module, Mutable, fma
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.kernels.codegen.processor import host_variants
 
 SUMS, STEPS = 12, 2**22  # Enough independent sums to keep every unit busy.
 
@@ -20,7 +20,7 @@ def fma_peak() -> float:
     lanes = Lanes(processor.lanes(F32))
     with k.function("spin", "void", data=PTR) as (data,):
         rows = [Pointer(data, F32) + i * lanes.width for i in range(SUMS)]
-        x, sums = rows[0].load(lanes), [Cell(row.load(lanes)) for row in rows]
+        x, sums = rows[0].load(lanes), [Mutable(row.load(lanes)) for row in rows]
         for _ in k.loop(STEPS):
             for total in sums:
                 total.value = fma(x, x, total.value)

@@ -21,10 +21,10 @@ from torch import Tensor
 
 from benchmarks.direct import Direct
 from ortgrad.capture.translations.random import eager_masks
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.options import Options
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import CompiledCall
+from ortgrad.module.compiled_call import CompiledCall
 from ortgrad.module.fused_update import FusedUpdate
 from ortgrad.runtime.gpu import Gpu, gpu_of
 
@@ -86,8 +86,8 @@ def both_passes(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tenso
 
 def update_on_kernels(parameters: list[Tensor], gpu: Gpu) -> Callable[[], None]:
     update = FusedUpdate(torch.optim.AdamW(parameters), None)
-    observer = Observer(Options(), Counter(), lambda *_: Direct(gpu))
-    return lambda: update.apply({p: p.grad for p in parameters}, observer)
+    compilation = Compilation(Options(), Counter(), lambda *_: Direct(gpu))
+    return lambda: update.apply({p: p.grad for p in parameters}, compilation)
 
 
 def weights(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:

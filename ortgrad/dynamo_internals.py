@@ -335,7 +335,7 @@ def callee(function: Any) -> tuple[Any, list[Any]]:
     return function.value, []
 
 
-def fix_element(tx: Any, tensor: Any) -> Any:
+def specialize_element(tx: Any, tensor: Any) -> Any:
     """Return the one element of an input tensor as a constant, and guard on its value."""
     tensor = tensor.realize()
     if tensor.source is None or tensor.proxy.node.meta["example_value"]._version:
@@ -430,7 +430,7 @@ def forget_matched_sizes(output: Any, result: Any) -> None:
     pending[:] = [symbol for symbol in pending if symbol in shown]
 
 
-def fixed_sizes(tx: Any) -> tuple[Any, ...]:
+def specialized_sizes(tx: Any) -> tuple[Any, ...]:
     """The values of the symbolic sizes that the graph being traced has specialized on."""
     return tuple(x for x in tx.output.shape_env.replacements.values() if x.is_Integer)
 
@@ -442,7 +442,7 @@ def has_loop(tx: Any) -> bool:
     return any(jumps) or any(name in ("<listcomp>", "<genexpr>") for name in inner)
 
 
-def fix_value(number: Any) -> Any:
+def specialize_number(number: Any) -> Any:
     """Return a symbolic number's current value, and guard on it."""
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
@@ -463,7 +463,7 @@ def with_legacy_backward_hook(module: Any) -> torch.nn.Module | None:
     return None
 
 
-def other_modes(graph: fx.Graph) -> Callable[[], None]:
+def mode_restorer(graph: fx.Graph) -> Callable[[], None]:
     """Return a function that ends the transforms and modes that a failed run of `graph` left on."""
     last = {getattr(node.target, "__name__", ""): node for node in graph.nodes}
     undo: list[Callable[[], object]] = []

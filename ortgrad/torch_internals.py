@@ -567,7 +567,7 @@ class CheckpointCall:
         nodes = reversed(self._tx.output.graph.nodes)
         return result, next(node for node in nodes if node.target is self._operator.value)
 
-    def rehearse(self) -> list[torch.fx.Node]:
+    def trace_body(self) -> list[torch.fx.Node]:
         """Trace the body without adding the call. Return the arguments that its node would have."""
         function, *args = self._args
         traced = _trace_body(self._operator, self._tx, function, args, {}, "a checkpoint")

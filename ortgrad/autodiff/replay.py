@@ -38,7 +38,7 @@ class Replay:
             if value not in self._mapping:
                 self._placeholder(value)
         for node in body:
-            if not draws(node):
+            if not is_stochastic(node):
                 op.copy([node], self._mapping)
             elif node.domain or walk.subgraphs(node):
                 raise UnsupportedError(
@@ -86,13 +86,13 @@ class Replay:
             self._mapping[node.outputs[0]] = op.like(x * (kept * scale), x)
 
 
-def draws(node: Node) -> bool:
+def is_stochastic(node: Node) -> bool:
     """Whether a second run of the node may give another result."""
     if not node.domain and node.op_type == "Dropout":
         training = inputs(node, 3)[2]
         return training is not None and scalar(training) is not False
     if function := notes.FUNCTION.of(node):
-        return any(map(draws, function))
+        return any(map(is_stochastic, function))
     if node.domain != DOMAIN and any(word in node.op_type for word in _RANDOM_WORDS):
         return True
-    return any(draws(inner) for body in walk.subgraphs(node) for inner in body)
+    return any(is_stochastic(inner) for body in walk.subgraphs(node) for inner in body)

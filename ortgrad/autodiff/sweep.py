@@ -71,10 +71,12 @@ def dependents(nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
     return active
 
 
-def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[Value]) -> list[int]:
+def dependency_masks(
+    nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[Value]
+) -> list[int]:
     """For each output, a bit mask of the values in `wrt` that get a gradient from it, even zero.
 
-    Bit `len(wrt)` is set if the output requires a gradient through an Untied node, which passes no
+    Bit `len(wrt)` is set if the output requires a gradient through an RequiresGradLike node, which passes no
     gradient on.
     """
     reach = {value: 1 << position for position, value in enumerate(wrt)}
@@ -82,7 +84,7 @@ def connections(nodes: Iterable[Node], outputs: Sequence[Value], wrt: Sequence[V
         bits = 0
         for value in differentiable_inputs(node):
             bits |= reach.get(value, 0)
-        if node.op_type == "Untied" and reach.get(inputs(node)[1]):
+        if node.op_type == "RequiresGradLike" and reach.get(inputs(node)[1]):
             bits |= 1 << len(wrt)
         for value in filter(may_be_float, node.outputs):
             reach[value] = reach.get(value, 0) | bits

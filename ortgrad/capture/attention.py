@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ortgrad.capture.libraries import Family, is_offered
+from ortgrad.capture.library_calls import Family, is_offered
 from ortgrad.capture.nodes import KEEP_IN_PYTORCH, example, name_of, source_of, tensors_of
 from ortgrad.capture.seeds import next_host_seed, seeding
 from ortgrad.errors import UnsupportedError

@@ -96,7 +96,7 @@ def _trace_both_runs(call: internals.CheckpointCall) -> tuple[Any, fx.Node]:
     """A reentrant checkpoint first runs without gradients. One graph must serve for both runs."""
     call.separate_arguments()
     with torch.no_grad():
-        first = _fingerprint(call.rehearse(), call.body)
+        first = _fingerprint(call.trace_body(), call.body)
     result, node = call.trace()
     if _fingerprint(node.args, call.body) != first:
         call.refuse("a reentrant checkpoint's function does something else without gradients")

@@ -25,7 +25,7 @@ from ortgrad.capture.translator import (
     translation,
 )
 from ortgrad.graph.functions import as_tuple
-from ortgrad.ops.pairs import pair, unpair
+from ortgrad.ops.complex_pairs import pair, unpair
 from ortgrad.torch_internals import OpOverload, OpOverloadPacket, pytree
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
@@ -49,7 +49,7 @@ def is_complex(x: Any) -> bool:
     return x.is_complex if isinstance(x, torch.dtype) else isinstance(x, complex)
 
 
-def is_involved(arguments: Any) -> bool:
+def any_complex(arguments: Any) -> bool:
     return any(map(is_complex, pytree.tree_leaves(arguments)))
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
+from ortgrad.capture.fake_strides import real
 from ortgrad.capture.modes import outside_capture
-from ortgrad.capture.strides import real
 from ortgrad.capture.translator import aten
 
 _MISMATCH = "matrix batch sizes have to match"

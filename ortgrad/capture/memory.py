@@ -12,12 +12,12 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.capture.placing import ON_PAIRS, inverse_of
 from ortgrad.capture.symbolic import Layout
 from ortgrad.capture.translator import Translator, aten
+from ortgrad.capture.view_inverses import ON_PAIRS, inverse_of
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.values import is_float
-from ortgrad.ops.pairs import each_part
+from ortgrad.ops.complex_pairs import each_part
 from ortgrad.ops.routing import stop_gradient, straight_through
 from ortgrad.torch_internals import OpOverload
 

@@ -63,11 +63,11 @@ def user_line(traceback: str) -> str:
     frames = [
         (path, line) for path, line in _FRAME.findall(traceback) if not path.startswith(_ORTGRAD)
     ]
-    user_frames = [(path, line) for path, line in frames if is_users(path)] or frames
+    user_frames = [(path, line) for path, line in frames if is_user_code(path)] or frames
     return f"{user_frames[-1][0]}:{user_frames[-1][1]}" if user_frames else ""
 
 
-def is_users(path: str) -> bool:
+def is_user_code(path: str) -> bool:
     return not path.startswith(_LIBRARIES)
 
 
@@ -115,7 +115,7 @@ def has_observable_gradient(node: fx.Node) -> bool:
     return requires_grad(node) and any(users)
 
 
-def is_notice(node: fx.Node) -> bool:
+def stays_in_pytorch(node: fx.Node) -> bool:
     """Whether the node stays in PyTorch with no warning: it computes nothing, or is marked to."""
     moves = len(devices(node)) > 1 and name_of(node) in _TRANSFERS
     assigns = any(name_of(user) == _ASSIGNS_DATA for user in node.users)

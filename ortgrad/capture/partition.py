@@ -19,9 +19,9 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.checkpoints import adopt, checkpoint
 from ortgrad.capture.data_sizes import count_first
+from ortgrad.capture.fallback_regions import left_to_pytorch
 from ortgrad.capture.modes import modes_by_node, restored
 from ortgrad.capture.piece import Piece, trace_piece
-from ortgrad.capture.regions import left_to_pytorch
 from ortgrad.capture.symbolic import SYMBOLIC
 from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.errors import UnsupportedError
@@ -99,7 +99,7 @@ class _Partitioner:
                 break
             if not kinds.is_bookkeeping(node):
                 # A piece takes no tuples, so PyTorch unpacks those that come from outside it.
-                if kinds.is_notice(node) or (_unpacks(node) and node.args[0] not in run):
+                if kinds.stays_in_pytorch(node) or (_unpacks(node) and node.args[0] not in run):
                     break
                 if devices and kinds.devices(node) and kinds.devices(node) != devices:
                     break  # A piece has one device.

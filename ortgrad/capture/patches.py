@@ -18,7 +18,7 @@ from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING, result_types
 from ortgrad.capture.ctc import trace_ctc_loss
 from ortgrad.capture.fake_errors import contain_errors
 from ortgrad.capture.fake_kernels import supply_fake_kernels
-from ortgrad.capture.strides import correct_strides
+from ortgrad.capture.fake_strides import correct_strides
 
 aten = torch.ops.aten
 _HEAVY_LAYERS = {

@@ -18,7 +18,7 @@ from torch import fx
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture import nodes as kinds
-from ortgrad.capture.branches import trace_cond
+from ortgrad.capture.cond import trace_cond
 from ortgrad.capture.eager_saves import Saves, eager_saves
 from ortgrad.capture.memory import Memory
 from ortgrad.capture.modes import SWITCHES, Modes, restored
@@ -28,7 +28,7 @@ from ortgrad.capture.translator import Translator
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.values import source
-from ortgrad.ops.pairs import each_part
+from ortgrad.ops.complex_pairs import each_part
 from ortgrad.torch_internals import pytree
 
 

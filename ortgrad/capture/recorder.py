@@ -28,11 +28,11 @@ from ortgrad.capture.symbolic import SYMBOLIC, Layout
 from ortgrad.capture.tracer import Tracer
 from ortgrad.capture.translator import DECOMPOSITIONS, aten
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.graph.values import is_float, made_by
+from ortgrad.graph.values import is_float, produced_by
 from ortgrad.names import listed
 from ortgrad.torch_internals import FakeTensor, OpOverload, pytree
 
-WRAPPER = "No file can hold that, but ORTModule can run it."
+WRAPPER_REMEDY = "No file can hold that, but ORTModule can run it."
 _READS_DATA = "it hands a tensor's values to Python"
 _REFUSED = {
     "register_hook": "a hook is Python code",
@@ -54,7 +54,7 @@ class Recorder(Tracer):
         self.lifted: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a real tensor and its fake.
         self.starts: dict[Memory, Value] = {}  # The graph's input for each input's memory.
         self.touched: set[Memory] = set()  # The memories that have been read.
-        self.askers: list[Source | None] = []  # The call that added each guard on sizes.
+        self.guard_sources: list[Source | None] = []  # The call that added each guard on sizes.
         self.refusal: UnsupportedError | None = None
         self._paused = False
         # A stack of the kinds of PyTorch code that are running. None means that guards count.
@@ -71,7 +71,7 @@ class Recorder(Tracer):
         finally:
             self._paused = False
 
-    def stand_in(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
+    def add_placeholder(self, like: Tensor, sizes: list[Any], *, requires_grad: bool) -> Tensor:
         """Add an input of these sizes to the graph, and return its fake tensor."""
         _refuse_complex(like)
         with self.paused():
@@ -90,7 +90,7 @@ class Recorder(Tracer):
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise UnsupportedError(f"it takes a {type(tensor).__name__}")
             wanted = requires_grad or tensor.requires_grad
-            fake = self.stand_in(tensor, list(tensor.shape), requires_grad=wanted)
+            fake = self.add_placeholder(tensor, list(tensor.shape), requires_grad=wanted)
             self.lifted[id(tensor)] = tensor, fake
         return self.lifted[id(tensor)][1]
 
@@ -168,7 +168,7 @@ class Recorder(Tracer):
             suppress = kernel == "convolution" or (kernel and unequal)
             with shapes.suppress_guards() if suppress else contextlib.nullcontext():
                 result = evaluate(node, *args, **kwargs)
-            self.askers += [self.op.source] * (len(shapes.guards) - len(self.askers))
+            self.guard_sources += [self.op.source] * (len(shapes.guards) - len(self.guard_sources))
             return result
 
         shapes.evaluate_sym_node = filtered
@@ -202,7 +202,7 @@ class Recorder(Tracer):
     def _write(self, view: View, new: Value, tracked: bool) -> None:
         if view.memory in self._bypassed:
             old = view.memory.value
-            producer = None if made_by(old, "StraightThrough") else old.producer()
+            producer = None if produced_by(old, "StraightThrough") else old.producer()
             self._overwritten += [(n, self.op.source) for n in (*old.consumers(), producer) if n]
         super()._write(view, new, tracked)
 
@@ -215,7 +215,7 @@ class Recorder(Tracer):
         for node, where in self._overwritten:
             if differentiable_inputs(node) and not live.isdisjoint(node.outputs):
                 reason = "it edits, through `.data`, a tensor that autograd has used"
-                raise UnsupportedError(reason, where, WRAPPER)
+                raise UnsupportedError(reason, where, WRAPPER_REMEDY)
 
 
 def _refuse_complex(tensor: Tensor) -> None:
@@ -232,7 +232,7 @@ def _max_pool1d(
     return torch.max_pool2d(x.unsqueeze(-2), *settings, *ceil).squeeze(-2)
 
 
-class Calls(TorchFunctionMode):
+class RecordingMode(TorchFunctionMode):
     """Passes each PyTorch call in the module's code to the recorder, with its source line."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -264,7 +264,9 @@ class Calls(TorchFunctionMode):
             return recorder.call(name, func, args, kwargs or {})
         except UnsupportedError as error:
             # Remember the error: the module might catch it, and take a path that eager does not.
-            refusal = UnsupportedError(error.reason, error.source or where, error.remedy or WRAPPER)
+            refusal = UnsupportedError(
+                error.reason, error.source or where, error.remedy or WRAPPER_REMEDY
+            )
             recorder.refusal = recorder.refusal or refusal
             raise refusal from None
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ortgrad import dynamo_internals as dynamo
 from ortgrad import torch_internals as internals
-from ortgrad.capture import observers
+from ortgrad.capture import qat_modules
 from ortgrad.capture.assertions import checked
 
 
@@ -147,10 +147,10 @@ _METHODS: dict[str, Callable[..., Any]] = {"cov": cov, "corrcoef": corrcoef, "na
 def call(stock: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Trace a call of a Python or PyTorch function, by its substitute if it has one."""
     target, bound = dynamo.callee(function)
-    if target is observers.setting:
-        return dynamo.fix_element(tx, args[0])
+    if target is qat_modules.setting:
+        return dynamo.specialize_element(tx, args[0])
     matches = (ours for theirs, ours in _SUBSTITUTES if theirs is target)
-    substitute = next(matches, None) or observers.substitute(target, dynamo.name_of(tx))
+    substitute = next(matches, None) or qat_modules.substitute(target, dynamo.name_of(tx))
     if substitute is None:
         return stock(function, tx, args, kwargs)
     original = dynamo.function_of(

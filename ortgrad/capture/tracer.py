@@ -16,7 +16,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import complexes, memory
 from ortgrad.capture.autocast import PACKED, RECURRENT, UPSAMPLING
 from ortgrad.capture.memory import Memory, Step, View
-from ortgrad.capture.scalars import refuse_overflow
+from ortgrad.capture.scalar_overflow import refuse_overflow
 from ortgrad.capture.symbolic import DTYPES, Layout, onnx_dtype
 from ortgrad.capture.translator import (
     DECOMPOSITIONS,
@@ -111,7 +111,7 @@ class Tracer(internals.TorchDispatchMode):
         refuse_overflow(func, args, kwargs)
         if func is aten.as_strided.default:
             self._check_offset(*args, **kwargs)
-        is_real = not complexes.is_involved((args, kwargs))
+        is_real = not complexes.any_complex((args, kwargs))
         decompositions = DECOMPOSITIONS if is_real else complexes.DECOMPOSITIONS
         if func in decompositions:
             with self:

@@ -84,7 +84,7 @@ def weights(graph: ir.Graph) -> list[ir.Value]:
 
 def _is_added(node: ir.Node) -> bool:
     """Whether preparation added this node, other than to replace a node of the same operator."""
-    replaces = notes.SOURCE.of(node) is not None and not notes.TWIN.of(node)
+    replaces = notes.SOURCE.of(node) is not None and not notes.FLOAT_COPY.of(node)
     same = replaces and source(node).operator == operator_name(node)
     return str(node.name).startswith(walk.PREFIX) and not same
 

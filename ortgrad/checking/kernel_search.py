@@ -19,7 +19,7 @@ from ortgrad.errors import FallbackWarning, Source, UnsupportedError
 from ortgrad.graph import notes
 from ortgrad.graph.values import source
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import CompiledCall, in_parts
+from ortgrad.module.compiled_call import CompiledCall, compile_with_breaks
 from ortgrad.module.report import KernelReport
 from ortgrad.runtime.lowered import LIBRARY
 from ortgrad.targets.choice import target_for
@@ -88,7 +88,11 @@ class KernelSearch:
             return GeneratedCuda(usual.gpu, permits) if isinstance(usual, GeneratedCuda) else usual
 
         backend = Backend(dataclasses.replace(self._options, kernels=kernels), choose)
-        call = in_parts(backend, dynamic=True) if varying else CompiledCall(backend.policy, backend)
+        call = (
+            compile_with_breaks(backend, dynamic=True)
+            if varying
+            else CompiledCall(backend.policy, backend)
+        )
         with contextlib.closing(backend), warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
             outcome = self._step.run(call)

@@ -18,7 +18,7 @@ from ortgrad.checking.templates import describe_templates
 from ortgrad.display import plural
 from ortgrad.errors import OrtgradError
 from ortgrad.export.onnx_model.gradients import choose_values
-from ortgrad.export.onnx_model.preparation import unrounded
+from ortgrad.export.onnx_model.preparation import without_rounding
 from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION, describe, is_float, operator_name, source, tensor
@@ -34,7 +34,7 @@ def check_model(
 
     Inputs that are not `given` are generated, with these `sizes` for named dimensions.
     """
-    groups, smooth = _groups(model.graph, wrt), unrounded(model)
+    groups, smooth = _groups(model.graph, wrt), without_rounding(model)
     model = smooth or model.clone()
     for node in model.graph:  # Templates are looked up by the node's version.
         node.version = model.opset_imports.get(node.domain)

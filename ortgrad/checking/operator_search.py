@@ -25,7 +25,7 @@ from ortgrad.checking.templates import templates_used
 from ortgrad.engine.options import Options
 from ortgrad.errors import FallbackWarning, UnsupportedError
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import Args, CompiledCall, Kwargs, in_parts
+from ortgrad.module.compiled_call import Args, CompiledCall, Kwargs, compile_with_breaks
 from ortgrad.torch_internals import pytree
 
 Values = dict[fx.Node, Any]
@@ -35,7 +35,7 @@ class OperatorSearch:
     def __init__(self, step: RepeatedStep, options: Options) -> None:
         self._step = step
         self._options = Options(recompute=options.recompute, kernels=options.kernels)
-        self._capture = in_parts(self._backend, dynamic=False)
+        self._capture = compile_with_breaks(self._backend, dynamic=False)
         self._compiled: dict[Any, tuple[fx.GraphModule, Backend, CompiledCall]] = {}
         self._examine: Callable[[fx.Node, Values], Culprit | None] | None = None
         self.culprit: Culprit | None = None
@@ -139,7 +139,9 @@ class _Interpreter(fx.Interpreter):
 def _computes(node: fx.Node) -> bool:
     inputs = [kinds.example(other) for other in node.all_input_nodes]
     unpacks = kinds.name_of(node) == "getitem" and not isinstance(inputs[0], Tensor)
-    return not (unpacks or node.target in SWITCHES or kinds.is_notice(node) or kinds.obstacle(node))
+    return not (
+        unpacks or node.target in SWITCHES or kinds.stays_in_pytorch(node) or kinds.obstacle(node)
+    )
 
 
 def _segment(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:

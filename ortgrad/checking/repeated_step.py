@@ -17,7 +17,7 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture.object_walk import PLAIN, named_parts
 from ortgrad.capture.snapshot import Snapshot, global_generators, identical, is_dense
 from ortgrad.capture.translations.random import eager_masks
-from ortgrad.module.compiled import Args, Kwargs, call_module, without_wrappers
+from ortgrad.module.compiled_call import Args, Kwargs, call_module, without_wrappers
 from ortgrad.torch_internals import pytree
 
 Key = tuple[str, str]  # A kind and a name.

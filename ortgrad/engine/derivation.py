@@ -11,12 +11,12 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.sweep import backward, connections, dependents
+from ortgrad.autodiff.sweep import backward, dependency_masks, dependents
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import behind, made_by, symbolic_value, tensor
-from ortgrad.ops.routing import recalled
-from ortgrad.passes.opening import open_library_operators
+from ortgrad.graph.values import look_through, produced_by, symbolic_value, tensor
+from ortgrad.ops.routing import from_saved
+from ortgrad.passes.library_operators import expand_library_operators
 from ortgrad.passes.simplify import simplify
 from ortgrad.passes.split import choose_saved, remove_markers
 from ortgrad.targets.devices import DeviceTarget
@@ -69,7 +69,7 @@ class Derivation:
         self._input_count = len(joint.inputs)
         self._wrt = [i for i, required in enumerate(requires_grad) if required]
         target.arrange(joint, [joint.inputs[i] for i in self._wrt])
-        self._reach = connections(joint, joint.outputs, [joint.inputs[i] for i in self._wrt])
+        self._reach = dependency_masks(joint, joint.outputs, [joint.inputs[i] for i in self._wrt])
         self._differentiable = tuple(map(bool, self._reach))
         self._full = graph, gradients = self._sweep(self._differentiable)
         self._boundary = [*graph.inputs[: self._input_count], *graph.outputs[: len(self._reach)]]
@@ -140,7 +140,7 @@ class Derivation:
         the inputs whose data the graph still reads, and of the inputs whose gradients it computes.
         """
         joint = walk.extract(self._joint, self._joint.inputs, self._joint.outputs)
-        open_library_operators(joint, dependents(joint, (joint.inputs[i] for i in self._wrt)))
+        expand_library_operators(joint, dependents(joint, (joint.inputs[i] for i in self._wrt)))
         graph, positions = self._with_gradients(joint, used_outputs)
         op, values = Builder(graph), [*self._boundary, *self._intermediates]
         named = {x.name: x for x in (*graph.inputs, *(y for node in graph for y in node.outputs))}
@@ -150,7 +150,7 @@ class Derivation:
         for position, placeholder in zip(reused, placeholders, strict=True):
             if value := named.get(values[position].name):
                 consumers = list(value.uses())
-                marked = recalled(op, value, placeholder)
+                marked = from_saved(op, value, placeholder)
                 for node, index in consumers:
                     node.replace_input_with(index, marked)
         graph.sort()
@@ -174,7 +174,7 @@ class Derivation:
         forward = walk.ancestors(graph.outputs[: len(self._reach)])
         remove_markers(graph)
         simplify(graph, frozen=forward)
-        gradients = (behind(y, "Identity") for y in graph.outputs[len(self._reach) :])
+        gradients = (look_through(y, "Identity") for y in graph.outputs[len(self._reach) :])
         return graph, dict(zip(positions, gradients, strict=True))
 
     def _with_gradients(self, joint: ir.Graph, used_outputs: Mask) -> tuple[ir.Graph, list[int]]:
@@ -206,4 +206,4 @@ def _size_inputs(graph: ir.Graph) -> set[Value]:
 
 
 def _is_size(value: Value) -> bool:
-    return symbolic_value(value) is not None or made_by(value, "Shape", "Size") is not None
+    return symbolic_value(value) is not None or produced_by(value, "Shape", "Size") is not None

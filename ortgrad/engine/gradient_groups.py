@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
-from ortgrad.passes.stages import LEAST_GRADIENT_BYTES, MOST_STAGES
+from ortgrad.passes.stages import MAX_STAGES, MIN_GRADIENT_BYTES
 
 Gradients = Sequence[Tensor | None]
 
@@ -25,10 +25,10 @@ def group_inputs(sizes: dict[int, int]) -> list[list[int]]:
     `sizes` has the bytes of each input's gradient, in the order of the inputs' first use.
     """
     total, before, groups = sum(sizes.values()), 0, dict[int, list[int]]()
-    if total < LEAST_GRADIENT_BYTES:
+    if total < MIN_GRADIENT_BYTES:
         return []
     for position, size in reversed(sizes.items()):
-        groups.setdefault(min(before * MOST_STAGES // total, MOST_STAGES - 1), []).append(position)
+        groups.setdefault(min(before * MAX_STAGES // total, MAX_STAGES - 1), []).append(position)
         before += size
     return list(groups.values()) if len(groups) > 1 else []
 

@@ -13,9 +13,9 @@ import torch
 
 from ortgrad.engine.backward import Backward, split_into_stages
 from ortgrad.engine.cache import open_cache
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.derivation import BackwardSignature, Derivation, ForwardSignature, Mask
 from ortgrad.engine.gradient_groups import group_inputs
-from ortgrad.engine.observer import Observer
 from ortgrad.engine.options import LogLevel
 from ortgrad.passes.split import estimated_bytes
 from ortgrad.runtime.lowered import Lowered
@@ -49,20 +49,20 @@ class Program:
         inputs: Sequence[torch.device],
         outputs: Sequence[torch.device],
         target: DeviceTarget,
-        observer: Observer,
+        compilation: Compilation,
         editable: Collection[int],
     ) -> None:
         """`editable` are the inputs and outputs that the user may edit before backward runs."""
         self.editable = sorted(editable)
-        self.graph, self.target, self.observer = graph, target, observer
+        self.graph, self.target, self.compilation = graph, target, compilation
         self.input_devices, self.output_devices = list(inputs), list(outputs)
         self.plans: LazyDict[Plan] = LazyDict(functools.partial(Plan, self))
         self._cache = None
-        if not observer.options.save_onnx:
-            self._cache = open_cache(graph, target.key(), observer.recompute, self.editable)
+        if not compilation.options.save_onnx:
+            self._cache = open_cache(graph, target.key(), compilation.recompute, self.editable)
 
     def derivation(self, requires_grad: Mask) -> Derivation:
-        recompute = self.observer.recompute
+        recompute = self.compilation.recompute
         return Derivation(
             self.graph, requires_grad, self.target, self.editable, recompute=recompute
         )
@@ -76,9 +76,9 @@ class Program:
     ) -> tuple[list[Lowered], S]:
         """The lowered stages of the graph from `derive`, and its signature. Both are cached."""
         if self._cache and (cached := self._cache.load([role, key])):
-            self.observer.log(LogLevel.DEVINFO, "took a graph from the cache")
+            self.compilation.log(LogLevel.DEVINFO, "took a graph from the cache")
             return cached[0], signature_type(*cached[1])
-        with self.observer.phase("differentiating"):
+        with self.compilation.phase("differentiating"):
             graph, signature = derive()
         results, signature = (
             ([], signature) if graph is None else self._lower(role, graph, signature)
@@ -88,29 +88,29 @@ class Program:
         return results, signature
 
     def _lower(self, role: Role, graph: ir.Graph, signature: Any) -> tuple[list[Lowered], Any]:
-        observer, parts = self.observer, [graph]
-        saving, graph.name = observer.options.save_onnx, str(role)
+        compilation, parts = self.compilation, [graph]
+        saving, graph.name = compilation.options.save_onnx, str(role)
 
         def dump(name: str, graph: ir.Graph) -> None:
-            if saving and observer.options.log_level == LogLevel.VERBOSE:
-                observer.save(f"{role}_after_{name.replace(' ', '_')}", serialized(graph))
+            if saving and compilation.options.log_level == LogLevel.VERBOSE:
+                compilation.save(f"{role}_after_{name.replace(' ', '_')}", serialized(graph))
 
         if saving:
-            observer.save(role, readable(graph))
-        with observer.phase(f"optimising the {role} graph"):
+            compilation.save(role, readable(graph))
+        with compilation.phase(f"optimising the {role} graph"):
             if role is Role.BACKWARD:
                 parts, signature = split_into_stages(self.target, graph, signature)
             results = [self.target.compile(part, role, dump) for part in parts]
         for result in results if saving else ():
-            observer.save(f"{role}_optimized", result.model)
-        observer.log(LogLevel.DEVINFO, f"built a {role} graph of {sum(map(len, parts))} nodes")
+            compilation.save(f"{role}_optimized", result.model)
+        compilation.log(LogLevel.DEVINFO, f"built a {role} graph of {sum(map(len, parts))} nodes")
         return results, signature
 
     def open(self, role: Role, graph: Lowered, outputs: Sequence[torch.device]) -> Session:
         """Open a session, and register it for the report."""
-        with self.observer.phase(f"loading the {role} graph"):
+        with self.compilation.phase(f"loading the {role} graph"):
             session = self.target.open(graph, outputs)
-        self.observer.sessions[session] = role
+        self.compilation.sessions[session] = role
         return session
 
 
@@ -170,7 +170,7 @@ class Plan:
     def measure(self, saved: Sequence[torch.Tensor], intermediates: Sequence[Any]) -> None:
         """Record for the report how much one call saves."""
         self.measured = True
-        self.program.observer.count_saved([*saved, *map(self.as_tensor, intermediates)])
+        self.program.compilation.count_saved([*saved, *map(self.as_tensor, intermediates)])
 
     def as_tensor(self, intermediate: Any) -> torch.Tensor:
         return (
@@ -207,5 +207,5 @@ class Plan:
         inputs = [*first.input_devices, *(devices[saved[i]] for i in reused), *cotangents]
         outputs = [first.input_devices[i] for i in positions]
         editable = [*self.unsaved, *range(len(inputs), len(inputs) + len(outputs))]
-        program = Program(graph, inputs, outputs, first.target, first.observer, editable)
+        program = Program(graph, inputs, outputs, first.target, first.compilation, editable)
         return SecondOrder(program, reused, reads, positions)

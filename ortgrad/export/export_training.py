@@ -16,7 +16,7 @@ from ortgrad.export.from_onnx import training
 from ortgrad.export.onnx_model.files import StrPath, files_of, read_model
 from ortgrad.export.onnx_model.validation import valid_copy
 from ortgrad.names import Names
-from ortgrad.optim.rules import check_max_norm
+from ortgrad.optim.hyperparameters import check_max_norm
 
 if TYPE_CHECKING:
     from ortgrad.export.from_torch.tracing import DynamicAxes

@@ -16,13 +16,13 @@ from onnx_ir import Node, Value
 from ortgrad.autodiff.contract import checked_gradients
 from ortgrad.autodiff.registry import Gradients, find_template, register_gradient
 from ortgrad.autodiff.replay import Fetch, Replay
-from ortgrad.autodiff.sweep import backward, connections
+from ortgrad.autodiff.sweep import backward, dependency_masks
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.inference import set_partial_shape
-from ortgrad.graph.loops import counters, parameter
+from ortgrad.graph.loops import body_input, counters
 from ortgrad.graph.partial_shapes import (
     PartialShape,
     is_sequence,
@@ -35,8 +35,8 @@ from ortgrad.graph.partial_shapes import (
 )
 from ortgrad.graph.values import Dim, attribute, dtype, inputs, rank
 from ortgrad.graph.walk import PREFIX, captures, fresh_name, subgraphs
+from ortgrad.ops.blocked_sums import IN_BLOCKS
 from ortgrad.ops.sequences import add, empty_like, extend, zeros_like
-from ortgrad.ops.sums import IN_BLOCKS
 from ortgrad.passes.simplify import simplify
 
 
@@ -96,7 +96,7 @@ def scan(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 
     def take(inner: Builder, stack: Value, axis: int, direction: int) -> Value:
         series.append((stack, axis, 1 - direction))
-        inner.graph.inputs.append(parameter(stack, unstacked(partial_shape(stack), axis)))
+        inner.graph.inputs.append(body_input(stack, unstacked(partial_shape(stack), axis)))
         return inner.graph.inputs[-1]
 
     def fetch(inner: Builder, value: Value) -> Value:
@@ -179,7 +179,7 @@ class _Step:
         self._reads, self._writes, self._count = list(reads), list(writes), count
         self._sources = sources = [*reads, *outer]
         operands = [*arguments, *outer]
-        links = connections(body, self._writes, sources)
+        links = dependency_masks(body, self._writes, sources)
         active = _bits(op.wants(x) for x in operands)
         useful = _bits(dy is not None for dy in dys[:count])
         for link, dy in zip(links[count:], dys[count:], strict=False):
@@ -200,7 +200,7 @@ class _Step:
             for i in self.states
         ]
         shapes += [partial_shape(x) for x in self.captured]
-        self.carried = list(map(parameter, self.initial, shapes))
+        self.carried = list(map(body_input, self.initial, shapes))
 
     def sweep(self, op: Builder, replay: Replay, cotangent: Callable[[int], Value]) -> list[Value]:
         """Emit the step and return its results. `cotangent(i)` is its slice for scan output `i`."""
@@ -285,9 +285,9 @@ def _tapes(
     if not all(is_tensor(state) or is_sequence(state) for state in states):
         raise UnsupportedError("backward needs the history of a state that is an Optional")
     trip, condition = counters()
-    carried = {state: parameter(state, partial_shape(state)) for state in body.inputs[2:]}
+    carried = {state: body_input(state, partial_shape(state)) for state in body.inputs[2:]}
     empties = [empty_like(op, state) for state in states]
-    tapes = [parameter(empty, None) for empty in empties]
+    tapes = [body_input(empty, None) for empty in empties]
     inner = op.subgraph([trip, condition, *carried.values(), *tapes])
     replay = Replay(inner, body, carried)
     longer, spans = [], []

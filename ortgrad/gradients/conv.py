@@ -12,9 +12,9 @@ from ortgrad.graph.windows import (
     Window,
     declared_window,
     pad_or_crop,
-    shaped,
     split_padding,
     window_of,
+    with_shape,
 )
 from ortgrad.ops.conv import conv_input_grad, conv_weight_grad
 
@@ -28,7 +28,7 @@ def input_gradient(
         whole = input_gradient(op, dy, w, covered, window.unpadded(), group)
         return pad_or_crop(op, whole, window.before, sizes[2:])
     shape = op.value(sizes, DataType.INT64)
-    return shaped(conv_input_grad(op, dy, w, shape, group=group, **window.settings()), sizes)
+    return with_shape(conv_input_grad(op, dy, w, shape, group=group, **window.settings()), sizes)
 
 
 def _weight_gradient(

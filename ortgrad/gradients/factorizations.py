@@ -9,7 +9,6 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import maximum
 from ortgrad.graph.values import DOMAIN, attribute, inputs, rank
 from ortgrad.graph.windows import pad_or_crop
-from ortgrad.ops.elimination import transposed
 from ortgrad.ops.factorizations import (
     cholesky_solve,
     matrix_exp,
@@ -18,6 +17,7 @@ from ortgrad.ops.factorizations import (
     triangle,
 )
 from ortgrad.ops.indexing import spread
+from ortgrad.ops.linear_solves import transposed
 from ortgrad.ops.routing import stop_gradient
 
 

@@ -9,10 +9,10 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import unknown
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, rank
-from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, resized
+from ortgrad.ops.axis_lengths import as_size, fit_length, length_of, transform_axis
+from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, sized_transform
 from ortgrad.ops.frames import frames, overlap_add
 from ortgrad.ops.indexing import index_add
-from ortgrad.ops.signals import as_size, fit, length_of, transform_axis
 
 register_zero("MelWeightMatrix")  # Its edges are rounded down to whole bins.
 
@@ -31,14 +31,17 @@ def fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 def real_fourier_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     x, axis = inputs(node)[0], attribute(node, "axis")
     return op.like(
-        resized(op, real_fourier_adjoint, _or_zeros(op, node, dys), axis, op.size(x, axis)), x
+        sized_transform(op, real_fourier_adjoint, _or_zeros(op, node, dys), axis, op.size(x, axis)),
+        x,
     )
 
 
 @register_gradient("RealFourierAdjoint", DOMAIN)
 def real_fourier_adjoint_(op: Builder, node: Node, dy: Value) -> Gradients:
     x, axis = inputs(node)[0], attribute(node, "axis")
-    return [op.like(dx, x) for dx in resized(op, real_fourier, [dy], axis, op.size(x, axis))]
+    return [
+        op.like(dx, x) for dx in sized_transform(op, real_fourier, [dy], axis, op.size(x, axis))
+    ]
 
 
 @register_gradient("Frames", DOMAIN)
@@ -69,7 +72,7 @@ def dft(op: Builder, node: Node, dy: Value) -> Gradients:
         bins = op.DFT(dy, None, axis, onesided=1) / length
         mirrored = op.Slice(bins, [1], [(length + 1) // 2], [axis])
         dx = bins + op.Pad(mirrored, [1, 1 - length % 2], None, [axis])
-    return fit(op, fit(op, dx, axis, length_of(op, x, axis)), -1, op.size(x, -1))
+    return fit_length(op, fit_length(op, dx, axis, length_of(op, x, axis)), -1, op.size(x, -1))
 
 
 @register_gradient("STFT")
@@ -87,7 +90,7 @@ def stft(op: Builder, node: Node, dy: Value) -> Gradients:
         length = op.size(signal, 1) if window is None else op.size(window, 0)
     starts = op.arange(op.size(dy, 1)) * as_size(op, step)
     positions = op.Unsqueeze(starts, [1]) + op.arange(length)
-    d_frames = fit(op, _conjugate_transform(op, dy, 2, length), -1, op.size(signal, 2))
+    d_frames = fit_length(op, _conjugate_transform(op, dy, 2, length), -1, op.size(signal, 2))
     d_window = None
     if window is not None:
         overlap = d_frames * op.Gather(signal, positions, axis=1)
@@ -107,4 +110,4 @@ def _with_complex_axis(op: Builder, signal: Value) -> Value:
 
 def _conjugate_transform(op: Builder, dy: Value, axis: Size, length: Size) -> Value:
     """The adjoint of a DFT. The bins that a one-sided transform omits have a cotangent of zero."""
-    return op.DFT(fit(op, dy, axis, length), None, axis, inverse=1) * length
+    return op.DFT(fit_length(op, dy, axis, length), None, axis, inverse=1) * length

@@ -19,10 +19,10 @@ from ortgrad.ops.norms import (
     grouped,
     inverse_deviation,
     layer_norm_grad,
+    normalization_grad,
     normalize,
     per_channel,
     rms_norm_grad,
-    through_normalization,
     widen,
 )
 from ortgrad.ops.routing import keep_where
@@ -53,7 +53,7 @@ def normalize_(
 ) -> Gradients:
     normal, _, variance = node.outputs
     axes, inverse = attribute(node, "axes"), inverse_deviation(op, variance, _epsilon(node))
-    dx = dy and through_normalization(op, dy, normal, inverse, axes)
+    dx = dy and normalization_grad(op, dy, normal, inverse, axes)
     return _through_statistics(op, dx, normal, inverse, axes, d_mean, d_variance)
 
 
@@ -145,7 +145,7 @@ def layer_normalization(
             dx, d_scale = layer_norm_grad(op, wide, x, gain, mean, inverse, axis=axes[0])
         else:  # ONNX lets the scale broadcast in any way.
             normal = (x - mean) * inverse
-            dx = through_normalization(op, wide * gain, normal, inverse, axes)
+            dx = normalization_grad(op, wide * gain, normal, inverse, axes)
             d_scale = wide * normal
     dx = _plus(op, dx, _through_saved(op, x, mean, inverse, axes, d_mean, d_inverse))
     return dx and op.cast_like(dx, raw_x), d_scale and op.cast_like(d_scale, scale), bias and dy
@@ -266,7 +266,7 @@ def _affine(
     normal, _, variance = normalize(op, x, axes=axes, epsilon=_epsilon(node))
     inverse = inverse_deviation(op, variance, _epsilon(node))
     gain = inverse * per_channel(op, op.cast_like(scale, x), x)
-    direct = through_normalization(op, dy, normal, gain, axes)
+    direct = normalization_grad(op, dy, normal, gain, axes)
     dx = _through_statistics(op, direct, normal, inverse, axes, d_mean, d_variance)
     sums = [op.ReduceSum(d, all_but_channels(x), keepdims=0) for d in (dy * normal, dy)]
     return [op.cast_like(dx, raw_x), op.cast_like(sums[0], scale), op.cast_like(sums[1], bias)]

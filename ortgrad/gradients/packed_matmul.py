@@ -11,7 +11,7 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.shape_rules import shape_rule
 from ortgrad.graph.values import attribute, dims, inputs
 from ortgrad.ops.indexing import index_add
-from ortgrad.ops.packed import bnb4_weights, nbits_weights
+from ortgrad.ops.packed_matmul import bnb4_weights, nbits_weights
 
 
 @register_gradient("MatMulNBits", MICROSOFT)

@@ -12,7 +12,7 @@ from ortgrad.graph.functions import MICROSOFT, optional_output, register_body
 from ortgrad.graph.values import attribute, inputs, rank
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.norms import widen
-from ortgrad.ops.quantized import FORMS
+from ortgrad.ops.quantization import QDQ_FORMS
 from ortgrad.ops.routing import keep_where
 
 register_differentiable_inputs("FakeQuant", (0,), MICROSOFT)
@@ -35,7 +35,7 @@ def straight_through(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     )
 
 
-for _domain, _name in (*FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLinear")):
+for _domain, _name in (*QDQ_FORMS, ("", "QuantizeLinear"), (MICROSOFT, "QuantizeLinear")):
     register_gradient(_name, _domain)(straight_through)
     register_differentiable_inputs(_name, _FLOAT_INPUTS.get(_name, ()), _domain)
 

@@ -10,15 +10,15 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import DOMAIN, attribute, attributes, dtype, inputs
 from ortgrad.ops.activations import sigmoid_grad, tanh_grad
-from ortgrad.ops.recurrent import multiplier, shares, split_gates
+from ortgrad.ops.recurrent import input_products, multiplier, split_gates
 from ortgrad.ops.recurrent_grads import (
-    backwards,
+    add_optional,
     gru_steps_grad,
     lstm_steps_grad,
     outer_sum,
-    plus,
-    previous,
+    previous_states,
     rnn_steps_grad,
+    scan_backwards,
 )
 
 
@@ -63,7 +63,7 @@ def reset_first_gru_steps(
 ) -> Gradients:
     _, r, h0 = inputs(node)
     h, update, reset, new = node.outputs
-    before, width = previous(op, h0, h), op.size(r, 1)
+    before, width = previous_states(op, h0, h), op.size(r, 1)
     by_new = tanh_grad(op, 1 - update, new)
     by_update = sigmoid_grad(op, before - new, update)
     by_reset = sigmoid_grad(op, before, reset)
@@ -77,16 +77,16 @@ def reset_first_gru_steps(
 
     def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
         dy, direct, direct_new, update, reset, by_update, by_reset, by_new = items
-        dh = plus(op, dh, dy)
-        dx_new = plus(op, dh * by_new, direct_new)
+        dh = add_optional(op, dh, dy)
+        dx_new = add_optional(op, dh * by_new, direct_new)
         d_kept = times_r_new(op, dx_new)
         parts = dh * by_update, d_kept * by_reset
-        dx_gates = plus(op, op.Concat(*parts, axis=1), direct)
+        dx_gates = add_optional(op, op.Concat(*parts, axis=1), direct)
         dh = dh * update + d_kept * reset
         return [dh + times_r_gates(op, dx_gates), dx_gates, dx_new]
 
     series = [dy, direct, direct_new, update, reset, by_update, by_reset, by_new]
-    dh0, dx_gates, dx_new = backwards(op, [op.zeros_like(h0)], series, step)
+    dh0, dx_gates, dx_new = scan_backwards(op, [op.zeros_like(h0)], series, step)
     dr = outer_sum(op, dx_gates, before), outer_sum(op, dx_new, reset * before)
     return op.Concat(dx_gates, dx_new, axis=2), op.Concat(*dr, axis=0), dh0
 
@@ -114,4 +114,4 @@ def _or_zeros(op: Builder, cotangents: Sequence[Value | None], like: Value) -> l
 
 
 def _input_gradient(op: Builder, d_projected: Value, w: Value) -> Value:
-    return shares(op, d_projected, w, None, transposed=False)
+    return input_products(op, d_projected, w, None, transposed=False)

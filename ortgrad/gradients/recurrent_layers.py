@@ -93,7 +93,9 @@ class _Direction:
         return self._x, self.w, self.bias(bias), self.r, self.h
 
     def projected(self, bias: int | None = None) -> Value:
-        return recurrent.shares(self.op, self._x, self.w, self.bias(bias) if self.biases else None)
+        return recurrent.input_products(
+            self.op, self._x, self.w, self.bias(bias) if self.biases else None
+        )
 
     def reorder(self, gates: Sequence[int]) -> None:
         """Put the weights' gates in another order."""

@@ -12,10 +12,10 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.autodiff.registry import Gradients, register_differentiable_inputs, register_gradient
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.resize_shapes import setting
+from ortgrad.graph.resize_shapes import fixed_data
 from ortgrad.graph.sizes import Size, maximum, product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, rank
-from ortgrad.graph.windows import entries, pad_or_crop, shaped
+from ortgrad.graph.windows import as_sizes, pad_or_crop, with_shape
 from ortgrad.ops.indexing import index_add
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
@@ -44,12 +44,12 @@ class Probe:
     def changes(self, axis: int, y: Value) -> bool:
         i = self.axes.index(axis)
         if self.roi is not None:
-            box = setting(self.roi)
+            box = fixed_data(self.roi)
             if box is None or (box[i], box[i + len(self.axes)]) != (0, 1):
                 return True
         if self.sizes is not None:
             return dims(self.x)[axis] != dims(y)[axis] or self.policy != "stretch"
-        scales = setting(self.scales)
+        scales = fixed_data(self.scales)
         return scales is None or scales[i] != 1
 
     def __call__(self, rows: Value, axis: int, **overrides: Any) -> Value:
@@ -78,13 +78,13 @@ class Probe:
             old = op.value([self.before[axis] for axis in self.axes], INT64)
             ratios = op.cast(self.sizes, FLOAT) / op.cast(old, FLOAT)
             chosen = op.ArgMin(ratios) if self.policy == "not_larger" else op.ArgMax(ratios)
-            return [entries(op, op.Gather(v, chosen), 1)[0] for v in (old, self.sizes)]
+            return [as_sizes(op, op.Gather(v, chosen), 1)[0] for v in (old, self.sizes)]
         # If no length changes, the kernel copies its input and ignores the scales. So the extra
         # axis changes length exactly when one of the node's axes does.
         if all(isinstance(size, int) for size in (*self.before, *self.after)):
             return [1, 1 + (self.before != self.after)]
         change = op.Abs(op.value(self.before, INT64) - op.value(self.after, INT64))
-        return [1, 1 + entries(op, op.Min(op.ReduceSum(change), 1), 1)[0]]
+        return [1, 1 + as_sizes(op, op.Min(op.ReduceSum(change), 1), 1)[0]]
 
 
 @register_gradient("Resize", since=11)
@@ -118,7 +118,7 @@ def _integer_factor(node: Node, probe: Probe, axis: int) -> int | None:
     if mode != ("asymmetric", "floor") or probe.policy != "stretch":
         return None
     old, new = probe.before[axis], probe.after[axis]
-    if probe.sizes is None and (scales := setting(probe.scales)) is not None:
+    if probe.sizes is None and (scales := fixed_data(probe.scales)) is not None:
         factor = float(scales[probe.axes.index(axis)])
     elif probe.sizes is not None and isinstance(old, int) and isinstance(new, int) and old:
         factor = new / old
@@ -146,7 +146,7 @@ def _sources(op: Builder, probe: Probe, axis: int, **overrides: Any) -> Value:
 def _nearest(op: Builder, probe: Probe, dy: Value, axis: int) -> Value:
     sizes = _sizes_with(op, dy, axis, probe.before[axis])
     slots = _sizes_with(op, dy, axis, sizes[axis] + 1)
-    summed = shaped(index_add(op, dy, _sources(op, probe, axis), slots, axis), slots)
+    summed = with_shape(index_add(op, dy, _sources(op, probe, axis), slots, axis), slots)
     return pad_or_crop(op, summed, [1, *[0] * (len(sizes) - axis - 1)], sizes[axis:])
 
 
@@ -181,4 +181,4 @@ def _banded(op: Builder, node: Node, probe: Probe, dy: Value, axis: int) -> Valu
     terms = op.Unsqueeze(dy, [axis]) * weights
     inside = op.Max(op.Min(taps, old - 1), 0)  # The positions that this clamps have a weight of 0.
     sizes = _sizes_with(op, dy, axis, old)
-    return shaped(index_add(op, terms, inside, sizes, axis), sizes)
+    return with_shape(index_add(op, terms, inside, sizes, axis), sizes)

@@ -26,16 +26,16 @@ register_zero("StopGradient", domain=DOMAIN)
 register_differentiable_inputs("StopGradient", (), DOMAIN)
 register_differentiable_inputs("StraightThrough", (1,), DOMAIN)
 register_differentiable_inputs("WithSlopes", (1, 3, 5), DOMAIN)
-register_differentiable_inputs("Untied", (0,), DOMAIN)
-register_differentiable_inputs("ShareIfPositive", (0,), DOMAIN)
-register_differentiable_inputs("Recalled", (0,), DOMAIN)
+register_differentiable_inputs("RequiresGradLike", (0,), DOMAIN)
+register_differentiable_inputs("DividePositiveGrad", (0,), DOMAIN)
+register_differentiable_inputs("FromSaved", (0,), DOMAIN)
 register_differentiable_inputs("ArgExtremum", (), DOMAIN)
 
 
 @register_gradient("Identity")
-@register_gradient("Recalled", DOMAIN)
-@register_gradient("Tied", DOMAIN)
-@register_gradient("Untied", DOMAIN)
+@register_gradient("FromSaved", DOMAIN)
+@register_gradient("DependsOn", DOMAIN)
+@register_gradient("RequiresGradLike", DOMAIN)
 def identity(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy
 
@@ -58,7 +58,7 @@ def straight_through(op: Builder, node: Node, dy: Value) -> Gradients:
     return None, dy
 
 
-@register_gradient("ShareIfPositive", DOMAIN)
+@register_gradient("DividePositiveGrad", DOMAIN)
 def share(op: Builder, node: Node, dy: Value) -> Gradients:
     return op.Where(op.Greater(dy, 0), dy / node.inputs[1], dy)
 

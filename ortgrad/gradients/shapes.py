@@ -10,7 +10,7 @@ from ortgrad.autodiff.registry import Gradients, register_gradient
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, maximum, minimum
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs, integers, rank
-from ortgrad.graph.windows import entries
+from ortgrad.graph.windows import as_sizes
 from ortgrad.ops.indexing import index_add, spread
 from ortgrad.ops.slices import insert
 
@@ -87,7 +87,7 @@ def slice_(op: Builder, node: Node, dy: Value) -> Gradients:
 @register_gradient("Insert", DOMAIN)
 def insert_(op: Builder, node: Node, dy: Value) -> Gradients:
     (_, new, start), axis = inputs(node), attribute(node, "axis")
-    (first,) = entries(op, start, 1)
+    (first,) = as_sizes(op, start, 1)
     cuts = [-first, first + op.size(new, axis) - op.size(dy, axis)]
     d_old = insert(op, dy, op.zeros_like(new), start, axis=axis)
     return d_old, op.like(op.Pad(dy, cuts, None, [axis]), new)

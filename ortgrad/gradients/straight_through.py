@@ -23,12 +23,12 @@ from ortgrad.graph.values import (
     constant,
     dtype,
     inputs,
-    made_by,
     opset,
+    produced_by,
     rank,
     source,
 )
-from ortgrad.ops.quantized import FORMS, is_single, qdq_form
+from ortgrad.ops.quantization import QDQ_FORMS, is_per_tensor, qdq_form
 from ortgrad.ops.routing import stop_gradient, straight_through
 
 Proxies = dict[Value, Value]  # The float proxy of each quantised value.
@@ -56,7 +56,7 @@ def remove_rounding(graph: Graph) -> bool:
 
     The graph then computes the function whose true gradient is the straight-through gradient.
     """
-    ties = [node for node in graph.all_nodes() if made_by(node.outputs[0], "StraightThrough")]
+    ties = [node for node in graph.all_nodes() if produced_by(node.outputs[0], "StraightThrough")]
     for node in ties:
         node.domain, node.op_type, node.version = "", "Identity", None
         node.replace_input_with(0, node.inputs[1])
@@ -67,7 +67,7 @@ def remove_rounding(graph: Graph) -> bool:
 def _follow(op: Builder, node: Node, proxies: Proxies) -> None:
     """Make proxies for the node's outputs, if it makes or reads a quantised value."""
     kind = node.op_type if node.domain in ("", MICROSOFT) else None
-    if (node.domain, node.op_type) in FORMS:
+    if (node.domain, node.op_type) in QDQ_FORMS:
         if not has_users_template(node):
             _through_form(op, node, proxies)
     elif kind in ("QuantizeLinear", "DynamicQuantizeLinear"):
@@ -126,7 +126,7 @@ def _through_operator(op: Builder, node: Node, proxies: Proxies) -> None:
     copy = op.node(node.op_type, operands, {}, outputs=len(node.outputs))
     copy.version = node.version
     copy.attributes.update(node.attributes)
-    notes.TWIN.set(copy, True)
+    notes.FLOAT_COPY.set(copy, True)
     inference.infer(copy)
     for kind, y, proxy in zip(output_types, node.outputs, copy.outputs, strict=True):
         if kind in kinds and y.name:
@@ -170,7 +170,7 @@ def _scale_and_zero(op: Builder, node: Node) -> tuple[Value, Value | None]:
 
     def aligned(value: Value) -> Value:
         value = _as_float(op, value)
-        if is_single(scale):
+        if is_per_tensor(scale):
             return op.reshape(value, [])
         if block:
             return op.like(op.Gather(value, op.arange(op.size(x, axis)) / block, axis=axis), x)

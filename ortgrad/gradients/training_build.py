@@ -12,7 +12,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT, register_body
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import entries
+from ortgrad.graph.windows import as_sizes
 from ortgrad.ops.indexing import index_add
 from ortgrad.ops.norms import (
     all_but_channels,
@@ -44,7 +44,7 @@ def flatten_and_unpad(op: Builder, x: Value, indices: Value) -> tuple[Value, Val
 
 @register_body("PadAndUnflatten", MICROSOFT)
 def pad_and_unflatten(op: Builder, rows: Value, indices: Value, sizes: Value) -> Value:
-    leading, rest = entries(op, sizes, 2), op.sizes(rows)[1:]
+    leading, rest = as_sizes(op, sizes, 2), op.sizes(rows)[1:]
     return op.reshape(index_add(op, rows, indices, [product(leading), *rest], 0), [*leading, *rest])
 
 

@@ -19,7 +19,7 @@ from ortgrad.graph.arithmetic import building
 from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.shape_rules import has_shape_rule, shape_rule
 from ortgrad.graph.values import DOMAIN, attributes, opset, source
-from ortgrad.graph.walk import fresh_name, remove, twin
+from ortgrad.graph.walk import copy_value, fresh_name, remove
 
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
@@ -85,7 +85,7 @@ def needs_lowering(node: Node) -> bool:
 
 def _trace_body(scratch: Builder, node: Node) -> tuple[Value, ...]:
     """Run the body on placeholders, to learn the number, types and shapes of the results."""
-    placeholders = [None if value is None else twin(value) for value in node.inputs]
+    placeholders = [None if value is None else copy_value(value) for value in node.inputs]
     scratch.symbols = {}  # The scratch nodes must not consume the real graph's size inputs.
     with building(scratch):
         return as_tuple(

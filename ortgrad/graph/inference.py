@@ -33,9 +33,9 @@ from ortgrad.graph.values import (
     INT64_MAX,
     Dim,
     attribute,
-    behind,
     constant,
     inputs,
+    look_through,
     opset,
     scalar,
     symbolic_value,
@@ -307,7 +307,7 @@ def _infer_loop(node: Node) -> None:
 def _trip_count(node: Node) -> int | None:
     """The number of iterations, if it is constant and the condition cannot end the loop sooner."""
     (limit, first), body = inputs(node, 2), attribute(node, "body")
-    condition = behind(body.outputs[0], "Identity")
+    condition = look_through(body.outputs[0], "Identity")
     always_true = (first is None or scalar(first)) and (
         condition is body.inputs[1] or scalar(condition)
     )

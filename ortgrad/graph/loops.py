@@ -17,7 +17,7 @@ from ortgrad.graph.values import tensor
 from ortgrad.graph.walk import fresh_name
 
 
-def parameter(like: Value, shape: PartialShape) -> Value:
+def body_input(like: Value, shape: PartialShape) -> Value:
     """Make an input for a subgraph, with the type of `like`."""
     kind = ir.TensorType(like.type.dtype) if type(like.type) is ir.TensorType else like.type
     value = Value(name=fresh_name("input"), type=kind)
@@ -44,7 +44,7 @@ def repeat(
     A state that is a tensor must keep its shape.
     """
     trip, condition = counters()
-    carried = [parameter(x, None if is_sequence(x) else partial_shape(x)) for x in states]
+    carried = [body_input(x, None if is_sequence(x) else partial_shape(x)) for x in states]
     inner = op.subgraph([trip, condition, *carried])
     with building(inner):
         results = as_tuple(step(inner, trip, *carried))
@@ -64,8 +64,8 @@ def scan(
 
     The outputs are stacked. With `reverse`, the series are read and the stacks written backwards.
     """
-    carried = [parameter(x, partial_shape(x)) for x in states]
-    items = [parameter(x, unstacked(partial_shape(x), 0)) for x in series]
+    carried = [body_input(x, partial_shape(x)) for x in states]
+    items = [body_input(x, unstacked(partial_shape(x), 0)) for x in series]
     inner = op.subgraph([*carried, *items])
     with building(inner):
         results = step(inner, *carried, *items)

@@ -44,7 +44,7 @@ ANY_ORDER = Note("any_order", False)  # The node's sum is exact in any order of 
 PLAIN_SUM = Note("plain_sum", False)
 SAFE_BRANCH = Note("safe_branch", "")  # The branch of an If that is right for every input.
 BARRIER = Note("barrier", False)  # The node only makes its consumers wait for its input.
-TWIN = Note("float_copy", False)  # A float copy of a user's node on quantised values.
+FLOAT_COPY = Note("float_copy", False)  # A float copy of a user's node on quantised values.
 FUNCTION = Note[ir.Function | None]("function", None)  # The local function that it calls.
 
 # Of a value.

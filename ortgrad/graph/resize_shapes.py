@@ -12,7 +12,7 @@ from ortgrad.graph.shape_rules import shape_rule
 from ortgrad.graph.values import Dim, attribute, inputs, symbolic_value
 
 
-def setting(value: Value | None) -> np.ndarray | None:
+def fixed_data(value: Value | None) -> np.ndarray | None:
     """The constant data of an input that is never trained. A float initializer counts too."""
     if value is None or value.const_value is None or value.is_graph_input():
         return None
@@ -31,7 +31,7 @@ def resize(node: Node) -> None:
     if sizes is not None and sizes.shape != [0]:
         new = _from_sizes(old, sizes, attribute(node, "keep_aspect_ratio_policy", "stretch"))
     else:
-        factors = setting(scales)
+        factors = fixed_data(scales)
         new = None if factors is None else list(map(_scaled, old, factors))
     for i, axis in enumerate(axes):
         shape[axis] = new[i] if new else unknown()
@@ -45,7 +45,7 @@ def _scaled(dim: Dim, factor: np.float32) -> Dim:
 
 
 def _from_sizes(old: list[Dim], sizes: Value, policy: str) -> list[Dim] | None:
-    data = setting(sizes)
+    data = fixed_data(sizes)
     requested = symbolic_value(sizes) if data is None else data.tolist()
     if policy == "stretch":
         return requested

@@ -122,7 +122,7 @@ def integers(node: Node, name: str, position: int) -> list[int] | Value | None:
     return value if data is None else data.reshape(-1).tolist()
 
 
-def made_by(value: Value | None, *op_types: str) -> Node | None:
+def produced_by(value: Value | None, *op_types: str) -> Node | None:
     """The value's producer, if it is one of these standard or `ortgrad` operators."""
     node = None if value is None else value.producer()
     if node is not None and node.op_type in op_types and node.domain in ("", DOMAIN):
@@ -150,8 +150,8 @@ def describe(value: Value) -> str:
     return f"{name}{'[?]' if value.shape is None else value.shape}"
 
 
-def behind(value: Value, *op_types: str) -> Value:
+def look_through(value: Value, *op_types: str) -> Value:
     """Follow first inputs back through every node of these types."""
-    while node := made_by(value, *op_types):
+    while node := produced_by(value, *op_types):
         value = inputs(node)[0]
     return value

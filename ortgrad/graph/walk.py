@@ -79,7 +79,7 @@ def remove(node: Node) -> None:
     node.graph.remove(node)
 
 
-def twin(value: Value, name: str | None = None) -> Value:
+def copy_value(value: Value, name: str | None = None) -> Value:
     """Make a value with the same type, shape, constant data and notes, by default newly named."""
     result = Value(
         name=fresh_name("copy") if name is None else name,
@@ -105,7 +105,7 @@ def copy_node(
 
     The copy's outputs are added to `mapping`, except where it has an entry already.
     """
-    outputs = [twin(v, v.name if keep_names or not v.name else None) for v in node.outputs]
+    outputs = [copy_value(v, v.name if keep_names or not v.name else None) for v in node.outputs]
     result = Node(
         node.domain,
         node.op_type,
@@ -130,7 +130,9 @@ def copy_node(
 
 def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
     """Copy a subgraph, with fresh names."""
-    mapping = ChainMap({v: twin(v) for v in (*graph.inputs, *graph.initializers.values())}, outer)
+    mapping = ChainMap(
+        {v: copy_value(v) for v in (*graph.inputs, *graph.initializers.values())}, outer
+    )
     for value in graph.initializers.values():
         mapping[value].const_value = unnamed(value.const_value)
     nodes = [copy_node(node, mapping) for node in graph]
@@ -145,7 +147,7 @@ def copy_graph(graph: Graph, outer: MutableMapping[Value, Value]) -> Graph:
 
 def extract(graph: Graph, given: Iterable[Value], outputs: Iterable[Value]) -> Graph:
     """Make a graph that computes `outputs` from the values in `given`. Names are kept."""
-    mapping = {value: twin(value, value.name) for value in given}
+    mapping = {value: copy_value(value, value.name) for value in given}
     new_inputs, outputs = list(mapping.values()), list(outputs)
     needed = ancestors(outputs, stop=mapping)
     nodes = [copy_node(node, mapping, keep_names=True) for node in graph if node in needed]

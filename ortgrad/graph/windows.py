@@ -113,16 +113,16 @@ def pad_or_crop(op: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[S
         starts = [maximum(start, 0) for start in starts]
         ends = [end + pad for end, pad in zip(ends, before, strict=True)]
         x = op.Slice(x, starts, ends, axes)
-    return shaped(x, shape)
+    return with_shape(x, shape)
 
 
-def shaped(x: Value, sizes: Sequence[Any]) -> Value:
+def with_shape(x: Value, sizes: Sequence[Any]) -> Value:
     """Record the sizes of a new value, where inference cannot tell them."""
     x.shape = Shape([dim_of(size) for size in sizes])
     return x
 
 
-def entries(op: Builder, vector: Value, count: int) -> list[Size]:
+def as_sizes(op: Builder, vector: Value, count: int) -> list[Size]:
     """Convert the elements of an int64 vector, such as a shape, to sizes: ints where static."""
     if (data := constant(vector)) is not None:
         return data.tolist()

@@ -15,10 +15,10 @@ from ortgrad.graph import inference, notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import expression
 from ortgrad.graph.values import DOMAIN, OPSET, Dim, constant, dims, dtype, symbolic_value, tensor
-from ortgrad.kernels.expressions import Draw
-from ortgrad.kernels.fusion import Fusion
+from ortgrad.kernels.fuser.fusion import Fusion
 from ortgrad.kernels.launch import Arguments
-from ortgrad.kernels.polynomial import estimate
+from ortgrad.kernels.symbolic.expressions import RandomDraw
+from ortgrad.kernels.symbolic.polynomial import estimate
 from ortgrad.ops.dropout import SEED_WORDS
 
 # Lengths to try for symbolic sizes, in order. A long one makes a kernel's loop repeat.
@@ -47,7 +47,7 @@ class Body(NamedTuple):
 def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
     """Bodies at guessed sizes. Shape inference checks each guess, since not all sizes fit."""
     given = dict.fromkeys(arguments.inputs)
-    inlined = {node for part in fusion.parts for member in part for node in member.taken}
+    inlined = {node for part in fusion.parts for member in part for node in member.fused_nodes}
     derived = {x: i for i, x in enumerate(given) if x.producer() in inlined}
     outputs = [*fusion.outputs, *derived]
     needed = walk.ancestors(outputs, _Boundary(fusion.graph, given.keys() - derived))
@@ -63,7 +63,10 @@ def sample_bodies(fusion: Fusion, arguments: Arguments) -> Iterator[Body]:
         {s for d in filter(_is_named, named) for s in expression(d).free_symbols}, key=str
     )
     leaves = [x for part in fusion.parts for member in part for x in member.leaves]
-    picks, keys = (x.index.picks for x in leaves), {x.key for x in leaves if isinstance(x, Draw)}
+    picks, keys = (
+        (x.index.picks for x in leaves),
+        {x.key for x in leaves if isinstance(x, RandomDraw)},
+    )
     least = min((estimate(length, 2) for each in picks for _, length, _ in each), default=8)
     for guess in _guesses(symbols, values):
         lengths = dict(guess)

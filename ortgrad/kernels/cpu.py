@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from onnx_ir import DataType, Graph, Node
 
 from ortgrad.graph.values import dims, is_float
-from ortgrad.kernels.fusion import Fusion, Parts, Written
-from ortgrad.kernels.grouping import group
-from ortgrad.kernels.inlining import FUSIBLE, Inliner
-from ortgrad.kernels.kernel import Kernel
-from ortgrad.kernels.library import SCHEDULES
-from ortgrad.kernels.processor import Processor
-from ortgrad.kernels.sweeps import Plan, Sweeps
+from ortgrad.kernels.codegen.kernel import Kernel
+from ortgrad.kernels.codegen.processor import Processor
+from ortgrad.kernels.fuser.fusion import Fusion, Parts, Written
+from ortgrad.kernels.fuser.grouping import group
+from ortgrad.kernels.fuser.inlining import FUSIBLE, Inliner
+from ortgrad.kernels.schedules.loop_nests import LoopNest, LoopPlan
+from ortgrad.kernels.schedules.registry import SCHEDULES
 
 OPERATORS = FUSIBLE.union(SCHEDULES)
 _FEW_SIZES = 8
@@ -29,7 +29,7 @@ class CpuBackend:
         return _looks_like_sizes
 
     def gather(self, graph: Graph, inliner: Inliner) -> Sequence[Parts]:
-        return [[home.members] for home in group(graph, inliner, Plan)]
+        return [[home.members] for home in group(graph, inliner, LoopPlan)]
 
     def write(self, fusion: Fusion) -> Written:
         k = Kernel(self._processor, fusion.sizes, fusion.is_trusted)
@@ -41,9 +41,9 @@ class CpuBackend:
                 schedule.write(k, members, fusion.outputs)
                 kind = schedule.name
             else:
-                plan = Plan.of(members)
+                plan = LoopPlan.of(members)
                 assert plan is not None
-                Sweeps(k, plan, fusion.outputs).write()
+                LoopNest(k, plan, fusion.outputs).write()
                 kind = "Reduction" if plan.reductions else "Pointwise"
         return Written(kind, list(k.inputs), list(k.outputs), str(k), k.threaded)
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from onnx_ir import Value
 
-from ortgrad.kernels import polynomial
-from ortgrad.kernels.fusion import Fusion
-from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
-from ortgrad.kernels.language import I32, I64, PTR, Int, Module, Type, Var, ceil_div
-from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.polynomial import Size
+from ortgrad.kernels.codegen.kernel import ENTRY, Outcome, Slot
+from ortgrad.kernels.codegen.language import I32, I64, PTR, Int, Module, Type, Var, ceil_div
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.kernels.fuser.fusion import Fusion
+from ortgrad.kernels.symbolic import polynomial
+from ortgrad.kernels.symbolic.polynomial import Size
 
 # A polynomial in the sizes that are the node's first input, as (positions, coefficient) terms.
 Terms = Sequence[tuple[Sequence[int], int]]

@@ -18,10 +18,10 @@ from ortgrad import torch_internals as internals
 from ortgrad.capture import backward_code
 from ortgrad.capture import nodes as kinds
 from ortgrad.capture.attention import keep_fused_attention
-from ortgrad.capture.libraries import offering
+from ortgrad.capture.library_calls import offering
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.display import plural
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.options import LogLevel, Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.module import dynamo_patches, recompiles, work_meter
@@ -44,7 +44,7 @@ class Backend:
         prepare_runtime()
         self.options, self._choose = options, choose
         self.policy = Policy(options.fallback)
-        self.graphs: list[Observer] = []
+        self.graphs: list[Compilation] = []
         self._files = Counter[str]()
         self._functions: list[Callable[..., Any]] = []
 
@@ -56,18 +56,18 @@ class Backend:
             self.policy.note(UnsupportedError(reason, source))
             dynamo_internals.skip_frame(reason)
         # Errors and warnings are deferred to the call, since Dynamo would wrap or swallow them.
-        observer = Observer(self.options, self._files, self._choose)
+        compilation = Compilation(self.options, self._files, self._choose)
         start, reason = internals.capture_so_far()
         try:
-            with observer.phase("translating to ONNX"), offering(observer.offer):
-                result = self._partition(module, internals.detect_fake_mode(examples), observer)
+            with compilation.phase("translating to ONNX"), offering(compilation.offer):
+                result = self._partition(module, internals.detect_fake_mode(examples), compilation)
         except OrtgradError as error:
             return functools.partial(_raise, error)
         stop = getattr(module, "compile_subgraph_reason", None)
         if stop is not None and stop.graph_break:
             self.policy.note(graph_break(stop.reason, stop.user_stack))
-        observer.pieces, observer.reason = result.pieces, _readable(reason)
-        self.graphs.append(observer)
+        compilation.pieces, compilation.reason = result.pieces, _readable(reason)
+        self.graphs.append(compilation)
         number, unreported, starts = len(self._functions), list(result.fallbacks), [start]
         # Generate the code now. If FX does so at the first call, it prints that call's errors.
         _ = result.module.code
@@ -103,20 +103,22 @@ class Backend:
                 yield
         unreported.clear()
 
-    def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
+    def _partition(
+        self, module: fx.GraphModule, fake_mode: Any, compilation: Compilation
+    ) -> Partition:
         if self.policy.fallback != "never":
             for choice in keep_fused_attention(module):
                 self.policy.note(choice)
-        compiler = functools.partial(RestartableRunner, policy=self.policy, observer=observer)
+        compiler = functools.partial(RestartableRunner, policy=self.policy, compilation=compilation)
         return partition(module, fake_mode, compiler)
 
     def _log_compiled(self, number: int, starts: list[float]) -> None:
-        observer = self.graphs[number]
+        compilation = self.graphs[number]
         with contextlib.suppress(IndexError):  # Another thread has already logged it.
-            observer.seconds = time.time() - starts.pop()
-            took = f"{plural(len(observer.pieces), 'piece')}, {observer.seconds:.1f} s"
-            cause = f", because {observer.reason}" if observer.reason else ""
-            observer.log(LogLevel.INFO, f"compiled a graph ({took}){cause}")
+            compilation.seconds = time.time() - starts.pop()
+            took = f"{plural(len(compilation.pieces), 'piece')}, {compilation.seconds:.1f} s"
+            cause = f", because {compilation.reason}" if compilation.reason else ""
+            compilation.log(LogLevel.INFO, f"compiled a graph ({took}){cause}")
 
     def report(
         self, profile: Callable[[], object] | None, trace: str | os.PathLike[str] | None

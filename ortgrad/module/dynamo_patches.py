@@ -17,14 +17,14 @@ from torch import fx
 
 from ortgrad import dynamo_internals as dynamo
 from ortgrad.capture import (
-    arithmetic,
     associative_scan,
     backward_code,
     ctc,
-    packing,
+    packed_sequences,
     setup_code,
     signals,
     substitutes,
+    symbolic_arithmetic,
 )
 from ortgrad.capture.data_sizes import is_mask_beside_index
 from ortgrad.capture.patches import Patches
@@ -108,7 +108,7 @@ def _call_function(original: Callable[..., Any], function: Any, tx: Any, *argume
     for substitute in (setup_code.register_hook, associative_scan.call):
         if (result := substitute(function, tx, *arguments)) is not None:
             return result
-    return packing.call_layer(original, function, tx, *arguments)
+    return packed_sequences.call_layer(original, function, tx, *arguments)
 
 
 def _enter_with(original: Callable[..., Any], tx: Any, instruction: Any) -> Any:
@@ -127,7 +127,7 @@ def _read_name(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, k
 
 
 def _run_node(original: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any) -> Any:
-    result = arithmetic.run_node(original, tracer, node, *rest)
+    result = symbolic_arithmetic.run_node(original, tracer, node, *rest)
     if is_mask_beside_index(node):
         dynamo.forget_matched_sizes(tracer, result)
     return result
@@ -173,7 +173,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a packed sequence, or a module hook that forward registers": {
         dynamo.CALL_FUNCTION: _call_function,
         dynamo.READ_FROM_MODULE: setup_code.read_hooks,
-        dynamo.CALL_SKIPPED: packing.call_skipped,
+        dynamo.CALL_SKIPPED: packed_sequences.call_skipped,
     },
     "a generator of PyTorch's": {dynamo.AS_ARGUMENT: _as_argument},
     "one of PyTorch's functions that branch on data": {

@@ -11,7 +11,7 @@ import traceback
 import warnings
 from collections.abc import Hashable, Iterator
 
-from ortgrad.capture.nodes import is_users, user_line
+from ortgrad.capture.nodes import is_user_code, user_line
 from ortgrad.engine import progress
 from ortgrad.errors import FallbackWarning, Source, UnsupportedError
 from ortgrad.module import work_meter
@@ -107,7 +107,8 @@ def _caller() -> tuple[int, str]:
     frames = enumerate(traceback.walk_stack(inspect.currentframe()))
     locations = ((level, frame.f_code.co_filename, line) for level, (frame, line) in frames)
     return next(
-        ((level, f"{path}:{line}") for level, path, line in locations if is_users(path)), (1, "")
+        ((level, f"{path}:{line}") for level, path, line in locations if is_user_code(path)),
+        (1, ""),
     )
 
 

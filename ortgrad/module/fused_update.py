@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from ortgrad import torch_internals as internals
 from ortgrad.capture.complexes import as_pairs
 from ortgrad.capture.symbolic import DTYPES, TORCH_DTYPES
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.program import CPU, Program
 from ortgrad.graph import walk
 from ortgrad.graph.values import OPSET, tensor
-from ortgrad.ops.updates import Rule
-from ortgrad.optim.rules import coefficients
+from ortgrad.ops.optimizer_update import Rule
+from ortgrad.optim.hyperparameters import coefficients
 from ortgrad.optim.step_graph import UpdateSpec, add_update
 from ortgrad.optim.step_state import StepState
 from ortgrad.optim.torch_optimizers import check_optimizer
@@ -62,21 +62,21 @@ class FusedUpdate:
         precision = DTYPES[torch.float64 if has_float64 else torch.float32]
         return UpdateSpec(tuple(state.buckets), cohorts, self.max_grad_norm, precision)
 
-    def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
+    def apply(self, gradients: Mapping[Tensor, Tensor], compilation: Compilation) -> None:
         self.refresh()
         groups, bound = self.optimizer.param_groups, self._bound
         parameters = [p for group in groups for p in group["params"] if p in gradients]
         if not parameters:
             return
         if not (bound and bound.state is self.state and bound.state.is_for(parameters)):
-            bound = self._bound = self._bind(parameters, observer)
+            bound = self._bound = self._bind(parameters, compilation)
         counts = bound.before_step()
         inputs = [as_pairs(gradients[p]) for p in parameters]
         bound.session.run(bound.inputs + inputs, targets=bound.targets)
         bound.after_step(counts)
 
-    def _bind(self, parameters: list[Tensor], observer: Observer) -> Binding:
-        target = observer.target(p.device for p in parameters)
+    def _bind(self, parameters: list[Tensor], compilation: Compilation) -> Binding:
+        target = compilation.target(p.device for p in parameters)
         state = self.state_for(parameters, target.fuses_updates)
         spec = self.spec(state)
         key = spec, tuple((DTYPES[p.dtype], tuple(p.shape)) for p in state.dense)
@@ -89,7 +89,7 @@ class FusedUpdate:
             state_inputs = add_update(graph, spec, gradients, weights, [])
             graph.inputs[:] = [*weights, *state_inputs, *gradients]
             devices = [x.device for x in state.vectors]
-            program = Program(graph, (), devices, target, observer, ())
+            program = Program(graph, (), devices, target, compilation, ())
             (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))
             self._sessions[key] = program.open(Role.STEP, lowered, devices)
         return Binding(self, state, self._sessions[key])

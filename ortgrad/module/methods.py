@@ -25,7 +25,13 @@ from ortgrad.capture.patches import Patches
 from ortgrad.errors import UnsupportedError
 from ortgrad.module import dynamo_patches, work_meter
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import Args, CompiledCall, Kwargs, definition_site, too_many_recompiles
+from ortgrad.module.compiled_call import (
+    Args,
+    CompiledCall,
+    Kwargs,
+    definition_site,
+    too_many_recompiles,
+)
 from ortgrad.torch_internals import COMPILED_CALL, pytree
 
 # More calls of one layer suggest a sampling loop, which would take too long to unroll.

@@ -50,10 +50,12 @@ def step(original: Callable[[Any], Any], tx: Any) -> Any:
         return original(tx)
     if len(history.lengths.get(instruction, ())) >= _MAX_LENGTHS:
         dynamo.break_graph("a loop that would be compiled again for each length")
-    known, specializations = dynamo.fixed_sizes(tx), history.specializations
+    known, specializations = dynamo.specialized_sizes(tx), history.specializations
     result = original(tx)
     # A call instruction is not charged for what its callee has specialized.
-    if history.specializations == specializations and (new := dynamo.fixed_sizes(tx)[len(known) :]):
+    if history.specializations == specializations and (
+        new := dynamo.specialized_sizes(tx)[len(known) :]
+    ):
         history.specializations += 1
         if dynamo.has_loop(tx):
             history.lengths[instruction].add(new)

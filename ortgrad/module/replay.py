@@ -14,7 +14,7 @@ from ortgrad.capture.attention import Kernel, Plan, Signature
 from ortgrad.capture.complexes import as_pairs
 from ortgrad.capture.piece import Alias, Piece
 from ortgrad.capture.symbolic import Call
-from ortgrad.capture.translations.fused_attention import attention_plan
+from ortgrad.capture.translations.attention import attention_plan
 from ortgrad.capture.translations.random import drawn_mask, mask_bits, mask_key
 from ortgrad.capture.translator import aten
 from ortgrad.errors import UnsupportedError

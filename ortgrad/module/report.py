@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 
 from ortgrad.display import Displayed, Table, plural
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.module.profile import Profile
 from ortgrad.module.work_meter import percent
 from ortgrad.runtime.lowered import LIBRARY, KernelNode
@@ -79,10 +79,10 @@ class GraphReport:
     library_calls: tuple[KernelReport, ...] = ()
 
     @classmethod
-    def _of(cls, observer: Observer) -> GraphReport:
+    def _of(cls, compilation: Compilation) -> GraphReport:
         forward, backward = Counter[str](), Counter[str]()
         kernels, calls = list[KernelReport](), list[KernelReport]()
-        for session, role in list(observer.sessions.items()):
+        for session, role in list(compilation.sessions.items()):
             fused = {node.name: [name for name, _ in node.took] for node in session.graph.kernels}
             nodes = onnx.load_model_from_string(session.graph.model).graph.node
             names = (name for node in nodes for name in fused.get(node.name, [node.op_type]))
@@ -91,16 +91,16 @@ class GraphReport:
             for node in session.graph.kernels:
                 listed = calls if node.kind.startswith(LIBRARY) else kernels
                 listed.append(KernelReport._of(session, role, node))
-        total, skipped = (sum(s.tally[i] for s in list(observer.sessions)) for i in range(2))
+        total, skipped = (sum(s.tally[i] for s in list(compilation.sessions)) for i in range(2))
         return cls(
-            pieces=len(observer.pieces),
+            pieces=len(compilation.pieces),
             forward=dict(forward.most_common()),
             backward=dict(backward.most_common()),
-            compile_seconds=observer.seconds,
-            saved_bytes=observer.saved_bytes,
-            reason=observer.reason,
+            compile_seconds=compilation.seconds,
+            saved_bytes=compilation.saved_bytes,
+            reason=compilation.reason,
             kernels=tuple(kernels),
-            obstacle=observer.obstacle,
+            obstacle=compilation.obstacle,
             multiplications=total,
             skipped=skipped,
             library_calls=tuple(calls),

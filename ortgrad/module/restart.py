@@ -55,7 +55,10 @@ class Recovery:
     """The error handling of one graph. Create it under the modes in which the graph starts."""
 
     def __init__(self, module: fx.GraphModule, result: Partition) -> None:
-        self._modes, self._other_modes = Modes.current(), dynamo_internals.other_modes(module.graph)
+        self._modes, self._other_modes = (
+            Modes.current(),
+            dynamo_internals.mode_restorer(module.graph),
+        )
         graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
         inside = {node for piece in result.pieces for node in piece.nodes}

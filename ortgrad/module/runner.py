@@ -18,8 +18,8 @@ from ortgrad.capture.piece import Alias, Edit, Piece
 from ortgrad.capture.symbolic import substitute
 from ortgrad.capture.tracer import SHARED_EDIT
 from ortgrad.engine.checkpointed import run_checkpointed
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.function import plan_for, run
-from ortgrad.engine.observer import Observer
 from ortgrad.engine.program import Program
 from ortgrad.engine.seeded_dropout import with_seeds
 from ortgrad.errors import UnsupportedError
@@ -34,8 +34,8 @@ class Runner:
 
     __name__ = "run_in_onnx_runtime"  # FX's generated code calls it by this name.
 
-    def __init__(self, piece: Piece, policy: Policy, observer: Observer) -> None:
-        self.piece, self.program = piece, _ = compile_piece(piece, observer)
+    def __init__(self, piece: Piece, policy: Policy, compilation: Compilation) -> None:
+        self.piece, self.program = piece, _ = compile_piece(piece, compilation)
         self.policy = policy
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
         grad_enabled = any(piece.modes[node].grad for node in piece.nodes)
@@ -140,12 +140,12 @@ class _EarlyEdits:
             apply_edits(pending, self._tensors, self._outputs)
 
 
-def compile_piece(piece: Piece, observer: Observer) -> tuple[Piece, Program]:
+def compile_piece(piece: Piece, compilation: Compilation) -> tuple[Piece, Program]:
     """The piece, adapted to the inputs that its target takes, and its program."""
     devices = piece.input_devices, piece.output_devices
-    target = observer.target([*devices[0], *devices[1]])
+    target = compilation.target([*devices[0], *devices[1]])
     piece = with_seeds(piece) if target.seeds_dropout else piece
-    return piece, Program(piece.graph, *devices, target, observer, piece.editable)
+    return piece, Program(piece.graph, *devices, target, compilation, piece.editable)
 
 
 def bind_sizes(piece: Piece, sizes: tuple[Any, ...]) -> tuple[Any, ...]:

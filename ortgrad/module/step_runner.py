@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ortgrad import torch_internals as internals
-from ortgrad.autodiff.sweep import connections
+from ortgrad.autodiff.sweep import dependency_masks
 from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.capture.piece import Piece
 from ortgrad.capture.symbolic import TORCH_DTYPES
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.graph.values import dtype
 from ortgrad.module.accumulation import NO_PARAMETERS, Accumulation
@@ -26,7 +26,7 @@ from ortgrad.module.runner import apply_edits, bind_sizes, compile_piece, edits_
 from ortgrad.module.updates import Updates
 from ortgrad.optim.step_graph import UpdateSpec, add_update
 from ortgrad.optim.torch_optimizers import REMEDY
-from ortgrad.runtime.session import Receipt, RunError, Session
+from ortgrad.runtime.session import RunError, RunRecord, Session
 from ortgrad.targets.base import Role
 
 WHERE = Source("TrainStep")
@@ -39,7 +39,7 @@ class Job:
         self.updates, self.accumulation = updates, accumulation
         # The update that the graph should include, if it can.
         self.update: FusedUpdate | None = None
-        self.observer: Observer | None = None  # The context of the graph that has run.
+        self.compilation: Compilation | None = None  # The context of the graph that has run.
         self.differentiated = False  # If False, autograd must run the backward pass.
 
 
@@ -48,8 +48,8 @@ class StepRunner:
 
     __name__ = "step_in_onnx_runtime"  # FX's generated code calls it by this name.
 
-    def __init__(self, piece: Piece, job: Job, observer: Observer) -> None:
-        self.piece, self.program = piece, _ = compile_piece(piece, observer)
+    def __init__(self, piece: Piece, job: Job, compilation: Compilation) -> None:
+        self.piece, self.program = piece, _ = compile_piece(piece, compilation)
         self.job = job
         self.loss = 0  # The loss's position among the graph's outputs.
         self._bind = functools.lru_cache(256)(functools.partial(bind_sizes, piece))
@@ -114,7 +114,7 @@ class StepRunner:
             *map(as_pairs, itertools.compress(tensors, self._fed)),
             *extra_inputs(),
         ]
-        receipt, counts = Receipt(), bound.before_step()
+        receipt, counts = RunRecord(), bound.before_step()
 
         def finish(outputs: list[Tensor]) -> list[Tensor]:
             bound.after_step(counts)
@@ -150,7 +150,7 @@ class StepRunner:
     @functools.cached_property
     def _reached(self) -> list[int]:
         graph, wanted = self.piece.graph, self.piece.requires_grad
-        (reach,) = connections(graph, [graph.outputs[self.loss]], graph.inputs[: len(wanted)])
+        (reach,) = dependency_masks(graph, [graph.outputs[self.loss]], graph.inputs[: len(wanted)])
         return [i for i, required in enumerate(wanted) if required and reach >> i & 1]
 
     def _trained(self, tensors: list[Tensor]) -> tuple[int, ...]:

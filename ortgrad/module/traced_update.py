@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ortgrad import torch_internals as internals
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.program import CPU, Program
 from ortgrad.errors import Source, UnsupportedError
 from ortgrad.graph import walk
@@ -21,10 +21,10 @@ from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY
 from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.branches import Step
-from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.places import PARAMETER, STATE, Place
-from ortgrad.optim.tracing.plans import Planner
-from ortgrad.optim.tracing.runs import EDIT
+from ortgrad.optim.tracing.planner import Planner
+from ortgrad.optim.tracing.single_run import EDIT
+from ortgrad.optim.tracing.value_numbering import ValueNumbering
 from ortgrad.passes.split import remove_markers
 from ortgrad.runtime.session import Session
 from ortgrad.targets.base import Role
@@ -47,17 +47,17 @@ class TracedUpdate:
         self.optimizer, self._planner = optimizer, Planner(optimizer)
         self._plans: dict[Hashable, list[_Call]] = {}
         self._sessions = weakref.WeakValueDictionary[Hashable, Session]()
-        self._numbering = Formulas({})
+        self._numbering = ValueNumbering({})
         trained = [p for p in places.parameters_of(optimizer) if p.requires_grad]
         if not any(map(torch.nn.parameter.is_lazy, trained)):
             self._planner.plan(optimizer, {p: p.detach() for p in trained})
 
-    def apply(self, gradients: Mapping[Tensor, Tensor], observer: Observer) -> None:
-        entries = places.contents(self.optimizer, gradients)
+    def apply(self, gradients: Mapping[Tensor, Tensor], compilation: Compilation) -> None:
+        entries = places.flatten(self.optimizer, gradients)
         identity = tuple(map(id, places.parameters_of(self.optimizer)))
         calls = self._plans.get((identity, self._planner.signature(entries)))
         if calls is None:
-            calls = self._plan(entries, gradients, observer)
+            calls = self._plan(entries, gradients, compilation)
             # A step that creates state runs only once, so its sessions are not kept.
             if all(place in entries for call in calls for place, *_ in call.results):
                 self._plans[identity, self._planner.signature(entries)] = calls
@@ -97,10 +97,13 @@ class TracedUpdate:
         return new.to(p.device) if on_device else new
 
     def _plan(
-        self, entries: Mapping[Place, Any], gradients: Mapping[Tensor, Tensor], observer: Observer
+        self,
+        entries: Mapping[Place, Any],
+        gradients: Mapping[Tensor, Tensor],
+        compilation: Compilation,
     ) -> list[_Call]:
         where = Source(type(self.optimizer).__name__)
-        with observer.phase("tracing the optimizer"):
+        with compilation.phase("tracing the optimizer"):
             parts = self._planner.plan(self.optimizer, gradients)
         edits = (
             part.place(at)
@@ -108,7 +111,7 @@ class TracedUpdate:
             for at, x in part.step.results.items()
             if x.form is EDIT
         )
-        edited = {f"{places.in_words(at)} ({i})": entries[at] for i, at in enumerate(edits)}
+        edited = {f"{places.describe_place(at)} ({i})": entries[at] for i, at in enumerate(edits)}
         if pair := overlapping(edited):
             raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", where, REMEDY)
         compiled: dict[int, _Call] = {}
@@ -119,7 +122,7 @@ class TracedUpdate:
                     at: getattr(entries[part.place(at)], "device", CPU) for at in part.step.inputs
                 }
                 try:
-                    compiled[id(part.step)] = self._compile(part.step, devices, observer)
+                    compiled[id(part.step)] = self._compile(part.step, devices, compilation)
                 except UnsupportedError as error:
                     raise UnsupportedError(
                         f"in its step, {str(error).rstrip('.')}", where, REMEDY
@@ -130,7 +133,7 @@ class TracedUpdate:
         return calls
 
     def _compile(
-        self, step: Step, devices: Mapping[Place, torch.device], observer: Observer
+        self, step: Step, devices: Mapping[Place, torch.device], compilation: Compilation
     ) -> _Call:
         results = [(at, x is not None, form) for at, (x, form) in step.results.items()]
         computed = {at: x for at, (x, _) in step.results.items() if x is not None}
@@ -144,7 +147,7 @@ class TracedUpdate:
             devices[at] if x is EDIT else CPU if x in (int, float) else x for at, x in forms
         ]
         names = {x: (i, x.dtype, str(x.shape)) for i, x in enumerate(inputs.values())}
-        number_of = Formulas(names, self._numbering).of
+        number_of = ValueNumbering(names, self._numbering).of
         key = *map(number_of, computed.values()), *map(devices.get, inputs), *output_devices
         if (session := self._sessions.get(key)) is None:
             graph = walk.extract(step.graph, inputs.values(), ())
@@ -157,8 +160,8 @@ class TracedUpdate:
                 graph,
                 input_devices,
                 output_devices,
-                observer.target([*input_devices, *output_devices]),
-                observer,
+                compilation.target([*input_devices, *output_devices]),
+                compilation,
                 (),
             )
             (lowered,), _ = program.compile(Role.STEP, (), tuple, lambda: (graph, ()))

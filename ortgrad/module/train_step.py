@@ -17,19 +17,19 @@ from ortgrad.capture.checkpoints import checkpoint
 from ortgrad.capture.data_sizes import count_first, is_counted
 from ortgrad.capture.partition import Partition, partition
 from ortgrad.capture.piece import Piece
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.engine.options import Options
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.from_torch.signatures import loss_of
 from ortgrad.module import accelerate_support, ddp_support
 from ortgrad.module.accumulation import Accumulation
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import CompiledCall
+from ortgrad.module.compiled_call import CompiledCall
 from ortgrad.module.fallback import Policy
 from ortgrad.module.report import Report
 from ortgrad.module.step_runner import Job, StepRunner
 from ortgrad.module.updates import Updates
-from ortgrad.optim.rules import check_max_norm
+from ortgrad.optim.hyperparameters import check_max_norm
 from ortgrad.optim.torch_optimizers import listed_optimizers
 from ortgrad.private_names import Feature, require
 
@@ -118,7 +118,7 @@ class TrainStep:
             length, last = accelerate_support.accumulation_plan(self._accelerated[0], length, last)
         can_fuse = last and length == 1 and not (accumulation.batches or accumulation.scaler)
         job.update, accumulation.length = self._updates.fused if can_fuse else None, length
-        job.observer, job.differentiated, self.updated = None, False, False
+        job.compilation, job.differentiated, self.updated = None, False, False
         if not job.update:
             self._updates.check()
         if self._distributed:
@@ -133,7 +133,7 @@ class TrainStep:
 
     def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         results = self._compiled(self._forward, args, kwargs)
-        if self._job.observer is None:
+        if self._job.compilation is None:
             raise OrtgradError("TrainStep made no update: compilation is off, or it met no tensor.")
         return results
 
@@ -159,8 +159,8 @@ class TrainStep:
         return loss.detach(), *outputs
 
     def _update(self) -> None:
-        assert self._job.observer is not None
-        taken = self._updates.apply(self._accumulation, self._job.observer)
+        assert self._job.compilation is not None
+        taken = self._updates.apply(self._accumulation, self._job.compilation)
         self.updated = any(taken)
         for optimizer, stepped in zip(self._optimizers, taken, strict=True):
             if self._accumulation.scaler and accelerate_support.is_accelerated(optimizer):
@@ -233,12 +233,14 @@ class _StepBackend(Backend):
 
         def call(*args: Any) -> Any:
             results = function(*args)
-            self._job.observer = self.graphs[number]
+            self._job.compilation = self.graphs[number]
             return results
 
         return call
 
-    def _partition(self, module: fx.GraphModule, fake_mode: Any, observer: Observer) -> Partition:
+    def _partition(
+        self, module: fx.GraphModule, fake_mode: Any, compilation: Compilation
+    ) -> Partition:
         loss = next(node for node in reversed(module.graph.nodes) if node.target == "sum")
         # These cases go through autograd: a checkpoint needs it to free its tensors, and DDP to
         # send gradients as they are computed. A size that depends on the data cuts the graph too.
@@ -246,12 +248,12 @@ class _StepBackend(Backend):
         cuts = (node.target is checkpoint or is_counted(node) for node in module.graph.nodes)
         if self._distributed or any(cuts):
             _detach_outputs(module.graph, keep=loss)
-            return super()._partition(module, fake_mode, observer)
+            return super()._partition(module, fake_mode, compilation)
         loss = _detach_outputs(module.graph).get(loss, loss)
         runners: list[StepRunner] = []
 
         def compiler(piece: Piece) -> StepRunner:
-            runners.append(StepRunner(piece, self._job, observer))
+            runners.append(StepRunner(piece, self._job, compilation))
             return runners[-1]
 
         result = partition(module, fake_mode, compiler)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ortgrad.engine.observer import Observer
+from ortgrad.engine.compilation import Compilation
 from ortgrad.module.accumulation import Accumulation
 from ortgrad.module.fused_update import FusedUpdate
 from ortgrad.module.traced_update import TracedUpdate
@@ -35,10 +35,10 @@ class Updates:
     def parameters(self) -> list[Tensor]:
         return [p for x in self.optimizers for group in x.param_groups for p in group["params"]]
 
-    def apply(self, accumulation: Accumulation, observer: Observer) -> list[bool]:
+    def apply(self, accumulation: Accumulation, compilation: Compilation) -> list[bool]:
         """Consume the accumulated gradients. Returns whether each optimizer has taken its step."""
         sums, scaler = accumulation.sums, accumulation.scaler
-        steps = [_OptimizerProxy(update, sums, observer) for update in self._updates]
+        steps = [_OptimizerProxy(update, sums, compilation) for update in self._updates]
         clip = None if self.fused else self.max_grad_norm
         with _uninterrupted(), contextlib.ExitStack() as stack:
             stack.callback(accumulation.clear)
@@ -63,9 +63,12 @@ class _OptimizerProxy:
     """One update, with as much of an optimizer's interface as a `GradScaler` needs."""
 
     def __init__(
-        self, update: FusedUpdate | TracedUpdate, sums: Mapping[Tensor, Tensor], observer: Observer
+        self,
+        update: FusedUpdate | TracedUpdate,
+        sums: Mapping[Tensor, Tensor],
+        compilation: Compilation,
     ) -> None:
-        self._update, self._sums, self._observer = update, sums, observer
+        self._update, self._sums, self._observer = update, sums, compilation
         self.param_groups, self.taken = update.optimizer.param_groups, False
         self.has_gradients = any(p in sums for group in self.param_groups for p in group["params"])
 

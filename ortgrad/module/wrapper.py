@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from ortgrad.engine.options import DebugOptions, Options
 from ortgrad.errors import UnsupportedError
 from ortgrad.module.backend import Backend
-from ortgrad.module.compiled import CompiledCall
+from ortgrad.module.compiled_call import CompiledCall
 from ortgrad.module.methods import Methods, in_method, unrouted
 from ortgrad.module.report import Report
 from ortgrad.private_names import Feature, obstacle

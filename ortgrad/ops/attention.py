@@ -13,16 +13,16 @@ from onnx_ir import DataType, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.values import dims
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.activations import softmax_grad
 from ortgrad.ops.dropout import random_bits
-from ortgrad.ops.elimination import transposed
+from ortgrad.ops.linear_solves import transposed
 from ortgrad.ops.norms import widen
 from ortgrad.ops.routing import scale_where
 
 # A score whose additive mask is this far below another's gets a weight of exactly zero.
-HIDDEN = 1e8
-ROWS_AT_ONCE = 32  # PyTorch's memory-efficient kernel pads its log-sum-exps to a multiple of this.
+MASKED_GAP = 1e8
+LSE_ALIGNMENT = 32  # PyTorch's memory-efficient kernel pads its log-sum-exps to a multiple of this.
 
 
 def swap_heads(op: Builder, x: Value) -> Value:
@@ -111,8 +111,8 @@ def fused_attend(
         keep = op.Greater(bits, int((dropout - 0.5) * 2**32))
     wide = (x and widen(op, x) for x in (query, key, value, mask))
     y = attend(op, *wide, keep, scale=scale, causal=causal, boost=1 / (1 - dropout))
-    sums = op.full([batch * heads * (rows + ROWS_AT_ONCE - 1)], 0, DataType.FLOAT)
-    y = shaped(op.cast_like(y, query), [batch, rows, heads, op.size(value, 3)])
+    sums = op.full([batch * heads * (rows + LSE_ALIGNMENT - 1)], 0, DataType.FLOAT)
+    y = with_shape(op.cast_like(y, query), [batch, rows, heads, op.size(value, 3)])
     return y, sums, op.full([4], 0, DataType.INT64)
 
 

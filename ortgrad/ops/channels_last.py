@@ -10,10 +10,10 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import entries, shaped
+from ortgrad.graph.windows import as_sizes, with_shape
 from ortgrad.ops.conv import conv_input_grad, conv_weight_grad
 from ortgrad.ops.indexing import spread
-from ortgrad.ops.pools import window_max
+from ortgrad.ops.pooling import window_max
 
 
 def to_last(count: int) -> list[int]:
@@ -31,7 +31,7 @@ def _channels_first(op: Builder, x: Value) -> Value:
 
 
 def _channels_last(op: Builder, y: Value, shape: Value) -> Value:
-    return shaped(op.Transpose(y, perm=to_last(rank(y))), entries(op, shape, rank(y)))
+    return with_shape(op.Transpose(y, perm=to_last(rank(y))), as_sizes(op, shape, rank(y)))
 
 
 @operator
@@ -48,7 +48,7 @@ def channels_last_conv(
     """A Conv, or the gradient of a Conv's input if `transposed`. The result has `shape`."""
     if not transposed:
         return _channels_last(op, op.Conv(_channels_first(op, x), w, bias, **settings), shape)
-    batch, *image, channels = entries(op, shape, rank(x))
+    batch, *image, channels = as_sizes(op, shape, rank(x))
     sizes = op.value([batch, channels, *image], DataType.INT64)
     y = _channels_last(op, conv_input_grad(op, _channels_first(op, x), w, sizes, **settings), shape)
     return y if bias is None else y + bias
@@ -77,7 +77,7 @@ def channels_last_max_pool_grad(
     op: Builder, dy: Value, winners: Value, shape: Value, **settings: Any
 ) -> Value:
     """The gradient of the pool's input, which has `shape`."""
-    batch, *image, channels = sizes = entries(op, shape, rank(dy))
+    batch, *image, channels = sizes = as_sizes(op, shape, rank(dy))
     dy_sizes = [batch, product(op.sizes(dy)[1:-1]), channels]
     operands = (op.reshape(x, dy_sizes) for x in (dy, op.cast(winners, DataType.INT64)))
     dx_sizes = op.value([batch, product(image), channels], DataType.INT64)

@@ -9,7 +9,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import Window, entries, pad_or_crop, shaped
+from ortgrad.graph.windows import Window, as_sizes, pad_or_crop, with_shape
 
 
 @operator
@@ -25,7 +25,7 @@ def conv_input_grad(
     group: int,
 ) -> Value:
     """The gradient of a Conv's input, which has `shape`."""
-    sizes = entries(op, shape, rank(dy))
+    sizes = as_sizes(op, shape, rank(dy))
     window = Window(op.sizes(w)[2:], strides, dilations, list(pads))
     covered = window.covered(op.sizes(dy)[2:])
     settings: dict[str, Any] = {"strides": strides, "dilations": dilations, "group": group}
@@ -33,8 +33,8 @@ def conv_input_grad(
     extra = [n + 2 * p - c for n, p, c in zip(sizes[2:], window.before, covered, strict=True)]
     if all(isinstance(e, int) and 0 <= e < step for e, step in zip(extra, strides, strict=True)):
         dx = op.ConvTranspose(dy, w, pads=window.before * 2, output_padding=extra, **settings)
-        return shaped(dx, sizes)
-    uncropped = shaped(op.ConvTranspose(dy, w, **settings), [*sizes[:2], *covered])
+        return with_shape(dx, sizes)
+    uncropped = with_shape(op.ConvTranspose(dy, w, **settings), [*sizes[:2], *covered])
     return pad_or_crop(op, uncropped, window.before, sizes[2:])
 
 
@@ -51,7 +51,7 @@ def conv_weight_grad(
     group: int,
 ) -> Value:
     """The gradient of a Conv's weight, which has `shape`: a Conv that sums over the batch."""
-    filters, depth, *kernel = entries(op, shape, rank(x))
+    filters, depth, *kernel = as_sizes(op, shape, rank(x))
     batch, _, *image = op.sizes(x)
     if batch == 0:
         return op.full(shape, 0, dtype(x))
@@ -67,4 +67,4 @@ def conv_weight_grad(
     )
     # If the stride skipped the end of the input, this Conv's result is larger than the kernel.
     dw = op.Slice(dw, [0] * len(kernel), kernel, list(range(2, rank(x))))
-    return shaped(op.Transpose(dw, perm=swap), [filters, depth, *kernel])
+    return with_shape(op.Transpose(dw, perm=swap), [filters, depth, *kernel])

@@ -16,10 +16,10 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import scan
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
+from ortgrad.ops.axis_lengths import as_size
 from ortgrad.ops.indexing import in_range, spread
 from ortgrad.ops.routing import keep_where
-from ortgrad.ops.signals import as_size
 
 
 @operator
@@ -45,9 +45,9 @@ def ctc(
     states, last = op.arange(count), op.Unsqueeze(target_lengths * 2, [1])
     is_label = op.And(op.Equal(op.Mod(states, 2), 1), op.Less(states, last))
     positions = op.Where(is_label, op.Unsqueeze(starts, [1]) + states / 2, 0)
-    classes = shaped(op.Where(is_label, op.Gather(labels, positions), blank), [batch, count])
+    classes = with_shape(op.Where(is_label, op.Gather(labels, positions), blank), [batch, count])
     classes = require(op, classes, in_range(op, classes, op.size(x, 2)))
-    indices = shaped(op.Expand(classes, [steps, batch, count]), [steps, batch, count])
+    indices = with_shape(op.Expand(classes, [steps, batch, count]), [steps, batch, count])
     is_state, log_zero = op.LessOrEqual(states, last), op.cast_like(-math.inf, x)
     emitted = op.like(op.Where(is_state, op.GatherElements(x, indices, axis=2), log_zero), indices)
     running = op.Unsqueeze(op.Less(op.Unsqueeze(op.arange(steps), [1]), input_lengths), [2])

@@ -14,9 +14,9 @@ from ortgrad.graph.functions import operator
 from ortgrad.graph.loops import repeat
 from ortgrad.graph.sizes import minimum
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.elementary import is_negative
-from ortgrad.ops.elimination import identity_like, transposed
+from ortgrad.ops.linear_solves import identity_like, transposed
 from ortgrad.ops.routing import keep_where
 
 
@@ -114,7 +114,7 @@ def factor_lu(op: Builder, a: Value) -> list[Value]:
         new_pivots = op.Where(op.Equal(rows, k), best, pivots)
         return [op.like(y, x), op.like(new_order, order), op.like(new_pivots, pivots)]
 
-    start = shaped(op.Expand(rows, [*batch, height, 1]), [*batch, height, 1])
+    start = with_shape(op.Expand(rows, [*batch, height, 1]), [*batch, height, 1])
     factors, *rest = repeat(
         op, op.value(minimum(height, width)), [op.cast(a, DataType.DOUBLE), start, start], step
     )
@@ -149,7 +149,7 @@ def factor_qr(op: Builder, a: Value) -> list[Value]:
 
     start = op.expand_like(op.cast_like(on_diagonal(op, a), wide), a)
     (q,) = repeat(op, op.value(width), [start], accumulate_q)
-    r = shaped(op.Slice(r, [0], [width], [rank(a) - 2]), [*batch, width, width])
+    r = with_shape(op.Slice(r, [0], [width], [rank(a) - 2]), [*batch, width, width])
     return [op.like(op.cast_like(q, a), a), triangle(op, op.cast_like(r, a), upper=True)]
 
 

@@ -15,9 +15,9 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import entries, shaped
+from ortgrad.graph.windows import as_sizes, with_shape
+from ortgrad.ops.axis_lengths import as_size, fit_length
 from ortgrad.ops.routing import keep_where
-from ortgrad.ops.signals import as_size, fit
 
 Parts = list[Value]  # The real part, then the imaginary part unless it is zero.
 _FEW_BINS = 64
@@ -39,10 +39,10 @@ def fourier(op: Builder, real: Value, imaginary: Value, *, axis: int) -> Parts:
 @operator
 def real_fourier(op: Builder, x: Value, bins: Value, *, axis: int) -> Parts:
     """The first `bins` of a real signal's spectrum. `bins` is at most `length // 2 + 1`."""
-    length, (count,) = op.size(x, axis), entries(op, bins, 1)
+    length, (count,) = op.size(x, axis), as_sizes(op, bins, 1)
     real, imaginary = _transform_axis(op, [x], axis, length, count)
     # Rounding must not decide whether a real bin's angle is pi or minus pi.
-    is_complex = op.Not(is_own_mirror(op, length, count, rank(x) - axis))
+    is_complex = op.Not(is_real_bin(op, length, count, rank(x) - axis))
     return [real, op.like(keep_where(op, imaginary, is_complex), real)]
 
 
@@ -51,14 +51,14 @@ def real_fourier_adjoint(
     op: Builder, real: Value, imaginary: Value, length: Value, *, axis: int
 ) -> Value:
     """The adjoint of RealFourier: the real part of the inverse DFT of the zero-padded bins."""
-    (size,), count = entries(op, length, 1), op.size(real, axis)
-    is_complex = op.Not(is_own_mirror(op, size, count, rank(real) - axis))
+    (size,), count = as_sizes(op, length, 1), op.size(real, axis)
+    is_complex = op.Not(is_real_bin(op, size, count, rank(real) - axis))
     return _transform_axis(
         op, [op.like(keep_where(op, imaginary, is_complex), real), real], axis, size, size
     )[1]
 
 
-def is_own_mirror(op: Builder, length: Size, bins: Size, count: int) -> Value:
+def is_real_bin(op: Builder, length: Size, bins: Size, count: int) -> Value:
     """A mask of the bins that are real for a real signal: the DC bin and the Nyquist bin.
 
     The mask has `count` axes, and the bins lie along the first.
@@ -67,13 +67,13 @@ def is_own_mirror(op: Builder, length: Size, bins: Size, count: int) -> Value:
     return op.Or(op.Equal(doubled, 0), op.Equal(doubled, length))
 
 
-def resized(op: Builder, transform: Any, parts: Parts, axis: int, size: Size) -> Any:
+def sized_transform(op: Builder, transform: Any, parts: Parts, axis: int, size: Size) -> Any:
     """Emit one of the two real transforms, with a result of length `size` along the axis."""
     results = transform(op, *parts, op.value([size], DataType.INT64), axis=axis)
     sizes = op.sizes(parts[0])
     sizes[axis] = size
     for y in [results] if isinstance(results, Value) else results:
-        shaped(y, sizes)
+        with_shape(y, sizes)
     return results
 
 
@@ -107,7 +107,7 @@ def _transform_rows(op: Builder, rows: Parts, length: Size, count: Size) -> Part
 
 
 def _fit_rows(op: Builder, rows: Parts, count: Size) -> Parts:
-    return [shaped(fit(op, x, 1, count), [op.size(x, 0), count]) for x in rows]
+    return [with_shape(fit_length(op, x, 1, count), [op.size(x, 0), count]) for x in rows]
 
 
 def _roots(op: Builder, steps: Value, length: Size, like: Value) -> Parts:

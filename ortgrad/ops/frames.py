@@ -9,9 +9,9 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.windows import entries, shaped
+from ortgrad.graph.windows import as_sizes, with_shape
+from ortgrad.ops.axis_lengths import fit_length
 from ortgrad.ops.indexing import index_add
-from ortgrad.ops.signals import fit
 
 _MAX_LAYERS = 16  # If more frames than this overlap, a scatter is faster.
 
@@ -23,13 +23,13 @@ def _positions(op: Builder, count: Size, size: Size, step: int) -> Value:
 @operator
 def frames(op: Builder, x: Value, count: Value, *, axis: int, size: int, step: int) -> Value:
     """Replace the axis by two: `count` frames that start `step` apart, of `size` samples each."""
-    return op.Gather(x, _positions(op, entries(op, count, 1)[0], size, step), axis=axis)
+    return op.Gather(x, _positions(op, as_sizes(op, count, 1)[0], size, step), axis=axis)
 
 
 @operator
 def overlap_add(op: Builder, x: Value, length: Value, *, axis: int, step: int) -> Value:
     """The transpose of Frames."""
-    sizes, (total,) = op.sizes(x), entries(op, length, 1)
+    sizes, (total,) = op.sizes(x), as_sizes(op, length, 1)
     before, (count, size), after = sizes[:axis], sizes[axis : axis + 2], sizes[axis + 2 :]
     assert isinstance(size, int)
     result = [*before, total, *after]
@@ -43,7 +43,9 @@ def overlap_add(op: Builder, x: Value, length: Value, *, axis: int, step: int) -
     def layer(i: int) -> Value:
         part = op.Slice(x, [i * step], [(i + 1) * step], [axis + 1])
         pads = [i, 0, layers - 1 - i, max((i + 1) * step - size, 0)]
-        return shaped(op.Pad(part, pads, None, [axis, axis + 1]), [*before, rows, step, *after])
+        return with_shape(op.Pad(part, pads, None, [axis, axis + 1]), [*before, rows, step, *after])
 
     summed = functools.reduce(op.Add, map(layer, range(layers)))
-    return shaped(fit(op, op.reshape(summed, [*before, rows * step, *after]), axis, total), result)
+    return with_shape(
+        fit_length(op, op.reshape(summed, [*before, rows * step, *after]), axis, total), result
+    )

@@ -24,7 +24,7 @@ def in_range(op: Builder, x: Value, end: Size) -> Value:
     return op.And(op.GreaterOrEqual(x, 0), op.Less(x, end))
 
 
-def along(op: Builder, indices: Value, like: Value, axis: int) -> Value:
+def expand_along(op: Builder, indices: Value, like: Value, axis: int) -> Value:
     """Expand a vector of indices, which lies along `axis`, to the shape of `like`."""
     others = [other for other in range(rank(like)) if other != axis]
     return op.expand_like(op.Unsqueeze(indices, others) if others else indices, like)
@@ -34,7 +34,7 @@ def index_add(op: Builder, updates: Value, indices: Value, sizes: list[Size], ax
     """Add slices of `updates` into zeros of `sizes`: the transpose of Gather."""
     count = op.numel(indices)
     updates = op.reshape(updates, [*sizes[:axis], count, *sizes[axis + 1 :]])
-    indices = along(op, op.reshape(indices, [count]), updates, axis)
+    indices = expand_along(op, op.reshape(indices, [count]), updates, axis)
     return spread(op, updates, indices, op.value(sizes, DataType.INT64), axis=axis)
 
 
@@ -63,4 +63,4 @@ def flatten_scatter(
     """ScatterND's inputs, as those of a ScatterElements along axis 0 of a matrix."""
     sizes, rows = flatten_indices(op, data, indices)
     updates = op.reshape(updates, [op.size(rows, 0), sizes[1]])
-    return op.reshape(data, sizes), along(op, rows, updates, 0), updates
+    return op.reshape(data, sizes), expand_along(op, rows, updates, 0), updates

@@ -15,7 +15,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import operator
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import entries, pad_or_crop, shaped
+from ortgrad.graph.windows import as_sizes, pad_or_crop, with_shape
 from ortgrad.ops.indexing import in_range, spread
 from ortgrad.ops.routing import keep_where
 
@@ -82,7 +82,7 @@ class Sampling:
         flat = op.Where(self.inside, self.combine(op.Add, offsets), self.pixels)
         sizes = [self.batch, self.channels, self.count * self.width]
         flat = op.reshape(flat, [self.batch, 1, sizes[2]])
-        self.indices = shaped(op.Expand(flat, sizes), sizes)
+        self.indices = with_shape(op.Expand(flat, sizes), sizes)
 
     def combine(self, join: Callable[..., Value], factors: Sequence[Value]) -> Value:
         """The outer product of one factor per axis under `join`, as [batch, 1, points, taps]."""
@@ -118,7 +118,7 @@ class Sampling:
         op, sizes = self.op, [self.batch, self.channels, self.pixels + 1]
         terms = op.reshape(terms, [*sizes[:2], self.count * self.width])
         flat = spread(op, terms, self.indices, op.value(sizes, DataType.INT64), axis=2)
-        return op.reshape(pad_or_crop(op, shaped(flat, sizes), [0], [self.pixels]), self.sizes)
+        return op.reshape(pad_or_crop(op, with_shape(flat, sizes), [0], [self.pixels]), self.sizes)
 
     def coordinate_gradients(self, dy: Value) -> list[Value]:
         """Each axis's gradient, [batch, 1, points, 1]. `dy` is [batch, channels, points, 1]."""
@@ -145,7 +145,7 @@ def read_taps(op: Builder, x: Value, *taps: Value) -> Value:
 def spread_taps(op: Builder, dy: Value, shape: Value, *taps: Value) -> Value:
     """The gradient of ReadTaps for its images, which have `shape`."""
     axes = [Taps(*taps[i : i + 2]) for i in range(0, len(taps), 2)]
-    sampling = Sampling(op, dy, [op.size(dy, 2)], axes, entries(op, shape, len(axes) + 2))
+    sampling = Sampling(op, dy, [op.size(dy, 2)], axes, as_sizes(op, shape, len(axes) + 2))
     return sampling.write(op.Unsqueeze(dy, [3]) * sampling.weights())
 
 

@@ -70,7 +70,7 @@ def layer_norm_grad(
 ) -> tuple[Value, Value]:
     """The gradients of `x` and of `scale`, which has the shape of the axes from `axis` on."""
     normal = (x - mean) * inverse
-    dx = through_normalization(op, dy * scale, normal, inverse, axes_from(x, axis))
+    dx = normalization_grad(op, dy * scale, normal, inverse, axes_from(x, axis))
     return dx, _sum_rows(op, dy * normal, axis)
 
 
@@ -111,7 +111,7 @@ def group_norm_grad(
     """The gradients of `x` and of `scale`."""
     dy, normal = grouped(op, dy, groups), (grouped(op, x, groups) - mean) * inverse
     d_normal = dy * _per_group(op, scale, groups)
-    dx = through_normalization(op, d_normal, normal, inverse, GROUP_AXES)
+    dx = normalization_grad(op, d_normal, normal, inverse, GROUP_AXES)
     d_scale = op.ReduceSum(dy * normal, [0, 3], keepdims=0)
     return op.reshape_like(dx, x), op.reshape_like(d_scale, scale)
 
@@ -131,7 +131,7 @@ def _normalize_affine(
     return y if bias is None else y + bias, mean, inverse
 
 
-def through_normalization(
+def normalization_grad(
     op: Builder, dy: Value, normal: Value, inverse: Value, axes: list[int]
 ) -> Value:
     """The gradient of `x` for `normal = (x - mean) * inverse`, with statistics taken from `x`."""

@@ -26,7 +26,7 @@ def split_gates(op: Builder, x: Value, count: int) -> tuple[Value, ...]:
     return op.Split(x, [op.size(x, -1) // count] * count, axis=-1, _outputs=count)
 
 
-def shares(
+def input_products(
     op: Builder, x: Value, w: Value, bias: Value | None, *, transposed: bool = True
 ) -> Value:
     """The input's term in every gate at every step: `x @ w.T + bias`, or `x @ w + bias`."""
@@ -75,7 +75,7 @@ def lstm_steps(
         h = op.like(op.Gemm(unprojected, projection, transB=1) if projection else unprojected, h)
         return h, c, h, c, op.like(op.Concat(i, f, g, o, axis=1), x)
 
-    return scan(op, [h, c], [shares(op, x, w, bias)], step, reverse=bool(reverse))[2:]
+    return scan(op, [h, c], [input_products(op, x, w, bias)], step, reverse=bool(reverse))[2:]
 
 
 @operator
@@ -105,7 +105,7 @@ def gru_steps(
         h = op.like(new + update * (h - new), h)
         return h, h, op.reshape(op.Concat(reset, update, new, linear, axis=1), sizes)
 
-    return scan(op, [h], [shares(op, x, w, bias)], step, reverse=bool(reverse))[1:]
+    return scan(op, [h], [input_products(op, x, w, bias)], step, reverse=bool(reverse))[1:]
 
 
 @operator
@@ -144,4 +144,4 @@ def rnn_steps(
         h = op.like(op.emit(activation, op.Gemm(h, r, x, transB=1)), h)
         return h, h
 
-    return scan(op, [h], [shares(op, x, w, bias)], step, reverse=bool(reverse))[1]
+    return scan(op, [h], [input_products(op, x, w, bias)], step, reverse=bool(reverse))[1]

@@ -45,9 +45,9 @@ def lstm_steps_grad(
     def step(op: Builder, dh: Value, dc: Value, *items: Value) -> list[Value]:
         gates, c, c_before, dy, d_cell, direct = items
         (i, f, g, o), tanh_c = split_gates(op, gates, 4), op.Tanh(c)
-        dh = plus(op, dh, dy)
+        dh = add_optional(op, dh, dy)
         d_unprojected = op.Gemm(dh, projection) if projection else dh
-        dc = plus(op, dc, d_cell) + tanh_grad(op, d_unprojected * o, tanh_c)
+        dc = add_optional(op, dc, d_cell) + tanh_grad(op, d_unprojected * o, tanh_c)
         dx = op.Concat(
             sigmoid_grad(op, dc * g, i),
             sigmoid_grad(op, dc * c_before, f),
@@ -55,13 +55,13 @@ def lstm_steps_grad(
             sigmoid_grad(op, d_unprojected * tanh_c, o),
             axis=1,
         )
-        dx = op.like(plus(op, dx, direct), gates)
+        dx = op.like(add_optional(op, dx, direct), gates)
         return [times_r(op, dx), dc * f, dx, *[dh] * bool(projection)]
 
     zeros = [op.full([op.size(c0, 0), op.size(r, 1)], 0, dtype(c0)), op.zeros_like(c0)]
-    series = [gates, c, previous(op, c0, c, reverse), dy, d_cells, direct]
-    dh0, dc0, dx, *dh = backwards(op, zeros, series, step, reverse)
-    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    series = [gates, c, previous_states(op, c0, c, reverse), dy, d_cells, direct]
+    dh0, dc0, dx, *dh = scan_backwards(op, zeros, series, step, reverse)
+    dr = outer_sum(op, dx, previous_states(op, h0, h, reverse))
     return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0, dc0, *dh
 
 
@@ -88,7 +88,7 @@ def gru_steps_grad(
     def step(op: Builder, dh: Value, *items: Value) -> list[Value]:
         gates, h_before, dy, direct = items
         reset, update, new, linear = split_gates(op, gates, 4)
-        dh = plus(op, dh, dy)
+        dh = add_optional(op, dh, dy)
         kept = dh * update
         d_new = tanh_grad(op, dh - kept, new)
         d_reset = sigmoid_grad(op, d_new * linear, reset)
@@ -97,13 +97,13 @@ def gru_steps_grad(
             op.reshape(op.Concat(d_reset, d_update, last, axis=1), sizes)
             for last in (d_new, d_new * reset)
         )
-        d_product = plus(op, d_product, direct)
+        d_product = add_optional(op, d_product, direct)
         return [times_r(op, d_product) + kept, dx, d_product]
 
-    h_before = previous(op, h0, h, reverse)
+    h_before = previous_states(op, h0, h, reverse)
     series = [gates, h_before, dy, direct]
-    dh0, dx, d_product = backwards(op, [op.zeros_like(h0)], series, step, reverse)
-    dx, dr = plus(op, dx, direct_inputs), outer_sum(op, d_product, h_before)
+    dh0, dx, d_product = scan_backwards(op, [op.zeros_like(h0)], series, step, reverse)
+    dx, dr = add_optional(op, dx, direct_inputs), outer_sum(op, d_product, h_before)
     return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0, _bias_grad(op, d_product)
 
 
@@ -126,8 +126,8 @@ def rnn_steps_grad(
         dx = activation_grad(op, dh + dy, h)
         return [times_r(op, dx), dx]
 
-    dh0, dx = backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
-    dr = outer_sum(op, dx, previous(op, h0, h, reverse))
+    dh0, dx = scan_backwards(op, [op.zeros_like(h0)], [dy, h], step, reverse)
+    dr = outer_sum(op, dx, previous_states(op, h0, h, reverse))
     return dx, outer_sum(op, dx, x), _bias_grad(op, dx), dr, dh0
 
 
@@ -145,7 +145,7 @@ def _rows(op: Builder, series: Value) -> Value:
     return op.reshape(series, [steps * batch, width])
 
 
-def backwards(
+def scan_backwards(
     op: Builder,
     states: Sequence[Value],
     series: Sequence[Value | None],
@@ -162,11 +162,11 @@ def backwards(
     return scan(op, states, [x for x in series if x is not None], body, reverse=not reverse)
 
 
-def plus(op: Builder, x: Value, other: Value | None) -> Value:
+def add_optional(op: Builder, x: Value, other: Value | None) -> Value:
     return x if other is None else x + other
 
 
-def previous(op: Builder, first: Value, states: Value, reverse: int = 0) -> Value:
+def previous_states(op: Builder, first: Value, states: Value, reverse: int = 0) -> Value:
     """The state that each step began with."""
     start, end = (1, INT64_MAX) if reverse else (0, -1)
     parts = [op.Unsqueeze(first, [0]), states]

@@ -20,25 +20,25 @@ def straight_through(op: Builder, value: Value, proxy: Value) -> Value:
 
 
 @operator
-def tied(op: Builder, value: Value, other: Value) -> Value:
+def depends_on(op: Builder, value: Value, other: Value) -> Value:
     """`value`. Any result that depends on it also gives `other` a gradient, at least of zeros."""
     return value
 
 
 @operator
-def untied(op: Builder, value: Value, other: Value) -> Value:
+def requires_grad_like(op: Builder, value: Value, other: Value) -> Value:
     """`value`, marked as requiring a gradient if `other` does. `other` gets no gradient from it."""
     return value
 
 
 @operator
-def share_if_positive(op: Builder, x: Value, count: Value) -> Value:
+def divide_positive_grad(op: Builder, x: Value, count: Value) -> Value:
     """`x`. Backward divides only positive gradients by `count`, as `segment_reduce` does."""
     return x
 
 
 @operator
-def recalled(op: Builder, value: Value, saved: Value) -> Value:
+def from_saved(op: Builder, value: Value, saved: Value) -> Value:
     """`value`, which is differentiated as usual but never computed, as `saved` holds its data."""
     return value
 

@@ -16,7 +16,7 @@ from ortgrad.ops.elementary import log_add_exp
 _DISTANCES = [2**k for k in range(62)]
 
 
-def running(
+def parallel_scan(
     op: Builder, x: Value, axis: int, combine: Callable[[Builder, Value, Value], Value]
 ) -> Value:
     """Scan with an associative `combine(op, earlier, later)`, in log2(length) parallel steps."""
@@ -43,7 +43,7 @@ def running(
 
 @operator
 def running_product(op: Builder, x: Value, *, axis: int) -> Value:
-    return running(op, x, axis, lambda op, a, b: a * b)
+    return parallel_scan(op, x, axis, lambda op, a, b: a * b)
 
 
 @operator
@@ -88,4 +88,4 @@ def log_cum_sum_exp(op: Builder, x: Value, *, axis: int, reverse: int) -> Value:
         return op.Slice(x, [-1], [-INT64_MAX], [axis], [-1]) if reverse else x
 
     wide = ordered(op.cast(x, DataType.DOUBLE))
-    return op.cast_like(ordered(running(op, wide, axis, log_add_exp)), x)
+    return op.cast_like(ordered(parallel_scan(op, wide, axis, log_add_exp)), x)

@@ -13,8 +13,8 @@ from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import tensor
-from ortgrad.ops.updates import Rule, update
-from ortgrad.optim.rules import clipping_factor
+from ortgrad.ops.optimizer_update import Rule, update
+from ortgrad.optim.hyperparameters import clipping_factor
 from ortgrad.optim.step_state import Bucket
 
 

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from ortgrad import torch_internals as internals
 from ortgrad.capture.complexes import as_pairs, from_pairs
 from ortgrad.errors import Source, UnsupportedError
-from ortgrad.ops.updates import Rule
+from ortgrad.ops.optimizer_update import Rule
 from ortgrad.optim.aliasing import overlapping
 from ortgrad.optim.torch_optimizers import REMEDY, steps_done
 from ortgrad.runtime.cuda import is_aligned
-from ortgrad.runtime.session import make_plain
+from ortgrad.runtime.session import dense_copy
 
 # Limits on one node of a fused update. A GPU kernel has 4 KB for its arguments, and checking it
 # against the standard body needs many copies of its elements.
@@ -56,7 +56,7 @@ class StepState:
         # that. As in torch.optim, a complex parameter is updated as pairs of reals.
         self._staged = [i for i, p in enumerate(parameters) if not _is_writable(p)]
         self.dense = [
-            as_pairs(p.detach() if _is_writable(p) else make_plain(p)) for p in parameters
+            as_pairs(p.detach() if _is_writable(p) else dense_copy(p)) for p in parameters
         ]
         self._identity = _identity(parameters)
         old_states = [optimizer.state.get(p, {}) for p in parameters]

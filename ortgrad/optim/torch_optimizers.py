@@ -9,7 +9,7 @@ from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from ortgrad import torch_internals as internals
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
-from ortgrad.optim.rules import DEFAULTS
+from ortgrad.optim.hyperparameters import DEFAULTS
 
 REMEDY = "Train with ORTModule, which takes any optimizer."
 KERNEL_OPTIONS = ("foreach", "fused", "capturable")  # They do not change the formula.

@@ -10,7 +10,7 @@ from onnx_ir import DataType, Graph, Node, TensorType, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import HALF, attribute, attributes, constant, inputs, made_by
+from ortgrad.graph.values import HALF, attribute, attributes, constant, inputs, produced_by
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.passes.widening import cast_or_fold, widen_values
 
@@ -55,7 +55,7 @@ def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
             return None
         if original := _as_half(op, x, to):
             return original
-        node = made_by(x, *op_types)
+        node = produced_by(x, *op_types)
         if node is None or len(x.uses()) > 1 or x.is_graph_output():
             return None
         operands = [_as_half(op, v, to) if v.dtype == x.dtype else v for v in inputs(node)]
@@ -71,7 +71,7 @@ def narrow(graph: Graph, op_types: Collection[str] = ()) -> None:
 
 def _as_half(op: Builder, x: Value, to: DataType) -> Value | None:
     """`x` in the type `to`, if it was cast from that type or is a scalar that the type holds."""
-    if widening := made_by(x, "Cast"):
+    if widening := produced_by(x, "Cast"):
         return original if (original := inputs(widening)[0]).dtype == to else None
     data = constant(x)
     if data is None or data.size != 1:

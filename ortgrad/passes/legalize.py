@@ -28,9 +28,9 @@ from ortgrad.graph.values import (
     rank,
     source,
 )
-from ortgrad.graph.windows import entries, shaped
+from ortgrad.graph.windows import as_sizes, with_shape
 from ortgrad.ops import elementary, special
-from ortgrad.ops.scans import running
+from ortgrad.ops.scans import parallel_scan
 from ortgrad.passes.simplify import Rule, reduction_axes
 from ortgrad.passes.upgrade import upgrade
 from ortgrad.passes.widening import cast_or_fold, retype_parameters
@@ -116,13 +116,13 @@ def _cached(has_kernel: HasKernel) -> Callable[[Node, dict[str, DataType]], bool
     def runs(node: Node, types: dict[str, DataType]) -> bool:
         key = node.op_type, opset(node), repr(attributes(node)), *types.items()
         if key not in answers:
-            answers[key] = has_kernel(specimen(node, types))
+            answers[key] = has_kernel(single_node_model(node, types))
         return answers[key]
 
     return runs
 
 
-def specimen(node: Node, types: Mapping[str, DataType]) -> bytes:
+def single_node_model(node: Node, types: Mapping[str, DataType]) -> bytes:
     """A serialized model of just this node, with no shapes and `types` for its type parameters."""
 
     def placeholders(kind: str) -> list[Any]:
@@ -193,8 +193,8 @@ def _reduce_prod(op: Builder, node: Node) -> Any:
     for axis in (axis % rank(x) for axis in axes):
         sizes = [1 if i == axis else size for i, size in enumerate(op.sizes(x))]
         factors = op.Concat(op.full(sizes, 1, dtype(x)), x, axis=axis)
-        products = running(op, factors, axis, lambda op, a, b: op.Mul(a, b))
-        x = shaped(op.Gather(products, [-1], axis=axis), sizes)
+        products = parallel_scan(op, factors, axis, lambda op, a, b: op.Mul(a, b))
+        x = with_shape(op.Gather(products, [-1], axis=axis), sizes)
     return op.Identity(x) if attribute(node, "keepdims", 1) or not axes else op.Squeeze(x, axes)
 
 
@@ -239,7 +239,7 @@ def _pad(op: Builder, node: Node) -> Any:
     mode = attribute(node, "mode", "constant")
     if axes is not None or (mode != "constant" and x.dtype == DataType.DOUBLE):
         return None
-    amounts, fill = entries(op, pads, 2 * rank(x)), fill or op.cast_like(0, x)
+    amounts, fill = as_sizes(op, pads, 2 * rank(x)), fill or op.cast_like(0, x)
     for axis, ends in enumerate(zip(amounts[: rank(x)], amounts[rank(x) :], strict=True)):
         if all(end == 0 for end in ends):
             continue
@@ -252,5 +252,5 @@ def _pad(op: Builder, node: Node) -> Any:
         else:
             positions = op.Pad(op.cast(op.arange(sizes[axis]), DataType.DOUBLE), ends, mode=mode)
             x = op.Gather(x, op.cast(positions, DataType.INT64), axis=axis)
-        shaped(x, [*sizes[:axis], sizes[axis] + left + right, *sizes[axis + 1 :]])
+        with_shape(x, [*sizes[:axis], sizes[axis] + left + right, *sizes[axis + 1 :]])
     return x

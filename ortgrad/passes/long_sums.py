@@ -20,16 +20,16 @@ from ortgrad.graph.functions import MICROSOFT, as_tuple, rewrite
 from ortgrad.graph.sizes import Size, Symbolic, minimum, product
 from ortgrad.graph.values import HALF, attribute, dims, inputs, integers, rank, scalar
 from ortgrad.graph.windows import declared_window, pad_or_crop
-from ortgrad.ops.elimination import transposed
-from ortgrad.ops.norms import axes_from, inverse_deviation, widen
-from ortgrad.ops.sums import (
+from ortgrad.ops.blocked_sums import (
     BLOCK,
     IN_BLOCKS,
     blocked_running_sum,
     blocked_sum,
     blocked_sum_at_run_time,
-    plain,
+    mark_unblocked,
 )
+from ortgrad.ops.linear_solves import transposed
+from ortgrad.ops.norms import axes_from, inverse_deviation, widen
 from ortgrad.passes.simplify import Rule
 
 # The most terms that one running total may add up.
@@ -73,7 +73,7 @@ def _if_long(
     (original,) = stock.copy([node], {})
     for output in original.outputs:
         output.name = output.name or walk.fresh_name("unused")
-    plain(original.outputs[0])
+    mark_unblocked(original.outputs[0])
     long.graph.name = walk.fresh_name(IN_BLOCKS)
     return op.If(
         op.Greater(length.value, short),

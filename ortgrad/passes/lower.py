@@ -22,9 +22,9 @@ from ortgrad.graph.values import (
     integers,
 )
 from ortgrad.graph.windows import declared_window
+from ortgrad.ops.axis_lengths import as_size, fit_length, transform_axis
 from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.ops.norms import all_but_channels, normalize, per_channel, widen
-from ortgrad.ops.signals import as_size, fit, transform_axis
 from ortgrad.passes.half import is_half
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.upgrade import upgrade
@@ -109,7 +109,7 @@ def _dft(op: Builder, node: Node) -> Any:
     if length is None or not (attribute(node, "inverse") and attribute(node, "onesided")):
         return None
     axis = transform_axis(op, node)
-    bins = fit(op, x, axis, as_size(op, length) // 2 + 1)
+    bins = fit_length(op, x, axis, as_size(op, length) // 2 + 1)
     return None if bins is x else final(op.DFT(bins, length, given_axis, inverse=1, onesided=1))
 
 

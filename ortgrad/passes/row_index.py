@@ -8,8 +8,8 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, Symbolic, product
-from ortgrad.graph.values import attribute, dims, dtype, inputs, made_by, rank
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.values import attribute, dims, dtype, inputs, produced_by, rank
+from ortgrad.graph.windows import with_shape
 
 
 def known_sizes(op: Builder, x: Value) -> list[Size] | None:
@@ -21,7 +21,7 @@ def known_sizes(op: Builder, x: Value) -> list[Size] | None:
 def row_indices(spread: Node) -> Value:
     """A Spread's indices, without the Expand that repeats them along each row."""
     indices = inputs(spread)[1]
-    narrow = inputs(repeated)[0] if (repeated := made_by(indices, "Expand")) else indices
+    narrow = inputs(repeated)[0] if (repeated := produced_by(indices, "Expand")) else indices
     return narrow if narrow.shape and dims(narrow)[-1] == 1 else indices
 
 
@@ -46,7 +46,7 @@ class RowIndex:
             flags = op.ScatterElements(zeros, flat, op.full(op.Shape(flat), 1, DataType.INT64))
         self._chosen = op.Squeeze(op.NonZero(flags), [0])
         self.count = Symbolic(op, op.Shape(self._chosen))
-        shaped(self._chosen, [self.count])
+        with_shape(self._chosen, [self.count])
         # Each row's position among the chosen rows, counted from 1, and 0 for any other row.
         self._positions = op.Mul(op.CumSum(flags, 0), flags)
 
@@ -73,11 +73,13 @@ class RowIndex:
         x, sizes = inputs(self._source)[0], [self.count, op.size(self._source.outputs[0], -1)]
         rows = op.reshape(x, matrix := [self._input_rows, op.size(x, -1)])
         if self._source.op_type == "Pad":
-            return shaped(op.Gather(rows, op.Sub(op.Gather(self._numbers, self._chosen), 1)), sizes)
+            return with_shape(
+                op.Gather(rows, op.Sub(op.Gather(self._numbers, self._chosen), 1)), sizes
+            )
         places = op.Expand(op.Sub(op.Gather(self._positions, self._numbers), 1), op.shape(x))
         zeros = op.full(sizes, 0, dtype(x))
         filled = op.ScatterElements(zeros, op.reshape(places, matrix), rows, reduction="add")
-        return shaped(filled, sizes)
+        return with_shape(filled, sizes)
 
     def take(self, op: Builder, x: Value, like: Value) -> Value:
         """The chosen rows of `x`, which broadcasts to `like`."""

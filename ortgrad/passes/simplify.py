@@ -21,8 +21,8 @@ from ortgrad.graph.values import (
     dims,
     inputs,
     integers,
-    made_by,
     opset,
+    produced_by,
     rank,
     same_shape,
     scalar,
@@ -138,7 +138,7 @@ def _unchanged_shape(op: Builder, node: Node) -> Any:
 
 @rule(*RESHAPES)
 def _reshape_twice(op: Builder, node: Node) -> Any:
-    first, y = made_by(node.inputs[0], *RESHAPES), node.outputs[0]
+    first, y = produced_by(node.inputs[0], *RESHAPES), node.outputs[0]
     if first is None or y.shape is None:
         return None
     x = inputs(first)[0]
@@ -176,18 +176,18 @@ def _transpose(op: Builder, node: Node) -> Any:
         return None
     if perm == sorted(perm):
         return x
-    if (first := made_by(x, "Transpose")) and (inner := permutation(first)):
+    if (first := produced_by(x, "Transpose")) and (inner := permutation(first)):
         return op.Transpose(first.inputs[0], perm=[inner[axis] for axis in perm])
     if x.shape is not None:
         moved = [axis for axis in perm if x.shape[axis] != 1]
         if moved == sorted(moved):
             return op.reshape(x, [op.size(x, axis) for axis in perm])
-    if (source := made_by(x, "Spread")) and len(x.uses()) == 1 and not x.is_graph_output():
+    if (source := produced_by(x, "Spread")) and len(x.uses()) == 1 and not x.is_graph_output():
         *parts, shape = inputs(source)
         updates, indices = (op.Transpose(part, perm=perm) for part in parts)
         axis = perm.index(attribute(source, "axis"))
         return spread(op, updates, indices, op.Gather(shape, perm), axis=axis)
-    product = made_by(x, "MatMul", "Gemm")
+    product = produced_by(x, "MatMul", "Gemm")
     if product and len(x.uses()) == 1 and (flipped := _flipped_product(op, product, perm)):
         return flipped
     return None
@@ -212,7 +212,7 @@ def _transposed_operand(op: Builder, node: Node) -> Any:
     a, b, bias = inputs(node, 3)
     if not all(x.shape is not None and len(x.shape) == 2 for x in (a, b)):
         return None
-    flips = [made_by(x, "Transpose") for x in (a, b)]
+    flips = [produced_by(x, "Transpose") for x in (a, b)]
     flips = [flip if flip and permutation(flip) == [1, 0] else None for flip in flips]
     if not any(flips) or not (a.dtype and a.dtype.is_floating_point()):
         return None
@@ -225,13 +225,13 @@ def _transposed_operand(op: Builder, node: Node) -> Any:
 
 @rule("Unpair")
 def _parts_of_pair(op: Builder, node: Node) -> Any:
-    joined = made_by(node.inputs[0], "Pair")
+    joined = produced_by(node.inputs[0], "Pair")
     return joined and tuple(joined.inputs)
 
 
 @rule("Pair")
 def _pair_of_parts(op: Builder, node: Node) -> Any:
-    split = made_by(node.inputs[0], "Unpair")
+    split = produced_by(node.inputs[0], "Unpair")
     return split.inputs[0] if split and list(split.outputs) == inputs(node) else None
 
 
@@ -246,14 +246,14 @@ def _by_one(op: Builder, node: Node) -> Any:
 
 @rule("Neg", "Not")
 def _double_negation(op: Builder, node: Node) -> Any:
-    first = made_by(node.inputs[0], node.op_type)
+    first = produced_by(node.inputs[0], node.op_type)
     return first and first.inputs[0]
 
 
 @rule("Add")
 def _add_negative(op: Builder, node: Node) -> Any:
     for x, other in (inputs(node), inputs(node)[::-1]):
-        if negation := made_by(other, "Neg"):
+        if negation := produced_by(other, "Neg"):
             return x - inputs(negation)[0]
     return None
 
@@ -262,7 +262,7 @@ def _add_negative(op: Builder, node: Node) -> Any:
 def _add_to_product(op: Builder, node: Node) -> Any:
     """Make an addend the bias of a Gemm."""
     for x, other in (inputs(node), inputs(node)[::-1]):
-        gemm = made_by(x, "Gemm")
+        gemm = produced_by(x, "Gemm")
         one_use = len(x.uses()) == 1 and not x.is_graph_output()
         takes_bias = gemm and len(gemm.inputs) == 2 and not notes.FINAL.of(gemm)
         if gemm and takes_bias and one_use and same_shape(x, node.outputs[0]):
@@ -273,7 +273,7 @@ def _add_to_product(op: Builder, node: Node) -> Any:
 @rule("Where")
 def _negated_condition(op: Builder, node: Node) -> Any:
     condition, a, b = inputs(node)
-    negation = made_by(condition, "Not")
+    negation = produced_by(condition, "Not")
     return negation and op.Where(negation.inputs[0], b, a)
 
 
@@ -282,7 +282,7 @@ def _expanded_operand(op: Builder, node: Node) -> Any:
     """Drop an Expand where the operator's own broadcasting does the same."""
     operands, y = inputs(node), node.outputs[0]
     for position, value in enumerate(operands):
-        if (expansion := made_by(value, "Expand")) and not _repeats_short_rows(expansion):
+        if (expansion := produced_by(value, "Expand")) and not _repeats_short_rows(expansion):
             trial: list[Any] = [
                 *operands[:position],
                 expansion.inputs[0],
@@ -308,7 +308,11 @@ def _repeats_short_rows(expansion: Node) -> bool:
 @rule("LogSoftmaxGrad")
 def _cross_entropy_gradient(op: Builder, node: Node) -> Any:
     """Compute cross-entropy's gradient without the one-hot tensor."""
-    picked, y, axis = made_by(node.inputs[0], "Spread"), inputs(node)[1], attribute(node, "axis")
+    picked, y, axis = (
+        produced_by(node.inputs[0], "Spread"),
+        inputs(node)[1],
+        attribute(node, "axis"),
+    )
     if picked is None or y.shape is None or attribute(picked, "axis") != axis % len(y.shape):
         return None
     updates, indices, _ = inputs(picked)

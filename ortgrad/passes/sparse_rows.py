@@ -22,11 +22,11 @@ from ortgrad.graph.values import (
     dims,
     inputs,
     integers,
-    made_by,
+    produced_by,
     rank,
 )
-from ortgrad.graph.windows import shaped
-from ortgrad.ops.sums import rough_squares
+from ortgrad.graph.windows import with_shape
+from ortgrad.ops.blocked_sums import unblocked_square_sum
 from ortgrad.passes.row_index import RowIndex, known_sizes, row_indices
 from ortgrad.passes.simplify import RESHAPES
 
@@ -64,7 +64,7 @@ def _through_norms(op: Builder, source: Node) -> _Region:
 def _is_sparse(node: Node) -> bool:
     """Whether the node is a Spread or a Pad that puts a few rows among rows of zeros."""
     y = node.outputs[0]
-    if not made_by(y, "Spread", "Pad") or y.dtype not in (DataType.FLOAT, DataType.DOUBLE):
+    if not produced_by(y, "Spread", "Pad") or y.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return False
     x = inputs(node)[0]
     if x.shape is None or y.shape is None or rank(y) < 2 or 0 in dims(y):
@@ -201,7 +201,7 @@ class _Region:
     def _is_finite(self) -> Value:
         op = self.op
         squares = (
-            rough_squares(op, op.Reciprocal(x) if inverted else x)
+            unblocked_square_sum(op, op.Reciprocal(x) if inverted else x)
             for x, inverted in dict.fromkeys(self.checks)
         )
         return op.Less(op.Sum(*squares), _BOUND)
@@ -223,4 +223,4 @@ class _Region:
             operands = [compact.get(x, x) for x in operands]
         result = op.node(kind, operands, attributes(node), node.domain).outputs[0]
         result.type, result.shape = y.type, y.shape
-        return shaped(result, [rows.count, op.size(y, -1)]) if y in self.sparse else result
+        return with_shape(result, [rows.count, op.size(y, -1)]) if y in self.sparse else result

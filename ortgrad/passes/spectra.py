@@ -14,9 +14,9 @@ from onnx_ir import Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, dims, inputs, integers, made_by, rank, scalar
-from ortgrad.graph.windows import shaped
-from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, resized
+from ortgrad.graph.values import attribute, dims, inputs, integers, produced_by, rank, scalar
+from ortgrad.graph.windows import with_shape
+from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, sized_transform
 from ortgrad.passes.split import free_values
 
 _ALL = math.inf
@@ -25,7 +25,7 @@ _ALL = math.inf
 def trim_spectra(graph: Graph) -> None:
     """Shorten the real transforms whose upper bins are unused, and inverses where they are zero."""
     rules = {"RealFourier": _read_bins, "RealFourierAdjoint": _nonzero_bins}
-    if nodes := [node for node in graph if made_by(node.outputs[0], *rules)]:
+    if nodes := [node for node in graph if produced_by(node.outputs[0], *rules)]:
         op = Builder(graph)
         for node in nodes:
             rewrite(op, node, rules[node.op_type])
@@ -64,7 +64,7 @@ def _read_bins(op: Builder, node: Node) -> Any:
         between.add(x)
         ends = [_ALL] * x.is_graph_output()
         for consumer, position in x.uses():
-            if consumer.op_type == "Tied" or _on_other_axes(consumer, axis):
+            if consumer.op_type == "DependsOn" or _on_other_axes(consumer, axis):
                 passes = position == 0 or consumer.op_type == "Fourier"
                 ends += [read(y) for y in consumer.outputs if passes and y not in between]
             else:
@@ -72,13 +72,13 @@ def _read_bins(op: Builder, node: Node) -> Any:
         return max(ends, default=0)
 
     count = max(map(read, node.outputs))
-    transforms = (made_by(x, "Fourier") for x in between)
+    transforms = (produced_by(x, "Fourier") for x in between)
     alone = all(between.issuperset(inputs(n)) for n in transforms if n)
     if not alone or not _is_fewer(count, node.outputs[0], axis):
         return None
     for x in between:
-        shaped(x, [*dims(x)[:axis], int(count), *dims(x)[axis + 1 :]])
-    return resized(op, real_fourier, inputs(node, 1), axis, int(count))
+        with_shape(x, [*dims(x)[:axis], int(count), *dims(x)[axis + 1 :]])
+    return sized_transform(op, real_fourier, inputs(node, 1), axis, int(count))
 
 
 def _nonzero_bins(op: Builder, node: Node) -> Any:
@@ -104,7 +104,7 @@ def _nonzero_bins(op: Builder, node: Node) -> Any:
         if kind == "Insert" or (kind == "Fourier" and _on_other_axes(producer, axis)):
             return max(map(support, operands[:2]))
         if (
-            kind == "Tied"
+            kind == "DependsOn"
             or _on_other_axes(producer, axis)
             or (kind == "Mul" and operands[1] in free)
         ):
@@ -124,12 +124,12 @@ def _nonzero_bins(op: Builder, node: Node) -> Any:
         from_end = axis - rank(parts[0])
         if rank(x) < -from_end or dims(x)[from_end] == 1:
             return x
-        producer, sizes = made_by(x, "Fourier", "Mul"), list(dims(x))
+        producer, sizes = produced_by(x, "Fourier", "Mul"), list(dims(x))
         sizes[from_end] = count
         if producer is None or len(x.uses()) > 1 or x.is_graph_output():
-            return shaped(op.Slice(x, [0], [count], [from_end]), sizes)
+            return with_shape(op.Slice(x, [0], [count], [from_end]), sizes)
         if producer.op_type == "Mul":
-            return shaped(op.Mul(*map(cut, inputs(producer))), sizes)
-        return shaped(transformed(producer)[producer.outputs.index(x)], sizes)
+            return with_shape(op.Mul(*map(cut, inputs(producer))), sizes)
+        return with_shape(transformed(producer)[producer.outputs.index(x)], sizes)
 
     return real_fourier_adjoint(op, *map(cut, parts), length, axis=axis)

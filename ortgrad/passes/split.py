@@ -19,11 +19,11 @@ from ortgrad.graph.values import (
     DOMAIN,
     HALF,
     Dim,
-    behind,
     constant,
     inputs,
     is_float,
-    made_by,
+    look_through,
+    produced_by,
     symbolic_value,
 )
 from ortgrad.passes.simplify import RANDOM, RESHAPES
@@ -33,7 +33,7 @@ _PRODUCTS = (
     "ChannelsLastConv", "Conv", "ConvTranspose", "Einsum", "Gemm", "GemmOnRows", "GroupedOuter",
     "GroupedProduct", "MatMul",
 )  # fmt: skip
-_MARKERS = ("StopGradient", "StraightThrough", "Tied", "Untied", "WithSlopes")
+_MARKERS = ("StopGradient", "StraightThrough", "DependsOn", "RequiresGradLike", "WithSlopes")
 _NORMS = ("GroupNorm", "LayerNorm", "LayerNormalization", "RmsNorm")
 _ONE_PASS = frozenset((
     "Add", "Cast", "Gelu", *_NORMS, "Mul", "Neg", "Relu", "ScaleWhere", "Silu", "Sub",
@@ -70,7 +70,7 @@ def remove_markers(graph: Graph) -> None:
     for node in graph:
         if node.domain == DOMAIN and node.op_type in _MARKERS:
             rewrite(op, node, lambda op, node: node.inputs[0])
-    for node in [node for node in graph if made_by(node.outputs[0], "Recalled")]:
+    for node in [node for node in graph if produced_by(node.outputs[0], "FromSaved")]:
         value, record = inputs(node)
         rewrite(op, node, lambda op, node: node.inputs[1])
         if value is not record and not value.is_graph_output():
@@ -139,16 +139,18 @@ def _frontier(
 
 def _views(graph: Graph, outputs: Sequence[Value]) -> set[Node]:
     """The Transposes, and the Splits that feed attention, of tensors that the user cannot edit."""
-    exposed = {behind(y, "Identity", *RESHAPES, "Transpose") for y in (*graph.inputs, *outputs)}
+    exposed = {
+        look_through(y, "Identity", *RESHAPES, "Transpose") for y in (*graph.inputs, *outputs)
+    }
     attended = (x for node in graph if node.op_type == "Attend" for x in inputs(node, 3))
     fused = [x for node in graph if node.op_type == "FusedAttend" for x in inputs(node)[1:4]]
-    splits = (made_by(behind(x, *RESHAPES), "Split") for x in (*attended, *fused))
+    splits = (produced_by(look_through(x, *RESHAPES), "Split") for x in (*attended, *fused))
     # A library call needs these transposes in memory anyway.
     transposes = {n for n in graph if n.op_type == "Transpose"} - {
-        behind(x, *RESHAPES).producer() for x in fused
+        look_through(x, *RESHAPES).producer() for x in fused
     }
     views = [*filter(None, splits), *transposes]
-    return {n for n in views if behind(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
+    return {n for n in views if look_through(inputs(n)[0], *RESHAPES, "Transpose") not in exposed}
 
 
 def _compared(graph: Graph) -> list[Value]:
@@ -215,5 +217,7 @@ def _is_trivial(node: Node, free: set[Value]) -> bool:
         return True
     if node.op_type == "Cast" and inputs(node)[0].dtype in HALF:
         return True
-    drawn = (x in free or not x.producer() or made_by(x, "RandomBits") for x in walk.operands(node))
+    drawn = (
+        x in free or not x.producer() or produced_by(x, "RandomBits") for x in walk.operands(node)
+    )
     return all(drawn) and node.op_type in (*_COMPARISONS, "RandomBits")

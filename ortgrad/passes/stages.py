@@ -18,10 +18,10 @@ from ortgrad.graph.values import is_float
 from ortgrad.passes.simplify import RESHAPES
 from ortgrad.passes.split import estimated_bytes, free_values
 
-MOST_STAGES = 8
+MAX_STAGES = 8
 _UNCUTTABLE = 2**62  # The weight of a value that must not cross from one stage to the next.
-LEAST_BYTES = 2**23  # A stage must free this much to be worth a call.
-LEAST_GRADIENT_BYTES = 2**25  # Smaller gradients, in total, go to autograd all at once.
+MIN_STAGE_BYTES = 2**23  # A stage must free this much to be worth a call.
+MIN_GRADIENT_BYTES = 2**25  # Smaller gradients, in total, go to autograd all at once.
 
 
 class Stage(NamedTuple):
@@ -62,7 +62,7 @@ def cut(graph: Graph, saved: Sequence[Value], payoff: int = 0) -> tuple[list[Sta
     produced_at = {value: i for i, node in enumerate(nodes) for value in node.outputs}
     last_use = {value: i for i, node in enumerate(nodes) for value in walk.operands(node)}
     freed_at = {x: last_use[x] for x in saved if x in last_use}
-    if sum(map(estimated_bytes, graph.outputs)) >= LEAST_GRADIENT_BYTES:
+    if sum(map(estimated_bytes, graph.outputs)) >= MIN_GRADIENT_BYTES:
         freed_at |= {y: produced_at[y] for y in graph.outputs if y in produced_at}
     ends = _ends(len(nodes), produced_at, last_use, freed_at, payoff)
     numbers = {value: i for i, value in enumerate(graph.inputs)}
@@ -104,7 +104,7 @@ def _ends(
             crossing[start + 1] += weight
             crossing[last_use[value] + 1] -= weight
     freed, crossing = (list(itertools.accumulate(column)) for column in (freed, crossing))
-    stages = min(MOST_STAGES, freed[-1] // LEAST_BYTES)
+    stages = min(MAX_STAGES, freed[-1] // MIN_STAGE_BYTES)
     best: dict[int, int] = {}
     for i in range(1, count):
         share = round(freed[i] * stages / max(freed[-1], 1))

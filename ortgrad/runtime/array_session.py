@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graph import notes
-from ortgrad.kernels.processor import Processor, code_obstacle, host_variants
+from ortgrad.kernels.codegen.processor import Processor, code_obstacle, host_variants
 from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import SLOTS, Handle, api, library_path
 from ortgrad.runtime.c_loading import (

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.processor import code_obstacle, host_variants
-from ortgrad.runtime import c_api, custom_operators, exchange, native
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.processor import code_obstacle, host_variants
+from ortgrad.runtime import c_api, c_calls, custom_operators, exchange
 from ortgrad.runtime.ort import ort
-from ortgrad.runtime.session import RunError, is_lazy, make_plain
+from ortgrad.runtime.session import RunError, dense_copy, has_neg_bit
 
 _Object, _Address = ctypes.py_object, ctypes.c_void_p
 _DESCRIBE, _ADOPT = 5, 4  # DLPackExchangeAPI's slots for reading a tensor and for making one.
@@ -37,7 +37,7 @@ def prepare_runtime() -> None:
 
 
 def source() -> str:
-    k = native.Native()
+    k = c_calls.Native()
     custom_operators.write(k)
     exchange.write(k)
     return str(k)
@@ -45,7 +45,7 @@ def source() -> str:
 
 class Bridge:
     def __init__(self) -> None:
-        names = [native.SETUP, *custom_operators.EXPORTS, *exchange.EXPORTS]
+        names = [c_calls.SETUP, *custom_operators.EXPORTS, *exchange.EXPORTS]
         self.functions = dict(
             zip(names, addresses(source(), host_variants()[0], names), strict=True)
         )
@@ -53,20 +53,20 @@ class Bridge:
         capsule = torch.Tensor.__dlpack_c_exchange_api__
         dlpack = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
         found: dict[str, Any] = {
-            name: ctypes.cast(getattr(ctypes.pythonapi, name), _Address) for name in native.PYTHON
+            name: ctypes.cast(getattr(ctypes.pythonapi, name), _Address) for name in c_calls.PYTHON
         }
         found |= {"api": c_api.api().address, "memory": c_api.api().memory}
         found |= {"describe": dlpack[_DESCRIBE], "adopt": dlpack[_ADOPT]}
         found |= {
-            "make_plain": id(make_plain),
-            "is_lazy": id(is_lazy),
+            "dense_copy": id(dense_copy),
+            "has_neg_bit": id(has_neg_bit),
             "false": id(False),
             "error": id(RunError),
         }
-        table = (_Address * len(found))(*map(found.get, native.ADDRESSES))
+        table = (_Address * len(found))(*map(found.get, c_calls.ADDRESSES))
         # The table is never freed: tensors that are released at exit still read it.
         ctypes.pythonapi.Py_IncRef(_Object(table))
-        ctypes.CFUNCTYPE(None, _Address)(self.functions[native.SETUP])(table)
+        ctypes.CFUNCTYPE(None, _Address)(self.functions[c_calls.SETUP])(table)
         count = ctypes.c_int64
         run = ctypes.PYFUNCTYPE(_Object, _Address, _Object, count, _Object, count)
         self.run = run(self.functions["run"])

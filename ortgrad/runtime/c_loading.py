@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import DOMAIN, ENTRY
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.kernel import DOMAIN, ENTRY
+from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import FATAL, Handle, api
 

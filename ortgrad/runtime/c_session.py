@@ -12,7 +12,7 @@ import onnx
 import torch
 
 from ortgrad.capture.symbolic import TORCH_DTYPES
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.runtime.bridge import bridge
 from ortgrad.runtime.c_api import Handle, api
 from ortgrad.runtime.c_loading import (

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.language import I32, I64, PTR, Module, Type
-from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.processor import code_obstacle, host_variants
-from ortgrad.runtime.ort import PROVIDERS, arena, guarded, ort, start_cuda
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.language import I32, I64, PTR, Module, Type
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.kernels.codegen.processor import code_obstacle, host_variants
+from ortgrad.runtime.ort import PROVIDERS, arena, device_guard, ort, start_cuda
 
 _registering = threading.Lock()
 
@@ -39,7 +39,7 @@ def _register(device: torch.device) -> bool:
     if code_obstacle():
         return False
     memory, settings = arena("Cuda", device.index or 0)
-    with guarded(device):
+    with device_guard(device):
         start_cuda(device)
         try:
             ort().create_and_register_allocator_v2(PROVIDERS["cuda"], memory, _hooks(), settings)

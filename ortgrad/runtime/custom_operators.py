@@ -14,13 +14,13 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from ortgrad.graph import notes
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import MOST_INPUTS, Outcome, Slot
-from ortgrad.kernels.language import I32, I64, PTR, Type, Var, where
-from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.kernel import MOST_INPUTS, Outcome, Slot
+from ortgrad.kernels.codegen.language import I32, I64, PTR, Type, Var, where
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime.c_api import VERSION, Handle
-from ortgrad.runtime.native import ADDRESSES, SETUP, Native, is_set
+from ortgrad.runtime.c_calls import ADDRESSES, SETUP, Native, is_set
 
 NUMBER = "kernel"  # The attribute that tells which of its session's kernels a node runs.
 # OrtCustomOp's functions. Each operator takes and gives any number of tensors of any types.
@@ -141,7 +141,7 @@ def _compute(k: Native, kernel: Pointer, context: Var) -> Var:
 
 
 def _services(k: Native) -> None:
-    """What a kernel may call. `kernels.kernel.Slot` describes each."""
+    """What a kernel may call. `kernel.Slot` describes each."""
 
     def attempt(call: Pointer, name: str, *arguments: Var | int) -> None:
         call[Slot.STATUS] = status = k.ort(name, *arguments)

@@ -9,9 +9,9 @@ import enum
 
 from onnx_ir import DataType
 
-from ortgrad.kernels.language import BOOL, I16, I32, I64, PTR, Cell, Var, where
-from ortgrad.kernels.memory import Pointer
-from ortgrad.runtime.native import Native, is_set
+from ortgrad.kernels.codegen.language import BOOL, I16, I32, I64, PTR, Mutable, Var, where
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.runtime.c_calls import Native, is_set
 
 EXPORTS = ["run", "hold", "own_session"]
 # DLPack's code for each type, with its width in the next byte.
@@ -78,7 +78,7 @@ def _run(k: Native, plan: Pointer, values: Var, count: Var, targets: Var, bound:
     inputs, outputs = plan.of(I64)[SessionTable.INPUTS], plan.of(I64)[SessionTable.OUTPUTS]
     memory = _allocate(k, 3 * inputs + outputs + 1)
     feeds, borrowed, copies, fetches = (memory + i * inputs for i in range(4))
-    result, fine = Cell(k.null), Cell(k.constant(True, BOOL))
+    result, fine = Mutable(k.null), Mutable(k.constant(True, BOOL))
     for i in k.loop(inputs):
         with k.when(fine.value):
             _feed(
@@ -119,7 +119,7 @@ def _feed(k: Native, given: Var, feed: Pointer, borrowed: Pointer, copy: Pointer
         with k.when(~is_held):
             borrowed.store(_invoke(k, "borrow", given))
             with k.when(~is_set(borrowed.load())):
-                copy.store(k.python("PyObject_CallOneArg", PTR, k.address("make_plain"), given))
+                copy.store(k.python("PyObject_CallOneArg", PTR, k.address("dense_copy"), given))
                 with k.when(is_set(copy.load())):
                     borrowed.store(_invoke(k, "borrow", copy.load()))
                     with k.when(~is_set(borrowed.load())):
@@ -128,9 +128,9 @@ def _feed(k: Native, given: Var, feed: Pointer, borrowed: Pointer, copy: Pointer
 
 
 def _results(k: Native, values: Pointer, length: Var, count: Var) -> Var:
-    result = Cell(k.python("PyList_New", PTR, length))
+    result = Mutable(k.python("PyList_New", PTR, length))
     for i in k.loop(length):
-        wanted, item = is_set(result.value), Cell(k.null)
+        wanted, item = is_set(result.value), Mutable(k.null)
         with k.when(~wanted):
             k.ort("ReleaseValue", values[i])
         with k.when(wanted):
@@ -151,7 +151,7 @@ def _borrow(k: Native, tensor: Var) -> Var:
     This is the one check that every tensor passes before ONNX Runtime gets its pointer.
     """
     described = _DLTensor(Pointer.on_stack(k, I64, 6))
-    lazy = k.python("PyObject_CallOneArg", PTR, k.address("is_lazy"), tensor)
+    lazy = k.python("PyObject_CallOneArg", PTR, k.address("has_neg_bit"), tensor)
     k.python("Py_DecRef", None, lazy)
     with k.when(lazy.bits_as(I64).differs(k.address("false").bits_as(I64))):
         k.python("PyErr_Clear", None)
@@ -161,7 +161,7 @@ def _borrow(k: Native, tensor: Var) -> Var:
         k.finish(k.null)
     rank, code = described.rank.load().to(I64), described.type.load()
     shape, strides = Pointer(described.shape.load(), I64), Pointer(described.strides.load(), I64)
-    count, dense = Cell(k.index(1)), Cell(is_set(described.data.load()))
+    count, dense = Mutable(k.index(1)), Mutable(is_set(described.data.load()))
     for i in k.loop(rank):
         size = shape[rank - 1 - i]
         dense.value &= size.equals(1) | strides[rank - 1 - i].equals(count.value)
@@ -185,7 +185,7 @@ def _as_tensor(k: Native, value: Var) -> Var:
     shape = managed.of(I64) + _MANAGED
     k.ort("GetDimensions", info, shape.address, rank)
     k.ort("ReleaseTensorTypeAndShapeInfo", info)
-    step = Cell(k.index(1))
+    step = Mutable(k.index(1))
     for i in k.loop(rank):
         shape[2 * rank - 1 - i] = step.value
         step.value *= where(shape[rank - 1 - i] > 1, shape[rank - 1 - i], 1)

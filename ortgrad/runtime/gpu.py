@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ortgrad.errors import OrtgradError
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.kernel import ENTRY, Outcome, Slot
+from ortgrad.kernels.codegen.processor import code_obstacle, host_variants
 from ortgrad.kernels.launch import Launch, host_source
-from ortgrad.kernels.processor import code_obstacle, host_variants
 from ortgrad.kernels.triton import compiler
 from ortgrad.kernels.triton.kernel import Source
 from ortgrad.runtime.c_api import Handle

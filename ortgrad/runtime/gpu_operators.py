@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ortgrad.kernels.kernel import DOMAIN
+from ortgrad.kernels.codegen.kernel import DOMAIN
 from ortgrad.kernels.launch import Launch
 from ortgrad.runtime import custom_operators
 from ortgrad.runtime.c_api import Api, Handle

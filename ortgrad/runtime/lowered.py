@@ -13,9 +13,9 @@ from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.values import (
     IR_VERSION,
     attribute,
-    behind,
     inputs,
-    made_by,
+    look_through,
+    produced_by,
     source,
     symbolic_value,
 )
@@ -100,7 +100,7 @@ class Lowered(NamedTuple):
         )
 
 
-def needs_of(graph: ir.Graph) -> CudaRequirements:
+def cuda_requirements(graph: ir.Graph) -> CudaRequirements:
     nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
     unordered = [
         str(node.name)
@@ -143,8 +143,8 @@ def product_kind(node: ir.Node) -> str | None:
 
 
 def _holds_halves(x: ir.Value) -> bool:
-    x = behind(x, *RESHAPES, "Expand", "Identity", "Slice", "Transpose")
-    widening = made_by(x, "Cast")
+    x = look_through(x, *RESHAPES, "Expand", "Identity", "Slice", "Transpose")
+    widening = produced_by(x, "Cast")
     return is_half(inputs(widening)[0] if widening and not is_half(x) else x)
 
 

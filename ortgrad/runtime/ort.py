@@ -135,12 +135,12 @@ def load(
     name = provider(device)
     if device.type == "cpu":
         return ort().InferenceSession(model, options, [name], enable_fallback=False)
-    with guarded(device):
+    with device_guard(device):
         start_cuda(device)
         return _load_on_cuda(model, device, options, settings or {})
 
 
-def guarded(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Restore the current device, which ONNX Runtime changes to load, run or free a session."""
     import torch
 

@@ -9,7 +9,7 @@ import onnx.parser
 import torch
 
 from ortgrad.capture.modes import outside_capture
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime import bridge
 from ortgrad.runtime.c_session import CSession
 from ortgrad.runtime.lowered import Lowered

@@ -15,7 +15,7 @@ from ortgrad.runtime import cuda, cuda_memory
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.lowered import CudaRequirements, Lowered
 from ortgrad.runtime.ort import (
-    guarded,
+    device_guard,
     load,
     native,
     ort,
@@ -23,7 +23,7 @@ from ortgrad.runtime.ort import (
     session_options,
     share_cpu_arena,
 )
-from ortgrad.runtime.session import Receipt, RunError, Session, is_lazy, make_plain
+from ortgrad.runtime.session import RunError, RunRecord, Session, dense_copy, has_neg_bit
 from ortgrad.runtime.threads import torch_thread_pauser
 from ortgrad.torch_internals import from_dlpack, to_dlpack
 
@@ -72,9 +72,12 @@ class PythonSession(Session):
                 vector.push_back(x)
                 continue
             plain = (
-                x.layout == torch.strided and x.is_contiguous() and x.data_ptr() and not is_lazy(x)
+                x.layout == torch.strided
+                and x.is_contiguous()
+                and x.data_ptr()
+                and not has_neg_bit(x)
             )
-            x, flag = x if plain and cuda.is_aligned(x) else make_plain(x), x.dtype == torch.bool
+            x, flag = x if plain and cuda.is_aligned(x) else dense_copy(x), x.dtype == torch.bool
             if self._flagged:
                 vector.push_back(to_dlpack(x.view(torch.uint8) if flag else x), flag)
             else:
@@ -88,7 +91,7 @@ class PythonSession(Session):
         return tensor.view(torch.bool) if position in self.graph.flags else tensor
 
     def _execute(self, session: Any, feeds: Any, fetches: Any, outputs: Any, receipt: Any) -> Any:
-        graph, receipt = self.graph, Receipt() if receipt is None else receipt
+        graph, receipt = self.graph, RunRecord() if receipt is None else receipt
         arguments = self._options, graph.inputs, feeds, graph.outputs, fetches, self._devices
         try:
             return receipt.call(session.run_with_ortvaluevector, arguments, outputs)
@@ -128,7 +131,7 @@ class CudaSession(PythonSession):
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def _run(self, values: list[Any], count: int, targets: list[Any], receipt: Any) -> list[Any]:
-        with guarded(self.device):
+        with device_guard(self.device):
             try:
                 settings = self._settings()
             except UnsupportedError as error:  # A flag has changed since the graph was compiled.
@@ -180,7 +183,7 @@ class CudaSession(PythonSession):
 
 
 def _close(device: torch.device, attributes: dict[str, Any]) -> None:
-    with guarded(device):
+    with device_guard(device):
         attributes.clear()
 
 

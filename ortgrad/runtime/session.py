@@ -26,15 +26,15 @@ class RunError(OrtgradError):
 
 
 # A tensor with this bit stores the negatives of its values. Only complex ones have the conj bit.
-is_lazy = torch.Tensor.is_neg
+has_neg_bit = torch.Tensor.is_neg
 
 
-def make_plain(tensor: torch.Tensor) -> torch.Tensor:
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous copy of a tensor that is strided, sparse, lazily negated or has no storage."""
     return tensor.detach().to_dense().clone(memory_format=torch.contiguous_format)
 
 
-class Receipt:
+class RunRecord:
     """Records a run's result, so that a caller knows if it finished, even after an interrupt."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Session:
         values: list[Any],
         count: int = sys.maxsize,
         targets: list[Any] = _NO_TARGETS,
-        receipt: Receipt | None = None,
+        receipt: RunRecord | None = None,
     ) -> list[Any]:
         """Run on a list of tensors and OrtValues.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime import bridge
 from ortgrad.runtime.gpu import gpu_of
 from ortgrad.targets.cpu.target import GeneratedCpu, StandardCpu

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ortgrad.capture.libraries import Family
+from ortgrad.capture.library_calls import Family
 from ortgrad.graph import walk
 from ortgrad.graph.values import IR_VERSION
 from ortgrad.passes.lower import lower

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import attribute, attributes, dims, inputs, integers, rank
-from ortgrad.graph.windows import entries
+from ortgrad.graph.windows import as_sizes
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.norms import axes_from, inverse_deviation
 from ortgrad.passes.simplify import Rule
@@ -69,7 +69,7 @@ def _insert(op: Builder, node: Node) -> Any:
     (old, new, start), axis = inputs(node), attribute(node, "axis")
     if 0 in dims(new):
         return None
-    (first,), size, length = entries(op, start, 1), op.size(old, axis), op.size(new, axis)
+    (first,), size, length = as_sizes(op, start, 1), op.size(old, axis), op.size(new, axis)
     positions = op.reshape(op.arange(size), [size, *[1] * (rank(old) - axis - 1)])
     inside = op.And(op.GreaterOrEqual(positions, first), op.Less(positions, first + length))
     padded = op.like(op.Pad(new, [first, size - first - length], None, [axis]), old)

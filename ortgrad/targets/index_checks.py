@@ -6,7 +6,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import behind
+from ortgrad.graph.values import look_through
 
 # The second input of these operators holds indices along one axis of the first.
 INDEXED = ("Gather", "GatherElements", "ScatterElements")
@@ -14,7 +14,9 @@ INDEXED = ("Gather", "GatherElements", "ScatterElements")
 
 def index_source(indices: Value) -> Value:
     """The indices before they were repeated or rearranged, which are cheaper to check."""
-    return behind(indices, "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+    return look_through(
+        indices, "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+    )
 
 
 def count_out_of_range(op: Builder, indices: Value, size: Size | tuple[Size, ...]) -> Value:

@@ -10,7 +10,7 @@ from onnx_ir import Graph, Node
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import inputs
-from ortgrad.ops.sums import plain
+from ortgrad.ops.blocked_sums import mark_unblocked
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.long_sums import shorten_sums
@@ -72,7 +72,7 @@ def _matmul(op: Builder, node: Node) -> Any:
     if a.shape is None or b.shape is None or len(b.shape) != 1 or len(a.shape) < 2:
         return None
     column = op.MatMul(a, op.Unsqueeze(b, [1]))
-    return op.Squeeze(plain(column) if notes.PLAIN_SUM.of(node) else column, [-1])
+    return op.Squeeze(mark_unblocked(column) if notes.PLAIN_SUM.of(node) else column, [-1])
 
 
 def _straight_through(op: Builder, node: Node) -> Any:

@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.values import attribute, inputs, made_by, rank
+from ortgrad.graph.values import attribute, inputs, produced_by, rank
 from ortgrad.ops.activations import exact_sigmoid
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule, permutation
@@ -21,7 +21,7 @@ def fused_matmul(dtypes: Container[DataType], op: Builder, node: Node) -> Any:
     if not all(x.dtype in dtypes and x.shape is not None and rank(x) > 1 for x in operands):
         return None
     for i, x in enumerate(inputs(node)):
-        flip, axes = made_by(x, "Transpose"), list(range(rank(x)))
+        flip, axes = produced_by(x, "Transpose"), list(range(rank(x)))
         if flip and permutation(flip) == [*axes[:-2], *axes[:-3:-1]]:
             operands[i], flags[f"trans{'AB'[i]}"] = inputs(flip)[0], 1
     return final(op.FusedMatMul(*operands, **flags, _domain=MICROSOFT)) if flags else None

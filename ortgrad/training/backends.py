@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.errors import OrtgradError, warn
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.passes.lower import lower
 from ortgrad.runtime.array_session import ArraySession, OrtValue, SerializedModel, host_processor
 from ortgrad.runtime.ort import ort, session_options, share_cpu_arena

@@ -16,7 +16,7 @@ from ortgrad.runtime import webgpu
 from ortgrad.runtime.ort import PROVIDERS, ort, reinstall
 from ortgrad.targets.webgpu import target
 from ortgrad.targets.webgpu.rules import fits_int32
-from ortgrad.training.draws import CPU_RULES
+from ortgrad.training.seeded_random import CPU_RULES
 
 
 class Device:

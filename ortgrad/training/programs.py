@@ -13,7 +13,7 @@ from ortgrad.errors import OrtgradError
 from ortgrad.export.folder.accumulation import add_accumulation, is_accumulation
 from ortgrad.export.onnx_model.stored_tensors import fed_inputs
 from ortgrad.graph import inference, walk
-from ortgrad.training import draws
+from ortgrad.training import seeded_random
 from ortgrad.training.backends import Backend
 from ortgrad.training.batches import BatchSpec
 from ortgrad.training.folders import Folder
@@ -51,11 +51,11 @@ class Program:
         self.inputs = [str(x.name) for x in fed_inputs(model.graph)]
         self.outputs = [str(y.name) for y in graph.outputs]
         self._keys = 0
-        if any(map(draws.is_random, graph.all_nodes())):
+        if any(map(seeded_random.is_random, graph.all_nodes())):
             inference.infer_graph(graph)
-            self._keys = draws.seed_draws(graph)
+            self._keys = seeded_random.seed_draws(graph)
         # Whether the seed determines every random draw.
-        self.repeatable = not any(map(draws.is_random, graph.all_nodes()))
+        self.repeatable = not any(map(seeded_random.is_random, graph.all_nodes()))
         return model, _data_folder(model, folder.path)
 
     def __call__(
@@ -63,7 +63,9 @@ class Program:
     ) -> dict[str, Any]:
         inputs = {name: values[name] for name in self.inputs}
         if self._keys:
-            inputs[draws.KEYS] = self._backend.put(draws.random_keys(self._keys, *seed))
+            inputs[seeded_random.KEYS] = self._backend.put(
+                seeded_random.random_keys(self._keys, *seed)
+            )
         try:
             return dict(zip(outputs, self._run(inputs, outputs), strict=True))
         except Exception as error:

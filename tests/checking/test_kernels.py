@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import ortgrad
-from ortgrad.kernels import pointwise, products
+from ortgrad.kernels.codegen import pointwise
+from ortgrad.kernels.schedules.matmul import gemm
 from ortgrad.runtime import bridge
 
 pytestmark = pytest.mark.skipif(bool(bridge.obstacle()), reason="needs generated kernels")
@@ -52,14 +53,14 @@ def test_a_wrong_formula_in_backward_is_named(monkeypatch):
 
 
 def test_a_fault_that_needs_two_operators_in_one_kernel_is_named(monkeypatch):
-    write = products.Product.write
+    write = gemm.Product.write
 
     def faulty(self, k, members, needed):
-        if any(node.op_type == "Tanh" for member in members for node in member.taken):
+        if any(node.op_type == "Tanh" for member in members for node in member.fused_nodes):
             self.result = self.result._replace(alpha=1.1)
         write(self, k, members, needed)
 
-    monkeypatch.setattr(products.Product, "write", faulty)
+    monkeypatch.setattr(gemm.Product, "write", faulty)
     for alone in (nn.Linear(6, 5), nn.Tanh()):
         assert ortgrad.check(ortgrad.ORTModule(alone, fallback="never"), torch.randn(7, 6))
     found = ortgrad.check(wrap(), torch.randn(7, 6)).culprit.kernel

@@ -19,7 +19,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from ortgrad.capture.libraries import Family
+from ortgrad.capture.library_calls import Family
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import inference, walk
 from ortgrad.graph.builder import Builder, schema, type_names
@@ -31,7 +31,7 @@ from ortgrad.runtime import cuda
 from ortgrad.runtime.allocation import Allocator
 from ortgrad.runtime.gpu import gpu_of
 from ortgrad.runtime.gpu_operators import WithGpuKernels
-from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.kernel_support import has_kernel
 from ortgrad.runtime.python_session import PythonSession
 from ortgrad.runtime.session import RunError
 from ortgrad.targets import choice
@@ -165,7 +165,7 @@ class Detour(PythonSession):
 
     def _run_on_cpu(self, tensors):
         results = super()._run(tensors, len(self.graph.outputs), [], None)
-        for planned, y in zip(self._allocate(self._gathered(tensors)), results, strict=True):
+        for planned, y in zip(self._allocate(self._as_vector(tensors)), results, strict=True):
             assert planned is None or (planned.shape, planned.dtype) == (y.shape, y.dtype)
         assert all(results[self._count :]), "indices that are in range were taken for faults"
         return results[: self._count]

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import ortgrad
-from ortgrad.capture.libraries import Family
+from ortgrad.capture.library_calls import Family
 from ortgrad.targets.choice import target_for
 from ortgrad.targets.cuda.trials import AGREES, Trials
 from tests.cuda import library_cases as cases

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import ortgrad
 import ortgrad.capture.associative_scan
 from ortgrad.capture.seeds import next_seed
-from ortgrad.kernels import pointwise
+from ortgrad.kernels.codegen import pointwise
 from ortgrad.kernels.triton import compiler
 from ortgrad.runtime.gpu import Gpu
 from ortgrad.targets import choice

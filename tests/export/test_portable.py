@@ -13,8 +13,8 @@ from onnx_ir import DataType
 import ortgrad
 from ortgrad.graph.builder import schema, type_names
 from ortgrad.graph.values import OPSET, tensor
-from ortgrad.passes.legalize import specimen
-from ortgrad.runtime.kernels import has_kernel
+from ortgrad.passes.legalize import single_node_model
+from ortgrad.runtime.kernel_support import has_kernel
 from ortgrad.targets import baseline
 from tests.eager_check import Lambda
 from tests.export.hosts import host
@@ -59,7 +59,7 @@ def specimens(formal):
             settings | ATTRIBUTES.get(formal.name, {}),
             outputs=[tensor("y", types[name], None) for name in made],
         )
-        yield choice, specimen(node, types)
+        yield choice, single_node_model(node, types)
 
 
 def test_what_the_table_admits_loads():
@@ -83,7 +83,7 @@ def test_what_the_table_admits_loads():
 )
 def test_what_the_oldest_runtime_lacks_is_refused(op_type, dtype):
     node = ir.node(op_type, [tensor("x", dtype, None)], outputs=[tensor("y", dtype, None)])
-    assert not baseline.has_kernel(specimen(node, {}))
+    assert not baseline.has_kernel(single_node_model(node, {}))
 
 
 EXPORT = """

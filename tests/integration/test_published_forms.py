@@ -14,7 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from transformers import AutoTokenizer
 
 import ortgrad
-from ortgrad.export.onnx_model.preparation import unrounded
+from ortgrad.export.onnx_model.preparation import without_rounding
 from ortgrad.export.onnx_model.weights import is_weight
 from tests.integration.test_published_files import MINILM, SENTENCES
 from tests.onnx_check import run
@@ -103,7 +103,7 @@ def test_its_gradients_are_the_float_model_s(form, model):
     assert whole > 0.8
     if form in ("qdq", "qlinear"):
         # Fixed ranges round the activations so coarsely that single gradients stray further.
-        _, worst, _ = cosines(onnx_ir.to_proto(unrounded(onnx_ir.from_proto(model))))
+        _, worst, _ = cosines(onnx_ir.to_proto(without_rounding(onnx_ir.from_proto(model))))
         print(f"{form}, with only its weights rounded: {worst:.3f} at worst")
     assert worst > 0.8
 

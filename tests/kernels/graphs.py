@@ -14,8 +14,8 @@ from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.values import symbolic_value, tensor
-from ortgrad.kernels.definitions import ALIASES
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
+from ortgrad.kernels.fuser.element_rules import ALIASES
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.targets.cpu.target import GeneratedCpu, StandardCpu
 from tests.cuda.interpreter import InterpretedKernels

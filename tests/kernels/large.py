@@ -3,12 +3,12 @@
 from tests.kernels import (
     test_attention,
     test_conv,
-    test_definitions,
+    test_element_rules,
     test_grid_sample,
     test_products,
     test_recurrent,
     test_reductions,
-    test_skips,
+    test_skipping,
     test_updates,
 )
 from tests.kernels.graphs import Case, Input, indices
@@ -25,7 +25,7 @@ def _product(name, m, k, n):
 _ROWS = [Input("v", "n"), Input("m", "n"), indices("m", below="v")]
 LARGE = {
     "pointwise": (Case(lambda op, x: op.Tanh(x), [Input("n")]), {"n": 300_007}),
-    "gather": (test_definitions.CASES["Gather"], {"m": 301, "n": 131}),
+    "gather": (test_element_rules.CASES["Gather"], {"m": 301, "n": 131}),
     "sum of all": _sum(["n", 67], [0, 1]),
     "sum of rows": _sum(["n", 67], [1]),
     "sum of columns": _sum(["n", 67], [0]),
@@ -44,9 +44,9 @@ LARGE = {
     "recurrence in rows": (test_recurrent.gru(40, reverse=1), {"t": 3, "b": 211}),
     "recurrence in columns": (test_recurrent.lstm(260, projected=257), {"t": 3, "b": 19}),
     "samples": (test_grid_sample.CASES["bilinear"], {"n": 5, "c": 50, "h": 20, "w": 31, "p": 701}),
-    "zero rows": (test_skips.PRODUCTS["zero rows"], {"m": 1301, "percent": 40}),
-    "zero steps": (test_skips.PRODUCTS["zero steps"], {"m": 1301, "percent": 40}),
-    "head": (test_skips.HEADS["all gradients"], {"m": 401, "percent": 80}),
-    "added rows": (Case(test_definitions.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
+    "zero rows": (test_skipping.PRODUCTS["zero rows"], {"m": 1301, "percent": 40}),
+    "zero steps": (test_skipping.PRODUCTS["zero steps"], {"m": 1301, "percent": 40}),
+    "head": (test_skipping.HEADS["all gradients"], {"m": 401, "percent": 80}),
+    "added rows": (Case(test_element_rules.add_rows, _ROWS), {"v": 101, "m": 3001, "n": 99}),
     "update": (test_updates.case_for(test_updates.RULES["adam"][3], True, [(3,), (600_011,)]), {}),
 }

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ortgrad.kernels import compiler
-from ortgrad.kernels.processor import NEON
+from ortgrad.kernels.codegen import compiler
+from ortgrad.kernels.codegen.processor import NEON
 from ortgrad.runtime import bridge
 from tests.kernels import test_pointwise
 from tests.kernels.graphs import BF16, F16, F32, F64, Setting, generated

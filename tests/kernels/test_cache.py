@@ -7,8 +7,8 @@ import uuid
 import pytest
 import torch
 
-from ortgrad.kernels import compiler
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen import compiler
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime.bridge import bridge
 from tests.kernels.graphs import Case, Input, Setting, generated
 

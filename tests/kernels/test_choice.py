@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ortgrad
-from ortgrad.kernels import processor
+from ortgrad.kernels.codegen import processor
 from ortgrad.runtime import bridge, c_api
 
 

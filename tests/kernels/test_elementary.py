@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from tests.kernels.graphs import F32, F64, TRITON, Case, Input, Setting, generated
 
 # Each function's reference and allowed error. The references for float64 have 11 more bits.

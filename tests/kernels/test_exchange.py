@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime.python_session import PythonSession
 from tests.kernels.graphs import Case, Compiled, Input
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, resized
-from ortgrad.ops.pairs import pair, unpair
+from ortgrad.ops.complex_pairs import pair, unpair
+from ortgrad.ops.fourier import fourier, real_fourier, real_fourier_adjoint, sized_transform
 from tests.kernels.graphs import (
     F32,
     F64,
@@ -30,8 +30,8 @@ def parts(z, like):
 def transforms(axis, *shape):
     def build(op, a, b):
         length = op.size(a, axis)
-        bins = resized(op, real_fourier, [a], axis, length // 2 + 1)
-        signal = resized(op, real_fourier_adjoint, [op.Neg(bins[1]), bins[0]], axis, length)
+        bins = sized_transform(op, real_fourier, [a], axis, length // 2 + 1)
+        signal = sized_transform(op, real_fourier_adjoint, [op.Neg(bins[1]), bins[0]], axis, length)
         return *fourier(op, a, b, axis=axis), *bins, op.like(signal, a)
 
     def exact(a, b):

@@ -7,7 +7,7 @@ import pytest
 
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import dims, rank
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (
     F64,

@@ -5,7 +5,7 @@ import math
 import torch
 from onnx_ir import DataType
 
-from ortgrad.ops.grids import grid_taps
+from ortgrad.ops.grid_sample import grid_taps
 from ortgrad.ops.interpolation import read_taps, slide_taps, spread_taps
 from tests.kernels.graphs import F32, F64, Case, Input, compare, crossed, normal, sized
 from tests.kernels.test_recurrent import flawed

@@ -2,7 +2,7 @@
 
 import torch
 
-from ortgrad.ops.groups import grouped_outer, grouped_product
+from ortgrad.ops.grouped_products import grouped_outer, grouped_product
 from tests.kernels.graphs import Case, Input, compare, crossed, sized
 
 SIZES = sized(

@@ -2,7 +2,7 @@
 
 import torch
 
-from ortgrad.kernels import pointwise
+from ortgrad.kernels.codegen import pointwise
 from ortgrad.ops import activations, routing
 from tests.kernels.graphs import (
     BF16,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.ops.dropout import random_bits
 from tests.kernels.graphs import TYPES, Case, Input, Setting, compare, crossed, generated, sized
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.ops import activations, norms
 from ortgrad.ops.extrema import arg_extremum, extremum
 from tests.kernels.graphs import (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ortgrad.graph import inference
-from ortgrad.ops.updates import Rule, update
+from ortgrad.ops.optimizer_update import Rule, update
 from tests.kernels.graphs import (
     F64,
     Case,

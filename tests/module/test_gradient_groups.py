@@ -25,9 +25,9 @@ class Tower(nn.Module):
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch, tmp_path):
     monkeypatch.setenv("ORTMODULE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gradient_groups, "LEAST_GRADIENT_BYTES", 2**10)
-    monkeypatch.setattr(stages, "LEAST_GRADIENT_BYTES", 2**10)
-    monkeypatch.setattr(stages, "LEAST_BYTES", 2**12)
+    monkeypatch.setattr(gradient_groups, "MIN_GRADIENT_BYTES", 2**10)
+    monkeypatch.setattr(stages, "MIN_GRADIENT_BYTES", 2**10)
+    monkeypatch.setattr(stages, "MIN_STAGE_BYTES", 2**12)
 
 
 def gradients(model):

@@ -46,7 +46,7 @@ def saved_bytes(model, *args):
 @pytest.fixture(autouse=True)
 def small_tensors_count(monkeypatch):
     monkeypatch.setattr(split, "_WORTH_DROPPING", 0)
-    monkeypatch.setattr(stages, "LEAST_BYTES", 1)
+    monkeypatch.setattr(stages, "MIN_STAGE_BYTES", 1)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

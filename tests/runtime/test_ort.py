@@ -9,9 +9,9 @@ import torch
 import ortgrad
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import tensor
-from ortgrad.passes.legalize import specimen
+from ortgrad.passes.legalize import single_node_model
 from ortgrad.runtime import ort as runtime
-from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.kernel_support import has_kernel
 
 
 @pytest.fixture
@@ -69,4 +69,4 @@ def test_what_is_left_of_a_build_after_removing_another(installed, monkeypatch):
 def test_only_a_kernel_of_its_own_counts(op_type, dtype, expected):
     x = tensor("x", dtype, [2])
     node = Builder(ir.Graph([x], (), nodes=())).emit(op_type, x).producer()
-    assert has_kernel(torch.device("cpu"), specimen(node, {"T": dtype})) == expected
+    assert has_kernel(torch.device("cpu"), single_node_model(node, {"T": dtype})) == expected

@@ -7,7 +7,7 @@ import pytest
 
 from ortgrad.graph import inference
 from ortgrad.targets.webgpu.target import WebGpu
-from ortgrad.training import draws
+from ortgrad.training import seeded_random
 from tests.onnx_check import ints, node_model, normal, run
 from tests.webgpu import driver
 
@@ -85,8 +85,8 @@ def test_random_draws_are_uniform_and_unrelated(runner):
             <ir_version: 10, opset_import: ["": 20]>
             g (float[n] x) => (float[n] y) { y = RandomUniformLike(x) }""")
         inference.infer_graph(model.graph)
-        draws.seed_draws(model.graph)
-        return runner(model, {"x": np.zeros(count, "f"), draws.KEYS: np.int32([key])})["y"]
+        seeded_random.seed_draws(model.graph)
+        return runner(model, {"x": np.zeros(count, "f"), seeded_random.KEYS: np.int32([key])})["y"]
 
     count = 2**16
     first = drawn(5, -9)

@@ -15,8 +15,8 @@ from ortgrad.capture.complexes import complex_decomposition, is_complex, pair_tr
 from ortgrad.capture.translations import views
 from ortgrad.capture.translator import Translator, aten, decomposition, overloads
 from ortgrad.errors import UnsupportedError
-from ortgrad.ops.pairs import conjugate, pair, unpair
-from ortgrad.ops.routing import tied, with_slopes
+from ortgrad.ops.complex_pairs import conjugate, pair, unpair
+from ortgrad.ops.routing import depends_on, with_slopes
 from ortgrad.torch_internals import OpOverload, pytree, schema
 
 pair_translation(aten.view_as_real.default, aten.view_as_complex.default)(lambda op, z: z)
@@ -32,8 +32,8 @@ def complex_(op: Translator, real: Value, imaginary: Value) -> Value:
     """As in eager, a loss on only one part gives the other part a gradient of zeros, not None."""
     shape = op.dims_of(op.result)[:-1]
     a, b = (x if x.shape == shape else op.Expand(x, op.result_sizes) for x in (real, imaginary))
-    real = op.reshape(tied(op, a, b), op.result_sizes)
-    imaginary = op.reshape(tied(op, b, a), op.result_sizes)
+    real = op.reshape(depends_on(op, a, b), op.result_sizes)
+    imaginary = op.reshape(depends_on(op, b, a), op.result_sizes)
     return pair(op, real, imaginary)
 
 

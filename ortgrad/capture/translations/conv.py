@@ -12,7 +12,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import Window, pad_or_crop, shaped
+from ortgrad.graph.windows import Window, pad_or_crop, with_shape
 from ortgrad.ops.indexing import index_add
 
 
@@ -86,6 +86,6 @@ def fold(op: Translator, x: Value, image: list[Size], *settings: list[int]) -> V
     *planes, height, width = op.result_sizes
     positions, padded = _blocks(op, [height, width], *settings)
     sizes = [*planes, padded[0] * padded[1]]
-    sums = shaped(index_add(op, op.promote(x)[0], positions, sizes, len(planes)), sizes)
+    sums = with_shape(index_add(op, op.promote(x)[0], positions, sizes, len(planes)), sizes)
     sums = op.reshape(sums, planes + padded)
     return pad_or_crop(op, sums, per_axis(settings[2], 2), [height, width])

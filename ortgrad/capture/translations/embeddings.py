@@ -14,8 +14,8 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import pad_or_crop, shaped
-from ortgrad.ops.indexing import along, index_add
+from ortgrad.graph.windows import pad_or_crop, with_shape
+from ortgrad.ops.indexing import expand_along, index_add
 from ortgrad.ops.routing import keep_where, stop_gradient, straight_through
 
 SUM, MEAN, MAX = range(3)
@@ -24,7 +24,7 @@ SUM, MEAN, MAX = range(3)
 def _bincount(op: Translator, indices: Value, size: Size) -> Value:
     """How often each index below `size` occurs."""
     ones = op.full([op.numel(indices)], 1, DataType.INT64)
-    return shaped(index_add(op, ones, indices, [size], 0), [size])
+    return with_shape(index_add(op, ones, indices, [size], 0), [size])
 
 
 def _refuse_sparse(sparse: bool) -> None:
@@ -90,7 +90,7 @@ def embedding_bag(
     else:
         if weights is not None:
             rows = rows * op.Unsqueeze(weights, [1])
-        sums = shaped(index_add(op, rows, slots, sizes, 0), sizes)
+        sums = with_shape(index_add(op, rows, slots, sizes, 0), sizes)
         y = pad_or_crop(op, sums, [0, 0], [count, width])
         if mode == MEAN:
             y = y / op.Unsqueeze(op.Max(op.cast_like(bag_sizes, y), 1), [1])
@@ -106,7 +106,10 @@ def _first_largest(op: Translator, rows: Value, slots: Value, count: Size) -> Va
     As in PyTorch, a NaN is the maximum only if it is in the bag's first row.
     """
     rows, (length, width) = stop_gradient(op, rows), op.sizes(rows)
-    slots, row_indices = along(op, slots, rows, 0), along(op, op.arange(length), rows, 0)
+    slots, row_indices = (
+        expand_along(op, slots, rows, 0),
+        expand_along(op, op.arange(length), rows, 0),
+    )
 
     def best(values: Value, empty: Any, how: str) -> Value:
         start = op.Expand(op.value(empty, dtype(values)), [count, width])

@@ -26,8 +26,7 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.loops import repeat
 from ortgrad.graph.values import dims, dtype, rank
-from ortgrad.graph.windows import pad_or_crop, shaped
-from ortgrad.ops.elimination import transposed
+from ortgrad.graph.windows import pad_or_crop, with_shape
 from ortgrad.ops.factorizations import (
     factor_lu,
     factor_qr,
@@ -38,6 +37,7 @@ from ortgrad.ops.factorizations import (
     triangle,
 )
 from ortgrad.ops.indexing import in_range
+from ortgrad.ops.linear_solves import transposed
 
 _MAX_ELEMENTS = 2**15
 
@@ -85,7 +85,7 @@ def _permutation(op: Translator, pivots: Value, height: Any) -> Value:
         swap = swapped_rows(op, rows, k, op.Gather(pivots, op.Unsqueeze(k, [0]), axis=-1))
         return op.like(op.GatherElements(order, swap, axis=-1), order)
 
-    start = shaped(op.Expand(rows, [*batch, height]), [*batch, height])
+    start = with_shape(op.Expand(rows, [*batch, height]), [*batch, height])
     return op.reshape(repeat(op, op.value(count), [start], step)[0], [*batch, height, 1])
 
 

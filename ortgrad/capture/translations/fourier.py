@@ -15,18 +15,18 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size, dim_of, product
 from ortgrad.graph.values import dims, rank
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
+from ortgrad.ops.axis_lengths import fit_length
+from ortgrad.ops.complex_pairs import pair, unpair
 from ortgrad.ops.fourier import (
     Parts,
     fourier,
-    is_own_mirror,
+    is_real_bin,
     real_fourier,
     real_fourier_adjoint,
-    resized,
+    sized_transform,
 )
 from ortgrad.ops.frames import overlap_add
-from ortgrad.ops.pairs import pair, unpair
-from ortgrad.ops.signals import fit
 
 _BY_ROOT = 1  # PyTorch's `normalization`: 0 is none, 1 divides by sqrt(n), and 2 divides by n.
 
@@ -68,7 +68,7 @@ def real_to_complex(
     length = op.size(x, last)
     parts = _normalized(op, [x], [op.size(x, axis) for axis in axes], normalization)
     bins = op.size_of(op.arguments[0].shape[last] // 2 + 1)
-    parts = resized(op, real_fourier, parts, last, bins)
+    parts = sized_transform(op, real_fourier, parts, last, bins)
     if not onesided:  # The other bins are the conjugates of their mirror images.
         positions = op.arange(length)
         sources = op.Min(positions, length - positions)
@@ -87,12 +87,12 @@ def complex_to_real(
     sizes = op.sizes(parts[0])
     sizes[last] = bins = op.size_of(op.result.shape[last] // 2 + 1)
     if dims(z)[last] != dim_of(bins):
-        parts = [shaped(fit(op, x, last, bins), sizes) for x in parts]
+        parts = [with_shape(fit_length(op, x, last, bins), sizes) for x in parts]
     # Each bin also counts for its mirror image, except the DC and Nyquist bins.
-    is_real = is_own_mirror(op, length, bins, len(sizes) - last)
+    is_real = is_real_bin(op, length, bins, len(sizes) - last)
     weights = 2 - op.cast_like(is_real, z)
     parts = [x * weights for x in _transformed(op, parts, others, forward=False)]
-    return resized(op, real_fourier_adjoint, parts, last, length)
+    return sized_transform(op, real_fourier_adjoint, parts, last, length)
 
 
 @translation(aten.unfold_backward.default)

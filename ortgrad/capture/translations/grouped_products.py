@@ -9,9 +9,9 @@ from onnx_ir import DataType, Value
 from ortgrad.capture.translator import Translator, aten, foreign, translation
 from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import attribute, inputs, made_by, rank
-from ortgrad.ops.elimination import transposed
-from ortgrad.ops.groups import grouped_outer, grouped_product
+from ortgrad.graph.values import attribute, inputs, produced_by, rank
+from ortgrad.ops.grouped_products import grouped_outer, grouped_product
+from ortgrad.ops.linear_solves import transposed
 
 
 def _ends(op: Translator, offsets: Value, length: Size) -> Value:
@@ -24,7 +24,7 @@ def _ends(op: Translator, offsets: Value, length: Size) -> Value:
 def _product(op: Translator, x: Value, weights: Value, offsets: Value) -> Value:
     """Fold a Transpose of the weights into the product, so they and their gradient need no copy."""
     flipped = False
-    while (transpose := made_by(weights, "Transpose")) and attribute(transpose, "perm") == [
+    while (transpose := produced_by(weights, "Transpose")) and attribute(transpose, "perm") == [
         0,
         2,
         1,

@@ -11,8 +11,8 @@ from ortgrad.capture.data_sizes import counted_nonzero, is_mask
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Size, product
-from ortgrad.graph.values import dims, inputs, made_by, rank
-from ortgrad.ops.indexing import along, in_range
+from ortgrad.graph.values import dims, inputs, produced_by, rank
+from ortgrad.ops.indexing import expand_along, in_range
 from ortgrad.torch_internals import is_unbacked
 
 _OUT_OF_RANGE = 2**62
@@ -23,7 +23,7 @@ def nonnegative(op: Translator, indices: Value) -> Value:
 
     ONNX would count them from the end.
     """
-    if repeated := made_by(indices, "Expand"):
+    if repeated := produced_by(indices, "Expand"):
         # Keep the Expand last, since the kernels for whole rows match on it.
         return op.like(
             op.Expand(nonnegative(op, inputs(repeated)[0]), inputs(repeated)[1]), indices
@@ -102,7 +102,7 @@ def scatter_add(op: Translator, x: Value, dim: int, index: Value, source: Value)
 @translation(aten.index_add.default)
 def index_add(op: Translator, x: Value, dim: int, index: Value, source: Value, alpha: Any) -> Value:
     source = _at_least_1d(op, source) * alpha
-    index = along(op, _at_least_1d(op, index), source, dim % rank(source))
+    index = expand_along(op, _at_least_1d(op, index), source, dim % rank(source))
     return scatter(op, x, dim, index, source, "add")
 
 
@@ -201,7 +201,7 @@ def index_put(
         values = op.Transpose(values, perm=_inverse(rows.result_perm))
     count = op.numel(rows.indices)
     updates = op.reshape(op.cast_like(values, x), [count, *rows.rest])
-    positions = along(op, op.reshape(rows.indices, [count]), updates, 0)
+    positions = expand_along(op, op.reshape(rows.indices, [count]), updates, 0)
     table = op.ScatterElements(
         rows.table, positions, updates, reduction="add" if accumulate else "none"
     )

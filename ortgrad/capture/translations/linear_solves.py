@@ -17,7 +17,7 @@ from ortgrad.capture.translator import Translator, aten, decomposition, translat
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.values import dtype, rank
-from ortgrad.ops.elimination import eliminate, identity_like, transposed
+from ortgrad.ops.linear_solves import eliminate, identity_like, transposed
 from ortgrad.ops.routing import stop_gradient, straight_through
 
 

@@ -16,8 +16,8 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.loops import repeat
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import HALF
+from ortgrad.ops.blocked_sums import mark_unblocked
 from ortgrad.ops.routing import stop_gradient
-from ortgrad.ops.sums import plain
 
 _MAX_CATEGORIES = 2**24
 
@@ -45,7 +45,7 @@ def multinomial(op: Translator, p: Value, count: Size, replacement: bool, genera
 
 def _search(op: Translator, p: Value, levels: Value) -> Value:
     """The first category whose cumulative probability reaches each level, by bisection."""
-    totals, last = plain(op.CumSum(p, -1)), op.size(p, -1) - 1
+    totals, last = mark_unblocked(op.CumSum(p, -1)), op.size(p, -1) - 1
     cdf = op.cast(totals / op.Gather(totals, [-1], axis=-1), DataType.DOUBLE)
 
     def halve(op: Any, _: Value, low: Value, high: Value) -> list[Value]:

@@ -18,10 +18,10 @@ from ortgrad.graph import notes
 from ortgrad.graph.functions import as_tuple
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import Window, pad_or_crop, shaped
-from ortgrad.ops.pools import argmax_among, max_over_windows, window_max
+from ortgrad.graph.windows import Window, pad_or_crop, with_shape
+from ortgrad.ops.blocked_sums import unblocked_square_sum
+from ortgrad.ops.pooling import argmax_among, max_over_windows, window_max
 from ortgrad.ops.routing import straight_through
-from ortgrad.ops.sums import rough_squares
 
 
 def _window(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
@@ -40,7 +40,7 @@ def _batched(op: Translator, x: Value, count: int) -> Value:
 
 def _result(op: Translator, y: Value) -> Value:
     sizes = op.result_sizes
-    return op.reshape(shaped(y, [1] * (rank(y) - len(sizes)) + sizes), sizes)
+    return op.reshape(with_shape(y, [1] * (rank(y) - len(sizes)) + sizes), sizes)
 
 
 def _maxima(op: Translator, x: Value, y: Value, *positions: Value) -> list[Value]:
@@ -129,7 +129,7 @@ def adaptive_average_pool(op: Translator, x: Value, sizes: list[Size]) -> Value:
         weights = exact.expand_like(weight, taps)
         by_gather = blend(exact, by_gather, axis, taps, weights, exact.Less(taps, ends))
     # MatMul is far faster, but a zero weight would spread a NaN or an infinity to other windows.
-    finite = op.Less(rough_squares(op, by_matmul), math.inf)
+    finite = op.Less(unblocked_square_sum(op, by_matmul), math.inf)
     y = op.If(finite, then_branch=fast.finish(by_matmul), else_branch=exact.finish(by_gather))
     notes.SAFE_BRANCH.set(y.producer(), "else_branch")
     return straight_through(op, _result(op, y), _result(op, by_matmul))

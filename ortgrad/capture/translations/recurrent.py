@@ -11,7 +11,7 @@ from typing import Any
 from onnx_ir import DataType, Shape, Value
 from torch import Tensor
 
-from ortgrad.capture.libraries import Family, is_offered
+from ortgrad.capture.library_calls import Family, is_offered
 from ortgrad.capture.translations.random import apply_dropout
 from ortgrad.capture.translations.sequence_batches import Batch, PackedBatch
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
@@ -19,7 +19,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand, operator
 from ortgrad.graph.inference import unknown
 from ortgrad.graph.values import dtype, rank
-from ortgrad.graph.windows import pad_or_crop, shaped
+from ortgrad.graph.windows import pad_or_crop, with_shape
 from ortgrad.ops.norms import widen
 from ortgrad.ops.recurrent import gru_steps, lstm_steps, rnn_steps
 
@@ -104,7 +104,7 @@ def recurrent_steps(
             batch, kind, op, y, layer_states, groups[start : start + directions]
         )
         finals.append(last)
-    y = shaped(y, [*op.sizes(x)[:2], directions * op.size(h, 2)])
+    y = with_shape(y, [*op.sizes(x)[:2], directions * op.size(h, 2)])
     ends = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
     results = (op.cast_like(v, x) for v in (y, op.like(ends[0], h), op.like(ends[-1], c or h)))
     return [*results, op.full([0], 0, DataType.UINT8)]
@@ -145,7 +145,7 @@ def _stack(
             x = apply_dropout(op, x, dropout, shape)
         layer_states = [op.Slice(state, [start], [start + directions], [0]) for state in states]
         layer_states = [
-            shaped(state, [directions, batch.size, op.size(state, 2)]) for state in layer_states
+            with_shape(state, [directions, batch.size, op.size(state, 2)]) for state in layer_states
         ]
         x, *last = run(kind, op, x, layer_states, groups[start : start + directions])
         finals.append(last)
@@ -181,8 +181,8 @@ def _stock_layer(
         # In float64, the kernels of ONNX Runtime 1.22 and 1.32 load but fail when they run.
         results = expand(op, results[0].producer()) or results
     y, *finals = results
-    y = op.Transpose(shaped(y, [steps, count, batch, width]), perm=[0, 2, 1, 3])
-    finals = [shaped(state, [count, batch, width]) for state in finals]
+    y = op.Transpose(with_shape(y, [steps, count, batch, width]), perm=[0, 2, 1, 3])
+    finals = [with_shape(state, [count, batch, width]) for state in finals]
     return [op.reshape(y, [steps, batch, count * width]), *finals]
 
 

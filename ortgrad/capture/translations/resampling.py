@@ -16,7 +16,7 @@ from ortgrad.graph.arithmetic import formula
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, dim_of, maximum
 from ortgrad.graph.values import is_float, rank
-from ortgrad.graph.windows import pad_or_crop, shaped
+from ortgrad.graph.windows import pad_or_crop, with_shape
 from ortgrad.ops.interpolation import cubic_taps, linear_taps
 from ortgrad.ops.routing import stop_gradient, straight_through
 
@@ -44,7 +44,7 @@ def blend(
     weights = op.reshape(op.Transpose(weights), [width, count, *[1] * (rank(x) - axis - 1)])
     terms = op.Gather(x, op.Transpose(taps), axis=axis) * weights
     y = op.ReduceSum(terms, [axis], keepdims=0)
-    return shaped(y, [*sizes[:axis], count, *sizes[axis + 1 :]])
+    return with_shape(y, [*sizes[:axis], count, *sizes[axis + 1 :]])
 
 
 def _scales(op: Translator, scale_args: tuple[Any, ...]) -> list[Scale]:
@@ -118,7 +118,7 @@ def smooth(
             x, sizes = op.Unsqueeze(x, [2]), [*sizes[:2], 1, sizes[2]]
         transform = "align_corners" if corners else "half_pixel"
         y = op.Resize(x, None, None, sizes, mode=mode, coordinate_transformation_mode=transform)
-        return op.reshape(shaped(y, sizes), op.result_sizes)
+        return op.reshape(with_shape(y, sizes), op.result_sizes)
     for axis, (old, new, scale) in enumerate(axes, 2):
         step = _step(op, old, new, scale, corners, x.dtype)
         if mode == "linear":  # PyTorch copies an axis that keeps its length, whatever the scale.

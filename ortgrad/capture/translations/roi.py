@@ -8,9 +8,9 @@ from ortgrad.capture.translator import Translator, foreign
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size, Symbolic
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.indexing import in_range, index_add
-from ortgrad.ops.regions import bin_taps
+from ortgrad.ops.roi import bin_taps
 from ortgrad.ops.routing import stop_gradient
 
 
@@ -50,7 +50,7 @@ def roi_align(
     valid_columns = op.Unsqueeze(in_range(op, x_taps.positions, columns), [1, 3])
     coordinates = op.NonZero(op.And(valid_rows, valid_columns))
     count = Symbolic(op, op.Shape(coordinates, start=1))
-    region, i, j, i_tap, j_tap = (shaped(op.Gather(coordinates, n), [count]) for n in range(5))
+    region, i, j, i_tap, j_tap = (with_shape(op.Gather(coordinates, n), [count]) for n in range(5))
 
     def look_up(table: Value, bin: Value, tap: Value) -> Value:
         _, bins, taps = op.sizes(table)

@@ -10,9 +10,9 @@ from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import is_float, rank
 from ortgrad.ops.elementary import is_nan
-from ortgrad.ops.indexing import along
+from ortgrad.ops.indexing import expand_along
 from ortgrad.ops.routing import stop_gradient
-from ortgrad.ops.scans import linear_scan, log_cum_sum_exp, running, running_product
+from ortgrad.ops.scans import linear_scan, log_cum_sum_exp, parallel_scan, running_product
 
 
 @translation(aten.cumsum.default)
@@ -58,7 +58,7 @@ def _running_extreme(op: Translator, x: Value, dim: int, at_least: str) -> list[
         old, new = (op.GatherElements(keys, index, axis=axis) for index in (earlier, later))
         return op.Where(op.Or(op.emit(at_least, new, old), is_nan(op, new)), later, earlier)
 
-    index = running(op, along(op, op.arange(op.size(x, axis)), x, axis), axis, combine)
+    index = parallel_scan(op, expand_along(op, op.arange(op.size(x, axis)), x, axis), axis, combine)
     return [op.GatherElements(x, index, axis=axis), index]
 
 

@@ -13,7 +13,7 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import dtype, rank
 from ortgrad.graph.windows import pad_or_crop
-from ortgrad.ops.routing import keep_where, share_if_positive, straight_through
+from ortgrad.ops.routing import divide_positive_grad, keep_where, straight_through
 
 _STARTS = {"max": -math.inf, "min": math.inf, "sum": 0, "mean": 0, "prod": 1}
 
@@ -64,7 +64,7 @@ def segment_reduce(
         x = require(op, x, op.Equal(x, x), "values that are not NaN")
         wins = op.Equal(x, op.GatherElements(y, slots, axis=1))
         ties = op.GatherElements(reduced(op.cast_like(wins, x), 0, "add"), slots, axis=1)
-        winners = keep_where(op, share_if_positive(op, x, op.Max(ties, 1)), wins)
+        winners = keep_where(op, divide_positive_grad(op, x, op.Max(ties, 1)), wins)
         y = straight_through(op, reduced(x, start, kind), reduced(winners, 0, "add"))
     y = pad_or_crop(op, y, [1, 0], [count, inner])
     if kind == "mean":

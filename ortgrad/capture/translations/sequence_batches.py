@@ -11,7 +11,7 @@ from onnx_ir import DataType, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import INT64_MAX, dtype
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.indexing import spread
 from ortgrad.ops.routing import keep_where
 
@@ -33,7 +33,7 @@ class Batch:
         """Each sequence's final state, [1, size, width]."""
         start, end = (0, 1) if direction else (-1, INT64_MAX)
         final = self.op.Slice(states, [start], [end], [0])
-        return shaped(final, [1, self.size, self.op.size(states, 2)])
+        return with_shape(final, [1, self.size, self.op.size(states, 2)])
 
 
 class PackedBatch(Batch):
@@ -48,7 +48,7 @@ class PackedBatch(Batch):
         last_times = op.ReduceSum(op.cast(running, DataType.INT64), [0], keepdims=0) - 1
         starts = op.CumSum(sizes, 0, exclusive=1)
         self._running = op.reshape(running, [self.steps, size, 1])
-        self._ends = shaped(last_times * size + sequences, [size])
+        self._ends = with_shape(last_times * size + sequences, [size])
         # A slot is a position in the padded [steps, size] grid. For each direction, these map slots
         # to packed rows, and packed rows to slots.
         self._rows, self._slots = [], []
@@ -59,7 +59,7 @@ class PackedBatch(Batch):
             slot_of_row = spread(
                 op, indices, self._rows[-1], op.value([rows], DataType.INT64), axis=0
             )
-            self._slots.append(shaped(slot_of_row, [rows]))
+            self._slots.append(with_shape(slot_of_row, [rows]))
 
     def to_steps(self, x: Value, w: Value, direction: int) -> tuple[Value, Value, int]:
         op, sizes = self.op, [self.steps, self.size, self.op.size(x, 1)]

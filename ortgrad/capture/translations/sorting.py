@@ -18,9 +18,9 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import dims, is_float, rank
 from ortgrad.ops.elementary import is_nan
-from ortgrad.ops.indexing import along
+from ortgrad.ops.indexing import expand_along
 from ortgrad.ops.routing import keep_where, stop_gradient, straight_through
-from ortgrad.ops.scans import running
+from ortgrad.ops.scans import parallel_scan
 
 
 def _with_axis(op: Translator, x: Value, dim: int) -> tuple[Value, int]:
@@ -116,7 +116,9 @@ def mode(op: Translator, x: Value, dim: int, keepdim: bool) -> list[Value]:
     order = require(op, _argsort(op, x, axis, length), op.Equal(x, x))
     ranked = op.GatherElements(x, order, axis=axis)
     repeats = op.Equal(ranked, op.Gather(ranked, op.Max(positions - 1, 0), axis=axis))
-    all_positions = along(op, positions, x, axis)
-    starts = running(op, op.Where(repeats, 0, all_positions), axis, lambda op, a, b: op.Max(a, b))
+    all_positions = expand_along(op, positions, x, axis)
+    starts = parallel_scan(
+        op, op.Where(repeats, 0, all_positions), axis, lambda op, a, b: op.Max(a, b)
+    )
     end = op.ArgMax(all_positions - starts, axis=axis)
     return _picked(op, x, op.GatherElements(order, end, axis=axis), axis)

@@ -13,10 +13,16 @@ from ortgrad.capture.translations.reductions import axes_of, extreme, reduce
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import rank
-from ortgrad.graph.windows import shaped
-from ortgrad.ops.elimination import transposed
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.extrema import extremum
-from ortgrad.ops.routing import keep_where, stop_gradient, straight_through, untied, with_slopes
+from ortgrad.ops.linear_solves import transposed
+from ortgrad.ops.routing import (
+    keep_where,
+    requires_grad_like,
+    stop_gradient,
+    straight_through,
+    with_slopes,
+)
 
 
 def _root(op: Translator, square: Value) -> Value:
@@ -57,7 +63,7 @@ translation(aten.std.correction)(lambda op, *args, **kwargs: std_mean(op, *args,
 @translation(aten.linalg_vector_norm.default)
 def vector_norm(op: Translator, x: Value, order: float, dims: Any, keepdim: bool) -> Value:
     y = _norm(op, x, order, dims)
-    return untied(op, stop_gradient(op, y), x) if order == 0 else y
+    return requires_grad_like(op, stop_gradient(op, y), x) if order == 0 else y
 
 
 def _norm(op: Translator, x: Value, order: float, dims: Any) -> Value:
@@ -120,7 +126,7 @@ def euclidean_dist(op: Translator, a: Value, b: Value) -> Value:
 def pairwise_distances(op: Translator, x: Value, p: float) -> Value:
     """For p = inf, each of the largest differences gets the whole gradient, unlike in a norm."""
     (x,), rows = op.promote(x), op.arange(op.size(x, 0))
-    pairs = shaped(op.NonZero(op.Less(op.Unsqueeze(rows, [1]), rows)), [2, *op.result_sizes])
+    pairs = with_shape(op.NonZero(op.Less(op.Unsqueeze(rows, [1]), rows)), [2, *op.result_sizes])
     gaps = op.Abs(op.Sub(*(op.Gather(x, op.Gather(pairs, i)) for i in (0, 1))))
     if p == 2:
         return op.ReduceL2(gaps, [1], keepdims=0)

@@ -13,14 +13,14 @@ import torch
 from onnx_ir import DataType, Value
 from torch import Tensor
 
-from ortgrad.capture.libraries import Family, is_offered
+from ortgrad.capture.library_calls import Family, is_offered
 from ortgrad.capture.translations.shapes import with_zero_gradient
 from ortgrad.capture.translator import Translator, aten, decomposition, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.checks import require
-from ortgrad.graph.windows import shaped
-from ortgrad.ops.elimination import identity_like, transposed
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.factorizations import cholesky, cholesky_solve, on_diagonal, solve_triangular
+from ortgrad.ops.linear_solves import identity_like, transposed
 
 # The operators' bodies pass over the whole matrix once per row, so LAPACK is far faster beyond this
 # many rows. Generated kernels keep up for longer.
@@ -66,7 +66,7 @@ def is_empty(op: Translator) -> bool:
 
 def batched(op: Translator, x: Value, batch: Any) -> Value:
     sizes = [*batch, *op.sizes(x)[-2:]]
-    return shaped(op.Expand(x, sizes), sizes)
+    return with_shape(op.Expand(x, sizes), sizes)
 
 
 def require_diagonal_above(op: Translator, y: Value, magnitudes: Value, floor: Any) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_ir import DataType, Graph, Value
 
 import ortgrad.gradients  # noqa: F401
-from ortgrad.autodiff.sweep import backward, connections, dependents
+from ortgrad.autodiff.sweep import backward, dependency_masks, dependents
 from ortgrad.errors import OrtgradError
 from ortgrad.export.folder import layout
 from ortgrad.export.folder.accumulation import cut
@@ -21,10 +21,16 @@ from ortgrad.export.onnx_model.stored_tensors import defined_values
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dtype, tensor
+from ortgrad.ops.blocked_sums import mark_unblocked
 from ortgrad.ops.norms import widen
-from ortgrad.ops.sums import plain
-from ortgrad.ops.updates import Rule, updated
-from ortgrad.optim.rules import Number, Settings, clipping_factor, coefficients, idle_coefficients
+from ortgrad.ops.optimizer_update import Rule, apply_update
+from ortgrad.optim.hyperparameters import (
+    Number,
+    Settings,
+    clipping_factor,
+    coefficients,
+    idle_coefficients,
+)
 
 # The loss scale starts low enough that the first steps seldom overflow, and doubles often.
 _FIRST_SCALE, _SCALES, _BATCHES_TO_DOUBLE = 2.0**10, (2.0**-14, 2.0**24), 200
@@ -155,7 +161,7 @@ def _add_rule(writer: StateWriter, group: Group, lr: Number, step: Value, max_st
         if slots and weight.steps < max_steps:
             writer.declare(prefix + LAG, np.array(max_steps - weight.steps, np.int64))
         factors = scalars(weight.steps, dtype(x))
-        results = updated(op, rule, factors, writer.gradients[weight.name], [start, *slots])
+        results = apply_update(op, rule, factors, writer.gradients[weight.name], [start, *slots])
         for old, new in zip([x, *slots], results, strict=True):
             writer.advance(old, new)
 
@@ -173,7 +179,7 @@ def _finite_gradients(writer: StateWriter, weights: list[Value]) -> dict[Value, 
         inverse = op.Reciprocal(scale)
         gradients = {x: op.Mul(g, op.cast_like(inverse, g)) for x, g in gradients.items()}
     # A gradient whose square overflows would leave infinity in Adam's second moment.
-    squares = [plain(op.ReduceSumSquare(g, keepdims=0)) for g in gradients.values()]
+    squares = [mark_unblocked(op.ReduceSumSquare(g, keepdims=0)) for g in gradients.values()]
     widest = max(squares, key=lambda x: dtype(x).bitwidth)
     total = op.Sum(*(op.cast_like(x, widest) for x in squares))
     loss_is_finite = op.Less(op.Abs(widen(op, loss)), math.inf)
@@ -201,7 +207,7 @@ def _adapt_scale(writer: StateWriter, scale: Value, finite: Value, overflowed: V
 def _gradients(op: Builder, weights: list[Value], scale: Value | int) -> dict[Value, Value]:
     """As in PyTorch, a weight that the loss ignores gets no gradient, and so no weight decay."""
     loss = op.graph.outputs[0]
-    (reach,) = connections(op.graph, [loss], weights)
+    (reach,) = dependency_masks(op.graph, [loss], weights)
     reached = [x for bit, x in enumerate(weights) if reach >> bit & 1]
     if not reached:
         raise OrtgradError("The loss depends on none of the weights to train.")

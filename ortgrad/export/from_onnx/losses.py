@@ -15,12 +15,12 @@ from ortgrad.graph.checks import require
 from ortgrad.graph.values import (
     INT64_MAX,
     attribute,
-    behind,
     describe,
     dims,
     inputs,
-    made_by,
+    look_through,
     opset,
+    produced_by,
     rank,
     tensor,
 )
@@ -56,7 +56,7 @@ def add_loss(op: Builder, name: str, y: Value, class_axis: int | None) -> Value:
                 f"{describe(y)}."
             )
         return _cross_entropy(op, name, y, 2)
-    if name == "bce-with-logits" and made_by(behind(y, *_VALUE_PRESERVING), "Sigmoid"):
+    if name == "bce-with-logits" and produced_by(look_through(y, *_VALUE_PRESERVING), "Sigmoid"):
         warn(f"{y.name!r} comes from a Sigmoid, which {name} applies again. Use bce.")
     op.graph.inputs.append(target := tensor(TARGET, y.dtype, y.shape))
     target = _require_shape(op, widen(op, target), op.Shape(y))
@@ -111,7 +111,7 @@ def _logits(name: str, y: Value, axis: int) -> Value | None:
 
     Returns None if `y` holds probabilities whose logits cannot be found.
     """
-    softmax = made_by(behind(y, "Cast", "Identity"), "Softmax")
+    softmax = produced_by(look_through(y, "Cast", "Identity"), "Softmax")
     if softmax:
         is_old = opset(softmax) < 13  # Before opset 13, Softmax covers all axes from `axis` on.
         softmax_axis = attribute(softmax, "axis", 1 if is_old else -1) % rank(y)
@@ -121,10 +121,10 @@ def _logits(name: str, y: Value, axis: int) -> Value | None:
         return None
     if softmax:
         warn(f"{y.name!r} comes from a Softmax over other axes than the classes' axis, {axis}.")
-    elif _is_normalized(source := behind(y, *_VALUE_PRESERVING)):
+    elif _is_normalized(source := look_through(y, *_VALUE_PRESERVING)):
         warn(f"{y.name!r} holds probabilities, so the loss is {_ON_PROBABILITIES}.")
         return None
-    elif made_by(source, "Sigmoid"):
+    elif produced_by(source, "Sigmoid"):
         warn(f"{y.name!r} comes from a Sigmoid, but {name} takes it for logits. Consider bce.")
     return y
 
@@ -140,15 +140,18 @@ def _is_normalized(y: Value) -> bool:
         return attribute(node, "norm") == "L1"
     if node.op_type == "LinearClassifier":
         return attribute(node, "post_transform", "NONE").startswith("SOFTMAX")
-    if made_by(y, "Where"):  # `guard_softmax` puts a Where after the Softmax.
-        return any(made_by(x, "Softmax") for x in inputs(node)[1:])
-    for terms, divisor in itertools.permutations(inputs(node)) if made_by(y, "Div", "Mul") else ():
-        inverse = made_by(behind(divisor, *_VALUE_PRESERVING), "Reciprocal")
-        total = made_by(
-            behind(inputs(inverse)[0] if inverse else divisor, *_VALUE_PRESERVING), "ReduceSum"
+    if produced_by(y, "Where"):  # `guard_softmax` puts a Where after the Softmax.
+        return any(produced_by(x, "Softmax") for x in inputs(node)[1:])
+    for terms, divisor in (
+        itertools.permutations(inputs(node)) if produced_by(y, "Div", "Mul") else ()
+    ):
+        inverse = produced_by(look_through(divisor, *_VALUE_PRESERVING), "Reciprocal")
+        total = produced_by(
+            look_through(inputs(inverse)[0] if inverse else divisor, *_VALUE_PRESERVING),
+            "ReduceSum",
         )
-        if total and made_by(terms, "Exp") and bool(inverse) == (node.op_type == "Mul"):
-            return behind(inputs(total)[0], *_VALUE_PRESERVING) is terms
+        if total and produced_by(terms, "Exp") and bool(inverse) == (node.op_type == "Mul"):
+            return look_through(inputs(total)[0], *_VALUE_PRESERVING) is terms
     return False
 
 

@@ -27,7 +27,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import optional_output, rewrite
 from ortgrad.graph.values import attribute, describe, inputs, scalar, source
 from ortgrad.names import Names, listed, nearest, quoted
-from ortgrad.optim.rules import TRACED, checked_settings
+from ortgrad.optim.hyperparameters import TRACED, checked_settings
 from ortgrad.passes.simplify import simplify
 
 # Builds the group of an optimizer that needs PyTorch, from its options and its weights.

@@ -19,7 +19,7 @@ from ortgrad.export.folder.layout import LAG, OPTIMIZER, STEP, State, rate_name
 from ortgrad.export.from_torch.traced_optimizer import FIRST, TracedStep
 from ortgrad.export.from_torch.tracing import weights_of
 from ortgrad.names import quoted
-from ortgrad.ops.updates import Rule
+from ortgrad.ops.optimizer_update import Rule
 from ortgrad.optim.torch_optimizers import has_rule, listed_optimizers
 from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, STATE, Place
@@ -58,7 +58,7 @@ def optimizer_writes(module: nn.Module, given: Any, state: State) -> list[Callab
         for number, (group, name) in enumerate(zip(optimizer.param_groups, rates, strict=False)):
             if name in remaining:
                 assignments.append(((GROUP, number, "lr"), _take(remaining, name, group["lr"])))
-        current = places.contents(optimizer, {})
+        current = places.flatten(optimizer, {})
         writes += [
             functools.partial(places.write, optimizer, current, *write) for write in assignments
         ]
@@ -95,7 +95,7 @@ def _traced_writes(
     if remaining.pop(traced.name(FIRST), False):
         raise OrtgradError("The optimizer's state is set up by the first step, and has had none.")
     trained = {p: p.detach() for p in parameters if p.requires_grad and p in names}
-    current, settled = places.contents(optimizer, trained), traced.settled(trained)
+    current, settled = places.flatten(optimizer, trained), traced.settled(trained)
     persistent = [at for at in settled if at[0] not in (PARAMETER, GRADIENT)]
     persistent = [at for at in persistent if at[0] != STATE or parameters[at[1]] in trained]
     reached = {at[1] for at in persistent if at[0] == STATE and traced.name(at) in remaining}

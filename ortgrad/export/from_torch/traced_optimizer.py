@@ -19,15 +19,23 @@ from ortgrad.export.folder.update import Group, StateWriter, TrainedWeight, sele
 from ortgrad.export.from_torch.tracing import as_onnx
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
-from ortgrad.graph.values import attribute, behind, constant, dtype, made_by, same_shape, tensor
+from ortgrad.graph.values import (
+    attribute,
+    constant,
+    dtype,
+    look_through,
+    produced_by,
+    same_shape,
+    tensor,
+)
 from ortgrad.names import nearest
 from ortgrad.optim.torch_optimizers import REMEDY, check_optimizer
 from ortgrad.optim.tracing import places
 from ortgrad.optim.tracing.branches import inline, new_graph
-from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.places import GRADIENT, GROUP, PARAMETER, STATE, Place
-from ortgrad.optim.tracing.plans import Part, Planner
-from ortgrad.optim.tracing.runs import EDIT, is_int
+from ortgrad.optim.tracing.planner import Part, Planner
+from ortgrad.optim.tracing.single_run import EDIT, is_int
+from ortgrad.optim.tracing.value_numbering import ValueNumbering
 from ortgrad.passes.split import remove_markers
 from ortgrad.targets import portable
 
@@ -40,7 +48,9 @@ class TracedStep:
 
     def __init__(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
         self._names, self._where = names, Source(type(optimizer).__name__)
-        self._now = places.shadow(optimizer, lambda at, x: float(x) if _is_rate(at, x) else x)
+        self._now = places.copy_optimizer(
+            optimizer, lambda at, x: float(x) if _is_rate(at, x) else x
+        )
         self._parameters, self._planner = places.parameters_of(optimizer), Planner(optimizer)
 
     def name(self, place: Place) -> str:
@@ -58,7 +68,7 @@ class TracedStep:
     def settled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
         """The optimizer's contents after one step, with zeros for every computed value."""
         after = _after_step(self._now, gradients, self._planner.plan(self._now, gradients))
-        return places.contents(after, gradients)
+        return places.flatten(after, gradients)
 
     def __call__(self, writer: StateWriter, rates: list[Value | None]) -> None:
         reached = (p for p in self._parameters if self._names.get(p) in writer.gradients)
@@ -94,17 +104,17 @@ class TracedStep:
         for _ in range(2):
             plans.append(self._planner.plan(states[-1], gradients))
             states.append(_after_step(states[-1], gradients, plans[-1]))
-        contents = [places.contents(state, gradients) for state in states]
+        contents = [places.flatten(state, gradients) for state in states]
         now, second, third = map(self._planner.signature, contents)
         if second != third:
             raise self._refusal("its state still changes its form after the first step")
         op, inputs = Builder(new_graph()), {FIRST: tensor("first", DataType.BOOL, [])}
         for part in (part for plan in plans for part in plan):
             for local, x in part.step.inputs.items():
-                known = inputs.setdefault(part.place(local), walk.twin(x))
+                known = inputs.setdefault(part.place(local), walk.copy_value(x))
                 if known.dtype != x.dtype or not same_shape(known, x):
                     raise self._refusal(
-                        f"its first step changes the form of {places.in_words(local)}"
+                        f"its first step changes the form of {places.describe_place(local)}"
                     )
         op.graph.inputs.extend(inputs.values())
         results = (
@@ -131,7 +141,7 @@ def master_step(optimizer: Optimizer, names: Mapping[Tensor, str]) -> TracedStep
     parameters = places.parameters_of(optimizer)
     masters = {p: _widened(p) for p in parameters}
     if any(masters[p] is not p for p in parameters):
-        optimizer = places.shadow(optimizer, lambda _, x: _widened(x))
+        optimizer = places.copy_optimizer(optimizer, lambda _, x: _widened(x))
         for group in optimizer.param_groups:
             group["params"] = [masters[p] for p in group["params"]]
         for p in (p for p in parameters if p in optimizer.state):
@@ -159,7 +169,7 @@ def _after_step(
     optimizer: Optimizer, gradients: Mapping[Tensor, Tensor], plan: list[Part]
 ) -> Optimizer:
     """A copy of the optimizer whose state has the form that it would have after `plan`."""
-    copy, contents = places.shadow(optimizer), places.contents(optimizer, gradients)
+    copy, contents = places.copy_optimizer(optimizer), places.flatten(optimizer, gradients)
     for part in plan:
         for local, (value, form) in part.step.results.items():
             if value is None:
@@ -195,7 +205,7 @@ def _first_or_later_step(op: Builder, plans: list[list[Part]], inputs: Values) -
     first_results, initial = _apply(op, first, inputs)
     first_results = {place: x for place, x in first_results.items() if place in inputs}
     initial = {at: x for at, x in initial.items() if at in inputs and same_shape(x, inputs[at])}
-    formula, initialized = Formulas({}).of, inputs | initial
+    formula, initialized = ValueNumbering({}).of, inputs | initial
     trial, _ = _apply(op, later, initialized)
     changing = list(first_results | trial)
     if all(
@@ -220,8 +230,8 @@ def _first_or_later_step(op: Builder, plans: list[list[Part]], inputs: Values) -
 
 
 def _is_zero(x: Value) -> bool:
-    x = behind(x, "Cast", "Expand", "Identity", "Reshape", "StopGradient")
-    filling = made_by(x, "ConstantOfShape")
+    x = look_through(x, "Cast", "Expand", "Identity", "Reshape", "StopGradient")
+    filling = produced_by(x, "ConstantOfShape")
     data = attribute(filling, "value").numpy() if filling else constant(x)
     return data is not None and not data.any()
 

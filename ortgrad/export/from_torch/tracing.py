@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from ortgrad import private_names
 from ortgrad import torch_internals as internals
-from ortgrad.capture import generators
+from ortgrad.capture import python_random
 from ortgrad.capture.modes import restored
 from ortgrad.capture.patches import patches
-from ortgrad.capture.recorder import WRAPPER, Calls, Recorder
+from ortgrad.capture.recorder import WRAPPER_REMEDY, Recorder, RecordingMode
 from ortgrad.capture.snapshot import Snapshot
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
@@ -87,7 +87,7 @@ class Trace:
             sizes = self._sizes(fake_mode.shape_env)
             for name, x in self.examples.items():
                 shape = [sizes.get(self._axes.get((name, i)), n) for i, n in enumerate(x.shape)]
-                self._fakes[name] = recorder.stand_in(x, shape, requires_grad=name in wanted)
+                self._fakes[name] = recorder.add_placeholder(x, shape, requires_grad=name in wanted)
             for name, weight in self.weights.items():
                 self._fakes[name] = recorder.lift(weight, requires_grad=name in wanted)
             for name, fake in self._fakes.items():
@@ -103,7 +103,11 @@ class Trace:
         arguments = pytree.tree_map_only(Tensor, lambda _: next(fakes), dict(self._call.arguments))
         call = inspect.BoundArguments(self._call.signature, arguments)
         try:
-            with generators.watched(self.module, arguments) as drew, recorder, Calls(recorder):
+            with (
+                python_random.watched(self.module, arguments) as drew,
+                recorder,
+                RecordingMode(recorder),
+            ):
                 result = self.module(*call.args, **call.kwargs)
         except UnsupportedError as error:
             error.source = error.source or recorder.op.source
@@ -174,7 +178,7 @@ class Trace:
         """The conditions on the sizes that the traced code relied on."""
         for label, symbol in self._symbols.items():
             if shapes.replace(symbol).is_number:
-                asked = zip(shapes.guards, self.recorder.askers, strict=False)
+                asked = zip(shapes.guards, self.recorder.guard_sources, strict=False)
                 where = [None, *(who for guard, who in asked if guard.expr.has(symbol))][-1]
                 reason = f"the module fixes the size of the axis {label!r}"
                 raise UnsupportedError(reason, where, "Leave it out of `dynamic_axes`.")
@@ -265,4 +269,4 @@ def _refuse_hooks(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     hooked += [n or type(m).__name__ for n, m in layers if internals.has_backward_hooks(m)]
     if hooked:
         where = Source(f"the backward hook on {hooked[0]!r}")
-        raise UnsupportedError("it is Python code", where, WRAPPER)
+        raise UnsupportedError("it is Python code", where, WRAPPER_REMEDY)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ortgrad.capture.object_walk import changed_leaves, named_leaves
-from ortgrad.capture.recorder import WRAPPER
+from ortgrad.capture.recorder import WRAPPER_REMEDY
 from ortgrad.errors import OrtgradError, Source, UnsupportedError
 from ortgrad.export.folder.update import Group, TrainedWeight, add_update
 from ortgrad.export.folder.writing import FolderContents
@@ -21,7 +21,7 @@ from ortgrad.export.from_torch.tracing import DynamicAxes, Trace, as_onnx, weigh
 from ortgrad.graph import walk
 from ortgrad.graph.values import dtype, same_shape
 from ortgrad.optim.aliasing import overlapping
-from ortgrad.optim.rules import Rule
+from ortgrad.optim.hyperparameters import Rule
 from ortgrad.optim.torch_optimizers import check_optimizer, has_rule, listed_optimizers, steps_done
 from ortgrad.passes.simplify import simplify
 
@@ -131,7 +131,7 @@ def _edits(trace: Trace) -> dict[str, Value]:
         start, value = trace.inputs[name], recorder.value(new) if isinstance(new, Tensor) else None
         if value is None or dtype(value) != dtype(start) or not same_shape(value, start):
             reason = "forward changes its shape or its type"
-            raise UnsupportedError(reason, Source(f"the buffer {name!r}"), WRAPPER)
+            raise UnsupportedError(reason, Source(f"the buffer {name!r}"), WRAPPER_REMEDY)
         edits[name] = value
     return edits
 
@@ -144,13 +144,13 @@ def _refuse_hidden_state(trace: Trace, before: dict[str, Any]) -> None:
         for i, x in enumerate(trace.constants().values())
     }
     if pair := overlapping(trace.weights | constants):
-        raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", remedy=WRAPPER)
+        raise UnsupportedError(f"{pair[0]} and {pair[1]} share memory", remedy=WRAPPER_REMEDY)
     after = named_leaves(module)
     paths = {id(x): path for path, x in before.items() if isinstance(x, Tensor)}
     for x in trace.constants().values():
         where = Source(f"the tensor {paths.get(id(x), f'of shape {list(x.shape)}')}")
         if x.grad_fn is not None:
-            raise UnsupportedError("autograd computed it outside forward", where, WRAPPER)
+            raise UnsupportedError("autograd computed it outside forward", where, WRAPPER_REMEDY)
         if recorder.view(recorder.lift(x)).memory.edits:
             raise UnsupportedError("forward edits it, but it is no buffer", where, _AS_BUFFER)
     weights = set(map(id, trace.weights.values()))

@@ -32,7 +32,7 @@ from ortgrad.export.onnx_model.gradients import MAX_NAMES
 from ortgrad.export.onnx_model.serialization import Model
 from ortgrad.export.onnx_model.stored_tensors import stored_tensors
 from ortgrad.export.onnx_model.weights import ADAPTERS, is_quantized, is_weight
-from ortgrad.graph.values import attribute, dtype, inputs, made_by
+from ortgrad.graph.values import attribute, dtype, inputs, produced_by
 from ortgrad.names import Names, listed, nearest, quoted
 
 PARTS = (*ADAPTERS, ".lora_scale")
@@ -140,7 +140,7 @@ def _new_adapter(graph: Graph, name: str, layer: Layer, rank: int, scale: float)
 def _attach(layer: Layer, a: Value, b: Value, scale: Value) -> None:
     form, kind = layer.form, dtype(layer.operand)
     # A quantised node can stay only if the adapter can be added to its result before rounding.
-    if made_by(form.results[0], "QuantizeLinear") or not _is_plain_product(layer):
+    if produced_by(form.results[0], "QuantizeLinear") or not _is_plain_product(layer):
         adopt(form)
         form = FloatForm(form.node, form.node.outputs, form.node.outputs)
     if _is_plain_product(layer):

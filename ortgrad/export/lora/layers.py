@@ -18,9 +18,9 @@ from ortgrad.export.onnx_model.stored_tensors import data_of
 from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
-from ortgrad.graph.values import attribute, attributes, inputs, is_float, made_by
-from ortgrad.ops.packed import bnb4_weights, nbits_weights
-from ortgrad.ops.quantized import is_single, qdq_form, scaled_conv, scaled_product
+from ortgrad.graph.values import attribute, attributes, inputs, is_float, produced_by
+from ortgrad.ops.packed_matmul import bnb4_weights, nbits_weights
+from ortgrad.ops.quantization import is_per_tensor, qdq_form, scaled_conv, scaled_product
 
 # The positions at which each operator takes a weight.
 _FLOAT = {
@@ -223,7 +223,7 @@ def _float_form(node: Node) -> FloatForm | None:
 
 def _infer_shape(value: Value | None) -> None:
     """Infer the shape of a scale or a zero point, which building a float form needs."""
-    if not sources(value) and (node := made_by(value, "DynamicQuantizeLinear")):
+    if not sources(value) and (node := produced_by(value, "DynamicQuantizeLinear")):
         inference.infer(node)
 
 
@@ -244,15 +244,15 @@ def _scaled(node: Node) -> tuple[Node, Value, Value] | None:
     if not cast or not last or attribute(cast, "to") != DataType.FLOAT:
         return None
     other = next((x for x in last.inputs if x is not cast.outputs[0]), None)
-    if (both := made_by(other, "Mul")) is None:
+    if (both := produced_by(other, "Mul")) is None:
         return None
     scales = inputs(both)
     for scale in scales:
         _infer_shape(scale)
     weight = 1 if sources(node.inputs[1]) else 0
-    if not sources(scales[weight]) or not is_single(scales[1 - weight]):
+    if not sources(scales[weight]) or not is_per_tensor(scales[1 - weight]):
         scales.reverse()
-    known = sources(scales[weight]) and is_single(scales[1 - weight])
+    known = sources(scales[weight]) and is_per_tensor(scales[1 - weight])
     return (last, scales[0], scales[1]) if known else None
 
 

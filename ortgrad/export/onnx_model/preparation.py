@@ -17,9 +17,9 @@ from ortgrad.gradients.straight_through import pass_straight_through, remove_rou
 from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import is_float
-from ortgrad.passes.convert import OLDEST_OPSET, converted
-from ortgrad.passes.guard import guard_softmax
+from ortgrad.passes.masked_softmax import guard_softmax
 from ortgrad.passes.narrow_floats import narrow_operators
+from ortgrad.passes.old_opsets import OLDEST_OPSET, converted
 
 
 def prepare(model: ir.Model) -> ir.Model:
@@ -56,7 +56,7 @@ def inline_functions(model: ir.Model) -> ir.Model:
     return model
 
 
-def unrounded(model: ir.Model) -> ir.Model | None:
+def without_rounding(model: ir.Model) -> ir.Model | None:
     """A copy whose quantisation clips but does not round, or None if the model has no rounding."""
     declared, copy = interface_shapes(model.graph), prepare(model.clone())
     if not remove_rounding(copy.graph):

@@ -15,7 +15,7 @@ from ortgrad.gradients.scikit_learn import linear_classifier, linear_regressor
 from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import ML, as_tuple, rewrite
-from ortgrad.graph.values import attribute, attributes, inputs, made_by, source, tensor
+from ortgrad.graph.values import attribute, attributes, inputs, produced_by, source, tensor
 
 _KEYS = ("coefficients", "intercepts")
 _LINEAR: dict[str, Any] = {
@@ -44,7 +44,7 @@ def expand_linear_models(graph: Graph) -> None:
 
 def _normalizes_a_softmax(node: Node) -> bool:
     """Whether this is an L1 Normalizer after a Softmax, a no-op that hides the logits."""
-    softmax = made_by(inputs(node)[0], "Softmax")
+    softmax = produced_by(inputs(node)[0], "Softmax")
     by_rows = softmax is not None and attribute(softmax, "axis") == 1
     return by_rows and node.op_type == "Normalizer" and attribute(node, "norm") == "L1"
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from ortgrad.graph.functions import ML
-from ortgrad.graph.values import behind
+from ortgrad.graph.values import look_through
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
 
@@ -30,7 +30,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.to_proto(model)
     for y, output in zip(model.graph.outputs, proto.graph.output, strict=True):
-        node = behind(y, "Identity").producer()
+        node = look_through(y, "Identity").producer()
         if node is not None and (node.domain, node.op_type) == (ML, "ZipMap"):
             named = "classlabels_strings" in node.attributes
             entry = helper.make_map_type_proto(

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Graph, Value
 
 from ortgrad.graph import notes, walk
-from ortgrad.graph.values import made_by, tensor
+from ortgrad.graph.values import produced_by, tensor
 
 
 def fed_inputs(graph: Graph) -> list[Value]:
@@ -99,6 +99,6 @@ def _returned(body: Graph, outer: Value) -> Value:
 
 
 def _is_stored(value: Value) -> bool:
-    if node := made_by(value, "Constant"):
+    if node := produced_by(value, "Constant"):
         return not {"value", "value_float", "value_floats"}.isdisjoint(node.attributes)
     return value.is_initializer()

@@ -18,7 +18,7 @@ from ortgrad.export.onnx_model.gradients import (
 )
 from ortgrad.export.onnx_model.stored_tensors import data_of, hoist, stored_tensors
 from ortgrad.graph import walk
-from ortgrad.graph.values import attribute, behind, is_float, made_by
+from ortgrad.graph.values import attribute, is_float, look_through, produced_by
 from ortgrad.names import Names, listed, nearest, quoted
 
 ADAPTERS = (".lora_A", ".lora_B")
@@ -138,10 +138,11 @@ def _is_scale(node: Node, position: int) -> bool:
     if node.op_type != "Mul":
         return False
     other = node.inputs[1 - position]
-    cast = made_by(other, "Cast")
-    integers = cast and made_by(cast.inputs[0], "ConvInteger", "MatMulInteger")
+    cast = produced_by(other, "Cast")
+    integers = cast and produced_by(cast.inputs[0], "ConvInteger", "MatMulInteger")
     return bool(
-        integers or (other and made_by(behind(other, "StopGradient"), "DynamicQuantizeLinear"))
+        integers
+        or (other and produced_by(look_through(other, "StopGradient"), "DynamicQuantizeLinear"))
     )
 
 

@@ -11,13 +11,13 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import constant, symbolic_value
-from ortgrad.kernels.definitions import ALIASES
-from ortgrad.kernels.domains import Domain
-from ortgrad.kernels.fusion import Fusion, Parts, Written
-from ortgrad.kernels.grouping import group, side_by_side
-from ortgrad.kernels.inlining import Inliner
+from ortgrad.kernels.codegen.pointwise import FORMULAS
+from ortgrad.kernels.fuser.element_rules import ALIASES
+from ortgrad.kernels.fuser.fusion import Fusion, Parts, Written
+from ortgrad.kernels.fuser.grouping import group, side_by_side
+from ortgrad.kernels.fuser.inlining import Inliner
+from ortgrad.kernels.fuser.iteration_domains import Domain
 from ortgrad.kernels.launch import Arguments, Launch
-from ortgrad.kernels.pointwise import FORMULAS
 from ortgrad.kernels.triton.compiler import Binary
 from ortgrad.kernels.triton.kernel import Source, TritonKernel
 from ortgrad.kernels.triton.schedules import SCHEDULES

@@ -10,7 +10,7 @@ import linecache
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ortgrad.kernels.kernel import ENTRY
+from ortgrad.kernels.codegen.kernel import ENTRY
 from ortgrad.kernels.launch import ALIGNMENT
 from ortgrad.kernels.triton.kernel import WARP, Source
 from ortgrad.store import digest, open_store

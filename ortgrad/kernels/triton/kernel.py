@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from onnx_ir import DataType, Value
 
 from ortgrad.graph.values import dtype
-from ortgrad.kernels.fusion import Fusion
-from ortgrad.kernels.kernel import ENTRY
-from ortgrad.kernels.language import I32, I64, PTR, Int, Type, Var, ceil_div, where
+from ortgrad.kernels.codegen.kernel import ENTRY
+from ortgrad.kernels.codegen.language import I32, I64, PTR, Int, Type, Var, ceil_div, where
+from ortgrad.kernels.codegen.pointers import REGISTERS
+from ortgrad.kernels.fuser.fusion import Fusion
 from ortgrad.kernels.launch import Arguments, Terms, evaluate
-from ortgrad.kernels.memory import REGISTERS
-from ortgrad.kernels.polynomial import Size
+from ortgrad.kernels.symbolic.polynomial import Size
 from ortgrad.kernels.triton.language import ELEMENTS, TYPES, TritonModule
 
 WARP = 32
@@ -92,10 +92,10 @@ class TritonKernel(TritonModule):
         variables = [self.named(f"s{i}", I64) for i in range(len(self.arguments.variables))]
         return evaluate(terms, variables)
 
-    def alike(self, *operands: Any) -> list[Var]:
+    def promote(self, *operands: Any) -> list[Var]:
         """Promote 32-bit positions when another operand is a 64-bit size."""
         wide = any(isinstance(x, Var) and x.kind == I64 for x in operands)
-        return super().alike(*(x.to(I64) if wide and isinstance(x, Var) else x for x in operands))
+        return super().promote(*(x.to(I64) if wide and isinstance(x, Var) else x for x in operands))
 
     @contextlib.contextmanager
     def part(self, *tiling: tuple[Size, int]) -> Iterator[list[Var]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from ortgrad.kernels.language import (
+from ortgrad.kernels.codegen.language import (
     BITS,
     BOOL,
     F16,

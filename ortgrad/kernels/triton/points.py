@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from onnx_ir import Value
 
-from ortgrad.kernels.expressions import Draw
-from ortgrad.kernels.indexing import Axis, Index, combine
-from ortgrad.kernels.language import I32, Lanes, Var, where
-from ortgrad.kernels.points import Locals, Point, random_integer
-from ortgrad.kernels.polynomial import Size, product
+from ortgrad.kernels.codegen.evaluation import Locals, Point, random_integer
+from ortgrad.kernels.codegen.language import I32, Lanes, Var, where
+from ortgrad.kernels.symbolic.expressions import RandomDraw
+from ortgrad.kernels.symbolic.indexing import Axis, Index, combine
+from ortgrad.kernels.symbolic.polynomial import Size, product
 from ortgrad.kernels.triton.kernel import TritonKernel
 from ortgrad.ops.dropout import SEED_WORDS
 
@@ -70,7 +70,7 @@ class BlockPoint(Point):
         picks = (self.value(pick) * self.k.size(multiple) for pick, _, multiple in index.picks)
         return (memory + sum(picks, self.offset(index))).load(all_of([*masks, guard]))
 
-    def _draw(self, x: Draw) -> Var:
+    def _draw(self, x: RandomDraw) -> Var:
         key, spelt = self.k.read(x.key), self.k.count(x.key) > SEED_WORDS
         seed = [(key + i).load() for i in range(SEED_WORDS)]
         drawn = random_integer(self._position(x.index, I32), seed, x.kind)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ortgrad.kernels.language import BITS, I32, I64, Var, where
-from ortgrad.kernels.pointwise import is_nan
-from ortgrad.kernels.reducers import Extreme, FirstExtreme, Reducer, State, Sum
+from ortgrad.kernels.codegen.language import BITS, I32, I64, Var, where
+from ortgrad.kernels.codegen.pointwise import is_nan
+from ortgrad.kernels.codegen.reducers import Extreme, FirstExtreme, Reducer, State, Sum
 from ortgrad.kernels.triton.kernel import TritonKernel
 
 

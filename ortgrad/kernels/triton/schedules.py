@@ -10,18 +10,18 @@ from typing import Any
 from onnx_ir import DataType, Node, Value
 
 from ortgrad.graph.values import attribute, dtype, inputs
-from ortgrad.kernels import expressions
-from ortgrad.kernels.indexing import Axis, identity, loops
-from ortgrad.kernels.language import ceil_div, where
-from ortgrad.kernels.members import Member, Operands, Schedule
-from ortgrad.kernels.memory import REGISTERS, converted
-from ortgrad.kernels.pointwise import FORMULAS
-from ortgrad.kernels.polynomial import product
-from ortgrad.kernels.sizes import Sizes
+from ortgrad.kernels.codegen.language import ceil_div, where
+from ortgrad.kernels.codegen.pointers import REGISTERS, converted
+from ortgrad.kernels.codegen.pointwise import FORMULAS
+from ortgrad.kernels.fuser.group_members import Member, Operands, Schedule
+from ortgrad.kernels.schedules.optimizer_update import Update
+from ortgrad.kernels.symbolic import expressions
+from ortgrad.kernels.symbolic.indexing import Axis, identity, loops
+from ortgrad.kernels.symbolic.polynomial import product
+from ortgrad.kernels.symbolic.sizes import Sizes
 from ortgrad.kernels.triton.kernel import WARP, GlobalPointer
 from ortgrad.kernels.triton.points import BlockAxis, BlockPoint
-from ortgrad.kernels.updates import Update
-from ortgrad.ops.updates import step
+from ortgrad.ops.optimizer_update import step
 
 _UPDATED = 16  # Elements for each thread, which share the cost of finding their parameter.
 

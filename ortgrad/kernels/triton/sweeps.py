@@ -11,12 +11,12 @@ from typing import Any
 
 from onnx_ir import Value
 
-from ortgrad.kernels.domains import Domain
-from ortgrad.kernels.indexing import Axis, identity
-from ortgrad.kernels.language import Var, where
-from ortgrad.kernels.members import Member
-from ortgrad.kernels.polynomial import Size, estimate, product
-from ortgrad.kernels.sweeps import formulas
+from ortgrad.kernels.codegen.language import Var, where
+from ortgrad.kernels.fuser.group_members import Member
+from ortgrad.kernels.fuser.iteration_domains import Domain
+from ortgrad.kernels.schedules.loop_nests import formulas
+from ortgrad.kernels.symbolic.indexing import Axis, identity
+from ortgrad.kernels.symbolic.polynomial import Size, estimate, product
 from ortgrad.kernels.triton import reducers
 from ortgrad.kernels.triton.kernel import WARP, TritonKernel
 from ortgrad.kernels.triton.points import BlockAxis, BlockPoint

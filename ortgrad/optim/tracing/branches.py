@@ -13,9 +13,9 @@ from ortgrad.errors import UnsupportedError
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import OPSET, same_shape
-from ortgrad.optim.tracing.formulas import Formulas
-from ortgrad.optim.tracing.places import Place, in_words
-from ortgrad.optim.tracing.runs import EDIT, Result, Run
+from ortgrad.optim.tracing.places import Place, describe_place
+from ortgrad.optim.tracing.single_run import EDIT, Result, Run
+from ortgrad.optim.tracing.value_numbering import ValueNumbering
 
 _MAX_PATHS = 16
 
@@ -61,9 +61,9 @@ def inline(op: Builder, step: Step | Run, inputs: Mapping[Place, Value]) -> dict
 
 def _merged(runs: list[Run]) -> Step:
     op = Builder(new_graph())
-    inputs = {place: walk.twin(x) for place, x in runs[0].inputs.items()}
+    inputs = {place: walk.copy_value(x) for place, x in runs[0].inputs.items()}
     op.graph.inputs.extend(inputs.values())
-    copies, numbering = [inline(op, run, inputs) for run in runs], Formulas({})
+    copies, numbering = [inline(op, run, inputs) for run in runs], ValueNumbering({})
     conditions = [
         [copy[x] if outcome else op.Not(copy[x]) for x, outcome in run.decisions]
         for run, copy in zip(runs, copies, strict=True)
@@ -82,7 +82,9 @@ def _merged(runs: list[Run]) -> Step:
             continue
         *others, value = values
         if not all(x and value and x.dtype == value.dtype and same_shape(x, value) for x in values):
-            raise UnsupportedError(f"what its step keeps in {in_words(place)} depends on a branch")
+            raise UnsupportedError(
+                f"what its step keeps in {describe_place(place)} depends on a branch"
+            )
         for condition, other in zip(taken, others, strict=True):
             if numbering.of(other) != numbering.of(value):  # type: ignore[arg-type]
                 value = op.Where(condition, other, value)

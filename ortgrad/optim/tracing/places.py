@@ -41,7 +41,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def contents(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
+def flatten(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> dict[Place, Any]:
     """Every item of the optimizer, by place. A container appears as its type, before its items."""
     entries: dict[Place, Any] = {}
     parameters, state = parameters_of(optimizer), optimizer.state
@@ -77,7 +77,7 @@ def _shared(optimizer: Optimizer) -> dict[Any, Any]:
     return {key: x for key, x in optimizer.state.items() if not isinstance(key, Tensor)}
 
 
-def shadow(
+def copy_optimizer(
     optimizer: Optimizer,
     replace: Callable[[Place, Any], Any] = lambda _, x: x,
     only: tuple[int, Tensor] | None = None,
@@ -132,7 +132,7 @@ def _assign(container: Any, keys: list[Any], value: Any) -> Any:
     return container
 
 
-def in_words(place: Place) -> str:
+def describe_place(place: Place) -> str:
     """The place as an error message names it."""
     kind, _, *keys = place
     path = "".join(f"[{key!r}]" for key in keys[1:] if not isinstance(key, Tensor))
@@ -145,7 +145,7 @@ class Opaque:
     """A placeholder for an object whose changes cannot be traced. Any use of it raises."""
 
     def __init__(self, place: Place, kind: type) -> None:
-        vars(self)["reason"] = f"its step uses {in_words(place)}, which is a {kind.__name__}"
+        vars(self)["reason"] = f"its step uses {describe_place(place)}, which is a {kind.__name__}"
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise UnsupportedError(vars(self)["reason"])

@@ -13,8 +13,8 @@ from torch import Tensor
 from ortgrad.capture.recorder import Recorder
 from ortgrad.capture.symbolic import onnx_dtype
 from ortgrad.errors import UnsupportedError
-from ortgrad.optim.tracing.formulas import Formulas
 from ortgrad.optim.tracing.scalars import Scalar
+from ortgrad.optim.tracing.value_numbering import ValueNumbering
 from ortgrad.torch_internals import pytree
 
 # For a factor that must be a plain number, the position of the operand that it multiplies.
@@ -28,7 +28,7 @@ _FILLS = {"full": 1, "full_like": 1, "new_full": 2}  # The position of the numbe
 class StepRecorder(Recorder):
     """`choose` takes the index of each new condition, and returns the branch to follow."""
 
-    def __init__(self, numbering: Formulas, choose: Callable[[int], bool]) -> None:
+    def __init__(self, numbering: ValueNumbering, choose: Callable[[int], bool]) -> None:
         super().__init__()
         self._numbering, self._choose = numbering, choose
         self.gradients: dict[int, Tensor | None] = {}  # The keys are the parameters' ids.

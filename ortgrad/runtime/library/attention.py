@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ortgrad.capture.attention import Kernel, Plan
-from ortgrad.ops.attention import ROWS_AT_ONCE
+from ortgrad.ops.attention import LSE_ALIGNMENT
 from ortgrad.runtime.library.results import Tensors, by_autograd, copy_results
 from ortgrad.runtime.session import RunError
 from ortgrad.torch_internals import aten
@@ -150,7 +150,7 @@ def _padded(kernel: Kernel, x: Tensor) -> Tensor:
 def _log_sum_exp(kernel: Kernel, buffer: Tensor, q: Tensor) -> Tensor:
     """The log-sum-exps, as this kernel lays them out."""
     batch, heads, rows, _ = q.shape
-    rows += -rows % ROWS_AT_ONCE if kernel is Kernel.EFFICIENT else 0
+    rows += -rows % LSE_ALIGNMENT if kernel is Kernel.EFFICIENT else 0
     shape = [batch, heads, rows, *[1] * (kernel is Kernel.CUDNN)]
     return buffer[: math.prod(shape)].view(shape)
 

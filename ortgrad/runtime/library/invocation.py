@@ -18,14 +18,14 @@ from torch import Tensor
 
 from ortgrad import torch_internals as internals
 from ortgrad.capture.symbolic import TORCH_DTYPES
-from ortgrad.kernels.compiler import addresses
-from ortgrad.kernels.kernel import ENTRY, Outcome, Slot
-from ortgrad.kernels.language import I32, PTR, Module, Type
-from ortgrad.kernels.memory import Pointer
-from ortgrad.kernels.processor import host_variants
+from ortgrad.kernels.codegen.compiler import addresses
+from ortgrad.kernels.codegen.kernel import ENTRY, Outcome, Slot
+from ortgrad.kernels.codegen.language import I32, PTR, Module, Type
+from ortgrad.kernels.codegen.pointers import Pointer
+from ortgrad.kernels.codegen.processor import host_variants
 from ortgrad.runtime.c_api import Handle
+from ortgrad.runtime.c_calls import is_set
 from ortgrad.runtime.library import attention, convolution, missing_kernels, recurrence
-from ortgrad.runtime.native import is_set
 from ortgrad.runtime.session import RunError
 
 # The functions that a call may name. Each takes its operands, then `out=` and its settings.

@@ -15,7 +15,7 @@ from onnx_ir import Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import dtype
-from ortgrad.graph.windows import pad_or_crop, shaped
+from ortgrad.graph.windows import pad_or_crop, with_shape
 
 NCHWC = "com.microsoft.nchwc"
 
@@ -35,7 +35,7 @@ class Blocked:
     ) -> Value:
         result = self.op.node(op_type, inputs, settings, NCHWC).outputs[0]
         result.dtype = dtype(inputs[0])
-        return shaped(result, sizes)
+        return with_shape(result, sizes)
 
     def pack(self, x: Value) -> Value:
         """An image in the blocked layout. Zeros fill the last block."""
@@ -65,7 +65,7 @@ class Blocked:
         result = [view[axis] for axis in perm]
         if moved == sorted(moved):
             return self.op.reshape(x, result)
-        return shaped(self.op.Transpose(self.op.reshape(x, view), perm=list(perm)), result)
+        return with_shape(self.op.Transpose(self.op.reshape(x, view), perm=list(perm)), result)
 
     def filters(self, w: Value, *, blocked_input: bool) -> Value:
         """A Conv's weight as a blocked filter."""

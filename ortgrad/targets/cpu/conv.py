@@ -19,7 +19,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import MICROSOFT
 from ortgrad.graph.sizes import Size, maximum, minimum, product
 from ortgrad.graph.values import attribute, inputs
-from ortgrad.graph.windows import Window, declared_window, entries, pad_or_crop, shaped
+from ortgrad.graph.windows import Window, as_sizes, declared_window, pad_or_crop, with_shape
 from ortgrad.passes.simplify import Rule
 from ortgrad.targets.cpu.blocked import Blocked
 
@@ -138,7 +138,7 @@ def _conv_input_grad(block: int, op: Builder, node: Node) -> Value | None:
     if not _is_eligible(node):
         return None
     dy, _, shape = inputs(node)
-    return _transposed(block, op, node, entries(op, shape, len(dy.shape)))
+    return _transposed(block, op, node, as_sizes(op, shape, len(dy.shape)))
 
 
 def _transposed(block: int, op: Builder, node: Node, sizes: list[Size]) -> Value | None:
@@ -200,7 +200,7 @@ def _by_phases(b: Blocked, p: Problem, dy: Value, w: Value) -> Value:
 
     def convolve(row: Phase | None, column: Phase | None) -> Value:
         if row is None or column is None:
-            return shaped(op.full(pixels, 0, DataType.FLOAT), pixels)
+            return with_shape(op.full(pixels, 0, DataType.FLOAT), pixels)
         taps = [i * kernel_width + j for i, j in itertools.product(row.taps, column.taps)]
         chosen = op.Gather(tiles, taps, axis=1)
         part = b.conv(
@@ -228,7 +228,7 @@ def _conv_weight_grad(block: int, op: Builder, node: Node) -> Value | None:
     if not _is_eligible(node):
         return None
     x, dy, shape = inputs(node)
-    sizes = entries(op, shape, len(x.shape))
+    sizes = as_sizes(op, shape, len(x.shape))
     p = _problem(node, op.sizes(x), sizes, op.sizes(dy)[2:])
     if p is None:
         return None
@@ -255,7 +255,7 @@ def _pointwise_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:
     operands = op.reshape(dy, views[0]), op.reshape(x, views[1])
     products = op.FusedMatMul(*operands, transB=1, _domain=MICROSOFT)
     products.dtype = DataType.FLOAT
-    return op.ReduceSum(shaped(products, [p.batch, p.filters, p.channels]), [0])
+    return op.ReduceSum(with_shape(products, [p.batch, p.filters, p.channels]), [0])
 
 
 def _dense_weights(b: Blocked, p: Problem, x: Value, dy: Value) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortgrad.graph import inference
+from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.kernels.cpu import OPERATORS, CpuBackend
-from ortgrad.kernels.fusion import fuse
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.fuser.fusion import fuse
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
 from ortgrad.targets.base import Pass, Target

@@ -12,7 +12,7 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import expand
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, dims, inputs, rank
-from ortgrad.graph.windows import entries
+from ortgrad.graph.windows import as_sizes
 from ortgrad.ops.norms import moments
 from ortgrad.passes.lower import final
 from ortgrad.passes.simplify import Rule
@@ -47,7 +47,7 @@ def _pointwise_conv(op: Builder, node: Node) -> Any:
         return None
     matrix = op.reshape(w, op.sizes(w)[:2])
     y = op.Gemm(_rows(op, x), matrix, bias, transB=not attribute(node, "transposed"))
-    return op.reshape(y, entries(op, shape, rank(x)))
+    return op.reshape(y, as_sizes(op, shape, rank(x)))
 
 
 def _pointwise_weight_grad(op: Builder, node: Node) -> Any:

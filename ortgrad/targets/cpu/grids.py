@@ -8,7 +8,7 @@ from onnx_ir import DataType, Node
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import inputs
-from ortgrad.ops.grids import grid_taps
+from ortgrad.ops.grid_sample import grid_taps
 from ortgrad.ops.interpolation import read_taps
 
 

@@ -16,7 +16,7 @@ from ortgrad.autodiff.registry import has_users_template
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, rewrite
 from ortgrad.graph.inference import BROADCASTING
-from ortgrad.graph.resize_shapes import setting
+from ortgrad.graph.resize_shapes import fixed_data
 from ortgrad.graph.sizes import Size
 from ortgrad.graph.values import (
     DOMAIN,
@@ -27,11 +27,11 @@ from ortgrad.graph.values import (
     inputs,
     integers,
     is_float,
-    made_by,
+    produced_by,
     rank,
 )
-from ortgrad.graph.windows import Window, declared_window, entries, shaped
-from ortgrad.kernels.pointwise import FORMULAS
+from ortgrad.graph.windows import Window, as_sizes, declared_window, with_shape
+from ortgrad.kernels.codegen.pointwise import FORMULAS
 from ortgrad.ops.channels_last import channels_last_conv, channels_last_max_pool, to_first, to_last
 from ortgrad.ops.norms import inverse_deviation, moments, rescale
 from ortgrad.passes.simplify import Rule, simplify
@@ -41,7 +41,7 @@ _TRANSFORMS = ("Fourier", "RealFourier", "RealFourierAdjoint")
 _ELEMENTWISE = (
     *FORMULAS, *BROADCASTING, "Cast", "Celu", "Clip", "Cos", "Elu", "Expm1", "HardSigmoid",
     "Identity", "Log1p", "Mish", "Selu", "Sin", "Softplus", "StopGradient", "StraightThrough",
-    "Tied", "WithSlopes",
+    "DependsOn", "WithSlopes",
 )  # fmt: skip
 _FEWEST_LANES = 8
 _MOST_TAPS = 2**14  # The limit on a window's elements, each of which a kernel's source lists.
@@ -96,7 +96,7 @@ def _suits_lanes(transform: Node) -> bool:
 
 def _last_source(x: Value | None) -> Value | None:
     """The channels-last tensor of which `x` is a Transpose."""
-    node = made_by(x, "Transpose")
+    node = produced_by(x, "Transpose")
     if x is None or node is None or x.shape is None or rank(x) < 3:
         return None
     return node.inputs[0] if attribute(node, "perm") == to_first(rank(x)) else None
@@ -114,7 +114,7 @@ def _as_last(op: Builder, x: Value, count: int | None = None) -> Value:
 
 def _as_first(op: Builder, new: Value, old: Value) -> Value:
     """The replacement for `old`: a Transpose of `new`, which is its channels-last form."""
-    shaped(new, [dims(old)[axis] for axis in to_last(rank(old))])
+    with_shape(new, [dims(old)[axis] for axis in to_last(rank(old))])
     return op.like(op.Transpose(new, perm=to_first(rank(old))), old)
 
 
@@ -217,7 +217,7 @@ def _pad(op: Builder, node: Node) -> Any:
     if axes:
         axes = [_axis(x, axis) for axis in axes]
     else:
-        amounts = entries(op, pads, 2 * rank(x))
+        amounts = as_sizes(op, pads, 2 * rank(x))
         pads = [amounts[side + axis] for side in (0, rank(x)) for axis in to_last(rank(x))]
     return _as_first(
         op, op.Pad(_as_last(op, x), pads, fill, axes, **attributes(node)), node.outputs[0]
@@ -296,7 +296,7 @@ def _average_pool(op: Builder, node: Node) -> Any:
         return _as_first(op, op.ReduceMean(_as_last(op, x), list(range(1, rank(x) - 1))), y)
     if not isinstance(channels, int) or math.prod(kernel) > _MOST_AVERAGED:
         return None
-    sizes = entries(
+    sizes = as_sizes(
         op, _result_shape(op, y, [*op.sizes(x)[:2], *_window_counts(op, x, window)]), rank(y)
     )
 
@@ -314,11 +314,11 @@ def _average_pool(op: Builder, node: Node) -> Any:
 
 def _resize(op: Builder, node: Node) -> Any:
     (x, _, scales, sizes), y = inputs(node, 4), node.outputs[0]
-    mode, factors = attribute(node, "mode", "nearest"), scales and setting(scales)
+    mode, factors = attribute(node, "mode", "nearest"), scales and fixed_data(scales)
     if "axes" in node.attributes or attribute(node, "antialias") or dims(x)[:2] != dims(y)[:2]:
         return None
     if mode == "linear" and rank(x) == 4 and sizes is not None:
-        moved = [entries(op, sizes, 4)[axis] for axis in to_last(4)]
+        moved = [as_sizes(op, sizes, 4)[axis] for axis in to_last(4)]
         return _as_first(op, op.Resize(_as_last(op, x), None, None, moved, **attributes(node)), y)
     rounding = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
     if (mode, *rounding) != ("nearest", "asymmetric", "floor") or factors is None:
@@ -330,7 +330,7 @@ def _resize(op: Builder, node: Node) -> Any:
     pairs = [(size, int(factor)) for size, factor in zip(image, factors[2:], strict=True)]
     single = [batch, *(n for size, _ in pairs for n in (size, 1)), channels]
     repeated = [batch, *(n for pair in pairs for n in pair), channels]
-    expanded = shaped(op.Expand(op.reshape(_as_last(op, x), single), repeated), repeated)
+    expanded = with_shape(op.Expand(op.reshape(_as_last(op, x), single), repeated), repeated)
     return _as_first(
         op, op.reshape(expanded, [batch, *(size * n for size, n in pairs), channels]), y
     )

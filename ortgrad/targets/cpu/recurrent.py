@@ -10,7 +10,7 @@ from onnx_ir import DataType, Node
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, expand
 from ortgrad.graph.values import attributes, inputs, is_float
-from ortgrad.ops.sums import rough_squares
+from ortgrad.ops.blocked_sums import unblocked_square_sum
 from ortgrad.passes.lower import final
 
 
@@ -22,7 +22,7 @@ def guarded_layer(op: Builder, node: Node) -> Any:
     quick, exact = op.subgraph(), op.subgraph()
     kernel = as_tuple(quick.emit(node.op_type, *operands, _outputs=count, **attributes(node)))
     final(kernel[0])
-    total = op.Sum(*(rough_squares(op, x) for x in operands if x and is_float(x)))
+    total = op.Sum(*(unblocked_square_sum(op, x) for x in operands if x and is_float(x)))
     return op.If(
         op.Less(total, math.inf),
         then_branch=quick.finish(*kernel),

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from onnx_ir import Graph, Node, Value
 
+from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.kernels.cpu import OPERATORS, CpuBackend
-from ortgrad.kernels.fusion import fuse
-from ortgrad.kernels.processor import Processor
+from ortgrad.kernels.fuser.fusion import fuse
 from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.long_sums import shorten_sums
@@ -21,7 +21,7 @@ from ortgrad.passes.sparse_rows import compact_sparse_rows
 from ortgrad.passes.split import Costs
 from ortgrad.runtime import bridge
 from ortgrad.runtime.c_session import CSession
-from ortgrad.runtime.kernels import has_kernel
+from ortgrad.runtime.kernel_support import has_kernel
 from ortgrad.runtime.lowered import Lowered
 from ortgrad.runtime.probes import standard_session
 from ortgrad.runtime.session import Session

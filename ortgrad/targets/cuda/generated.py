@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from onnx_ir import Graph, Node, Value
 
-from ortgrad.capture.libraries import Family
+from ortgrad.capture.library_calls import Family
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import DOMAIN, attribute, attributes, inputs
-from ortgrad.kernels.fusion import fuse
-from ortgrad.kernels.inlining import FUSIBLE
+from ortgrad.kernels.fuser.fusion import fuse
+from ortgrad.kernels.fuser.inlining import FUSIBLE
 from ortgrad.kernels.launch import Launch
 from ortgrad.kernels.triton.backend import TritonBackend
 from ortgrad.ops.norms import (

@@ -20,8 +20,8 @@ from ortgrad.graph.builder import Builder, schema
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import OPSET, attribute, inputs
 from ortgrad.passes import half
-from ortgrad.passes.legalize import specimen, type_parameters
-from ortgrad.runtime.kernels import has_kernel
+from ortgrad.passes.legalize import single_node_model, type_parameters
+from ortgrad.runtime.kernel_support import has_kernel
 
 _OLD, _NEW = 18, 22
 _EQUAL = f"""<ir_version: 10, opset_import: ["": {OPSET}]>
@@ -68,7 +68,7 @@ def _runs_at_new_opset(device: torch.device, version: int, node: Node) -> bool:
         return True
     if walk.subgraphs(node) or any(x and x.type is None for x in node.inputs):
         return False  # Such a node cannot be loaded alone to find out.
-    return _runs_at(device, _NEW, specimen(node, type_parameters(node)))
+    return _runs_at(device, _NEW, single_node_model(node, type_parameters(node)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,8 +18,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, rewrite
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import attribute, attributes, dims, dtype, inputs, rank
-from ortgrad.graph.windows import entries
-from ortgrad.ops.indexing import along
+from ortgrad.graph.windows import as_sizes
+from ortgrad.ops.indexing import expand_along
 from ortgrad.passes.simplify import Rule
 from ortgrad.targets.cuda.placement import sizes_on_host
 from ortgrad.targets.cuda.ranks import broadcast_sizes, expanded
@@ -83,7 +83,7 @@ def _joined(uneven: bool, op: Builder, parts: list[Value], axis: int) -> Value:
     for x, (start, end) in zip(parts, itertools.pairwise(ends), strict=True):
         rows = op.reshape(x, [outer, op.size(x, axis), inner])
         positions = op.Range(*(op.value(n, DataType.INT64) for n in (start, end, 1)))
-        y = op.ScatterElements(y, along(op, positions, rows, 1), rows, axis=1)
+        y = op.ScatterElements(y, expand_along(op, positions, rows, 1), rows, axis=1)
     return op.reshape(y, [*sizes[:axis], ends[-1], *sizes[axis + 1 :]])
 
 
@@ -110,7 +110,7 @@ def _lengths(op: Builder, node: Node, total: Size) -> list[Size]:
     """The lengths of a Split's parts, from its operands."""
     count, split = len(node.outputs), inputs(node, 2)[1]
     if split is not None:
-        return entries(op, split, count)
+        return as_sizes(op, split, count)
     each = (total + count - 1) // count
     return [*[each] * (count - 1), total - each * (count - 1)]
 

@@ -15,7 +15,7 @@ from onnx_ir import DataType, Graph, Node, Shape, Value
 from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import attribute, constant, inputs, made_by, symbolic_value
+from ortgrad.graph.values import attribute, constant, inputs, produced_by, symbolic_value
 from ortgrad.passes.folding import MAX_ELEMENTS, fold
 from ortgrad.passes.simplify import RANDOM
 from ortgrad.targets.index_checks import INDEXED, count_out_of_range, index_source
@@ -53,7 +53,7 @@ def _count_faults(op: Builder) -> list[Value]:
             continue
         data, indices = inputs(node, 2)
         indices = index_source(indices)
-        if symbolic_value(data) or made_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
+        if symbolic_value(data) or produced_by(indices, "ArgMax", "ArgMin", "ArgExtremum", "TopK"):
             continue
         size, known = op.size(data, attribute(node, "axis", 0)), constant(indices)
         if known is None or not isinstance(size, int) or not _within(known, size):
@@ -106,7 +106,7 @@ def place(graph: Graph) -> None:
     op = Builder(graph)
     # ONNX Runtime synchronizes to copy an output from the host, or an unused input to the host.
     for position, y in enumerate(graph.outputs):
-        if made_by(y, "Constant") or (y in on_host and symbolic_value(y) is None):
+        if produced_by(y, "Constant") or (y in on_host and symbolic_value(y) is None):
             y = graph.outputs[position] = op.like(op.Reshape(y, op.Shape(y), allowzero=1), y)
         if y not in on_host:
             notes.SYMBOLIC_VALUE.set(y, None)  # The host could not read it without waiting.

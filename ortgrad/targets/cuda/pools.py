@@ -14,7 +14,7 @@ from onnx_ir import DataType, Node, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.sizes import product
 from ortgrad.graph.values import attribute, inputs, is_float, rank
-from ortgrad.graph.windows import Window, shaped
+from ortgrad.graph.windows import Window, with_shape
 
 # Each window element, or tap, costs a few nodes. A longer window is gathered and reduced, which
 # takes more memory.
@@ -32,7 +32,7 @@ def window_max(op: Builder, node: Node) -> Any:
     if any(window.pads):
         padded = [n + a + b for n, a, b in zip(image, window.before, window.after, strict=True)]
         x = op.Pad(x, [0, 0, *window.before, 0, 0, *window.after], -math.inf)
-        shaped(x, [batch, channels, *padded])
+        with_shape(x, [batch, channels, *padded])
     indices: list[Value] = []  # The position of each maximum so far, within its image.
     for axis in reversed(range(len(image))):
         (x, *earlier), position = _along(op, [x, *indices], window, axis)
@@ -59,7 +59,7 @@ def _along(
 
     def tap(shift: int) -> list[Value]:
         bounds = [shift], [shift + count * stride], [at], [stride]
-        return [shaped(op.Slice(x, *bounds), sizes) for x in tensors]
+        return [with_shape(op.Slice(x, *bounds), sizes) for x in tensors]
 
     *best, chosen = *tap(0), op.const(0, DataType.INT32)
     for shift in range(dilation, taps * dilation, dilation):

@@ -16,7 +16,7 @@ from ortgrad.graph.functions import as_tuple, rewrite
 from ortgrad.graph.inference import BROADCASTING
 from ortgrad.graph.sizes import Size, Symbolic, dim_of, product
 from ortgrad.graph.values import attribute, attributes, dims, inputs, rank, source
-from ortgrad.graph.windows import entries, shaped
+from ortgrad.graph.windows import as_sizes, with_shape
 from ortgrad.passes.simplify import Rule, permutation, reduction_axes
 
 MOST_AXES = 8
@@ -57,7 +57,7 @@ def expanded(op: Builder, x: Value, sizes: Sequence[Size]) -> Value:
     current: list[Size] = [*[1] * (len(sizes) - rank(x)), *op.sizes(x)]
     growing = [i for i, size in enumerate(sizes) if dim_of(size) != dim_of(current[i])]
     if growing and len(sizes) <= MOST_AXES:
-        return shaped(op.Expand(x, list(sizes)), sizes)
+        return with_shape(op.Expand(x, list(sizes)), sizes)
     for axis in growing:
         outer, _, inner = _around(current, axis)
         x = op.Expand(op.reshape(x, _around(current, axis)), [outer, sizes[axis], inner])
@@ -83,7 +83,7 @@ def _broadcasting(op: Builder, node: Node) -> Any:
 
 def _expand(op: Builder, node: Node) -> Any:
     x, shape = inputs(node)
-    wanted = entries(op, shape, math.prod(shape.shape.numpy()))
+    wanted = as_sizes(op, shape, math.prod(shape.shape.numpy()))
     return op.Identity(expanded(op, x, broadcast_sizes(op, [op.sizes(x), wanted])))
 
 
@@ -111,10 +111,10 @@ def _reduction(op: Builder, node: Node) -> Any:
 def _slice(op: Builder, node: Node) -> Any:
     x, starts, ends, axes, steps = inputs(node, 5)
     count = math.prod(starts.shape.numpy())
-    axes = entries(op, axes, count) if axes else range(count)
+    axes = as_sizes(op, axes, count) if axes else range(count)
     if not all(isinstance(axis, int) for axis in axes):
         return None
-    bounds = [entries(op, v, count) if v else [1] * count for v in (starts, ends, steps)]
+    bounds = [as_sizes(op, v, count) if v else [1] * count for v in (starts, ends, steps)]
     cuts = [
         lambda x, start=start, end=end, step=step: op.Slice(x, [start], [end], [1], [step])
         for start, end, step in zip(*bounds, strict=True)
@@ -124,7 +124,7 @@ def _slice(op: Builder, node: Node) -> Any:
 
 def _pad(op: Builder, node: Node) -> Any:
     x, pads, fill, axes = inputs(node, 4)
-    amounts, mode = entries(op, pads, 2 * rank(x)) if axes is None else [], attribute(node, "mode")
+    amounts, mode = as_sizes(op, pads, 2 * rank(x)) if axes is None else [], attribute(node, "mode")
     steps = [
         (axis, lambda x, a=a, b=b: op.Pad(x, [0, a, 0, 0, b, 0], fill, mode=mode))
         for axis, (a, b) in enumerate(zip(amounts, amounts[rank(x) :], strict=False))
@@ -135,7 +135,7 @@ def _pad(op: Builder, node: Node) -> Any:
 
 def _tile(op: Builder, node: Node) -> Any:
     x, repeats = inputs(node)
-    counts = enumerate(entries(op, repeats, rank(x)))
+    counts = enumerate(as_sizes(op, repeats, rank(x)))
     steps = [(axis, lambda x, n=n: op.Tile(x, [1, n, 1])) for axis, n in counts if n != 1]
     return _by_axis(op, x, steps)
 

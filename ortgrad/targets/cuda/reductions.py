@@ -12,8 +12,8 @@ from ortgrad.graph.functions import expand, rewrite
 from ortgrad.graph.sizes import Size, product
 from ortgrad.graph.values import attribute, dims, inputs, rank
 from ortgrad.graph.walk import all_graphs, prune
-from ortgrad.graph.windows import shaped
-from ortgrad.kernels.inlining import reduced_axes
+from ortgrad.graph.windows import with_shape
+from ortgrad.kernels.fuser.inlining import reduced_axes
 from ortgrad.kernels.triton.sweeps import SEGMENT
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.norms import moments
@@ -86,7 +86,7 @@ def _in_chunks(op: Builder, x: Value, cut: _Cut, neutral: float) -> tuple[Value,
     if not _is_even(x, cut):
         after = [chunks * step - size if i == axis else 0 for i, size in enumerate(sizes)]
         x = op.Pad(x, [*[0] * len(sizes), *after], op.cast_like(neutral, x))
-        x = shaped(x, [*sizes[:axis], chunks * step, *sizes[axis + 1 :]])
+        x = with_shape(x, [*sizes[:axis], chunks * step, *sizes[axis + 1 :]])
     x = op.reshape(x, [*sizes[:axis], chunks, step, *sizes[axis + 1 :]])
     return x, [a + 1 for a in cut.axes]
 

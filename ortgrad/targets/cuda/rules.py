@@ -23,7 +23,7 @@ from ortgrad.graph.values import (
     scalar,
     symbolic_value,
 )
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.indexing import flatten_scatter
 from ortgrad.passes import half
 from ortgrad.passes.legalize import int64_arg_extremum
@@ -136,7 +136,9 @@ def _blocked_cum_sum(
     totals = op.reshape(op.Add(*ends) if exclusive else ends[0], [outer, count, inner])
     y = y + op.Unsqueeze(_blocked_cum_sum(op, totals, levels - 1, 1, reverse), [2])
     y = op.reshape(y, [outer, count * block, inner])
-    return y if missing == 0 else shaped(op.Slice(y, [0], [length], [1]), [outer, length, inner])
+    return (
+        y if missing == 0 else with_shape(op.Slice(y, [0], [length], [1]), [outer, length, inner])
+    )
 
 
 def _scatter_nd(op: Builder, node: Node) -> Any:

@@ -12,7 +12,7 @@ from ortgrad.passes import half
 from ortgrad.passes.legalize import legalize
 from ortgrad.passes.lower import lower
 from ortgrad.passes.simplify import simplify
-from ortgrad.runtime.lowered import Lowered, needs_of
+from ortgrad.runtime.lowered import Lowered, cuda_requirements
 from ortgrad.runtime.ort import release
 from ortgrad.runtime.python_session import CudaSession
 from ortgrad.runtime.session import Session
@@ -52,7 +52,7 @@ class Cuda(DeviceTarget):
         self, graph: Graph, role: Role, after: Callable[[str, Graph], object] | None = None
     ) -> Lowered:
         self.lower(graph, role, after)
-        return Lowered.of(graph, needs_of(graph))
+        return Lowered.of(graph, cuda_requirements(graph))
 
     def open(self, graph: Lowered, output_devices: Sequence[torch.device]) -> Session:
         return CudaSession(graph, self.device, output_devices)

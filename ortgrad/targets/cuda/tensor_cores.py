@@ -15,7 +15,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.values import INT64_MAX, attribute, attributes, dims, inputs, is_float, rank
-from ortgrad.graph.windows import declared_window, shaped
+from ortgrad.graph.windows import declared_window, with_shape
 from ortgrad.passes.split import estimated_size
 from ortgrad.passes.widening import widen_values
 from ortgrad.runtime.lowered import is_convolution, product_kind
@@ -81,7 +81,7 @@ def conv_transpose(op: Builder, node: Node) -> Any:
         return None
     axes = list(range(2, len(dims(w))))
     back = [-1] * len(axes)
-    w = shaped(
+    w = with_shape(
         op.Slice(w, back, [-INT64_MAX] * len(axes), axes, back), [channels, per_group, *kernel]
     )
     w = op.reshape(w, [group, channels // group, per_group, math.prod(kernel)])

@@ -17,7 +17,7 @@ from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError
 from ortgrad.graph.values import dtype, source
 from ortgrad.kernels.bodies import Body, Sample, sample_bodies
-from ortgrad.kernels.fusion import Fusion
+from ortgrad.kernels.fuser.fusion import Fusion
 from ortgrad.kernels.launch import Arguments, Launch
 from ortgrad.kernels.triton.compiler import Binary
 from ortgrad.kernels.triton.kernel import Source

@@ -24,7 +24,7 @@ from ortgrad.graph.values import (
     scalar,
 )
 from ortgrad.graph.windows import window_of
-from ortgrad.ops.pools import exact_pool
+from ortgrad.ops.pooling import exact_pool
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.widening import retype_parameters
 

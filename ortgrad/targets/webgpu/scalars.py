@@ -10,7 +10,7 @@ from onnx_ir import AttrInt64, DataType, Graph, Node, TensorType, Value
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import rewrite
-from ortgrad.graph.values import behind, constant, inputs, made_by, scalar
+from ortgrad.graph.values import constant, inputs, look_through, produced_by, scalar
 from ortgrad.targets.webgpu.sizes import Sizes
 
 _DOUBLE = DataType.DOUBLE
@@ -56,7 +56,7 @@ def _can_narrow(node: Node, graph: Graph, sizes: Sizes) -> bool:
         return False
     if node.op_type == "Cast" and (x := inputs(node)[0]).dtype != _DOUBLE:
         # The random bits that `rules.py` draws fit in float32.
-        return x.shape == [] or made_by(x, "RandomBits") is not None
+        return x.shape == [] or produced_by(x, "RandomBits") is not None
     if any(x in sizes and x.shape != [] for x in wide):
         return False
     return node.op_type in _WELL_CONDITIONED or (
@@ -88,14 +88,18 @@ def _narrowed(op: Builder, x: Value) -> Value:
 
 def _logarithm_of_base(node: Node) -> float | None:
     """`log(beta)` if the node computes `1 - beta ** step`, and otherwise None."""
-    power = made_by(behind(inputs(node)[-1], "Identity"), "Pow") if node.op_type == "Sub" else None
+    power = (
+        produced_by(look_through(inputs(node)[-1], "Identity"), "Pow")
+        if node.op_type == "Sub"
+        else None
+    )
     beta = power and scalar(power.inputs[0])
     return math.log(beta) if beta and 0 < beta < 1 else None
 
 
 def _bias_correction(op: Builder, node: Node, logarithm: float) -> Any:
     """`1 - beta ** step` as `-expm1(step * log(beta))`, by its series where that would cancel."""
-    power = made_by(behind(inputs(node)[1], "Identity"), "Pow")
+    power = produced_by(look_through(inputs(node)[1], "Identity"), "Pow")
     assert power is not None
     z = op.cast(inputs(power)[1], DataType.FLOAT) * logarithm
     series: Any = -1 / math.factorial(5)

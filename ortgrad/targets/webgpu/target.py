@@ -12,8 +12,8 @@ from ortgrad.graph.builder import Builder
 from ortgrad.graph.checks import require
 from ortgrad.graph.functions import rewrite
 from ortgrad.graph.sizes import Size
-from ortgrad.graph.values import DOMAIN, attribute, inputs, is_float, made_by
-from ortgrad.ops.sums import IN_BLOCKS
+from ortgrad.graph.values import DOMAIN, attribute, inputs, is_float, produced_by
+from ortgrad.ops.blocked_sums import IN_BLOCKS
 from ortgrad.passes.lower import lower
 from ortgrad.passes.upgrade import upgrade
 from ortgrad.targets.base import Pass, Target
@@ -66,7 +66,7 @@ def _is_for_the_cpu(node: Node) -> bool:
     """Whether ortgrad added this If, to add a long sum in blocks or to guard a MaxPool."""
     name = str(attribute(node, "then_branch").name)
     pools = [inner.op_type for inner in attribute(node, "else_branch")] == ["MaxPool"]
-    guards_pool = pools and name.startswith(walk.PREFIX) and made_by(node.inputs[0], "IsNaN")
+    guards_pool = pools and name.startswith(walk.PREFIX) and produced_by(node.inputs[0], "IsNaN")
     return name.startswith(walk.PREFIX + IN_BLOCKS) or bool(guards_pool)
 
 

@@ -14,9 +14,18 @@ from ortgrad.graph import notes, walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.functions import as_tuple, expand, rewrite
 from ortgrad.graph.sizes import product
-from ortgrad.graph.values import attribute, dims, dtype, inputs, integers, made_by, rank, same_shape
+from ortgrad.graph.values import (
+    attribute,
+    dims,
+    dtype,
+    inputs,
+    integers,
+    produced_by,
+    rank,
+    same_shape,
+)
 from ortgrad.ops.routing import stop_gradient
-from ortgrad.ops.rows import linear_cross_entropy
+from ortgrad.ops.skipped_rows import linear_cross_entropy
 from ortgrad.passes.row_index import known_sizes
 from ortgrad.passes.simplify import RESHAPES, permutation, simplify
 from ortgrad.passes.split import estimated_size
@@ -35,9 +44,9 @@ def fuse_heads(graph: Graph, wrt: Sequence[Value]) -> None:
     """Replace each large product, log-softmax and choice of classes by a LinearCrossEntropy."""
     op = Builder(graph)
     # For a second derivative, a head's gradients are differentiated through its body.
-    for node in [node for node in graph if made_by(node.outputs[0], "LinearCrossEntropy")]:
+    for node in [node for node in graph if produced_by(node.outputs[0], "LinearCrossEntropy")]:
         rewrite(op, node, expand)
-    picks = [node for node in graph if made_by(node.outputs[0], "GatherElements")]
+    picks = [node for node in graph if produced_by(node.outputs[0], "GatherElements")]
     heads = [(pick, head) for pick in picks if (head := _head(op, pick))]
     active = dependents(graph, wrt) if heads else set()
     for pick, head in heads:
@@ -52,7 +61,7 @@ def _only_consumer(value: Value, *op_types: str) -> Node | None:
     """The value's consumer, if it has just one and that is one of these operators."""
     consumers = value.consumers()
     alone = len(value.uses()) == 1 and not value.is_graph_output()
-    return made_by(consumers[0].outputs[0], *op_types) if alone else None
+    return produced_by(consumers[0].outputs[0], *op_types) if alone else None
 
 
 def _head(op: Builder, pick: Node) -> _Head | None:
@@ -64,13 +73,13 @@ def _head(op: Builder, pick: Node) -> _Head | None:
     if list(dims(classes)) != [1 if i == axis else dim for i, dim in enumerate(dims(logs))]:
         return None
     logs, axis = _behind_views(op, logs, axis, views)
-    softmax = made_by(logs, "LogSoftmax")
+    softmax = produced_by(logs, "LogSoftmax")
     if not softmax or axis != attribute(softmax, "axis", -1) % rank(logs):
         return None
     if _is_read_elsewhere(_Head(softmax, views)):
         return None
     x, axis = _behind_views(op, inputs(softmax)[0], axis, views)
-    node = made_by(x, "Gemm", "MatMul")
+    node = produced_by(x, "Gemm", "MatMul")
     if not node or axis != 1 or x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return None
     if any(map(has_users_template, (node, softmax, pick))) or not is_linear(op, node):
@@ -95,7 +104,7 @@ def _behind_views(
     op: Builder, x: Value, axis: int, views: list[tuple[Node, int]]
 ) -> tuple[Value, int]:
     """Follow the class axis back through views, and add each of them to `views`."""
-    while view := made_by(x, *RESHAPES, "Slice", "Transpose"):
+    while view := produced_by(x, *RESHAPES, "Slice", "Transpose"):
         if known_sizes(op, x) is None or (before := _axis_before(view, axis)) is None:
             break
         views.append((view, axis))

@@ -14,7 +14,7 @@ from onnx_ir import DataType, Value
 
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import Dim, dims, rank
-from ortgrad.graph.windows import shaped
+from ortgrad.graph.windows import with_shape
 from ortgrad.ops.indexing import index_add
 from ortgrad.targets.cpu.rows.axes import matching_axes
 
@@ -130,7 +130,7 @@ class Masks:
             return mask.data
         if (mask, shape) not in self._cache:
             sizes = self._sizes(shape)
-            self._cache[mask, shape] = shaped(self.op.Expand(self.read(mask), sizes), sizes)
+            self._cache[mask, shape] = with_shape(self.op.Expand(self.read(mask), sizes), sizes)
         return self._cache[mask, shape]
 
     def _sizes(self, shape: Sequence[Dim]) -> list[Any]:

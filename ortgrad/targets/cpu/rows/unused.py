@@ -29,14 +29,14 @@ from ortgrad.graph.values import (
     inputs,
     integers,
     is_float,
-    made_by,
+    produced_by,
     rank,
     scalar,
 )
-from ortgrad.graph.windows import shaped
-from ortgrad.ops.attention import HIDDEN
+from ortgrad.graph.windows import with_shape
+from ortgrad.ops.attention import MASKED_GAP
 from ortgrad.ops.routing import stop_gradient
-from ortgrad.ops.rows import gemm_on_rows
+from ortgrad.ops.skipped_rows import gemm_on_rows
 from ortgrad.passes.row_index import known_sizes
 from ortgrad.passes.simplify import RESHAPES, permutation, simplify
 from ortgrad.passes.split import estimated_size
@@ -77,7 +77,7 @@ def _on_rows(rows: Value, op: Builder, node: Node) -> Value:
 
 
 def _is_expensive(op: Builder, node: Node) -> bool:
-    if not made_by(node.outputs[0], "Gemm", "MatMul") or has_users_template(node):
+    if not produced_by(node.outputs[0], "Gemm", "MatMul") or has_users_template(node):
         return False
     if not is_linear(op, node) or not is_float(node.outputs[0]):
         return False
@@ -100,7 +100,9 @@ class _Sweep:
         self.needs: dict[Value, Mask | None] = dict.fromkeys(op.graph.outputs)
         for node in reversed(nodes):
             operands = walk.operands(node)
-            if self._downstream.isdisjoint(operands) or made_by(node.outputs[0], "Shape", "Size"):
+            if self._downstream.isdisjoint(operands) or produced_by(
+                node.outputs[0], "Shape", "Size"
+            ):
                 continue
             needed = self._through(node)
             for position, x in enumerate(node.inputs if needed else operands):
@@ -130,7 +132,7 @@ class _Sweep:
 
     def _nonzero(self, x: Value, count: int, *, of_rows: bool = True) -> Mask | None:
         """Where a factor is nonzero, if it depends on no product and needs no gradient itself."""
-        while (node := made_by(x, "Cast", "Expand")) and (
+        while (node := produced_by(x, "Cast", "Expand")) and (
             node.op_type == "Expand" or (not is_float(inputs(node)[0]) and is_float(x))
         ):
             x = inputs(node)[0]
@@ -196,7 +198,7 @@ class _Sweep:
         if axis == rank(x) - 1:
             return {0: self.masks.anywhere(mask, [axis])}
         places = self.op.Slice(self.op.arange(self.op.size(x, axis)), starts, ends, [0], steps)
-        places = shaped(places, [dims(y)[axis]])
+        places = with_shape(places, [dims(y)[axis]])
         return {0: self.masks.scattered(mask, dims(y), axis, places, dims(x)[axis])}
 
     def gather(self, node: Node, mask: Mask | None) -> NeededRows:
@@ -268,9 +270,9 @@ class _Sweep:
         """Where the result of a softmax over masked scores may be nonzero."""
         if not self._is_sized(weights):
             return None
-        if node := made_by(weights, "Cast", "Identity", "ScaleWhere", *RESHAPES):
+        if node := produced_by(weights, "Cast", "Identity", "ScaleWhere", *RESHAPES):
             return self._as_in(inputs(node)[0], weights, self._support)
-        node = made_by(weights, "Softmax")
+        node = produced_by(weights, "Softmax")
         last = node and attribute(node, "axis", -1) % rank(weights) == rank(weights) - 1
         return self._unmasked(inputs(node)[0]) if node and last else None
 
@@ -283,7 +285,7 @@ class _Sweep:
         return self.masks.reshaped(find(source), dims(source), dims(view))
 
     def _unmasked(self, scores: Value) -> Mask | None:
-        if node := made_by(scores, "Cast", *RESHAPES):
+        if node := produced_by(scores, "Cast", *RESHAPES):
             return self._as_in(inputs(node)[0], scores, self._unmasked)
         bias = self._bias(scores)
         return None if bias is None else self._visible(bias, rank(scores))
@@ -292,10 +294,10 @@ class _Sweep:
         """What masking would turn scores of zero into, or None if that is not known."""
         if scores not in self._downstream:
             return scores if self._is_sized(scores) else None
-        if node := made_by(scores, "Add"):
+        if node := produced_by(scores, "Add"):
             terms = [bias for x in inputs(node) if (bias := self._bias(x)) is not None]
             return functools.reduce(self.op.Add, terms) if terms else None
-        node = made_by(scores, "Where")
+        node = produced_by(scores, "Where")
         if node is None:
             return None
         flags = inputs(node)[0]
@@ -311,7 +313,7 @@ class _Sweep:
             return None
         if mask.dtype != DataType.BOOL:
             bias = op.cast(stop_gradient(op, mask), DataType.FLOAT)
-            mask = op.Not(op.GreaterOrEqual(op.Sub(op.ReduceMax(bias, [-1]), bias), HIDDEN))
+            mask = op.Not(op.GreaterOrEqual(op.Sub(op.ReduceMax(bias, [-1]), bias), MASKED_GAP))
         return self.masks.where(mask, count)
 
 
@@ -319,7 +321,7 @@ def _lower_bound(x: Value) -> float:
     """A lower bound on `x`, for the forms that a norm's divisor takes."""
     if (number := scalar(x)) is not None:
         return number if number >= _SMALLEST_EPSILON else min(number, 0)
-    node = made_by(x, "Add", "Div", "Mul", "Pow", "ReduceMean", "ReduceSum", "Sqrt")
+    node = produced_by(x, "Add", "Div", "Mul", "Pow", "ReduceMean", "ReduceSum", "Sqrt")
     if node is None or x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return -math.inf
     a, b = inputs(node, 2)

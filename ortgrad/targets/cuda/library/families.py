@@ -15,12 +15,12 @@ from torch.backends import cudnn
 
 import ortgrad.gradients  # noqa: F401
 from ortgrad.autodiff.sweep import backward
-from ortgrad.capture.libraries import Family
+from ortgrad.capture.library_calls import Family
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import dims, dtype, is_float, symbolic_value
-from ortgrad.passes.opening import open_library_operators
+from ortgrad.passes.library_operators import expand_library_operators
 from ortgrad.passes.simplify import Rule
 from ortgrad.passes.split import remove_markers
 from ortgrad.runtime.gpu import Gpu
@@ -46,7 +46,7 @@ _FAMILIES: dict[Family, tuple[Build, dict[str, Rule]]] = {
     ),
     Family.GRID_SAMPLE: (samples.grid_sample, {"GridSample": rules.grid_sample}),
     Family.GROUPED_PRODUCTS: (
-        samples.grouped_products,
+        samples.grouped_matmuls,
         dict.fromkeys(("GroupedOuter", "GroupedProduct"), rules.same_named_call),
     ),
     Family.LINEAR: (samples.linear, {"Gemm": rules.linear}),
@@ -178,7 +178,7 @@ def _with_gradients(
     op, graph = sample.op, sample.op.graph
     graph.outputs.extend(map(op.Identity, build(sample)))
     if opened:
-        open_library_operators(graph)
+        expand_library_operators(graph)
     wrt = list(filter(is_float, graph.inputs))
     seeds = [(y, sample.random(*dims(y))) for y in graph.outputs if is_float(y)]
     gradients = backward(op, seeds, wrt)

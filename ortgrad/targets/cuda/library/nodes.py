@@ -14,9 +14,9 @@ from ortgrad.graph import notes
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.inference import expression
 from ortgrad.graph.sizes import Size, Symbolic
-from ortgrad.graph.values import Dim, attribute, dims, dtype, inputs, made_by, source
-from ortgrad.graph.windows import shaped
-from ortgrad.kernels.kernel import DOMAIN
+from ortgrad.graph.values import Dim, attribute, dims, dtype, inputs, produced_by, source
+from ortgrad.graph.windows import with_shape
+from ortgrad.kernels.codegen.kernel import DOMAIN
 from ortgrad.passes.simplify import RESHAPES, permutation
 from ortgrad.runtime.library.invocation import Length, LibraryCall, Operand
 from ortgrad.runtime.lowered import LIBRARY
@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
 def view(op: Builder, x: Value, through: Collection[str]) -> View:
     """`x` as a view, traced back through reshapes and through nodes of the types in `through`."""
-    node = made_by(x, *RESHAPES, *through)
+    node = produced_by(x, *RESHAPES, *through)
     if node is None or node.graph is not op.graph or inputs(node)[0].shape is None:
         return View(x)
     operand = inputs(node)[0]
@@ -139,5 +139,5 @@ def _in_memory(y: Result) -> tuple[DataType, Sequence[Size] | None, list[Any]]:
 def _typed(op: Builder, output: Value, y: Result) -> Value:
     output.dtype, sizes, steps = _in_memory(y)
     if sizes is not None:
-        shaped(output, sizes)
+        with_shape(output, sizes)
     return op.Transpose(output, perm=steps[0][1]) if steps else output

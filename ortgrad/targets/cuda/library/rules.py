@@ -16,21 +16,21 @@ from ortgrad.graph.values import (
     INT64_MAX,
     attribute,
     attributes,
-    behind,
     constant,
     dims,
     dtype,
     inputs,
     is_float,
-    made_by,
+    look_through,
+    produced_by,
     rank,
     scalar,
     source,
     symbolic_value,
 )
-from ortgrad.graph.windows import declared_window, entries, pad_or_crop
-from ortgrad.kernels.definitions import ALIASES
-from ortgrad.ops.fourier import is_own_mirror
+from ortgrad.graph.windows import as_sizes, declared_window, pad_or_crop
+from ortgrad.kernels.fuser.element_rules import ALIASES
+from ortgrad.ops.fourier import is_real_bin
 from ortgrad.ops.norms import per_channel, widen
 from ortgrad.ops.routing import keep_where
 from ortgrad.passes.simplify import RESHAPES, permutation
@@ -63,7 +63,9 @@ def _window(node: Node) -> dict[str, Any] | None:
 
 def _channels_last(*operands: Value | None) -> list[int] | None:
     """The channels-last order of axes, if an operand is stored so. Eager's results follow it."""
-    for transpose in filter(None, (made_by(behind(x, "Cast"), "Transpose") for x in operands if x)):
+    for transpose in filter(
+        None, (produced_by(look_through(x, "Cast"), "Transpose") for x in operands if x)
+    ):
         last = rank(transpose.outputs[0]) - 1
         if last > 2 and permutation(transpose) == [0, last, *range(1, last)]:
             return [0, *range(2, last + 1), 1]
@@ -96,7 +98,7 @@ def convolution_gradients(op: Builder, node: Node) -> Any:
     w = inputs(of_input)[1] if of_input else None
     order = _channels_last(dy, x, w)
     results = [
-        Result(dtype(dy), entries(op, inputs(n)[2], rank(dy)), order) if n else None
+        Result(dtype(dy), as_sizes(op, inputs(n)[2], rank(dy)), order) if n else None
         for n in (of_input, of_weight)
     ]
     operands = [v and stored_as(op, v, order) for v in (dy, x, w)]
@@ -171,7 +173,7 @@ def max_pool(op: Builder, node: Node) -> Any:
     fits = all(2 * pad <= k for pad, _, k, _ in axes) and (not ceil or window.after == overhang)
     if not fits or not is_float(x) or len(kernel) > 3 or not (result := like(op, wide, [x])):
         return None
-    if (cast := made_by(x, "Cast")) and is_float(narrow := inputs(cast)[0]):
+    if (cast := produced_by(x, "Cast")) and is_float(narrow := inputs(cast)[0]):
         x = narrow if dtype(narrow).bitwidth < dtype(x).bitwidth else x  # A maximum is exact.
     kinds = zip(node.outputs, (dtype(x), DataType.INT64), strict=False)
     results = [result._replace(dtype=kind) if is_used(y) else None for y, kind in kinds]
@@ -208,7 +210,7 @@ def scatter_add(op: Builder, node: Node) -> Any:
     adds = data is None or attribute(node, "reduction") == "add"
     if not adds or not is_float(updates) or dims(updates)[axis] == 1:
         return None
-    sizes = op.sizes(data) if data else entries(op, last, rank(updates))
+    sizes = op.sizes(data) if data else as_sizes(op, last, rank(updates))
     base, steps = view(op, indices, ["Expand"])
     base = op.cast(base, DataType.INT64)
     if not _is_unsigned(base):  # PyTorch's scatter takes no negative index.
@@ -219,7 +221,7 @@ def scatter_add(op: Builder, node: Node) -> Any:
 
 def _is_unsigned(indices: Value) -> bool:
     """Whether the indices are remainders of a positive divisor, and so never negative."""
-    node = made_by(behind(indices, *RESHAPES), "Mod")
+    node = produced_by(look_through(indices, *RESHAPES), "Mod")
     return node is not None and not attribute(node, "fmod") and (scalar(node.inputs[1]) or 0) > 0
 
 
@@ -228,10 +230,10 @@ def fourier(op: Builder, node: Node) -> Any:
     imaginary, sizes = None if node.op_type == "RealFourier" else inputs(node)[1], op.sizes(real)
     bins = sizes[axis]
     if node.op_type != "Fourier":
-        (sizes[axis],) = entries(op, inputs(node)[-1], 1)
+        (sizes[axis],) = as_sizes(op, inputs(node)[-1], 1)
     # A real bin's imaginary part is ignored, and may be inf or NaN.
     if imaginary and node.op_type != "Fourier":
-        paired = op.Not(is_own_mirror(op, sizes[axis], bins, rank(real) - axis))
+        paired = op.Not(is_real_bin(op, sizes[axis], bins, rank(real) - axis))
         imaginary = op.like(keep_where(op, imaginary, paired), real)
     results = [Result(dtype(y), sizes) if is_used(y) else None for y in node.outputs]
     return call(op, [node], "Fourier", [real, imaginary], results, axis=axis)

@@ -16,7 +16,7 @@ from ortgrad.capture.translations.recurrent import recurrent_layers
 from ortgrad.graph import walk
 from ortgrad.graph.builder import Builder
 from ortgrad.graph.values import OPSET, tensor
-from ortgrad.ops import factorizations, groups, pools
+from ortgrad.ops import factorizations, grouped_products, pooling
 from ortgrad.ops import fourier as transforms
 from ortgrad.ops.attention import fused_attend
 from ortgrad.ops.ctc import ctc as ctc_loss
@@ -106,7 +106,7 @@ def recurrence(s: Sample) -> Sequence[Value]:
 
 def max_pool(s: Sample) -> Sequence[Value]:
     window = {"kernel": [3, 2], "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0] * 2}
-    return pools.window_max(s.op, s.random(2, 3, 7, 6), indices=1, **window)
+    return pooling.window_max(s.op, s.random(2, 3, 7, 6), indices=1, **window)
 
 
 def scans(s: Sample) -> Sequence[Value]:
@@ -143,6 +143,6 @@ def ctc(s: Sample) -> Sequence[Value]:
     return ctc_loss(s.op, x, *integers, blank=0, zero_infinity=0)[:1]
 
 
-def grouped_products(s: Sample) -> Sequence[Value]:
+def grouped_matmuls(s: Sample) -> Sequence[Value]:
     operands = s.random(9, 4), s.random(3, 4, 5), s.add_input([3, 3, 8])
-    return [groups.grouped_product(s.op, *operands, flipped=False)]
+    return [grouped_products.grouped_product(s.op, *operands, flipped=False)]
