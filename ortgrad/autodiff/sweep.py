@@ -76,8 +76,8 @@ def dependency_masks(
 ) -> list[int]:
     """For each output, a bit mask of the values in `wrt` that get a gradient from it, even zero.
 
-    Bit `len(wrt)` is set if the output requires a gradient through an RequiresGradLike node, which passes no
-    gradient on.
+    Bit `len(wrt)` is set if the output requires a gradient through a RequiresGradLike node, which
+    passes no gradient on.
     """
     reach = {value: 1 << position for position, value in enumerate(wrt)}
     for node in nodes:

@@ -6,11 +6,8 @@ the disk cache, and onnxscript is imported only on a cache miss. No other module
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,10 +19,9 @@ from ortgrad.capture.translator import Translator, overloads, translation
 from ortgrad.errors import UnsupportedError
 from ortgrad.graph.sizes import Symbolic
 from ortgrad.graph.values import constant, rank, symbolic_value
-from ortgrad.store import digest, open_store
+from ortgrad.store import digest, open_store, source_digest
 from ortgrad.torch_internals import OpOverload, OpOverloadPacket, pytree
 
-_LIBRARIES = ("onnxscript", "onnx", "onnx-ir", "onnx-shape-inference")
 _REFUSED = b"refused"  # The recording of a call that onnxscript cannot translate.
 
 
@@ -58,7 +54,7 @@ def _emit(op: Translator, func: OpOverload, args: Any, kwargs: Any) -> Any:
     args, kwargs = pytree.tree_map_only((Value, Symbolic), add_input, (args, kwargs))
     tape, store, types = Tape(op, inputs), open_store(), [value.dtype for value in inputs]
     # Most translations never read a shape, so one entry serves their inputs of every shape.
-    general_key = digest(_environment(), func.name(), args, kwargs, op.result_dtype, types)
+    general_key = digest(source_digest(), func.name(), args, kwargs, op.result_dtype, types)
     exact_key = digest(general_key, *map(_inference_facts, inputs))
     if recording := store and (store.read(general_key) or store.read(exact_key)):
         result = None if recording == _REFUSED else tape.replay(recording)
@@ -71,14 +67,6 @@ def _emit(op: Translator, func: OpOverload, args: Any, kwargs: Any) -> Any:
         names = " and ".join(str(dtype).lower() for dtype in types)
         raise UnsupportedError(f"{func} has no translation to ONNX for {names}")
     return result
-
-
-@functools.cache
-def _environment() -> str:
-    """A digest of the libraries' versions, and of our code that makes a recording."""
-    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    sources = [Path(path).read_bytes() for path in (__file__, inspect.getfile(Tape))]
-    return digest(versions, *sources)
 
 
 def _inference_facts(value: Value) -> Any:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
 import io
 import json
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -15,9 +12,7 @@ from ortgrad.autodiff.registry import templates
 from ortgrad.graph import notes
 from ortgrad.graph.values import symbolic_value
 from ortgrad.runtime.lowered import Lowered
-from ortgrad.store import Store, digest, open_store
-
-_LIBRARIES = ("onnx", "onnx-ir", "onnx-shape-inference", "numpy")
+from ortgrad.store import Store, digest, open_store, source_digest
 
 
 class GraphCache:
@@ -51,16 +46,8 @@ def open_cache(graph: ir.Graph, target: Any, *options: Any) -> GraphCache | None
     if not (store and target and all(str(rule[3]).startswith("ortgrad.") for rule in rules)):
         return None
     return GraphCache(
-        store, digest(_environment(), target, options, rules, _fingerprint(graph, {}))
+        store, digest(source_digest(), target, options, rules, _fingerprint(graph, {}))
     )
-
-
-@functools.cache
-def _environment() -> str:
-    """A hash of ortgrad's source and of the versions of the libraries that shape its graphs."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    return digest(versions, *(path.read_bytes() for path in files))
 
 
 def _fingerprint(graph: ir.Graph, numbers: dict[Any, int]) -> list[Any]:

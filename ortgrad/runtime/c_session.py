@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnx_ir import DataType
 
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.kernels.codegen.processor import Processor
@@ -44,7 +45,7 @@ class CSession(Session):
         )
         c.call("GetDimensions", info, shape := (ctypes.c_int64 * rank)(), rank)
         c.release("TensorTypeAndShapeInfo", info)
-        dtype = TORCH_DTYPES[kind]
+        dtype = TORCH_DTYPES[DataType(kind)]
         copy = torch.empty(list(shape), dtype=dtype, device=self.device)
         ctypes.memmove(copy.data_ptr(), c.create("GetTensorMutableData", inside), copy.nbytes)
         return copy

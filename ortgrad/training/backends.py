@@ -16,7 +16,7 @@ from ortgrad.kernels.codegen.processor import Processor
 from ortgrad.passes.lower import lower
 from ortgrad.runtime.array_session import ArraySession, OrtValue, SerializedModel, host_processor
 from ortgrad.runtime.ort import ort, session_options, share_cpu_arena
-from ortgrad.targets.cpu.exported import ExportedCpu
+from ortgrad.training.cache import with_kernels
 from ortgrad.training.devices import Device, device_named
 
 Run = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]  # (inputs, output names)
@@ -76,16 +76,15 @@ class Generated:
 
     def open(self, read: Read) -> Run:
         try:
-            return self._open(read, ExportedCpu(self._processor).lower)
+            return self._open(read, lambda model: with_kernels(model, self._processor))
         except Exception as error:  # Whatever went wrong, the file can run on stock kernels.
-            run = self._open(read, lower)
+            run = self._open(read, _without_kernels)
             warn(f"The model runs on standard kernels, since generating its own failed: {error!r}")
             return run
 
-    def _open(self, read: Read, rewrite: Callable[[ir.Graph], None]) -> Run:
+    def _open(self, read: Read, serialize: Callable[[ir.Model], SerializedModel]) -> Run:
         model, data = read()
-        rewrite(model.graph)
-        serialized = SerializedModel.of(model)
+        serialized = serialize(model)
         del model
         gc.collect()  # A large graph holds hundreds of megabytes, which the session can reuse.
         return ArraySession(serialized, self._processor, _threads(), _settings(data)).run
@@ -95,6 +94,11 @@ class Generated:
 
     def get(self, value: OrtValue) -> np.ndarray:
         return value.numpy()
+
+
+def _without_kernels(model: ir.Model) -> SerializedModel:
+    lower(model.graph)
+    return SerializedModel.of(model)
 
 
 def backend_for(device_name: str, kernels: str) -> Backend:

@@ -81,7 +81,7 @@ def test_a_bad_entry_is_rebuilt(cache, monkeypatch, fault):
             path.write_bytes(data.replace(b'"Tanh"', b'"Sinh"'))
         assert any(path.read_bytes() != data for path, data in entries.items())
     else:
-        monkeypatch.setattr(torchlib, "_environment", lambda: "another release of onnxscript")
+        monkeypatch.setattr(torchlib, "source_digest", lambda: "another release of onnxscript")
     run()
     assert len(list(cache.iterdir())) == len(entries) + (fault == "stale")
     assert not any(b'"Sinh"' in path.read_bytes() for path in cache.iterdir())

@@ -77,7 +77,7 @@ def check_gradients(path, feeds, of, folder):
 def check_training(model, batch, folder, lr, **settings):
     optimizer = {"name": "adamw", "lr": lr}
     ortgrad.export_training(model, None, folder, optimizer=optimizer, **settings)
-    trainer = ortgrad.Trainer(folder, kernels="standard")
+    trainer = ortgrad.Trainer(folder)
     losses = [trainer.step(batch) for _ in range(10)]
     losses.append(float(trainer.evaluate(batch, "loss")["loss"]))
     print(f"the loss fell from {losses[0]:.4g} to {losses[-1]:.4g}")

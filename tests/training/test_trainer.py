@@ -1,6 +1,7 @@
 """`Trainer`, against eager PyTorch."""
 
 import copy
+import warnings
 
 import numpy as np
 import onnx
@@ -14,7 +15,9 @@ from ortgrad.targets.cpu.exported import ExportedCpu
 from tests.eager_check import assert_same
 from tests.export.hosts import Net, batch, eager_step, grouped, host
 from tests.training.folders import (
+    CLASSIFIER,
     KERNELS,
+    SHAPES,
     WITH_DROPOUT,
     assert_identical,
     examples,
@@ -264,6 +267,23 @@ def test_it_says_so_if_kernels_cannot_be_generated(folder, monkeypatch):
     with pytest.warns(UserWarning, match="runs on standard kernels"):
         trainer = ortgrad.Trainer(folder)
     assert trainer.step(examples()) == pytest.approx(standard(folder).step(examples()))
+
+
+def test_a_second_start_comes_from_the_cache_and_follows_the_weights(tmp_path, monkeypatch):
+    def losses(frozen_scale, **options):
+        model = parse(CLASSIFIER, **SHAPES | {"w1": np.full((5, 64), frozen_scale, np.float32)})
+        settings = {"optimizer": {"name": "sgd", "lr": 0.1}, "loss": "cross-entropy", "wrt": "*2"}
+        if not (folder := tmp_path / str(frozen_scale)).exists():
+            ortgrad.export_training(model, None, folder, **settings)
+        trainer = ortgrad.Trainer(folder, **options)
+        return [trainer.step(examples()) for _ in range(3)]
+
+    monkeypatch.setenv("ORTMODULE_CACHE_DIR", str(tmp_path / "cache"))
+    first = losses(0.1)
+    assert losses(0.3) == pytest.approx(losses(0.3, kernels="standard"), rel=1e-5)
+    monkeypatch.setattr(ExportedCpu, "passes", None)
+    with warnings.catch_warnings(action="error"):
+        assert losses(0.1) == first
 
 
 def test_a_folder_that_is_exported_again_is_not_mixed_with_the_old(tmp_path):

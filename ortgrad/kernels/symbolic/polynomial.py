@@ -5,6 +5,7 @@ SymPy is a hundred times too slow for index arithmetic.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -71,6 +72,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return math.prod(factors)
 
 
+@functools.lru_cache(2**14)  # Equal layers ask the same questions.
 def quotient(a: Size, b: Size) -> Size | None:
     """Return `a / b` if the division is exact for all values of the variables, or else None."""
     if b == 0:

@@ -123,7 +123,7 @@ def scatter_add(s: Sample) -> Sequence[Value]:
 
 
 def fourier(s: Sample) -> Sequence[Value]:
-    real = transforms.resized(s.op, transforms.real_fourier, [s.random(2, 12)], 1, 5)
+    real = transforms.sized_transform(s.op, transforms.real_fourier, [s.random(2, 12)], 1, 5)
     return *real, *transforms.fourier(s.op, s.random(6, 2), s.random(6, 2), axis=0)
 
 
