@@ -46,7 +46,7 @@ def _short_collections():
 
 @pytest.fixture(autouse=True)
 def _through_cuda(request):
-    if request.config.getoption("--through-cuda"):
+    if request.config.getoption("--through-cuda") and not request.node.get_closest_marker("cpu"):
         request.getfixturevalue("cuda_detour")
 
 

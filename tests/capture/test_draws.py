@@ -60,16 +60,22 @@ def test_a_modules_generator_in_a_train_step():
         assert_same(step(x), eager(x).detach())
 
 
+DISTINCT = {
+    "one": lambda p: torch.multinomial(p, 1),
+    "one of a vector": lambda p: torch.multinomial(p[0], 1, replacement=True),
+    "several": lambda p: torch.multinomial(p, 3),
+    "transposed": lambda p: torch.multinomial(p.T + 0.1, 2),
+}
+# On a GPU these are left to PyTorch.
+REPEATED = {
+    "with replacement": lambda p: torch.multinomial(p, 500, replacement=True),
+    "of a vector": lambda p: p[0, torch.multinomial(p[0], 9, replacement=True)],
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_multinomial(dtype):
-    cases = {
-        "one": lambda p: torch.multinomial(p, 1),
-        "one of a vector": lambda p: torch.multinomial(p[0], 1, replacement=True),
-        "several": lambda p: torch.multinomial(p, 3),
-        "transposed": lambda p: torch.multinomial(p.T + 0.1, 2),
-        "with replacement": lambda p: torch.multinomial(p, 500, replacement=True),
-        "of a vector": lambda p: p[0, torch.multinomial(p[0], 9, replacement=True)],
-    }
+@pytest.mark.parametrize("cases", [DISTINCT, pytest.param(REPEATED, marks=pytest.mark.cpu)])
+def test_multinomial(cases, dtype):
     calls = ([rand(*shape, dtype=dtype).relu()] for shape in ((3, 40), (4, 30_000)))
     check_cases(cases, *calls, symbolic=dtype == torch.float32)
 

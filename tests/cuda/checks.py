@@ -75,7 +75,8 @@ def placement(lowered):
     }
     found = Placement(*([] for _ in Placement._fields))
     data = {x for body in walk.all_graphs(graph) for x in body.inputs if not _is_anchored(x)}
-    for x, memory in zip(graph.inputs, session.get_input_memory_infos(), strict=True):
+    fed = [x for x in graph.inputs if not x.is_initializer()]
+    for x, memory in zip(fed, session.get_input_memory_infos(), strict=True):
         found.data_fetched.extend([x.name] * bool(x in data and x.uses() and memory.name == "Cpu"))
     for node in graph.all_nodes():
         reads_data = node.op_type not in ("Shape", "Size") and data & set(walk.operands(node))

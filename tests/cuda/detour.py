@@ -49,7 +49,9 @@ NO_KERNEL = re.compile(
     r"|STFT|SplitToSequence|Unique) for|no GridSample for double"
     r"|no ConvTranspose for"  # With `output_shape` or `auto_pad`.
     r"|no Pad for int64"  # With axes that are not known until the run.
-    r"|Unsupported quantization type|g_idx"  # Two kernels that take only some of their settings.
+    r"|no (MatMulInteger|QLinearMatMul) for|no QuantizeLinear for float and uint16"
+    # Three kernels take only some of their settings.
+    r"|Unsupported quantization type|g_idx|requires quantize_axis to be the last axis"
 )
 TALLY = Counter()
 _sizes = {}  # For each lowered model, which of its inputs are sizes.

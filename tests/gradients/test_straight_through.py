@@ -100,9 +100,10 @@ def test_each_type_has_its_range_and_blocks_their_scales(kind, low, high):
         ("r = Gather<axis = 2>(q, picks)", lambda x: x[..., [3, 0, 3]]),
         ("a, b = Split<num_outputs = 2>(q) r = Concat<axis = 0>(b, a)", lambda x: x.flip(0)),
         ("r = Pad(q, pads, z)", lambda x: torch.nn.functional.pad(x, (1, 2))),
-        (
+        pytest.param(
             "r = com.microsoft.QLinearWhere(odd, q, s, z, z, s, z, s, z)",
             lambda x: x * torch.tensor([0, 1, 0, 1]),
+            marks=pytest.mark.cpu,
         ),
         ("i = Cast<to = 6>(q) r = Cast<to = 2>(i)", lambda x: x),
     ],

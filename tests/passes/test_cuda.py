@@ -21,7 +21,7 @@ from ortgrad.targets.cuda.placement import check_indices, fold_constants
 from ortgrad.targets.cuda.rules import RULES
 from tests.capture.cases import check_cases
 from tests.cuda.cases import NINE_AXES, PINNING
-from tests.eager_check import HALF, rand
+from tests.eager_check import HALF, pair, rand
 
 CPU, FLOAT, INT64 = torch.device("cpu"), ir.DataType.FLOAT, ir.DataType.INT64
 CASES = {
@@ -197,3 +197,10 @@ def test_one_constant_in_two_outputs_is_folded_once():
     graph.outputs.append(op.Identity(op.const(-1, FLOAT)))
     fold_constants(graph)
     assert [y.item() for y in run(graph)] == [-1, -1]
+
+
+def test_a_remainder_by_a_size_is_exact_for_any_integer():
+    wrapped, eager = pair(lambda x: x % len(x))
+    extremes = torch.tensor([2**63 - 1, -(2**63), 2**53 + 1, -(2**60) - 7, -1, 0, 5, 2**62 + 3])
+    for length in (8, 7, 5, 3, 2):
+        assert wrapped(extremes[:length]).equal(eager(extremes[:length]))

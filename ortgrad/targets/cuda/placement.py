@@ -182,7 +182,7 @@ def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
     The consumer then reads a node's result, not a graph input, and so stays on the device.
     """
     for node in [node for node in op.graph if not notes.GENERATED.of(node)]:
-        operands = [x for x in node.inputs if x is not None and constant(x) is None]
+        operands = [x for x in walk.operands(node) if constant(x) is None]
         tensors = [x for x in operands if x not in on_host and symbolic_value(x) is None]
         if node.op_type in ("Shape", "Size") or (operands and not tensors):
             on_host.update(node.outputs)
@@ -190,6 +190,25 @@ def _shield_inputs(op: Builder, on_host: set[Value]) -> None:
             for position, x in enumerate(node.inputs):
                 if x in tensors and x.producer() is None:
                     node.replace_input_with(position, _alias(op, x, node))
+            if node.op_type in ("If", "Loop") and not any(x in tensors for x in node.inputs):
+                _control_from_device(op, node)
+
+
+def _control_from_device(op: Builder, node: Node) -> None:
+    """Pass an If's condition, or a Loop's count, through the device.
+
+    With only sizes as inputs, the node would run on the CPU and copy its results there.
+    """
+    position, control = next((i, x) for i, x in enumerate(node.inputs) if x is not None)
+    is_flag = control.dtype == DataType.BOOL
+    neutral = op.const(True if is_flag else 0)
+    op.cursor = node
+    on_device = op.Identity(neutral)
+    result = op.emit("And" if is_flag else "Add", control, on_device)
+    op.cursor = None
+    node.replace_input_with(position, result)
+    op.graph.remove(node)
+    op.graph.insert_after(result.producer(), node)
 
 
 def _alias(op: Builder, x: Value, consumer: Node) -> Value:

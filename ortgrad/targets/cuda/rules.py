@@ -17,6 +17,7 @@ from ortgrad.graph.values import (
     INT64_MAX,
     attribute,
     attributes,
+    constant,
     inputs,
     is_float,
     rank,
@@ -42,6 +43,22 @@ IN_HALF = half.EXACT | half.ROUNDED_ONCE | {
 # The length of CumSum's blocks, and enough levels of them for any length that a kernel can index.
 _BLOCK, _LEVELS = 256, 4
 _MOST_INDICES = 5
+
+
+def _modulo_size(op: Builder, node: Node) -> Any:
+    """An integer remainder by a size that varies, as in a max pool's indices, without Mod.
+
+    ONNX Runtime 1.32's kernel waits to learn if the divisor is zero, unless that is a constant.
+    """
+    x, size = inputs(node)
+    is_size = symbolic_value(size) is not None and constant(size) is None
+    if is_float(x) or not is_size or symbolic_value(x) or attribute(node, "fmod"):
+        return None
+    # float64 rounds a quotient above 2**53. What is left is small, so a second round is exact.
+    for _ in range(2):
+        quotient = op.Floor(op.cast(x, DataType.DOUBLE) / op.cast(size, DataType.DOUBLE))
+        x = x - op.cast_like(quotient, x) * size
+    return x
 
 
 def _integers_as_doubles(op: Builder, node: Node) -> Any:
@@ -160,6 +177,7 @@ RULES: dict[str, Rule] = {
     "ConvTranspose": tensor_cores.conv_transpose,
     "CumSum": _cum_sum,
     "If": _safe_branch,
+    "Mod": _modulo_size,
     "WindowMax": pools.window_max,
     "ScatterElements": _integers_as_doubles,
     "ScatterND": _scatter_nd,

@@ -32,8 +32,10 @@ def keep_tensor_cores(graph: Graph) -> None:
     convolutions = list(filter(is_convolution, nodes))
     products = [node for node in nodes if product_kind(node) == "matmul"]
     plain = all(node.op_type in ("FusedMatMul", "Gemm", "MatMul") for node in products)
+    if not (convolutions and plain):
+        return
     shapes: list[Any] = [x.shape for node in products for x in (*inputs(node, 2), *node.outputs)]
-    if not (convolutions and plain) or None in shapes:
+    if None in shapes:
         return
     work, static = sum(map(_work, products)), all(shape.is_static() for shape in shapes)
     if work * _SLOWDOWN <= sum(map(_work, convolutions)) or (static and work <= _FEW):
