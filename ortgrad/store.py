@@ -22,7 +22,7 @@ from ortgrad.files import write_whole
 LIMIT_BYTES = 2**28
 LIMIT_ENTRIES = 2048  # Bounded, since eviction scans the whole folder.
 _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnx-shape-inference", "onnxscript")
-_BATCH = 64
+_EVICTION_BATCH = 64
 _SUFFIX = ".ortgrad"
 
 
@@ -81,10 +81,10 @@ class Store:
         """Remove the least recently used entries, and leave room for a batch of new ones."""
         with os.scandir(self._folder) as listing:
             entries = [(e.stat(), e.path) for e in listing if e.name.endswith(_SUFFIX)]
-        self._free_bytes, self._free_entries, total = LIMIT_BYTES, _BATCH, 0
+        self._free_bytes, self._free_entries, total = LIMIT_BYTES, _EVICTION_BATCH, 0
         for count, (status, path) in enumerate(sorted(entries, key=lambda pair: -pair[0].st_mtime)):
             total += status.st_size
-            if total > LIMIT_BYTES or count >= LIMIT_ENTRIES - _BATCH:
+            if total > LIMIT_BYTES or count >= LIMIT_ENTRIES - _EVICTION_BATCH:
                 Path(path).unlink(missing_ok=True)
             else:
                 self._free_bytes -= status.st_size

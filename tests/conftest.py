@@ -54,7 +54,7 @@ def _through_cuda(request):
 def _short_trials(request, monkeypatch):
     """The interpreter takes milliseconds for each block."""
     if request.node.get_closest_marker("triton") or request.config.getoption("--with-triton"):
-        monkeypatch.setattr("ortgrad.kernels.bodies._SMALL", 2**11)
+        monkeypatch.setattr("ortgrad.kernels.reference_graphs._SMALL", 2**11)
 
 
 @pytest.fixture(autouse=True)

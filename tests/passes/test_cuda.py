@@ -199,6 +199,7 @@ def test_one_constant_in_two_outputs_is_folded_once():
     assert [y.item() for y in run(graph)] == [-1, -1]
 
 
+@pytest.mark.usefixtures("cuda_detour")
 def test_a_remainder_by_a_size_is_exact_for_any_integer():
     wrapped, eager = pair(lambda x: x % len(x))
     extremes = torch.tensor([2**63 - 1, -(2**63), 2**53 + 1, -(2**60) - 7, -1, 0, 5, 2**62 + 3])

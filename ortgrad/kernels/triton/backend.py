@@ -20,8 +20,8 @@ from ortgrad.kernels.fuser.iteration_domains import Domain
 from ortgrad.kernels.launch import Arguments, Launch
 from ortgrad.kernels.triton.compiler import Binary
 from ortgrad.kernels.triton.kernel import Source, TritonKernel
+from ortgrad.kernels.triton.loop_nests import warps_for, write_loop_nest
 from ortgrad.kernels.triton.schedules import SCHEDULES
-from ortgrad.kernels.triton.sweeps import warps_for, write_sweeps
 
 _FEW_SIZES, _USUAL_WARPS = 8, 4
 # Operators that can read all their operands from the device's memory.
@@ -68,7 +68,7 @@ class TritonBackend:
             k = TritonKernel(fusion, max(map(warps_for, domains)))
             kind = "Reduction" if fusion.lead.reducer else "Pointwise"
             for domain in domains:
-                write_sweeps(k, domain)
+                write_loop_nest(k, domain)
         arguments, tensors = k.arguments, k.arguments.tensors()
 
         def described(binary: Binary) -> Launch:

@@ -19,8 +19,8 @@ from ortgrad.kernels.symbolic import expressions
 from ortgrad.kernels.symbolic.indexing import Axis, identity, loops
 from ortgrad.kernels.symbolic.polynomial import product
 from ortgrad.kernels.symbolic.sizes import Sizes
+from ortgrad.kernels.triton.evaluation import BlockAxis, BlockPoint
 from ortgrad.kernels.triton.kernel import WARP, GlobalPointer
-from ortgrad.kernels.triton.points import BlockAxis, BlockPoint
 from ortgrad.ops.optimizer_update import step
 
 _UPDATED = 16  # Elements for each thread, which share the cost of finding their parameter.

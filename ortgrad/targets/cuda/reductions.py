@@ -14,7 +14,7 @@ from ortgrad.graph.values import attribute, dims, inputs, rank
 from ortgrad.graph.walk import all_graphs, prune
 from ortgrad.graph.windows import with_shape
 from ortgrad.kernels.fuser.inlining import reduced_axes
-from ortgrad.kernels.triton.sweeps import SEGMENT
+from ortgrad.kernels.triton.loop_nests import SEGMENT
 from ortgrad.ops.extrema import extremum
 from ortgrad.ops.norms import moments
 from ortgrad.passes.split import estimated_size

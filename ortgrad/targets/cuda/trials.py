@@ -16,9 +16,9 @@ from ortgrad.capture.modes import outside_capture
 from ortgrad.capture.symbolic import TORCH_DTYPES
 from ortgrad.errors import OrtgradError
 from ortgrad.graph.values import dtype, source
-from ortgrad.kernels.bodies import Body, Sample, sample_bodies
 from ortgrad.kernels.fuser.fusion import Fusion
 from ortgrad.kernels.launch import Arguments, Launch
+from ortgrad.kernels.reference_graphs import Body, Sample, sample_bodies
 from ortgrad.kernels.triton.compiler import Binary
 from ortgrad.kernels.triton.kernel import Source
 from ortgrad.runtime.gpu import Gpu

@@ -18,8 +18,8 @@ from ortgrad.kernels.schedules.loop_nests import formulas
 from ortgrad.kernels.symbolic.indexing import Axis, identity
 from ortgrad.kernels.symbolic.polynomial import Size, estimate, product
 from ortgrad.kernels.triton import reducers
+from ortgrad.kernels.triton.evaluation import BlockAxis, BlockPoint
 from ortgrad.kernels.triton.kernel import WARP, TritonKernel
-from ortgrad.kernels.triton.points import BlockAxis, BlockPoint
 
 # Elements for each thread: 16 bytes of half precision at a time, and twice that in a reduction.
 _FORMULA, _REDUCTION = 8, 16
@@ -42,7 +42,7 @@ def warps_for(domain: Domain) -> int:
     return 4 if columns <= 2048 else 8 if columns <= 4 * _LONGEST_ROW else 16
 
 
-def write_sweeps(k: TritonKernel, domain: Domain) -> None:
+def write_loop_nest(k: TritonKernel, domain: Domain) -> None:
     if domain.reductions:
         _Reductions(k, domain).write()
         return
