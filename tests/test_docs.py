@@ -20,7 +20,9 @@ SAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def run_samples(page, **given):
-    samples = sys.modules["samples"] = types.ModuleType("samples")  # Dynamo looks globals up there.
+    # Dynamo looks globals up by their module's name, and remembers the module that it found.
+    name = f"samples_{len(sys.modules)}"
+    samples = sys.modules[name] = types.ModuleType(name)
     text, scope = page.read_text(), vars(samples)
     scope.update(given)
     for match in SAMPLE.finditer(text):
