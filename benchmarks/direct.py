@@ -24,7 +24,7 @@ from ortgrad.targets.devices import DeviceTarget
 
 
 class Direct(GeneratedCuda):
-    """Its kernels have no trial, which takes ONNX Runtime. The caller compares them with eager."""
+    """A target that skips each kernel's trial, which needs ONNX Runtime. The caller checks them."""
 
     moved = 0  # The bytes that its kernels have read and written, each tensor counted once.
     compile = DeviceTarget.compile
@@ -44,7 +44,7 @@ class Direct(GeneratedCuda):
 
 
 class DirectSession(Session):
-    """Besides kernels, it knows only reshapes and arithmetic on sizes."""
+    """A session that runs only Triton kernels, reshapes and arithmetic on sizes."""
 
     def __init__(self, gpu: Gpu, graph: Lowered) -> None:
         self._gpu, self._launches = gpu, list(map(Launch.from_json, graph.code))

@@ -28,7 +28,7 @@ from ortgrad.module.compiled_call import CompiledCall
 from ortgrad.module.fused_update import FusedUpdate
 from ortgrad.runtime.gpu import Gpu, gpu_of
 
-TESTED = (64, 1024), (37, 1031), (5, 4500)  # From the second on, the kernels' sizes vary.
+TESTED = (64, 1024), (37, 1031), (5, 4500)  # The second shape makes the sizes symbolic.
 TIMED = 2**14, 2**12  # Each tensor is several times as large as a GPU's cache.
 # Limits on the norm of the error, relative to the norm of the result.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -37,7 +37,7 @@ _HEAD_START = 2 * 10**8  # Cycles that the device idles, while the host queues t
 
 class Case(NamedTuple):
     function: Callable[..., Tensor]
-    inputs: str  # For each: a matrix, a vector of its width, or a label for each row.
+    inputs: str  # A letter for each input: a matrix, a vector of its width, or a label per row.
 
 
 def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

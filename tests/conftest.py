@@ -10,8 +10,8 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTMODULE_CACHE_DIR"] = ""
-os.environ["KINETO_LOG_LEVEL"] = "6"  # It is read once, by whichever test first profiles.
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` starts us ignoring it.
+os.environ["KINETO_LOG_LEVEL"] = "6"  # Silences the profiler, which reads this only once.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore SIGINT.
 gc.set_threshold(20_000)  # Compiling makes millions of objects, few of them in cycles.
 pytest.register_assert_rewrite("tests.cuda.checks", "tests.cuda.detour")
 
@@ -39,7 +39,7 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _short_collections():
-    """What earlier tests and imports left alive is not searched for cycles again and again."""
+    """Freeze what earlier tests and imports left alive, so the garbage collector skips it."""
     gc.collect()
     gc.freeze()
 

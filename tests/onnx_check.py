@@ -17,7 +17,7 @@ OLD_RUNTIME = Version(onnxruntime.__version__) < Version("1.32")
 def needs_sound_kernel(defect):
     """Leave a case out on old runtimes, whose own forward pass is no reference for it."""
     if OLD_RUNTIME:
-        pytest.skip(f"older ONNX Runtimes {defect}")
+        pytest.skip(f"ONNX Runtimes before 1.32 {defect}")
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -67,7 +67,7 @@ def without(path):
         value, stock = getattr(owner, name), type(owner).__getattr__
         delattr(owner, name)
         type(owner).__getattr__ = lambda ns, op: stock(ns, "gone" if op == name else op)
-        importlib.import_module("ortgrad.capture.translations")  # Or it is loaded at first use.
+        importlib.import_module("ortgrad.capture.translations")  # Otherwise loaded lazily.
         yield
         type(owner).__getattr__ = stock
         setattr(owner, name, value)

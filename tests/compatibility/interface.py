@@ -34,7 +34,7 @@ def _classes():
 
 
 def _members(kind):
-    """What ortgrad's own classes give it."""
+    """A class's members, without those inherited from other libraries."""
     own = [base for base in reversed(kind.__mro__) if base.__module__.startswith("ortgrad")]
     members = {name: member for base in own for name, member in vars(base).items()}
     if dataclasses.is_dataclass(kind):

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-# Each of a tensor of three axes. The kernels would upload tables through pinned memory.
+# Functions of a 3-D tensor, whose stock kernels would upload tables through pinned memory.
 PINNING = {
     "uneven cat": lambda x: torch.cat([x, x[:, :1].sin(), x[:, 1:], x * 2, x[:, :2], -x], 1),
     "uneven split": lambda x: torch.mul(*x.split([1, x.shape[2] - 1], 2)),
@@ -14,7 +14,7 @@ PINNING = {
     "vectors": lambda x: (x @ x[0, 0]).sum() + x[0, :, 0] @ x + (x[0] @ x[0, 0]) @ x[0],
     "six indices": lambda x: x[None, None, None].index_put([(x[0, 0, :1] > 9).long()] * 6, x.sum()),
 }
-# Each of a tensor of shape [2, 1, 3, 1, 2, 1, 2, 2, 3].
+# Functions of a tensor of shape [2, 1, 3, 1, 2, 1, 2, 2, 3].
 NINE_AXES = {
     "broadcast": lambda x: x * x[:, :, :1, :, :1].transpose(0, 3) + x[0, 0, 0, 0, 0, 0, 0, 0],
     "where": lambda x: torch.where(x[:1, :, :, :, :, :, :1] > 0, x.transpose(1, 2), 0.5),

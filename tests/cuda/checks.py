@@ -93,7 +93,7 @@ def placement(lowered):
 
 
 def _waits(node, data):
-    if node.op_type in ("Div", "Mod"):  # Of integers, to learn whether it met a zero.
+    if node.op_type in ("Div", "Mod"):  # An integer division waits, to check for a zero divisor.
         return node.inputs[1] in data and node.inputs[1].dtype in (
             ir.DataType.INT32,
             ir.DataType.INT64,
@@ -109,7 +109,7 @@ def _chain(node, depth=3):
 
 
 def _is_anchored(x):
-    """Whether all that reads the input is the addition of a Shape's zero."""
+    """Whether the input is a size, which lowering keeps on the host by adding a Shape's zero."""
     sums = [walk.ancestors(n.inputs[1:]) for n in x.consumers() if n.op_type == "Add"]
     kinds = [{n.op_type for n in nodes if x not in n.inputs} - {"Squeeze"} for nodes in sums]
     return len(x.uses()) == 1 and kinds == [{"Shape"}]

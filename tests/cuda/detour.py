@@ -108,7 +108,7 @@ class ThroughKernels(GeneratedCuda):
             self._cuda._library = on_the_cpu._library
 
     def offers(self, family, dtype):
-        """A GPU could not follow the plan that attention makes for the CPU's tensors."""
+        """On a real GPU, no fused attention: its kernel would be chosen for the CPU's tensors."""
         planned = family is Family.ATTENTION and torch.cuda.is_available()
         return not planned and self._cuda.offers(family, dtype)
 
@@ -127,7 +127,7 @@ def _on_cpu(graph):
 
 
 class Detour(PythonSession):
-    """The values that it holds are tensors too."""
+    """A session that runs the CUDA lowering, and takes and returns only tensors on the CPU."""
 
     def __init__(self, graph, outputs):
         outputs = outputs[: len(graph.outputs) - graph.needs.checked]
@@ -140,7 +140,7 @@ class Detour(PythonSession):
         if standins.are_loaded():
             found = placement(graph)
             assert not found.faults()
-            # Where data decides a size or a branch, the stand-ins have only nonsense to offer.
+            # The stand-ins compute nothing, so they cannot run where data decides a size or branch.
             self._runs_on_gpu = not found.data_fetched
             TALLY["run without a wait" if self._runs_on_gpu else "loaded, with waits for data"] += 1
         super().__init__(_on_cpu(graph), CPU, [CPU] * len(graph.outputs))

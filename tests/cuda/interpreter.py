@@ -39,7 +39,7 @@ _one_at_a_time = threading.Lock()  # The interpreter patches `triton.language` w
 
 
 def as_binary(source):
-    """One that holds the source itself."""
+    """A stand-in for a compiled kernel, which holds its source for the interpreter."""
     for capability in CAPABILITIES:
         assert compiler.binary(source, capability).image.startswith(b"\x7fELF")
     return compiler.Binary(json.dumps(source).encode(), source.warps * WARP, 0)
@@ -144,26 +144,26 @@ def _interpret(source, blocks, words):
 
 
 def _convert_float(data, source, target, rounding):
-    """The interpreter's own truncates to bfloat16, where the GPU rounds to the nearest."""
+    """Round to the nearest bfloat16, as a GPU does. Triton's interpreter truncates."""
     if source.is_bf16():
         return data.view(_BFLOAT16).astype(np.float32)
     return data.astype(_BFLOAT16).view(np.uint16)
 
 
 def _assert(builder, condition, message):
-    """The interpreter's own takes no block."""
+    """Assert on a whole block. Triton's interpreter accepts only a scalar."""
     assert condition.data.all(), message
 
 
 def _splat(builder, block, scalar):
-    """The interpreter's own gives a comparison's result the type of its operands."""
+    """Keep the scalar's type. Triton's interpreter gives a comparison its operands' type."""
     from triton.runtime.interpreter import TensorHandle
 
     return TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
 
 def _fma(builder, *operands):
-    """Before Triton 3.9, the interpreter's own rounds twice."""
+    """Before Triton 3.9, the interpreter's `fma` rounds twice."""
     from triton.runtime.interpreter import TensorHandle
 
     a, b, c = (x.data.astype(np.longdouble) for x in operands)

@@ -55,10 +55,10 @@ TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # As in cudaMemcpyKind.
 
 class Call(NamedTuple):
     name: str
-    device: int  # The calling thread's current one.
-    stream: int | None  # The one that it puts work on, if it does.
-    size: int  # Of a copy or an allocation.
-    direction: int  # Of a copy.
+    device: int  # The calling thread's current device.
+    stream: int | None  # The stream that the call puts work on, if any.
+    size: int  # The bytes of a copy or an allocation.
+    direction: int  # A copy's direction.
     # A kernel's name, "pinned" for a copy from such memory, "tf32" or "float32" for a float32
     # product, and for cuDNN the type, the engine's notes and the heuristic.
     detail: str

@@ -71,7 +71,7 @@ def test_a_flag_that_cannot_reach_a_convolution_leaves_it_to_pytorch(flag, monke
         with pytest.warns(ortgrad.FallbackWarning, match=f"conv1d.*{flag}"):
             calls = warm_step(model, x)
         convolutions = [call for call in calls if call.name == "cudnnBackendExecute"]
-        assert {call.stream for call in convolutions} == {0}  # ONNX Runtime calls it 1.
+        assert {call.stream for call in convolutions} == {0}  # ONNX Runtime's 1 is the same stream.
         assert flag == "benchmark" or "nondeterministic" not in str(convolutions)
     model = nn.Sequential(cnn(), Lambda(torch.mean))
     step = ortgrad.TrainStep(model, torch.optim.SGD(model.parameters()), kernels="standard")

@@ -69,7 +69,7 @@ def test_equals_eager_between_generated_kernels(name):
 @slow
 @pytest.mark.parametrize("name", cases.CONVOLUTIONS | cases.RECURRENT | cases.OTHERS)
 def test_float64(name):
-    if "fft" not in name:  # Those are in float32 whatever they are given.
+    if "fft" not in name:  # The FFT cases compute in float32, whatever their inputs.
         compare(CASES[name], torch.float64)
 
 
@@ -203,7 +203,7 @@ def test_dropout_follows_the_seed_and_its_gradient_has_the_same_mask(kernel):
         Lambda(lambda *x: cases.attend(*x, dropout_p=0.25)), fallback="never"
     )
     q, k = rand(2, 2, 16, 8), rand(2, 2, 8, 8)
-    v = torch.eye(8).repeat(2, 2, 1, 1).requires_grad_()  # The result is then the weights.
+    v = torch.eye(8).repeat(2, 2, 1, 1).requires_grad_()  # The result shows the attention weights.
     with sdpa_kernel([kernel, SDPBackend.MATH]):
         torch.manual_seed(1)
         y, other = wrapped(q, k, v), wrapped(q, k, v)
@@ -364,7 +364,7 @@ def test_a_failed_call_raises_as_itself_and_no_weight_moves(fault, error, monkey
     faults, real = [], invocation.FUNCTIONS["ConvGrad"]
 
     def failing(dy, x, w, **settings):
-        if faults and w is None:  # The first layer's, when the last layer's gradients are done.
+        if faults and w is None:  # In the first layer, after the last layer's gradients are done.
             faults.pop()()
         real(dy, x, w, **settings)
 

@@ -38,7 +38,7 @@ def _either_allocator(request, monkeypatch):
 
 def test_results_and_saved_values_are_in_pytorch_s_memory():
     model = wrap(lambda x: (x + 1).sin().sum(1))
-    for rows in (256, 512, 768):  # From the second, the size is symbolic.
+    for rows in (256, 512, 768):  # The second call makes the size symbolic.
         model(x := given(rows, 1024))
         before = torch.cuda.memory_allocated()
         y = model(x)
@@ -76,7 +76,7 @@ def test_a_run_that_finds_no_memory_takes_pytorch_s_spare_blocks():
         model(given(rows, 4096).detach())
     x = given(4096, 4096).detach()
     settled()
-    torch.empty(2**23, device=CUDA)  # Too small to serve as it is.
+    torch.empty(2**23, device=CUDA)  # Leaves a cached block that is too small to reuse.
     with standins.no_memory_until_a_free(), standins.logged() as calls:
         model(x)
     assert "cudaFree" in {call.name for call in calls}

@@ -56,10 +56,9 @@ def test_workload(name, precision, kernels, graphs):
     model, batch, context = prepared(*workloads.WORKLOADS[name](), precision)
     loss = assert_quiet(wrap(model, kernels=kernels), batch, context)
     assert len(graphs) >= 2
-    for graph in (
-        list(graphs) if release() >= (1, 24) else ()
-    ):  # Older ones do not tell a node's place.
-        assert assert_well_placed(graph).on_gpu
+    if release() >= (1, 24):  # The first release that reports each node's provider.
+        for graph in list(graphs):
+            assert assert_well_placed(graph).on_gpu
     with context:
         assert loss.dtype == model(*batch).dtype
 

@@ -63,6 +63,7 @@ def test_fifty_steps_without_dropout_equal_torch_optim(name, tmp_path):
     weights = [(key, w.detach()) for key, w in model.named_parameters() if key.endswith("weight")]
     apart = max((torch.from_numpy(files.state[key]) - w).norm() / w.norm() for key, w in weights)
     print(f"{name}: losses within {max(gaps):.0e}, and weights within {apart:.0e} of their norm")
-    # Rounding moves units across ReLU's kink. Eager's float32 and float64 part by a tenth of these.
+    # Rounding moves units across ReLU's kink. Eager in float32 and in float64 already differs by a
+    # tenth of these bounds.
     assert max(gaps) < 1e-3
     assert apart < 1e-2

@@ -197,7 +197,7 @@ def test_shared_weights():
     assert adapted(model) == ["v", "w"]
     whole = ortgrad.merge_lora(model)
     np.testing.assert_allclose(result(whole, feeds), result(model, feeds), atol=1e-6)
-    np.testing.assert_array_equal(arrays(whole)["w"], arrays(base)["w"])  # It is still the table.
+    np.testing.assert_array_equal(arrays(whole)["w"], arrays(base)["w"])  # Gather still reads `w`.
     assert set(arrays(whole)) == {"w", "v", "ids", "w.merged"}
 
 

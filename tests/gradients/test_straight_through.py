@@ -82,7 +82,7 @@ def test_each_type_has_its_range_and_blocks_their_scales(kind, low, high):
         helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"], block_size=2),
         helper.make_node("DequantizeLinear", ["q", "s", "z"], ["y"], block_size=2),
     ]
-    if kind.startswith("FLOAT"):  # It has no kernel in blocks.
+    if kind.startswith("FLOAT"):  # The float types have no kernel for blockwise scales.
         x, scale = x / scale.repeat(2, 1), np.float32(1)
         nodes[0].attribute[0].t.CopyFrom(helper.make_tensor("", zero.data_type, [], [0]))
         for node in nodes[1:]:
@@ -202,7 +202,7 @@ def test_what_the_quantisers_write_has_the_float_model_s_gradient(kind, form):
 @pytest.mark.parametrize("form", ["dynamic", "fused dynamic", "qdq by channel", "nbits"])
 def test_training_names_the_quantised_weights_and_leaves_their_scales(form, tmp_path):
     model = quantized("mlp", form)
-    if form.startswith("qdq"):  # All else that it has is quantised.
+    if form.startswith("qdq"):  # In QDQ form, no float weight is left to train.
         with pytest.raises(ortgrad.OrtgradError, match=r"'w1_quantized'.*add_lora"):
             ortgrad.export_training(model, None, tmp_path, optimizer=ADAM, loss="mse")
         return

@@ -231,7 +231,7 @@ def steps_equal_ddp(rank, make, *, checkpointed=False, views=False, **options):
             x, labels = labelled_batch().values()
             if "scaler" in own and (i, rank) == (4, 1):
                 x = x * torch.inf
-                model.eval()  # Or the statistics would never recover.
+                model.eval()  # Keeps the infinities out of the running statistics.
             waits = kind is Loop and (i + 1) % step.accumulate
             with model.no_sync() if waits else contextlib.nullcontext():
                 losses.append(step(x, labels, (i, rank) in ((0, 0), (3, 1))))

@@ -89,7 +89,7 @@ def test_its_gradients_are_the_float_model_s(form, model):
     expected = in_float(tuple(sorted(weights(published()))))(feeds)
 
     def cosines(model):
-        """Of all the gradients together, and of the worst."""
+        """The cosine of all the gradients together, and that of the worst one."""
         with warnings.catch_warnings(action="error"):
             actual = run(ortgrad.differentiate(model, wrt=wrt), feeds, optimize=True)
         pairs = [[side[f"{name}.grad"].ravel() for side in (actual, expected)] for name in wrt]

@@ -144,7 +144,7 @@ def test_a_program_s_files(seed, tmp_path):
                 compare(actual, program, call)
 
     check_calls()
-    if "detach" not in str(program):  # A file's forward pass does not tell of it.
+    if "detach" not in str(program):  # An ONNX forward graph cannot record a `detach`.
         differentiated_again(path, wrt)
         check_calls()
 

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     samples: int
     reasons: list[str]
     left: int = 0  # How many of the samples fall back, each in a call of its own.
-    which: str = ""  # What tells those from the others.
+    which: str = ""  # What distinguishes the samples that fall back.
 
 
 def totals(outcomes):

@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def cases():
-    """Every case by name. That of a function's body has the name of the node's, and more."""
+    """Every case by name. A function body's case is named after its node's, with a suffix."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return {case.name: case for case in collect_testcases()}

@@ -34,7 +34,7 @@ from tests.sweeps.journal import CRASHES, FALLS_BACK, IN_ORT, STATUSES, WRONG, O
 SUMMARY = Path(__file__).parents[2] / "docs" / "sweeps" / "op_db.json"
 EAGER_IS_OFF = "Eager's rounding exceeds the tolerance on a sample, which matches it in float64."
 BATCH = 32  # Samples in one compiled call.
-ARBITRARY_PHASE = re.compile("eig|svd|pca")  # That of an eigenvector, or of a singular one.
+ARBITRARY_PHASE = re.compile("eig|svd|pca")  # Eigenvectors and singular vectors have one.
 OWN_MASKS = re.compile(r"\.(dropout|scaled_dot_product_attention|multi_head_attention_forward)$")
 
 

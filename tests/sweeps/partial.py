@@ -40,7 +40,7 @@ def arguments(args, kwargs):
 
 
 def _conditions(chosen, others):
-    """Each holds for all the chosen samples. It comes after the others that it holds for too."""
+    """Each condition that all chosen samples meet: its rank, the others that meet it, its text."""
     for describe in (_type, _kind, _shown):
         for name in dict.fromkeys(name for sample in (*chosen, *others) for name in sample):
 
@@ -60,7 +60,7 @@ def _conditions(chosen, others):
 
 
 def which(samples, flags):
-    """Words for the flagged samples, each a mapping of its arguments. None are needed for all."""
+    """Describe the flagged samples, each a mapping of its arguments. Empty if all are flagged."""
     chosen, others = (
         [s for s, flag in zip(samples, flags, strict=True) if flag == wanted]
         for wanted in (True, False)

@@ -65,7 +65,7 @@ def test_an_operator(operator, tmp_path):
     for case in own:
         try:
             expected = results(*(file := as_in_a_file(case)), "standard", tmp_path)
-        except Exception:  # No file holds it: it has other types, or no stock kernel.
+        except Exception:  # The case has types other than float, or no stock kernel.
             continue
         compared += 1
         for found, y in zip(results(*file, "generated", tmp_path), expected, strict=True):

@@ -156,7 +156,7 @@ def test_dropout_is_drawn_on_the_device_from_the_seed(sessions, tmp_path):
 @slow
 @pytest.mark.parametrize("name", ["SGD", "RMSprop", "RAdam"])
 def test_other_optimizers(name, tmp_path):
-    warnings.filterwarnings("ignore", "WebGPU has no kernel")  # For a traced one's scalars.
+    warnings.filterwarnings("ignore", "WebGPU has no kernel")  # A traced optimizer's scalars.
     batch = exported(tmp_path, mlp, getattr(torch.optim, name))()
     expected, found = ([trainer.step(batch) for _ in range(10)] for trainer in both(tmp_path))
     np.testing.assert_allclose(found, expected, rtol=1e-5)
