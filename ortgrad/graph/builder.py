@@ -169,6 +169,8 @@ class Builder:
 
     def size(self, x: Value, axis: int) -> Size:
         """The length of one axis: an int where it is static."""
+        if x.shape is None:
+            return Symbolic(self, self.Gather(self.Shape(x), [axis]))
         length = self.resolve(dims(x)[axis])
         if length is not None:
             return length

@@ -34,6 +34,7 @@ from ortgrad.graph.values import (
     Dim,
     attribute,
     constant,
+    dims,
     inputs,
     look_through,
     opset,
@@ -127,6 +128,8 @@ def infer(node: Node) -> None:
     rule = library.registry.get(node.domain, node.op_type, version=opset(node))
     if not node.domain and node.op_type == "Split" and _is_dynamic(node, 1):
         rule = _infer_uneven_split
+    elif squeezes_dynamic_size(node):
+        rule = _infer_type_only
     # A rule that fails leaves unknowns. ONNX Runtime reports the node if it is really invalid.
     with contextlib.suppress(Exception):
         (rule or _infer_with_onnx)(context, node)
@@ -147,6 +150,19 @@ def _is_dynamic(node: Node, position: int) -> bool:
     """Whether an optional input is present and is not a constant."""
     x = inputs(node, position + 1)[position]
     return x is not None and constant(x) is None
+
+
+def squeezes_dynamic_size(node: Node) -> bool:
+    """Whether the node is a Squeeze without axes, which drops a dynamic size only if it is 1."""
+    if node.domain or node.op_type != "Squeeze" or any(node.inputs[1:]) or attribute(node, "axes"):
+        return False
+    shape = inputs(node)[0].shape
+    return shape is not None and not shape.is_static()
+
+
+def _infer_type_only(context: _Context, node: Node) -> None:
+    """onnx_shape_inference 0.4 takes it that a Squeeze keeps every dynamic size."""
+    node.outputs[0].type, node.outputs[0].shape = inputs(node)[0].type, None
 
 
 def _infer_uneven_split(context: _Context, node: Node) -> None:
@@ -379,6 +395,10 @@ def _correct(context: _Context, node: Node) -> None:
         output.shape = None if target is None else ir.Shape(broadcast([shapes[0].dims, target]))
     elif node.op_type == "Pad" and _is_dynamic(node, 3):
         output.shape = _unknown_shape(len(shapes[0]))
+    elif node.op_type == "Split" and not any(node.inputs[1:]) and 0 in dims(node.outputs[-1]):
+        # With too few elements, as 5 for 4 parts, ONNX's checker infers other lengths than these.
+        for y in node.outputs if 0 not in shapes[0] and not attribute(node, "split") else ():
+            y.shape = _unknown_shape(len(shapes[0]))
     elif node.op_type == "Slice" and len(node.inputs) > 2:
         output.shape = ir.Shape(_sliced_shape(node, list(shapes[0].dims)))
 

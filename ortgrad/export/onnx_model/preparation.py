@@ -8,11 +8,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgrad.autodiff.registry import has_template
-from ortgrad.errors import OrtgradError
+from ortgrad.autodiff.sweep import backward
+from ortgrad.errors import OrtgradError, UnsupportedError
+from ortgrad.export.onnx_model import squeezes
 from ortgrad.export.onnx_model.finishing import finalize, interface_shapes, standardize
 from ortgrad.export.onnx_model.ranks import infer_ranks
 from ortgrad.export.onnx_model.scikit_learn import expand_linear_models, remove_zip_maps
-from ortgrad.export.onnx_model.stored_tensors import all_values, record_names
+from ortgrad.export.onnx_model.stored_tensors import all_values, record_names, stored_tensors
 from ortgrad.gradients.straight_through import pass_straight_through, remove_rounding
 from ortgrad.graph import inference, notes
 from ortgrad.graph.builder import Builder
@@ -36,6 +38,13 @@ def prepare(model: ir.Model) -> ir.Model:
     if model.functions:
         inference.declare_function_results(model)
     inference.infer_graph(model.graph)
+    if squeezes.dynamic_squeezes(model.graph):
+        resolve = squeezes.keep_dynamic_axes if _needs_ranks(model) else squeezes.forget_ranks
+        resolve(model.graph)
+    return _for_templates(model)
+
+
+def _for_templates(model: ir.Model) -> ir.Model:
     pass_straight_through(Builder(model.graph))
     expand_linear_models(model.graph)
     infer_ranks(model.graph)
@@ -44,6 +53,20 @@ def prepare(model: ir.Model) -> ir.Model:
     for node in model.graph.all_nodes():  # The model's own results must not change.
         notes.PLAIN_SUM.set(node, True)
     return model
+
+
+def _needs_ranks(model: ir.Model) -> bool:
+    """Whether differentiating the model needs the ranks after a Squeeze. It is tried on a copy."""
+    copy = model.clone()
+    squeezes.forget_ranks(copy.graph)
+    try:
+        graph = _for_templates(copy).graph
+        sources = [x for x in (*graph.inputs, *stored_tensors(graph).values()) if is_float(x)]
+        op, outputs = Builder(graph), [y for y in graph.outputs if is_float(y)]
+        backward(op, [(y, op.Identity(y)) for y in outputs], sources)
+    except UnsupportedError:
+        return True
+    return any(y.shape is None for y in outputs)  # A loss reads its input's rank.
 
 
 def inline_functions(model: ir.Model) -> ir.Model:
