@@ -170,11 +170,15 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
+def _masks_for(info):
+    return SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext()
+
+
 def _compare(info, batch, settings):
     """The status of one compiled call, and the reasons for it."""
 
     def eager():
-        with SameMasks() if OWN_MASKS.search(info.full_name) else contextlib.nullcontext():
+        with _masks_for(info):
             return _step(Calls(info.op), batch, settings._replace(symbolic=False))
 
     expected = eager()
@@ -207,7 +211,8 @@ def _right_where_eager_is_not(info, batch, actual, eager, precision):
         return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
     def exact():
-        return tree_leaves(_step(Calls(info.op), tree_map_only(torch.Tensor, widened, batch)))
+        with _masks_for(info):
+            return tree_leaves(_step(Calls(info.op), tree_map_only(torch.Tensor, widened, batch)))
 
     try:
         triples = list(zip(tree_leaves(actual), tree_leaves(eager()), exact(), strict=True))
