@@ -401,6 +401,19 @@ def _correct(context: _Context, node: Node) -> None:
             y.shape = _unknown_shape(len(shapes[0]))
     elif node.op_type == "Slice" and len(node.inputs) > 2:
         output.shape = ir.Shape(_sliced_shape(node, list(shapes[0].dims)))
+    elif node.op_type == "ConvTranspose" and _may_fall_short(node, shapes[1]):
+        output.shape = ir.Shape([*dims(output)[:2], *(unknown() for _ in dims(output)[2:])])
+
+
+def _may_fall_short(node: Node, weight: ir.Shape | None) -> bool:
+    """Whether a ConvTranspose with SAME padding may have a kernel that is shorter than its stride.
+
+    ONNX Runtime 1.32 then returns less than `size * stride`, which ONNX specifies.
+    """
+    if weight is None or not attribute(node, "auto_pad", "").startswith("SAME"):
+        return False
+    pairs = zip(weight.dims[2:], attribute(node, "strides", ()), strict=False)
+    return any(stride > (kernel if isinstance(kernel, int) else 1) for kernel, stride in pairs)
 
 
 def _length(vector: Value) -> int | None:

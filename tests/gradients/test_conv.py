@@ -3,6 +3,7 @@ import pytest
 
 from ortgrad.errors import UnsupportedError
 from tests.onnx_check import check_node, gradients, node_model, normal
+from tests.text_models import check_text
 
 FORMS = ("static", "symbolic")
 # A convolution is bilinear, so a large finite-difference step loses no accuracy.
@@ -73,3 +74,9 @@ def test_negative_automatic_padding_is_refused(form):
     x, w = normal(1, 1, 8), normal(1, 1, 1)
     with pytest.raises(UnsupportedError, match="explicit pads"):
         check_node("Conv", x, w, strides=[4], auto_pad="SAME_UPPER", forms=[form])
+
+
+def test_same_padding_with_a_kernel_shorter_than_the_stride():
+    """ONNX Runtime's result is then smaller than ONNX's inference says."""
+    text = 't = ConvTranspose<strides=[2, 2], auto_pad="SAME_UPPER">(x, w)  y = Sin(t)'
+    check_text(text, {"x": normal(2, 1, 4, 4), "w": normal(1, 2, 1, 1)})
