@@ -99,7 +99,7 @@ class _Evaluator:
             with onnxscript.evaluator.default_as(self):
                 return self.tape.finish(_unwrap(function(*args, **kwargs)))
         except (AssertionError, NotImplementedError):
-            # onnxscript 0.7.2 asserts that both operands of `logical_and` have one type.
+            # onnxscript 0.7.2 refuses some types, such as a mixture, by an assertion.
             return None, _REFUSED
 
     def wrap(self, slot: Slot) -> _Operand:

@@ -16,6 +16,9 @@ from tests.eager_check import check, rand
 PROGRAM = """
 import json, sys, torch, ortgrad
 from torch import nn
+from ortgrad.capture import torchlib, translations
+
+torchlib.adopt(torch.ops.aten.logical_and)
 
 class Model(nn.Module):
     def __init__(self):

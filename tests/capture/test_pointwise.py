@@ -152,3 +152,13 @@ def test_bounds_in_every_order():
         "fmax and fmin": lambda x, a, b: (x.fmax(a), a.fmin(b)),
     }
     check_cases(cases, operands)
+
+
+def test_logical_operators_on_mixed_types():
+    def masked(x, *others):
+        functions = torch.logical_and, torch.logical_or, torch.logical_xor
+        return [x * function(x.relu(), other) for function in functions for other in others]
+
+    x = torch.tensor([0.5, -1, 2, -3], requires_grad=True)
+    tiny = torch.tensor([0, NAN, 1e-60, -0.0], dtype=torch.float64)
+    check(masked, x, torch.tensor([True, False, False, True]), torch.tensor([0, 2, 256, 0]), tiny)

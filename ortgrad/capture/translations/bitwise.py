@@ -10,7 +10,7 @@ from ortgrad.capture.torchlib import adopt
 from ortgrad.capture.translator import Translator, aten, translation
 from ortgrad.graph.checks import require
 
-adopt(aten.bitwise_not, aten.logical_not, aten.logical_and, aten.logical_or, aten.logical_xor)
+adopt(aten.bitwise_not, aten.logical_not)
 
 
 def _bitwise(name: str) -> Any:
@@ -21,9 +21,9 @@ def _bitwise(name: str) -> Any:
     return translate
 
 
-translation(aten.bitwise_and)(_bitwise("And"))
-translation(aten.bitwise_or)(_bitwise("Or"))
-translation(aten.bitwise_xor)(_bitwise("Xor"))
+translation(aten.bitwise_and, aten.logical_and)(_bitwise("And"))
+translation(aten.bitwise_or, aten.logical_or)(_bitwise("Or"))
+translation(aten.bitwise_xor, aten.logical_xor)(_bitwise("Xor"))
 
 
 def _as_factor(op: Translator, x: Any, count: Any) -> tuple[Value, Value]:
