@@ -157,7 +157,7 @@ further than that, ortgrad's must be within twice eager's distance from the floa
 
 The same session fine-tunes `distilbert/distilbert-base-uncased` and `distilbert/distilgpt2` with
 `fallback="never"` on padded batches of changing size. Their gradients must be within 1e-4 of
-eager's, and the losses of 20 AdamW steps within 0.1%.
+eager's in float64, and the losses of 20 AdamW steps within 0.1%.
 """
 
 

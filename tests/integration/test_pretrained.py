@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,13 @@ def gradient(model, batch):
     return [p.grad for p in model.parameters()]
 
 
+def exact_gradient(model, batch):
+    """Eager's gradient in float64 throughout. transformers' losses would go back to float32."""
+    wide = {key: x.double() if x.is_floating_point() else x for key, x in batch.items()}
+    with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
+        return gradient(copy.deepcopy(model).double(), wide)
+
+
 def distance(actual, expected):
     """The norm of the difference over the norm of the whole gradient."""
     assert [d is None for d in actual] == [d is None for d in expected]
@@ -87,7 +95,7 @@ def test_fine_tuning_follows_eager_for_twenty_steps(name, auto_class, batches):
     model = ortgrad.ORTModule(copy.deepcopy(eager), fallback="never")
     for step in range(3):
         batch = batches(name, step)
-        assert distance(gradient(model, batch), gradient(eager, batch)) < TOLERANCE
+        assert distance(gradient(model, batch), exact_gradient(eager, batch)) < TOLERANCE
     curves = []
     for candidate in (model, eager):
         optimizer = torch.optim.AdamW(candidate.parameters(), lr=2e-5)
@@ -132,9 +140,8 @@ def test_a_published_model_trains(name):
     actual, expected = gradient(model, batch), gradient(eager, batch)
     row = {"error": distance(actual, expected), "whole": not model.report().fallbacks}
     if row["error"] > TOLERANCE:
-        # Deep in a ReLU network, rounding alone flips units. float64 shows how far that goes.
-        wide = {key: x.double() if x.is_floating_point() else x for key, x in batch.items()}
-        truth = gradient(copy.deepcopy(eager).double(), wide)
+        # Eager's rounding flips ReLUs, and adds up over a large vocabulary. float64 shows how far.
+        truth = exact_gradient(eager, batch)
         row["eager's own"] = distance(expected, truth)
         assert distance(actual, truth) < 2 * row["eager's own"]
     assert not heavy_operators(lambda: gradient(model, batch))
