@@ -1,5 +1,6 @@
 """Resident memory must stay flat. Each bound is a small share of what a leak would add."""
 
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ MEGABYTE = 2**20
 
 def resident():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed pages that lie between live blocks.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
