@@ -177,8 +177,15 @@ def tuple_of(variables: list[Any]) -> Any:
 def computed_here(tx: Any, variables: Any) -> list[Any]:
     """The tensors and sizes inside the variables that the subgraph being traced has computed."""
     leaves: list[Any] = []
-    visit = _get("variables.base:VariableTracker").visit
-    visit(leaves.append, variables, side_effects=tx.output.side_effects)
+    visit, stored = _get("variables.base:VariableTracker").visit, tx.output.side_effects
+    seen: dict[int, Any] = {}
+
+    def collect(variable: Any) -> None:
+        leaves.append(variable)
+        # In PyTorch 2.11, `visit` cannot follow the attributes that traced code has assigned.
+        visit(collect, stored.store_attr_mutations.get(variable), seen)
+
+    visit(collect, variables, seen)
     kinds = _get("variables.tensor:TensorVariable"), _get("variables.tensor:SymNodeVariable")
     here = tx.output.current_tracer
     return [x for x in leaves if issubclass(type(x), kinds) and x.proxy.tracer is here]
@@ -375,6 +382,13 @@ def _guard(source: Any, kind: str, **details: Any) -> None:
     _get("guards:install_guard")(source.make_guard(check))
 
 
+def _guard_absent(names: Any, name: str) -> None:
+    if hasattr(_get("guards:GuardBuilder"), "DICT_NOT_CONTAINS"):
+        _guard(names, "DICT_NOT_CONTAINS", key=name)
+    else:  # PyTorch 2.11.
+        _guard(names, "DICT_CONTAINS", key=name, invert=True)
+
+
 def guard_methods(tx: Any, instance: Any, names: Sequence[str]) -> None:
     """Compile again if one of these methods is later replaced in the instance's class."""
     owner, source = type(instance.value), instance.cls_source
@@ -387,7 +401,7 @@ def guard_methods(tx: Any, instance: Any, names: Sequence[str]) -> None:
         elif isinstance(method, classmethod):
             _guard(attribute(attribute(source, name), "__func__"), "CLOSURE_MATCH")
         elif name not in vars(owner):  # Dynamo guards against an override in every other class.
-            _guard(_get("source:TypeDictSource")(source), "DICT_NOT_CONTAINS", key=name)
+            _guard_absent(_get("source:TypeDictSource")(source), name)
 
 
 def guard_super(tx: Any, parent: Any, name: str) -> None:
@@ -400,7 +414,7 @@ def guard_super(tx: Any, parent: Any, name: str) -> None:
             if name in vars(owner.__mro__[index]):
                 return
             names = _get("source:TypeDictSource")(_get("source:GetItemSource")(order, index))
-            _guard(names, "DICT_NOT_CONTAINS", key=name)
+            _guard_absent(names, name)
 
 
 def guard_tensor_method(tx: Any, name: str) -> None:

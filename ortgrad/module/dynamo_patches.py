@@ -81,9 +81,10 @@ def _as_argument(original: Callable[..., Any], instance: Any) -> Any:
     return original(instance)
 
 
-def _find_method(original: Callable[..., Any], instance: Any, tx: Any, name: str) -> Any:
-    dynamo.guard_methods(tx, instance, [name])
-    return original(instance, tx, name)
+def _find_method(original: Callable[..., Any], instance: Any, *arguments: Any) -> Any:
+    """The last argument is the method's name. PyTorch 2.11 passes no translator before it."""
+    dynamo.guard_methods(dynamo.frame_in_progress(), instance, arguments[-1:])
+    return original(instance, *arguments)
 
 
 def _find_in_super(original: Callable[..., Any], parent: Any, tx: Any, name: str) -> Any:
@@ -185,6 +186,8 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "a signal whose length varies": {dynamo.CALL_TORCH: signals.call_torch},
     "arithmetic on a size that varies": {dynamo.RUN_NODE: _run_node},
 }
+# PyTorch 2.11 lacks these. Without their patches the graph only breaks, which the user is told.
+_OPTIONAL = {dynamo.CHECK_NEW_LEAVES, dynamo.GETATTR, dynamo.AS_ARGUMENT}
 
 
 def _install(undo: contextlib.ExitStack) -> None:
@@ -195,7 +198,7 @@ def _install(undo: contextlib.ExitStack) -> None:
         try:
             locations = [dynamo.locate(path) for path in group]
         except LookupError as missing:
-            if subject not in _warned:
+            if subject not in _warned and not _OPTIONAL.issuperset(group):
                 _warned.add(subject)
                 text = f"This PyTorch has no {missing}, so {subject} may not act as in eager."
                 warnings.warn(text, RuntimeWarning, stacklevel=1)

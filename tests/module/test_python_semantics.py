@@ -266,8 +266,13 @@ def test_ordinary_arithmetic_leaves_a_size_symbolic():
 
 def test_dynamo_is_left_as_it_was():
     def present():
-        paths = [path for group in dynamo_patches._GROUPS.values() for path in group]
-        return [getattr(*dynamo_internals.locate(path)) for path in paths]
+        found = {}
+        for path in (path for group in dynamo_patches._GROUPS.values() for path in group):
+            try:
+                found[path] = getattr(*dynamo_internals.locate(path))
+            except LookupError:
+                assert path in dynamo_patches._OPTIONAL
+        return found
 
     before = present()
     check(torch.sin, rand(3))
