@@ -42,6 +42,7 @@ READ_ATTRIBUTE = "side_effects:SideEffects.has_pending_mutation_of_attr"
 STORE_ATTRIBUTE = "side_effects:SideEffects.store_attr"
 CHANGE_COLLECTION = "side_effects:SideEffects.mutation"
 
+_RENAMED = {"var_getattr": "tp_getattro_impl"}  # In PyTorch 2.14.
 _GLOBAL_HOOKS = [
     f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
@@ -57,7 +58,8 @@ def locate(path: str) -> tuple[Any, str]:
         owner = functools.reduce(
             getattr, owners, importlib.import_module(f"torch._dynamo.{module}")
         )
-        vars(owner)[name]
+        name = name if hasattr(owner, name) else _RENAMED[name]
+        getattr(owner, name)
     except (ImportError, AttributeError, KeyError):
         raise LookupError(f"torch._dynamo.{module}.{names}") from None
     return owner, name
@@ -219,7 +221,7 @@ def attribute(tx: Any, owner: Any, name: str) -> Any:
     if isinstance(owner, _get("variables.misc:CellVariable")):
         return tx.output.side_effects.load_cell(owner)
     exists = owner.call_obj_hasattr(tx, name).as_python_constant()
-    return owner.var_getattr(tx, name) if exists else None
+    return getattr(owner, locate(READ_FROM_MODULE)[1])(tx, name) if exists else None
 
 
 def tracked(tx: Any, value: Any) -> Any:
@@ -249,8 +251,10 @@ def sets_flag(tx: Any, owner: Any, name: str) -> bool:
         return False
     if hasattr(owner.value, name):
         _guard(_get("source:AttrSource")(owner.source, name), "CONSTANT_MATCH")
-    else:
+    elif "attr" in inspect.signature(_get("guards:GuardBuilder").HASATTR).parameters:
         _guard(owner.source, "HASATTR", attr=name)
+    else:  # PyTorch 2.11 takes the name from the source.
+        _guard(_get("source:AttrSource")(owner.source, name), "HASATTR")
     return True
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
 import os
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch import fx
@@ -187,7 +189,7 @@ _GROUPS: dict[str, dict[str, Callable[..., Any]]] = {
     "arithmetic on a size that varies": {dynamo.RUN_NODE: _run_node},
 }
 # PyTorch 2.11 lacks these. Without their patches the graph only breaks, which the user is told.
-_OPTIONAL = {dynamo.CHECK_NEW_LEAVES, dynamo.GETATTR, dynamo.AS_ARGUMENT}
+_OPTIONAL = {dynamo.CHECK_NEW_LEAVES, dynamo.GETATTR}
 
 
 def _install(undo: contextlib.ExitStack) -> None:
@@ -204,9 +206,8 @@ def _install(undo: contextlib.ExitStack) -> None:
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
             continue
         for (owner, name), replacement in zip(locations, group.values(), strict=True):
-            original = vars(owner)[name]
-            undo.callback(setattr, owner, name, original)
-            setattr(owner, name, _only_for_ortgrad(original, replacement))
+            patched = _only_for_ortgrad(inspect.getattr_static(owner, name), replacement)
+            undo.enter_context(mock.patch.object(owner, name, patched))
 
 
 @functools.cache

@@ -113,7 +113,8 @@ def cholesky_with_info(op: Translator, a: Value, upper: bool, check_errors: bool
     return [_transposed_if(op, factor, not upper), success_info(op, factor)][: len(op.results)]
 
 
-translation(aten.cholesky.default)(cholesky_with_info)
+if hasattr(aten, "cholesky"):  # PyTorch 2.14 has removed it.
+    translation(aten.cholesky.default)(cholesky_with_info)
 
 
 @translation(aten.cholesky_solve.default)
