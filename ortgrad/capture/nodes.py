@@ -33,6 +33,7 @@ _NON_COMPUTING = {
     "grad", "backward",
     "detach_", "item", "tolist", "_assert_async", "_assert_tensor_metadata",
     _ASSIGNS_DATA, "rows_to_pack", "rows_to_pad",
+    "shallow_copy_data_",  # How PyTorch 2.14 writes `x.data = y`.
 }  # fmt: skip
 _TRANSFERS = {"to", "cpu", "cuda", "copy_", "type", "type_as", "as_tensor"}
 # A `meta` key: the user's operator, on the nodes that replace it.
